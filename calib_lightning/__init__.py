@@ -1,0 +1,1 @@
+"""Measure and fix the calibration of image classifiers."""

@@ -1,0 +1,43 @@
+"""The command line."""
+
+import importlib
+import os
+import sys
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from calib_lightning._console import log, show_messages
+from calib_lightning._errors import UserError
+from calib_lightning.tasks import command_line
+
+_TASKS = ("study", "train", "evaluate", "report")
+
+
+@hydra.main(version_base="1.3", config_path="pkg://calib_lightning.conf", config_name="config")
+def _run(config: DictConfig) -> object:
+    if config.task not in _TASKS:
+        raise UserError(f"task={config.task} is not one of {', '.join(_TASKS)}")
+    # Imported only now: Lightning takes seconds, and neither --help nor a report needs it.
+    return importlib.import_module(f"calib_lightning.tasks.{config.task}").run(config)
+
+
+def main() -> None:
+    show_messages()
+    OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
+    # The console script, unlike `python -m`, would not find a `model._target_` in the working directory.
+    sys.path.append("")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.
+    sys.argv[1:] = map(command_line.quote_paths, sys.argv[1:])
+    try:
+        command_line.refuse_shadowed_configs(sys.argv[1:])
+        _run()
+    except (UserError, HydraException, OmegaConfBaseException) as error:
+        log.error("%s", command_line.explain(error))
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

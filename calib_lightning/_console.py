@@ -1,0 +1,29 @@
+"""Messages and progress bars, on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+log = logging.getLogger("calib_lightning")
+
+
+def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
+    """A progress bar that appears once the work has taken a second, and redraws rarely in a log file."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(items, desc=title, delay=1, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_messages() -> None:
+    """Print our log. Only the command line calls this: a library leaves logging to its caller."""
+    log.handlers = [_AboveBars()]
+    log.setLevel(logging.INFO)
+    log.propagate = False

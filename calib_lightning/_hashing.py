@@ -1,0 +1,23 @@
+"""Digests that identify settings, data and weights, and seeds derived from them."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def digest(*parts: object) -> str:
+    """Sixteen hex digits that change when any part does. Parts are arrays or JSON values."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            state.update(f"{part.dtype}{part.shape}".encode())
+            state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            state.update(json.dumps([part], sort_keys=True).encode())
+    return state.hexdigest()[:16]
+
+
+def derive_seed(seed: int, *purpose: str | int) -> int:
+    """A seed for one purpose. Hashed, since with `seed + epoch` neighbouring runs would share their streams."""
+    return int(digest(seed, *purpose), 16) >> 1

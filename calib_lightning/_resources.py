@@ -1,0 +1,29 @@
+"""How much memory there is, and where downloads are kept."""
+
+from pathlib import Path
+
+import platformdirs
+import psutil
+import torch
+from tqdm import tqdm
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
+        return min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free
+
+
+def format_bytes(size: float) -> str:
+    return tqdm.format_sizeof(size, suffix="B")
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("calib_lightning")

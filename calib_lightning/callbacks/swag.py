@@ -1,0 +1,155 @@
+"""When to take snapshots. What happens to them is `SwagMoments`' business."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from calib_lightning._errors import UserError
+from calib_lightning.posteriors.layout import select_parameters
+from calib_lightning.posteriors.moments import SwagMoments, check_sizes
+
+Interval = int | Literal["epoch"]
+
+
+def first_epoch(start: float, max_epochs: int) -> int:
+    """The number of epochs before collection. A float is a share of `max_epochs`."""
+    return start if isinstance(start, int) else math.floor(round(start * max_epochs, 6))
+
+
+def count_snapshots(every: Interval, epochs: int, steps_per_epoch: int) -> int:
+    return max(epochs, 0) if every == "epoch" else max(epochs, 0) * steps_per_epoch // every
+
+
+class SWAG(Callback):
+    """Collects a SWAG posterior in `moments`, and keeps it in the Trainer's checkpoints.
+
+    It only reads: the weights, the optimiser and the learning rate stay yours.
+
+    Args:
+        start: Epochs before collection begins. An int counts them, a float in [0, 1) is a share of `max_epochs`.
+        every: "epoch", or the number of optimiser steps between snapshots.
+        rank: How many of the latest deviations to keep. 0 gives a diagonal posterior.
+        parameters: Names or glob patterns of the modules or parameters to cover. By default, all that are trainable.
+        submodule: The attribute of the LightningModule that parameter names start from. By default, the module itself.
+    """
+
+    _batch_size = 1
+
+    def __init__(
+        self,
+        *,
+        start: float = 0.5,
+        every: Interval = "epoch",
+        rank: int = 20,
+        parameters: str | Sequence[str] | None = None,
+        submodule: str = "",
+    ) -> None:
+        if start < 0 or (not isinstance(start, int) and not start < 1):
+            raise UserError(f"start must be a whole number of epochs or a share in [0, 1); got {start}")
+        if every != "epoch" and not (isinstance(every, int) and every >= 1):
+            raise UserError(f"every must be 'epoch' or a positive number of steps; got {every!r}")
+        check_sizes(rank, self._batch_size)
+        self._start, self._every, self._rank, self._submodule = start, every, rank, submodule
+        self._patterns = [parameters] if isinstance(parameters, str) else parameters and list(parameters)
+        self._moments: SwagMoments | None = None
+        self._restored: dict[str, Any] | None = None
+        self._steps = 0  # Optimiser steps since collection began.
+        self._step_before_batch = 0
+
+    @property
+    def moments(self) -> SwagMoments:
+        """The posterior so far. With several processes, only the first has it."""
+        if self._moments is None:
+            raise UserError("no moments: collection has not begun, or this is not the process of rank 0")
+        return self._moments
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            batch_size=self._batch_size, every=self._every, parameters=self._patterns, submodule=self._submodule
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+            raise UserError("a spawned or forked process cannot hand the posterior back: use strategy='ddp'")
+        if self._start and not isinstance(self._start, int) and trainer.max_epochs in (None, -1):
+            raise UserError(f"start={self._start} is a share of max_epochs, which is not set: give a number of epochs")
+        select_parameters(pl_module.get_submodule(self._submodule), self._patterns)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A checkpoint is read before the model is on its device, so its moments wait until now.
+        if self._restored is not None and trainer.is_global_zero:
+            self._moments = self._new_moments(pl_module, self._patterns or list(self._restored["layout"]))
+            self._moments.load_state_dict(self._restored)
+        self._restored = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if math.isinf(trainer.num_training_batches):
+            return
+        steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        limits = [trainer.max_epochs or -1, math.ceil(trainer.max_steps / steps_per_epoch) or -1]
+        if epochs := min((limit for limit in limits if limit > 0), default=0):
+            snapshots = count_snapshots(self._every, epochs - self._first_epoch(trainer), steps_per_epoch)
+            self._require_two(snapshots // self._batch_size)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not trainer.is_global_zero or trainer.current_epoch < self._first_epoch(trainer):
+            return
+        stepped = trainer.global_step != self._step_before_batch  # False while gradients accumulate.
+        self._steps += stepped
+        if self._every == "epoch":
+            # Not in on_train_epoch_end: ModelCheckpoint saves before that hook when it follows validation.
+            due = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        else:
+            due = stepped and self._steps % self._every == 0
+        if due:
+            self._moments = self._moments or self._new_moments(pl_module, self._patterns)
+            self._moments.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "moments": self._moments.state_dict() if self._moments else self._restored}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._steps, self._restored, self._moments = state_dict["steps"], state_dict["moments"], None
+
+    def _first_epoch(self, trainer: Trainer) -> int:
+        return first_epoch(self._start, trainer.max_epochs or 0)
+
+    def _new_moments(self, pl_module: LightningModule, patterns: Sequence[str] | None) -> SwagMoments:
+        return SwagMoments(pl_module.get_submodule(self._submodule), self._rank, self._batch_size, patterns)
+
+    def _require_two(self, observations: int) -> None:
+        if observations < 2:
+            raise UserError(
+                f"{type(self).__name__} needs at least 2 observations and would get {observations}: "
+                "train for longer, start earlier or take snapshots more often"
+            )
+
+
+class SWAGBM(SWAG):
+    """SWAG with batch means: `batch_size` snapshots, by default one a step, are averaged into each observation.
+
+    The other arguments are those of `SWAG`.
+    """
+
+    def __init__(
+        self,
+        *,
+        batch_size: int = 10,
+        start: float = 0.5,
+        every: Interval = 1,
+        rank: int = 20,
+        parameters: str | Sequence[str] | None = None,
+        submodule: str = "",
+    ) -> None:
+        self._batch_size = batch_size
+        super().__init__(start=start, every=every, rank=rank, parameters=parameters, submodule=submodule)

@@ -1,0 +1,107 @@
+"""A split's images in batches, from memory or streamed through workers. Both ways give the same bytes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.data.frames import Frame
+from calib_lightning.data.sources import ArraySource, Source
+
+
+def to_unit(pixels: Tensor) -> Tensor:
+    """uint8 → float32 in [0, 1]."""
+    return pixels.float().div_(255)
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """Some rows of a source. Any prefix of a split is a stratified sample of it."""
+
+    source: Source
+    rows: np.ndarray  # [N]; they are also the example ids
+    frame: Frame
+    device: torch.device
+    resident_bytes: float  # A set up to this size is decoded once and stays on the device.
+    workers: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def first(self, count: int | None) -> Self:
+        return self if count is None or count >= len(self) else replace(self, rows=self.rows[:count])
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.source.labels[self.rows]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, asdict(self.frame))
+
+    @cached_property
+    def resident(self) -> Tensor | None:
+        """All the pixels, uint8 [N, C, H, W] on the device, if they are few enough."""
+        if len(self) * math.prod(self.frame.shape) > self.resident_bytes:
+            return None
+        if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.frame.shape:
+            return torch.from_numpy(self.source.pixels[self.rows]).to(self.device)
+        pixels = torch.empty(len(self), *self.frame.shape, dtype=torch.uint8, device=self.device)
+        batches = torch.arange(len(self)).split(256)
+        for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
+            pixels[batch] = decoded
+        return pixels
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        """All images in order, uint8 [≤ size, C, H, W] on the device."""
+        return self.read(torch.arange(len(self)).split(size))
+
+    def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The images at each tensor of positions."""
+        pixels = self.resident
+        return self.stream(batches) if pixels is None else (pixels[batch] for batch in batches)
+
+    def stream(self, batches: Sequence[Tensor], min_crop_area: float | None = None, seed: int = 0) -> Iterator[Tensor]:
+        loader = DataLoader(
+            _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.frame, min_crop_area, seed),
+            batch_size=None,
+            num_workers=self.workers if len(batches) > 4 else 0,
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # Without its own, a loader moves the global one and so changes dropout.
+        )
+        for pixels in loader:
+            if isinstance(pixels, UserError):
+                raise pixels
+            yield pixels.to(self.device, non_blocking=True)
+
+
+@dataclass
+class _Decoder(Dataset):
+    source: Source
+    batches: list[np.ndarray]
+    frame: Frame
+    min_crop_area: float | None
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> Tensor | UserError:
+        try:
+            return torch.stack([self._read(row) for row in self.batches[index].tolist()])
+        except UserError as error:
+            return error  # Raised in a worker, its message would come back inside a traceback.
+
+    def _read(self, row: int) -> Tensor:
+        if self.min_crop_area is None:
+            return self.frame.read(self.source, row)
+        return self.frame.read_random_crop(self.source, row, self.min_crop_area, derive_seed(self.seed, row))

@@ -1,0 +1,112 @@
+"""Parquet as the Hugging Face Hub lays it out: `train-00000-of-00002.parquet`, with encoded images in a column."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._hashing import digest
+from calib_lightning._resources import cache_folder
+from calib_lightning.data.folders import PART_NAMES
+from calib_lightning.data.sources import EncodedSource, Stored
+
+_LABEL_COLUMNS = ("label", "labels", "fine_label")
+_LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
+
+
+def read_parquet(root: Path, image_column: str | None, label_column: str | None) -> Stored | None:
+    shards = _find_shards(root)
+    if not shards:
+        return None
+    try:
+        schema = pq.read_schema(next(iter(shards.values()))[0])
+        image_column = _choose(schema, "image_column", image_column, [f.name for f in schema if _holds_bytes(f.type)])
+        label_column = _choose(schema, "label_column", label_column, [n for n in schema.names if n in _LABEL_COLUMNS])
+        labels = {
+            part: pa.chunked_array([c for f in files for c in pq.read_table(f, columns=[label_column])[0].chunks])
+            for part, files in shards.items()
+        }
+        values = {part: column.to_pylist() for part, column in labels.items()}
+        # The Hub marks a test set whose labels are secret with −1.
+        values = {part: column for part, column in values.items() if set(column) - {-1}}
+        index = _class_index(schema, label_column, {value for column in values.values() for value in column})
+        stored: Stored = {}
+        for part, column in values.items():
+            origin = f"the {part} files in {root}"
+            if unknown := [row for row, value in enumerate(column) if value not in index]:
+                raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
+            numbers = {value: number for number, value in enumerate(index)}
+            images = _read_images(shards[part], image_column)
+            stored[part] = EncodedSource(np.array([numbers[v] for v in column]), list(index.values()), images, origin)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
+    return stored
+
+
+def _find_shards(root: Path) -> dict[str, list[Path]]:
+    """Files by the part that their name or folder states. Files that state none are one set, to be split."""
+    if root.is_file():
+        return {"train": [root]} if root.suffix == ".parquet" else {}
+    shards: dict[str, list[Path]] = {}
+    for depth in range(3):
+        found = sorted(root.glob("*/" * depth + "*.parquet"))
+        if files := [path for path in found if not any(part[0] == "." for part in path.relative_to(root).parts)]:
+            break
+    for path in files:
+        words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
+        shards.setdefault(next((PART_NAMES[w] for w in reversed(words) if w in PART_NAMES), ""), []).append(path)
+    for paths in shards.values():
+        if len(folders := sorted({str(path.parent) for path in paths})) > 1:
+            raise UserError(f"{root} holds several sets of Parquet files; point data.root at one: {', '.join(folders)}")
+        if (total := re.search(r"-of-(\d+)", paths[0].name)) and int(total[1]) != len(paths):
+            raise UserError(f"{paths[0]} is one of {int(total[1])} files, but its folder has {len(paths)} of them")
+    unnamed = shards.pop("", None)
+    return shards or ({"train": unnamed} if unnamed else {})
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _choose(schema: pa.Schema, setting: str, given: str | None, candidates: list[str]) -> str:
+    if given in schema.names or (given is None and len(candidates) == 1):
+        return given or candidates[0]
+    raise UserError(f"set data.{setting} to one of the Parquet columns: {', '.join(schema.names)}")
+
+
+def _class_index(schema: pa.Schema, column: str, values: set[object]) -> dict[object, str]:
+    """Each label's class name, in the classes' order."""
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    if names := metadata.get("info", {}).get("features", {}).get(column, {}).get("names"):
+        return dict(enumerate(names))
+    return {value: str(value) for value in sorted(v for v in values if isinstance(v, int | str) and v not in (-1, ""))}
+
+
+def _read_images(files: list[Path], column: str) -> pa.ChunkedArray:
+    def chunks(path: Path) -> list[pa.Array]:
+        images = pq.read_table(path, columns=[column])[0]
+        return [(c.field("bytes") if pa.types.is_struct(c.type) else c).cast(pa.large_binary()) for c in images.chunks]
+
+    if sum(path.stat().st_size for path in files) <= _LARGEST_IN_MEMORY:
+        return pa.chunked_array([chunk for path in files for chunk in chunks(path)])
+
+    # Parquet cannot give one row without decoding thousands, so a large set is unpacked once into a mapped file.
+    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    unpacked = cache_folder() / "parquet" / f"{digest(identity, column)}.arrow"
+    unpacked.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(unpacked.with_suffix(".lock")):
+        if not unpacked.exists():
+            partial = unpacked.with_suffix(".partial")
+            with pa.ipc.new_file(str(partial), pa.schema({"image": pa.large_binary()})) as writer:
+                for path in progress(files, f"Unpacking into {unpacked.parent}", unit="file"):
+                    writer.write_table(pa.table({"image": pa.chunked_array(chunks(path))}))
+            partial.replace(unpacked)
+    return pa.ipc.open_file(pa.memory_map(str(unpacked))).read_all()[0]

@@ -1,0 +1,1 @@
+"""Running predictors over test images, to make records."""

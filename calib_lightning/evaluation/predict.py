@@ -1,0 +1,39 @@
+"""Many predictors over one stream of images."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.predictors.predictor import Prediction, Predictor
+
+_CHUNK_VALUES, _CHUNK_IMAGES = 2**26, 1024
+
+
+def chunk_size(images: Images) -> int:
+    """How many images to hold at once: enough to be worth paging a member in for, and at most 256 MB as floats."""
+    return max(1, min(_CHUNK_IMAGES, _CHUNK_VALUES // math.prod(images.frame.shape)))
+
+
+@torch.no_grad()
+def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int) -> list[Prediction]:
+    """Each predictor's answers, on the CPU, for `chunks` of uint8 [N, C, H, W].
+
+    A chunk is made once for all predictors, and those that share members (calibrated variants) share their outputs.
+    """
+    parts: list[list[Prediction]] = [[] for _ in predictors]
+    for chunk in chunks:
+        pixels, members = to_unit(chunk), None
+        for predictor, so_far in zip(predictors, parts, strict=True):
+            if predictor.members is not members:
+                members, outputs = predictor.members, predictor.outputs(pixels, batch_size)
+            part = predictor.readout.predict(outputs)
+            so_far.append(Prediction(part.log_probs.cpu(), {k: v.cpu() for k, v in part.uncertainties.items()}))
+    return [_joined(each) for each in parts]
+
+
+def _joined(parts: list[Prediction]) -> Prediction:
+    uncertainties = {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties}
+    return Prediction(torch.cat([part.log_probs for part in parts]), uncertainties)

@@ -1,0 +1,102 @@
+"""From a Gaussian over weights to a predictor: fixed, seeded members, each with BatchNorm statistics of its own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.methods.method import Fitted, predict_validation, validation_nll
+from calib_lightning.posteriors.batchnorm import refresh_batchnorm
+from calib_lightning.posteriors.gaussian import LowRankGaussian
+from calib_lightning.predictors.members import MemberRoom, with_weights
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job
+
+_SCALE_BOUNDS = (2.0**-7, 2.0**6)
+
+
+def search_scale(nll: Callable[[float], float], start: float) -> float:
+    """Double the scale while `nll` falls or, if the first doubling does not help, halve it while it falls."""
+    best, lowest = start, nll(start)
+    for factor in (2, 0.5):
+        while _SCALE_BOUNDS[0] <= best * factor <= _SCALE_BOUNDS[1] and (candidate := nll(best * factor)) < lowest:
+            best, lowest = best * factor, candidate
+        if best != start:
+            break
+    return best
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws one predictor's members. Member i has the same noise at every scale, so scales compare fairly."""
+
+    job: Job
+    name: str
+    posterior: LowRankGaussian  # Its names start from the network's backbone.
+    network: nn.Module  # It supplies the weights that the posterior does not cover.
+    origin: str  # A digest of the two above.
+    members: int
+    diagonal_scale: float | None
+    batchnorm_images: Images
+    room: MemberRoom
+
+    def at(self, scale: float, warnings: tuple[str, ...] = ()) -> Fitted:
+        predictor, validation = self._draw(scale)
+        if not validation.isfinite().all():
+            raise UserError(f"{self.name}'s members overflow at scale {scale:g}: lower method.scale")
+        facts = {"members": self.members, "observations": self.posterior.count, "scale": scale}
+        return Fitted(PredictorInfo(self.name, self._digest(scale), facts, list(warnings)), predictor, validation)
+
+    def tuned(self, start: float) -> Fitted:
+        """At the scale with the lowest validation NLL."""
+
+        def nll(scale: float) -> float:
+            path = self._path(scale)
+            return validation_nll(
+                self.job, load_checkpoint(path)["validation"] if path.exists() else self._draw(scale)[1]
+            )
+
+        scale = search_scale(nll, start)
+        at_bound = scale in _SCALE_BOUNDS
+        return self.at(scale, (f"the search for a scale ended at its bound of {scale:g}",) if at_bound else ())
+
+    def _draw(self, scale: float) -> tuple[Predictor, Tensor]:
+        """The predictor and its validation outputs. Those and the BatchNorm statistics are computed only once."""
+        path = self._path(scale)
+        stored = load_checkpoint(path) if path.exists() else None
+        members, batchnorm = [], []
+        for index in progress(range(self.members), f"Drawing {self.name} at scale {scale:g}", unit="member"):
+            weights = self.posterior.sample(scale, derive_seed(self.job.seed, "member", index), self.diagonal_scale)
+            member = with_weights(self.network, {f"backbone.{name}": value for name, value in weights.items()})
+            if stored:
+                member.load_state_dict(stored["batchnorm"][index], strict=False)
+            else:
+                batchnorm.append(refresh_batchnorm(member, self._batches()))
+            members.append(self.room.place(member, self.network))
+        predictor = Predictor(members)
+        if stored is None:
+            stored = {"batchnorm": batchnorm, "validation": predict_validation(self.job, predictor)}
+            save_checkpoint(stored, path)
+        return predictor, stored["validation"]
+
+    def _batches(self) -> Iterator[Tensor]:
+        """Training images as they are at test time, unaugmented, in batches no smaller than the training's."""
+        count = len(self.batchnorm_images)
+        positions = torch.arange(count).tensor_split(max(1, count // self.job.data.batch_size))
+        yield from map(to_unit, self.batchnorm_images.read(positions))
+
+    def _digest(self, scale: float) -> str:
+        return digest(
+            self.origin, self.name, self.members, float(scale), self.diagonal_scale, len(self.batchnorm_images)
+        )
+
+    def _path(self, scale: float) -> Path:
+        return self.job.run.checkpoints / "fitted" / f"{self.name}-{self._digest(scale)}.pt"

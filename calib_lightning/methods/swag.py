@@ -1,0 +1,166 @@
+"""SWA, SWAG-diagonal, SWAG and SWAGBM, with their baseline, from one training run.
+
+trunk (constant rate) ─┬─ baseline    falls to 1% of the rate
+                       └─ collection  falls to the collection rate, then feeds every collector
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
+
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
+from calib_lightning._settings import OneOrMore, Share
+from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, first_epoch
+from calib_lightning.methods.baseline import baseline_stage, fit_baseline
+from calib_lightning.methods.covariance import record_covariance
+from calib_lightning.methods.draws import Sampler
+from calib_lightning.methods.footprint import Footprint, check_footprint
+from calib_lightning.methods.method import Fitted, Method
+from calib_lightning.posteriors.gaussian import LowRankGaussian
+from calib_lightning.posteriors.layout import select_parameters
+from calib_lightning.posteriors.moments import check_sizes, vectors_held
+from calib_lightning.predictors.members import MemberRoom, with_weights
+from calib_lightning.training.job import Job, Stage
+from calib_lightning.training.optimizers import Schedule
+
+_COLLECTION_SHARE = 0.4  # Of the initial rate, when no collection rate is given.
+
+
+@dataclass(frozen=True)
+class _Collector:
+    """One callback of the collection stage."""
+
+    every: Interval
+    batch_size: int
+    rank: int
+    parameters: tuple[str, ...] | None
+
+    def callback(self, start: int) -> SWAGBM:
+        return SWAGBM(start=start, submodule="network.backbone", **vars(self))
+
+
+class Swag(Method):
+    name: Literal["swa", "swag_diag", "swag", "swagbm"]
+    start: Annotated[StrictInt, Field(ge=0)] | Share
+    collection_lr: PositiveFloat | None
+    every: PositiveInt | Literal["epoch"]
+    batch_size: OneOrMore[PositiveInt]
+    rank: NonNegativeInt
+    parameters: OneOrMore[str] | None
+    members: PositiveInt
+    scale: NonNegativeFloat | Literal["auto"] | None
+    diagonal_scale: NonNegativeFloat | None
+    batchnorm_images: Annotated[int, Field(ge=2)] | None
+
+    evaluation_settings: ClassVar[set[str]] = {
+        *Method.evaluation_settings,
+        *("members", "scale", "diagonal_scale", "batchnorm_images"),
+    }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        check_sizes(self.rank, 1)
+        if self.name != "swagbm" and self.batch_size != [1]:
+            raise ValueError(f"batch_size is for method=swagbm, not {self.name}")
+        if self.name in ("swag", "swagbm") and self.rank == 0:
+            raise ValueError("rank=0 leaves only the diagonal, which is method=swag_diag")
+        return self
+
+    def offers(self, baseline: str) -> list[str]:
+        own = ["swa", "swag_diag", "swag", *self._batch_sizes()] if self.name == "swagbm" else [self.name]
+        return [baseline, *own]
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        collectors = self._collectors(job)
+        if job.finished(self._collection_stage(job)):
+            return
+
+        def size(collector: _Collector) -> int:
+            return sum(p.nbytes for p in select_parameters(job.network.backbone, collector.parameters).values())
+
+        posterior = sum(size(c) * vectors_held(c.rank, c.batch_size) for c in set(collectors.values()))
+        sampled = [name for name in self.wanted(job) if name.startswith("swag")]
+        check_footprint(job, Footprint(posterior, self.members * sum(size(collectors[name]) for name in sampled)))
+
+    def train(self, job: Job) -> None:
+        collection, wanted = self._collection_stage(job), self.wanted(job)
+        if job.optimizer.name in wanted:
+            job.train(baseline_stage(job, collection.parent))
+        if wanted != [job.optimizer.name]:
+            collectors = dict.fromkeys(self._collectors(job).values())
+            job.train(collection, [collector.callback(self._start(job)) for collector in collectors])
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        wanted = self.wanted(job)
+        if job.optimizer.name in wanted:
+            wanted.remove(job.optimizer.name)
+            yield fit_baseline(job)
+        if not wanted:
+            return
+        trained = job.trained(self._collection_stage(job))
+        posteriors = {
+            name: LowRankGaussian.from_moments(trained.callbacks[collector.callback(0).state_key]["moments"])
+            for name, collector in self._collectors(job).items()
+        }
+        record_covariance(job, {name: p for name, p in posteriors.items() if name not in ("swa", "swag_diag")})
+        # Weights that a posterior leaves out sit at their average, not at the last noisy iterate.
+        averaged = {f"backbone.{name}": mean for name, mean in posteriors["swa"].sample(0, 0).items()}
+        network = with_weights(trained.network, averaged)
+        origin = digest(trained.digest, self.training_settings())
+        images = job.splits.train.first(self.batchnorm_images)
+        room = MemberRoom(job.trainers.device, job.run.checkpoints)
+
+        for name in wanted:
+            if name == "swa":
+                yield Sampler(job, name, posteriors[name], network, origin, 1, None, images, room).at(0)
+                continue
+            if name == "swag_diag":
+                posterior, diagonal_scale, published = posteriors[name].diagonal(), None, 1.0
+            else:
+                posterior, diagonal_scale, published = posteriors[name], self.diagonal_scale, 0.5
+            sampler = Sampler(job, name, posterior, network, origin, self.members, diagonal_scale, images, room)
+            if self.scale == "auto":
+                yield sampler.tuned(published)
+            else:
+                yield sampler.at(published if self.scale is None else self.scale)
+
+    def _batch_sizes(self) -> dict[str, int]:
+        several = len(self.batch_size) > 1
+        return {f"swagbm_{size}" if several else "swagbm": size for size in self.batch_size}
+
+    def _start(self, job: Job) -> int:
+        return first_epoch(self.start, job.trainers.max_epochs)
+
+    def _collection_stage(self, job: Job) -> Stage:
+        rate = job.optimizer.lr
+        schedule = Schedule(rate, self.collection_lr or _COLLECTION_SHARE * rate, self._start(job))
+        # Until this schedule starts to fall, the baseline's is the same, so those epochs are trained once.
+        trunk = Stage("trunk", schedule, schedule.constant_epochs) if schedule.constant_epochs else None
+        return Stage("collection", schedule, job.trainers.max_epochs, trunk)
+
+    def _collectors(self, job: Job) -> dict[str, _Collector]:
+        """The collector that each predictor reads. Equal ones are collected once."""
+        subset = None if self.parameters is None else tuple(self.parameters)
+        start, epochs = self._start(job), job.trainers.max_epochs
+
+        def collector(name: str, every: Interval, batch_size: int) -> _Collector:
+            observations = count_snapshots(every, epochs - start, job.steps_per_epoch) // batch_size
+            if observations < 2:
+                smaller = "" if every == "epoch" else ", method.every or method.batch_size"
+                raise UserError(
+                    f"{name} needs at least 2 observations and would get {observations}, collecting after epoch {start} "
+                    f"of {epochs} ({job.steps_per_epoch} steps each): raise trainer.max_epochs, or lower method.start{smaller}"
+                )
+            return _Collector(every, batch_size, min(self.rank, observations), subset)
+
+        if self.name == "swagbm":
+            plain = collector("swag", "epoch", 1)
+            batched = {name: collector(name, self.every, size) for name, size in self._batch_sizes().items()}
+        else:
+            plain, batched = collector(self.name, self.every, 1), {}
+        whole = plain if subset is None else _Collector(plain.every, 1, 0, None)
+        return {"swa": whole, "swag_diag": plain, "swag": plain, **batched}

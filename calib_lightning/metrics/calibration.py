@@ -1,0 +1,76 @@
+"""Estimators of calibration error. Rows come by rising confidence; `counts` is [B, N] and each result is [B]."""
+
+import numpy as np
+from scipy import fft, sparse
+
+BINS = 15
+_EDGES = np.arange(1, BINS) / BINS
+_GRID = 512
+_BISECTIONS = 12
+
+
+def equal_width_ends(confidence: np.ndarray) -> np.ndarray:
+    """The row after the last of each bin, [1, BINS]. Bins are closed on the right."""
+    return np.append(np.searchsorted(confidence, _EDGES, side="right"), len(confidence))[None]
+
+
+def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The row after the last of each bin, [B, BINS]. Bins end at quantiles; equal confidences share a bin."""
+    resamples, rows = counts.shape
+    ranks = np.ceil(np.arange(1, BINS + 1) * rows / BINS)
+    # Every resample has `rows` rows in all, so one running total serves the whole batch.
+    before = np.arange(resamples)[:, None] * rows
+    quantile_rows = np.searchsorted(counts.cumsum(), before + ranks) - before
+    return np.searchsorted(confidence, confidence[quantile_rows], side="right")
+
+
+def bin_sums(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Sums of `values` [B, N] over the bins that `ends` marks, [B, BINS]."""
+    totals = np.where(ends > 0, np.take_along_axis(values.cumsum(axis=1), ends - 1, axis=1), 0)
+    return np.diff(totals, axis=1, prepend=0)
+
+
+def ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Expected calibration error of the top label: Σ_bins (n_bin / N) |confidence − accuracy|."""
+    return np.abs(bin_sums(counts * (confidence - correct), ends)).sum(axis=1) / len(confidence)
+
+
+def mce(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The largest |confidence − accuracy| of a bin that is not empty."""
+    gaps = np.abs(bin_sums(counts * (confidence - correct), ends))
+    return (gaps / np.maximum(bin_sums(counts, ends), 1)).max(axis=1)
+
+
+def classwise_ece(probs: np.ndarray, residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The mean over classes of the equal-width ECE of that class's probability (Kull et al. 2019)."""
+    rows, classes = probs.shape
+    # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
+    above = probs > _EDGES[0]
+    row, column = above.nonzero()
+    cell = column * BINS + np.searchsorted(_EDGES, probs[above])
+    upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, classes * BINS))
+    lowest = counts @ np.where(above, 0, residuals)
+    return (np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)) / (rows * classes)
+
+
+def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """SmoothECE (Błasiok and Nakkiran 2024): the σ at which ∫ |Σᵢ K_σ(t, cᵢ) (cᵢ − correctᵢ)| dt / N equals σ.
+
+    K_σ is the Gaussian reflected at 0 and 1, which is diagonal in the cosine basis. The integral falls as σ grows, so
+    bisection finds the fixed point.
+    """
+    rows = len(confidence)
+    cell = np.minimum((confidence * _GRID).astype(int), _GRID - 1)
+    on_grid = sparse.csr_array(((confidence - correct) / rows, (np.arange(rows), cell)), shape=(rows, _GRID))
+    # The grid limits the precision to about 1e-4, so float32 loses nothing here and halves the time.
+    spectrum = fft.dct(np.ascontiguousarray(counts @ on_grid, dtype=np.float32))
+    decay = (-0.5 * (np.pi * np.arange(_GRID)) ** 2).astype(np.float32)
+
+    def error(sigma: np.ndarray) -> np.ndarray:
+        kernel = np.exp(np.maximum(decay * sigma[:, None] ** 2, -30))  # The floor keeps slow denormals out.
+        return np.abs(fft.idct(spectrum * kernel)).sum(axis=1)
+
+    sigma = np.full(len(counts), 0.5, dtype=np.float32)
+    for step in range(2, _BISECTIONS + 1):
+        sigma += np.sign(error(sigma) - sigma) * 0.5**step
+    return error(sigma).astype(np.float64)

@@ -1,0 +1,167 @@
+"""The values of `model=`: each one's settings, and how they become a network."""
+
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import timm
+import torch
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
+from torch import nn
+
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._settings import Settings, Share
+from calib_lightning.models.cnn import mnist_cnn, small_cnn
+from calib_lightning.models.network import Expectation, Network
+from calib_lightning.models.preresnet import preresnet
+from calib_lightning.models.vgg import vgg16
+from calib_lightning.models.vit import vit
+
+_Side = Annotated[int, Field(ge=8)]
+
+
+class _Architecture(Settings):
+    kind: str
+    image_size: _Side | None
+
+    @property
+    def label(self) -> str:
+        return self.kind
+
+    def expects(self) -> Expectation:
+        return Expectation(self.image_size)
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        raise NotImplementedError
+
+    def network(self, classes: int, mean: Sequence[float], std: Sequence[float]) -> Network:
+        """`mean` and `std` are the training images', for an architecture that has none of its own."""
+        expects = self.expects()
+        mean, std = expects.mean or mean, expects.std or std
+        backbone = self.backbone(classes, len(mean))
+        # Convolutions are faster in this layout, but a stranger's forward pass may rely on the usual one.
+        if not isinstance(self, Custom):
+            backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Network(backbone, mean, std, expects.size, expects.interpolation)
+
+
+class SmallCnn(_Architecture):
+    kind: Literal["cnn"]
+    widths: Annotated[list[PositiveInt], Field(min_length=1)]
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        return small_cnn(classes, channels, self.widths)
+
+
+class MnistCnn(_Architecture):
+    kind: Literal["mnist_cnn"]
+    image_size: _Side
+    dropout: Share
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        return mnist_cnn(classes, channels, self.image_size, self.dropout)
+
+
+class Vgg16(_Architecture):
+    kind: Literal["vgg16", "vgg16bn"]
+    dropout: Share
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        return vgg16(classes, channels, self.kind == "vgg16bn", self.dropout)
+
+
+class PreResNet(_Architecture):
+    kind: Literal["preresnet"]
+    depth: int
+
+    @property
+    def label(self) -> str:
+        return f"preresnet{self.depth}"
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        return preresnet(classes, channels, self.depth)
+
+
+class Vit(_Architecture):
+    kind: Literal["vit"]
+    image_size: Annotated[int, Field(ge=16, multiple_of=16)]
+    weights: str
+    pretrained: bool
+
+    def expects(self) -> Expectation:
+        return Expectation(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        return vit(classes, self.image_size, self.weights if self.pretrained else None)
+
+
+class _WithArguments(_Architecture):
+    """Any further `+model.x=` goes to the constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Timm(_WithArguments):
+    kind: Literal["timm"]
+    name: str
+    pretrained: bool
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def _config(self) -> timm.models.PretrainedCfg:
+        try:
+            config = timm.models.get_pretrained_cfg(self.name.removeprefix("timm/"))
+        except RuntimeError as error:
+            raise UserError(f"model.name={self.name}: {one_line(error)}") from error
+        if config is None:
+            raise UserError(f"model.name={self.name}: timm has no such model; timm.list_models() names them")
+        return config
+
+    def expects(self) -> Expectation:
+        config = self._config()
+        size = self.image_size or config.input_size[-1]
+        return Expectation(size, config.crop_pct, config.interpolation, config.mean, config.std)
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        arguments = dict(self.model_extra or {})
+        if self.image_size and self._config().fixed_input_size:
+            arguments["img_size"] = self.image_size
+        try:
+            return timm.create_model(self.name.removeprefix("timm/"), self.pretrained, num_classes=classes, **arguments)
+        except Exception as error:  # Bad arguments, or any of the Hub client's network errors.
+            raise UserError(f"timm could not make {self.name}: {one_line(error)}") from error
+
+
+class Custom(_WithArguments):
+    kind: Literal["custom"]
+    target: str = Field(alias="_target_")
+    mean: Annotated[list[float], Field(min_length=1)] | None
+    std: Annotated[list[PositiveFloat], Field(min_length=1)] | None
+
+    @property
+    def label(self) -> str:
+        return self.target.rpartition(".")[2]
+
+    def expects(self) -> Expectation:
+        if len(self.mean or ()) != len(self.std or ()):
+            raise UserError("give model.mean and model.std together, each with one value for each channel")
+        return Expectation(self.image_size, mean=self.mean, std=self.std)
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        try:
+            make = pkgutil.resolve_name(self.target)
+            known = {"num_classes": classes, "in_chans": channels, "in_channels": channels}
+            accepted = inspect.signature(make).parameters
+            arguments = {name: value for name, value in known.items() if name in accepted}
+            model = make(**arguments | (self.model_extra or {}))
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"could not make model._target_={self.target}: {one_line(error)}") from error
+        if not isinstance(model, nn.Module):
+            raise UserError(f"model._target_={self.target} returned a {type(model).__name__}, not an nn.Module")
+        return model
+
+
+ModelSettings = Annotated[SmallCnn | MnistCnn | Vgg16 | PreResNet | Vit | Timm | Custom, Field(discriminator="kind")]

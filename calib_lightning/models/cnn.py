@@ -1,0 +1,49 @@
+"""Two small convolutional networks."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+
+def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
+    """Two convolutions for each width, then global average pooling, so that any image size fits."""
+    stages = []
+    for before, width in zip([channels, *widths], widths, strict=False):
+        stages.append(
+            nn.Sequential(
+                nn.Conv2d(before, width, 3, padding=1, bias=False),
+                nn.MaxPool2d(2, ceil_mode=True),  # Pooling first leaves BatchNorm a quarter of the pixels.
+                nn.BatchNorm2d(width),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(width, width, 3, padding=1, bias=False),
+                nn.BatchNorm2d(width),
+                nn.ReLU(inplace=True),
+            )
+        )
+    return nn.Sequential(
+        OrderedDict(
+            features=nn.Sequential(*stages),
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            head=nn.Linear(widths[-1], num_classes),
+        )
+    )
+
+
+def mnist_cnn(num_classes: int, channels: int, image_size: int, dropout: float) -> nn.Module:
+    """The network of Pautsch et al. 2023: 110,986 parameters on MNIST."""
+    return nn.Sequential(
+        OrderedDict(
+            features=nn.Sequential(
+                nn.Conv2d(channels, 32, 3),
+                nn.ReLU(inplace=True),
+                nn.Conv2d(32, 64, 3),
+                nn.ReLU(inplace=True),
+                nn.MaxPool2d(2),
+            ),
+            dropout=nn.Dropout(dropout),
+            flatten=nn.Flatten(),
+            head=nn.Linear(64 * ((image_size - 4) // 2) ** 2, num_classes),
+        )
+    )

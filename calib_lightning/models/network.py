@@ -1,0 +1,55 @@
+"""A classifier of raw pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The input that an architecture asks for. None means that it adapts to the data."""
+
+    size: int | None = None
+    crop: float = 1.0  # The share of a photograph's short side that the centre crop keeps.
+    interpolation: str = "bilinear"
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+class Network(nn.Module):
+    """Pixels [N, C, H, W] in [0, 1] → logits [N, K].
+
+    Resizing and normalising happen in here, so that corruptions and attack budgets apply to the data's own pixels.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        mean: Sequence[float],
+        std: Sequence[float],
+        size: int | None = None,
+        interpolation: str = "bilinear",
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.size = size
+        self.interpolation = interpolation
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
+            pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
+        # Broadcasting also gives a grey image the three channels that a pretrained model needs.
+        return self.backbone((pixels - self.mean) / self.std)
+
+    def head(self) -> str | None:
+        """The name, within the backbone, of the last linear layer."""
+        names = [name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear)]
+        return names[-1] if names else None

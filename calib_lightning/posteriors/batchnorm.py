@@ -1,0 +1,38 @@
+"""BatchNorm statistics for weights that were averaged or drawn, and so never saw a batch."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def _layers(model: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
+
+
+@torch.no_grad()
+def refresh_batchnorm(model: nn.Module, batches: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Set the running statistics to their average over `batches`, and return them by state-dict key.
+
+    Unlike `torch.optim.swa_utils.update_bn`, it weights a batch by its size, and keeps dropout off as it is when the
+    model predicts. The model is left in evaluation mode. With no BatchNorm layer, no batch is read.
+    """
+    layers = _layers(model.eval())
+    if not layers:
+        return {}
+    momenta = [layer.momentum for layer in layers.values()]
+    try:
+        for layer in layers.values():
+            layer.reset_running_stats()
+            layer.training = True
+        seen = 0
+        for batch in batches:
+            seen += len(batch)
+            for layer in layers.values():
+                layer.momentum = len(batch) / seen
+            model(batch)
+    finally:
+        for layer, momentum in zip(layers.values(), momenta, strict=True):
+            layer.momentum, layer.training = momentum, False
+    return {key: buffer.clone() for name, layer in layers.items() for key, buffer in layer.named_buffers(name, False)}

@@ -1,0 +1,1 @@
+"""Fixed members and a readout: the form that every method takes once it is trained."""

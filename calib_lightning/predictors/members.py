@@ -1,0 +1,54 @@
+"""Turning weights into members, when there may be more of them than fit in memory."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from calib_lightning._resources import free_memory
+
+RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
+
+
+def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+    """A copy of `network` with these parameters replaced. It shares the others, and has buffers of its own."""
+    own = dict(network.named_parameters())
+    parameters = {id(parameter): parameter for parameter in own.values()}
+    for name, value in weights.items():
+        parameters[id(own[name])] = nn.Parameter(torch.empty_like(own[name]).copy_(value), requires_grad=False)
+    return copy.deepcopy(network, parameters)
+
+
+class _OnDisk(nn.Module):
+    """A member whose own tensors are in a mapped file, so that the system pages them in as they are used."""
+
+    def __init__(self, network: nn.Module, tensors: dict[str, Tensor], folder: Path) -> None:
+        super().__init__()
+        self.network = network
+        # The mapping outlives the file's name, so nothing is left behind however the process ends.
+        with tempfile.NamedTemporaryFile(dir=folder, prefix=".member") as file:
+            torch.save(tensors, file)
+            file.flush()
+            self.tensors = torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return functional_call(self.network, {name: t.to(pixels.device) for name, t in self.tensors.items()}, pixels)
+
+
+class MemberRoom:
+    """Keeps members on the device while there is room, and the rest on disk in `folder`."""
+
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        self._device, self._folder = device, folder
+        self._reserve = (1 - RESIDENT_SHARE) * free_memory(device)
+
+    def place(self, member: nn.Module, network: nn.Module) -> nn.Module:
+        """`member` is a `with_weights` copy of `network`."""
+        if free_memory(self._device) > self._reserve:
+            return member
+        shared = {id(parameter) for parameter in network.parameters()}
+        tensors = [*member.named_parameters(), *member.named_buffers()]
+        return _OnDisk(network, {name: t.detach() for name, t in tensors if id(t) not in shared}, self._folder)

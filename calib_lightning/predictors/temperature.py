@@ -1,0 +1,42 @@
+"""Temperature scaling (Guo et al. 2017) of pooled log-probabilities."""
+
+import math
+
+import torch
+from scipy.optimize import brentq
+from torch import Tensor, nn
+
+_LOWEST, _HIGHEST = 0.01, 100.0
+
+
+class Temperature(nn.Module):
+    """Log-probabilities [N, K] → log softmax(· / T)."""
+
+    temperature: Tensor
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self.register_buffer("temperature", torch.tensor(temperature))
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return (log_probs / self.temperature).log_softmax(-1)
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
+    """The T with the lowest NLL on `logits` [N, K], and a warning if the data cannot settle it.
+
+    The NLL is convex in 1/T, so its slope has at most one root.
+    """
+    margins = logits.double() - logits.double().gather(1, labels[:, None])
+    if (margins <= 0).all():
+        # The NLL then falls all the way to T = 0, which would make the first mistake on new data ruinous.
+        return 1.0, "no validation image is wrong, so no temperature can be fitted and it stays at 1"
+
+    def slope(log_temperature: float) -> float:
+        return -((margins / math.exp(log_temperature)).softmax(1) * margins).sum(1).mean().item()
+
+    low, high = math.log(_LOWEST), math.log(_HIGHEST)
+    if slope(low) < 0 < slope(high):
+        return math.exp(brentq(slope, low, high)), None
+    bound = _HIGHEST if slope(high) <= 0 else _LOWEST
+    return bound, f"the temperature hit its bound of {bound:g}: do not trust it"

@@ -1,0 +1,46 @@
+"""The one self-contained page."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+from matplotlib.figure import Figure
+
+from calib_lightning.report.style import colour, is_predictor
+from calib_lightning.report.tables import Table
+from calib_lightning.store.files import replacing
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    png: str  # In base64.
+    width: int  # In CSS pixels.
+
+
+@dataclass
+class Section:
+    title: str
+    tables: list[Table] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+
+def save_figure(folder: Path, name: str, figure: Figure, caption: str) -> Picture:
+    """Write `<name>.png` and `<name>.pdf`."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    figure.set_layout_engine("none")  # The layout is settled, and finding it again would double the time.
+    with replacing(folder / f"{name}.png") as partial:
+        partial.write_bytes(png.getvalue())
+    with replacing(folder / f"{name}.pdf") as partial:
+        figure.savefig(partial, format="pdf", metadata={"CreationDate": None})
+    return Picture(name, caption, base64.b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * 100))
+
+
+def render(**content: object) -> str:
+    loader = jinja2.PackageLoader("calib_lightning.report", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.get_template("page.html").render(colour=colour, is_predictor=is_predictor, **content)

@@ -1,0 +1,93 @@
+"""Reliability diagrams."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from calib_lightning.metrics.calibration import BINS
+from calib_lightning.metrics.reliability import Reliability
+from calib_lightning.report.style import by_calibrator, colour, look
+
+_MOST_CONFIDENT = 1 - 1e-6  # The logit axis has no place for 1.
+_TICKS = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
+
+
+def verdict(curve: Reliability) -> str:
+    gap = curve.overconfidence
+    digits = 2 if abs(gap) >= 0.1 else 3
+    return f"{'over' if gap > 0 else 'under'}confident by {abs(gap):.{digits}f}"
+
+
+def classic_diagram(curves: dict[str, Reliability]) -> Figure:
+    """A panel for each predictor: accuracy against confidence in equal-width bins, over the bins' counts."""
+    rows = list(by_calibrator(curves).values())
+    columns = max(map(len, rows))
+    figure = Figure(figsize=(0.6 + 2.35 * columns, 3.3 * len(rows)))
+    grid = figure.add_gridspec(2 * len(rows), columns, height_ratios=[3, 1] * len(rows))
+    for row, names in enumerate(rows):
+        for column, name in enumerate(names):
+            top, bottom = figure.add_subplot(grid[2 * row, column]), figure.add_subplot(grid[2 * row + 1, column])
+            _draw_accuracy(top, name, curves[name])
+            _draw_counts(bottom, name, curves[name])
+            if column == 0:
+                top.set_ylabel("Accuracy")
+                bottom.set_ylabel("Images")
+    return figure
+
+
+def _bin_centres(curve: Reliability) -> np.ndarray:
+    return (np.ceil(curve.confidence * BINS - 1e-9) - 0.5) / BINS
+
+
+def _draw_accuracy(axes: Axes, name: str, curve: Reliability) -> None:
+    axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
+    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=colour(name), alpha=0.17)
+    axes.plot(curve.confidence, curve.accuracy, clip_on=False, **look(name))
+    axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
+    axes.set_title(f"{name}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=8.5)
+
+
+def _draw_counts(axes: Axes, name: str, curve: Reliability) -> None:
+    # On a log scale, since the last bin often holds nearly everything.
+    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour(name), alpha=0.6, log=True)
+    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=6, rotation=90, padding=1.5)
+    axes.set(xlim=(0, 1), ylim=(0.5, 20 * curve.count.sum() ** 1.4), xlabel="Confidence")
+    axes.yaxis.set_major_locator(NullLocator())
+    axes.yaxis.set_minor_locator(NullLocator())
+
+
+def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2) -> Figure:
+    """Confidence minus accuracy against confidence, in equal-mass bins: above zero is overconfident."""
+    columns = min(columns, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(0.6 + min(5, 11 / columns) * columns, 0.4 + 3.1 * rows))
+    grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    for axes, (title, curves) in zip(grid.flat, panels.items(), strict=False):
+        axes.axhline(0, color="#999999", linewidth=0.8)
+        for name, curve in curves.items():
+            x = np.minimum(curve.confidence, _MOST_CONFIDENT)
+            band = curve.confidence - curve.high, curve.confidence - curve.low
+            axes.fill_between(x, *band, color=colour(name), alpha=0.06, linewidth=0)
+            axes.plot(x, curve.confidence - curve.accuracy, label=name.partition("+")[0], **look(name))
+        axes.set(title=title, xscale="logit")
+        axes.grid(True)
+    for axes in grid.flat[len(panels) :]:
+        axes.set_visible(False)
+    _label_confidence(grid[0, 0], (curve for curves in panels.values() for curve in curves.values()))
+    figure.supxlabel("Confidence (logit scale)", fontsize=9)
+    figure.supylabel("Confidence − accuracy", fontsize=9)
+    handles, labels = grid[0, 0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 8))
+    return figure
+
+
+def _label_confidence(axes: Axes, curves: Iterable[Reliability]) -> None:
+    seen = np.minimum(np.concatenate([curve.confidence for curve in curves]), _MOST_CONFIDENT)
+    low, high = min(seen.min() * 0.8, 0.5), max(1 - (1 - seen.max()) * 0.7, 0.9)
+    ticks = [tick for tick in _TICKS if low <= tick <= high]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlim(low, high)

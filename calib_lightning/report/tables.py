@@ -1,0 +1,64 @@
+"""Tables as text, for the terminal and the page alike."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
+
+from calib_lightning.report.style import METRICS
+from calib_lightning.store.records import PredictorInfo
+
+_FACTS = {
+    "members": "Members",
+    "observations": "Observations",
+    "scale": "Scale",
+    "temperature": "Temperature",
+    "validation_nll": "Validation NLL",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    interval: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str]  # The first names the rows.
+    rows: dict[str, list[Cell]]
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:.2f}"
+
+
+def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequence[str]) -> Table:
+    def cell(row: pd.Series, metric: str) -> Cell:
+        bounds = [_number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if key in row]
+        return Cell(_number(row[metric]), "–".join(bounds))
+
+    body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
+    return Table(title, caption, ["Predictor", *(METRICS[metric] for metric in metrics)], body)
+
+
+def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
+    shown = [fact for fact in _FACTS if any(fact in predictor.facts for predictor in predictors)]
+    body = {p.name: [Cell(f"{p.facts[fact]:.4g}" if fact in p.facts else "") for fact in shown] for p in predictors}
+    caption = "Temperatures, and scales under method.scale=auto, are chosen on the validation split."
+    return Table("Predictors", caption, ["Predictor", *(_FACTS[fact] for fact in shown)], body)
+
+
+def print_table(table: Table) -> None:
+    shown = rich.table.Table(*table.header, title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD)
+    for name, cells in table.rows.items():
+        shown.add_row(Text(name), *(Text.assemble(c.text, (f" {c.interval}".rstrip(), "dim")) for c in cells))
+    # Never narrower than the table, or digits would be cut off.
+    rich.console.Console(width=max(shutil.get_terminal_size().columns, 160), highlight=False).print(shown)

@@ -1,0 +1,1 @@
+"""The run folder and the formats in it. docs/run-folder.md describes them."""

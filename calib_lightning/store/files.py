@@ -1,0 +1,40 @@
+"""What every stored file has in common: it appears whole or not at all, and it states its format."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from calib_lightning._errors import UserError
+
+FORMAT = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then becomes `path` in one step.
+
+    It lies beside `path`, since a rename is atomic only within one file system. Its name is fixed, so what a killed
+    process leaves there is overwritten by the next; the run folder's lock keeps two writers apart.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by calib_lightning")
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade calib_lightning")

@@ -1,0 +1,129 @@
+"""Records: all that a report needs, with no model and no checkpoint."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from calib_lightning._errors import UserError
+from calib_lightning.store.files import FORMAT, check_format, replacing, write_text
+
+
+@dataclass(frozen=True, order=True)
+class Condition:
+    """What was done to the test images. The fields are columns of results.csv."""
+
+    shift: str = "clean"
+    severity: int = 0
+    attack: str = "none"
+    epsilon: float = 0.0
+    threat: str = "none"
+
+    @property
+    def key(self) -> str:
+        """A file name: the fields that are not at their default."""
+        clean = asdict(CLEAN)
+        return "-".join(str(value) for name, value in asdict(self).items() if value != clean[name]) or "clean"
+
+
+CLEAN = Condition()
+
+
+@dataclass(frozen=True)
+class PredictorInfo:
+    name: str
+    digest: str  # Of its weights and of every setting that changes its answers.
+    facts: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One predictor's outputs under one condition."""
+
+    condition: Condition
+    inputs: str  # A digest of the images and of what was done to them.
+    ids: np.ndarray  # [N], rows of the stored test set
+    labels: np.ndarray  # [N]
+    log_probs: np.ndarray  # [N, K]
+    uncertainties: dict[str, np.ndarray]  # Each [N].
+
+
+@dataclass(frozen=True)
+class Records:
+    """A folder of records for each predictor and digest, and an index of the predictors that are current."""
+
+    path: Path
+
+    def read(self, name: str) -> Any:
+        """The content of `<name>.json`, or None if there is none."""
+        path = self.path / f"{name}.json"
+        if not path.exists():
+            return None
+        try:
+            document = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise _damaged(path) from error
+        check_format(document.get("format"), path)
+        return document[name]
+
+    def write(self, name: str, content: Any) -> None:
+        write_text(self.path / f"{name}.json", json.dumps({"format": FORMAT, name: content}, indent=1))
+
+    def predictors(self) -> list[PredictorInfo]:
+        return [PredictorInfo(**entry) for entry in self.read("predictors") or []]
+
+    def register(self, predictors: list[PredictorInfo]) -> None:
+        """Make these current. One with a known name replaces it in the index; the old records stay on disk."""
+        by_name = {predictor.name: predictor for predictor in [*self.predictors(), *predictors]}
+        self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
+
+    def conditions(self, predictor: PredictorInfo) -> list[Condition]:
+        """Clean first."""
+        found = (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
+        return sorted(found, key=lambda condition: (condition != CLEAN, condition))
+
+    def has(self, predictor: PredictorInfo, condition: Condition, inputs: str) -> bool:
+        path = self._file(predictor, condition)
+        return path.exists() and _header(path)["inputs"] == inputs
+
+    def save(self, predictor: PredictorInfo, record: Record) -> None:
+        arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}
+        arrays |= {f"uncertainty.{name}": values for name, values in record.uncertainties.items()}
+        header = {"format": FORMAT, "condition": asdict(record.condition), "inputs": record.inputs}
+        content = save({k: np.ascontiguousarray(v) for k, v in arrays.items()}, {"record": json.dumps(header)})
+        with replacing(self._file(predictor, record.condition)) as partial:
+            partial.write_bytes(content)
+
+    def load(self, predictor: PredictorInfo, condition: Condition) -> Record:
+        path = self._file(predictor, condition)
+        header = _header(path)
+        with safe_open(path, "numpy") as file:
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        ids, labels, log_probs = (arrays.pop(name) for name in ("ids", "labels", "log_probs"))
+        uncertainties = {name.removeprefix("uncertainty."): values for name, values in arrays.items()}
+        return Record(condition, header["inputs"], ids, labels, log_probs, uncertainties)
+
+    def _folder(self, predictor: PredictorInfo) -> Path:
+        return self.path / f"{predictor.name}-{predictor.digest}"
+
+    def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
+        return self._folder(predictor) / f"{condition.key}.safetensors"
+
+
+def _header(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()["record"])
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise _damaged(path) from error
+    check_format(header.get("format"), path)
+    return header
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged: restore it, or delete it and run the study again")

@@ -1,0 +1,79 @@
+"""Where things are in a run folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from calib_lightning._console import log
+from calib_lightning._errors import UserError, one_line
+from calib_lightning.store.files import FORMAT, check_format, write_text
+from calib_lightning.store.records import Records
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def records(self) -> Records:
+        return Records(self.path / "records")
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def figures(self) -> Path:
+        return self.path / "figures"
+
+    def outputs(self) -> list[Path]:
+        """What is there of the things that a run makes."""
+        paths = (self.checkpoints, self.records.path, self.results, self.report, self.figures)
+        return [path for path in paths if path.is_file() or any(path.glob("[!.]*"))]
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no {self.config.name}")
+        try:
+            config = yaml.safe_load(self.config.read_bytes())
+        except yaml.YAMLError as error:
+            raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
+        check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config)
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_text(self.config, yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Jobs that share a folder take turns. The system frees the lock when its holder dies."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for the job that is using %s", self.path)
+            lock.acquire()
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()

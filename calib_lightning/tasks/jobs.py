@@ -1,0 +1,95 @@
+"""From a request to a job in a locked run folder, with every check that can come before the work."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from hydra.utils import instantiate
+
+from calib_lightning._console import log
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning.models.network import Network
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.config import checked
+from calib_lightning.tasks.settings import IMAGES_KEY, Request, RunSettings
+from calib_lightning.training.job import Job, quieten_lightning
+from calib_lightning.training.trainer import TrainerFactory
+
+
+@contextmanager
+def open_job(request: Request) -> Iterator[Job]:
+    quieten_lightning()
+    trainers = TrainerFactory(request.trainer, partial(instantiate, _convert_="all"))
+    expects = request.model.expects()
+    splits = make_splits(request.data, trainers.device, expects.size, expects.crop, expects.interpolation)
+    run = RunFolder(_folder(request, splits))
+    _refuse_another_run(run, request, splits)
+    job = Job(run, request.data, splits, _network(request, splits), request.optimizer, trainers, request.seed)
+    request.method.check(job)
+    with run.locked():
+        _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
+        run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
+        sizes = {name: len(getattr(splits, name)) for name in ("train", "validation", "holdout", "test")}
+        run.records.write("data", {"classes": splits.classes, "shape": splits.train.frame.shape, "images": sizes})
+        listed = ", ".join(f"{count:,} {name}" for name, count in sizes.items())
+        log.info(
+            "Images of %s in %d classes: %s.", "×".join(map(str, splits.train.frame.shape)), len(splits.classes), listed
+        )
+        log.info("Run folder: %s", run.path)
+        yield job
+
+
+def _folder(request: Request, splits: Splits) -> Path:
+    if request.run:
+        return request.run
+    if request.out and HydraConfig.get().mode != RunMode.MULTIRUN:
+        return request.out
+    model = re.sub(r"[^\w.]+", "_", request.model.label)
+    identity = digest(request.training_settings(), splits.training_fingerprint)[:8]
+    name = f"{request.data.name}-{model}-{request.method.label(request.optimizer.name)}-{identity}"
+    return (request.out or Path("outputs").absolute()) / name
+
+
+def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> None:
+    outputs = run.outputs()
+    if not run.config.exists():
+        if outputs:
+            raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
+        return
+    stored = run.read_config()
+    if not (run.checkpoints in outputs or run.results in outputs or run.records.predictors()):
+        return  # An attempt that failed before it had anything to lose.
+    same_images = stored.pop(IMAGES_KEY, None) == splits.training_fingerprint
+    before, now = checked(RunSettings, stored).training_settings(), request.training_settings()
+    changes = [
+        f"{key} was {before.get(key)} and is now {now.get(key)}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+    if changes or not same_images:
+        listed = "; ".join(changes) or "the training images differ"
+        raise UserError(f"{run.path} holds a run with other training settings ({listed}): choose another out=")
+
+
+def _network(request: Request, splits: Splits) -> Network:
+    """The initial weights, tried once on blank images."""
+    statistics = splits.channel_statistics()
+    torch.manual_seed(derive_seed(request.seed, "weights"))
+    network = request.model.network(len(splits.classes), *statistics)
+    shape, expected = (2, *splits.train.frame.shape), (2, len(splits.classes))
+    try:
+        with torch.no_grad():
+            logits = network.eval()(torch.zeros(shape))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
+    if (found := tuple(getattr(logits, "shape", ()))) != expected:
+        what = f"shape {found}" if found else f"a {type(logits).__name__}"
+        raise UserError(f"for 2 images in {expected[1]} classes the model must return logits {expected}, not {what}")
+    return network

@@ -1,0 +1,14 @@
+"""`task=study`: train, evaluate and report, doing only what is not done yet."""
+
+from omegaconf import DictConfig
+
+from calib_lightning.tasks.evaluate import evaluate_and_report
+from calib_lightning.tasks.jobs import open_job
+from calib_lightning.tasks.settings import read_request
+
+
+def run(config: DictConfig) -> None:
+    request = read_request(config)
+    with open_job(request) as job:
+        request.method.train(job)
+        evaluate_and_report(request, job)

@@ -1,0 +1,12 @@
+"""`task=train`: training alone."""
+
+from omegaconf import DictConfig
+
+from calib_lightning.tasks.jobs import open_job
+from calib_lightning.tasks.settings import read_request
+
+
+def run(config: DictConfig) -> None:
+    request = read_request(config)
+    with open_job(request) as job:
+        request.method.train(job)

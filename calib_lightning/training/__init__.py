@@ -1,0 +1,1 @@
+"""Training with Lightning, in stages that can each be killed and resumed."""

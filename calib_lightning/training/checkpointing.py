@@ -1,0 +1,50 @@
+"""Saving a stage at the ends of epochs, the only points from which training resumes exactly."""
+
+import copy
+import time
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins import CheckpointIO
+
+from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
+
+_WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Lightning's own builds the whole file in memory, and is atomic only if /tmp is on the same file system."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        save_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        checkpoint = load_checkpoint(Path(path))
+        # An optimiser keeps the tensors that it is given, which would hold the replaced file on the disk.
+        return checkpoint | {"optimizer_states": copy.deepcopy(checkpoint["optimizer_states"])}
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class EpochCheckpoint(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._next_save = 0.0
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning calls this hook also for an epoch that a time limit cut short.
+        if not trainer.is_last_batch:
+            return
+        began = time.monotonic()
+        leaving = trainer.current_epoch + 1 == trainer.max_epochs or trainer.should_stop or trainer.received_sigterm
+        if leaving or began >= self._next_save:
+            trainer.save_checkpoint(self._path, weights_only=False)  # Here False means: with the optimiser's state.
+            ended = time.monotonic()
+            self._next_save = ended + _WORK_PER_SAVE * (ended - began)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # A restored timer would count the earlier attempts, and stop the next one at once.
+        checkpoint["callbacks"].pop("Timer", None)

@@ -1,0 +1,94 @@
+"""The LightningModule that trains a classifier by cross-entropy, with SGD or Adam."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torch.nn import functional
+from torchmetrics import MeanMetric
+
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed
+from calib_lightning.data.loaders import TrainingLoader
+from calib_lightning.models.network import Network
+from calib_lightning.training.optimizers import OptimizerSettings, Schedule
+
+_STEPS_BETWEEN_CHECKS = 25  # Reading the loss waits for the GPU, so it is not read at every step.
+
+
+class Classifier(LightningModule):
+    """The randomness and learning rate of an epoch depend on its number alone, which makes resuming exact."""
+
+    def __init__(self, network: Network, optimizer: OptimizerSettings, schedule: Schedule, seed: int) -> None:
+        super().__init__()
+        self.network = network
+        self.optimizer_settings, self.schedule, self.seed = optimizer, schedule, seed
+        self.history: list[dict[str, float]] = []
+        self.validation = torch.nn.ModuleDict({name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")})
+        self._losses: list[Tensor] = []
+        self._rate = optimizer.lr
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.optimizer_settings.build(p for p in self.network.parameters() if p.requires_grad)
+
+    def on_train_epoch_start(self) -> None:
+        torch.manual_seed(derive_seed(self.seed, "dropout", self.current_epoch))
+        loader = self.trainer.train_dataloader
+        assert isinstance(loader, TrainingLoader)
+        loader.epoch = self.current_epoch
+        self._losses = []
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._rate = self.schedule(self.current_epoch + batch_idx / self.trainer.num_training_batches)
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self._rate
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        pixels, labels = batch
+        loss = functional.cross_entropy(self.network(pixels), labels)
+        self._losses.append(loss.detach())
+        if len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
+            self._require_finite(self._losses[-_STEPS_BETWEEN_CHECKS:])
+        return loss
+
+    def on_validation_epoch_start(self) -> None:
+        for metric in self.validation.values():
+            assert isinstance(metric, MeanMetric)
+            metric.reset()
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        pixels, labels = batch
+        logits = self.network(pixels).float()
+        self.validation["val_nll"](functional.cross_entropy(logits, labels, reduction="none"))
+        self.validation["val_accuracy"]((logits.argmax(1) == labels).float())
+
+    def on_train_epoch_end(self) -> None:
+        # This hook runs before the checkpoint is saved, so a diverged epoch never replaces a good one.
+        self._require_finite([*self._losses, *(parameter.sum() for parameter in self.parameters())])
+        row = {"lr": self._rate, "train_loss": torch.stack(self._losses).mean().item()}
+        for name, metric in self.validation.items():
+            assert isinstance(metric, MeanMetric)
+            if metric.update_called:
+                row[name] = metric.compute().item()
+                metric.reset()
+        self.log_dict(row)
+        self.history.append({"epoch": self.current_epoch + 1, **row})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["history"] = self.history
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.history = checkpoint["history"]
+
+    def _require_finite(self, values: list[Tensor]) -> None:
+        if torch.stack([value.float() for value in values]).isfinite().all():
+            return
+        if self.global_step == 0 or (self.current_epoch == 0 and not self._losses[0].isfinite()):
+            cause = "it was so before any step, so the model itself gives NaN or infinity: check it and its weights"
+        else:
+            setting = "method.collection_lr" if self._rate > self.schedule.initial else "optimizer.lr"
+            cause = f"the learning rate ({self._rate:.3g}) is probably too high: lower {setting}"
+            if self.trainer.precision.startswith("16"):
+                cause += ", or use trainer.precision=bf16-mixed, since float16 overflows easily"
+        raise UserError(f"the loss turned NaN or infinite in epoch {self.current_epoch + 1}; {cause}")

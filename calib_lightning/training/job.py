@@ -1,0 +1,128 @@
+"""One model on one data set, trained in stages that branch from each other."""
+
+import copy
+import logging
+import signal
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.utilities.exceptions import SIGTERMException
+
+from calib_lightning._console import log
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
+from calib_lightning.data.catalogue import DataSettings
+from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
+from calib_lightning.data.splits import Splits
+from calib_lightning.models.network import Network
+from calib_lightning.store.checkpoints import load_checkpoint
+from calib_lightning.store.run import RunFolder
+from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
+from calib_lightning.training.classifier import Classifier
+from calib_lightning.training.optimizers import OptimizerSettings, Schedule
+from calib_lightning.training.progress import StageProgress
+from calib_lightning.training.trainer import TrainerFactory
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Training up to the end of epoch `until`, from where `parent` ends or else from the initial weights."""
+
+    name: str
+    schedule: Schedule
+    until: int
+    parent: "Stage | None" = None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The end of a stage."""
+
+    network: Network  # Frozen, on the device.
+    digest: str
+    callbacks: dict[str, Any]  # Their states, by state key.
+
+
+@dataclass(frozen=True)
+class Job:
+    run: RunFolder
+    data: DataSettings
+    splits: Splits
+    network: Network  # The initial weights. Each stage trains a copy.
+    optimizer: OptimizerSettings
+    trainers: TrainerFactory
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.trainers.steps_per_epoch(len(self._training_loader()))
+
+    def finished(self, stage: Stage) -> bool:
+        return self._epochs_done(stage) == stage.until
+
+    def train(self, stage: Stage, callbacks: Sequence[Callback] = ()) -> None:
+        """Do what is left of the stage, and of its parent."""
+        if not self.finished(stage):
+            self._fit(stage, callbacks)
+        history = load_checkpoint(self._path(stage))["history"]
+        own = history[stage.parent.until if stage.parent else 0 :]
+        self.run.records.write("training", (self.run.records.read("training") or {}) | {stage.name: own})
+
+    def trained(self, stage: Stage) -> Trained:
+        if not self.finished(stage):
+            raise UserError(f"{self._path(stage)} is missing or unfinished: task=study run={self.run.path} trains it")
+        checkpoint = load_checkpoint(self._path(stage))
+        network = copy.deepcopy(self.network).requires_grad_(False).eval()
+        network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
+        weights = digest(*(tensor.numpy() for tensor in network.state_dict().values()))
+        return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"])
+
+    def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
+        start = None
+        if done := self._epochs_done(stage):
+            log.info("Resuming the %s stage after epoch %d", stage.name, done)
+            start = self._path(stage)
+        elif stage.parent:
+            self.train(stage.parent)
+            start = self._path(stage.parent)
+        bars = [StageProgress(f"Training: {stage.name}")] if self.trainers.shows_progress else []
+        trainer = self.trainers(
+            max_epochs=stage.until,
+            callbacks=[*callbacks, *bars, EpochCheckpoint(self._path(stage))],
+            plugins=[AtomicCheckpointIO()],
+            logger=CSVLogger(self.run.path / "logs", name=stage.name),
+            default_root_dir=self.run.path,
+        )
+        module = Classifier(copy.deepcopy(self.network).train(), self.optimizer, stage.schedule, self.seed)
+        validation = OrderedLoader(self.splits.validation, self.data.eval_batch_size)
+        with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
+            trainer.fit(module, self._training_loader(), validation, ckpt_path=start, weights_only=True)
+        if trainer.received_sigterm:
+            log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
+            raise SystemExit(128 + signal.SIGTERM)
+        if not self.finished(stage):
+            raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
+
+    def _training_loader(self) -> TrainingLoader:
+        return TrainingLoader(self.splits.train, self.data, self.seed)
+
+    def _path(self, stage: Stage) -> Path:
+        return self.run.checkpoints / f"{stage.name}.ckpt"
+
+    def _epochs_done(self, stage: Stage) -> int:
+        path = self._path(stage)
+        return len(load_checkpoint(path)["history"]) if path.exists() else 0
+
+
+def quieten_lightning() -> None:
+    """Drop Lightning's banners and tips, which it would repeat for every stage. Real warnings stay."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in (".*smaller than the logging interval", ".*LeafSpec"):
+        warnings.filterwarnings("ignore", message)

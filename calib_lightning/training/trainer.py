@@ -1,0 +1,97 @@
+"""`trainer.*`: the arguments of Lightning's Trainer."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from pydantic import ConfigDict, PositiveInt, model_validator
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._settings import Settings
+
+_IN_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
+_REFUSED = {
+    "max_steps": _IN_EPOCHS,
+    "fast_dev_run": _IN_EPOCHS,
+    "overfit_batches": "use data.limit_train",
+    "logger": "use logger=",
+    "default_root_dir": "use out=",
+    "enable_checkpointing": "evaluation reads the checkpoints",
+    "barebones": "evaluation reads the checkpoints",
+}
+# Arguments that leave the trained weights as they are, and so may change when a run goes on.
+_OPERATIONAL = {
+    *("accelerator", "devices", "num_nodes", "strategy", "max_time", "profiler", "detect_anomaly", "inference_mode"),
+    *("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "benchmark", "deterministic"),
+    *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches", "num_sanity_val_steps"),
+}
+
+
+class TrainerSettings(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    max_epochs: PositiveInt
+    accelerator: str
+    devices: int | list[int] | str
+    num_nodes: PositiveInt
+    precision: int | str
+
+    @model_validator(mode="after")
+    def _known_arguments(self) -> Self:
+        known = inspect.signature(Trainer).parameters
+        for name in self.model_extra or {}:
+            if name in _REFUSED:
+                raise ValueError(f"{name} cannot be set: {_REFUSED[name]}")
+            if name not in known:
+                hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
+                raise ValueError(f"Lightning's Trainer has no argument {name}{hint}")
+        return self
+
+    def training_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=_OPERATIONAL)
+
+
+class TrainerFactory:
+    """Makes Trainers from the user's arguments. It tries them out at once, so that a bad one fails before any work."""
+
+    def __init__(self, settings: TrainerSettings, instantiate: Callable[[Any], Any] = lambda value: value) -> None:
+        """`instantiate` turns each `_target_` among the arguments into its object."""
+        self.settings, self._instantiate = settings, instantiate
+        self.max_epochs = settings.max_epochs
+        try:
+            self._probe = self(logger=False, enable_checkpointing=False)
+        except (MisconfigurationException, ValueError, TypeError) as error:
+            raise UserError(f"trainer: {one_line(error)}") from error
+        if self._probe.world_size > 1:
+            raise UserError("a study runs on one device: set trainer.devices=1 and trainer.num_nodes=1")
+        if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
+            raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
+
+    def __call__(self, **ours: Any) -> Trainer:
+        """Our arguments win, but lists of callbacks and plugins are joined."""
+        arguments = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+        arguments |= self._instantiate(self.settings.model_dump())
+        for name in ("callbacks", "plugins"):
+            theirs = arguments.get(name) or []
+            ours[name] = [*(theirs if isinstance(theirs, list) else [theirs]), *ours.get(name, [])]
+        return Trainer(**arguments | ours | {"enable_progress_bar": False})
+
+    @property
+    def device(self) -> torch.device:
+        return self._probe.strategy.root_device
+
+    @property
+    def shows_progress(self) -> bool:
+        return (self.settings.model_extra or {}).get("enable_progress_bar", True)
+
+    def steps_per_epoch(self, batches: int) -> int:
+        limit = self._probe.limit_train_batches
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+        if batches == 0:
+            raise UserError(f"trainer.limit_train_batches={limit} leaves no batch")
+        return math.ceil(batches / self._probe.accumulate_grad_batches)

@@ -1,0 +1,8 @@
+defaults:
+  - /common/data@_here_
+  - _self_
+
+name: digits
+flip: false
+shift: 2
+validation: 0.2

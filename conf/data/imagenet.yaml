@@ -1,0 +1,10 @@
+defaults:
+  - /common/data@_here_
+  - _self_
+
+name: imagenet
+validation: 0.01
+holdout: 0.01
+shift: 0
+min_crop_area: 0.08
+batch_size: 256

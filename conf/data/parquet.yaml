@@ -1,0 +1,5 @@
+defaults:
+  - /common/data@_here_
+  - _self_
+
+name: parquet

@@ -1,0 +1,18 @@
+# @package _global_
+# The pretrained ViT-B/16 on CIFAR-100. docs/methods.md says why the rates are not the paper's.
+defaults:
+  - override /data: cifar100
+  - override /model: vit
+  - override /method: swagbm
+  - override /optimizer: adam
+
+trainer:
+  max_epochs: 100
+data:
+  batch_size: 32
+optimizer:
+  lr: 1.0e-4
+  weight_decay: 0.002
+method:
+  start: 0.6
+  batch_size: 10

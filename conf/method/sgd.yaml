@@ -1,0 +1,5 @@
+defaults:
+  - /common/method@_here_
+  - _self_
+
+name: sgd

@@ -1,0 +1,6 @@
+defaults:
+  - /common/collection@_here_
+  - _self_
+
+name: swa
+rank: 0

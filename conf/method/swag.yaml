@@ -1,0 +1,5 @@
+defaults:
+  - /common/collection@_here_
+  - _self_
+
+name: swag

@@ -1,0 +1,6 @@
+defaults:
+  - /common/collection@_here_
+  - _self_
+
+name: swag_diag
+rank: 0

@@ -1,0 +1,4 @@
+kind: vit
+image_size: 224  # A multiple of 16.
+weights: google/vit-base-patch16-224  # A Hugging Face repository, or a folder with its model.safetensors.
+pretrained: true
