@@ -3,9 +3,12 @@
 import importlib
 import os
 import sys
+from typing import NoReturn
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -14,14 +17,25 @@ from calib_lightning._errors import UserError
 from calib_lightning.tasks import command_line
 
 _TASKS = ("study", "train", "evaluate", "report")
+_USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
+
+
+def _refuse(error: Exception) -> NoReturn:
+    log.error("%s", command_line.explain(error))
+    sys.exit(2)
 
 
 @hydra.main(version_base="1.3", config_path="pkg://calib_lightning.conf", config_name="config")
 def _run(config: DictConfig) -> object:
-    if config.task not in _TASKS:
-        raise UserError(f"task={config.task} is not one of {', '.join(_TASKS)}")
-    # Imported only now: Lightning takes seconds, and neither --help nor a report needs it.
-    return importlib.import_module(f"calib_lightning.tasks.{config.task}").run(config)
+    try:
+        if config.task not in _TASKS:
+            raise UserError(f"task={config.task} is not one of {', '.join(_TASKS)}")
+        # Imported only now: Lightning takes seconds, and neither --help nor a report needs it.
+        return importlib.import_module(f"calib_lightning.tasks.{config.task}").run(config)
+    except _USERS_TO_FIX as error:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise  # Hydra goes on with the other jobs, and then says which one failed.
+        _refuse(error)
 
 
 def main() -> None:
@@ -34,9 +48,8 @@ def main() -> None:
     try:
         command_line.refuse_shadowed_configs(sys.argv[1:])
         _run()
-    except (UserError, HydraException, OmegaConfBaseException) as error:
-        log.error("%s", command_line.explain(error))
-        sys.exit(2)
+    except _USERS_TO_FIX as error:
+        _refuse(error)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@ defaults:
   - _self_
   - data: digits
   - model: cnn
-  - method: swagbm
   - optimizer: sgd
+  - method: swagbm  # After the optimiser, so that method=adam can select its own.
   - logger: csv
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -18,8 +18,8 @@ def first_epoch(start: float, max_epochs: int) -> int:
     return start if isinstance(start, int) else math.floor(round(start * max_epochs, 6))
 
 
-def count_snapshots(every: Interval, epochs: int, steps_per_epoch: int) -> int:
-    return max(epochs, 0) if every == "epoch" else max(epochs, 0) * steps_per_epoch // every
+def count_snapshots(every: Interval, steps: int, steps_per_epoch: int) -> int:
+    return max(steps, 0) // (steps_per_epoch if every == "epoch" else every)
 
 
 class SWAG(Callback):
@@ -88,13 +88,18 @@ class SWAG(Callback):
         self._restored = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if math.isinf(trainer.num_training_batches):
+        if math.isinf(trainer.num_training_batches) or getattr(trainer, "fast_dev_run", False):
             return
         steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        limits = [trainer.max_epochs or -1, math.ceil(trainer.max_steps / steps_per_epoch) or -1]
-        if epochs := min((limit for limit in limits if limit > 0), default=0):
-            snapshots = count_snapshots(self._every, epochs - self._first_epoch(trainer), steps_per_epoch)
-            self._require_two(snapshots // self._batch_size)
+        limits = [limit for limit in ((trainer.max_epochs or -1) * steps_per_epoch, trainer.max_steps) if limit > 0]
+        if not limits:
+            return
+        steps = min(limits) - self._first_epoch(trainer) * steps_per_epoch
+        if (observations := count_snapshots(self._every, steps, steps_per_epoch) // self._batch_size) < 2:
+            raise UserError(
+                f"{type(self).__name__} needs at least 2 observations and would get {observations}: "
+                "train for longer, start earlier or take snapshots more often"
+            )
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step_before_batch = trainer.global_step
@@ -126,13 +131,6 @@ class SWAG(Callback):
 
     def _new_moments(self, pl_module: LightningModule, patterns: Sequence[str] | None) -> SwagMoments:
         return SwagMoments(pl_module.get_submodule(self._submodule), self._rank, self._batch_size, patterns)
-
-    def _require_two(self, observations: int) -> None:
-        if observations < 2:
-            raise UserError(
-                f"{type(self).__name__} needs at least 2 observations and would get {observations}: "
-                "train for longer, start earlier or take snapshots more often"
-            )
 
 
 class SWAGBM(SWAG):

@@ -145,15 +145,16 @@ class Swag(Method):
     def _collectors(self, job: Job) -> dict[str, _Collector]:
         """The collector that each predictor reads. Equal ones are collected once."""
         subset = None if self.parameters is None else tuple(self.parameters)
-        start, epochs = self._start(job), job.trainers.max_epochs
+        start, epochs, steps = self._start(job), job.trainers.max_epochs, job.steps_per_epoch
 
         def collector(name: str, every: Interval, batch_size: int) -> _Collector:
-            observations = count_snapshots(every, epochs - start, job.steps_per_epoch) // batch_size
+            observations = count_snapshots(every, (epochs - start) * steps, steps) // batch_size
             if observations < 2:
                 smaller = "" if every == "epoch" else ", method.every or method.batch_size"
                 raise UserError(
-                    f"{name} needs at least 2 observations and would get {observations}, collecting after epoch {start} "
-                    f"of {epochs} ({job.steps_per_epoch} steps each): raise trainer.max_epochs, or lower method.start{smaller}"
+                    f"{name} needs at least 2 observations and would get {observations}, "
+                    f"collecting after epoch {start} of {epochs} ({steps} steps each): "
+                    f"raise trainer.max_epochs, or lower method.start{smaller}"
                 )
             return _Collector(every, batch_size, min(self.rank, observations), subset)
 

@@ -15,6 +15,7 @@ class Outcomes:
     nll: np.ndarray  # [N], nats
     probs: np.ndarray  # [N, K]
     labels: np.ndarray  # [N]
+    rows: np.ndarray  # [N], where each example stood before the sorting
 
     @classmethod
     def from_logits(cls, logits: np.ndarray, labels: np.ndarray) -> Self:
@@ -25,7 +26,7 @@ class Outcomes:
         log_probs, labels = log_probs[order], labels[order]
         probs = np.exp(log_probs)
         correct = (log_probs.argmax(axis=1) == labels).astype(np.float64)
-        return cls(probs.max(axis=1), correct, -log_probs[np.arange(len(labels)), labels], probs, labels)
+        return cls(probs.max(axis=1), correct, -log_probs[np.arange(len(labels)), labels], probs, labels, order)
 
     def __len__(self) -> int:
         return len(self.labels)

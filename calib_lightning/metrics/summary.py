@@ -49,8 +49,9 @@ def summarise(outcomes: Outcomes, resamples: int = 1000, seed: int = 0) -> dict[
     estimates = {name: float(value[0]) for name, value in measure(outcomes, np.ones((1, len(outcomes)))).items()}
     if resamples == 0:
         return estimates
-    batches = [measure(outcomes, counts) for counts in _resample(len(outcomes), resamples, seed)]
-    intervals = {}
+    # Drawn in the examples' own order, so that predictors of one test set see the same resamples.
+    batches = [measure(outcomes, counts.take(outcomes.rows, 1)) for counts in _resample(len(outcomes), resamples, seed)]
+    intervals: dict[str, float] = {}
     for name, estimate in estimates.items():
         bounds = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.5, 0.975])
         if name in _CALIBRATION_ERRORS:

@@ -18,7 +18,7 @@ def comparison(rows: pd.DataFrame) -> Figure:
                 axes.hlines(place, row[f"{metric}_low"], row[f"{metric}_high"], colour(name), linewidth=1.2)
             axes.plot(row[metric], place, **look(name))
         axes.set_title(f"{METRICS[metric]} ({better} is better)")
-        axes.locator_params(axis="x", nbins=5)
+        axes.locator_params(axis="x", nbins=4)
         axes.grid(True)
     grid[0].set_yticks(range(len(rows)), rows.index)
     grid[0].set_ylim(len(rows) - 0.4, -0.6)

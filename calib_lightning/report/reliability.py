@@ -47,7 +47,7 @@ def _draw_accuracy(axes: Axes, name: str, curve: Reliability) -> None:
     axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=colour(name), alpha=0.17)
     axes.plot(curve.confidence, curve.accuracy, clip_on=False, **look(name))
     axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
-    axes.set_title(f"{name}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=8.5)
+    axes.set_title(f"{name}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=8.5, pad=9)
 
 
 def _draw_counts(axes: Axes, name: str, curve: Reliability) -> None:
@@ -69,8 +69,6 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2
         axes.axhline(0, color="#999999", linewidth=0.8)
         for name, curve in curves.items():
             x = np.minimum(curve.confidence, _MOST_CONFIDENT)
-            band = curve.confidence - curve.high, curve.confidence - curve.low
-            axes.fill_between(x, *band, color=colour(name), alpha=0.06, linewidth=0)
             axes.plot(x, curve.confidence - curve.accuracy, label=name.partition("+")[0], **look(name))
         axes.set(title=title, xscale="logit")
         axes.grid(True)

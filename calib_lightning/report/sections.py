@@ -48,7 +48,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
         [
             save_figure(run.figures, "metrics", comparison(rows), "Each predictor, with its 95% interval."),
             save_figure(run.figures, "reliability", classic_diagram(by_width), _CLASSIC),
-            save_figure(run.figures, "reliability_modified", modified_diagram(panels), f"{MODIFIED} Bands are at 95%."),
+            save_figure(run.figures, "reliability_modified", modified_diagram(panels), MODIFIED),
         ],
     )
 

@@ -72,7 +72,7 @@ class Records:
         return document[name]
 
     def write(self, name: str, content: Any) -> None:
-        write_text(self.path / f"{name}.json", json.dumps({"format": FORMAT, name: content}, indent=1))
+        write_text(self.path / f"{name}.json", json.dumps({"format": FORMAT, name: content}, ensure_ascii=False))
 
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo(**entry) for entry in self.read("predictors") or []]

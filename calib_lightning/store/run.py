@@ -59,7 +59,9 @@ class RunFolder:
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_text(self.config, yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True))
+        write_text(
+            self.config, yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True, width=10_000)
+        )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import MissingConfigException, OverrideParseException
+from hydra.errors import InstantiationException, MissingConfigException, OverrideParseException
 
 from calib_lightning._errors import UserError, one_line
 
@@ -72,7 +72,7 @@ def explain(error: Exception) -> str:
         if key.startswith("trainer."):
             hint += f"{' ' if hint else '. '}Other Trainer arguments take a plus: +{key}=…"
         return f"there is no setting {key}{hint}"
-    return one_line(error) if isinstance(error, UserError) else message.splitlines()[0]
+    return one_line(error) if isinstance(error, UserError | InstantiationException) else message.splitlines()[0]
 
 
 def _built_in_keys() -> list[str]:

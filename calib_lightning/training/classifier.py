@@ -28,21 +28,22 @@ class Classifier(LightningModule):
         self.validation = torch.nn.ModuleDict({name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")})
         self._losses: list[Tensor] = []
         self._rate = optimizer.lr
+        self.has_begun = False
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer_settings.build(p for p in self.network.parameters() if p.requires_grad)
+        return self.optimizer_settings.build(self.network)
 
     def on_train_epoch_start(self) -> None:
         torch.manual_seed(derive_seed(self.seed, "dropout", self.current_epoch))
         loader = self.trainer.train_dataloader
         assert isinstance(loader, TrainingLoader)
         loader.epoch = self.current_epoch
-        self._losses = []
+        self._losses, self.has_begun = [], True
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._rate = self.schedule(self.current_epoch + batch_idx / self.trainer.num_training_batches)
         for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self._rate
+            group["lr"] = self._rate * group["factor"]
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         pixels, labels = batch
@@ -84,7 +85,7 @@ class Classifier(LightningModule):
     def _require_finite(self, values: list[Tensor]) -> None:
         if torch.stack([value.float() for value in values]).isfinite().all():
             return
-        if self.global_step == 0 or (self.current_epoch == 0 and not self._losses[0].isfinite()):
+        if self.current_epoch == 0 and not self._losses[0].isfinite():
             cause = "it was so before any step, so the model itself gives NaN or infinity: check it and its weights"
         else:
             setting = "method.collection_lr" if self._rate > self.schedule.initial else "optimizer.lr"

@@ -12,10 +12,10 @@ from typing import Any
 
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import CSVLogger
-from pytorch_lightning.utilities.exceptions import SIGTERMException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from calib_lightning._console import log
-from calib_lightning._errors import UserError
+from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import digest
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
@@ -101,8 +101,14 @@ class Job:
         )
         module = Classifier(copy.deepcopy(self.network).train(), self.optimizer, stage.schedule, self.seed)
         validation = OrderedLoader(self.splits.validation, self.data.eval_batch_size)
-        with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
-            trainer.fit(module, self._training_loader(), validation, ckpt_path=start, weights_only=True)
+        try:
+            with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
+                trainer.fit(module, self._training_loader(), validation, ckpt_path=start, weights_only=True)
+        except (MisconfigurationException, ValueError) as error:
+            if isinstance(error, UserError) or module.has_begun:
+                raise
+            # Lightning checks some of its arguments only once it sees the data.
+            raise UserError(f"trainer: {one_line(error)}") from error
         if trainer.received_sigterm:
             log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
             raise SystemExit(128 + signal.SIGTERM)

@@ -1,8 +1,7 @@
 """The values of `optimizer=`, and the learning-rate schedule."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -10,32 +9,48 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
 from calib_lightning._settings import Settings, Share
+from calib_lightning.models.network import Network
 
 
-class Sgd(Settings):
-    name: Literal["sgd"]
+class _Optimizer(Settings):
+    name: str
     lr: PositiveFloat
+    head_lr_factor: PositiveFloat
     weight_decay: NonNegativeFloat
+
+    def groups(self, network: Network) -> list[dict[str, Any]]:
+        """The trainable parameters, each group with the factor by which it multiplies the scheduled rate."""
+        head = network.head()
+        in_head = set(network.backbone.get_submodule(head).parameters()) if head is not None else set()
+        by_factor: dict[float, list[nn.Parameter]] = {}
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                by_factor.setdefault(self.head_lr_factor if parameter in in_head else 1.0, []).append(parameter)
+        return [{"params": parameters, "factor": factor} for factor, parameters in by_factor.items()]
+
+
+class Sgd(_Optimizer):
+    name: Literal["sgd"]
     momentum: Share
     nesterov: bool
     state_vectors: ClassVar[int] = 1
 
-    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, network: Network) -> torch.optim.Optimizer:
         nesterov = self.nesterov and self.momentum > 0
-        return torch.optim.SGD(parameters, self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=nesterov)
+        return torch.optim.SGD(
+            self.groups(network), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=nesterov
+        )
 
 
-class Adam(Settings):
+class Adam(_Optimizer):
     name: Literal["adam"]
-    lr: PositiveFloat
-    weight_decay: NonNegativeFloat
     betas: tuple[Share, Share]
     decoupled: bool
     state_vectors: ClassVar[int] = 2
 
-    def build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    def build(self, network: Network) -> torch.optim.Optimizer:
         adam = torch.optim.AdamW if self.decoupled else torch.optim.Adam
-        return adam(parameters, self.lr, self.betas, weight_decay=self.weight_decay)
+        return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay)
 
 
 OptimizerSettings = Annotated[Sgd | Adam, Field(discriminator="name")]

@@ -64,7 +64,7 @@ class TrainerFactory:
         self.settings, self._instantiate = settings, instantiate
         self.max_epochs = settings.max_epochs
         try:
-            self._probe = self(logger=False, enable_checkpointing=False)
+            self._probe = self(logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {one_line(error)}") from error
         if self._probe.world_size > 1:
@@ -74,7 +74,7 @@ class TrainerFactory:
 
     def __call__(self, **ours: Any) -> Trainer:
         """Our arguments win, but lists of callbacks and plugins are joined."""
-        arguments = {"num_sanity_val_steps": 0, "enable_model_summary": False}
+        arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
         arguments |= self._instantiate(self.settings.model_dump())
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []

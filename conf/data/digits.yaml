@@ -1,5 +1,5 @@
 defaults:
-  - /common/data@_here_
+  - folder
   - _self_
 
 name: digits

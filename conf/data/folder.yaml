@@ -1,5 +1,22 @@
-defaults:
-  - /common/data@_here_
-  - _self_
-
+# Class folders. Every other data set starts from these settings.
 name: folder
+root: null          # A copy that you have: torchvision's files, IDX, Parquet or class folders.
+image_column: null  # Parquet only. null takes the one column of images,
+label_column: null  # and the one named label, labels or fine_label.
+image_size: null    # null keeps the size of small images of one size, and gives others the model's.
+
+limit_train: null   # A seeded, stratified sample, taken before the two splits below.
+limit_test: null
+validation: 0.1     # The share of the training set on which temperatures and scales are chosen.
+holdout: 0.05       # The share that nothing is trained or fitted on.
+test: 0.2           # The share for testing, if the data has no test part of its own.
+split_seed: 0
+
+batch_size: 64
+eval_batch_size: 128
+flip: true          # Mirror half of the training images.
+shift: 4            # Move them by up to this many pixels.
+min_crop_area: null # If set, train on random resized crops of at least this share of an image.
+
+resident_gb: 2      # A split up to this size stays on the device as uint8. A larger one is streamed.
+workers: null       # Processes that decode images. null is one less than the cores, up to 8.

@@ -12,6 +12,7 @@ data:
   batch_size: 32
 optimizer:
   lr: 1.0e-4
+  head_lr_factor: 10
   weight_decay: 0.002
 method:
   start: 0.6

@@ -1,6 +1,8 @@
+# @package _global_
 defaults:
-  - /common/method@_here_
+  - /method/sgd@method
   - _self_
-  - override /optimizer@_global_.optimizer: adam
+  - override /optimizer: adam
 
-name: adam
+method:
+  name: adam

@@ -1,5 +1,4 @@
-defaults:
-  - /common/method@_here_
-  - _self_
-
+# Plain training. Every other method starts from these settings.
 name: sgd
+predictors: null            # Report only these, such as [sgd,swagbm]. null is all that the method has.
+calibrators: [temperature]  # [] leaves out the +temperature rows.

@@ -1,5 +1,5 @@
 defaults:
-  - /common/collection@_here_
+  - swag
   - _self_
 
 name: swa

@@ -1,2 +1,0 @@
-predictors: null            # Report only these, such as [sgd,swagbm]. null is all that the method has.
-calibrators: [temperature]  # [] leaves out the +temperature rows.

@@ -1,0 +1,49 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+
+from calib_lightning.__main__ import main
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def run_command(*arguments, figures=False):
+    """The command line, in this process. Figures are built but, unless asked for, not rasterised."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["calib", *map(str, arguments)])
+        patch.setattr(sys, "path", list(sys.path))
+        if not figures:
+            patch.setattr(Figure, "savefig", lambda _, target, **__: isinstance(target, Path) and target.touch())
+        main()
+
+
+@pytest.fixture(scope="session")
+def calib():
+    return run_command
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must be refused, and returns its one line."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            run_command(*arguments)
+        assert stop.value.code == 2
+        printed = capsys.readouterr().err
+        assert "Traceback" not in printed and "Error executing job" not in printed
+        line = printed.splitlines()[-1]
+        assert line.startswith("error: ")
+        return line
+
+    return run

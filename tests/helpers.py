@@ -1,0 +1,64 @@
+"""Small settings and files that several test modules use."""
+
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from hydra import compose, initialize_config_module
+from PIL import Image
+
+from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.settings import Request
+
+# A study of a second or two: 150 training images, 9 steps an epoch.
+TRAINING = ["data.limit_train=200", "data.limit_test=60", "data.batch_size=16", "trainer.max_epochs=4"]
+TINY = [*TRAINING, "model.widths=[6,12]", "report.resamples=20"]
+SWAGBM = [*TINY, "method.batch_size=4", "method.members=3", "method.batchnorm_images=48"]
+
+
+def request(*overrides):
+    with initialize_config_module("calib_lightning.conf", version_base="1.3"):
+        return checked(Request, plain(compose("config", list(overrides))))
+
+
+def results(folder):
+    return pd.read_csv(folder / "results.csv")
+
+
+def checkpoint(folder, stage):
+    return torch.load(folder / "checkpoints" / f"{stage}.ckpt", weights_only=True)
+
+
+def random_images(count, classes, shape=(3, 32, 32), seed=0):
+    """Pixels uint8 [N, C, H, W], and labels that go round the classes."""
+    pixels = np.random.default_rng(seed).integers(256, size=(count, *shape), dtype=np.uint8)
+    return pixels, np.arange(count) % classes
+
+
+def to_pil(image):
+    return Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
+
+
+def write_folders(root, pixels, labels, names=None):
+    for row, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        folder = root / (names[label] if names else f"class{label:03}")
+        folder.mkdir(parents=True, exist_ok=True)
+        to_pil(image).save(folder / f"{row:04}.png")
+
+
+def write_parquet(path, pixels, labels, names=None, label_column="label", **columns):
+    def encoded(image):
+        file = io.BytesIO()
+        to_pil(image).save(file, "PNG")
+        return {"bytes": file.getvalue(), "path": "x.png"}
+
+    table = pa.table({"img": [encoded(image) for image in pixels], label_column: labels, **columns})
+    if names:
+        features = {label_column: {"names": names, "_type": "ClassLabel"}}
+        table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, path)

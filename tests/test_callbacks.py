@@ -1,0 +1,130 @@
+"""The callbacks in a stranger's Trainer, on a module that knows nothing of them."""
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from calib_lightning.callbacks import SWAG, SWAGBM
+
+
+class Counter(LightningModule):
+    """Its one weight equals the number of optimiser steps so far, so a mean says which snapshots were taken."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.ParameterDict({"weight": nn.Parameter(torch.zeros(1))})
+
+    def training_step(self, batch):
+        return -self.inner["weight"].sum()
+
+    def validation_step(self, batch):
+        self.log("val", -self.inner["weight"].sum(), batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+class Unsized(IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(6, 1))
+
+
+def fit(callbacks, validate=False, ckpt_path=None, data=None, module=None, **arguments):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
+    trainer = Trainer(callbacks=callbacks, enable_checkpointing=saves, **{"max_epochs": 4} | quiet | arguments)
+    loader = DataLoader(data or torch.zeros(6, 1))
+    trainer.fit(module or Counter(), loader, loader if validate else None, ckpt_path=ckpt_path, weights_only=True)
+
+
+def assert_observed(callback, observations):
+    state = callback.moments.state_dict()
+    assert callback.moments.count == len(observations)
+    assert next(iter(callback.moments.sample(0).values())).item() == pytest.approx(np.mean(observations))
+    assert state["squares"].item() / len(observations) == pytest.approx(np.var(observations), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"validate": True}, {"validate": True, "val_check_interval": 0.5}, {"data": Unsized()}],
+    ids=["no validation", "validation", "validation twice an epoch", "no length"],
+)
+def test_the_same_snapshots_whatever_the_loaders(arguments):
+    swag, swagbm = SWAG(), SWAGBM(batch_size=5)
+    fit([swag, swagbm], **arguments)
+    assert_observed(swag, [18, 24])
+    assert_observed(swagbm, [15, 20])  # Steps 13–17 and 18–22. The last two wait.
+
+
+def test_accumulated_batches_are_one_step():
+    swagbm = SWAGBM(batch_size=1, start=2, every=2)
+    fit([swagbm], accumulate_grad_batches=2)
+    assert_observed(swagbm, [8, 10, 12])
+
+
+@pytest.mark.parametrize("data", [None, Unsized()])
+def test_a_limit_on_batches_ends_the_epoch(data):
+    swag = SWAG(start=1)
+    fit([swag], limit_train_batches=2, data=data)
+    assert_observed(swag, [4, 6, 8])
+
+
+def test_a_run_counted_in_steps():
+    swagbm = SWAGBM(batch_size=2, start=0, submodule="inner")
+    fit([swagbm], max_epochs=None, max_steps=7)
+    assert_observed(swagbm, [1.5, 3.5, 5.5])
+    assert list(swagbm.moments.sample()) == ["weight"]
+
+
+@pytest.mark.parametrize("after_validation", [False, True])
+@pytest.mark.parametrize("epoch", [0, 2, 3])
+def test_resuming_from_lightnings_own_checkpoint(tmp_path, after_validation, epoch):
+    def collectors():
+        return [SWAG(start=1), SWAGBM(batch_size=5, start=1), SWAGBM(batch_size=4, start=1, every=2)]
+
+    def saver():
+        return ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, save_on_train_epoch_end=not after_validation)
+
+    fit([*collectors(), saver()], validate=True)
+    resumed = collectors()
+    fit([*resumed, saver()], validate=True, ckpt_path=tmp_path / f"epoch={epoch}.ckpt")
+    assert_observed(resumed[0], [12, 18, 24])
+    assert_observed(resumed[1], [9, 14, 19])
+    assert_observed(resumed[2], [11, 19])
+
+
+@pytest.mark.parametrize(
+    ("callback", "arguments", "message"),
+    [
+        (SWAG(start=3), {}, "would get 1"),
+        (SWAG(start=9), {}, "would get 0"),
+        (SWAGBM(), {}, "SWAGBM needs at least 2 observations and would get 1"),
+        (SWAG(start=0), {"max_steps": 11}, "would get 1"),
+        (SWAGBM(start=0, batch_size=4), {"max_steps": 7}, "would get 1"),
+        (SWAG(), {"max_epochs": None, "max_steps": 50}, "share of max_epochs"),
+        (SWAG(parameters="head"), {}, "no parameter matches"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_first_step(callback, arguments, message):
+    module = Counter()
+    with pytest.raises(ValueError, match=message):
+        fit([callback], module=module, **arguments)
+    assert module.inner["weight"].item() == 0
+
+
+@pytest.mark.parametrize("arguments", [{"fast_dev_run": True}, {"max_epochs": 0}])
+def test_a_dry_run_is_not_refused(arguments):
+    swag = SWAG()
+    fit([swag], **arguments)
+    with pytest.raises(ValueError, match=r"no moments|at least 2"):
+        swag.moments.sample()
+
+
+@pytest.mark.parametrize("arguments", [{"start": 1.5}, {"start": -1}, {"every": 0}, {"rank": 1}, {"batch_size": 0}])
+def test_bad_arguments(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        SWAGBM(**arguments)

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from matplotlib.text import Text
+
+from calib_lightning.metrics.reliability import reliability
+from calib_lightning.report.reliability import classic_diagram, modified_diagram
+from calib_lightning.report.style import colour, look
+
+
+def texts(figure):
+    return [text.get_text() for text in figure.findobj(Text)]
+
+
+@pytest.mark.parametrize(("right", "verdict"), [(60, "overconfident by 0.30"), (95, "underconfident by 0.050")])
+def test_the_diagrams_say_which_way_a_model_errs(right, verdict):
+    curve = reliability(np.full(100, 0.9), np.arange(100) < right)
+    classic = classic_diagram({"swag": curve})
+    assert f"swag\n{verdict}, n = 100" in texts(classic)
+    assert "100" in texts(classic.axes[1])
+    assert classic.axes[0].lines[-1].get_xydata()[0] == pytest.approx([0.9, right / 100])
+    modified = modified_diagram({"Clean": {"swag": curve}})
+    assert modified.axes[0].lines[-1].get_xydata()[0] == pytest.approx([0.9, 0.9 - right / 100])
+
+
+def test_a_confidence_of_one_stays_inside_the_logit_axis():
+    axes = modified_diagram({"Clean": {"sgd": reliability(np.ones(10), np.arange(10) < 7, True)}}).axes[0]
+    assert axes.get_xlim()[0] < axes.lines[-1].get_xdata()[0] < axes.get_xlim()[1] < 1
+
+
+def test_a_method_keeps_its_colour():
+    assert len({colour(name) for name in ("sgd", "swa", "swag_diag", "swag", "swagbm")}) == 5
+    assert colour("swagbm") == colour("swagbm+temperature") == colour("swagbm_5+temperature")
+    assert len({look(f"swagbm_{size}")["marker"] for size in (1, 5, 10, 20)}) == 4
