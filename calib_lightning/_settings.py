@@ -9,7 +9,11 @@ T = TypeVar("T")
 
 
 class Settings(BaseModel):
-    """Checked, immutable values. Their defaults and meanings are in `conf/`."""
+    """Checked, immutable values. Their defaults and meanings are in `conf/`.
+
+    A field that is added later needs a default here too, one that keeps the old behaviour. Stored configs then still
+    load, and since a run's identity leaves out fields at such a default, its folder keeps its name.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

@@ -4,6 +4,8 @@ defaults:
   - model: cnn
   - optimizer: sgd
   - method: swagbm  # After the optimiser, so that method=adam can select its own.
+  - corruption: quick
+  - ood: none
   - logger: csv
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -21,8 +23,17 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   num_nodes: 1
   precision: 32-true
 
+corruption:  # For all that corruption= selects.
+  severities: null         # Such as [1,5]. null is each selection's own.
+  limit: null              # Corrupt only this many of the test images.
+  root: null               # Read CIFAR-10-C, CIFAR-100-C or ImageNet-C from here, and generate nothing.
+  seed: 0
+  constants: auto          # cifar or imagenet. auto is cifar up to a short side of 84 pixels.
+  frost_photographs: null  # A folder of them. null draws a texture.
+
 report:
-  resamples: 1000  # Of the bootstrap. 0 leaves the intervals out.
+  resamples: 1000    # Of the bootstrap. 0 leaves the intervals out.
+  corruptions: null  # Those that get a reliability diagram of their own. null is the worst calibrated.
 
 hydra:
   output_subdir: null
@@ -36,7 +47,8 @@ hydra:
   help:
     app_name: calib_lightning
     template: |
-      Train an image classifier with SGD, SWAG and SWAGBM, and measure how well each is calibrated.
+      Train an image classifier with SGD, SWAG and SWAGBM, and measure how well each is calibrated,
+      on clean and on corrupted images.
 
         calib [task=study|train|evaluate|report] [group=option] [key=value] [+experiment=NAME]
 

@@ -136,12 +136,25 @@ def test_swa_is_the_mean_of_the_epochs_with_fresh_batchnorm(calib, tmp_path):
 
 def test_evaluation_settings_need_no_training(calib, study):
     before, table = written(study, "checkpoints/*.ckpt"), (study / "results.csv").read_text()
-    calib("task=evaluate", f"run={study}", "method.scale=auto", "method.members=2", "report.resamples=0")
+    calib(
+        "task=evaluate",
+        "corruption=none",
+        f"run={study}",
+        "method.scale=auto",
+        "method.members=2",
+        "report.resamples=0",
+    )
     assert written(study, "checkpoints/*.ckpt") == before
     tuned = facts(study)["swagbm"]
     assert tuned["members"] == 2
     for factor in (0.5, 2):
-        calib("task=evaluate", f"run={study}", f"method.scale={tuned['scale'] * factor}", "method.predictors=[swagbm]")
+        calib(
+            "task=evaluate",
+            "corruption=none",
+            f"run={study}",
+            f"method.scale={tuned['scale'] * factor}",
+            "method.predictors=[swagbm]",
+        )
         assert facts(study)["swagbm"]["validation_nll"] > tuned["validation_nll"] or tuned["scale"] == 2**-7
     calib(*SWAGBM, f"out={study}")
     assert (study / "results.csv").read_text() == table
@@ -149,7 +162,7 @@ def test_evaluation_settings_need_no_training(calib, study):
 
 def test_stored_batchnorm_statistics_give_the_same_members(calib, study, original):
     shutil.rmtree(study / "records")
-    calib("task=evaluate", f"run={study}", "data.eval_batch_size=7")
+    calib("task=evaluate", "corruption=none", f"run={study}", "data.eval_batch_size=7")
     np.testing.assert_allclose(record(study, "swagbm").log_probs, record(original, "swagbm").log_probs, atol=1e-5)
 
 
@@ -193,7 +206,9 @@ def test_other_training_settings_are_refused(refusal, study):
     before = written(study, "**/*.*")
     line = refusal(*SWAGBM, f"out={study}", "optimizer.lr=0.1", "seed=3")
     assert "seed was 0 and is now 3; optimizer.lr was 0.05 and is now 0.1" in line
-    assert "method.rank was 20 and is now 5" in refusal("task=evaluate", f"run={study}", "method.rank=5")
+    assert "method.rank was 20 and is now 5" in refusal(
+        "task=evaluate", "corruption=none", f"run={study}", "method.rank=5"
+    )
     assert written(study, "**/*.*") == before
 
 

@@ -17,11 +17,16 @@ from calib_lightning.data.parquet import read_parquet
 from calib_lightning.data.sources import Stored
 
 
-class DataSettings(Settings):
+class Location(Settings):
+    """Which images, and where they are."""
+
     name: Literal["digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet"]
-    root: UserPath | None
-    image_column: str | None
-    label_column: str | None
+    root: UserPath | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+
+
+class DataSettings(Location):
     image_size: Annotated[int, Field(ge=8)] | None
     limit_train: PositiveInt | None
     limit_test: PositiveInt | None
@@ -48,41 +53,47 @@ _NAMED: dict[str, tuple[Callable[[Path], Stored | None], str, int]] = {
 _LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files (train-*.parquet)"
 
 
-def read_stored(settings: DataSettings) -> Stored:
-    """Whatever `data.root` holds, or the named set's download."""
-    name, root = settings.name, settings.root
+def find_images(location: Location, key: str = "data") -> Stored:
+    """Whatever the root holds, or the named set's download. `key` is the group of settings that messages name."""
+    name, root = location.name, location.root
     if name == "digits":
         if root is not None:
-            raise UserError("data=digits comes with scikit-learn and has no data.root; for your own, add data=folder")
+            raise UserError(f"digits come with scikit-learn and have no {key}.root; for your own, add {key}=folder")
         return read_digits()
     if root is None:
         if name not in _NAMED:
             reason = " (its licence needs an account at image-net.org or huggingface.co)" if name == "imagenet" else ""
-            raise UserError(f"data={name} needs data.root={reason}: a folder with {_LAYOUTS}")
-        root = download(name)
+            raise UserError(f"{name} needs {key}.root={reason}: a folder with {_LAYOUTS}")
+        root = download(name, key)
     if not root.exists():
-        raise UserError(f"data.root={root} does not exist")
-
-    stored = _read_any(settings, root)
-    if not stored:
+        raise UserError(f"{key}.root={root} does not exist")
+    if not (stored := _read_any(location, root, key)):
         own = f"torchvision's {name} files, " if name in _NAMED else ""
         raise UserError(f"found no labelled images in {root}: expected {own}{_LAYOUTS}")
-    if "train" not in stored:
-        raise UserError(f"{root} has {' and '.join(stored)} images but no training set")
-    classes = stored["train"].classes
-    if name in _NAMED and len(classes) != _NAMED[name][2]:
-        raise UserError(f"{name} has {_NAMED[name][2]} classes, but the data in {root} has {len(classes)}")
-    if len(classes) < 2:
-        raise UserError(f"a classifier needs two classes or more, but {root} has only '{classes[0]}'")
+    found = len(next(iter(stored.values())).classes)
+    if name in _NAMED and found != _NAMED[name][2]:
+        raise UserError(f"{name} has {_NAMED[name][2]} classes, but the data in {root} has {found}")
     return stored
 
 
-def _read_any(settings: DataSettings, root: Path) -> Stored | None:
-    if settings.name in _NAMED and root.is_dir():
-        read, usual_folder, _ = _NAMED[settings.name]
+def read_stored(settings: DataSettings) -> Stored:
+    """The data of a run, which must be fit to train on."""
+    stored = find_images(settings)
+    if "train" not in stored:
+        raise UserError(f"{settings.root} has {' and '.join(stored)} images but no training set")
+    if len(stored["train"].classes) < 2:
+        raise UserError(
+            f"{settings.root} has one class, and a classifier needs two or more: a folder or label for each"
+        )
+    return stored
+
+
+def _read_any(location: Location, root: Path, key: str) -> Stored | None:
+    if location.name in _NAMED and root.is_dir():
+        read, usual_folder, _ = _NAMED[location.name]
         for folder in (root / usual_folder, root / "raw", root):
             if stored := read(folder):
                 return stored
-    if settings.name != "folder" and (stored := read_parquet(root, settings.image_column, settings.label_column)):
+    if location.name != "folder" and (stored := read_parquet(root, location.image_column, location.label_column, key)):
         return stored
-    return read_folders(root) if settings.name != "parquet" and root.is_dir() else None
+    return read_folders(root) if location.name != "parquet" and root.is_dir() else None

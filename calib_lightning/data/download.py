@@ -21,7 +21,7 @@ def _files(name: str) -> list[tuple[str, str, list[str]]]:
     return [(cifar.filename, cifar.tgz_md5, [cifar.url])]
 
 
-def download(name: str) -> Path:
+def download(name: str, key: str) -> Path:
     """The folder that holds the set's files, once all are there."""
     folder = cache_folder() / name
     folder.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def download(name: str) -> Path:
         if not (folder / file).exists() and (failure := _fetch(mirrors, md5, folder / file)):
             missing = " ".join(urls[-1] for other, _, urls in files if not (folder / other).exists())
             raise UserError(
-                f"could not download {name} ({failure}). Put {missing} into {folder}, or pass data.root= for a copy"
+                f"could not download {name} ({failure}). Put {missing} into {folder}, or pass {key}.root= for a copy"
             )
     return folder
 

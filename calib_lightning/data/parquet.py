@@ -20,14 +20,18 @@ _LABEL_COLUMNS = ("label", "labels", "fine_label")
 _LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
 
 
-def read_parquet(root: Path, image_column: str | None, label_column: str | None) -> Stored | None:
+def read_parquet(root: Path, image_column: str | None, label_column: str | None, key: str) -> Stored | None:
     shards = _find_shards(root)
     if not shards:
         return None
     try:
         schema = pq.read_schema(next(iter(shards.values()))[0])
-        image_column = _choose(schema, "image_column", image_column, [f.name for f in schema if _holds_bytes(f.type)])
-        label_column = _choose(schema, "label_column", label_column, [n for n in schema.names if n in _LABEL_COLUMNS])
+        image_column = _choose(
+            schema, f"{key}.image_column", image_column, [f.name for f in schema if _holds_bytes(f.type)]
+        )
+        label_column = _choose(
+            schema, f"{key}.label_column", label_column, [n for n in schema.names if n in _LABEL_COLUMNS]
+        )
         labels = {
             part: pa.chunked_array([c for f in files for c in pq.read_table(f, columns=[label_column])[0].chunks])
             for part, files in shards.items()
@@ -63,7 +67,7 @@ def _find_shards(root: Path) -> dict[str, list[Path]]:
         shards.setdefault(next((PART_NAMES[w] for w in reversed(words) if w in PART_NAMES), ""), []).append(path)
     for paths in shards.values():
         if len(folders := sorted({str(path.parent) for path in paths})) > 1:
-            raise UserError(f"{root} holds several sets of Parquet files; point data.root at one: {', '.join(folders)}")
+            raise UserError(f"{root} holds several sets of Parquet files; point the root at one: {', '.join(folders)}")
         if (total := re.search(r"-of-(\d+)", paths[0].name)) and int(total[1]) != len(paths):
             raise UserError(f"{paths[0]} is one of {int(total[1])} files, but its folder has {len(paths)} of them")
     unnamed = shards.pop("", None)
@@ -79,7 +83,7 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 def _choose(schema: pa.Schema, setting: str, given: str | None, candidates: list[str]) -> str:
     if given in schema.names or (given is None and len(candidates) == 1):
         return given or candidates[0]
-    raise UserError(f"set data.{setting} to one of the Parquet columns: {', '.join(schema.names)}")
+    raise UserError(f"set {setting} to one of the Parquet columns: {', '.join(schema.names)}")
 
 
 def _class_index(schema: pa.Schema, column: str, values: set[object]) -> dict[object, str]:

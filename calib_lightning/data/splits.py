@@ -53,6 +53,11 @@ def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
     return by_class[np.argsort(np.where(rank == 0, phase - 1, (rank + phase) / sizes[label]))]
 
 
+def order_for_testing(source: Source, split_seed: int) -> np.ndarray:
+    """Sets with the same labels get the same order, so a limit picks the same images from a corrupted copy."""
+    return stratified_order(source.labels, derive_seed(split_seed, "test"))
+
+
 def _take_last(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     cut = max(len(rows) - count, 0)
     return rows[:cut], rows[cut:]
@@ -73,7 +78,7 @@ def make_splits(
     if test_source is source:
         rows, test_rows = _take_last(rows, max(1, round(settings.test * len(rows))))
     else:
-        test_rows = stratified_order(test_source.labels, derive_seed(settings.split_seed, "test"))
+        test_rows = order_for_testing(test_source, settings.split_seed)
     if len(stored) == 3:
         log.warning("the data's own validation part is not used: ours comes out of its training part")
 

@@ -1,8 +1,10 @@
-"""Test images under each condition."""
+"""The images of one condition."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from calib_lightning.data.images import Images
@@ -12,13 +14,20 @@ from calib_lightning.store.records import CLEAN, Condition
 
 @dataclass(frozen=True)
 class Trial:
-    """A condition, and the way to make its images. None is made until they are asked for."""
+    """A condition, and the way to make its images. It holds none of them, so there can be any number of trials."""
 
     condition: Condition
     inputs: str  # A digest of all that decides the pixels.
-    images: Images  # The examples' ids and labels.
-    chunks: Callable[[], Iterable[Tensor]]
+    size: int
+    load: Callable[[], Images]
+    change: Callable[[Tensor, Tensor], Tensor] = lambda pixels, ids: pixels
+    notes: dict[str, str] = field(default_factory=dict)
 
+    @classmethod
+    def clean(cls, test: Images) -> Self:
+        return cls(CLEAN, test.fingerprint, len(test), lambda: test)
 
-def clean(test: Images) -> Trial:
-    return Trial(CLEAN, test.fingerprint, test, lambda: test.batches(chunk_size(test)))
+    def chunks(self, images: Images) -> Iterator[Tensor]:
+        """uint8 [N, C, H, W]. A chunk's size depends on the images' shape alone, not on a batch size."""
+        size = chunk_size(images)
+        yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))

@@ -1,8 +1,9 @@
 """Making the records that are missing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,24 +24,31 @@ class Entry:
 
 
 def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, batch_size: int) -> None:
-    """Each condition is saved as it finishes, and only one is in memory at a time."""
+    """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
     work = [(t, [entry for entry in entries if not records.has(entry.info, t.condition, t.inputs)]) for t in trials]
-    work = [(trial, waiting) for trial, waiting in work if waiting]
-    with progress(None, "Evaluating", total=sum(len(trial.images) for trial, _ in work), unit="image") as bar:
+    with progress(None, "Evaluating", total=sum(trial.size for trial, waiting in work if waiting), unit="image") as bar:
         for trial, waiting in work:
-            bar.set_postfix_str(trial.condition.key, refresh=False)
-            predictions = predict([entry.predictor for entry in waiting], _counted(trial.chunks(), bar), batch_size)
-            for entry, prediction in zip(waiting, predictions, strict=True):
-                if not prediction.log_probs.isfinite().all():
-                    raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")
-                uncertainties = {name: values.numpy() for name, values in prediction.uncertainties.items()}
-                examples = trial.images.rows, trial.images.labels
-                record = Record(trial.condition, trial.inputs, *examples, prediction.log_probs.numpy(), uncertainties)
-                records.save(entry.info, record)
-    records.register([entry.info for entry in entries])
+            if waiting:
+                bar.set_postfix_str(trial.condition.key, refresh=False)
+                _evaluate_one(waiting, trial, records, batch_size, bar)
+            if trial is trials[0]:  # From here on, a report can be made of an evaluation that was cut short.
+                records.register([entry.info for entry in entries])
 
 
-def _counted(chunks: Iterable[Tensor], bar: tqdm) -> Iterator[Tensor]:
-    for chunk in chunks:
-        yield chunk
-        bar.update(len(chunk))
+def _evaluate_one(entries: Sequence[Entry], trial: Trial, records: Records, batch_size: int, bar: tqdm) -> None:
+    images = trial.load()
+
+    def chunks() -> Iterator[Tensor]:
+        for index, chunk in enumerate(trial.chunks(images)):
+            if index == 0:
+                records.save_example(trial.condition, chunk[0].cpu().numpy())
+            yield chunk
+            bar.update(len(chunk))
+
+    labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
+    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size)
+    for entry, prediction in zip(entries, predictions, strict=True):
+        if not prediction.log_probs.isfinite().all():
+            raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")
+        outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
+        records.save(entry.info, Record(trial.condition, trial.inputs, images.rows, labels, *outputs, trial.notes))

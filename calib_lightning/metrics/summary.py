@@ -31,13 +31,16 @@ def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _resample(rows: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
+def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Bootstrap counts [B, N], a few resamples at a time. Each group of rows is resampled within itself."""
     generator = np.random.default_rng(seed)
+    rows = sum(groups)
     at_once = max(1, _COUNTS_AT_ONCE // rows)
     for done in range(0, resamples, at_once):
         batch = min(at_once, resamples - done)
-        picks = generator.integers(rows, size=(batch, rows)) + np.arange(batch)[:, None] * rows
-        yield np.bincount(picks.ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.float64)
+        starts = np.cumsum([0, *groups[:-1]]) + np.arange(batch)[:, None] * rows
+        picks = [generator.integers(size, size=(batch, size)) + starts[:, [i]] for i, size in enumerate(groups)]
+        yield np.bincount(np.hstack(picks).ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.float64)
 
 
 def summarise(outcomes: Outcomes, resamples: int = 1000, seed: int = 0) -> dict[str, float]:
@@ -50,7 +53,9 @@ def summarise(outcomes: Outcomes, resamples: int = 1000, seed: int = 0) -> dict[
     if resamples == 0:
         return estimates
     # Drawn in the examples' own order, so that predictors of one test set see the same resamples.
-    batches = [measure(outcomes, counts.take(outcomes.rows, 1)) for counts in _resample(len(outcomes), resamples, seed)]
+    batches = [
+        measure(outcomes, counts.take(outcomes.rows, 1)) for counts in resample([len(outcomes)], resamples, seed)
+    ]
     intervals: dict[str, float] = {}
     for name, estimate in estimates.items():
         bounds = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.5, 0.975])

@@ -26,6 +26,7 @@ class Section:
     title: str
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
+    note: str = ""
 
 
 def save_figure(folder: Path, name: str, figure: Figure, caption: str) -> Picture:

@@ -63,7 +63,7 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2
     """Confidence minus accuracy against confidence, in equal-mass bins: above zero is overconfident."""
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(0.6 + min(5, 11 / columns) * columns, 0.4 + 3.1 * rows))
+    figure = Figure(figsize=(0.6 + min(5, 11 / columns) * columns, 0.6 + 2.8 * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     for axes, (title, curves) in zip(grid.flat, panels.items(), strict=False):
         axes.axhline(0, color="#999999", linewidth=0.8)
@@ -74,7 +74,9 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2
         axes.grid(True)
     for axes in grid.flat[len(panels) :]:
         axes.set_visible(False)
-    _label_confidence(grid[0, 0], (curve for curves in panels.values() for curve in curves.values()))
+    _label_confidence(
+        grid[0, 0], (curve for curves in panels.values() for curve in curves.values()), narrow=columns > 2
+    )
     figure.supxlabel("Confidence (logit scale)", fontsize=9)
     figure.supylabel("Confidence − accuracy", fontsize=9)
     handles, labels = grid[0, 0].get_legend_handles_labels()
@@ -82,10 +84,12 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2
     return figure
 
 
-def _label_confidence(axes: Axes, curves: Iterable[Reliability]) -> None:
+def _label_confidence(axes: Axes, curves: Iterable[Reliability], narrow: bool) -> None:
     seen = np.minimum(np.concatenate([curve.confidence for curve in curves]), _MOST_CONFIDENT)
     low, high = min(seen.min() * 0.8, 0.5), max(1 - (1 - seen.max()) * 0.7, 0.9)
     ticks = [tick for tick in _TICKS if low <= tick <= high]
+    if narrow and len(ticks) > 4:
+        ticks = [tick for tick in ticks if tick in (0.5, 0.99, 0.9999)]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(low, high)

@@ -27,6 +27,10 @@ METRICS = {
     "ece_equal_mass": "ECE, equal mass",
     "ece_classwise": "ECE, class-wise",
     "ece_smooth": "ECE, smooth",
+    "corruption_error": "Corruption error",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "fpr95": "FPR95",
 }
 
 RC: dict[Any, Any] = {

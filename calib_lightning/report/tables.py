@@ -37,6 +37,8 @@ class Table:
 
 
 def _number(value: float) -> str:
+    if pd.isna(value):
+        return "n/a"
     return f"{value:.4f}" if abs(value) < 10 else f"{value:.2f}"
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from calib_lightning._benchmark import ALL
 from calib_lightning._errors import UserError
 from calib_lightning.store.files import FORMAT, check_format, replacing, write_text
 
@@ -22,6 +24,12 @@ class Condition:
     attack: str = "none"
     epsilon: float = 0.0
     threat: str = "none"
+    source: str = ""  # Of a shift: "generated", "published", or "ood" for another data set.
+    constants: str = ""  # Of a generated corruption: "cifar" or "imagenet".
+
+    @property
+    def is_outlier(self) -> bool:
+        return self.source == "ood"
 
     @property
     def key(self) -> str:
@@ -48,9 +56,10 @@ class Record:
     condition: Condition
     inputs: str  # A digest of the images and of what was done to them.
     ids: np.ndarray  # [N], rows of the stored test set
-    labels: np.ndarray  # [N]
+    labels: np.ndarray  # [N], −1 for outliers
     log_probs: np.ndarray  # [N, K]
     uncertainties: dict[str, np.ndarray]  # Each [N].
+    notes: dict[str, str]  # Further columns for results.csv.
 
 
 @dataclass(frozen=True)
@@ -83,9 +92,10 @@ class Records:
         self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
-        """Clean first."""
+        """Clean first, then corruptions in the benchmark's order."""
+        order = {name: place for place, name in enumerate(("clean", *ALL))}
         found = (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
-        return sorted(found, key=lambda condition: (condition != CLEAN, condition))
+        return sorted(found, key=lambda condition: (order.get(condition.shift, len(order)), condition))
 
     def has(self, predictor: PredictorInfo, condition: Condition, inputs: str) -> bool:
         path = self._file(predictor, condition)
@@ -94,7 +104,12 @@ class Records:
     def save(self, predictor: PredictorInfo, record: Record) -> None:
         arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}
         arrays |= {f"uncertainty.{name}": values for name, values in record.uncertainties.items()}
-        header = {"format": FORMAT, "condition": asdict(record.condition), "inputs": record.inputs}
+        header = {
+            "format": FORMAT,
+            "condition": asdict(record.condition),
+            "inputs": record.inputs,
+            "notes": record.notes,
+        }
         content = save({k: np.ascontiguousarray(v) for k, v in arrays.items()}, {"record": json.dumps(header)})
         with replacing(self._file(predictor, record.condition)) as partial:
             partial.write_bytes(content)
@@ -106,7 +121,19 @@ class Records:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         ids, labels, log_probs = (arrays.pop(name) for name in ("ids", "labels", "log_probs"))
         uncertainties = {name.removeprefix("uncertainty."): values for name, values in arrays.items()}
-        return Record(condition, header["inputs"], ids, labels, log_probs, uncertainties)
+        return Record(
+            condition, header["inputs"], ids, labels, log_probs, dict(sorted(uncertainties.items())), header["notes"]
+        )
+
+    def save_example(self, condition: Condition, image: np.ndarray) -> None:
+        """Keep one of a condition's images, uint8 [C, H, W], to show in the report."""
+        with replacing(self.path / "examples" / f"{condition.key}.png") as partial:
+            Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")
+
+    def example(self, condition: Condition) -> np.ndarray | None:
+        """uint8 [H, W] or [H, W, 3]."""
+        path = self.path / "examples" / f"{condition.key}.png"
+        return np.asarray(Image.open(path)) if path.exists() else None
 
     def _folder(self, predictor: PredictorInfo) -> Path:
         return self.path / f"{predictor.name}-{predictor.digest}"

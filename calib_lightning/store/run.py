@@ -36,6 +36,14 @@ class RunFolder:
         return self.path / "results.csv"
 
     @property
+    def corruptions(self) -> Path:
+        return self.path / "corruptions.csv"
+
+    @property
+    def ood(self) -> Path:
+        return self.path / "ood.csv"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -45,7 +53,15 @@ class RunFolder:
 
     def outputs(self) -> list[Path]:
         """What is there of the things that a run makes."""
-        paths = (self.checkpoints, self.records.path, self.results, self.report, self.figures)
+        paths = (
+            self.checkpoints,
+            self.records.path,
+            self.results,
+            self.corruptions,
+            self.ood,
+            self.report,
+            self.figures,
+        )
         return [path for path in paths if path.is_file() or any(path.glob("[!.]*"))]
 
     def read_config(self) -> dict[str, Any]:

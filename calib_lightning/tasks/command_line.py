@@ -14,7 +14,7 @@ from hydra.errors import InstantiationException, MissingConfigException, Overrid
 
 from calib_lightning._errors import UserError, one_line
 
-_PATH_OVERRIDE = re.compile(r"(\+{0,2}(?:out|runs?|[\w.]+\.(?:root|weights)))=(.+)", re.DOTALL)
+_PATH_OVERRIDE = re.compile(r"(\+{0,2}(?:out|runs?|[\w.]+\.(?:root|weights|frost_photographs)))=(.+)", re.DOTALL)
 _BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
 
 

@@ -15,6 +15,9 @@ from calib_lightning._console import log
 from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.corrupted import corruption_trials
+from calib_lightning.evaluation.outliers import outlier_trials
 from calib_lightning.models.network import Network
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked
@@ -24,7 +27,8 @@ from calib_lightning.training.trainer import TrainerFactory
 
 
 @contextmanager
-def open_job(request: Request) -> Iterator[Job]:
+def open_job(request: Request) -> Iterator[tuple[Job, list[Trial]]]:
+    """The job, and the conditions to evaluate it under."""
     quieten_lightning()
     trainers = TrainerFactory(request.trainer, partial(instantiate, _convert_="all"))
     expects = request.model.expects()
@@ -32,6 +36,7 @@ def open_job(request: Request) -> Iterator[Job]:
     run = RunFolder(_folder(request, splits))
     _refuse_another_run(run, request, splits)
     job = Job(run, request.data, splits, _network(request, splits), request.optimizer, trainers, request.seed)
+    trials = [] if request.task == "train" else _trials(request, splits)
     request.method.check(job)
     with run.locked():
         _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
@@ -43,7 +48,12 @@ def open_job(request: Request) -> Iterator[Job]:
             "Images of %s in %d classes: %s.", "×".join(map(str, splits.train.frame.shape)), len(splits.classes), listed
         )
         log.info("Run folder: %s", run.path)
-        yield job
+        yield job, trials
+
+
+def _trials(request: Request, splits: Splits) -> list[Trial]:
+    corrupted = corruption_trials(request.corruption, request.data, splits)
+    return [Trial.clean(splits.test), *corrupted, *outlier_trials(request.ood, request.data, splits)]
 
 
 def _folder(request: Request, splits: Splits) -> Path:

@@ -9,7 +9,8 @@ from pydantic import NonNegativeInt
 
 from calib_lightning._errors import UserError
 from calib_lightning._settings import Settings, UserPath
-from calib_lightning.data.catalogue import DataSettings
+from calib_lightning.data.catalogue import DataSettings, Location
+from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.methods import MethodSettings
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.results import ReportSettings
@@ -37,6 +38,8 @@ class RunSettings(Settings):
     method: MethodSettings
     optimizer: OptimizerSettings
     trainer: TrainerSettings
+    corruption: CorruptionSettings
+    ood: dict[str, Location]
     logger: LoggerSettings
     report: ReportSettings
 

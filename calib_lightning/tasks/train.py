@@ -8,5 +8,5 @@ from calib_lightning.tasks.settings import read_request
 
 def run(config: DictConfig) -> None:
     request = read_request(config)
-    with open_job(request) as job:
+    with open_job(request) as (job, _):
         request.method.train(job)

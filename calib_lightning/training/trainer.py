@@ -79,7 +79,8 @@ class TrainerFactory:
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []
             ours[name] = [*(theirs if isinstance(theirs, list) else [theirs]), *ours.get(name, [])]
-        return Trainer(**arguments | ours | {"enable_progress_bar": False})
+        arguments["enable_progress_bar"] = False  # It switches ours, which spans a whole stage.
+        return Trainer(**arguments | ours)
 
     @property
     def device(self) -> torch.device:

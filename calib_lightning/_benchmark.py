@@ -1,0 +1,12 @@
+"""The names and families of the -C benchmarks' corruptions (Hendrycks and Dietterich 2019)."""
+
+SEVERITIES = (1, 2, 3, 4, 5)
+FAMILIES = {
+    "noise": ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),
+    "blur": ("defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "gaussian_blur"),
+    "weather": ("snow", "frost", "fog", "brightness", "spatter"),
+    "digital": ("contrast", "elastic_transform", "pixelate", "jpeg_compression", "saturate"),
+}
+EXTRA = tuple(family[-1] for family in FAMILIES.values())  # Meant for tuning, so that the others stay unseen.
+COMMON = tuple(name for family in FAMILIES.values() for name in family[:-1])
+ALL = COMMON + EXTRA

@@ -1,0 +1,87 @@
+"""`corrupt`, which checks its input and runs a corruption over it a block at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from calib_lightning._benchmark import ALL, SEVERITIES
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed
+from calib_lightning.corruptions import blur, digital, frost, noise, spatter, weather
+from calib_lightning.corruptions.chance import Chance
+from calib_lightning.corruptions.constants import Constants, arguments, constants_for
+from calib_lightning.corruptions.filters import truncate
+
+_MODULES = (noise, blur, weather, frost, spatter, digital)
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    name: next(getattr(module, name) for module in _MODULES if hasattr(module, name)) for name in ALL
+}
+_SMALLEST_SIDE, _LARGEST_SIDE = 8, 4096
+# Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.
+_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**25
+
+
+@torch.no_grad()
+def corrupt(
+    images: Tensor,
+    name: str,
+    severity: int,
+    seed: int = 0,
+    *,
+    constants: Constants | None = None,
+    frost_photographs: str | Path | None = None,
+    ids: Sequence[int] | Tensor | None = None,
+) -> Tensor:
+    """A corrupted copy of `images`, uint8 [N, 1 or 3, H, W], on their device.
+
+    Args:
+        name: One of the benchmark's names, such as "gaussian_noise".
+        severity: From 1 to 5.
+        seed: With an image's id, it decides all that is random about that image.
+        constants: "cifar" or "imagenet". By default "cifar" up to a short side of 84 pixels.
+        frost_photographs: A folder of photographs for frost, in place of the drawn texture.
+        ids: A number for each image, by default its place in the batch. Pass them to corrupt a set in several batches.
+    """
+    _check(images, name, severity, constants)
+    ids = torch.arange(len(images)) if ids is None else torch.as_tensor(ids)
+    if ids.shape != (len(images),):
+        raise UserError(f"{len(images)} images need as many ids; got shape {tuple(ids.shape)}")
+    function = _FUNCTIONS[name]
+    if name == "frost" and frost_photographs is not None:
+        function = partial(function, photographs=Path(frost_photographs).absolute())
+    values = arguments(constants or constants_for(*images.shape[2:]), name, int(severity))
+    seed, ids = derive_seed(int(seed), name, int(severity)), ids.to(images.device)
+
+    corrupted = torch.empty(images.shape, dtype=torch.uint8, device=images.device)
+    block = max(1, (_CPU_BLOCK if images.is_cpu else _GPU_BLOCK) // math.prod(images.shape[1:]))
+    with torch.autocast(images.device.type, enabled=False):
+        for start in range(0, len(images), block):
+            rows = slice(start, start + block)
+            pixels = images[rows].to(torch.float32, memory_format=torch.contiguous_format)
+            corrupted[rows] = truncate(function(pixels, Chance(seed, ids[rows]), *values))
+    return corrupted
+
+
+def _check(images: Tensor, name: str, severity: int, constants: str | None) -> None:
+    if name not in ALL:
+        raise UserError(f"there is no corruption '{name}'; the names are {', '.join(ALL)}")
+    if severity not in SEVERITIES:
+        raise UserError(f"severity must be 1, 2, 3, 4 or 5; got {severity!r}")
+    if constants not in (None, *get_args(Constants)):
+        raise UserError(f"constants must be 'cifar' or 'imagenet'; got {constants!r}")
+    if not isinstance(images, Tensor) or images.dtype != torch.uint8:
+        found = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise UserError(f"images must be a torch.uint8 tensor with values from 0 to 255; got {found}")
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise UserError(f"images must have the shape [N, 1 or 3, H, W]; got {list(images.shape)}")
+    check_size(*images.shape[2:])
+
+
+def check_size(height: int, width: int) -> None:
+    if not _SMALLEST_SIDE <= min(height, width) <= max(height, width) <= _LARGEST_SIDE:
+        raise UserError(f"corruptions need sides of {_SMALLEST_SIDE} to {_LARGEST_SIDE} pixels; got {height}×{width}")

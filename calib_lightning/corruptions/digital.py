@@ -1,0 +1,92 @@
+"""The digital family."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from calib_lightning.corruptions.chance import Chance
+from calib_lightning.corruptions.filters import gaussian
+
+
+def contrast(pixels: Tensor, _: Chance, factor: float) -> Tensor:
+    means = pixels.mean((2, 3), keepdim=True)
+    return pixels.mul_(factor).add_(means, alpha=1 - factor)
+
+
+def saturate(pixels: Tensor, _: Chance, factor: float, gain: float) -> Tensor:
+    """Scales and raises the saturation of HSV. An image of one channel has none, and stays as it is."""
+    if pixels.shape[1] == 1:
+        return pixels
+    value = pixels.amax(1, keepdim=True)
+    lack = value - pixels
+    chroma = lack.amax(1, keepdim=True)
+    lack[:, 1:] += chroma == 0  # Grey has hue 0 by convention, so saturating it gives red.
+    return value - lack * torch.minimum(chroma * factor + value * gain, value) / chroma.clamp(min=1)
+
+
+def jpeg_compression(pixels: Tensor, _: Chance, quality: int) -> Tensor:
+    """Through Pillow's codec, so on the CPU whatever the device."""
+    images = pixels.byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    for image in images[..., 0] if pixels.shape[1] == 1 else images:
+        file = io.BytesIO()
+        Image.fromarray(image).save(file, "JPEG", quality=quality)
+        image[...] = Image.open(file, formats=["JPEG"])
+    return torch.from_numpy(images).to(pixels.device).permute(0, 3, 1, 2).float()
+
+
+def pixelate(pixels: Tensor, _: Chance, share: float) -> Tensor:
+    """Pillow's box filter down and up again. It rounds after each axis, columns first."""
+    (fewer_rows, rows), (fewer_columns, columns) = (_box_filter(n, share, pixels.device) for n in pixels.shape[-2:])
+    small = (pixels @ fewer_columns.T).add_(0.501).floor_()
+    small = (fewer_rows @ small).add_(0.501).floor_()
+    return small.gather(3, columns.expand(*small.shape[:3], -1)).index_select(2, rows)
+
+
+@lru_cache(maxsize=32)
+def _box_filter(length: int, share: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The matrix that shrinks an axis, and the small pixel that each large one then shows. Pillow supplies both."""
+
+    def matrix(before: int, after: int) -> Tensor:
+        identity = Image.fromarray(np.eye(before, dtype=np.float32))
+        return torch.tensor(np.asarray(identity.resize((before, after), Image.Resampling.BOX)), device=device)
+
+    small = max(1, int(length * share))
+    return matrix(length, small), matrix(small, length).argmax(1)
+
+
+def elastic_transform(pixels: Tensor, chance: Chance, strength: float, smoothness: float, jitter: float) -> Tensor:
+    """A random affine map, then a smooth random displacement. The constants are shares of the short side."""
+    height, width = pixels.shape[-2:]
+    side = min(height, width)
+    xs, ys = torch.arange(width, device=pixels.device), torch.arange(height, device=pixels.device)[:, None]
+
+    # Three corners of a central square each move at random. An output pixel is read from the inverse of that map.
+    corners = pixels.new_tensor([[1, 1], [1, -1], [-1, -1]]) * (side // 3) + pixels.new_tensor(
+        [width // 2, height // 2]
+    )
+    moved = corners + chance.uniform(-jitter * side, jitter * side, 3, 2)
+    inverse = torch.linalg.solve_ex(functional.pad(moved, (0, 1), value=1.0), corners.expand_as(moved)).result
+    per_x, per_y, origin = inverse[..., None, None].unbind(1)
+    pixels = _sample(pixels, (per_x * xs + origin) + per_y * ys, repeat_edge=False)
+    if strength == 0:
+        return pixels
+
+    sigma = smoothness * side
+    places = gaussian(chance.uniform(-1, 1, 2, height, width), sigma, "reflect", int(3 * sigma + 0.5))
+    places *= strength * side
+    places[:, 0] += xs
+    places[:, 1] += ys
+    return _sample(pixels, places, repeat_edge=True)
+
+
+def _sample(pixels: Tensor, places: Tensor, repeat_edge: bool) -> Tensor:
+    """Bilinear values at `places` [N, (x, y), H, W], reflected beyond the image, whose edge may count twice."""
+    lengths = pixels.new_tensor(pixels.shape[:1:-1])[:, None, None]
+    grid = places.add_(0.5).mul_(2 / lengths) if repeat_edge else places.mul_(2 / (lengths - 1))
+    grid = grid.sub_(1).permute(0, 2, 3, 1)
+    return functional.grid_sample(pixels, grid, padding_mode="reflection", align_corners=not repeat_edge)

@@ -1,0 +1,105 @@
+"""Frost: a random part of a picture of ice, added to the image. The pictures are drawn here, or are the user's."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.nn import functional
+
+from calib_lightning._errors import UserError, one_line
+from calib_lightning.corruptions.chance import Chance
+from calib_lightning.corruptions.filters import gaussian, like
+from calib_lightning.corruptions.weather import plasma
+
+_LEVELS = 9
+_SIDE = 2**_LEVELS
+# Each drawn pane's mean colour and number of ferns. Brightness and roughness are set to match the photographs'.
+_PANES = (
+    ((96, 126, 150), 60),
+    ((196, 208, 214), 130),
+    ((178, 192, 200), 100),
+    ((128, 146, 162), 80),
+    ((140, 168, 184), 150),
+)
+
+
+def frost(
+    pixels: Tensor, chance: Chance, kept: float, added: float, scale: float, photographs: Path | None = None
+) -> Tensor:
+    height, width = pixels.shape[-2:]
+    stack, room = _pictures(photographs, scale, height, width, pixels.device)
+    choice = chance.integers(len(stack))
+    top, left = chance.integers(room[choice], 2).unbind(1)
+    parts = stack.unfold(2, height, 1).unfold(3, width, 1)[choice, :, top, left]
+    return pixels.mul_(kept).add_(like(parts, pixels), alpha=added)
+
+
+def photograph_files(folder: Path) -> list[Path]:
+    """In name order. The benchmark ships a sixth that its generators never pick, so that one is left out."""
+    files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in (".png", ".jpg", ".jpeg")]
+    if not (files := [path for path in files if path.stem != "frost6"]):
+        raise UserError(f"found no PNG or JPEG photograph of frost in {folder}")
+    return files
+
+
+def read_photograph(path: Path) -> Tensor:
+    try:
+        with Image.open(path) as image:
+            return torch.tensor(np.asarray(image.convert("RGB"))).permute(2, 0, 1).float()
+    except OSError as error:
+        raise UserError(f"cannot read the photograph {path}: {one_line(error)}") from error
+
+
+@lru_cache(maxsize=4)
+def _pictures(
+    folder: Path | None, scale: float, height: int, width: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The pictures, padded to one size [P, 3, H, W], and how far an image can move within each [P, 2]."""
+    pictures = []
+    for picture in map(read_photograph, photograph_files(folder)) if folder else _drawn_panes():
+        factor = max(scale, (height + 2) / picture.shape[1], (width + 2) / picture.shape[2])
+        pictures.append(functional.interpolate(picture[None], scale_factor=factor, mode="bilinear")[0].round())
+    sizes = torch.tensor([picture.shape[1:] for picture in pictures])
+    stack = torch.zeros(len(pictures), 3, *sizes.amax(0).tolist())
+    for slot, picture in zip(stack, pictures, strict=True):
+        slot[:, : picture.shape[1], : picture.shape[2]] = picture
+    return stack.to(device), (sizes - torch.tensor([height, width])).to(device)
+
+
+@lru_cache(maxsize=1)
+def _drawn_panes() -> Tensor:
+    """Feathery crystals over uneven rime, [5, 3, 512, 512]. They are the same in every run."""
+    chance = Chance(0, torch.arange(len(_PANES)))
+    rime = plasma(chance, _LEVELS, 1.45)[:, None]
+    grain = gaussian(chance.normal(1, 1, _SIDE, _SIDE), 0.8)
+    ferns = torch.stack([_draw_ferns(count, seed) for seed, (_, count) in enumerate(_PANES)])[:, None]
+    shade = 90 * rime + 42 * grain + 70 * gaussian(ferns, 0.6) + 50 * gaussian(ferns, 4)
+    colours = torch.tensor([colour for colour, _ in _PANES])[..., None, None]
+    return (colours + shade - shade.mean((2, 3), keepdim=True)).clamp(0, 255)
+
+
+def _draw_ferns(count: int, seed: int) -> Tensor:
+    canvas = Image.new("L", (_SIDE, _SIDE))
+    pen = ImageDraw.Draw(canvas)
+    for x, y, turn, length, bend, light in Chance(seed, torch.arange(count)).uniform(0, 1, 6).tolist():
+        root, heading = complex(x, y) * _SIDE, math.tau * turn
+        for start, end in _fern(root, heading, 40 + 110 * length, 0.12 * (bend - 0.5), depth=2):
+            pen.line((start.real, start.imag, end.real, end.imag), fill=int(120 + 135 * light))
+    return torch.tensor(np.asarray(canvas)) / 255
+
+
+def _fern(root: complex, heading: float, length: float, bend: float, depth: int) -> Iterator[tuple[complex, complex]]:
+    """Line segments: a curved stem whose barbs leave at ice's 60°, on alternate sides, and shorten towards its tip."""
+    joints = max(1, round(length / 5))
+    for joint in range(joints):
+        tip = root + length / joints * complex(math.cos(heading), math.sin(heading))
+        yield root, tip
+        if depth and length > 6:
+            barb = 0.3 * length * (1 - joint / joints) * (0.7 + 0.3 * math.sin(joint * heading))
+            yield from _fern(tip, heading + (-1) ** joint * math.pi / 3, barb, bend, depth - 1)
+        root, heading = tip, heading + bend

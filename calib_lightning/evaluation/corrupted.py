@@ -1,0 +1,115 @@
+"""`corruption=`: test images that are corrupted here, or read from the published files."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
+
+from calib_lightning._benchmark import ALL, COMMON, SEVERITIES
+from calib_lightning._console import log, progress
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
+from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.corruptions.apply import check_size, corrupt
+from calib_lightning.corruptions.constants import Constants, constants_for
+from calib_lightning.corruptions.frost import photograph_files, read_photograph
+from calib_lightning.data.catalogue import DataSettings
+from calib_lightning.data.images import Images
+from calib_lightning.data.published import read_published
+from calib_lightning.data.splits import Splits, order_for_testing
+from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.store.records import Condition
+
+_GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
+_SETS = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
+_Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
+
+
+class _Choice(Settings):
+    """One YAML file of the group. It nests under its own name, so that several can be chosen at once."""
+
+    names: OneOrMore[str]
+    severities: _Severities = Field(default_factory=lambda: list(SEVERITIES))
+
+
+class CorruptionSettings(Settings):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, _Choice]
+
+    severities: _Severities | None
+    limit: PositiveInt | None
+    root: UserPath | None
+    seed: NonNegativeInt
+    constants: Constants | Literal["auto"]
+    frost_photographs: UserPath | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in values.keys() - cls.model_fields.keys():
+            if not isinstance(values[key], dict):
+                raise ValueError(f"there is no setting corruption.{key}")
+        return values
+
+    def chosen(self) -> list[tuple[str, int]]:
+        """Each corruption and severity once, in the benchmark's order."""
+        pairs = set()
+        for choice in self.__pydantic_extra__.values():
+            for name in choice.names:
+                if name not in _SETS:
+                    raise UserError(f"there is no corruption '{name}'; the names are {', '.join(_SETS)}")
+                pairs |= {(each, severity) for each in _SETS[name] for severity in self.severities or choice.severities}
+        return sorted(pairs, key=lambda pair: (ALL.index(pair[0]), pair[1]))
+
+
+def corruption_trials(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[Trial]:
+    """Every file is checked now, before any work."""
+    if not settings.chosen():
+        return []
+    if settings.root is None:
+        return list(_generated(settings, splits.test.first(settings.limit)))
+    return _published(settings, data, splits)
+
+
+def _generated(settings: CorruptionSettings, test: Images) -> Iterator[Trial]:
+    shape = test.frame.height, test.frame.width
+    check_size(*shape)
+    constants = constants_for(*shape) if settings.constants == "auto" else settings.constants
+    folder = settings.frost_photographs
+    photographs = [digest(read_photograph(path).numpy()) for path in photograph_files(folder)] if folder else []
+
+    def change(name: str, severity: int, pixels: Tensor, ids: Tensor) -> Tensor:
+        return corrupt(pixels, name, severity, settings.seed, constants=constants, frost_photographs=folder, ids=ids)
+
+    for name, severity in settings.chosen():
+        inputs = digest(test.fingerprint, settings.seed, _GENERATOR_VERSION, photographs if name == "frost" else [])
+        notes = {"frost": "photographs" if folder else "drawn"} if name == "frost" else {}
+        condition = Condition(name, severity, source="generated", constants=constants)
+        yield Trial(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)
+
+
+def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[Trial]:
+    def load(name: str, severity: int) -> Images:
+        assert settings.root is not None
+        source = read_published(settings.root, name, severity, splits.classes)
+        rows = order_for_testing(source, data.split_seed)[: data.limit_test][: settings.limit]
+        # They were cropped before they were corrupted, so they are never cropped again.
+        return replace(splits.test, source=source, rows=rows, frame=replace(splits.test.frame, crop=1.0))
+
+    trials, sizes = [], {}
+    for name, severity in progress(settings.chosen(), "Checking published files", unit="set"):
+        images = load(name, severity)
+        sizes[f"{name}/{severity}"] = len(images.source.labels)
+        condition = Condition(name, severity, source="published")
+        trials.append(Trial(condition, images.fingerprint, len(images), partial(load, name, severity)))
+    short, full = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+    if sizes[short] < sizes[full]:
+        raise UserError(f"{short} in {settings.root} has {sizes[short]} images, but {full} has {sizes[full]}")
+    if sizes[full] != (stored := len(splits.test.source.labels)):
+        log.warning(
+            "the published files hold %d images and the clean test set %d: they are not the same", sizes[full], stored
+        )
+    return trials

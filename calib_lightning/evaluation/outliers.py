@@ -1,0 +1,27 @@
+"""`ood=`: images of another data set, which a predictor should be unsure about."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from calib_lightning._errors import UserError
+from calib_lightning.data.catalogue import DataSettings, Location, find_images
+from calib_lightning.data.splits import Splits, order_for_testing
+from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.store.records import Condition
+
+
+def outlier_trials(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[Trial]:
+    """Each set's test part, or all of it if it has none, brought to the shape of the run's images."""
+    for name, location in sets.items():
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            raise UserError(f"ood.{name}: name a set with letters, digits and underscores")
+        if (location.name, location.root) == (data.name, data.root):
+            raise UserError(f"ood.{name} is the data that the model was trained on")
+        stored = find_images(location, f"ood.{name}")
+        source = stored.get("test") or stored.get("validation") or stored["train"]
+        rows = order_for_testing(source, data.split_seed)[: data.limit_test]
+        images = replace(splits.test, source=source, rows=rows)
+        # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
+        yield Trial(Condition(f"ood_{name}", source="ood"), images.fingerprint, len(images), partial(replace, images))

@@ -1,0 +1,41 @@
+"""How well an uncertainty score tells familiar images from outliers. In-distribution is the positive class."""
+
+import numpy as np
+
+from calib_lightning.metrics.summary import resample
+
+_KEPT = 0.95
+
+
+def _curves(familiar: np.ndarray, outliers: np.ndarray) -> dict[str, np.ndarray]:
+    """From the number of each kind [B, L] at each level of the score, by rising uncertainty."""
+    accepted, fooled = familiar.cumsum(axis=1), outliers.cumsum(axis=1)
+    positives, negatives = accepted[:, -1], fooled[:, -1]
+    threshold = (accepted >= _KEPT * positives[:, None] - 1e-9).argmax(axis=1)
+    return {
+        # A tie counts as half a pair in the right order.
+        "auroc": (outliers * (accepted - familiar / 2)).sum(axis=1) / (positives * negatives),
+        "aupr": (familiar * accepted / np.maximum(accepted + fooled, 1)).sum(axis=1) / positives,
+        "fpr95": fooled[np.arange(len(fooled)), threshold] / negatives,
+    }
+
+
+def detection(familiar: np.ndarray, outliers: np.ndarray, resamples: int = 1000, seed: int = 0) -> dict[str, float]:
+    """AUROC, AUPR (average precision) and FPR95 of two sets of uncertainties, with 95% bootstrap intervals.
+
+    FPR95 is the share of outliers accepted at the lowest threshold that accepts 95% of the familiar images.
+    """
+    levels, level = np.unique(np.concatenate([familiar, outliers]), return_inverse=True)
+
+    def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
+        cells = level + len(levels) * (np.arange(len(level)) >= len(familiar))
+        cells = cells + 2 * len(levels) * np.arange(len(counts))[:, None]
+        totals = np.bincount(cells.ravel(), counts.ravel(), 2 * len(levels) * len(counts))
+        return _curves(*totals.reshape(len(counts), 2, -1).swapaxes(0, 1))
+
+    found = {name: float(value[0]) for name, value in measure(np.ones((1, len(level)))).items()}
+    batches = [measure(counts) for counts in resample([len(familiar), len(outliers)], resamples, seed)]
+    for name in list(found) if batches else ():
+        low, high = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.975])
+        found |= {f"{name}_low": float(low), f"{name}_high": float(high)}
+    return found

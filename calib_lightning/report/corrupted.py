@@ -1,0 +1,143 @@
+"""The report's section on corrupted images."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from calib_lightning._benchmark import COMMON, EXTRA, FAMILIES
+from calib_lightning.metrics.reliability import Reliability, reliability
+from calib_lightning.report.examples import example_sheet
+from calib_lightning.report.page import Picture, Section, save_figure
+from calib_lightning.report.reliability import modified_diagram
+from calib_lightning.report.results import clean_rows, load_outcomes
+from calib_lightning.report.robustness import Benchmark
+from calib_lightning.report.sections import MODIFIED
+from calib_lightning.report.severity import severity_boxes
+from calib_lightning.report.style import by_calibrator
+from calib_lightning.report.tables import Cell, Table, metrics_table
+from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.store.run import RunFolder
+
+_ERROR = "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
+_BOXES = (
+    "Each box spans the quartiles over the {} corruptions, with the median as a line and the mean as a marker. "
+    "Whiskers reach the best and the worst corruption."
+)
+
+
+def corruption_section(
+    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, detailed: list[str] | None
+) -> Section:
+    """`detailed` names the corruptions that get a reliability diagram of their own. None picks the worst calibrated."""
+    # The four extra corruptions are for tuning, so the headline figure leaves them out.
+    rows = benchmark.rows
+    headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
+    boxes = severity_boxes(headline, clean_rows(results))
+    pictures = [
+        save_figure(run.figures, f"severity_{benchmark.name}", boxes, _BOXES.format(headline["shift"].nunique()))
+    ]
+    pictures += _reliability_pictures(run, benchmark, detailed)
+    if sheet := _examples(run, benchmark):
+        figure = example_sheet(run.records.example(CLEAN), sheet)
+        pictures.append(
+            save_figure(run.figures, f"examples_{benchmark.name}", figure, "The first test image of each condition.")
+        )
+    return Section(f"Corrupted images ({benchmark.source})", list(_tables(benchmark)), pictures, _origin(benchmark))
+
+
+def _origin(benchmark: Benchmark) -> str:
+    rows = benchmark.rows
+    made = (
+        "Read from the published files"
+        if benchmark.source == "published"
+        else f"Generated with the {benchmark.constants} constants"
+    )
+    sentences = [
+        f"{made}, at severities {', '.join(map(str, sorted(rows['severity'].unique())))}, "
+        f"on {' or '.join(f'{n:,}' for n in rows['n'].unique())} images each.",
+        "results.csv has every condition with its intervals.",
+    ]
+    if (rows["frost"] == "drawn").any():
+        sentences.append("Frost uses a drawn texture, not the benchmark's photographs.")
+    if benchmark.left_out:
+        sentences.append(
+            f"Left out here: {benchmark.left_out} conditions on which only some predictors were evaluated."
+        )
+    return " ".join(sentences)
+
+
+def means_tables(benchmark: Benchmark) -> Iterator[Table]:
+    means = benchmark.by_corruption()
+    for kind, names in (("common", COMMON), ("extra", EXTRA)):
+        if count := len(set(names) & set(benchmark.corruptions)):
+            title = f"Mean over {count} of the {len(names)} {kind} corruptions ({benchmark.source})"
+            yield metrics_table(title, _ERROR if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means))
+
+
+def _tables(benchmark: Benchmark) -> Iterator[Table]:
+    yield from means_tables(benchmark)
+    means = benchmark.by_corruption()
+    for title, names in by_calibrator(benchmark.predictors).items():
+        body = {
+            corruption: [
+                Cell(f"{row.accuracy:.3f} / {row.nll:.3f}") for row in means.loc[corruption].loc[names].itertuples()
+            ]
+            for corruption in benchmark.corruptions
+        }
+        yield Table(
+            f"Each corruption, {title.lower()}",
+            "Accuracy / NLL, as means over severities.",
+            ["Corruption", *names],
+            body,
+        )
+
+
+def _reliability_pictures(run: RunFolder, benchmark: Benchmark, detailed: list[str] | None) -> Iterator[Picture]:
+    rows = benchmark.rows
+    families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in FAMILIES.items()}
+    yield _diagram(run, benchmark, "families", families, "Each panel pools a family's corruptions and severities.")
+    if detailed is None:
+        first = rows[rows["predictor"] == benchmark.predictors[0]]
+        detailed = [first.groupby("shift")["ece"].mean().idxmax()]
+    for name in detailed:
+        if name in benchmark.corruptions:
+            panels = {
+                f"Severity {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")
+            }
+            yield _diagram(run, benchmark, name, panels, f"This is {name} alone; report.corruptions=[…] draws others.")
+
+
+def _diagram(run: RunFolder, benchmark: Benchmark, name: str, pools: dict[str, pd.DataFrame], caption: str) -> Picture:
+    """A column for each pool of rows, and a row for each calibrator."""
+    pools = {title: rows for title, rows in pools.items() if len(rows)}
+    panels = {
+        f"{title}\n{variant.lower()}": {
+            predictor: _pooled(run, rows[rows["predictor"] == predictor]) for predictor in names
+        }
+        for variant, names in by_calibrator(benchmark.predictors).items()
+        for title, rows in pools.items()
+    }
+    figure = modified_diagram(panels, columns=len(pools) if len(pools) > 1 else 2)
+    return save_figure(run.figures, f"reliability_{name}_{benchmark.name}", figure, f"{MODIFIED} {caption}")
+
+
+def _condition(row: tuple) -> Condition:
+    return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
+
+
+def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
+    """One predictor's reliability over several conditions."""
+    predictor = next(p for p in run.records.predictors() if p.name == rows["predictor"].iloc[0])
+    outcomes = (load_outcomes(run.records, predictor, _condition(row)) for row in rows.itertuples())
+    confidence, correct = np.concatenate([(each.confidence, each.correct) for each in outcomes], axis=1)
+    order = confidence.argsort()
+    return reliability(confidence[order], correct[order], equal_mass=True)
+
+
+def _examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
+    sheet: dict[str, dict[int, np.ndarray]] = {}
+    for row in benchmark.rows.drop_duplicates(["shift", "severity"]).itertuples():
+        if (image := run.records.example(_condition(row))) is not None:
+            sheet.setdefault(row.shift, {})[row.severity] = image
+    return sheet

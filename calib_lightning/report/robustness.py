@@ -1,0 +1,68 @@
+"""Summaries over corruptions: the numbers of the report's section on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from calib_lightning._benchmark import ALL, COMMON, EXTRA
+
+METRICS = ["accuracy", "nll", "ece"]
+_BASELINES = ("sgd", "adam")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Results on corrupted images of one origin. Published and generated images are never pooled."""
+
+    source: str
+    constants: str
+    rows: pd.DataFrame  # Only conditions that every predictor here has, so that means compare like with like.
+    left_out: int  # Conditions that some predictor lacks.
+
+    @property
+    def name(self) -> str:
+        return "_".join(filter(None, [self.source, self.constants]))
+
+    @property
+    def predictors(self) -> list[str]:
+        return list(self.rows["predictor"].unique())
+
+    @property
+    def corruptions(self) -> list[str]:
+        return [name for name in ALL if name in set(self.rows["shift"])]
+
+    @property
+    def baseline(self) -> str | None:
+        return next((name for name in self.predictors if name in _BASELINES), None)
+
+    def by_corruption(self) -> pd.DataFrame:
+        """Means over severities, by predictor and corruption, then `mean_common` and `mean_extra` over corruptions.
+
+        `corruption_error` is the error divided by the baseline's, so its mean is Hendrycks and Dietterich's mCE with
+        our baseline in AlexNet's place. It is missing, and left out of the means, where the baseline makes no error.
+        """
+        means = self.rows.groupby(["predictor", "shift"], sort=False)[METRICS].mean()
+        errors = 1 - means["accuracy"]
+        if self.baseline:
+            means["corruption_error"] = errors.div(errors[self.baseline].where(lambda e: e > 1e-12), level="shift")
+        parts = {name: means.xs(name, level="shift") for name in self.corruptions}
+        for title, names in (("mean_common", COMMON), ("mean_extra", EXTRA)):
+            if present := [parts[name] for name in names if name in parts]:
+                parts[title] = pd.concat(present).groupby("predictor", sort=False).mean()
+        return pd.concat(parts, names=["corruption"])
+
+
+def benchmarks(results: pd.DataFrame) -> Iterator[Benchmark]:
+    corrupted = results[(results["severity"] > 0) & (results["attack"] == "none")]
+    for (source, constants), rows in corrupted.groupby(["source", "constants"]):
+        cell = ["shift", "severity", "inputs"]  # With another seed or another number of images, it is another cell.
+        complete = rows.groupby(cell)["predictor"].transform("size") == rows["predictor"].nunique()
+        if complete.any():
+            yield Benchmark(source, constants, rows[complete], len(rows[~complete].groupby(["shift", "severity"])))
+
+
+def summary_table(results: pd.DataFrame) -> pd.DataFrame | None:
+    """corruptions.csv."""
+    parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in benchmarks(results)}
+    return pd.concat(parts, names=["source", "constants"]).reset_index() if parts else None

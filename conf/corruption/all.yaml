@@ -1,0 +1,3 @@
+all:
+  names: all
+  severities: [1, 2, 3, 4, 5]

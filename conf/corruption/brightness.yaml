@@ -1,0 +1,3 @@
+brightness:
+  names: brightness
+  severities: [1, 2, 3, 4, 5]

@@ -1,0 +1,3 @@
+common:
+  names: common
+  severities: [1, 2, 3, 4, 5]

@@ -1,0 +1,3 @@
+contrast:
+  names: contrast
+  severities: [1, 2, 3, 4, 5]

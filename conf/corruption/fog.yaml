@@ -1,0 +1,3 @@
+fog:
+  names: fog
+  severities: [1, 2, 3, 4, 5]

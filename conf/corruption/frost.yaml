@@ -1,0 +1,3 @@
+frost:
+  names: frost
+  severities: [1, 2, 3, 4, 5]

@@ -1,0 +1,3 @@
+pixelate:
+  names: pixelate
+  severities: [1, 2, 3, 4, 5]

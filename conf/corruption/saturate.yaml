@@ -1,0 +1,3 @@
+saturate:
+  names: saturate
+  severities: [1, 2, 3, 4, 5]

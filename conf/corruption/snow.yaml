@@ -1,0 +1,3 @@
+snow:
+  names: snow
+  severities: [1, 2, 3, 4, 5]

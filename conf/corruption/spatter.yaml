@@ -1,0 +1,3 @@
+spatter:
+  names: spatter
+  severities: [1, 2, 3, 4, 5]

@@ -1,0 +1,3 @@
+speckle_noise:
+  names: speckle_noise
+  severities: [1, 2, 3, 4, 5]

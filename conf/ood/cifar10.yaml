@@ -1,0 +1,3 @@
+cifar10:
+  name: cifar10
+  root: null

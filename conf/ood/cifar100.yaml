@@ -1,0 +1,3 @@
+cifar100:
+  name: cifar100
+  root: null

@@ -1,0 +1,3 @@
+fashion_mnist:
+  name: fashion_mnist
+  root: null

@@ -1,0 +1,3 @@
+folder:
+  name: folder
+  root: null

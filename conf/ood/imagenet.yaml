@@ -1,0 +1,3 @@
+imagenet:
+  name: imagenet
+  root: null

@@ -1,0 +1,3 @@
+mnist:
+  name: mnist
+  root: null

@@ -1,0 +1,5 @@
+parquet:
+  name: parquet
+  root: null
+  image_column: null
+  label_column: null
