@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -50,6 +51,9 @@ def main() -> None:
         _run()
     except _USERS_TO_FIX as error:
         _refuse(error)
+    except KeyboardInterrupt:
+        log.info("Interrupted. The same command goes on from here.")
+        sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,19 @@ def test_a_run_counted_in_steps():
     assert list(swagbm.moments.sample()) == ["weight"]
 
 
+def test_a_callback_that_is_used_again_starts_afresh():
+    swagbm = SWAGBM(batch_size=5)
+    fit([swagbm], max_epochs=8)
+    fit([swagbm])
+    assert_observed(swagbm, [15, 20])
+
+
+def test_a_callback_that_joins_too_late(tmp_path):
+    fit([ModelCheckpoint(tmp_path, "last")], max_epochs=3)
+    with pytest.raises(ValueError, match="would get 1"):
+        fit([SWAG(start=0), ModelCheckpoint(tmp_path)], ckpt_path=tmp_path / "last.ckpt")
+
+
 @pytest.mark.parametrize("after_validation", [False, True])
 @pytest.mark.parametrize("epoch", [0, 2, 3])
 def test_resuming_from_lightnings_own_checkpoint(tmp_path, after_validation, epoch):

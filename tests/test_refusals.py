@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import SWAGBM, TINY, request
+from helpers import SWAGBM, TINY, random_images, request, write_folders
 
 from calib_lightning.callbacks.swag import first_epoch
 from calib_lightning.methods import footprint
@@ -76,6 +76,16 @@ def test_a_bad_setting(refusal, tmp_path, overrides, message):
 
 def test_a_trainer_argument_that_does_not_suit_the_data(refusal):
     assert "trainer: `val_check_interval` (500)" in refusal(*SWAGBM, "+trainer.val_check_interval=500")
+
+
+@pytest.mark.parametrize("resident_gb", [0, 1])
+def test_a_damaged_test_image_is_found_before_training(refusal, tmp_path, resident_gb):
+    for part in ("train", "test"):
+        write_folders(tmp_path / part, *random_images(40, 2, (1, 8, 8)))
+    (tmp_path / "test/class001/0003.png").write_text("not an image")
+    line = refusal("data=folder", "data.root=.", f"data.resident_gb={resident_gb}", "method=sgd")
+    assert f"cannot read the image {tmp_path / 'test/class001/0003.png'}" in line
+    assert not (tmp_path / "outputs").exists()
 
 
 def test_a_posterior_that_cannot_fit(refusal, monkeypatch, tmp_path):

@@ -97,7 +97,7 @@ def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condit
 
     monkeypatch.setattr(corrupted, "corrupt", counted)
     monkeypatch.setattr(draws, "refresh_batchnorm", lambda *arguments: refreshed.append(1) or refresh(*arguments))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="130"):
         evaluate("method.calibrators=[temperature]")
     table = evaluate()
     assert (len(table), len(refreshed)) == (4 * 13, 3)
@@ -117,6 +117,14 @@ def test_conditions_add_up_and_records_are_reused_only_for_the_same_images(evalu
         assert list(rows.frost) == [note] * 2 and (rows.nll != first.nll).all()
     rows = evaluate(*frost, "corruption.constants=imagenet", "corruption.limit=20").query("predictor == 'sgd'")
     assert rows[["constants", "n"]].fillna("").values.tolist() == [["", 60], ["cifar", 60], ["imagenet", 20]]
+
+
+def test_a_report_draws_the_corruptions_asked_for_and_leaves_no_old_figure(calib, evaluate, run):
+    evaluate("corruption=[fog,snow]", "corruption.severities=1", "report.corruptions=snow")
+    (run / "figures/mine.png").touch()
+    calib("task=report", f"runs={run}", "report.corruptions=[fog]", "report.resamples=0")
+    names = "reliability_fog_generated_cifar.pdf", "reliability_snow_generated_cifar.pdf", "mine.png"
+    assert [(run / "figures" / name).exists() for name in names] == [True, False, True]
 
 
 def write_arrays(root, count=10, classes=10, repeat_labels=True, names=("fog",)):

@@ -1,5 +1,6 @@
 """Whole studies through the command line."""
 
+import gc
 import re
 import shutil
 
@@ -11,6 +12,7 @@ from helpers import SWAGBM, TINY, checkpoint, random_images, request, results, w
 from torch.nn import functional
 
 from calib_lightning.data.splits import make_splits
+from calib_lightning.posteriors import SwagMoments
 from calib_lightning.store.records import CLEAN
 from calib_lightning.store.run import RunFolder
 from calib_lightning.training.optimizers import Schedule
@@ -65,7 +67,7 @@ def test_the_table_of_results(study):
 
 def test_the_page_stands_alone(study):
     page = (study / "report.html").read_text()
-    figures = {path.stem for path in (study / "figures").iterdir()}
+    figures = {path.stem for path in study.glob("figures/[!.]*")}
     assert figures >= {"metrics", "reliability", "reliability_modified", "covariance", "training"}
     for name in figures:
         assert (study / f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -89,6 +91,17 @@ def test_a_finished_study_computes_nothing_again(calib, study):
     before = written(study, *parts)
     calib(*SWAGBM, f"out={study}")
     assert written(study, *parts) == before
+
+
+def test_training_frees_its_posterior(calib):
+    gc.collect()
+    gc.disable()
+    try:
+        before = sum(type(each) is SwagMoments for each in gc.get_objects())
+        calib(*SWAGBM, "task=train")
+        assert sum(type(each) is SwagMoments for each in gc.get_objects()) == before
+    finally:
+        gc.enable()
 
 
 def test_the_schedules(study):

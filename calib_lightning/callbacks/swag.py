@@ -79,6 +79,8 @@ class SWAG(Callback):
         if self._start and not isinstance(self._start, int) and trainer.max_epochs in (None, -1):
             raise UserError(f"start={self._start} is a share of max_epochs, which is not set: give a number of epochs")
         select_parameters(pl_module.get_submodule(self._submodule), self._patterns)
+        if trainer.global_step == 0:  # A new Trainer: what an earlier fit collected belongs to another trajectory.
+            self._moments, self._steps = None, 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A checkpoint is read before the model is on its device, so its moments wait until now.
@@ -94,7 +96,9 @@ class SWAG(Callback):
         limits = [limit for limit in ((trainer.max_epochs or -1) * steps_per_epoch, trainer.max_steps) if limit > 0]
         if not limits:
             return
-        steps = min(limits) - self._first_epoch(trainer) * steps_per_epoch
+        # A checkpoint from before this callback was added may already be past the start.
+        missed = trainer.current_epoch if self._steps == 0 else 0
+        steps = min(limits) - max(self._first_epoch(trainer), missed) * steps_per_epoch
         if (observations := count_snapshots(self._every, steps, steps_per_epoch) // self._batch_size) < 2:
             raise UserError(
                 f"{type(self).__name__} needs at least 2 observations and would get {observations}: "
@@ -107,7 +111,7 @@ class SWAG(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not trainer.is_global_zero or trainer.current_epoch < self._first_epoch(trainer):
+        if trainer.current_epoch < self._first_epoch(trainer):
             return
         stepped = trainer.global_step != self._step_before_batch  # False while gradients accumulate.
         self._steps += stepped
@@ -116,7 +120,7 @@ class SWAG(Callback):
             due = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         else:
             due = stepped and self._steps % self._every == 0
-        if due:
+        if due and trainer.is_global_zero:
             self._moments = self._moments or self._new_moments(pl_module, self._patterns)
             self._moments.update()
 

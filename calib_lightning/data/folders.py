@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning.data.sources import FileSource, Stored
 
@@ -37,7 +38,7 @@ def _subfolders(folder: Path) -> list[Path]:
 def images_by_class(folder: Path) -> dict[str, list[str]]:
     """Each class's files, relative to `folder`, in an order that no file system changes."""
     found = {}
-    for class_folder in _subfolders(folder):
+    for class_folder in progress(_subfolders(folder), f"Listing {folder.name}", unit="class"):
         files = []
         for parent, children, names in os.walk(class_folder, followlinks=True):
             children[:] = filter(_visible, children)

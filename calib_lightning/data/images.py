@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.data.frames import Frame
+from calib_lightning.data.frames import Frame, survey
 from calib_lightning.data.sources import ArraySource, Source
 
 
@@ -60,6 +60,11 @@ class Images:
         for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
             pixels[batch] = decoded
         return pixels
+
+    def check(self) -> None:
+        """Find an unreadable image now, not after training. Of a set that streams, only the headers are read."""
+        if self.resident is None:
+            survey(self.source, self.rows.tolist())
 
     def batches(self, size: int) -> Iterator[Tensor]:
         """All images in order, uint8 [≤ size, C, H, W] on the device."""

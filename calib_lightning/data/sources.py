@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute
 from PIL import Image
 
+from calib_lightning._console import progress
 from calib_lightning._hashing import digest
 
 
@@ -55,7 +56,8 @@ class FileSource(Source):
 
     def fingerprint(self, rows: np.ndarray) -> str:
         # Names and sizes only: reading all of ImageNet to start a run would take an hour.
-        return digest([(self.files[row], (self.root / self.files[row]).stat().st_size) for row in rows])
+        files = progress([self.files[row] for row in rows], "Checking files", unit="file")
+        return digest([(file, (self.root / file).stat().st_size) for file in files])
 
     def name(self, row: int) -> str:
         return str(self.root / self.files[row])

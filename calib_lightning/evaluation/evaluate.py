@@ -10,7 +10,7 @@ from tqdm import tqdm
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning.evaluation.conditions import Trial
-from calib_lightning.evaluation.predict import predict
+from calib_lightning.evaluation.predict import count_members, predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.records import PredictorInfo, Record, Records
 
@@ -26,7 +26,8 @@ class Entry:
 def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, batch_size: int) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
     work = [(t, [entry for entry in entries if not records.has(entry.info, t.condition, t.inputs)]) for t in trials]
-    with progress(None, "Evaluating", total=sum(trial.size for trial, waiting in work if waiting), unit="image") as bar:
+    passes = sum(trial.size * count_members(entry.predictor for entry in waiting) for trial, waiting in work)
+    with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
         for trial, waiting in work:
             if waiting:
                 bar.set_postfix_str(trial.condition.key, refresh=False)
@@ -43,10 +44,9 @@ def _evaluate_one(entries: Sequence[Entry], trial: Trial, records: Records, batc
             if index == 0:
                 records.save_example(trial.condition, chunk[0].cpu().numpy())
             yield chunk
-            bar.update(len(chunk))
 
     labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
-    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size)
+    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size, bar)
     for entry, prediction in zip(entries, predictions, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")

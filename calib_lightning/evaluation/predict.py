@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from tqdm import tqdm
 
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.predictors.predictor import Prediction, Predictor
@@ -17,18 +18,32 @@ def chunk_size(images: Images) -> int:
     return max(1, min(_CHUNK_IMAGES, _CHUNK_VALUES // math.prod(images.frame.shape)))
 
 
-@torch.no_grad()
-def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int) -> list[Prediction]:
-    """Each predictor's answers, on the CPU, for `chunks` of uint8 [N, C, H, W].
+def count_members(predictors: Iterable[Predictor]) -> int:
+    """The forward passes that one image takes."""
+    return sum(map(len, {predictor.members for predictor in predictors}))
 
-    A chunk is made once for all predictors, and those that share members (calibrated variants) share their outputs.
+
+@torch.no_grad()
+def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int, bar: tqdm) -> list[Prediction]:
+    """Each predictor's answers, on the CPU, for `chunks` of uint8 [N, C, H, W]. `bar` counts forward passes.
+
+    A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
     """
+
+    def run(member: nn.Module, pixels: Tensor) -> Tensor:
+        outputs = []
+        for batch in pixels.split(batch_size):
+            outputs.append(member(batch))
+            bar.update(len(batch))
+        return torch.cat(outputs)
+
     parts: list[list[Prediction]] = [[] for _ in predictors]
     for chunk in chunks:
         pixels, members = to_unit(chunk), None
         for predictor, so_far in zip(predictors, parts, strict=True):
             if predictor.members is not members:
-                members, outputs = predictor.members, predictor.outputs(pixels, batch_size)
+                members = predictor.members
+                outputs = torch.stack([run(member, pixels) for member in members])
             part = predictor.readout.predict(outputs)
             so_far.append(Prediction(part.log_probs.cpu(), {k: v.cpu() for k, v in part.uncertainties.items()}))
     return [_joined(each) for each in parts]

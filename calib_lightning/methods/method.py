@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import digest
 from calib_lightning._settings import OneOrMore, Settings
@@ -91,7 +92,8 @@ def _with_temperature(job: Job, fitted: Fitted) -> Entry:
 
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     images = job.splits.validation
-    return predict([predictor], images.batches(chunk_size(images)), job.data.eval_batch_size)[0].log_probs
+    with progress(None, "Validating", total=len(images) * len(predictor.members), unit="pass", leave=False) as bar:
+        return predict([predictor], images.batches(chunk_size(images)), job.data.eval_batch_size, bar)[0].log_probs
 
 
 def validation_nll(job: Job, log_probs: Tensor) -> float:

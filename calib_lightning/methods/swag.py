@@ -92,7 +92,7 @@ class Swag(Method):
             job.train(baseline_stage(job, collection.parent))
         if wanted != [job.optimizer.name]:
             collectors = dict.fromkeys(self._collectors(job).values())
-            job.train(collection, [collector.callback(self._start(job)) for collector in collectors])
+            job.train(collection, lambda: [collector.callback(self._start(job)) for collector in collectors])
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted = self.wanted(job)
@@ -102,10 +102,12 @@ class Swag(Method):
         if not wanted:
             return
         trained = job.trained(self._collection_stage(job))
-        posteriors = {
-            name: LowRankGaussian.from_moments(trained.callbacks[collector.callback(0).state_key]["moments"])
-            for name, collector in self._collectors(job).items()
+        collectors = self._collectors(job)
+        gaussians = {
+            collector: LowRankGaussian.from_moments(trained.callbacks[collector.callback(0).state_key]["moments"])
+            for collector in set(collectors.values())
         }
+        posteriors = {name: gaussians[collector] for name, collector in collectors.items()}
         record_covariance(job, {name: p for name, p in posteriors.items() if name not in ("swa", "swag_diag")})
         # Weights that a posterior leaves out sit at their average, not at the last noisy iterate.
         averaged = {f"backbone.{name}": mean for name, mean in posteriors["swa"].sample(0, 0).items()}

@@ -57,13 +57,8 @@ class Predictor(nn.Module):
         """Members are fixed: nothing may switch on their dropout or move their BatchNorm statistics."""
         return super().train(False)
 
-    def outputs(self, pixels: Tensor, batch_size: int | None = None) -> Tensor:
-        """Every member's raw output [M, N, K]. A member sees all its batches before the next is touched."""
-        batches = pixels.split(batch_size or len(pixels))
-        return torch.stack([torch.cat([member(batch) for batch in batches]) for member in self.members])
-
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.readout(self.outputs(pixels))
+        return self.readout(torch.stack([member(pixels) for member in self.members]))
 
     def calibrated(self, calibrator: nn.Module) -> "Predictor":
         """A predictor that shares these members."""

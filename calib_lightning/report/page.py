@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from calib_lightning.report.style import colour, is_predictor
 from calib_lightning.report.tables import Table
-from calib_lightning.store.files import replacing
+from calib_lightning.store.files import replacing, write_text
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,17 @@ def save_figure(folder: Path, name: str, figure: Figure, caption: str) -> Pictur
     with replacing(folder / f"{name}.pdf") as partial:
         figure.savefig(partial, format="pdf", metadata={"CreationDate": None})
     return Picture(name, caption, base64.b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * 100))
+
+
+def remove_stale_figures(folder: Path, sections: list[Section]) -> None:
+    """Remove what an earlier report drew and this one does not, as it may show old results. Other files stay."""
+    index = folder / ".drawn"
+    current = [f"{p.name}.{kind}" for section in sections for p in section.pictures for kind in ("png", "pdf")]
+    stale = set(index.read_text().split()).difference(current) if index.exists() else set()
+    for path in folder.iterdir():
+        if path.name in stale:
+            path.unlink()
+    write_text(index, "\n".join(current))
 
 
 def render(**content: object) -> str:

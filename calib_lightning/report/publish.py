@@ -9,7 +9,7 @@ import pandas as pd
 from calib_lightning._console import log, progress
 from calib_lightning.report.corrupted import corruption_section, means_tables
 from calib_lightning.report.outliers import outlier_section, score_outliers
-from calib_lightning.report.page import Section, render
+from calib_lightning.report.page import Section, remove_stale_figures, render
 from calib_lightning.report.results import ReportSettings, clean_rows, score
 from calib_lightning.report.robustness import benchmarks, summary_table
 from calib_lightning.report.sections import clean_section, training_section
@@ -31,12 +31,14 @@ def publish(run: RunFolder, settings: ReportSettings) -> None:
     warnings = _warnings(run)
     _print(results, detection, warnings)
 
+    sections = _sections(run, results, detection, settings)
+    remove_stale_figures(run.figures, sections)
     model = config["model"].get("name") or config["model"].get("_target_") or config["model"]["kind"]
     page = render(
         title=f"Calibration of {model} on {config['data']['name']}",
         subtitle=_subtitle(run, config["trainer"]["max_epochs"], config["seed"]),
         warnings=warnings,
-        sections=_sections(run, results, detection, settings),
+        sections=sections,
         config=run.config.read_text(encoding="utf-8"),
     )
     write_text(run.report, page)

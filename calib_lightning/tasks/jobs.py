@@ -52,6 +52,7 @@ def open_job(request: Request) -> Iterator[tuple[Job, list[Trial]]]:
 
 
 def _trials(request: Request, splits: Splits) -> list[Trial]:
+    splits.test.check()
     corrupted = corruption_trials(request.corruption, request.data, splits)
     return [Trial.clean(splits.test), *corrupted, *outlier_trials(request.ood, request.data, splits)]
 

@@ -1,10 +1,11 @@
 """One model on one data set, trained in stages that branch from each other."""
 
 import copy
+import gc
 import logging
 import signal
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,10 +67,11 @@ class Job:
     def finished(self, stage: Stage) -> bool:
         return self._epochs_done(stage) == stage.until
 
-    def train(self, stage: Stage, callbacks: Sequence[Callback] = ()) -> None:
+    def train(self, stage: Stage, callbacks: Callable[[], Sequence[Callback]] = list) -> None:
         """Do what is left of the stage, and of its parent."""
         if not self.finished(stage):
-            self._fit(stage, callbacks)
+            self._fit(stage, callbacks())
+            gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
         history = load_checkpoint(self._path(stage))["history"]
         own = history[stage.parent.until if stage.parent else 0 :]
         self.run.records.write("training", (self.run.records.read("training") or {}) | {stage.name: own})

@@ -3,7 +3,7 @@
     make bench [ARGS="--images FOLDER"]
 
 Every library gets the same images in the form that it asks for, and one untimed call for each cell. A cell's time is
-the best of three. The overall rate is images divided by time, over all 75 cells.
+the better of two more. The overall rate is images divided by time, over all 75 cells.
 """
 
 import os
@@ -23,14 +23,14 @@ import pandas as pd
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_images
-from torch_uncertainty.transforms import corruption as torch_uncertainty
+from torch_uncertainty.transforms import corruption as transforms
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.functional import pil_to_tensor
 
 from calib_lightning._benchmark import COMMON, SEVERITIES
 from calib_lightning.corruptions import corrupt
 
-IMAGES = {32: 256, 224: 12}
+IMAGES = {32: 200, 224: 12}
 Work = Callable[[], object]
 
 
@@ -43,25 +43,25 @@ def imagecorruptions_imaug(images: torch.Tensor, name: str, severity: int) -> di
     return {"each": lambda: [imagecorruptions.corrupt(array, severity, name) for array in arrays]}
 
 
-def torch_uncertainty_(images: torch.Tensor, name: str, severity: int) -> dict[str, Work]:
+def torch_uncertainty(images: torch.Tensor, name: str, severity: int) -> dict[str, Work]:
     title = {"elastic_transform": "Elastic", "jpeg_compression": "JPEGCompression"}.get(
         name, name.title().replace("_", "")
     )
-    transform, floats = getattr(torch_uncertainty, title)(severity), images / 255
+    transform, floats = getattr(transforms, title)(severity), images / 255
     ways: dict[str, Work] = {"each": lambda: [transform(image) for image in floats]}
-    return ways | ({"batch": lambda: transform(floats)} if transform.batchable else {})
+    return ways | ({"batch": lambda: transform(floats)} if getattr(transform, "batchable", False) else {})
 
 
 LIBRARIES = {
     "calib_lightning": ours,
     "imagecorruptions-imaug": imagecorruptions_imaug,
-    "torch-uncertainty": torch_uncertainty_,
+    "torch-uncertainty": torch_uncertainty,
 }
 
 
 def seconds(ways: dict[str, Work]) -> float:
     """By the library's fastest way."""
-    return min(min(timeit.repeat(work, number=1, repeat=4)[1:]) for work in ways.values())
+    return min(min(timeit.repeat(work, number=1, repeat=3)[1:]) for work in ways.values())
 
 
 def load_images(folder: Path | None, side: int) -> torch.Tensor:
