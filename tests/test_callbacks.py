@@ -1,5 +1,10 @@
 """The callbacks in a stranger's Trainer, on a module that knows nothing of them."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +83,26 @@ def test_a_run_counted_in_steps():
     fit([swagbm], max_epochs=None, max_steps=7)
     assert_observed(swagbm, [1.5, 3.5, 5.5])
     assert list(swagbm.moments.sample()) == ["weight"]
+
+
+def test_two_processes_hold_the_moments_once(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, pathlib, test_callbacks as t\n"
+        "t.fit([swagbm := t.SWAGBM(batch_size=2)], devices=2, strategy='ddp')\n"
+        "held = swagbm.state_dict()['moments'] and swagbm.moments.sample(0)['inner.weight'].item()\n"
+        "pathlib.Path('rank' + os.environ['LOCAL_RANK']).write_text(str(held))\n"
+        "t.torch.distributed.barrier()\n"
+    )
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    environment = os.environ | loopback | {"PYTHONPATH": str(Path(__file__).parent)}
+    subprocess.run([sys.executable, "train.py"], env=environment, check=True, capture_output=True, timeout=300)
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["9.5", "None"]  # The mean of steps 7 to 12.
+
+
+def test_a_strategy_that_would_lose_the_moments_is_refused():
+    trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False)
+    with pytest.raises(ValueError, match="use strategy='ddp'"):
+        SWAG().setup(trainer, Counter(), "fit")
 
 
 def test_a_callback_that_is_used_again_starts_afresh():

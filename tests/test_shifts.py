@@ -102,7 +102,7 @@ def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condit
     table = evaluate()
     assert (len(table), len(refreshed)) == (4 * 13, 3)
     assert len(made) == 12 and made - Counter(made.keys()) == {("defocus_blur", 3): 1}
-    assert set(table[table.severity > 0].source) == {"generated"} and set(table.constants.dropna()) == {"cifar"}
+    assert set(table[table.severity > 0].source) == {"generated"} and set(table.constants) == {"none", "cifar"}
     assert {"severity_generated_cifar", "examples_generated_cifar", "reliability_families_generated_cifar"} < {
         path.stem for path in (run / "figures").iterdir()
     }
@@ -116,7 +116,7 @@ def test_conditions_add_up_and_records_are_reused_only_for_the_same_images(evalu
         rows = evaluate(*frost, override).query("shift == 'frost'")
         assert list(rows.frost) == [note] * 2 and (rows.nll != first.nll).all()
     rows = evaluate(*frost, "corruption.constants=imagenet", "corruption.limit=20").query("predictor == 'sgd'")
-    assert rows[["constants", "n"]].fillna("").values.tolist() == [["", 60], ["cifar", 60], ["imagenet", 20]]
+    assert rows[["constants", "n"]].values.tolist() == [["none", 60], ["cifar", 60], ["imagenet", 20]]
 
 
 def test_a_report_draws_the_corruptions_asked_for_and_leaves_no_old_figure(calib, evaluate, run):

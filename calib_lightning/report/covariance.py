@@ -14,7 +14,8 @@ def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]]) -> Figu
     grid = figure.subplots(len(matrices), columns, squeeze=False)
     for row, (parameter, by_name) in zip(grid, matrices.items(), strict=True):
         arrays = {name: np.array(matrix) for name, matrix in by_name.items()}
-        limit = max(np.abs(array).max() for array in arrays.values()) or 1
+        # Not the maximum: one large variance would wash out all else.
+        limit = max(np.quantile(array.diagonal(), 0.9) for array in arrays.values()) or 1
         for axes, (name, array) in zip(row, arrays.items(), strict=True):
             image = axes.imshow(array, cmap="PuOr_r", vmin=-limit, vmax=limit, interpolation="nearest")
             axes.set_title(f"{name}\nmean variance {array.diagonal().mean():.2e}", color=colour(name))
@@ -22,5 +23,5 @@ def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]]) -> Figu
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_locator(MaxNLocator(5, integer=True))
         row[0].set_ylabel(f"{parameter}, entries 0 to {len(array) - 1}")
-        figure.colorbar(image, ax=row, label="Covariance", format="%.1e", shrink=0.9)
+        figure.colorbar(image, ax=row, label="Covariance", format="%.1e", shrink=0.9, extend="both")
     return figure

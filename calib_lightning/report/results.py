@@ -41,7 +41,9 @@ def score(records: Records, resamples: int) -> pd.DataFrame:
         for p, condition in progress(cells, "Scoring", unit="record")
     ]
     table = pd.DataFrame(rows)
-    return table.reindex(columns=[*table.columns.drop(_LAST_COLUMNS, errors="ignore"), *_LAST_COLUMNS])
+    return table.reindex(columns=[*table.columns.drop(_LAST_COLUMNS, errors="ignore"), *_LAST_COLUMNS]).fillna(
+        {"frost": "none"}
+    )
 
 
 def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Benchmark:
 
     @property
     def name(self) -> str:
-        return "_".join(filter(None, [self.source, self.constants]))
+        return f"{self.source}_{self.constants}".removesuffix("_none")
 
     @property
     def predictors(self) -> list[str]:

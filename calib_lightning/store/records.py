@@ -24,8 +24,8 @@ class Condition:
     attack: str = "none"
     epsilon: float = 0.0
     threat: str = "none"
-    source: str = ""  # Of a shift: "generated", "published", or "ood" for another data set.
-    constants: str = ""  # Of a generated corruption: "cifar" or "imagenet".
+    source: str = "none"  # Of a shift: "generated", "published", or "ood" for another data set.
+    constants: str = "none"  # Of a generated corruption: "cifar" or "imagenet".
 
     @property
     def is_outlier(self) -> bool:
