@@ -5,8 +5,9 @@ BENCH_VENV ?= .venv-bench
 
 .PHONY: run test lint bench
 
+# Ten members in place of thirty, so that it takes a few minutes on a laptop.
 run: $(VENV)/.installed
-	$(BIN)/python -m calib_lightning $(ARGS)
+	$(BIN)/python -m calib_lightning $(or $(ARGS),method.members=10)
 
 test: $(VENV)/.installed
 	$(BIN)/python -m pytest $(ARGS)
@@ -19,10 +20,11 @@ lint: $(VENV)/.installed
 
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python experiments/benchmarks/corruptions.py $(ARGS)
+	$(BENCH_VENV)/bin/python experiments/benchmarks/attack_memory.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --editable ".[dev,autoattack]"
 	touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml experiments/benchmarks/peers.txt

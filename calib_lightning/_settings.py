@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 T = TypeVar("T")
 
@@ -16,6 +16,23 @@ class Settings(BaseModel):
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Selection(Settings):
+    """A group whose YAML files each nest under their own name, so that several can be chosen at once.
+
+    A subclass gives their type as `__pydantic_extra__`. Its own fields apply to all of them.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_stray_values(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in values.keys() - cls.model_fields.keys():
+            if not isinstance(values[key], dict):
+                raise ValueError(f"there is no setting {key}")
+        return values
 
 
 def _as_list(value: Any) -> list[Any]:

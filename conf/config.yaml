@@ -5,12 +5,13 @@ defaults:
   - optimizer: sgd
   - method: swagbm  # After the optimiser, so that method=adam can select its own.
   - corruption: quick
+  - attack: quick
   - ood: none
   - logger: csv
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study  # study, train, evaluate or report
+task: study  # study, train, evaluate, explain or report
 seed: 0      # Initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 out: null    # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null    # An existing run folder, which supplies the data, model and method.
@@ -23,6 +24,10 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   num_nodes: 1
   precision: 32-true
 
+training:
+  pgd_budget: 0  # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.
+  pgd_steps: 7
+
 corruption:  # For all that corruption= selects.
   severities: null         # Such as [1,5]. null is each selection's own.
   limit: null              # Corrupt only this many of the test images.
@@ -30,6 +35,21 @@ corruption:  # For all that corruption= selects.
   seed: 0
   constants: auto          # cifar or imagenet. auto is cifar up to a short side of 84 pixels.
   frost_photographs: null  # A folder of them. null draws a texture.
+
+attack:  # For all that attack= selects.
+  budgets: null         # In pixel units of [0, 1], such as [2/255,8/255]. null is each attack's own.
+  limit: null           # Attack this many of the test images. null is each attack's own.
+  threats: [white_box]  # Also transfer, one_member and fresh_draws.
+  transfer_from: null   # The run folder that transfer attacks are made on. null is this run's baseline.
+  batch_size: 100
+  seed: 0
+
+explain:  # For task=explain.
+  predictor: null  # null is the method's own.
+  images: 6
+  layer: null      # The module whose output is mapped. null finds it in CNNs and ViTs.
+  budget: 4/255    # Of the PGD attack that is shown beside the clean images.
+  steps: 10
 
 report:
   resamples: 1000    # Of the bootstrap. 0 leaves the intervals out.
@@ -48,9 +68,9 @@ hydra:
     app_name: calib_lightning
     template: |
       Train an image classifier with SGD, SWAG and SWAGBM, and measure how well each is calibrated,
-      on clean and on corrupted images.
+      on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|report] [group=option] [key=value] [+experiment=NAME]
+        calib [task=study|train|evaluate|explain|report] [group=option] [key=value] [+experiment=NAME]
 
       == Groups ==
       $APP_CONFIG_GROUPS

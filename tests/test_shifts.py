@@ -98,7 +98,7 @@ def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condit
     monkeypatch.setattr(corrupted, "corrupt", counted)
     monkeypatch.setattr(draws, "refresh_batchnorm", lambda *arguments: refreshed.append(1) or refresh(*arguments))
     with pytest.raises(SystemExit, match="130"):
-        evaluate("method.calibrators=[temperature]")
+        evaluate("corruption=quick", "method.calibrators=[temperature]")
     table = evaluate()
     assert (len(table), len(refreshed)) == (4 * 13, 3)
     assert len(made) == 12 and made - Counter(made.keys()) == {("defocus_blur", 3): 1}

@@ -175,7 +175,7 @@ def test_evaluation_settings_need_no_training(calib, study):
 
 def test_stored_batchnorm_statistics_give_the_same_members(calib, study, original):
     shutil.rmtree(study / "records")
-    calib("task=evaluate", "corruption=none", f"run={study}", "data.eval_batch_size=7")
+    calib("task=evaluate", f"run={study}", "data.eval_batch_size=7")
     np.testing.assert_allclose(record(study, "swagbm").log_probs, record(original, "swagbm").log_probs, atol=1e-5)
 
 
@@ -219,9 +219,7 @@ def test_other_training_settings_are_refused(refusal, study):
     before = written(study, "**/*.*")
     line = refusal(*SWAGBM, f"out={study}", "optimizer.lr=0.1", "seed=3")
     assert "seed was 0 and is now 3; optimizer.lr was 0.05 and is now 0.1" in line
-    assert "method.rank was 20 and is now 5" in refusal(
-        "task=evaluate", "corruption=none", f"run={study}", "method.rank=5"
-    )
+    assert "method.rank was 20 and is now 5" in refusal("task=evaluate", f"run={study}", "method.rank=5")
     assert written(study, "**/*.*") == before
 
 

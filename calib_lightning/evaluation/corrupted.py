@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from calib_lightning._benchmark import ALL, COMMON, SEVERITIES
 from calib_lightning._console import log, progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import digest
-from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning._settings import OneOrMore, Selection, Settings, UserPath
 from calib_lightning.corruptions.apply import check_size, corrupt
 from calib_lightning.corruptions.constants import Constants, constants_for
 from calib_lightning.corruptions.frost import photograph_files, read_photograph
@@ -29,14 +29,11 @@ _Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
 
 
 class _Choice(Settings):
-    """One YAML file of the group. It nests under its own name, so that several can be chosen at once."""
-
     names: OneOrMore[str]
     severities: _Severities = Field(default_factory=lambda: list(SEVERITIES))
 
 
-class CorruptionSettings(Settings):
-    model_config = ConfigDict(extra="allow")
+class CorruptionSettings(Selection):
     __pydantic_extra__: dict[str, _Choice]
 
     severities: _Severities | None
@@ -45,14 +42,6 @@ class CorruptionSettings(Settings):
     seed: NonNegativeInt
     constants: Constants | Literal["auto"]
     frost_photographs: UserPath | None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_stray_values(cls, values: dict[str, Any]) -> dict[str, Any]:
-        for key in values.keys() - cls.model_fields.keys():
-            if not isinstance(values[key], dict):
-                raise ValueError(f"there is no setting corruption.{key}")
-        return values
 
     def chosen(self) -> list[tuple[str, int]]:
         """Each corruption and severity once, in the benchmark's order."""

@@ -1,6 +1,6 @@
 """Making the records that are missing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
+from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.evaluation.predict import count_members, predict
 from calib_lightning.predictors.predictor import Predictor
@@ -21,6 +22,7 @@ class Entry:
 
     info: PredictorInfo
     predictor: Predictor
+    redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
 
 
 def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, batch_size: int) -> None:
@@ -43,7 +45,7 @@ def _evaluate_one(entries: Sequence[Entry], trial: Trial, records: Records, batc
         for index, chunk in enumerate(trial.chunks(images)):
             if index == 0:
                 records.save_example(trial.condition, chunk[0].cpu().numpy())
-            yield chunk
+            yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
     predictions = predict([entry.predictor for entry in entries], chunks(), batch_size, bar)

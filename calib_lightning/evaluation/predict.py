@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.images import Images
 from calib_lightning.predictors.predictor import Prediction, Predictor
 
 _CHUNK_VALUES, _CHUNK_IMAGES = 2**26, 1024
@@ -25,7 +25,7 @@ def count_members(predictors: Iterable[Predictor]) -> int:
 
 @torch.no_grad()
 def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int, bar: tqdm) -> list[Prediction]:
-    """Each predictor's answers, on the CPU, for `chunks` of uint8 [N, C, H, W]. `bar` counts forward passes.
+    """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
 
     A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
     """
@@ -38,8 +38,8 @@ def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_siz
         return torch.cat(outputs)
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
-    for chunk in chunks:
-        pixels, members = to_unit(chunk), None
+    for pixels in chunks:
+        members = None
         for predictor, so_far in zip(predictors, parts, strict=True):
             if predictor.members is not members:
                 members = predictor.members

@@ -1,7 +1,8 @@
 """From a Gaussian over weights to a predictor: fixed, seeded members, each with BatchNorm statistics of its own."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -35,6 +36,36 @@ def search_scale(nll: Callable[[float], float], start: float) -> float:
 
 
 @dataclass(frozen=True)
+class BatchNormImages:
+    """Unaugmented training images, in batches no smaller than the training's."""
+
+    job: Job
+    images: Images
+    network: nn.Module  # After adversarial training the statistics must be those of images attacked on this.
+
+    def batches(self) -> Iterator[Tensor]:
+        if self.job.options.pgd_budget:
+            yield from (batch.to(self.images.device) for batch in self._attacked)
+        else:
+            yield from map(to_unit, self.images.read(self._positions))
+
+    @property
+    def _positions(self) -> tuple[Tensor, ...]:
+        return torch.arange(len(self.images)).tensor_split(max(1, len(self.images) // self.job.data.batch_size))
+
+    @cached_property
+    def _attacked(self) -> list[Tensor]:
+        labels, attacked = torch.from_numpy(self.images.labels).to(self.images.device), []
+        batches = progress(
+            self.images.read(self._positions), "Attacking BatchNorm's images", total=len(self._positions)
+        )
+        for index, (rows, pixels) in enumerate(zip(self._positions, batches, strict=True)):
+            seed = derive_seed(self.job.seed, "batchnorm", index)
+            attacked.append(self.job.options.inputs(self.network, to_unit(pixels), labels[rows], seed).cpu())
+        return attacked
+
+
+@dataclass(frozen=True)
 class Sampler:
     """Draws one predictor's members. Member i has the same noise at every scale, so scales compare fairly."""
 
@@ -45,15 +76,19 @@ class Sampler:
     origin: str  # A digest of the two above.
     members: int
     diagonal_scale: float | None
-    batchnorm_images: Images
+    batchnorm: BatchNormImages
     room: MemberRoom
+    stream: str = "member"  # Another name gives other members.
 
     def at(self, scale: float, warnings: tuple[str, ...] = ()) -> Fitted:
         predictor, validation = self._draw(scale)
         if not validation.isfinite().all():
             raise UserError(f"{self.name}'s members overflow at scale {scale:g}: lower method.scale")
         facts = {"members": self.members, "observations": self.posterior.count, "scale": scale}
-        return Fitted(PredictorInfo(self.name, self._digest(scale), facts, list(warnings)), predictor, validation)
+        redraw = cache(lambda: replace(self, stream="fresh").at(scale).predictor) if self.members > 1 else None
+        return Fitted(
+            PredictorInfo(self.name, self._digest(scale), facts, list(warnings)), predictor, validation, redraw
+        )
 
     def tuned(self, start: float) -> Fitted:
         """At the scale with the lowest validation NLL."""
@@ -74,12 +109,12 @@ class Sampler:
         stored = load_checkpoint(path) if path.exists() else None
         members, batchnorm = [], []
         for index in progress(range(self.members), f"Drawing {self.name} at scale {scale:g}", unit="member"):
-            weights = self.posterior.sample(scale, derive_seed(self.job.seed, "member", index), self.diagonal_scale)
+            weights = self.posterior.sample(scale, derive_seed(self.job.seed, self.stream, index), self.diagonal_scale)
             member = with_weights(self.network, {f"backbone.{name}": value for name, value in weights.items()})
             if stored:
                 member.load_state_dict(stored["batchnorm"][index], strict=False)
             else:
-                batchnorm.append(refresh_batchnorm(member, self._batches()))
+                batchnorm.append(refresh_batchnorm(member, self.batchnorm.batches()))
             members.append(self.room.place(member, self.network))
         predictor = Predictor(members)
         if stored is None:
@@ -87,15 +122,15 @@ class Sampler:
             save_checkpoint(stored, path)
         return predictor, stored["validation"]
 
-    def _batches(self) -> Iterator[Tensor]:
-        """Training images as they are at test time, unaugmented, in batches no smaller than the training's."""
-        count = len(self.batchnorm_images)
-        positions = torch.arange(count).tensor_split(max(1, count // self.job.data.batch_size))
-        yield from map(to_unit, self.batchnorm_images.read(positions))
-
     def _digest(self, scale: float) -> str:
         return digest(
-            self.origin, self.name, self.members, float(scale), self.diagonal_scale, len(self.batchnorm_images)
+            self.origin,
+            self.name,
+            self.members,
+            float(scale),
+            self.diagonal_scale,
+            len(self.batchnorm.images),
+            self.stream,
         )
 
     def _path(self, scale: float) -> Path:

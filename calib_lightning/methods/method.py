@@ -1,7 +1,7 @@
 """What a study asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +12,7 @@ from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import digest
 from calib_lightning._settings import OneOrMore, Settings
+from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.evaluation.predict import chunk_size, predict
 from calib_lightning.predictors.predictor import Predictor
@@ -27,6 +28,7 @@ class Fitted:
     info: PredictorInfo
     predictor: Predictor
     validation: Tensor
+    redraw: Callable[[], Predictor] | None = None
 
 
 class Method(Settings, ABC):
@@ -72,7 +74,7 @@ class Method(Settings, ABC):
         for fitted in self.fit(job):
             info = fitted.info
             facts = info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
-            yield Entry(PredictorInfo(info.name, info.digest, facts, info.warnings), fitted.predictor)
+            yield Entry(PredictorInfo(info.name, info.digest, facts, info.warnings), fitted.predictor, fitted.redraw)
             if "temperature" in self.calibrators:
                 yield _with_temperature(job, fitted)
 
@@ -93,7 +95,9 @@ def _with_temperature(job: Job, fitted: Fitted) -> Entry:
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     images = job.splits.validation
     with progress(None, "Validating", total=len(images) * len(predictor.members), unit="pass", leave=False) as bar:
-        return predict([predictor], images.batches(chunk_size(images)), job.data.eval_batch_size, bar)[0].log_probs
+        return predict([predictor], map(to_unit, images.batches(chunk_size(images))), job.data.eval_batch_size, bar)[
+            0
+        ].log_probs
 
 
 def validation_nll(job: Job, log_probs: Tensor) -> float:

@@ -16,7 +16,7 @@ from calib_lightning._settings import OneOrMore, Share
 from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, first_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.covariance import record_covariance
-from calib_lightning.methods.draws import Sampler
+from calib_lightning.methods.draws import BatchNormImages, Sampler
 from calib_lightning.methods.footprint import Footprint, check_footprint
 from calib_lightning.methods.method import Fitted, Method
 from calib_lightning.posteriors.gaussian import LowRankGaussian
@@ -113,7 +113,7 @@ class Swag(Method):
         averaged = {f"backbone.{name}": mean for name, mean in posteriors["swa"].sample(0, 0).items()}
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
-        images = job.splits.train.first(self.batchnorm_images)
+        images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network)
         room = MemberRoom(job.trainers.device, job.run.checkpoints)
 
         for name in wanted:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,14 @@ class Predictor(nn.Module):
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.readout(torch.stack([member(pixels) for member in self.members]))
+        if pixels.requires_grad and len(self.members) > 1:
+            # Each member runs again in the backward pass, so only one member's activations are ever held.
+            outputs = [
+                checkpoint(member, pixels, use_reentrant=False, preserve_rng_state=False) for member in self.members
+            ]
+        else:
+            outputs = [member(pixels) for member in self.members]
+        return self.readout(torch.stack(outputs))
 
     def calibrated(self, calibrator: nn.Module) -> "Predictor":
         """A predictor that shares these members."""

@@ -71,7 +71,8 @@ def means_tables(benchmark: Benchmark) -> Iterator[Table]:
     means = benchmark.by_corruption()
     for kind, names in (("common", COMMON), ("extra", EXTRA)):
         if count := len(set(names) & set(benchmark.corruptions)):
-            title = f"Mean over {count} of the {len(names)} {kind} corruptions ({benchmark.source})"
+            some = f"{count} of " if count < len(names) else ""
+            title = f"Mean over {some}the {len(names)} {kind} corruptions ({benchmark.source})"
             yield metrics_table(title, _ERROR if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means))
 
 
@@ -102,10 +103,14 @@ def _reliability_pictures(run: RunFolder, benchmark: Benchmark, detailed: list[s
         detailed = [first.groupby("shift")["ece"].mean().idxmax()]
     for name in detailed:
         if name in benchmark.corruptions:
-            panels = {
-                f"Severity {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")
-            }
-            yield _diagram(run, benchmark, name, panels, f"This is {name} alone; report.corruptions=[…] draws others.")
+            panels = {f"{name} {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")}
+            yield _diagram(
+                run,
+                benchmark,
+                name,
+                panels,
+                f"Each panel is one severity of {name}; report.corruptions=[…] draws others.",
+            )
 
 
 def _diagram(run: RunFolder, benchmark: Benchmark, name: str, pools: dict[str, pd.DataFrame], caption: str) -> Picture:

@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import matplotlib
 import pandas as pd
 
 from calib_lightning._console import log, progress
+from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
 from calib_lightning.report.outliers import outlier_section, score_outliers
 from calib_lightning.report.page import Section, remove_stale_figures, render
-from calib_lightning.report.results import ReportSettings, clean_rows, score
+from calib_lightning.report.results import ReportSettings, attack_records, clean_rows, score
 from calib_lightning.report.robustness import benchmarks, summary_table
+from calib_lightning.report.saliency import saliency_sections
 from calib_lightning.report.sections import clean_section, training_section
 from calib_lightning.report.style import RC, in_order
 from calib_lightning.report.tables import metrics_table, print_table
+from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.store.files import write_text
 from calib_lightning.store.run import RunFolder
 
@@ -51,9 +55,10 @@ def _sections(
     makers = [partial(clean_section, run, results)]
     makers += [partial(corruption_section, run, results, each, settings.corruptions) for each in benchmarks(results)]
     makers += [] if detection is None else [partial(outlier_section, detection)]
-    makers += [partial(training_section, run)]
+    makers += [partial(attack_section, run, results)] if (results["attack"] != "none").any() else []
     with matplotlib.rc_context(RC):
-        return [make() for make in progress(makers, "Drawing figures", unit="section")]
+        sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
+        return [*sections, *saliency_sections(run), training_section(run)]
 
 
 def _print(results: pd.DataFrame, detection: pd.DataFrame | None, warnings: list[str]) -> None:
@@ -63,6 +68,8 @@ def _print(results: pd.DataFrame, detection: pd.DataFrame | None, warnings: list
     print_table(metrics_table(title + intervals, "", rows, ["accuracy", "nll", "ece"]))
     for benchmark in benchmarks(results):
         print_table(next(means_tables(benchmark)))
+    for table in islice(attack_tables(results), 1):
+        print_table(replace(table, title=f"{table.title}: accuracy / NLL / ECE"))
     if detection is not None:
         for table in outlier_section(detection[detection["score"] == "entropy"]).tables:
             print_table(replace(table, title=f"{table.title} (in-distribution is positive)"))
@@ -74,7 +81,7 @@ def _warnings(run: RunFolder) -> list[str]:
     """Each warning once, after the predictors that it concerns."""
     concerned: dict[str, list[str]] = {}
     for predictor in in_order(run.records.predictors()):
-        for warning in predictor.warnings:
+        for warning in [*predictor.warnings, *attack_warnings(attack_records(run.records, predictor))]:
             concerned.setdefault(warning, []).append(predictor.name)
     return [f"{', '.join(names)}: {warning}" for warning, names in concerned.items()]
 

@@ -1,6 +1,7 @@
 """The table of results: a row for each predictor and condition."""
 
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from calib_lightning._settings import OneOrMore, Settings
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.style import in_order
+from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.store.records import Condition, PredictorInfo, Record, Records
 
-_LAST_COLUMNS = ["source", "constants", "frost", "inputs"]
+_LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "inputs"]
 
 
 def _a_corruption(name: str) -> str:
@@ -34,16 +36,22 @@ def load_outcomes(records: Records, predictor: PredictorInfo, condition: Conditi
     return Outcomes.from_logits(record.log_probs, record.labels)
 
 
+def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
+    """The stored ones by rising budget, then the worst cases over them."""
+    stored = [records.load(predictor, each) for each in records.conditions(predictor) if each.attack != "none"]
+    contested = contested_budgets(each for other in records.predictors() for each in records.conditions(other))
+    return [*stored, *worst_cases(stored, contested)]
+
+
 def score(records: Records, resamples: int) -> pd.DataFrame:
-    cells = [(p, condition) for p in in_order(records.predictors()) for condition in records.conditions(p)]
-    rows = [
-        _row(p.name, records.load(p, condition), resamples)
-        for p, condition in progress(cells, "Scoring", unit="record")
-    ]
+    rows = []
+    for predictor in progress(in_order(records.predictors()), "Scoring", unit="predictor"):
+        shifted = (records.load(predictor, each) for each in records.conditions(predictor) if each.attack == "none")
+        rows += [
+            _row(predictor.name, record, resamples) for record in chain(shifted, attack_records(records, predictor))
+        ]
     table = pd.DataFrame(rows)
-    return table.reindex(columns=[*table.columns.drop(_LAST_COLUMNS, errors="ignore"), *_LAST_COLUMNS]).fillna(
-        {"frost": "none"}
-    )
+    return table[[*table.columns.drop(_LAST_COLUMNS), *_LAST_COLUMNS]]
 
 
 def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:
@@ -52,11 +60,12 @@ def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:
         **asdict(record.condition),
         "n": len(record.ids),
         "inputs": record.inputs,
-        **record.notes,
+        **{"norm": "none", "frost": "none"} | record.notes,
     }
     if record.condition.is_outlier:  # No answer is right, so confidence is all there is to measure.
         return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}
-    return row | summarise(Outcomes.from_logits(record.log_probs, record.labels), resamples)
+    row |= summarise(Outcomes.from_logits(record.log_probs, record.labels), resamples)
+    return row if record.condition.attack == "none" else row | attack_columns(record)
 
 
 def clean_rows(results: pd.DataFrame) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.records import Condition, PredictorInfo
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness, and a marker for print.
 _METHODS = {
@@ -28,9 +28,22 @@ METRICS = {
     "ece_classwise": "ECE, class-wise",
     "ece_smooth": "ECE, smooth",
     "corruption_error": "Corruption error",
+    "success_rate": "Success rate",
+    "median_distance": "Median L2 distance",
     "auroc": "AUROC",
     "aupr": "AUPR",
     "fpr95": "FPR95",
+}
+
+_ATTACKS = {
+    "fgsm": "FGSM",
+    "pgd": "PGD-{}",
+    "pgd_l2": "L2 PGD-{}",
+    "confidence": "Confidence PGD-{}",
+    "cw": "C&W L2 ({} steps)",
+    "autoattack": "AutoAttack",
+    "worst_linf": "Worst case over the L∞ attacks",
+    "worst_l2": "Worst case over the L2 attacks",
 }
 
 RC: dict[Any, Any] = {
@@ -97,3 +110,19 @@ def look(predictor: str) -> dict[str, Any]:
 
 def is_predictor(name: str) -> bool:
     return _parts(name)[0] in _METHODS
+
+
+def budget_label(budget: float, norm: str = "linf") -> str:
+    """`8/255` where that is how it would be typed."""
+    levels = round(budget * 255)
+    in_levels = norm == "linf" and levels > 0 and abs(budget * 255 - levels) < 1e-6 and round(budget, 3) != budget
+    return f"{levels}/255" if in_levels else f"{budget:g}"
+
+
+def series_label(attack: str, steps: int, threat: str) -> str:
+    threats = {"worst": "", "white_box": ", white-box"}
+    return _ATTACKS[attack].format(steps) + threats.get(threat, f", {threat.replace('_', ' ')}")
+
+
+def attack_label(condition: Condition) -> str:
+    return f"{series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"

@@ -1,6 +1,5 @@
 """Tables as text, for the terminal and the page alike."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,8 +58,10 @@ def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
 
 
 def print_table(table: Table) -> None:
-    shown = rich.table.Table(*table.header, title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD)
+    shown = rich.table.Table(
+        *table.header, title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD, min_width=len(table.title)
+    )
     for name, cells in table.rows.items():
         shown.add_row(Text(name), *(Text.assemble(c.text, (f" {c.interval}".rstrip(), "dim")) for c in cells))
     # Never narrower than the table, or digits would be cut off.
-    rich.console.Console(width=max(shutil.get_terminal_size().columns, 160), highlight=False).print(shown)
+    rich.console.Console(width=1000, highlight=False).print(shown)

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load_file, save
 
 from calib_lightning._benchmark import ALL
 from calib_lightning._errors import UserError
 from calib_lightning.store.files import FORMAT, check_format, replacing, write_text
+
+_SALIENCY = "saliency/maps.safetensors"
 
 
 @dataclass(frozen=True, order=True)
@@ -24,6 +26,7 @@ class Condition:
     attack: str = "none"
     epsilon: float = 0.0
     threat: str = "none"
+    steps: int = 0  # Of an attack.
     source: str = "none"  # Of a shift: "generated", "published", or "ood" for another data set.
     constants: str = "none"  # Of a generated corruption: "cifar" or "imagenet".
 
@@ -60,6 +63,7 @@ class Record:
     log_probs: np.ndarray  # [N, K]
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # Of an attack; docs/run-folder.md lists them.
 
 
 @dataclass(frozen=True)
@@ -104,42 +108,52 @@ class Records:
     def save(self, predictor: PredictorInfo, record: Record) -> None:
         arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}
         arrays |= {f"uncertainty.{name}": values for name, values in record.uncertainties.items()}
-        header = {
-            "format": FORMAT,
-            "condition": asdict(record.condition),
-            "inputs": record.inputs,
-            "notes": record.notes,
-        }
-        content = save({k: np.ascontiguousarray(v) for k, v in arrays.items()}, {"record": json.dumps(header)})
-        with replacing(self._file(predictor, record.condition)) as partial:
-            partial.write_bytes(content)
+        arrays |= record.extras
+        header = {"condition": asdict(record.condition), "inputs": record.inputs, "notes": record.notes}
+        _save(self._file(predictor, record.condition), arrays, header)
 
     def load(self, predictor: PredictorInfo, condition: Condition) -> Record:
-        path = self._file(predictor, condition)
-        header = _header(path)
-        with safe_open(path, "numpy") as file:
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        header, arrays = _load(self._file(predictor, condition))
         ids, labels, log_probs = (arrays.pop(name) for name in ("ids", "labels", "log_probs"))
-        uncertainties = {name.removeprefix("uncertainty."): values for name, values in arrays.items()}
-        return Record(
-            condition, header["inputs"], ids, labels, log_probs, dict(sorted(uncertainties.items())), header["notes"]
-        )
+        scores = sorted(name for name in arrays if name.startswith("uncertainty."))
+        uncertainties = {name.removeprefix("uncertainty."): arrays.pop(name) for name in scores}
+        return Record(condition, header["inputs"], ids, labels, log_probs, uncertainties, header["notes"], arrays)
 
-    def save_example(self, condition: Condition, image: np.ndarray) -> None:
-        """Keep one of a condition's images, uint8 [C, H, W], to show in the report."""
-        with replacing(self.path / "examples" / f"{condition.key}.png") as partial:
+    def save_example(self, condition: Condition, image: np.ndarray, predictor: PredictorInfo | None = None) -> None:
+        """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""
+        with replacing(self._example(condition, predictor)) as partial:
             Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")
 
-    def example(self, condition: Condition) -> np.ndarray | None:
+    def example(self, condition: Condition, predictor: PredictorInfo | None = None) -> np.ndarray | None:
         """uint8 [H, W] or [H, W, 3]."""
-        path = self.path / "examples" / f"{condition.key}.png"
+        path = self._example(condition, predictor)
         return np.asarray(Image.open(path)) if path.exists() else None
+
+    def save_saliency(self, predictor: PredictorInfo, arrays: dict[str, np.ndarray]) -> None:
+        _save(self._folder(predictor) / _SALIENCY, arrays, {})
+
+    def saliency(self, predictor: PredictorInfo) -> dict[str, np.ndarray] | None:
+        path = self._folder(predictor) / _SALIENCY
+        return _load(path)[1] if path.exists() else None
+
+    def _example(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
+        return (self._folder(predictor) if predictor else self.path) / "examples" / f"{condition.key}.png"
 
     def _folder(self, predictor: PredictorInfo) -> Path:
         return self.path / f"{predictor.name}-{predictor.digest}"
 
     def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
         return self._folder(predictor) / f"{condition.key}.safetensors"
+
+
+def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:
+    metadata = {"record": json.dumps({"format": FORMAT, **header})}
+    with replacing(path) as partial:
+        partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
+
+
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    return _header(path), load_file(path)
 
 
 def _header(path: Path) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from hydra.errors import InstantiationException, MissingConfigException, Overrid
 
 from calib_lightning._errors import UserError, one_line
 
-_PATH_OVERRIDE = re.compile(r"(\+{0,2}(?:out|runs?|[\w.]+\.(?:root|weights|frost_photographs)))=(.+)", re.DOTALL)
+_PATH_OVERRIDE = re.compile(
+    r"(\+{0,2}(?:out|runs?|[\w.]+\.(?:root|weights|frost_photographs|transfer_from)))=(.+)", re.DOTALL
+)
 _BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
 
 

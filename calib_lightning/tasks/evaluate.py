@@ -3,10 +3,11 @@
 from omegaconf import DictConfig
 
 from calib_lightning._errors import UserError
-from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.attacked import evaluate_attacks
+from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.evaluate import evaluate
 from calib_lightning.report.publish import publish
-from calib_lightning.tasks.jobs import open_job
+from calib_lightning.tasks.jobs import Plan, open_job
 from calib_lightning.tasks.settings import Request, read_request
 from calib_lightning.training.job import Job
 
@@ -15,11 +16,16 @@ def run(config: DictConfig) -> None:
     request = read_request(config)
     if request.run is None:
         raise UserError("task=evaluate needs run=, the folder of a trained run")
-    with open_job(request) as (job, trials):
-        evaluate_and_report(request, job, trials)
+    with open_job(request) as (job, plan):
+        evaluate_and_report(request, job, plan)
 
 
-def evaluate_and_report(request: Request, job: Job, trials: list[Trial]) -> None:
+def evaluate_and_report(request: Request, job: Job, plan: Plan) -> None:
     entries = list(request.method.entries(job))
-    evaluate(entries, trials, job.run.records, job.data.eval_batch_size)
+    records, batch_size = job.run.records, job.data.eval_batch_size
+    evaluate(entries, plan.trials, records, batch_size)
+    baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.name == job.optimizer.name)
+    evaluate_attacks(
+        entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)
+    )
     publish(job.run, request.report)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from calib_lightning._console import log
 from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.evaluation.corrupted import corruption_trials
 from calib_lightning.evaluation.outliers import outlier_trials
@@ -25,18 +27,25 @@ from calib_lightning.tasks.settings import IMAGES_KEY, Request, RunSettings
 from calib_lightning.training.job import Job, quieten_lightning
 from calib_lightning.training.trainer import TrainerFactory
 
+_instantiate = partial(instantiate, _convert_="all")
+
+
+@dataclass(frozen=True)
+class Plan:
+    trials: list[Trial]  # The clean one first.
+    transfer_source: Source | None  # From another run.
+
 
 @contextmanager
-def open_job(request: Request) -> Iterator[tuple[Job, list[Trial]]]:
-    """The job, and the conditions to evaluate it under."""
+def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
+    """The job, and what to evaluate it under."""
     quieten_lightning()
-    trainers = TrainerFactory(request.trainer, partial(instantiate, _convert_="all"))
-    expects = request.model.expects()
-    splits = make_splits(request.data, trainers.device, expects.size, expects.crop, expects.interpolation)
+    trainers = TrainerFactory(request.trainer, _instantiate)
+    splits = _splits(request, trainers)
     run = RunFolder(_folder(request, splits))
     _refuse_another_run(run, request, splits)
-    job = Job(run, request.data, splits, _network(request, splits), request.optimizer, trainers, request.seed)
-    trials = [] if request.task == "train" else _trials(request, splits)
+    job = _job(request, run, splits, trainers)
+    plan = Plan([], None) if request.task == "train" else _plan(request, job)
     request.method.check(job)
     with run.locked():
         _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
@@ -48,13 +57,50 @@ def open_job(request: Request) -> Iterator[tuple[Job, list[Trial]]]:
             "Images of %s in %d classes: %s.", "×".join(map(str, splits.train.frame.shape)), len(splits.classes), listed
         )
         log.info("Run folder: %s", run.path)
-        yield job, trials
+        yield job, plan
 
 
-def _trials(request: Request, splits: Splits) -> list[Trial]:
-    splits.test.check()
-    corrupted = corruption_trials(request.corruption, request.data, splits)
-    return [Trial.clean(splits.test), *corrupted, *outlier_trials(request.ood, request.data, splits)]
+def _splits(settings: RunSettings, trainers: TrainerFactory) -> Splits:
+    expects = settings.model.expects()
+    return make_splits(settings.data, trainers.device, expects.size, expects.crop, expects.interpolation)
+
+
+def _job(settings: RunSettings, run: RunFolder, splits: Splits, trainers: TrainerFactory) -> Job:
+    network = _network(settings, splits)
+    return Job(run, settings.data, splits, network, settings.optimizer, settings.training, trainers, settings.seed)
+
+
+def _plan(request: Request, job: Job) -> Plan:
+    test, attack = job.splits.test, request.attack
+    test.check()
+    trials = [Trial.clean(test), *corruption_trials(request.corruption, request.data, job.splits)]
+    trials += outlier_trials(request.ood, request.data, job.splits)
+    if not attack.chosen(len(test)):
+        return Plan(trials, None)
+    if "transfer" not in attack.threats:
+        if attack.transfer_from:
+            raise UserError("attack.transfer_from needs transfer among attack.threats")
+    elif attack.transfer_from:
+        return Plan(trials, _predictor_of(RunFolder(attack.transfer_from), request, job))
+    elif job.optimizer.name not in request.method.wanted(job):
+        raise UserError(f"transfer attacks need {job.optimizer.name} among method.predictors, or attack.transfer_from=")
+    return Plan(trials, None)
+
+
+def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
+    """Another run's first predictor, which is its baseline if it has one, on this job's device."""
+    stored = other.read_config()
+    stored.pop(IMAGES_KEY, None)
+    settings = checked(RunSettings, stored)
+    trainers = TrainerFactory(
+        request.trainer.model_copy(update={"max_epochs": settings.trainer.max_epochs}), _instantiate
+    )
+    splits = _splits(settings, trainers)
+    if (splits.classes, splits.test.frame.shape) != (job.splits.classes, job.splits.test.frame.shape):
+        raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
+    with other.locked():
+        entry = next(settings.method.entries(_job(settings, other, splits, trainers)))
+    return Source(entry.info.digest, entry.predictor)
 
 
 def _folder(request: Request, splits: Splits) -> Path:
@@ -89,7 +135,7 @@ def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> Non
         raise UserError(f"{run.path} holds a run with other training settings ({listed}): choose another out=")
 
 
-def _network(request: Request, splits: Splits) -> Network:
+def _network(request: RunSettings, splits: Splits) -> Network:
     """The initial weights, tried once on blank images."""
     statistics = splits.channel_statistics()
     torch.manual_seed(derive_seed(request.seed, "weights"))

@@ -9,6 +9,6 @@ from calib_lightning.tasks.settings import read_request
 
 def run(config: DictConfig) -> None:
     request = read_request(config)
-    with open_job(request) as (job, trials):
+    with open_job(request) as (job, plan):
         request.method.train(job)
-        evaluate_and_report(request, job, trials)
+        evaluate_and_report(request, job, plan)

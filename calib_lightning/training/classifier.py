@@ -12,6 +12,7 @@ from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.models.network import Network
+from calib_lightning.training.adversarial import TrainingOptions
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 
 _STEPS_BETWEEN_CHECKS = 25  # Reading the loss waits for the GPU, so it is not read at every step.
@@ -20,10 +21,12 @@ _STEPS_BETWEEN_CHECKS = 25  # Reading the loss waits for the GPU, so it is not r
 class Classifier(LightningModule):
     """The randomness and learning rate of an epoch depend on its number alone, which makes resuming exact."""
 
-    def __init__(self, network: Network, optimizer: OptimizerSettings, schedule: Schedule, seed: int) -> None:
+    def __init__(
+        self, network: Network, optimizer: OptimizerSettings, options: TrainingOptions, schedule: Schedule, seed: int
+    ) -> None:
         super().__init__()
         self.network = network
-        self.optimizer_settings, self.schedule, self.seed = optimizer, schedule, seed
+        self.optimizer_settings, self.options, self.schedule, self.seed = optimizer, options, schedule, seed
         self.history: list[dict[str, float]] = []
         self.validation = torch.nn.ModuleDict({name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")})
         self._losses: list[Tensor] = []
@@ -47,6 +50,9 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         pixels, labels = batch
+        pixels = self.options.inputs(
+            self.network, pixels, labels, derive_seed(self.seed, "pgd", self.current_epoch, batch_idx)
+        )
         loss = functional.cross_entropy(self.network(pixels), labels)
         self._losses.append(loss.detach())
         if len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:

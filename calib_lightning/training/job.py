@@ -24,6 +24,7 @@ from calib_lightning.data.splits import Splits
 from calib_lightning.models.network import Network
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
+from calib_lightning.training.adversarial import TrainingOptions
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
 from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
@@ -57,6 +58,7 @@ class Job:
     splits: Splits
     network: Network  # The initial weights. Each stage trains a copy.
     optimizer: OptimizerSettings
+    options: TrainingOptions
     trainers: TrainerFactory
     seed: int
 
@@ -101,7 +103,9 @@ class Job:
             logger=CSVLogger(self.run.path / "logs", name=stage.name),
             default_root_dir=self.run.path,
         )
-        module = Classifier(copy.deepcopy(self.network).train(), self.optimizer, stage.schedule, self.seed)
+        module = Classifier(
+            copy.deepcopy(self.network).train(), self.optimizer, self.options, stage.schedule, self.seed
+        )
         validation = OrderedLoader(self.splits.validation, self.data.eval_batch_size)
         try:
             with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.

@@ -1,0 +1,95 @@
+"""What every attack has in common, and the checks that none can skip."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from calib_lightning._errors import UserError
+from calib_lightning._settings import OneOrMore, Settings
+from calib_lightning.corruptions.chance import Chance
+
+Norm = Literal["linf", "l2"]
+
+
+def _fraction(value: Any) -> Any:
+    try:
+        return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"'{value}' is neither a number nor a fraction such as 8/255") from None
+
+
+Budget = Annotated[NonNegativeFloat, BeforeValidator(_fraction)]
+
+
+def distance(attacked: Tensor, clean: Tensor, norm: Norm) -> Tensor:
+    """[N], in pixel units of [0, 1]."""
+    return torch.linalg.vector_norm((attacked - clean).flatten(1), math.inf if norm == "linf" else 2, dim=1)
+
+
+def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """log p / (1 − p) of each row's class, [N].
+
+    Cross-entropy is a monotone function of this, so both give the same direction of steepest ascent. But its gradient
+    underflows to zero on a confident model, which then looks robust. This one's never does.
+    """
+    column = classes[:, None]
+    return logits.gather(1, column)[:, 0] - logits.scatter(1, column, -math.inf).logsumexp(1)
+
+
+@dataclass(frozen=True)
+class Crafted:
+    """An attack's work on one batch. The caller scores the candidates and keeps the worst for each image."""
+
+    candidates: list[Tensor]  # Each [N, C, H, W].
+    zero_gradient: Tensor  # [N], true where the attack had nothing to follow.
+
+
+class Attack(Settings, ABC):
+    """One YAML file of `attack=`."""
+
+    kind: str
+    budgets: OneOrMore[Budget]
+    limit: PositiveInt | None
+
+    norm: ClassVar[Norm] = "linf"
+    # If so, it looks for the smallest perturbation, and one search serves every budget.
+    minimises: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def iterations(self) -> int:
+        """Gradient steps for each image: the `steps` column."""
+
+    @abstractmethod
+    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted: ...
+
+    def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """What the attacker wants high, [N]."""
+        return -log_odds(logits, labels)
+
+    def check(self, budget: float) -> None:
+        if self.norm == "linf" and budget > 1:
+            raise UserError(
+                f"budgets are in pixel units of [0, 1], and {budget:g} is more: did you mean {budget:g}/255?"
+            )
+
+    def craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+        """Attack `model`, which must be in evaluation mode. Its weights gather no gradient."""
+        low, high = pixels.min().item(), pixels.max().item()
+        if not 0 <= low <= high <= 1:
+            raise UserError(f"attacks take pixels in [0, 1], not [{low:g}, {high:g}]: normalise inside the model")
+        if budget == 0 and not self.minimises:
+            return Crafted([], torch.zeros_like(labels, dtype=torch.bool))
+        with torch.inference_mode(False), torch.enable_grad():
+            crafted = self._craft(model, pixels.clone(), labels.clone(), budget, chance)
+        for candidate in crafted.candidates:
+            inside = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
+            if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):
+                raise RuntimeError(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
+        return crafted

@@ -1,0 +1,73 @@
+"""Carlini and Wagner's search for the smallest L2 perturbation."""
+
+import math
+from typing import ClassVar, Literal
+
+import foolbox
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from calib_lightning.attacks.attack import Attack, Crafted, Norm, distance
+from calib_lightning.corruptions.chance import Chance
+
+
+class _Witness(nn.Module):
+    """Passes the search's queries on, and keeps the closest wrongly classified one for each image.
+
+    foolbox keeps only those that are wrong by the whole margin. A model average or a high temperature may never be that
+    sure, and would look robust for it.
+    """
+
+    def __init__(self, model: nn.Module, clean: Tensor, labels: Tensor) -> None:
+        super().__init__()
+        self.model, self.clean, self.labels = model, clean, labels
+        self.closest, self.distance = clean.clone(), clean.new_full(labels.shape, math.inf)
+        self.zero_gradient = torch.ones_like(labels, dtype=torch.bool)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        query = pixels.clone()  # Its gradient is the model's alone, without that of the distance.
+        query.register_hook(self._see_gradient)
+        logits = self.model(query)
+        with torch.no_grad():
+            distances = distance(pixels, self.clean, "l2")
+            better = (logits.argmax(1) != self.labels) & (distances < self.distance)
+            self.closest = torch.where(better[:, None, None, None], pixels, self.closest)
+            self.distance = torch.where(better, distances, self.distance)
+        return logits
+
+    def _see_gradient(self, gradient: Tensor) -> None:
+        self.zero_gradient &= (gradient == 0).flatten(1).all(1)
+
+
+class CarliniWagner(Attack):
+    kind: Literal["cw"]
+    steps: PositiveInt
+    searches: PositiveInt
+    learning_rate: PositiveFloat
+    confidence: NonNegativeFloat
+    initial_constant: PositiveFloat
+
+    norm: ClassVar[Norm] = "l2"
+    minimises: ClassVar[bool] = True
+
+    @property
+    def iterations(self) -> int:
+        return self.steps * self.searches
+
+    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+        """The closest wrong image comes first. Where the search fails, a candidate is the clean image."""
+        witness = _Witness(model, pixels, labels).eval()
+        search = foolbox.attacks.L2CarliniWagnerAttack(
+            binary_search_steps=self.searches,
+            steps=self.steps,
+            stepsize=self.learning_rate,
+            confidence=self.confidence,
+            initial_const=self.initial_constant,
+        )
+        wrapped = foolbox.PyTorchModel(witness, bounds=(0, 1), device=pixels.device)
+        confident = search.run(wrapped, pixels, foolbox.criteria.Misclassification(labels)).detach()
+        failed = (confident == 0).flatten(1).all(1)  # foolbox then gives a black image, and would call it a success.
+        confident = torch.where(failed[:, None, None, None], pixels, confident)
+        # An image that is already wrong by the margin has no gradient either, and needs none.
+        return Crafted([witness.closest, confident], witness.zero_gradient & witness.distance.isinf())

@@ -1,0 +1,101 @@
+"""FGSM, PGD in both norms, and PGD on the model's confidence in a wrong answer."""
+
+import math
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+import eagerpy as ep
+import foolbox
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from calib_lightning.attacks.attack import Attack, Crafted, Norm, log_odds
+from calib_lightning.corruptions.chance import Chance
+
+_Loss = Callable[[ep.Tensor], ep.Tensor]
+
+
+class _Ascent(foolbox.attacks.gradient_descent_base.BaseGradientDescent):
+    """foolbox's loop, with our objective, a start that belongs to the image, and no gradient for the weights."""
+
+    gain: Callable[[Tensor, Tensor], Tensor]
+    chance: Chance
+    zero_gradient: Tensor
+
+    def get_loss_fn(self, model: foolbox.Model, labels: ep.Tensor) -> _Loss:
+        return lambda pixels: ep.astensor(self.gain(model(pixels).raw.float(), labels.raw).sum())
+
+    def value_and_grad(self, loss_fn: _Loss, x: ep.Tensor) -> tuple[ep.Tensor, ep.Tensor]:
+        pixels = x.raw.detach().requires_grad_()
+        loss = loss_fn(ep.astensor(pixels)).raw
+        (gradient,) = torch.autograd.grad(loss, pixels)
+        gradient = gradient.nan_to_num(0, 0, 0)
+        self.zero_gradient &= (gradient == 0).flatten(1).all(1)
+        return ep.astensor(loss.detach()), ep.astensor(gradient)
+
+
+class _LinfAscent(_Ascent, foolbox.attacks.gradient_descent_base.LinfBaseGradientDescent):
+    def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
+        return x0 + ep.astensor(self.chance.uniform(-epsilon, epsilon, *x0.shape[1:]))
+
+
+class _L2Ascent(_Ascent, foolbox.attacks.gradient_descent_base.L2BaseGradientDescent):
+    def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
+        direction = nn.functional.normalize(self.chance.normal(1, math.prod(x0.shape[1:])))
+        radius = epsilon * self.chance.uniform(0, 1, 1) ** (1 / direction.shape[1])
+        return x0 + ep.astensor((radius * direction).view(x0.shape))
+
+
+class _Gradient(Attack):
+    def _ascend(
+        self, ascent: _Ascent, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance
+    ) -> Crafted:
+        ascent.gain, ascent.chance, ascent.zero_gradient = self.gain, chance, torch.ones_like(labels, dtype=torch.bool)
+        wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=pixels.device)
+        attacked = ascent.run(wrapped, pixels, foolbox.criteria.Misclassification(labels), epsilon=budget)
+        return Crafted([attacked], ascent.zero_gradient)
+
+
+class Fgsm(_Gradient):
+    kind: Literal["fgsm"]
+
+    @property
+    def iterations(self) -> int:
+        return 1
+
+    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+        ascent = _LinfAscent(rel_stepsize=1, steps=1, random_start=False)
+        return self._ascend(ascent, model, pixels, labels, budget, chance)
+
+
+class _Projected(_Gradient):
+    steps: PositiveInt
+    step_size: PositiveFloat  # As a share of the budget.
+
+    @property
+    def iterations(self) -> int:
+        return self.steps
+
+    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+        kind = _LinfAscent if self.norm == "linf" else _L2Ascent
+        ascent = kind(rel_stepsize=self.step_size, steps=self.steps, random_start=True)
+        return self._ascend(ascent, model, pixels, labels, budget, chance)
+
+
+class Pgd(_Projected):
+    kind: Literal["pgd"]
+
+
+class PgdL2(_Projected):
+    kind: Literal["pgd_l2"]
+    norm: ClassVar[Norm] = "l2"
+
+
+class Confidence(_Projected):
+    """PGD raises the loss, which it can do by spreading doubt. This puts all belief on one wrong class."""
+
+    kind: Literal["confidence"]
+
+    def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return log_odds(logits, logits.scatter(1, labels[:, None], -math.inf).argmax(1))

@@ -1,0 +1,45 @@
+"""`attack=`: which attacks to run, at which budgets, under which threat models."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from calib_lightning._settings import OneOrMore, Selection, UserPath
+from calib_lightning.attacks.attack import Attack, Budget
+from calib_lightning.attacks.autoattack import AutoAttack
+from calib_lightning.attacks.carlini_wagner import CarliniWagner
+from calib_lightning.attacks.gradient import Confidence, Fgsm, Pgd, PgdL2
+
+Threat = Literal["white_box", "transfer", "one_member", "fresh_draws"]
+_AnyAttack = Annotated[Fgsm | Pgd | PgdL2 | Confidence | CarliniWagner | AutoAttack, Field(discriminator="kind")]
+
+
+@dataclass(frozen=True)
+class Planned:
+    attack: Attack
+    budget: float
+    images: int
+
+
+class AttackSettings(Selection):
+    __pydantic_extra__: dict[str, _AnyAttack]
+
+    budgets: OneOrMore[Budget] | None
+    limit: PositiveInt | None
+    threats: OneOrMore[Threat]
+    transfer_from: UserPath | None
+    batch_size: PositiveInt
+    seed: NonNegativeInt
+
+    def chosen(self, available: int) -> list[Planned]:
+        """Each attack and budget once. Where selections overlap, the one with more images wins."""
+        plans: dict[tuple[str, int, float], Planned] = {}
+        for attack in self.__pydantic_extra__.values():
+            images = min(self.limit or attack.limit or available, available)
+            for budget in self.budgets or attack.budgets:
+                attack.check(budget)
+                key = attack.kind, attack.iterations, budget
+                if key not in plans or images > plans[key].images:
+                    plans[key] = Planned(attack, budget, images)
+        return [plans[key] for key in sorted(plans)]

@@ -1,0 +1,101 @@
+"""Records under attack. Unlike a corruption, an attack makes other images for each predictor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from calib_lightning._console import progress
+from calib_lightning._hashing import digest
+from calib_lightning.attacks.plan import AttackSettings, Planned
+from calib_lightning.data.images import Images
+from calib_lightning.evaluation.attacker import Attacker, Source
+from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.evaluation.verdicts import Verdict, judge
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.records import Condition, Record, Records
+
+_EXAMPLES = 6
+
+
+@dataclass(frozen=True)
+class _Duel:
+    """One threat model against one predictor and its calibrated variants."""
+
+    threat: str
+    sources: list[Source]
+    defenders: Callable[[], list[Predictor]]
+
+
+def evaluate_attacks(
+    entries: Sequence[Entry],
+    settings: AttackSettings,
+    test: Images,
+    records: Records,
+    batch_size: int,
+    other: Source | None,
+) -> None:
+    """Each record is saved as it finishes. `other` is what transfer attacks are made on."""
+    attacker = Attacker(settings)
+    families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
+    work = [(plan, family) for plan in settings.chosen(len(test)) for family in families]
+    duels = {family[0].info.name: list(_duels(family, settings, other)) for family in families}
+    for plan, family in progress(work, "Attacking", unit="predictor"):
+        images = test.first(plan.images)
+        for duel in duels[family[0].info.name]:
+            condition = Condition(
+                attack=plan.attack.kind, epsilon=plan.budget, threat=duel.threat, steps=plan.attack.iterations
+            )
+            inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in duel.sources])
+            if not all(records.has(entry.info, condition, inputs) for entry in family):
+                crafted = [attacker.craft(plan, source, images) for source in duel.sources]
+                for entry, verdict in zip(
+                    family, judge(plan, duel.defenders(), crafted, images, batch_size), strict=True
+                ):
+                    if entry is family[0] and duel.threat == "white_box":
+                        records.save_example(condition, _contact_sheet(verdict), entry.info)
+                    records.save(entry.info, _record(condition, inputs, images, plan, verdict))
+        if not plan.attack.minimises:
+            attacker.forget(
+                [
+                    s
+                    for duel in duels[family[0].info.name]
+                    for s in duel.sources
+                    if not other or s.digest != other.digest
+                ]
+            )
+
+
+def _duels(family: list[Entry], settings: AttackSettings, other: Source | None) -> Iterator[_Duel]:
+    first, own = family[0], [entry.predictor for entry in family]
+    # A temperature changes the gradient but no label. Each variant therefore faces the attacks made on all of them.
+    whole = [Source(entry.info.digest, entry.predictor) for entry in family]
+    threats = settings.threats
+    if "white_box" in threats:
+        yield _Duel("white_box", whole, lambda: own)
+    if "transfer" in threats and other and other.digest != first.info.digest:
+        yield _Duel(f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own)
+    if "one_member" in threats and len(first.predictor.members) > 1:
+        member = Source(digest(first.info.digest, "member"), Predictor([first.predictor.members[0]]))
+        yield _Duel("one_member", [member], lambda: own)
+    if "fresh_draws" in threats and (redraw := first.redraw):
+        yield _Duel("fresh_draws", whole, lambda: [Predictor(redraw().members, each.readout) for each in own])
+
+
+def _record(condition: Condition, inputs: str, images: Images, plan: Planned, verdict: Verdict) -> Record:
+    scores, extras = (
+        {k: v.numpy() for k, v in each.items()} for each in (verdict.prediction.uncertainties, verdict.extras)
+    )
+    log_probs = verdict.prediction.log_probs.numpy()
+    return Record(condition, inputs, images.rows, images.labels, log_probs, scores, {"norm": plan.attack.norm}, extras)
+
+
+def _contact_sheet(verdict: Verdict) -> np.ndarray:
+    """uint8 [C, 3·H, N·W]: the clean images, the attacked ones, and the differences stretched to the full range."""
+    clean, attacked = verdict.clean[:_EXAMPLES], verdict.attacked[:_EXAMPLES]
+    change = attacked - clean
+    stretched = 0.5 + 0.5 * change / change.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
+    rows = [torch.cat(list(images), dim=2) for images in (clean, attacked, stretched)]
+    return (255 * torch.cat(rows, dim=1)).round().byte().numpy()

@@ -1,0 +1,85 @@
+"""Grad-CAM (Selvaraju et al. 2017) for convolutional networks and vision transformers."""
+
+import math
+import re
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from calib_lightning._errors import UserError
+from calib_lightning.models.network import Network
+
+
+def _network(member: nn.Module) -> Network:
+    return next(module for module in member.modules() if isinstance(module, Network))
+
+
+def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
+    """`name` once checked; or a ViT's last block's input norm; or the last layer that gives a feature map."""
+    backbone = _network(member).backbone
+    modules = dict(backbone.named_modules())
+    if name is not None:
+        if name not in modules:
+            parts = ", ".join(dict(backbone.named_children()))
+            raise UserError(f"explain.layer={name}: the model has no such module; it has {parts}")
+        return name
+    # Not the block's output: only the class token goes on from there, so the patches' gradients would all be zero.
+    if hasattr(backbone, "num_prefix_tokens"):
+        norms = [name for name in modules if re.fullmatch(r"blocks\.\d+\.norm1", name)]
+        if norms:
+            return norms[-1]
+
+    maps: list[str] = []
+
+    def note(name: str, output: object) -> None:
+        # Channels come first in a feature map, and a layer that runs twice (a shared ReLU) is ambiguous.
+        if isinstance(output, Tensor) and output.ndim == 4 and 1 < min(output.shape[2:]) >= max(output.shape[2:]) / 4:
+            maps.append(name)
+
+    hooks = [m.register_forward_hook(lambda _, __, out, name=name: note(name, out)) for name, m in modules.items()]
+    try:
+        with torch.no_grad():
+            member(pixels[:1])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not (once := [name for name in maps if maps.count(name) == 1]):
+        raise UserError("found no layer that gives a feature map: name one with explain.layer=")
+    return once[-1]
+
+
+def grad_cam(member: nn.Module, layer: str, pixels: Tensor, classes: Tensor) -> Tensor:
+    """The member's own map for each image's class, [N, H, W], scaled so that each map's peak is 1."""
+    backbone, seen = _network(member).backbone, []
+
+    def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        seen.append(output.detach().requires_grad_())
+        return seen[-1].clone()  # The next layer may work in place.
+
+    with backbone.get_submodule(layer).register_forward_hook(cut), torch.enable_grad():
+        score = member(pixels).gather(1, classes[:, None]).sum()
+    if not seen:
+        raise UserError(f"explain.layer={layer} does not run in the model's forward pass")
+    (gradient,) = torch.autograd.grad(score, seen[-1])
+    features, gradient = (_as_map(each, backbone, layer) for each in (seen[-1].detach(), gradient))
+    if seen[-1].ndim == 3 and not gradient.any():
+        raise UserError(
+            f"explain.layer={layer} has no gradient at the patches: name an earlier one, such as a block's norm1"
+        )
+    heat = (gradient.mean((2, 3), keepdim=True) * features).sum(1, keepdim=True).relu()
+    heat = functional.interpolate(heat, pixels.shape[2:], mode="bilinear")[:, 0]
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=torch.finfo(heat.dtype).tiny)
+
+
+def _as_map(tensor: Tensor, backbone: nn.Module, layer: str) -> Tensor:
+    """[N, C, h, w] as it is, or from tokens [N, prefix + h·w, C]."""
+    if tensor.ndim == 4:
+        return tensor
+    if tensor.ndim == 3:
+        patches = tensor[:, getattr(backbone, "num_prefix_tokens", 0) :]
+        if (side := math.isqrt(patches.shape[1])) ** 2 == patches.shape[1]:
+            return patches.mT.unflatten(2, (side, side))
+    raise UserError(
+        f"explain.layer={layer} gives the shape {list(tensor.shape[1:])}, neither a feature map nor a grid of tokens"
+    )

@@ -1,0 +1,59 @@
+"""Where a predictor's members look, and how much they disagree, on clean and on attacked images."""
+
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from calib_lightning._console import progress
+from calib_lightning._hashing import derive_seed
+from calib_lightning._settings import Settings
+from calib_lightning.attacks.attack import Budget
+from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.corruptions.chance import Chance
+from calib_lightning.explain.gradcam import find_layer, grad_cam
+from calib_lightning.predictors.predictor import Predictor
+
+_MEMBERS_KEPT = 3
+
+
+class ExplainSettings(Settings):
+    predictor: str | None
+    images: PositiveInt
+    layer: str | None
+    budget: Budget
+    steps: PositiveInt
+
+
+def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings) -> dict[str, np.ndarray]:
+    """Arrays for the figure. All but `labels` start with an axis of two: clean, then under white-box PGD."""
+    layers = [find_layer(member, pixels, settings.layer) for member in predictor.members]
+    attack = Pgd(kind="pgd", budgets=[settings.budget], limit=None, steps=settings.steps, step_size=0.25)
+    attack.check(settings.budget)
+    views = [_view(predictor, layers, pixels)]
+    chance = Chance(derive_seed(0, "explain"), torch.arange(len(pixels), device=pixels.device))
+    with (
+        progress(None, "Attacking", total=settings.steps, unit="step") as bar,
+        predictor.register_forward_hook(lambda *_: bar.update() and None),
+    ):
+        attacked, *_ = *attack.craft(predictor, pixels, labels, settings.budget, chance).candidates, pixels
+    views.append(_view(predictor, layers, attacked))
+    arrays = {name: torch.stack([view[name] for view in views]) for name in views[0]}
+    return {name: tensor.cpu().numpy() for name, tensor in (arrays | {"labels": labels}).items()}
+
+
+def _view(predictor: Predictor, layers: list[str], pixels: Tensor) -> dict[str, Tensor]:
+    with torch.no_grad():
+        prediction = predictor.readout.predict(torch.stack([member(pixels) for member in predictor.members]))
+    log_confidence, predicted = prediction.log_probs.max(1)
+    members = progress(list(zip(predictor.members, layers, strict=True)), "Mapping", unit="member")
+    maps = torch.stack([grad_cam(member, layer, pixels, predicted) for member, layer in members], dim=1)
+    return {
+        "pixels": pixels,
+        "predicted": predicted,
+        "confidence": log_confidence.exp(),
+        "entropy": prediction.uncertainties["entropy"],
+        "members": maps[:, :_MEMBERS_KEPT],
+        "mean": maps.mean(1),
+        "std": maps.std(1, correction=0),
+    }

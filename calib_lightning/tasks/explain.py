@@ -1,0 +1,35 @@
+"""`task=explain run=DIR`: saliency maps with their uncertainty, added to the run's report."""
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+
+from calib_lightning._errors import UserError
+from calib_lightning.data.images import to_unit
+from calib_lightning.evaluation.evaluate import evaluate
+from calib_lightning.explain.saliency import saliency
+from calib_lightning.report.publish import publish
+from calib_lightning.tasks.jobs import open_job
+from calib_lightning.tasks.settings import read_request
+
+
+def run(config: DictConfig) -> None:
+    request = read_request(config)
+    if request.run is None:
+        raise UserError("task=explain needs run=, the folder of a trained run")
+    settings = request.explain
+    with open_job(request) as (job, plan):
+        name = settings.predictor or request.method.wanted(job)[-1]
+        narrowed = request.method.model_copy(update={"predictors": [name.partition("+")[0]]})
+        if name.partition("+")[0] not in (offered := request.method.offers(request.optimizer.name)):
+            raise UserError(f"explain.predictor={name} is not one of {', '.join(offered)}")
+        entries = {entry.info.name: entry for entry in narrowed.entries(job)}
+        if name not in entries:
+            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries)}")
+
+        images = job.splits.test.first(settings.images)
+        pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)
+        arrays = saliency(entries[name].predictor, pixels, labels, settings)
+        job.run.records.save_saliency(entries[name].info, arrays | {"budget": np.array([settings.budget])})
+        evaluate(list(entries.values()), plan.trials[:1], job.run.records, job.data.eval_batch_size)
+        publish(job.run, request.report)

@@ -1,0 +1,4 @@
+autoattack:
+  kind: autoattack
+  budgets: [8/255]
+  limit: 1000
