@@ -47,7 +47,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.
     sys.argv[1:] = map(command_line.quote_paths, sys.argv[1:])
     try:
-        command_line.refuse_shadowed_configs(sys.argv[1:])
+        command_line.check_config_dir(sys.argv[1:])
         _run()
     except _USERS_TO_FIX as error:
         _refuse(error)

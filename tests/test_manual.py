@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
@@ -18,6 +19,15 @@ def test_the_python_examples():
     assert (names["probabilities"].argmax(1) == (names["inputs"][:, 0] > 0)).float().mean() > 0.9
     assert list(names["weights"]) == ["weight", "bias"]
     assert torch.equal(names["second_half"], names["foggy"][8:])
+
+
+def test_the_example_experiment(calib, tmp_path, capsys):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.DOTALL)
+    (tmp_path / "mine/experiment/wide.yaml").write_text(example)
+    calib("--config-dir", "mine", "+experiment=wide", "--cfg", "job")
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["data"]["name"], config["model"]["widths"]) == ("cifar10", [64, 128, 256])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -67,6 +67,7 @@ CONF = Path(__file__).parents[1] / "conf"
         ("attack.transfer_from=other", "needs transfer among attack.threats"),
         ("attack.threats=[transfer] method.predictors=[swag]", "need sgd among method.predictors"),
         ("training.pgd_budget=8", "less than or equal to 1"),
+        ("training.pgd_budget=8/255 trainer.precision=bf16-true", "use a mixed trainer.precision"),
         ("task=explain", "needs run="),
         ("ood=digits", "the data that the model was trained on"),
         ("ood=folder", "needs ood.folder.root="),
@@ -132,6 +133,13 @@ def test_a_users_config_with_a_built_in_name(refusal, tmp_path):
     (tmp_path / "mine/method").mkdir(parents=True)
     (tmp_path / "mine/method/swag.yaml").write_text("rank: 5\n")
     assert "would be ignored" in refusal("--config-dir", "mine", "method=swag")
+
+
+@pytest.mark.parametrize("start", ["", "# Mine\n# @package _global_\n", "\ufeff# @package _global_\n"])
+def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/x.yaml").write_text(start + "seed: 5\n")
+    assert "must begin with the line" in refusal("--config-dir", "mine", "+experiment=x")
 
 
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 import torch
@@ -22,11 +22,11 @@ _EXAMPLES = 6
 
 @dataclass(frozen=True)
 class _Duel:
-    """One threat model against one predictor and its calibrated variants."""
+    """One threat model against a family: one predictor and its calibrated variants."""
 
     threat: str
-    sources: list[Source]
-    defenders: Callable[[], list[Predictor]]
+    sources: list[Source]  # What the attacks are made on.
+    defenders: Callable[[], list[Predictor]]  # What answers, for each of the family.
 
 
 def evaluate_attacks(
@@ -39,33 +39,25 @@ def evaluate_attacks(
 ) -> None:
     """Each record is saved as it finishes. `other` is what transfer attacks are made on."""
     attacker = Attacker(settings)
+
+    def fight(plan: Planned, family: list[Entry], duel: _Duel) -> None:
+        attack, images = plan.attack, test.first(plan.images)
+        condition = Condition(attack=attack.kind, epsilon=plan.budget, threat=duel.threat, steps=attack.iterations)
+        inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in duel.sources])
+        if all(records.has(entry.info, condition, inputs) for entry in family):
+            return
+        crafted = [attacker.craft(plan, source, images) for source in duel.sources]
+        for entry, verdict in zip(family, judge(plan, duel.defenders(), crafted, images, batch_size), strict=True):
+            if entry is family[0] and duel.threat == "white_box":
+                records.save_example(condition, _contact_sheet(verdict), entry.info)
+            records.save(entry.info, _record(condition, inputs, images, plan, verdict))
+
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
-    work = [(plan, family) for plan in settings.chosen(len(test)) for family in families]
-    duels = {family[0].info.name: list(_duels(family, settings, other)) for family in families}
-    for plan, family in progress(work, "Attacking", unit="predictor"):
-        images = test.first(plan.images)
-        for duel in duels[family[0].info.name]:
-            condition = Condition(
-                attack=plan.attack.kind, epsilon=plan.budget, threat=duel.threat, steps=plan.attack.iterations
-            )
-            inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in duel.sources])
-            if not all(records.has(entry.info, condition, inputs) for entry in family):
-                crafted = [attacker.craft(plan, source, images) for source in duel.sources]
-                for entry, verdict in zip(
-                    family, judge(plan, duel.defenders(), crafted, images, batch_size), strict=True
-                ):
-                    if entry is family[0] and duel.threat == "white_box":
-                        records.save_example(condition, _contact_sheet(verdict), entry.info)
-                    records.save(entry.info, _record(condition, inputs, images, plan, verdict))
-        if not plan.attack.minimises:
-            attacker.forget(
-                [
-                    s
-                    for duel in duels[family[0].info.name]
-                    for s in duel.sources
-                    if not other or s.digest != other.digest
-                ]
-            )
+    for plan, family in progress(list(product(settings.chosen(len(test)), families)), "Attacking", unit="predictor"):
+        for duel in _duels(family, settings, other):
+            fight(plan, family, duel)
+        if not plan.attack.minimises:  # Else the next budget needs these images too.
+            attacker.keep_only(other)
 
 
 def _duels(family: list[Entry], settings: AttackSettings, other: Source | None) -> Iterator[_Duel]:
@@ -85,9 +77,8 @@ def _duels(family: list[Entry], settings: AttackSettings, other: Source | None) 
 
 
 def _record(condition: Condition, inputs: str, images: Images, plan: Planned, verdict: Verdict) -> Record:
-    scores, extras = (
-        {k: v.numpy() for k, v in each.items()} for each in (verdict.prediction.uncertainties, verdict.extras)
-    )
+    scores = {name: values.numpy() for name, values in verdict.prediction.uncertainties.items()}
+    extras = {name: values.numpy() for name, values in verdict.extras.items()}
     log_probs = verdict.prediction.log_probs.numpy()
     return Record(condition, inputs, images.rows, images.labels, log_probs, scores, {"norm": plan.attack.norm}, extras)
 

@@ -1,16 +1,16 @@
 """Making attacked images for a set, a batch at a time."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from calib_lightning._console import progress
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.attacks.attack import Crafted
 from calib_lightning.attacks.plan import AttackSettings, Planned
+from calib_lightning.attacks.progress import counting_queries
 from calib_lightning.corruptions.chance import Chance
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.images import Images
+from calib_lightning.data.loaders import OrderedLoader
 from calib_lightning.predictors.predictor import Predictor
 
 
@@ -42,25 +42,15 @@ class Attacker:
         settings = plan.attack.model_dump(exclude={"budgets", "limit"})
         return digest(settings, budget, self.settings.seed, self.settings.batch_size)
 
-    def forget(self, sources: Sequence[Source]) -> None:
-        gone = {source.digest for source in sources}
-        self._made = {key: crafted for key, crafted in self._made.items() if key[0] not in gone}
+    def keep_only(self, source: Source | None) -> None:
+        self._made = {key: crafted for key, crafted in self._made.items() if source and key[0] == source.digest}
 
     def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> Crafted:
         size, seed = self.settings.batch_size, derive_seed(self.settings.seed, "attack")
-        labels, ids = (
-            torch.from_numpy(column).to(images.device).split(size) for column in (images.labels, images.rows)
-        )
-        total = len(images) * plan.attack.iterations
-        with (
-            progress(None, plan.attack.kind, total=total, unit="step", unit_scale=True, leave=False) as bar,
-            predictor.register_forward_hook(lambda _, inputs, __: bar.update(len(inputs[0])) and None),
-        ):
-            parts = []
-            for pixels, batch_labels, batch_ids in zip(images.batches(size), labels, ids, strict=True):
-                crafted = plan.attack.craft(
-                    predictor, to_unit(pixels), batch_labels, plan.budget, Chance(seed, batch_ids)
-                )
+        ids, parts = torch.from_numpy(images.rows).to(images.device).split(size), []
+        with counting_queries(predictor, plan.attack.kind, len(images) * plan.attack.iterations):
+            for (pixels, labels), batch_ids in zip(OrderedLoader(images, size), ids, strict=True):
+                crafted = plan.attack.craft(predictor, pixels, labels, plan.budget, Chance(seed, batch_ids))
                 parts.append([tensor.cpu() for tensor in (crafted.zero_gradient, *crafted.candidates)])
         zero_gradient, *candidates = map(torch.cat, zip(*parts, strict=True))
         return Crafted(candidates, zero_gradient)

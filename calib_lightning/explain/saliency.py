@@ -10,6 +10,7 @@ from calib_lightning._hashing import derive_seed
 from calib_lightning._settings import Settings
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.attacks.progress import counting_queries
 from calib_lightning.corruptions.chance import Chance
 from calib_lightning.explain.gradcam import find_layer, grad_cam
 from calib_lightning.predictors.predictor import Predictor
@@ -32,12 +33,9 @@ def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: Exp
     attack.check(settings.budget)
     views = [_view(predictor, layers, pixels)]
     chance = Chance(derive_seed(0, "explain"), torch.arange(len(pixels), device=pixels.device))
-    with (
-        progress(None, "Attacking", total=settings.steps, unit="step") as bar,
-        predictor.register_forward_hook(lambda *_: bar.update() and None),
-    ):
-        attacked, *_ = *attack.craft(predictor, pixels, labels, settings.budget, chance).candidates, pixels
-    views.append(_view(predictor, layers, attacked))
+    with counting_queries(predictor, "pgd", len(pixels) * settings.steps):
+        found = attack.craft(predictor, pixels, labels, settings.budget, chance).candidates
+    views.append(_view(predictor, layers, found[0] if found else pixels))
     arrays = {name: torch.stack([view[name] for view in views]) for name in views[0]}
     return {name: tensor.cpu().numpy() for name, tensor in (arrays | {"labels": labels}).items()}
 

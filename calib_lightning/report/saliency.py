@@ -24,7 +24,9 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
     count, columns = len(arrays["labels"]), 1 + len(maps)
     inches = 1.15 if several else 2
     figure = Figure(figsize=(0.5 + 2 * inches * columns, 0.9 + (inches + 0.4) * count))
-    for side, (half, title) in enumerate(zip(figure.subfigures(1, 2, squeeze=False)[0], ("Clean", "Attacked"), strict=True)):
+    for side, (half, title) in enumerate(
+        zip(figure.subfigures(1, 2, squeeze=False)[0], ("Clean", "Attacked"), strict=True)
+    ):
         half.suptitle(title, fontweight="bold")
         grid = half.subplots(count, columns, squeeze=False, subplot_kw={"xticks": [], "yticks": [], "frame_on": False})
         for row, axes in enumerate(grid):

@@ -37,8 +37,8 @@ def quote_paths(argument: str) -> str:
     return f"{key}={quoted(value)}"
 
 
-def refuse_shadowed_configs(arguments: list[str]) -> None:
-    """Hydra would silently prefer the built-in file to the user's of the same name."""
+def check_config_dir(arguments: list[str]) -> None:
+    """Hydra silently prefers a built-in file to the user's of the same name, and misplaces one with no header."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--cfg", "-c", nargs="?")  # Hydra's own, which would otherwise be read as short for -cd.
@@ -49,6 +49,9 @@ def refuse_shadowed_configs(arguments: list[str]) -> None:
     for path in sorted(folder.glob("*/*.yaml")):
         if (_BUILT_IN / path.relative_to(folder)).exists():
             raise UserError(f"{path} has the name of a built-in config and would be ignored: rename it")
+        is_chosen = path.parent.name == "experiment" and f"+experiment={path.stem}" in arguments
+        if is_chosen and not re.match(rb"\s*#\s*@package\s", path.read_bytes()):
+            raise UserError(f"{path} must begin with the line '# @package _global_', in UTF-8 with no byte-order mark")
 
 
 def suggest(word: str, known: list[str]) -> str:

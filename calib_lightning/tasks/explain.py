@@ -20,12 +20,11 @@ def run(config: DictConfig) -> None:
     settings = request.explain
     with open_job(request) as (job, plan):
         name = settings.predictor or request.method.wanted(job)[-1]
+        offered = request.method.offers(request.optimizer.name)
         narrowed = request.method.model_copy(update={"predictors": [name.partition("+")[0]]})
-        if name.partition("+")[0] not in (offered := request.method.offers(request.optimizer.name)):
-            raise UserError(f"explain.predictor={name} is not one of {', '.join(offered)}")
-        entries = {entry.info.name: entry for entry in narrowed.entries(job)}
+        entries = {each.info.name: each for each in narrowed.entries(job)} if name.partition("+")[0] in offered else {}
         if name not in entries:
-            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries)}")
+            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries or offered)}")
 
         images = job.splits.test.first(settings.images)
         pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)

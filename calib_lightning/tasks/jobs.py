@@ -66,6 +66,8 @@ def _splits(settings: RunSettings, trainers: TrainerFactory) -> Splits:
 
 
 def _job(settings: RunSettings, run: RunFolder, splits: Splits, trainers: TrainerFactory) -> Job:
+    if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
+        raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
     network = _network(settings, splits)
     return Job(run, settings.data, splits, network, settings.optimizer, settings.training, trainers, settings.seed)
 
