@@ -24,7 +24,7 @@ bench: $(BENCH_VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev,autoattack]"
+	$(BIN)/python -m pip install --editable ".[dev,autoattack,laplace]"
 	touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml experiments/benchmarks/peers.txt

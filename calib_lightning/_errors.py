@@ -1,8 +1,12 @@
-"""The one exception that is the user's to fix."""
+"""Errors that are the user's to fix."""
 
 
 class UserError(ValueError):
     """Bad input or an impossible setting. The command line prints the message alone, with no traceback."""
+
+
+class MissingTraining(UserError):
+    """A run was asked for weights that it has not finished training, or no longer has."""
 
 
 def one_line(error: BaseException) -> str:

@@ -11,11 +11,14 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study  # study, train, evaluate, explain or report
+task: study  # study, train, evaluate, explain, ensemble or report
 seed: 0      # Initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 out: null    # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null    # An existing run folder, which supplies the data, model and method.
-runs: null   # For task=report: a run folder, a folder of them, or a list.
+runs: null   # For task=report and task=ensemble: a run folder, a folder of them, or a list.
+
+members: 5       # For task=ensemble: how many of the runs to take.
+selection: best  # By their own validation NLL. greedy adds whichever lowers the ensemble's most.
 
 trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   max_epochs: 20
@@ -25,8 +28,13 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   precision: 32-true
 
 training:
-  pgd_budget: 0  # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.
+  pgd_budget: 0           # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.
   pgd_steps: 7
+  label_smoothing: 0      # Such as 0.1.
+  focal_gamma: 0          # Such as 3.
+  mixup_alpha: 0          # Such as 0.2.
+  augmix: false
+  augmix_consistency: 12  # The weight of AugMix's Jensen–Shannon loss. 0 trains on one view instead of three.
 
 corruption:  # For all that corruption= selects.
   severities: null         # Such as [1,5]. null is each selection's own.
@@ -43,6 +51,13 @@ attack:  # For all that attack= selects.
   transfer_from: null   # The run folder that transfer attacks are made on. null is this run's baseline.
   batch_size: 100
   seed: 0
+
+abstention:  # Fitted on data.holdout, and promised only for images like those.
+  risk: 0.05            # The error allowed among accepted answers,
+  confidence: 0.95      # and how sure to be of it.
+  score: one_minus_confidence  # Or entropy, mutual_information, spread or vacuity, where a predictor has it.
+  set_coverage: 0.9     # The share of prediction sets that must hold the right class,
+  set_confidence: 0.95  # and how sure to be of it. null promises it only on average over holdout splits.
 
 explain:  # For task=explain.
   predictor: null  # null is the method's own.
@@ -67,10 +82,10 @@ hydra:
   help:
     app_name: calib_lightning
     template: |
-      Train an image classifier with SGD, SWAG and SWAGBM, and measure how well each is calibrated,
-      on clean, corrupted and attacked images.
+      Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
+      and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|report] [group=option] [key=value] [+experiment=NAME]
+        calib [task=study|train|evaluate|explain|ensemble|report] [group=option] [key=value] [+experiment=NAME]
 
       == Groups ==
       $APP_CONFIG_GROUPS

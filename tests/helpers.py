@@ -11,8 +11,12 @@ import torch
 from hydra import compose, initialize_config_module
 from PIL import Image
 
+from calib_lightning.store.records import CLEAN
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain
 from calib_lightning.tasks.settings import Request
+from calib_lightning.training.job import quieten_lightning
 
 # A study of a second or two: 150 training images, 9 steps an epoch.
 TRAINING = ["data.limit_train=200", "data.limit_test=60", "data.batch_size=16", "trainer.max_epochs=4"]
@@ -24,6 +28,22 @@ SWAGBM = [*TINY, "method.batch_size=4", "method.members=3", "method.batchnorm_im
 def request(*overrides):
     with initialize_config_module("calib_lightning.conf", version_base="1.3"):
         return checked(Request, plain(compose("config", list(overrides))))
+
+
+def job_in(folder, *overrides):
+    """The method and the job of a command, for tests that need the predictors themselves."""
+    quieten_lightning()
+    settings = request(*overrides)
+    return settings.method, assemble(settings, RunFolder(folder), *prepare(settings))
+
+
+def stored(folder, name, condition=CLEAN):
+    records = RunFolder(folder).records
+    return records.load(next(each for each in records.predictors() if each.name == name), condition)
+
+
+def facts(folder):
+    return {predictor.name: predictor.facts for predictor in RunFolder(folder).records.predictors()}
 
 
 def results(folder):

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from scipy import special, stats
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.reliability import reliability
@@ -103,6 +103,8 @@ def test_every_metric_matches_its_definition(seed):
         "mce": max(gap for _, gap in binned_gaps(confidence, correct, edges)),
         "brier": ((probs - onehot) ** 2).sum(1).mean(),
         "aurc": np.mean(np.cumsum(~correct[np.argsort(-confidence)]) / np.arange(1, len(labels) + 1)),
+        "augrc": (1 - roc_auc_score(correct, confidence)) * correct.var()
+        + (1 - correct.mean()) ** 2 / 2,  # Traub et al.
         "confidence": confidence.mean(),
         "ece_equal_mass": ece(confidence, correct, quantiles),
         "ece_classwise": np.mean([ece(probs[:, k], onehot[:, k], edges) for k in range(4)]),

@@ -10,7 +10,8 @@ from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.predictors import members
 from calib_lightning.predictors.members import MemberRoom, with_weights
-from calib_lightning.predictors.predictor import Predictor, SoftmaxMean
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.readouts import SoftmaxMean
 from calib_lightning.predictors.temperature import Temperature, fit_temperature
 
 
@@ -19,24 +20,9 @@ def network(seed):
     return Network(nn.Sequential(small_cnn(3, 1, [4]), nn.Dropout()), [0.5], [0.2], size=8)
 
 
-def average(count=3):
-    return Predictor(network(seed) for seed in range(count))
-
-
 @pytest.fixture
 def pixels():
     return torch.rand(5, 1, 12, 12, generator=torch.Generator().manual_seed(0))
-
-
-@pytest.mark.parametrize("make", [lambda: average(1), average, lambda: average().calibrated(Temperature(2.0))])
-def test_the_contract(make, pixels):
-    predictor = make().train()  # Which must not switch dropout on.
-    log_probs = predictor(pixels.requires_grad_())
-    torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(5))
-    torch.testing.assert_close(torch.cat([predictor(image[None]) for image in pixels]), log_probs)
-    log_probs[:, 0].sum().backward()
-    assert (pixels.grad.abs().sum((1, 2, 3)) > 0).all()
-    assert all(parameter.grad is None for parameter in predictor.parameters())
 
 
 def test_probabilities_are_averaged_not_logits():

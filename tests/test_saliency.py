@@ -10,6 +10,7 @@ from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.models.preresnet import preresnet
 from calib_lightning.models.vgg import vgg16
+from calib_lightning.predictors.readouts import SoftmaxMean
 
 
 def network(backbone):
@@ -28,7 +29,7 @@ def test_after_global_pooling_it_is_the_class_activation_map(pixels):
     member.backbone.head.weight.abs_()
     expected = torch.einsum("nchw,nc->nhw", member.backbone.features(pixels), member.backbone.head.weight[classes])
     expected = functional.interpolate(expected[:, None], 32, mode="bilinear")[:, 0]
-    ours = grad_cam(member, find_layer(member, pixels, None), pixels, classes)
+    ours = grad_cam(member, SoftmaxMean(), find_layer(member, pixels, None), pixels, classes)
     torch.testing.assert_close(ours, expected / expected.amax((1, 2), keepdim=True))
 
 
@@ -55,10 +56,10 @@ def test_a_vits_map_is_where_its_evidence_is(pixels):
     vit.backbone.head.weight[1, 0] = 1
     image, classes = torch.zeros(1, 3, 32, 32), torch.tensor([1])
     image[..., 8:16, 24:] = 1
-    heat = grad_cam(vit, find_layer(vit, image, None), image, classes)[0]
+    heat = grad_cam(vit, SoftmaxMean(), find_layer(vit, image, None), image, classes)[0]
     assert heat[8:16, 24:].max() == 1 and heat[24:].max() == heat[:, :16].max() == 0
     with pytest.raises(ValueError, match=r"explain.layer=blocks.0 has no gradient at the patches"):
-        grad_cam(vit, "blocks.0", image, classes)
+        grad_cam(vit, SoftmaxMean(), "blocks.0", image, classes)
 
 
 def test_a_model_with_no_map_names_the_setting(pixels):
@@ -66,4 +67,4 @@ def test_a_model_with_no_map_names_the_setting(pixels):
     with pytest.raises(ValueError, match=r"name one with explain\.layer="):
         find_layer(flat, pixels, None)
     with pytest.raises(ValueError, match=r"explain\.layer=1 gives the shape \[2\]"):
-        grad_cam(flat, "1", pixels, torch.zeros(3, dtype=int))
+        grad_cam(flat, SoftmaxMean(), "1", pixels, torch.zeros(3, dtype=int))

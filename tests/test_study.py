@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SWAGBM, TINY, checkpoint, random_images, request, results, write_folders
+from helpers import SWAGBM, TINY, checkpoint, facts, random_images, request, results, stored, write_folders
 from torch.nn import functional
 
 from calib_lightning.data.splits import make_splits
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.store.records import CLEAN
-from calib_lightning.store.run import RunFolder
 from calib_lightning.training.optimizers import Schedule
 
 METHODS = ["sgd", "swa", "swag_diag", "swag", "swagbm"]
@@ -30,15 +28,6 @@ def original(calib, tmp_path_factory):
 @pytest.fixture
 def study(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
-
-
-def facts(folder):
-    return {predictor.name: predictor.facts for predictor in RunFolder(folder).records.predictors()}
-
-
-def record(folder, name):
-    records = RunFolder(folder).records
-    return records.load(next(p for p in records.predictors() if p.name == name), CLEAN)
 
 
 def written(folder, *parts):
@@ -58,10 +47,8 @@ def test_the_table_of_results(study):
     assert (accuracy[::2] == accuracy[1::2]).all()  # A temperature changes no label.
     assert clean.nll.nunique() == 10
     for row in clean.itertuples():
-        stored = record(study, row.predictor)
-        assert row.nll == pytest.approx(
-            functional.nll_loss(torch.tensor(stored.log_probs), torch.tensor(stored.labels))
-        )
+        found = stored(study, row.predictor)
+        assert row.nll == pytest.approx(functional.nll_loss(torch.tensor(found.log_probs), torch.tensor(found.labels)))
         assert row.nll_low < row.nll < row.nll_high
 
 
@@ -122,14 +109,14 @@ def test_the_head_can_learn_faster(calib, tmp_path):
 def test_the_branched_baseline_is_plain_sgd(calib, study, tmp_path):
     calib(*TINY, "method=sgd", "out=plain")
     assert set(results(tmp_path / "plain").predictor) == {"sgd", "sgd+temperature"}
-    np.testing.assert_array_equal(record(tmp_path / "plain", "sgd").log_probs, record(study, "sgd").log_probs)
+    np.testing.assert_array_equal(stored(tmp_path / "plain", "sgd").log_probs, stored(study, "sgd").log_probs)
 
 
 @pytest.mark.parametrize("method", ["swa", "swag_diag", "swag"])
 def test_a_method_alone_gives_what_it_gives_beside_swagbm(calib, study, tmp_path, method):
     calib(*TINY, f"method={method}", "method.members=3", "method.batchnorm_images=48", "method.calibrators=[]", "out=a")
     assert set(results(tmp_path / "a").predictor) == {"sgd", method}
-    np.testing.assert_array_equal(record(tmp_path / "a", method).log_probs, record(study, method).log_probs)
+    np.testing.assert_array_equal(stored(tmp_path / "a", method).log_probs, stored(study, method).log_probs)
 
 
 def test_swa_is_the_mean_of_the_epochs_with_fresh_batchnorm(calib, tmp_path):
@@ -143,7 +130,7 @@ def test_swa_is_the_mean_of_the_epochs_with_fresh_batchnorm(calib, tmp_path):
     network.load_state_dict({key.removeprefix("network."): sum(s[key] for s in states) / 3 for key in states[0]})
     torch.optim.swa_utils.update_bn((splits.train.resident[:48] / 255).split(16), network)
     expected = network.eval()(splits.test.resident / 255).log_softmax(1).detach()
-    np.testing.assert_allclose(record(tmp_path / "a", "swa").log_probs, expected, atol=1e-4)
+    np.testing.assert_allclose(stored(tmp_path / "a", "swa").log_probs, expected, atol=1e-4)
     assert not (tmp_path / "a/checkpoints/baseline.ckpt").exists()
 
 
@@ -176,7 +163,7 @@ def test_evaluation_settings_need_no_training(calib, study):
 def test_stored_batchnorm_statistics_give_the_same_members(calib, study, original):
     shutil.rmtree(study / "records")
     calib("task=evaluate", f"run={study}", "data.eval_batch_size=7")
-    np.testing.assert_allclose(record(study, "swagbm").log_probs, record(original, "swagbm").log_probs, atol=1e-5)
+    np.testing.assert_allclose(stored(study, "swagbm").log_probs, stored(original, "swagbm").log_probs, atol=1e-5)
 
 
 def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
@@ -187,7 +174,7 @@ def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
     states = checkpoint(tmp_path / "a", "collection")["callbacks"].values()
     assert sorted(len(state["moments"]["layout"]) for state in states) == [2, 2, 2, 14]
     # With no noise, the subset's mean and the average of the rest make up SWA.
-    np.testing.assert_allclose(*(record(tmp_path / "a", name).log_probs for name in ("swag", "swa")), atol=1e-5)
+    np.testing.assert_allclose(*(stored(tmp_path / "a", name).log_probs for name in ("swag", "swa")), atol=1e-5)
 
 
 def test_nothing_is_chosen_on_test_data_and_names_stay_text(calib, tmp_path):

@@ -29,6 +29,14 @@ class Splits:
     def training_fingerprint(self) -> str:
         return digest(self.train.fingerprint, self.validation.fingerprint, self.classes)
 
+    @property
+    def division(self) -> str:
+        """A digest of which stored image is in which split, whatever size a model reads them at."""
+        parts = (self.train, self.validation, self.holdout)
+        return digest(
+            self.classes, *(digest(each.source.fingerprint(each.rows), each.rows, each.labels) for each in parts)
+        )
+
     def channel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and standard deviation of each channel, over a thousand training images."""
         batches = (to_unit(batch.cpu()).double() for batch in self.train.first(1000).batches(100))

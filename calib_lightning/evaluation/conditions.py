@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from calib_lightning.data.images import Images
+from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.predict import chunk_size
-from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, Condition
+
+_VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,16 @@ class Trial:
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def clean(cls, test: Images) -> Self:
-        return cls(CLEAN, test.fingerprint, len(test), lambda: test)
+    def plain(cls, condition: Condition, images: Images) -> Self:
+        return cls(condition, images.fingerprint, len(images), lambda: images)
 
     def chunks(self, images: Images) -> Iterator[Tensor]:
         """uint8 [N, C, H, W]. A chunk's size depends on the images' shape alone, not on a batch size."""
         size = chunk_size(images)
         yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))
+
+
+def clean_trials(splits: Splits) -> list[Trial]:
+    """The test images as they are, then those that abstention is fitted on."""
+    parts = {CLEAN: splits.test, VALIDATION: splits.validation.first(_VALIDATION_IMAGES), HOLDOUT: splits.holdout}
+    return [Trial.plain(condition, images) for condition, images in parts.items() if len(images)]

@@ -11,9 +11,9 @@ from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import Trial
-from calib_lightning.evaluation.predict import count_members, predict
+from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo, Record, Records
+from calib_lightning.store.records import CLEAN, PredictorInfo, Record, Records
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Entry:
 def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, batch_size: int) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
     work = [(t, [entry for entry in entries if not records.has(entry.info, t.condition, t.inputs)]) for t in trials]
-    passes = sum(trial.size * count_members(entry.predictor for entry in waiting) for trial, waiting in work)
+    passes = sum(trial.size * count_passes(entry.predictor for entry in waiting) for trial, waiting in work)
     with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
         for trial, waiting in work:
             if waiting:
@@ -43,14 +43,16 @@ def _evaluate_one(entries: Sequence[Entry], trial: Trial, records: Records, batc
 
     def chunks() -> Iterator[Tensor]:
         for index, chunk in enumerate(trial.chunks(images)):
-            if index == 0:
+            if index == 0 and not trial.condition.is_split:
                 records.save_example(trial.condition, chunk[0].cpu().numpy())
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
-    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size, bar)
+    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size, bar, trial.condition == CLEAN)
     for entry, prediction in zip(entries, predictions, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")
         outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
-        records.save(entry.info, Record(trial.condition, trial.inputs, images.rows, labels, *outputs, trial.notes))
+        extras = {f"per_class.{name}": values.numpy() for name, values in prediction.per_class.items()}
+        record = Record(trial.condition, trial.inputs, images.rows, labels, *outputs, trial.notes, extras)
+        records.save(entry.info, record)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from calib_lightning.data.images import Images
-from calib_lightning.predictors.predictor import Prediction, Predictor
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.readouts import Prediction
 
 _CHUNK_VALUES, _CHUNK_IMAGES = 2**26, 1024
 
@@ -18,16 +19,19 @@ def chunk_size(images: Images) -> int:
     return max(1, min(_CHUNK_IMAGES, _CHUNK_VALUES // math.prod(images.frame.shape)))
 
 
-def count_members(predictors: Iterable[Predictor]) -> int:
+def count_passes(predictors: Iterable[Predictor]) -> int:
     """The forward passes that one image takes."""
-    return sum(map(len, {predictor.members for predictor in predictors}))
+    return sum(members.passes for members in {predictor.members for predictor in predictors})
 
 
 @torch.no_grad()
-def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int, bar: tqdm) -> list[Prediction]:
+def predict(
+    predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int, bar: tqdm, per_class: bool = False
+) -> list[Prediction]:
     """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
 
     A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
+    Uncertainties `per_class` are as large as the probabilities, so they are kept only if asked for.
     """
 
     def run(member: nn.Module, pixels: Tensor) -> Tensor:
@@ -43,12 +47,20 @@ def predict(predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_siz
         for predictor, so_far in zip(predictors, parts, strict=True):
             if predictor.members is not members:
                 members = predictor.members
-                outputs = torch.stack([run(member, pixels) for member in members])
+                outputs = members(pixels, run)
             part = predictor.readout.predict(outputs)
-            so_far.append(Prediction(part.log_probs.cpu(), {k: v.cpu() for k, v in part.uncertainties.items()}))
+            kept = _on_cpu(part.per_class) if per_class else {}
+            so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))
     return [_joined(each) for each in parts]
 
 
+def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
 def _joined(parts: list[Prediction]) -> Prediction:
-    uncertainties = {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties}
-    return Prediction(torch.cat([part.log_probs for part in parts]), uncertainties)
+    return Prediction(
+        torch.cat([part.log_probs for part in parts]),
+        {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties},
+        {name: torch.cat([part.per_class[name] for part in parts]) for name in parts[0].per_class},
+    )

@@ -10,8 +10,9 @@ from calib_lightning._console import progress
 from calib_lightning.attacks.attack import Crafted, distance
 from calib_lightning.attacks.plan import Planned
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.evaluation.predict import count_members, predict
-from calib_lightning.predictors.predictor import Prediction, Predictor
+from calib_lightning.evaluation.predict import count_passes, predict
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.readouts import Prediction
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def judge(
     attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
     clean = to_unit(torch.cat([batch.cpu() for batch in images.batches(batch_size)]))
     versions = [clean, *(candidate for each in crafted for candidate in each.candidates)]
-    with progress(None, "Scoring", total=len(versions) * len(clean) * count_members(defenders), leave=False) as bar:
+    with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
         on_device = ((batch.to(images.device) for batch in version.split(batch_size)) for version in versions)
         answers = [predict(defenders, batches, batch_size, bar) for batches in on_device]
     distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]

@@ -2,22 +2,20 @@
 
 import math
 import re
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from calib_lightning._errors import UserError
-from calib_lightning.models.network import Network
-
-
-def _network(member: nn.Module) -> Network:
-    return next(module for module in member.modules() if isinstance(module, Network))
+from calib_lightning.models.network import networks_in
+from calib_lightning.predictors.readouts import Readout
 
 
 def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
     """`name` once checked; or a ViT's last block's input norm; or the last layer that gives a feature map."""
-    backbone = _network(member).backbone
+    backbone = networks_in(member)[0].backbone
     modules = dict(backbone.named_modules())
     if name is not None:
         if name not in modules:
@@ -49,20 +47,28 @@ def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
     return once[-1]
 
 
-def grad_cam(member: nn.Module, layer: str, pixels: Tensor, classes: Tensor) -> Tensor:
-    """The member's own map for each image's class, [N, H, W], scaled so that each map's peak is 1."""
-    backbone, seen = _network(member).backbone, []
+def grad_cam(member: nn.Module, readout: Readout, layer: str, pixels: Tensor, classes: Tensor) -> Tensor:
+    """The member's own map for each image's class, [N, H, W], scaled so that each map's peak is 1.
+
+    If the member is several networks side by side, their channels count together.
+    """
+    backbones, seen = [network.backbone for network in networks_in(member)], []
 
     def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
         seen.append(output.detach().requires_grad_())
         return seen[-1].clone()  # The next layer may work in place.
 
-    with backbone.get_submodule(layer).register_forward_hook(cut), torch.enable_grad():
-        score = member(pixels).gather(1, classes[:, None]).sum()
+    with ExitStack() as hooks, torch.enable_grad():
+        for backbone in backbones:
+            hooks.enter_context(backbone.get_submodule(layer).register_forward_hook(cut))
+        score = readout.logits(member(pixels)).gather(1, classes[:, None]).sum()
     if not seen:
         raise UserError(f"explain.layer={layer} does not run in the model's forward pass")
-    (gradient,) = torch.autograd.grad(score, seen[-1])
-    features, gradient = (_as_map(each, backbone, layer) for each in (seen[-1].detach(), gradient))
+    last = seen[len(seen) // len(backbones) - 1 :: len(seen) // len(backbones)]  # Each network's last use of the layer.
+    features, gradient = (
+        torch.cat([_as_map(each.detach(), backbones[0], layer) for each in tensors], dim=1)
+        for tensors in (last, torch.autograd.grad(score, last))
+    )
     if seen[-1].ndim == 3 and not gradient.any():
         raise UserError(
             f"explain.layer={layer} has no gradient at the patches: name an earlier one, such as a block's norm1"

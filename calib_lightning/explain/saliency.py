@@ -28,7 +28,7 @@ class ExplainSettings(Settings):
 
 def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings) -> dict[str, np.ndarray]:
     """Arrays for the figure. All but `labels` start with an axis of two: clean, then under white-box PGD."""
-    layers = [find_layer(member, pixels, settings.layer) for member in predictor.members]
+    layers = [find_layer(member, pixels, settings.layer) for member, _ in predictor.leaves()]
     attack = Pgd(kind="pgd", budgets=[settings.budget], limit=None, steps=settings.steps, step_size=0.25)
     attack.check(settings.budget)
     views = [_view(predictor, layers, pixels)]
@@ -42,10 +42,12 @@ def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: Exp
 
 def _view(predictor: Predictor, layers: list[str], pixels: Tensor) -> dict[str, Tensor]:
     with torch.no_grad():
-        prediction = predictor.readout.predict(torch.stack([member(pixels) for member in predictor.members]))
+        prediction = predictor.predict(pixels)
     log_confidence, predicted = prediction.log_probs.max(1)
-    members = progress(list(zip(predictor.members, layers, strict=True)), "Mapping", unit="member")
-    maps = torch.stack([grad_cam(member, layer, pixels, predicted) for member, layer in members], dim=1)
+    members = progress(list(zip(predictor.leaves(), layers, strict=True)), "Mapping", unit="member")
+    maps = torch.stack(
+        [grad_cam(member, readout, layer, pixels, predicted) for (member, readout), layer in members], dim=1
+    )
     return {
         "pixels": pixels,
         "predicted": predicted,

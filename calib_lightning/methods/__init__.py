@@ -5,6 +5,23 @@ from typing import Annotated
 from pydantic import Field
 
 from calib_lightning.methods.baseline import Baseline
+from calib_lightning.methods.ensemble import DeepEnsemble
+from calib_lightning.methods.evidential import BinaryEvidential, Evidential
+from calib_lightning.methods.laplace import Laplace
+from calib_lightning.methods.mc_dropout import McDropout
+from calib_lightning.methods.pretrained import Pretrained
+from calib_lightning.methods.selected import SelectedEnsemble
 from calib_lightning.methods.swag import Swag
 
-MethodSettings = Annotated[Baseline | Swag, Field(discriminator="name")]
+MethodSettings = Annotated[
+    Baseline
+    | Pretrained
+    | Swag
+    | Laplace
+    | McDropout
+    | Evidential
+    | BinaryEvidential
+    | DeepEnsemble
+    | SelectedEnsemble,
+    Field(discriminator="name"),
+]

@@ -3,27 +3,26 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from calib_lightning.methods.method import Fitted, Method, predict_validation
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.checkpoints import remembered
 from calib_lightning.store.records import PredictorInfo
-from calib_lightning.training.job import Job, Stage
+from calib_lightning.training.job import Job, Learner, Stage, Trained
 from calib_lightning.training.optimizers import Schedule
 
 _FINAL_SHARE = 0.01  # Of the initial rate. The last iterate of a run at a constant rate would be a straw man.
 
 
-def baseline_stage(job: Job, parent: Stage | None = None) -> Stage:
+def baseline_stage(
+    job: Job, parent: Stage | None = None, name: str = "baseline", learner: Learner | None = None
+) -> Stage:
     rate, epochs = job.optimizer.lr, job.trainers.max_epochs
-    return Stage("baseline", Schedule(rate, _FINAL_SHARE * rate, epochs), epochs, parent)
+    return Stage(name, Schedule(rate, _FINAL_SHARE * rate, epochs), epochs, parent, learner)
 
 
-def fit_baseline(job: Job) -> Fitted:
-    trained = job.trained(baseline_stage(job))
-    info, predictor = PredictorInfo(job.optimizer.name, trained.digest, {"members": 1}), Predictor([trained.network])
-    path = job.run.checkpoints / "fitted" / f"{info.name}-{info.digest}.pt"
-    return Fitted(
-        info, predictor, remembered(path, lambda: {"validation": predict_validation(job, predictor)})["validation"]
+def fit_baseline(job: Job, trained: Trained) -> Fitted:
+    return validated(
+        job, PredictorInfo(job.optimizer.name, trained.digest, {"members": 1}), Predictor([trained.network])
     )
 
 
@@ -45,4 +44,4 @@ class Baseline(Method):
         job.train(baseline_stage(job))
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        yield fit_baseline(job)
+        yield fit_baseline(job, job.trained(baseline_stage(job)))

@@ -12,7 +12,7 @@ from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.methods.method import Fitted, predict_validation, validation_nll
+from calib_lightning.methods.fitted import Fitted, fitted_path, predict_validation, validation_nll
 from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.members import MemberRoom, with_weights
@@ -134,4 +134,4 @@ class Sampler:
         )
 
     def _path(self, scale: float) -> Path:
-        return self.job.run.checkpoints / "fitted" / f"{self.name}-{self._digest(scale)}.pt"
+        return fitted_path(self.job, self.name, self._digest(scale))

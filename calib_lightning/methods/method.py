@@ -1,40 +1,22 @@
 """What a study asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
-
-from calib_lightning._console import progress
 from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._settings import OneOrMore, Settings
-from calib_lightning.data.images import to_unit
+from calib_lightning._settings import OneOrMore, Settings, ZeroOrMore
 from calib_lightning.evaluation.evaluate import Entry
-from calib_lightning.evaluation.predict import chunk_size, predict
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.predictors.temperature import Temperature, fit_temperature
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.methods.calibrators import Calibrator, calibrate, check_calibrators
+from calib_lightning.methods.fitted import Fitted, validation_nll
 from calib_lightning.training.job import Job
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A predictor before calibration, with its log-probabilities [N, K] on the validation split."""
-
-    info: PredictorInfo
-    predictor: Predictor
-    validation: Tensor
-    redraw: Callable[[], Predictor] | None = None
 
 
 class Method(Settings, ABC):
     name: str
     predictors: OneOrMore[str] | None
-    calibrators: list[Literal["temperature"]]
+    calibrators: ZeroOrMore[Calibrator]
 
     # These can change without training again.
     evaluation_settings: ClassVar[set[str]] = {"predictors", "calibrators"}
@@ -54,6 +36,7 @@ class Method(Settings, ABC):
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
         self.wanted(job)
+        check_calibrators(job, self.calibrators)
 
     def label(self, baseline: str) -> str:
         return self.name
@@ -69,36 +52,24 @@ class Method(Settings, ABC):
             raise UserError(f"method.predictors: no {min(unknown)} here; {self.name} has {', '.join(offered)}")
         return [name for name in offered if self.predictors is None or names[name].intersection(self.predictors)]
 
+    def own(self, job: Job) -> str:
+        """The predictor that stands for the run: the method's own, unless `method.predictors` leaves it out."""
+        return self.wanted(job)[-1]
+
     def entries(self, job: Job) -> Iterator[Entry]:
-        """Each predictor, followed by its calibrated variant."""
+        """Each predictor, followed by its calibrated variants."""
         for fitted in self.fit(job):
-            info = fitted.info
-            facts = info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
-            yield Entry(PredictorInfo(info.name, info.digest, facts, info.warnings), fitted.predictor, fitted.redraw)
-            if "temperature" in self.calibrators:
-                yield _with_temperature(job, fitted)
+            yield from self._variants(job, fitted)
 
+    def fit_one(self, job: Job, name: str) -> Fitted:
+        return next(self.model_copy(update={"predictors": [name]}).fit(job))
 
-def _with_temperature(job: Job, fitted: Fitted) -> Entry:
-    temperature, warning = fit_temperature(fitted.validation, torch.from_numpy(job.splits.validation.labels))
-    calibrator = Temperature(temperature)
-    info = PredictorInfo(
-        f"{fitted.info.name}+temperature",
-        digest(fitted.info.digest, "temperature", job.splits.validation.fingerprint),
-        fitted.info.facts
-        | {"temperature": temperature, "validation_nll": validation_nll(job, calibrator(fitted.validation))},
-        [warning] if warning else [],
-    )
-    return Entry(info, fitted.predictor.calibrated(calibrator.to(job.trainers.device)))
+    def entry(self, job: Job, name: str) -> Entry:
+        """One predictor, with no calibrator."""
+        return next(self._variants(job, self.fit_one(job, name)))
 
-
-def predict_validation(job: Job, predictor: Predictor) -> Tensor:
-    images = job.splits.validation
-    with progress(None, "Validating", total=len(images) * len(predictor.members), unit="pass", leave=False) as bar:
-        return predict([predictor], map(to_unit, images.batches(chunk_size(images))), job.data.eval_batch_size, bar)[
-            0
-        ].log_probs
-
-
-def validation_nll(job: Job, log_probs: Tensor) -> float:
-    return torch.nn.functional.nll_loss(log_probs.double(), torch.from_numpy(job.splits.validation.labels)).item()
+    def _variants(self, job: Job, fitted: Fitted) -> Iterator[Entry]:
+        facts = fitted.info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
+        yield Entry(replace(fitted.info, facts=facts), fitted.predictor, fitted.redraw)
+        for kind in self.calibrators:
+            yield calibrate(job, fitted, kind)

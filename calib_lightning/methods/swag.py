@@ -17,8 +17,9 @@ from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, fi
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.covariance import record_covariance
 from calib_lightning.methods.draws import BatchNormImages, Sampler
+from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint
-from calib_lightning.methods.method import Fitted, Method
+from calib_lightning.methods.method import Method
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
@@ -98,7 +99,7 @@ class Swag(Method):
         wanted = self.wanted(job)
         if job.optimizer.name in wanted:
             wanted.remove(job.optimizer.name)
-            yield fit_baseline(job)
+            yield fit_baseline(job, job.trained(baseline_stage(job)))
         if not wanted:
             return
         trained = job.trained(self._collection_stage(job))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calib_lightning.metrics.summary import resample
+from calib_lightning.metrics.summary import bootstrap
 
 _KEPT = 0.95
 
@@ -33,9 +33,4 @@ def detection(familiar: np.ndarray, outliers: np.ndarray, resamples: int = 1000,
         totals = np.bincount(cells.ravel(), counts.ravel(), 2 * len(levels) * len(counts))
         return _curves(*totals.reshape(len(counts), 2, -1).swapaxes(0, 1))
 
-    found = {name: float(value[0]) for name, value in measure(np.ones((1, len(level)))).items()}
-    batches = [measure(counts) for counts in resample([len(familiar), len(outliers)], resamples, seed)]
-    for name in list(found) if batches else ():
-        low, high = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.975])
-        found |= {f"{name}_low": float(low), f"{name}_high": float(high)}
-    return found
+    return bootstrap(measure, [len(familiar), len(outliers)], resamples, seed)

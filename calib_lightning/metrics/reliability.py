@@ -24,17 +24,17 @@ class Reliability:
         return float(np.average(self.confidence - self.accuracy, weights=self.count))
 
 
+def clopper_pearson(events: np.ndarray, trials: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+    """The exact 95% interval of a rate."""
+    others = trials - events
+    low, high = betaincinv(events, others + 1, 0.025), betaincinv(events + 1, others, 0.975)
+    return np.where(events > 0, low, 0), np.where(others > 0, high, 1)
+
+
 def reliability(confidence: np.ndarray, correct: np.ndarray, equal_mass: bool = False) -> Reliability:
     """Bin rows that come by rising `confidence` [N]."""
     ones = np.ones((1, len(confidence)))
     ends = equal_mass_ends(confidence, ones) if equal_mass else equal_width_ends(confidence)
     sums = np.concatenate([bin_sums(ones * values, ends) for values in (1, confidence, correct)])
     count, total_confidence, right = sums[:, sums[0] > 0]
-    wrong = count - right
-    return Reliability(
-        count=count.astype(int),
-        confidence=total_confidence / count,
-        accuracy=right / count,
-        low=np.where(right > 0, betaincinv(right, wrong + 1, 0.025), 0),
-        high=np.where(wrong > 0, betaincinv(right + 1, wrong, 0.975), 1),
-    )
+    return Reliability(count.astype(int), total_confidence / count, right / count, *clopper_pearson(right, count))

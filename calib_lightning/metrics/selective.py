@@ -1,23 +1,71 @@
-"""How well confidence ranks right answers above wrong ones."""
+"""How well an uncertainty score ranks right answers before wrong ones. An answer is accepted if its score is low."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 
-def aurc(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Area under the risk–coverage curve: the mean over k of the error among the k most confident rows, [B].
+@dataclass(frozen=True)
+class RiskCoverage:
+    """What each threshold accepts, in each of B resamples. Tied rows go together, so their order cannot matter."""
 
-    Tied rows count as their average over all orders. For a tie of m rows with e errors, after c rows with E errors,
+    thresholds: np.ndarray  # [L], rising: −∞, which accepts nothing, and then each score that occurs.
+    accepted: np.ndarray  # [B, L], rows whose score is at most the threshold
+    errors: np.ndarray  # [B, L], the wrong ones among them
 
-        Σ_{j=1..m} (E + j e/m) / (c + j) = e + (E − c e/m) (H_{c+m} − H_c),   H being the harmonic numbers.
-    """
-    rows = len(confidence)
-    ties = np.flatnonzero(np.diff(confidence, prepend=-1))
-    size, errors = counts, counts * (1 - correct)
-    if len(ties) < rows:
-        size, errors = np.add.reduceat(size, ties, axis=1), np.add.reduceat(errors, ties, axis=1)
-    size, errors = size[:, ::-1], errors[:, ::-1]
-    covered = size.cumsum(axis=1)
-    harmonic = np.append(0, np.cumsum(1 / np.arange(1, rows + 1)))
-    span = np.diff(harmonic[covered.astype(int)], axis=1, prepend=0)
-    lead = errors.cumsum(axis=1) - covered * errors / np.maximum(size, 1)  # Equal to E − c e/m.
-    return (errors + lead * span).sum(axis=1) / rows
+    @classmethod
+    def of(cls, scores: np.ndarray, correct: np.ndarray, counts: np.ndarray | None = None) -> Self:
+        """From `scores` [N] and `correct` [N], in any order."""
+        order = scores.argsort()
+        counts = np.ones((1, len(scores))) if counts is None else counts.take(order, 1)
+        last = np.flatnonzero(np.diff(scores[order], append=np.inf))
+
+        def totals(values: np.ndarray) -> np.ndarray:
+            return np.pad(values.cumsum(axis=1).take(last, 1), ((0, 0), (1, 0)))
+
+        return cls(np.append(-np.inf, scores[order][last]), totals(counts), totals(counts * (1.0 - correct[order])))
+
+    @property
+    def coverage(self) -> np.ndarray:
+        return self.accepted / self.accepted[:, -1:]
+
+    @property
+    def risk(self) -> np.ndarray:
+        """The error among accepted answers. It is 0 where there are none."""
+        return self.errors / np.maximum(self.accepted, 1)
+
+    @property
+    def selective_accuracy(self) -> np.ndarray:
+        """(accepted and right + deferred and wrong) / N (Pautsch et al. 2023). At the last threshold, the accuracy."""
+        return (self.accepted - 2 * self.errors + self.errors[:, -1:]) / self.accepted[:, -1:]
+
+    def level(self, threshold: float | np.ndarray) -> np.ndarray:
+        """The column that any threshold falls in."""
+        return np.searchsorted(self.thresholds, threshold, side="right") - 1
+
+    def best_threshold(self) -> float:
+        """The highest one with the best selective accuracy. Accepting everything is ∞, so that it does on new data."""
+        level = len(self.thresholds) - 1 - self.selective_accuracy[0, ::-1].argmax()
+        return np.inf if level == len(self.thresholds) - 1 else float(self.thresholds[level])
+
+    def coverage_at(self, risk: float) -> np.ndarray:
+        """The largest coverage whose risk is at most this, [B]."""
+        return np.where(self.risk <= risk, self.coverage, 0).max(axis=1)
+
+    def aurc(self) -> np.ndarray:
+        """Area under the risk–coverage curve: the mean over k of the error among the k surest rows, [B].
+
+        Tied rows count as their average over all orders. For a tie of m rows with e errors, after c rows with E errors,
+
+            Σ_{j=1..m} (E + j e/m) / (c + j) = e + (E − c e/m) (H_{c+m} − H_c),   H being the harmonic numbers.
+        """
+        size, errors, rows = np.diff(self.accepted), np.diff(self.errors), self.accepted[:, -1]
+        harmonic = np.append(0, np.cumsum(1 / np.arange(1, rows.max() + 1)))
+        lead = self.errors[:, :-1] - self.accepted[:, :-1] * errors / np.maximum(size, 1)
+        return (errors + lead * np.diff(harmonic[self.accepted.astype(int)])).sum(axis=1) / rows
+
+    def augrc(self) -> np.ndarray:
+        """Area under (accepted and wrong) / N against coverage, by trapezoids (Traub et al. 2024), [B]."""
+        heights = (self.errors[:, :-1] + self.errors[:, 1:]) / 2
+        return (heights * np.diff(self.accepted)).sum(axis=1) / self.accepted[:, -1] ** 2

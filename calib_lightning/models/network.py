@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib_lightning._hashing import digest
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -53,3 +55,19 @@ class Network(nn.Module):
         """The name, within the backbone, of the last linear layer."""
         names = [name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear)]
         return names[-1] if names else None
+
+
+class SideBySide(nn.ModuleList):
+    """Networks that see the same pixels. Their outputs are joined end to end."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return torch.cat([network(pixels) for network in self], dim=1)
+
+
+def networks_in(module: nn.Module) -> list[Network]:
+    return [each for each in module.modules() if isinstance(each, Network)]
+
+
+def weights_digest(module: nn.Module) -> str:
+    """Of a module on the CPU."""
+    return digest(*(tensor.numpy() for tensor in module.state_dict().values()))

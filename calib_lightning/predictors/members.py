@@ -1,7 +1,8 @@
-"""Turning weights into members, when there may be more of them than fit in memory."""
+"""A predictor's members, of which there may be more than fit in memory."""
 
 import copy
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +12,63 @@ from torch.func import functional_call
 from calib_lightning._resources import free_memory
 
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
+
+
+_Run = Callable[[nn.Module, Tensor], Tensor]
+
+
+def _call(module: nn.Module, pixels: Tensor) -> Tensor:
+    return module(pixels)
+
+
+class Members(nn.ModuleList):
+    """Pixels [N, C, H, W] → each member's outputs [M, N, ·]. `run` makes each of the `passes` over the pixels."""
+
+    @property
+    def passes(self) -> int:
+        return len(self)
+
+    def forward(self, pixels: Tensor, run: _Run = _call) -> Tensor:
+        return torch.stack([run(member, pixels) for member in self])
+
+
+class _InputOf(nn.Module):
+    """Pixels → what one layer of a network receives."""
+
+    def __init__(self, network: nn.Module, layer: str) -> None:
+        super().__init__()
+        self.network, self.layer = network, layer
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+        with self.network.get_submodule(self.layer).register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            self.network(pixels)
+        return seen[-1]
+
+
+class _SharingFeatures(Members):
+    def __init__(self, members: Sequence[nn.Module], head: str) -> None:
+        super().__init__(members)
+        self.head = head
+
+    @property
+    def passes(self) -> int:
+        return 1
+
+    def forward(self, pixels: Tensor, run: _Run = _call) -> Tensor:
+        features = run(_InputOf(self[0], self.head), pixels)
+        return torch.stack([member.get_submodule(self.head)(features) for member in self])
+
+
+@torch.no_grad()
+def sharing_features(members: Sequence[nn.Module], head: str, probe: Tensor) -> Members:
+    """Members that differ in the layer `head` alone, and so need only one pass up to it.
+
+    That holds unless the network goes on to change the layer's output, which the pixels `probe` reveal.
+    """
+    shared, whole = _SharingFeatures(members, head), members[0](probe)
+    short = shared(probe)[0]
+    return shared if short.shape == whole.shape and torch.allclose(short, whole, atol=1e-5) else Members(members)
 
 
 def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:

@@ -1,56 +1,26 @@
-"""The Predictor, and the readout that averages its members' probabilities."""
+"""The Predictor."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterable, Iterator
 
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-
-@dataclass(frozen=True)
-class Prediction:
-    log_probs: Tensor  # [N, K]
-    uncertainties: dict[str, Tensor]  # Each [N], higher when less sure. One that a method lacks is absent.
+from calib_lightning.predictors.members import Members
+from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
 
-class SoftmaxMean(nn.Module):
-    """Members' logits [M, N, K] → the log of their mean probability [N, K], then through a calibrator."""
-
-    def __init__(self, calibrator: nn.Module | None = None) -> None:
-        super().__init__()
-        self.calibrator = calibrator or nn.Identity()
-
-    def forward(self, outputs: Tensor) -> Tensor:
-        # In log space throughout: a softmax followed by a log saturates, and its gradient vanishes.
-        return self.calibrator(outputs.float().log_softmax(-1).logsumexp(0) - math.log(len(outputs)))
-
-    def predict(self, outputs: Tensor) -> Prediction:
-        log_probs = self(outputs)
-        probs, predicted = log_probs.exp(), log_probs.argmax(-1, keepdim=True)
-        uncertainties = {
-            # The sum over the other classes stays exact where 1 − confidence would round to zero.
-            "one_minus_confidence": probs.scatter(-1, predicted, 0).sum(-1),
-            "entropy": _entropy(probs),
-        }
-        if len(outputs) > 1:  # These two describe the members, so a calibrator does not change them.
-            members = outputs.float().softmax(-1)
-            uncertainties["mutual_information"] = (_entropy(members.mean(0)) - _entropy(members).mean(0)).clamp(min=0)
-            uncertainties["spread"] = members.std(0, correction=0).gather(-1, predicted)[:, 0]
-        return Prediction(log_probs, uncertainties)
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    return torch.special.entr(probs).sum(-1)
+def _recomputed(member: nn.Module, pixels: Tensor) -> Tensor:
+    """The member runs again in the backward pass, so only one member's activations are ever held."""
+    return checkpoint(member, pixels, use_reentrant=False, preserve_rng_state=False)
 
 
 class Predictor(nn.Module):
-    """Pixels [N, C, H, W] in [0, 1] → the log of the mean probability [N, K]."""
+    """Pixels [N, C, H, W] in [0, 1] → the log of the mean probability [N, K]. It can be a member of another."""
 
-    def __init__(self, members: Iterable[nn.Module], readout: SoftmaxMean | None = None) -> None:
+    def __init__(self, members: Iterable[nn.Module], readout: Readout | None = None) -> None:
         super().__init__()
-        self.members = members if isinstance(members, nn.ModuleList) else nn.ModuleList(members)
+        self.members = members if isinstance(members, Members) else Members(members)
         self.readout = readout or SoftmaxMean()
         self.requires_grad_(False).eval()
 
@@ -59,15 +29,20 @@ class Predictor(nn.Module):
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if pixels.requires_grad and len(self.members) > 1:
-            # Each member runs again in the backward pass, so only one member's activations are ever held.
-            outputs = [
-                checkpoint(member, pixels, use_reentrant=False, preserve_rng_state=False) for member in self.members
-            ]
-        else:
-            outputs = [member(pixels) for member in self.members]
-        return self.readout(torch.stack(outputs))
+        if pixels.requires_grad and self.members.passes > 1:
+            return self.readout(self.members(pixels, _recomputed))
+        return self.readout(self.members(pixels))
+
+    def predict(self, pixels: Tensor) -> Prediction:
+        return self.readout.predict(self.members(pixels))
 
     def calibrated(self, calibrator: nn.Module) -> "Predictor":
         """A predictor that shares these members."""
-        return Predictor(self.members, SoftmaxMean(calibrator))
+        readout = copy.deepcopy(self.readout)
+        readout.calibrator = calibrator
+        return Predictor(self.members, readout)
+
+    def leaves(self) -> Iterator[tuple[nn.Module, Readout]]:
+        """Each member with the readout of its outputs. One that is itself a predictor gives its own members."""
+        for member in self.members:
+            yield from member.leaves() if isinstance(member, Predictor) else [(member, self.readout)]

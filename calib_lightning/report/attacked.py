@@ -19,7 +19,7 @@ _NOTE = (
     "are weaker, and are for comparison only. An attack gives an upper bound on robust accuracy. "
     "results.csv has the intervals."
 )
-_CURVES = "Budget 0 is the same images, clean. Dashed lines are with temperature scaling, which changes no label."
+_CURVES = "Budget 0 is the same images, clean. Broken lines are with a calibrator."
 _HISTOGRAMS = (
     "Entropy on clean and on attacked images, at each attack's largest budget. An AUROC above 0.5 means that attacked "
     "images look less certain; below 0.5, that the attack makes the predictor surer than it is on clean images."

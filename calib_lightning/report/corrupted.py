@@ -10,13 +10,13 @@ from calib_lightning.metrics.reliability import Reliability, reliability
 from calib_lightning.report.examples import example_sheet
 from calib_lightning.report.page import Picture, Section, save_figure
 from calib_lightning.report.reliability import modified_diagram
-from calib_lightning.report.results import clean_rows, load_outcomes
+from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
 from calib_lightning.report.robustness import Benchmark
 from calib_lightning.report.sections import MODIFIED
 from calib_lightning.report.severity import severity_boxes
 from calib_lightning.report.style import by_calibrator
 from calib_lightning.report.tables import Cell, Table, metrics_table
-from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.store.records import CLEAN
 from calib_lightning.store.run import RunFolder
 
 _ERROR = "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
@@ -127,14 +127,10 @@ def _diagram(run: RunFolder, benchmark: Benchmark, name: str, pools: dict[str, p
     return save_figure(run.figures, f"reliability_{name}_{benchmark.name}", figure, f"{MODIFIED} {caption}")
 
 
-def _condition(row: tuple) -> Condition:
-    return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
-
-
 def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
     """One predictor's reliability over several conditions."""
     predictor = next(p for p in run.records.predictors() if p.name == rows["predictor"].iloc[0])
-    outcomes = (load_outcomes(run.records, predictor, _condition(row)) for row in rows.itertuples())
+    outcomes = (load_outcomes(run.records, predictor, condition_of(row)) for row in rows.itertuples())
     confidence, correct = np.concatenate([(each.confidence, each.correct) for each in outcomes], axis=1)
     order = confidence.argsort()
     return reliability(confidence[order], correct[order], equal_mass=True)
@@ -143,6 +139,6 @@ def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
 def _examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
     sheet: dict[str, dict[int, np.ndarray]] = {}
     for row in benchmark.rows.drop_duplicates(["shift", "severity"]).itertuples():
-        if (image := run.records.example(_condition(row))) is not None:
+        if (image := run.records.example(condition_of(row))) is not None:
             sheet.setdefault(row.shift, {})[row.severity] = image
     return sheet

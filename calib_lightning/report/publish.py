@@ -1,46 +1,63 @@
 """Everything that a run shows: the CSV files, the figures, report.html and the tables in the terminal."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import Any, Self
 
 import matplotlib
 import pandas as pd
 
 from calib_lightning._console import log, progress
+from calib_lightning.report.abstention import abstention_section, promises_table
 from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
+from calib_lightning.report.guarantees import AbstentionSettings, Promise, fit_promises, observe, shortfalls
 from calib_lightning.report.outliers import outlier_section, score_outliers
 from calib_lightning.report.page import Section, remove_stale_figures, render
 from calib_lightning.report.results import ReportSettings, attack_records, clean_rows, score
 from calib_lightning.report.robustness import benchmarks, summary_table
 from calib_lightning.report.saliency import saliency_sections
 from calib_lightning.report.sections import clean_section, training_section
+from calib_lightning.report.selective import score_selection, selective_section
 from calib_lightning.report.style import RC, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.store.files import write_text
+from calib_lightning.store.records import Records
 from calib_lightning.store.run import RunFolder
 
 
-def publish(run: RunFolder, settings: ReportSettings) -> None:
-    config = run.read_config()
-    results = score(run.records, settings.resamples)
-    detection = score_outliers(run.records, settings.resamples)
-    for path, table in ((run.results, results), (run.corruptions, summary_table(results)), (run.ood, detection)):
-        if table is None:
-            path.unlink(missing_ok=True)  # It would describe predictors that are no longer current.
-        else:
-            write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
-    warnings = _warnings(run)
-    _print(results, detection, warnings)
+@dataclass(frozen=True)
+class _Findings:
+    """The numbers of a report. A table is None where the run has nothing for it."""
 
-    sections = _sections(run, results, detection, settings)
+    results: pd.DataFrame
+    detection: pd.DataFrame | None
+    selection: pd.DataFrame
+    promises: dict[str, Promise]
+    observed: pd.DataFrame | None
+
+    @classmethod
+    def of(cls, records: Records, resamples: int, abstention: AbstentionSettings) -> Self:
+        results, promises = score(records, resamples), fit_promises(records, abstention)
+        selection = score_selection(records, abstention.risk, resamples)
+        return cls(
+            results, score_outliers(records, resamples), selection, promises, observe(records, promises, abstention)
+        )
+
+
+def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings) -> None:
+    found = _Findings.of(run.records, settings.resamples, abstention)
+    _write_tables(run, found)
+    warnings = _warnings(run.records, found.promises, abstention)
+    _print(found, abstention, warnings)
+
+    config, sections = run.read_config(), _sections(run, found, settings, abstention)
     remove_stale_figures(run.figures, sections)
-    model = config["model"].get("name") or config["model"].get("_target_") or config["model"]["kind"]
     page = render(
-        title=f"Calibration of {model} on {config['data']['name']}",
-        subtitle=_subtitle(run, config["trainer"]["max_epochs"], config["seed"]),
+        title=f"Calibration of {_subject(config)} on {config['data']['name']}",
+        subtitle=_subtitle(run.records, config),
         warnings=warnings,
         sections=sections,
         config=run.config.read_text(encoding="utf-8"),
@@ -49,45 +66,78 @@ def publish(run: RunFolder, settings: ReportSettings) -> None:
     log.info("Report: %s", run.report)
 
 
+def _write_tables(run: RunFolder, found: _Findings) -> None:
+    tables = {
+        run.results: found.results,
+        run.summary("corruptions"): summary_table(found.results),
+        run.summary("ood"): found.detection,
+        run.summary("selective"): found.selection,
+        run.summary("abstention"): found.observed,
+    }
+    for path, table in tables.items():
+        if table is None:
+            path.unlink(missing_ok=True)  # It would describe predictors that are no longer current.
+        else:
+            write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
+
+
 def _sections(
-    run: RunFolder, results: pd.DataFrame, detection: pd.DataFrame | None, settings: ReportSettings
+    run: RunFolder, found: _Findings, settings: ReportSettings, abstention: AbstentionSettings
 ) -> list[Section]:
+    results = found.results
     makers = [partial(clean_section, run, results)]
     makers += [partial(corruption_section, run, results, each, settings.corruptions) for each in benchmarks(results)]
-    makers += [] if detection is None else [partial(outlier_section, detection)]
-    makers += [partial(attack_section, run, results)] if (results["attack"] != "none").any() else []
+    if found.detection is not None:
+        makers.append(partial(outlier_section, found.detection))
+    if (results["attack"] != "none").any():
+        makers.append(partial(attack_section, run, results))
+    makers.append(partial(selective_section, run, found.selection))
+    if found.observed is not None:
+        makers.append(partial(abstention_section, run, found.promises, found.observed, abstention))
     with matplotlib.rc_context(RC):
         sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
         return [*sections, *saliency_sections(run), training_section(run)]
 
 
-def _print(results: pd.DataFrame, detection: pd.DataFrame | None, warnings: list[str]) -> None:
-    rows = clean_rows(results)
+def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]) -> None:
+    rows = clean_rows(found.results)
     title = f"Clean test images (n = {', '.join(f'{n:,}' for n in rows['n'].unique())})"
     intervals = ", with 95% intervals" if "nll_low" in rows else ""
     print_table(metrics_table(title + intervals, "", rows, ["accuracy", "nll", "ece"]))
-    for benchmark in benchmarks(results):
+    for benchmark in benchmarks(found.results):
         print_table(next(means_tables(benchmark)))
-    for table in islice(attack_tables(results), 1):
+    for table in islice(attack_tables(found.results), 1):
         print_table(replace(table, title=f"{table.title}: accuracy / NLL / ECE"))
-    if detection is not None:
-        for table in outlier_section(detection[detection["score"] == "entropy"]).tables:
+    if found.detection is not None:
+        for table in outlier_section(found.detection[found.detection["score"] == "entropy"]).tables:
             print_table(replace(table, title=f"{table.title} (in-distribution is positive)"))
+    if found.observed is not None and found.observed["threshold"].notna().any():
+        table = promises_table(found.promises, found.observed, abstention)
+        print_table(replace(table, title=f"{table.title}, for a risk of {abstention.risk:g}"))
     for warning in warnings:
         log.warning("%s", warning)
 
 
-def _warnings(run: RunFolder) -> list[str]:
+def _warnings(records: Records, promises: dict[str, Promise], abstention: AbstentionSettings) -> list[str]:
     """Each warning once, after the predictors that it concerns."""
     concerned: dict[str, list[str]] = {}
-    for predictor in in_order(run.records.predictors()):
-        for warning in [*predictor.warnings, *attack_warnings(attack_records(run.records, predictor))]:
+    for predictor in in_order(records.predictors()):
+        for warning in [*predictor.warnings, *attack_warnings(attack_records(records, predictor))]:
             concerned.setdefault(warning, []).append(predictor.name)
+    for name, warning in shortfalls(promises, abstention):
+        concerned.setdefault(warning, []).append(name)
     return [f"{', '.join(names)}: {warning}" for warning, names in concerned.items()]
 
 
-def _subtitle(run: RunFolder, epochs: int, seed: int) -> str:
-    data = run.records.read("data")
+def _subject(config: dict[str, Any]) -> str:
+    if runs := config["method"].get("runs"):
+        return f"an ensemble of {len(runs)} runs"
+    return config["model"].get("name") or config["model"].get("_target_") or config["model"]["kind"]
+
+
+def _subtitle(records: Records, config: dict[str, Any]) -> str:
+    data = records.read("data")
     sizes = ", ".join(f"{count:,} {split}" for split, count in data["images"].items())
     shape = "×".join(map(str, data["shape"]))
-    return f"{epochs} epochs, seed {seed}. Images of {shape} in {len(data['classes'])} classes: {sizes}."
+    training = f"{config['trainer']['max_epochs']} epochs, seed {config['seed']}. " if records.read("training") else ""
+    return f"{training}Images of {shape} in {len(data['classes'])} classes: {sizes}."

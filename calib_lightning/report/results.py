@@ -1,7 +1,7 @@
 """The table of results: a row for each predictor and condition."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.style import in_order
 from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
-from calib_lightning.store.records import Condition, PredictorInfo, Record, Records
+from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
 
 _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "inputs"]
 
@@ -43,13 +43,24 @@ def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
     return [*stored, *worst_cases(stored, contested)]
 
 
+def _every_record(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
+    yield from (records.load(predictor, each) for each in records.conditions(predictor) if each.attack == "none")
+    yield from attack_records(records, predictor)
+
+
+def labelled_records(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
+    return (record for record in _every_record(records, predictor) if not record.condition.is_outlier)
+
+
+def condition_of(row: tuple) -> Condition:
+    """Of a row of results, from `itertuples`."""
+    return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
+
+
 def score(records: Records, resamples: int) -> pd.DataFrame:
     rows = []
     for predictor in progress(in_order(records.predictors()), "Scoring", unit="predictor"):
-        shifted = (records.load(predictor, each) for each in records.conditions(predictor) if each.attack == "none")
-        rows += [
-            _row(predictor.name, record, resamples) for record in chain(shifted, attack_records(records, predictor))
-        ]
+        rows += [_row(predictor.name, record, resamples) for record in _every_record(records, predictor)]
     table = pd.DataFrame(rows)
     return table[[*table.columns.drop(_LAST_COLUMNS), *_LAST_COLUMNS]]
 

@@ -8,7 +8,7 @@ import pandas as pd
 from calib_lightning._benchmark import ALL, COMMON, EXTRA
 
 METRICS = ["accuracy", "nll", "ece"]
-_BASELINES = ("sgd", "adam")
+_BASELINES = ("sgd", "adam", "best_member")
 
 
 @dataclass(frozen=True)

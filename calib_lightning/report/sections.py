@@ -10,7 +10,7 @@ from calib_lightning.report.page import Section, save_figure
 from calib_lightning.report.reliability import classic_diagram, modified_diagram
 from calib_lightning.report.results import clean_rows, load_outcomes
 from calib_lightning.report.style import by_calibrator, in_order
-from calib_lightning.report.tables import metrics_table, predictors_table
+from calib_lightning.report.tables import members_table, metrics_table, predictors_table
 from calib_lightning.store.records import CLEAN
 from calib_lightning.store.run import RunFolder
 
@@ -26,7 +26,7 @@ _CLASSIC = (
 )
 MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _COVARIANCE = "Each posterior's covariance on the classifier layer, at scale 1: the diagonal plus the low-rank term."
-_CURVES = "The iterates at the end of each epoch. The baseline and the collection branch where their schedules part."
+_CURVES = "The iterates at the end of each epoch. Stages that share a trunk branch where their schedules part."
 
 
 def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
@@ -38,7 +38,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
             by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
             by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
     panels = {title: {name: by_mass[name] for name in names} for title, names in by_calibrator(by_mass).items()}
-    estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc"]
+    estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc", "augrc"]
     return Section(
         "Clean images",
         [
@@ -55,6 +55,8 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
 
 def training_section(run: RunFolder) -> Section:
     section = Section("Training", [predictors_table(in_order(run.records.predictors()))])
+    if runs := run.read_config()["method"].get("runs"):
+        section.tables.append(members_table(runs))
     if stages := run.records.read("training"):
         section.pictures.append(save_figure(run.figures, "training", training_curves(stages), _CURVES))
     if matrices := run.records.read("covariance"):

@@ -5,14 +5,27 @@ from typing import Any
 
 from calib_lightning.store.records import Condition, PredictorInfo
 
-# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness, and a marker for print.
+# Okabe and Ito's and Tol's colours, made for the common kinds of colour blindness, and a marker for print.
 _METHODS = {
     "sgd": ("#000000", "o"),
     "adam": ("#000000", "o"),
+    "pretrained": ("#000000", "o"),
+    "best_member": ("#000000", "o"),
     "swa": ("#E69F00", "s"),
     "swag_diag": ("#009E73", "D"),
     "swag": ("#0072B2", "^"),
     "swagbm": ("#D55E00", "v"),
+    "laplace": ("#56B4E9", "p"),
+    "mc_dropout": ("#999933", "X"),
+    "ensemble": ("#CC79A7", "h"),
+    "evidential": ("#332288", "<"),
+    "binary_evidential": ("#882255", ">"),
+}
+_CALIBRATORS = {
+    "": ("As trained", "-"),
+    "temperature": ("With temperature scaling", "--"),
+    "vector": ("With vector scaling", "-."),
+    "dirichlet": ("With Dirichlet calibration", ":"),
 }
 _VARIANT_MARKERS = "P*X<>ph"
 
@@ -23,6 +36,9 @@ METRICS = {
     "mce": "MCE",
     "brier": "Brier",
     "aurc": "AURC",
+    "augrc": "AUGRC",
+    "selective_accuracy": "Selective accuracy",
+    "coverage_at_risk": "Coverage",
     "confidence": "Confidence",
     "ece_equal_mass": "ECE, equal mass",
     "ece_classwise": "ECE, class-wise",
@@ -78,16 +94,14 @@ def by_calibrator(predictors: Iterable[str]) -> dict[str, list[str]]:
     """The predictors under the title of the panel that each belongs in."""
     groups: dict[str, list[str]] = {}
     for name in predictors:
-        groups.setdefault(f"With {calibrator_of(name)} scaling" if calibrator_of(name) else "As trained", []).append(
-            name
-        )
+        groups.setdefault(_CALIBRATORS[calibrator_of(name)][0], []).append(name)
     return groups
 
 
 def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
-    def place(predictor: PredictorInfo) -> tuple[int, int, str]:
+    def place(predictor: PredictorInfo) -> tuple[int, int, int]:
         method, variant, calibrator = _parts(predictor.name)
-        return list(_METHODS).index(method), variant, calibrator
+        return list(_METHODS).index(method), variant, list(_CALIBRATORS).index(calibrator)
 
     return sorted(predictors, key=place)
 
@@ -97,13 +111,13 @@ def colour(predictor: str) -> str:
 
 
 def look(predictor: str) -> dict[str, Any]:
-    """Line properties. A calibrated variant is dashed and hollow; SWAGBM's batch sizes differ by marker."""
+    """Line properties. A calibrated variant is broken and hollow; SWAGBM's batch sizes differ by marker."""
     method, variant, calibrator = _parts(predictor)
     shade, marker = _METHODS[method]
     return {
         "color": shade,
         "marker": _VARIANT_MARKERS[variant % len(_VARIANT_MARKERS)] if variant else marker,
-        "linestyle": "--" if calibrator else "-",
+        "linestyle": _CALIBRATORS[calibrator][1],
         "markerfacecolor": "white" if calibrator else shade,
     }
 
@@ -126,3 +140,12 @@ def series_label(attack: str, steps: int, threat: str) -> str:
 
 def attack_label(condition: Condition) -> str:
     return f"{series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"
+
+
+def condition_label(condition: Condition, severity: bool = True) -> str:
+    if condition.attack != "none":
+        return attack_label(condition)
+    if not condition.severity:
+        return "Clean images"
+    origin = condition.source if condition.constants == "none" else f"{condition.constants} constants"
+    return f"{condition.shift}{f' {condition.severity}' * severity} ({origin})"

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
 
 import pandas as pd
 import rich.box
@@ -16,7 +18,9 @@ _FACTS = {
     "members": "Members",
     "observations": "Observations",
     "scale": "Scale",
+    "prior_precision": "Prior precision",
     "temperature": "Temperature",
+    "calibrator_precision": "Calibrator's prior",
     "validation_nll": "Validation NLL",
 }
 
@@ -53,8 +57,17 @@ def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequenc
 def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
     shown = [fact for fact in _FACTS if any(fact in predictor.facts for predictor in predictors)]
     body = {p.name: [Cell(f"{p.facts[fact]:.4g}" if fact in p.facts else "") for fact in shown] for p in predictors}
-    caption = "Temperatures, and scales under method.scale=auto, are chosen on the validation split."
+    caption = "Calibrators, and whatever is set to auto, are chosen on the validation split."
     return Table("Predictors", caption, ["Predictor", *(_FACTS[fact] for fact in shown)], body)
+
+
+def members_table(runs: Sequence[dict[str, Any]]) -> Table:
+    """`runs` is `method.runs` of an ensemble's config."""
+    body = {
+        f"{place}. {PurePath(run['run']).name}": [Cell(run["predictor"]), Cell(_number(run["validation_nll"]))]
+        for place, run in enumerate(runs, 1)
+    }
+    return Table("Members", "In the order in which they were chosen.", ["Run", "Predictor", "Validation NLL"], body)
 
 
 def print_table(table: Table) -> None:

@@ -15,10 +15,6 @@ from calib_lightning.store.records import Condition, Record
 _NOTICEABLE = 0.01  # A difference in accuracy must be above this, and more than one image, to be worth a warning.
 
 
-def _correct(record: Record) -> np.ndarray:
-    return record.log_probs.argmax(axis=1) == record.labels
-
-
 def _clean_correct(record: Record) -> np.ndarray:
     return record.extras["clean_log_probs"].argmax(axis=1) == record.labels
 
@@ -28,7 +24,7 @@ def attack_columns(record: Record) -> dict[str, float]:
     was_right = _clean_correct(record)
     columns = {"clean_accuracy": was_right.mean()}
     if was_right.any():
-        columns["success_rate"] = 1 - _correct(record)[was_right].mean()
+        columns["success_rate"] = 1 - record.correct[was_right].mean()
         if "smallest_distance" in record.extras:  # Infinite where the search failed, so failures count.
             columns["median_distance"] = float(np.median(record.extras["smallest_distance"][was_right]))
     for name, values in record.uncertainties.items():
@@ -93,11 +89,11 @@ def attack_warnings(records: list[Record]) -> Iterator[str]:
     records = [record for record in records if record.condition.threat != "worst"]
     for strong, weak in permutations(records, 2):
         if (sign := _should_be_stronger(strong.condition, weak.condition)) and (count := _shared(strong, weak)):
-            more = int(_correct(strong)[:count].sum()) - int(_correct(weak)[:count].sum())
+            more = int(strong.correct[:count].sum()) - int(weak.correct[:count].sum())
             if more > max(1, _NOTICEABLE * count):
                 found[sign].append(attack_label(strong.condition))
     for record in records:
-        if (record.extras["zero_gradient"] & _correct(record)).any():
+        if (record.extras["zero_gradient"] & record.correct).any():
             found["gradients vanish on images that count as robust"].append(attack_label(record.condition))
     for sign, places in found.items():
         yield f"{sign} ({'; '.join(dict.fromkeys(places))}), so the true robust accuracy may be lower"

@@ -27,12 +27,17 @@ class Condition:
     epsilon: float = 0.0
     threat: str = "none"
     steps: int = 0  # Of an attack.
-    source: str = "none"  # Of a shift: "generated", "published", or "ood" for another data set.
+    source: str = "none"  # Of a shift: "generated", "published", "ood" for another data set, or "split".
     constants: str = "none"  # Of a generated corruption: "cifar" or "imagenet".
 
     @property
     def is_outlier(self) -> bool:
         return self.source == "ood"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the images are not test images at all, but kept back from training to fit thresholds on."""
+        return self.source == "split"
 
     @property
     def key(self) -> str:
@@ -42,6 +47,7 @@ class Condition:
 
 
 CLEAN = Condition()
+VALIDATION, HOLDOUT = Condition("validation", source="split"), Condition("holdout", source="split")
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,11 @@ class Record:
     log_probs: np.ndarray  # [N, K]
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # Of an attack; docs/run-folder.md lists them.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.log_probs.argmax(axis=1) == self.labels
 
 
 @dataclass(frozen=True)
@@ -96,10 +106,11 @@ class Records:
         self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
-        """Clean first, then corruptions in the benchmark's order."""
+        """Those of test images: clean first, then corruptions in the benchmark's order."""
         order = {name: place for place, name in enumerate(("clean", *ALL))}
         found = (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
-        return sorted(found, key=lambda condition: (order.get(condition.shift, len(order)), condition))
+        tested = (condition for condition in found if not condition.is_split)
+        return sorted(tested, key=lambda condition: (order.get(condition.shift, len(order)), condition))
 
     def has(self, predictor: PredictorInfo, condition: Condition, inputs: str) -> bool:
         path = self._file(predictor, condition)
@@ -118,6 +129,9 @@ class Records:
         scores = sorted(name for name in arrays if name.startswith("uncertainty."))
         uncertainties = {name.removeprefix("uncertainty."): arrays.pop(name) for name in scores}
         return Record(condition, header["inputs"], ids, labels, log_probs, uncertainties, header["notes"], arrays)
+
+    def find(self, predictor: PredictorInfo, condition: Condition) -> Record | None:
+        return self.load(predictor, condition) if self._file(predictor, condition).exists() else None
 
     def save_example(self, condition: Condition, image: np.ndarray, predictor: PredictorInfo | None = None) -> None:
         """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""

@@ -14,6 +14,8 @@ from calib_lightning._errors import UserError, one_line
 from calib_lightning.store.files import FORMAT, check_format, write_text
 from calib_lightning.store.records import Records
 
+SUMMARIES = ("corruptions", "ood", "selective", "abstention")  # Tables beside results.csv.
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -35,13 +37,9 @@ class RunFolder:
     def results(self) -> Path:
         return self.path / "results.csv"
 
-    @property
-    def corruptions(self) -> Path:
-        return self.path / "corruptions.csv"
-
-    @property
-    def ood(self) -> Path:
-        return self.path / "ood.csv"
+    def summary(self, name: str) -> Path:
+        """One of SUMMARIES."""
+        return self.path / f"{name}.csv"
 
     @property
     def report(self) -> Path:
@@ -57,10 +55,9 @@ class RunFolder:
             self.checkpoints,
             self.records.path,
             self.results,
-            self.corruptions,
-            self.ood,
             self.report,
             self.figures,
+            *map(self.summary, SUMMARIES),
         )
         return [path for path in paths if path.is_file() or any(path.glob("[!.]*"))]
 
@@ -95,3 +92,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """`path` if it is a run folder, and those directly in it."""
+    folders = [RunFolder(folder) for folder in [path, *sorted(path.glob("*/"))]]
+    if not (runs := [folder for folder in folders if folder.config.exists()]):
+        raise UserError(f"found no run in {path}")
+    return runs

@@ -12,15 +12,16 @@ from calib_lightning.tasks.settings import Request, read_request
 from calib_lightning.training.job import Job
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig) -> float:
     request = read_request(config)
     if request.run is None:
         raise UserError("task=evaluate needs run=, the folder of a trained run")
     with open_job(request) as (job, plan):
-        evaluate_and_report(request, job, plan)
+        return evaluate_and_report(request, job, plan)
 
 
-def evaluate_and_report(request: Request, job: Job, plan: Plan) -> None:
+def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float:
+    """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries = list(request.method.entries(job))
     records, batch_size = job.run.records, job.data.eval_batch_size
     evaluate(entries, plan.trials, records, batch_size)
@@ -28,4 +29,5 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> None:
     evaluate_attacks(
         entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)
     )
-    publish(job.run, request.report)
+    publish(job.run, request.report, request.abstention)
+    return next(each.info.facts["validation_nll"] for each in entries if each.info.name == request.method.own(job))

@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 from calib_lightning._errors import UserError
 from calib_lightning.data.images import to_unit
+from calib_lightning.evaluation.conditions import clean_trials
 from calib_lightning.evaluation.evaluate import evaluate
 from calib_lightning.explain.saliency import saliency
 from calib_lightning.report.publish import publish
@@ -18,8 +19,8 @@ def run(config: DictConfig) -> None:
     if request.run is None:
         raise UserError("task=explain needs run=, the folder of a trained run")
     settings = request.explain
-    with open_job(request) as (job, plan):
-        name = settings.predictor or request.method.wanted(job)[-1]
+    with open_job(request) as (job, _):
+        name = settings.predictor or request.method.own(job)
         offered = request.method.offers(request.optimizer.name)
         narrowed = request.method.model_copy(update={"predictors": [name.partition("+")[0]]})
         entries = {each.info.name: each for each in narrowed.entries(job)} if name.partition("+")[0] in offered else {}
@@ -30,5 +31,5 @@ def run(config: DictConfig) -> None:
         pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)
         arrays = saliency(entries[name].predictor, pixels, labels, settings)
         job.run.records.save_saliency(entries[name].info, arrays | {"budget": np.array([settings.budget])})
-        evaluate(list(entries.values()), plan.trials[:1], job.run.records, job.data.eval_batch_size)
-        publish(job.run, request.report)
+        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.data.eval_batch_size)
+        publish(job.run, request.report, request.abstention)

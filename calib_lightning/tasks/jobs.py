@@ -4,30 +4,24 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from hydra.utils import instantiate
 
 from calib_lightning._console import log
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
+from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.attacker import Source
-from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.conditions import Trial, clean_trials
 from calib_lightning.evaluation.corrupted import corruption_trials
 from calib_lightning.evaluation.outliers import outlier_trials
-from calib_lightning.models.network import Network
 from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.assembly import assemble, prepare, reopen
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.settings import IMAGES_KEY, Request, RunSettings
 from calib_lightning.training.job import Job, quieten_lightning
-from calib_lightning.training.trainer import TrainerFactory
-
-_instantiate = partial(instantiate, _convert_="all")
 
 
 @dataclass(frozen=True)
@@ -40,11 +34,10 @@ class Plan:
 def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
     quieten_lightning()
-    trainers = TrainerFactory(request.trainer, _instantiate)
-    splits = _splits(request, trainers)
+    trainers, splits = prepare(request)
     run = RunFolder(_folder(request, splits))
     _refuse_another_run(run, request, splits)
-    job = _job(request, run, splits, trainers)
+    job = assemble(request, run, trainers, splits)
     plan = Plan([], None) if request.task == "train" else _plan(request, job)
     request.method.check(job)
     with run.locked():
@@ -60,22 +53,11 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
         yield job, plan
 
 
-def _splits(settings: RunSettings, trainers: TrainerFactory) -> Splits:
-    expects = settings.model.expects()
-    return make_splits(settings.data, trainers.device, expects.size, expects.crop, expects.interpolation)
-
-
-def _job(settings: RunSettings, run: RunFolder, splits: Splits, trainers: TrainerFactory) -> Job:
-    if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
-        raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    network = _network(settings, splits)
-    return Job(run, settings.data, splits, network, settings.optimizer, settings.training, trainers, settings.seed)
-
-
 def _plan(request: Request, job: Job) -> Plan:
     test, attack = job.splits.test, request.attack
     test.check()
-    trials = [Trial.clean(test), *corruption_trials(request.corruption, request.data, job.splits)]
+    job.splits.holdout.check()
+    trials = [*clean_trials(job.splits), *corruption_trials(request.corruption, request.data, job.splits)]
     trials += outlier_trials(request.ood, request.data, job.splits)
     if not attack.chosen(len(test)):
         return Plan(trials, None)
@@ -84,6 +66,8 @@ def _plan(request: Request, job: Job) -> Plan:
             raise UserError("attack.transfer_from needs transfer among attack.threats")
     elif attack.transfer_from:
         return Plan(trials, _predictor_of(RunFolder(attack.transfer_from), request, job))
+    elif job.optimizer.name not in request.method.offers(job.optimizer.name):
+        raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
     elif job.optimizer.name not in request.method.wanted(job):
         raise UserError(f"transfer attacks need {job.optimizer.name} among method.predictors, or attack.transfer_from=")
     return Plan(trials, None)
@@ -91,17 +75,11 @@ def _plan(request: Request, job: Job) -> Plan:
 
 def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
     """Another run's first predictor, which is its baseline if it has one, on this job's device."""
-    stored = other.read_config()
-    stored.pop(IMAGES_KEY, None)
-    settings = checked(RunSettings, stored)
-    trainers = TrainerFactory(
-        request.trainer.model_copy(update={"max_epochs": settings.trainer.max_epochs}), _instantiate
-    )
-    splits = _splits(settings, trainers)
-    if (splits.classes, splits.test.frame.shape) != (job.splits.classes, job.splits.test.frame.shape):
+    settings, source = reopen(other, request, {})
+    if (source.splits.classes, source.splits.test.frame.shape) != (job.splits.classes, job.splits.test.frame.shape):
         raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
     with other.locked():
-        entry = next(settings.method.entries(_job(settings, other, splits, trainers)))
+        entry = settings.method.entry(source, settings.method.wanted(source)[0])
     return Source(entry.info.digest, entry.predictor)
 
 
@@ -135,20 +113,3 @@ def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> Non
     if changes or not same_images:
         listed = "; ".join(changes) or "the training images differ"
         raise UserError(f"{run.path} holds a run with other training settings ({listed}): choose another out=")
-
-
-def _network(request: RunSettings, splits: Splits) -> Network:
-    """The initial weights, tried once on blank images."""
-    statistics = splits.channel_statistics()
-    torch.manual_seed(derive_seed(request.seed, "weights"))
-    network = request.model.network(len(splits.classes), *statistics)
-    shape, expected = (2, *splits.train.frame.shape), (2, len(splits.classes))
-    try:
-        with torch.no_grad():
-            logits = network.eval()(torch.zeros(shape))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
-    if (found := tuple(getattr(logits, "shape", ()))) != expected:
-        what = f"shape {found}" if found else f"a {type(logits).__name__}"
-        raise UserError(f"for 2 images in {expected[1]} classes the model must return logits {expected}, not {what}")
-    return network

@@ -7,10 +7,12 @@ from pydantic import ConfigDict
 
 from calib_lightning._errors import UserError
 from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.results import ReportSettings
-from calib_lightning.store.run import RunFolder
+from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.overrides import with_stored
 
 
 class _Request(Settings):
@@ -18,6 +20,7 @@ class _Request(Settings):
 
     runs: OneOrMore[UserPath]
     report: ReportSettings
+    abstention: AbstentionSettings
 
 
 def run(config: DictConfig) -> None:
@@ -26,14 +29,13 @@ def run(config: DictConfig) -> None:
         raise UserError("task=report needs runs=: a run folder, a folder of them, or a list such as [a,b]")
     request = checked(_Request, values | {"runs": paths})
     for folder in [folder for path in request.runs for folder in _evaluated_runs(path)]:
+        own = checked(_Request, with_stored(values, folder.read_config(), ["abstention"]) | {"runs": paths})
         with folder.locked():
-            publish(folder, request.report)
+            publish(folder, own.report, own.abstention)
 
 
 def _evaluated_runs(path: Path) -> list[RunFolder]:
-    folders = [RunFolder(folder) for folder in [path, *sorted(path.glob("*/"))]]
-    if evaluated := [folder for folder in folders if folder.config.exists() and folder.records.predictors()]:
+    folders = find_runs(path)
+    if evaluated := [folder for folder in folders if folder.records.predictors()]:
         return evaluated
-    if folders[0].config.exists():
-        raise UserError(f"{path} has no records yet: task=study run={path} makes them")
-    raise UserError(f"found no evaluated run in {path}")
+    raise UserError(f"{folders[0].path} has no records yet: task=study run={folders[0].path} makes them")

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt
 
@@ -15,16 +14,19 @@ from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.explain.saliency import ExplainSettings
 from calib_lightning.methods import MethodSettings
 from calib_lightning.models.catalogue import ModelSettings
+from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.results import ReportSettings
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked, flatten, plain
-from calib_lightning.training.adversarial import TrainingOptions
+from calib_lightning.tasks.overrides import overridden, with_stored
 from calib_lightning.training.optimizers import OptimizerSettings
+from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.trainer import TrainerSettings
 
-_FROM_THE_RUN = ("seed", "data", "model", "method", "optimizer", "training", "trainer", "corruption", "attack", "ood")
+TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "training", "trainer")
+_FROM_THE_RUN = (*TRAINING_GROUPS, "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
-_DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers"}
+DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers"}
 IMAGES_KEY = "training_images"
 
 
@@ -45,6 +47,7 @@ class RunSettings(Settings):
     corruption: CorruptionSettings
     attack: AttackSettings
     ood: dict[str, Location]
+    abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
 
@@ -53,7 +56,7 @@ class RunSettings(Settings):
         return flatten(
             {
                 "seed": self.seed,
-                "data": self.data.model_dump(mode="json", exclude=_DATA_NOT_TRAINING, exclude_defaults=True),
+                "data": self.data.model_dump(mode="json", exclude=DATA_NOT_TRAINING, exclude_defaults=True),
                 "model": self.model.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "method": self.method.training_settings(),
                 "optimizer": self.optimizer.model_dump(mode="json", exclude_defaults=True),
@@ -73,6 +76,8 @@ class Request(RunSettings):
     out: UserPath | None
     run: UserPath | None
     runs: None
+    members: int
+    selection: str
     explain: ExplainSettings
 
 
@@ -80,23 +85,14 @@ def read_request(config: DictConfig) -> Request:
     """With `run=`, the settings come from that run's config.yaml, and then the command line's own overrides."""
     values = plain(config)
     if values["runs"] is not None:
-        raise UserError(f"runs= is for task=report; task={values['task']} takes run=")
+        raise UserError(f"runs= is for task=report and task=ensemble; task={values['task']} takes run=")
+    if for_ensembles := {"members", "selection"}.intersection(overridden()):
+        raise UserError(f"{min(for_ensembles)}= is for task=ensemble; a method's own number is method.members")
     if values["run"] is None:
         return checked(Request, values)
     if values["out"] is not None:
         raise UserError("give run= or out=, not both: results are added to the run's own folder")
-
+    if "experiment" in overridden():
+        raise UserError("give run= or +experiment=, not both: a run has its own settings")
     stored = RunFolder(Path(values["run"]).expanduser()).read_config()
-    merged = values | {key: stored[key] for key in _FROM_THE_RUN}
-    # A run goes on wherever it is now, not on the hardware where it began.
-    merged["trainer"] |= {key: values["trainer"][key] for key in ("accelerator", "devices", "num_nodes")}
-    for override in HydraConfig.get().overrides.task:
-        group, _, key = override.partition("=")[0].lstrip("+").partition(".")
-        if group == "experiment":
-            raise UserError("give run= or +experiment=, not both: a run has its own settings")
-        if group in _FROM_THE_RUN and key:
-            key = key.partition(".")[0]
-            merged[group][key] = values[group][key]
-        elif group in _FROM_THE_RUN:
-            merged[group] = values[group]
-    return checked(Request, merged)
+    return checked(Request, with_stored(values, stored, _FROM_THE_RUN))

@@ -7,8 +7,8 @@ from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import read_request
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig) -> float:
     request = read_request(config)
     with open_job(request) as (job, plan):
         request.method.train(job)
-        evaluate_and_report(request, job, plan)
+        return evaluate_and_report(request, job, plan)

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
-from calib_lightning.models.network import Network
-from calib_lightning.training.adversarial import TrainingOptions
+from calib_lightning.predictors.readouts import Readout, SoftmaxMean
+from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
+from calib_lightning.training.losses import focal_loss
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
+from calib_lightning.training.options import TrainingOptions
 
 _STEPS_BETWEEN_CHECKS = 25  # Reading the loss waits for the GPU, so it is not read at every step.
 
@@ -22,16 +24,26 @@ class Classifier(LightningModule):
     """The randomness and learning rate of an epoch depend on its number alone, which makes resuming exact."""
 
     def __init__(
-        self, network: Network, optimizer: OptimizerSettings, options: TrainingOptions, schedule: Schedule, seed: int
+        self, network: nn.Module, optimizer: OptimizerSettings, options: TrainingOptions, schedule: Schedule, seed: int
     ) -> None:
         super().__init__()
         self.network = network
+        self.readout: Readout = SoftmaxMean()
         self.optimizer_settings, self.options, self.schedule, self.seed = optimizer, options, schedule, seed
         self.history: list[dict[str, float]] = []
         self.validation = torch.nn.ModuleDict({name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")})
         self._losses: list[Tensor] = []
         self._rate = optimizer.lr
         self.has_begun = False
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Logits [N, K]."""
+        return self.readout.logits(self.network(pixels).float())
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self.options.focal_gamma:
+            return focal_loss(outputs, labels, self.options.focal_gamma)
+        return functional.cross_entropy(outputs, labels, label_smoothing=self.options.label_smoothing)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimizer_settings.build(self.network)
@@ -50,10 +62,13 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         pixels, labels = batch
-        pixels = self.options.inputs(
-            self.network, pixels, labels, derive_seed(self.seed, "pgd", self.current_epoch, batch_idx)
-        )
-        loss = functional.cross_entropy(self.network(pixels), labels)
+        views, targets = self._views(pixels, labels, batch_idx), [(1.0, labels)]
+        if self.options.mixup_alpha:
+            views, targets = mixup(views, labels, self.options.mixup_alpha)
+        outputs = self.network(views.flatten(0, 1)).float().unflatten(0, views.shape[:2])
+        loss = torch.stack([share * self.loss(outputs[0], target) for share, target in targets]).sum()
+        if len(views) > 1:
+            loss = loss + self.options.augmix_consistency * jensen_shannon(self.readout.logits(outputs))
         self._losses.append(loss.detach())
         if len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
             self._require_finite(self._losses[-_STEPS_BETWEEN_CHECKS:])
@@ -66,7 +81,7 @@ class Classifier(LightningModule):
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         pixels, labels = batch
-        logits = self.network(pixels).float()
+        logits = self(pixels)
         self.validation["val_nll"](functional.cross_entropy(logits, labels, reduction="none"))
         self.validation["val_accuracy"]((logits.argmax(1) == labels).float())
 
@@ -87,6 +102,15 @@ class Classifier(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.history = checkpoint["history"]
+
+    def _views(self, pixels: Tensor, labels: Tensor, batch_idx: int) -> Tensor:
+        """[V, N, C, H, W]. The first is scored against the labels, and any others should agree with it."""
+        if self.options.augmix and self.options.augmix_consistency:
+            return torch.stack([pixels, augmix(pixels), augmix(pixels)])
+        pixels = augmix(pixels) if self.options.augmix else pixels
+        return self.options.inputs(self, pixels, labels, derive_seed(self.seed, "pgd", self.current_epoch, batch_idx))[
+            None
+        ]
 
     def _require_finite(self, values: list[Tensor]) -> None:
         if torch.stack([value.float() for value in values]).isfinite().all():

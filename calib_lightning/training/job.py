@@ -14,22 +14,33 @@ from typing import Any
 from pytorch_lightning import Callback
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch import Tensor, nn
 
 from calib_lightning._console import log
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import digest
+from calib_lightning._errors import MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
+from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
 from calib_lightning.data.splits import Splits
-from calib_lightning.models.network import Network
+from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.models.network import Network, weights_digest
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
-from calib_lightning.training.adversarial import TrainingOptions
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
 from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
+from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.progress import StageProgress
 from calib_lightning.training.trainer import TrainerFactory
+
+
+@dataclass(frozen=True)
+class Learner:
+    """What a stage trains."""
+
+    initial: Callable[[], nn.Module]  # Makes the network afresh, with the same weights each time.
+    seed: int  # Of the shuffling, augmentation and dropout.
+    module: Callable[..., Classifier] = Classifier
 
 
 @dataclass(frozen=True)
@@ -40,13 +51,14 @@ class Stage:
     schedule: Schedule
     until: int
     parent: "Stage | None" = None
+    learner: Learner | None = None  # None is the job's network, by cross-entropy.
 
 
 @dataclass(frozen=True)
 class Trained:
     """The end of a stage."""
 
-    network: Network  # Frozen, on the device.
+    network: nn.Module  # Frozen, on the device.
     digest: str
     callbacks: dict[str, Any]  # Their states, by state key.
 
@@ -61,10 +73,16 @@ class Job:
     options: TrainingOptions
     trainers: TrainerFactory
     seed: int
+    new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
+    borrow: Callable[[Path, str, dict[str, Any]], Entry]  # Another run's predictor, by name and `method.*` settings.
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.trainers.steps_per_epoch(len(self._training_loader()))
+        return self.trainers.steps_per_epoch(len(TrainingLoader(self.splits.train, self.data, self.seed)))
+
+    def probe(self) -> Tensor:
+        """Two images to try a network on."""
+        return to_unit(next(self.splits.validation.batches(2)))
 
     def finished(self, stage: Stage) -> bool:
         return self._epochs_done(stage) == stage.until
@@ -80,11 +98,13 @@ class Job:
 
     def trained(self, stage: Stage) -> Trained:
         if not self.finished(stage):
-            raise UserError(f"{self._path(stage)} is missing or unfinished: task=study run={self.run.path} trains it")
+            raise MissingTraining(
+                f"{self._path(stage)} is missing or unfinished: task=study run={self.run.path} trains it"
+            )
         checkpoint = load_checkpoint(self._path(stage))
-        network = copy.deepcopy(self.network).requires_grad_(False).eval()
+        network = self._learner(stage).initial().requires_grad_(False).eval()
         network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
-        weights = digest(*(tensor.numpy() for tensor in network.state_dict().values()))
+        weights = weights_digest(network)
         return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"])
 
     def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
@@ -103,13 +123,13 @@ class Job:
             logger=CSVLogger(self.run.path / "logs", name=stage.name),
             default_root_dir=self.run.path,
         )
-        module = Classifier(
-            copy.deepcopy(self.network).train(), self.optimizer, self.options, stage.schedule, self.seed
-        )
+        learner = self._learner(stage)
+        module = learner.module(learner.initial().train(), self.optimizer, self.options, stage.schedule, learner.seed)
+        training = TrainingLoader(self.splits.train, self.data, learner.seed)
         validation = OrderedLoader(self.splits.validation, self.data.eval_batch_size)
         try:
             with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
-                trainer.fit(module, self._training_loader(), validation, ckpt_path=start, weights_only=True)
+                trainer.fit(module, training, validation, ckpt_path=start, weights_only=True)
         except (MisconfigurationException, ValueError) as error:
             if isinstance(error, UserError) or module.has_begun:
                 raise
@@ -121,8 +141,8 @@ class Job:
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
 
-    def _training_loader(self) -> TrainingLoader:
-        return TrainingLoader(self.splits.train, self.data, self.seed)
+    def _learner(self, stage: Stage) -> Learner:
+        return stage.learner or Learner(lambda: copy.deepcopy(self.network), self.seed)
 
     def _path(self, stage: Stage) -> Path:
         return self.run.checkpoints / f"{stage.name}.ckpt"

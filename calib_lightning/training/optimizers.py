@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
 from calib_lightning._settings import Settings, Share
-from calib_lightning.models.network import Network
+from calib_lightning.models.network import networks_in
 
 
 class _Optimizer(Settings):
@@ -18,10 +18,12 @@ class _Optimizer(Settings):
     head_lr_factor: PositiveFloat
     weight_decay: NonNegativeFloat
 
-    def groups(self, network: Network) -> list[dict[str, Any]]:
+    def groups(self, network: nn.Module) -> list[dict[str, Any]]:
         """The trainable parameters, each group with the factor by which it multiplies the scheduled rate."""
-        head = network.head()
-        in_head = set(network.backbone.get_submodule(head).parameters()) if head is not None else set()
+        heads = [
+            each.backbone.get_submodule(head) for each in networks_in(network) if (head := each.head()) is not None
+        ]
+        in_head = {parameter for head in heads for parameter in head.parameters()}
         by_factor: dict[float, list[nn.Parameter]] = {}
         for parameter in network.parameters():
             if parameter.requires_grad:
@@ -35,7 +37,7 @@ class Sgd(_Optimizer):
     nesterov: bool
     state_vectors: ClassVar[int] = 1
 
-    def build(self, network: Network) -> torch.optim.Optimizer:
+    def build(self, network: nn.Module) -> torch.optim.Optimizer:
         nesterov = self.nesterov and self.momentum > 0
         return torch.optim.SGD(
             self.groups(network), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=nesterov
@@ -48,7 +50,7 @@ class Adam(_Optimizer):
     decoupled: bool
     state_vectors: ClassVar[int] = 2
 
-    def build(self, network: Network) -> torch.optim.Optimizer:
+    def build(self, network: nn.Module) -> torch.optim.Optimizer:
         adam = torch.optim.AdamW if self.decoupled else torch.optim.Adam
         return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay)
 

@@ -1,4 +1,4 @@
 # Plain training. Every other method starts from these settings.
 name: sgd
 predictors: null            # Report only these, such as [sgd,swagbm]. null is all that the method has.
-calibrators: [temperature]  # [] leaves out the +temperature rows.
+calibrators: [temperature]  # Also vector and dirichlet. [] leaves out the calibrated rows.

@@ -1,0 +1,53 @@
+"""The deep ensemble (Lakshminarayanan et al. 2017): one recipe trained from several seeds."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.methods.baseline import baseline_stage, fit_baseline
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
+from calib_lightning.predictors.members import MemberRoom
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job, Learner, Stage
+
+
+class DeepEnsemble(Method):
+    """Its first member is the baseline. No member depends on how many there are, so an ensemble can grow."""
+
+    name: Literal["ensemble"]
+    members: Annotated[int, Field(ge=2)]
+
+    evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "members"}
+
+    def offers(self, baseline: str) -> list[str]:
+        return [baseline, self.name]
+
+    def train(self, job: Job) -> None:
+        for stage in self._stages(job):
+            job.train(stage)
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        wanted, (baseline, *others) = self.wanted(job), self._stages(job)
+        first = job.trained(baseline)
+        if job.optimizer.name in wanted:
+            yield fit_baseline(job, first)
+        if self.name not in wanted:
+            return
+        room, members, digests = MemberRoom(job.trainers.device, job.run.checkpoints), [first.network], [first.digest]
+        for trained in map(job.trained, others):
+            members.append(room.place(trained.network, first.network))
+            digests.append(trained.digest)
+        yield validated(job, PredictorInfo(self.name, digest(digests), {"members": self.members}), Predictor(members))
+
+    def _stages(self, job: Job) -> list[Stage]:
+        stages = [baseline_stage(job)]
+        for number in range(2, self.members + 1) if self.name in self.wanted(job) else ():
+            seed = derive_seed(job.seed, "ensemble", number)
+            learner = Learner(partial(job.new_network, len(job.splits.classes), seed), seed)
+            stages.append(baseline_stage(job, name=f"member_{number}", learner=learner))
+        return stages

@@ -1,0 +1,93 @@
+"""Evidential learning (Sensoy et al. 2018), and binary evidential learning (Pautsch et al. 2023)."""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt
+from torch import nn
+
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning._resources import format_bytes, free_memory
+from calib_lightning.methods.baseline import baseline_stage
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
+from calib_lightning.models.network import SideBySide
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.readouts import Dirichlet, Evidence, OneVsRest
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.evidential import BinaryEvidentialClassifier, EvidentialClassifier
+from calib_lightning.training.job import Job, Learner, Stage
+
+
+class _Evidential(Method):
+    evidence: Evidence
+    kl_weight: NonNegativeFloat
+    kl_epochs: NonNegativeInt
+
+    def offers(self, baseline: str) -> list[str]:
+        return [self.name]
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        for option in ("label_smoothing", "focal_gamma"):
+            if getattr(job.options, option):
+                raise UserError(f"training.{option} changes the cross-entropy, and method={self.name} has another loss")
+
+    def train(self, job: Job) -> None:
+        job.train(self._stage(job))
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        trained = job.trained(self._stage(job))
+        info = PredictorInfo(self.name, digest(trained.digest, self.evidence), {"members": 1})
+        yield validated(job, info, Predictor([trained.network], self._readout()))
+
+    def _stage(self, job: Job) -> Stage:
+        module = partial(self._module(), readout=self._readout(), kl_weight=self.kl_weight, kl_epochs=self.kl_epochs)
+        return baseline_stage(job, name=self.name, learner=Learner(lambda: self._network(job), job.seed, module))
+
+    def _network(self, job: Job) -> nn.Module:
+        return copy.deepcopy(job.network)
+
+    def _readout(self) -> Dirichlet | OneVsRest:
+        return Dirichlet(self.evidence)
+
+    def _module(self) -> type[EvidentialClassifier]:
+        return EvidentialClassifier
+
+
+class Evidential(_Evidential):
+    name: Literal["evidential"]
+
+
+class BinaryEvidential(_Evidential):
+    name: Literal["binary_evidential"]
+    separate: bool
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        outputs, classes = self._outputs(job), len(job.splits.classes)
+        one = job.new_network(outputs, job.seed)  # A user's model may not take another number of outputs.
+        needed = classes * (2 + job.optimizer.state_vectors) * sum(parameter.nbytes for parameter in one.parameters())
+        if self.separate and needed > (free := free_memory(job.trainers.device)):
+            raise UserError(
+                f"{classes} separate networks need {format_bytes(needed)} to train, and {format_bytes(free)} is free: "
+                "set method.separate=false"
+            )
+
+    def _outputs(self, job: Job) -> int:
+        return 2 if self.separate else 2 * len(job.splits.classes)
+
+    def _network(self, job: Job) -> nn.Module:
+        if not self.separate:
+            return job.new_network(self._outputs(job), job.seed)
+        seeds = (derive_seed(job.seed, "class", label) for label in range(len(job.splits.classes)))
+        return SideBySide(job.new_network(self._outputs(job), seed) for seed in seeds)
+
+    def _readout(self) -> OneVsRest:
+        return OneVsRest(self.evidence)
+
+    def _module(self) -> type[EvidentialClassifier]:
+        return BinaryEvidentialClassifier

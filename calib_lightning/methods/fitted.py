@@ -1,0 +1,51 @@
+"""A predictor that has met the validation split."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from calib_lightning._console import progress
+from calib_lightning.data.images import to_unit
+from calib_lightning.evaluation.predict import chunk_size, predict
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.checkpoints import remembered
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A predictor before calibration, with its log-probabilities [N, K] on the validation split."""
+
+    info: PredictorInfo
+    predictor: Predictor
+    validation: Tensor
+    redraw: Callable[[], Predictor] | None = None
+
+
+def fitted_path(job: Job, name: str, digest: str) -> Path:
+    return job.run.checkpoints / "fitted" / f"{name}-{digest}.pt"
+
+
+def validated(
+    job: Job, info: PredictorInfo, predictor: Predictor, redraw: Callable[[], Predictor] | None = None
+) -> Fitted:
+    """Its validation outputs are computed only once."""
+    path = fitted_path(job, info.name, info.digest)
+    stored = remembered(path, lambda: {"validation": predict_validation(job, predictor)})
+    return Fitted(info, predictor, stored["validation"], redraw)
+
+
+def predict_validation(job: Job, predictor: Predictor) -> Tensor:
+    images = job.splits.validation
+    chunks = map(to_unit, images.batches(chunk_size(images)))
+    with progress(None, "Validating", total=len(images) * predictor.members.passes, unit="pass", leave=False) as bar:
+        (prediction,) = predict([predictor], chunks, job.data.eval_batch_size, bar)
+    return prediction.log_probs
+
+
+def validation_nll(job: Job, log_probs: Tensor) -> float:
+    return torch.nn.functional.nll_loss(log_probs.double(), torch.from_numpy(job.splits.validation.labels)).item()

@@ -1,0 +1,165 @@
+"""The KFAC Laplace approximation (Ritter et al. 2018; Daxberger et al. 2021) around the baseline's weights."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning._resources import format_bytes, free_memory
+from calib_lightning.data.loaders import OrderedLoader
+from calib_lightning.methods.baseline import baseline_stage, fit_baseline
+from calib_lightning.methods.fitted import Fitted, fitted_path, predict_validation, validated, validation_nll
+from calib_lightning.methods.method import Method
+from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
+from calib_lightning.posteriors.kronecker import KroneckerGaussian
+from calib_lightning.predictors.members import MemberRoom, sharing_features, with_weights
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.checkpoints import remembered
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job, Trained
+
+PLAIN = 1e12  # A prior this firm leaves the weights as they are.
+_COPIES_OF_FACTORS = 6  # The sum so far, a batch's, the eigenvectors, and the solver's workspace.
+
+
+def search_precision(nll: Callable[[float], float], plain: float) -> float:
+    """The prior precision with the lowest `nll`, to a quarter of a decade. PLAIN if none beats the NLL `plain`."""
+    found: dict[float, float] = {}
+
+    def attempt(exponent: float) -> float:
+        found[exponent] = math.inf if math.isnan(value := nll(10.0**exponent)) else value
+        return found[exponent]
+
+    for exponent in range(7, -4, -1):
+        if attempt(exponent) > 1.1 * min(plain, *found.values()):  # A weaker prior only makes it worse.
+            break
+    for step in (0.5, 0.25):
+        centre = min(found, key=found.__getitem__)
+        attempt(centre - step)
+        attempt(centre + step)
+    best = min(found, key=found.__getitem__)
+    return 10.0**best if found[best] < plain else PLAIN
+
+
+@dataclass
+class _TrainingImages:
+    """Unaugmented, and attacked if training was."""
+
+    job: Job
+    loader: OrderedLoader
+    network: nn.Module
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for index, (pixels, labels) in enumerate(progress(self.loader, "Fitting the curvature", leave=False)):
+            seed = derive_seed(self.job.seed, "curvature", index)
+            yield self.job.options.inputs(self.network, pixels, labels, seed), labels
+
+
+class Laplace(Method):
+    name: Literal["laplace"]
+    layers: Literal["last", "all"]
+    prior_precision: PositiveFloat | Literal["auto"]
+    members: PositiveInt
+
+    evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "layers", "prior_precision", "members"}
+
+    def offers(self, baseline: str) -> list[str]:
+        return [baseline, self.name]
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if importlib.util.find_spec("laplace") is None:
+            raise UserError("method=laplace needs the laplace extra: pip install laplace-torch")
+        if job.options.focal_gamma:
+            raise UserError(
+                "method=laplace takes the curvature of a likelihood, which training.focal_gamma's loss is not"
+            )
+        sides = [side for name in self._layers(job) for side in factor_sizes(job.network.get_submodule(name))]
+        needed, free = _COPIES_OF_FACTORS * 4 * sum(side**2 for side in sides), free_memory(job.trainers.device)
+        if needed > free:
+            remedy = "set method.layers=last" if self.layers == "all" else "use a model with a narrower last layer"
+            raise UserError(
+                f"the Kronecker factors need {format_bytes(needed)}, and {format_bytes(free)} is free: {remedy}"
+            )
+
+    def train(self, job: Job) -> None:
+        job.train(baseline_stage(job))
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        wanted, trained = self.wanted(job), job.trained(baseline_stage(job))
+        base = fit_baseline(job, trained)
+        if job.optimizer.name in wanted:
+            yield base
+        if self.name not in wanted:
+            return
+        posterior, plain = self._posterior(job, trained), validation_nll(job, base.validation)
+        origin = digest(trained.digest, self.layers, self.members, job.seed)
+
+        def draw(precision: float, stream: str = "member") -> Predictor:
+            # BatchNorm keeps its statistics: the curvature was taken with them fixed.
+            room, network = MemberRoom(job.trainers.device, job.run.checkpoints), trained.network
+            seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
+            members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
+            if self.layers == "last":
+                return Predictor(sharing_features(list(members), self._layers(job)[0], job.probe()))
+            return Predictor(room.place(member, network) for member in members)
+
+        def tune() -> dict[str, Any]:
+            with progress(None, "Tuning the prior", unit="value") as bar:
+
+                def nll(precision: float) -> float:
+                    bar.update()
+                    return validation_nll(job, predict_validation(job, draw(precision)))
+
+                return {"precision": search_precision(nll, plain)}
+
+        precision = self.prior_precision
+        if precision == "auto":
+            precision = float(remembered(fitted_path(job, "prior", origin), tune)["precision"])
+        info = PredictorInfo(
+            self.name, digest(origin, precision), {"members": self.members, "prior_precision": precision}
+        )
+        fitted = validated(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))
+        yield replace(fitted, info=replace(info, warnings=self._warnings(job, fitted, plain)))
+
+    def _warnings(self, job: Job, fitted: Fitted, plain: float) -> list[str]:
+        if not fitted.validation.isfinite().all():
+            raise UserError("laplace's members overflow: raise method.prior_precision, or set it to auto")
+        if self.prior_precision == "auto" and fitted.info.facts["prior_precision"] == PLAIN:
+            return ["no prior improved on the plain model's validation NLL, so this is the plain model"]
+        if (nll := validation_nll(job, fitted.validation)) > plain + 1e-4:
+            return [
+                f"validation NLL {nll:.4f} is worse than the plain model's {plain:.4f}: try method.prior_precision=auto"
+            ]
+        return []
+
+    def _layers(self, job: Job) -> list[str]:
+        kinds = nn.Linear if self.layers == "last" else (nn.Linear, nn.Conv2d)
+        if not (names := [name for name, module in job.network.named_modules() if isinstance(module, kinds)]):
+            raise UserError(f"method.layers={self.layers} needs a model with a linear layer")
+        return names[-1:] if self.layers == "last" else names
+
+    def _posterior(self, job: Job, trained: Trained) -> KroneckerGaussian:
+        def fit() -> dict[str, Any]:
+            images = job.splits.train
+            batches = _TrainingImages(job, OrderedLoader(images, job.data.batch_size), trained.network)
+            torch.manual_seed(derive_seed(job.seed, "curvature"))
+            try:
+                return fit_curvature(trained.network, self._layers(job), batches, len(images), len(job.splits.classes))
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"laplace-torch could not fit method.layers={self.layers}: {one_line(error)}"
+                ) from error
+
+        factors = remembered(fitted_path(job, "curvature", digest(trained.digest, self.layers)), fit)
+        mean = {name: trained.network.get_parameter(name).detach() for name in factors["eigenvalues"]}
+        return KroneckerGaussian(mean, factors["eigenvalues"], factors["eigenvectors"])

@@ -1,0 +1,72 @@
+"""MC dropout (Gal and Ghahramani 2016). Its baseline is the same network with dropout off."""
+
+import copy
+from collections.abc import Iterator
+from functools import cache
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.methods.baseline import baseline_stage, fit_baseline
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
+from calib_lightning.predictors.dropout import dropout_layers, with_masks
+from calib_lightning.predictors.members import sharing_features
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job, Learner, Stage
+
+
+class McDropout(Method):
+    name: Literal["mc_dropout"]
+    dropout: Annotated[float, Field(gt=0, lt=1)] | None
+    members: PositiveInt
+
+    evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "members"}
+
+    def offers(self, baseline: str) -> list[str]:
+        return [baseline, self.name]
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        own = dropout_layers(job.network)
+        if own and self.dropout:
+            raise UserError("method.dropout is for a model with no dropout: set this model's own, as in model.dropout")
+        if not own and job.network.head() is None:
+            raise UserError(
+                "method=mc_dropout needs a model with an nn.Dropout layer, or a linear one to put it before"
+            )
+
+    def train(self, job: Job) -> None:
+        job.train(self._stage(job))
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        wanted, trained = self.wanted(job), job.trained(self._stage(job))
+        if job.optimizer.name in wanted:
+            yield fit_baseline(job, trained)
+
+        def draw(stream: str) -> Predictor:
+            seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
+            members, head = [with_masks(trained.network, seed) for seed in seeds], self._added_at(job)
+            return Predictor(sharing_features(members, head, job.probe()) if head else members)
+
+        if self.name in wanted:
+            identity = digest(trained.digest, self.name, self.members, job.seed)
+            info = PredictorInfo(self.name, identity, {"members": self.members})
+            yield validated(job, info, draw("member"), cache(lambda: draw("fresh")))
+
+    def _added_at(self, job: Job) -> str | None:
+        """The layer that gets dropout before it, if the model has none."""
+        return None if dropout_layers(job.network) else f"backbone.{job.network.head()}".removesuffix(".")
+
+    def _stage(self, job: Job) -> Stage:
+        def initial() -> nn.Module:
+            network = copy.deepcopy(job.network)
+            if head := self._added_at(job):
+                network.set_submodule(head, nn.Sequential(nn.Dropout(self.dropout or 0.2), network.get_submodule(head)))
+            return network
+
+        return baseline_stage(job, learner=Learner(initial, job.seed))

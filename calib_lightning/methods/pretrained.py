@@ -1,0 +1,49 @@
+"""A model as it comes, with no training: to measure it, calibrate it, or make it a member of an ensemble."""
+
+import copy
+from collections.abc import Iterator
+from typing import Literal
+
+from calib_lightning._errors import UserError
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
+from calib_lightning.models.network import weights_digest
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job
+from calib_lightning.training.options import TrainingOptions
+
+_SEEN = (
+    "if the model was trained on this data's training images, its calibrators and guarantees rest on images it has seen"
+)
+
+
+class Pretrained(Method):
+    name: Literal["pretrained"]
+
+    def offers(self, baseline: str) -> list[str]:
+        return [self.name]
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.options != TrainingOptions():
+            raise UserError("method=pretrained trains nothing, so training.* has no effect on it")
+        classes = len(job.splits.classes)
+        is_random = weights_digest(job.network) != weights_digest(job.new_network(classes, job.seed + 1))
+        if is_random or self._blank_head(job):
+            raise UserError(
+                f"method=pretrained needs weights for every layer, and this model has none for {classes} classes: "
+                "fine-tune it with another method"
+            )
+
+    def train(self, job: Job) -> None:
+        """Someone else has."""
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        info = PredictorInfo(self.name, weights_digest(job.network), {"members": 1}, [_SEEN])
+        yield validated(job, info, Predictor([copy.deepcopy(job.network).to(job.trainers.device)]))
+
+    def _blank_head(self, job: Job) -> bool:
+        """A ViT's new head starts from zero, so it does not depend on the seed."""
+        head = job.network.head()
+        return head is not None and not job.network.backbone.get_submodule(head).get_parameter("weight").any()

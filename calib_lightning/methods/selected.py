@@ -1,0 +1,84 @@
+"""An ensemble of runs that a search has already trained (Pautsch et al. 2023). `task=ensemble` chooses them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
+from calib_lightning._settings import Settings, UserPath
+from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.method import Method
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.records import PredictorInfo
+from calib_lightning.training.job import Job
+
+Selection = Literal["best", "greedy"]
+
+
+def select(likelihoods: Sequence[Tensor], members: int, selection: Selection) -> list[int]:
+    """Indices of the chosen candidates, from each one's log-probability of the right class [N] on validation.
+
+    `best` ranks them by their own NLL. `greedy` adds, each time, the one that gives the ensemble the lowest NLL.
+    """
+    candidates = torch.stack(list(likelihoods)).double()
+    chosen, pooled = [], torch.full_like(candidates[0], -math.inf)
+    for _ in range(members):
+        scores = (candidates if selection == "best" else candidates.logaddexp(pooled)).mean(1)
+        chosen.append(max((index for index in range(len(scores)) if index not in chosen), key=scores.__getitem__))
+        pooled = pooled.logaddexp(candidates[chosen[-1]])
+    return chosen
+
+
+class Chosen(Settings):
+    """One predictor of another run, as it was when it was chosen."""
+
+    run: UserPath
+    predictor: str
+    method: dict[str, Any]  # Its settings that can change without training, such as the number of draws.
+    digest: str
+    validation_nll: float
+
+
+class SelectedEnsemble(Method):
+    """Each run has one vote, however many draws it averages."""
+
+    name: Literal["selected_ensemble"]
+    runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
+
+    def offers(self, baseline: str) -> list[str]:
+        return ["best_member", "ensemble"]
+
+    def label(self, baseline: str) -> str:
+        return f"ensemble_of_{len(self.runs)}"
+
+    def training_settings(self) -> dict[str, Any]:
+        return {"name": self.name, "runs": [chosen.digest for chosen in self.runs]}
+
+    def train(self, job: Job) -> None:
+        """The runs have done it."""
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        entries = [self._borrow(job, chosen) for chosen in self.runs]
+        wanted, best = self.wanted(job), entries[0]
+        if "best_member" in wanted:
+            info = PredictorInfo("best_member", best.info.digest, {"members": len(best.predictor.members)})
+            yield validated(job, info, best.predictor, best.redraw)
+        if "ensemble" in wanted:
+            warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
+            info = PredictorInfo("ensemble", digest(self.training_settings()), {"members": len(entries)}, warnings)
+            yield validated(job, info, Predictor(entry.predictor for entry in entries))
+
+    def _borrow(self, job: Job, chosen: Chosen) -> Entry:
+        again = f"task=ensemble runs=… out={job.run.path} finds the members again"
+        if not chosen.run.is_dir():
+            raise UserError(f"the member {chosen.run} is gone; if it was moved, {again}")
+        entry = job.borrow(chosen.run, chosen.predictor, chosen.method)
+        if entry.info.digest != chosen.digest:
+            raise UserError(f"the weights in {chosen.run} are not those that were chosen for this ensemble")
+        return entry

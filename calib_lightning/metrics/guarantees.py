@@ -1,0 +1,81 @@
+"""Thresholds that carry a finite-sample guarantee, for new rows drawn like the held-out ones."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import bdtr, bdtrc, ndtri
+
+from calib_lightning.metrics.selective import RiskCoverage
+
+_CANDIDATES = 200
+_POWER = 0.8  # The chance that the number of rows which we advise will be enough.
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """A threshold or, if none can be guaranteed, the held-out rows that one needs. With neither, no number would do."""
+
+    threshold: float | None = None
+    rows_needed: int | None = None
+
+
+def _fewest_rows(success: float, confidence: float) -> int:
+    """The shortest run of successes that shows, with this confidence, that their rate is above `success`."""
+    return math.ceil(math.log1p(-confidence) / math.log(success))
+
+
+def _margins(accepted: np.ndarray, errors: np.ndarray, risk: float) -> np.ndarray:
+    """How far the errors fall short of `risk`, in proportion to their standard error."""
+    return (risk * accepted - errors) / np.sqrt(np.maximum(accepted, 1))
+
+
+def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, confidence: float) -> Guarantee:
+    """With probability `confidence`, the error among answers whose score is at most the threshold is at most `risk`.
+
+    This is Learn then Test (Angelopoulos et al. 2021) with a fixed sequence. The `proposal` rows supply the candidates,
+    and the one to begin with. Each in turn gets an exact binomial test on the `holdout` rows, until one fails. A bad
+    threshold can come out only if the first bad candidate passes, so the search costs no confidence.
+    """
+    quantiles = np.searchsorted(proposal.coverage[0], np.arange(1, _CANDIDATES) / _CANDIDATES)
+    candidates = np.append(np.unique(proposal.thresholds[quantiles]), np.inf)
+    proposed, held = (
+        np.stack([rows.accepted[0], rows.errors[0]])[:, rows.level(candidates)] for rows in (proposal, holdout)
+    )
+    start = _margins(proposed[0], proposed[1], risk).argmax()
+    accepted, errors = held[:, start:].astype(int)
+    passed = np.logical_and.accumulate(bdtr(errors, accepted, risk) <= 1 - confidence)
+    if passed.any():
+        return Guarantee(float(candidates[start:][passed][-1]))
+    return Guarantee(rows_needed=_rows_needed(proposed + held, int(holdout.accepted[0, -1]), risk, confidence))
+
+
+def _rows_needed(counts: np.ndarray, rows: int, risk: float, confidence: float) -> int | None:
+    """An estimate, from the accepted and the wrong answers [2, C] of each candidate. `rows` were too few."""
+    accepted, errors = counts[:, _margins(counts[0], counts[1], risk).argmax()]
+    if errors >= risk * accepted:
+        return None
+    rate = (errors + risk) / (accepted + 1)  # Never quite zero.
+    spread = ndtri(confidence) * math.sqrt(risk * (1 - risk)) + ndtri(_POWER) * math.sqrt(rate * (1 - rate))
+    needed = max((spread / (risk - rate)) ** 2, _fewest_rows(1 - risk, confidence))
+    needed = max(needed * counts[0, -1] / accepted, 2 * rows)
+    step = 10 ** max(0, int(math.log10(needed)) - 1)  # Two digits are all that it is good for.
+    return step * math.ceil(needed / step)
+
+
+def set_threshold(log_probs: np.ndarray, labels: np.ndarray, coverage: float, confidence: float | None) -> Guarantee:
+    """Split-conformal sets: the classes whose log-probability is at least the threshold (Sadinle et al. 2019).
+
+    They hold the right class at a rate of at least `coverage`, with probability `confidence` over the held-out rows
+    (Vovk 2012) or, if that is None, on average over them.
+    """
+    rows = len(labels)
+    ranks = np.arange(1, rows + 1)
+    if confidence is None:
+        enough, fewest = ranks >= (rows + 1) * coverage - 1e-9, math.ceil(coverage / (1 - coverage) - 1e-9)
+    else:
+        # The coverage of the k-th score is Beta(k, n + 1 − k), whose distribution function is this binomial tail.
+        enough, fewest = bdtrc(ranks - 1, rows, coverage) <= 1 - confidence, _fewest_rows(coverage, confidence)
+    if not enough.any():
+        return Guarantee(rows_needed=fewest)
+    return Guarantee(float(np.sort(log_probs[ranks - 1, labels])[::-1][enough.argmax()]))

@@ -1,0 +1,105 @@
+"""From members' raw outputs to a prediction. All of it is in log space: a softmax followed by a log saturates."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Evidence = Literal["exp", "softplus"]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    log_probs: Tensor  # [N, K]
+    uncertainties: dict[str, Tensor]  # Each [N], higher when less sure. One that a method lacks is absent.
+    per_class: dict[str, Tensor] = field(default_factory=dict)  # Each [N, K], for those that every class has.
+
+
+class Readout(nn.Module):
+    """Members' outputs [M, N, ·] → log-probabilities [N, K], through a calibrator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calibrator: nn.Module = nn.Identity()
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """One member's outputs [N, ·] → scores [N, K] whose softmax is its probabilities."""
+        raise NotImplementedError
+
+    def own_uncertainties(self, outputs: Tensor) -> dict[str, Tensor]:
+        """Those that the probabilities do not show, each [N] or [N, K]. A calibrator leaves them as they are."""
+        raise NotImplementedError
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        members = self.logits(outputs.float()).log_softmax(-1)
+        return self.calibrator(members.logsumexp(0) - math.log(len(outputs)))
+
+    def predict(self, outputs: Tensor) -> Prediction:
+        log_probs, own = self(outputs), self.own_uncertainties(outputs.float())
+        probs, predicted = log_probs.exp(), log_probs.argmax(-1, keepdim=True)
+        per_class = {name: values for name, values in own.items() if values.ndim == 2}
+        uncertainties = {
+            # The sum over the other classes stays exact where 1 − confidence would round to zero.
+            "one_minus_confidence": probs.scatter(-1, predicted, 0).sum(-1),
+            "entropy": _entropy(probs),
+            **own,
+            **{name: values.gather(-1, predicted)[:, 0] for name, values in per_class.items()},
+        }
+        return Prediction(log_probs, uncertainties, per_class)
+
+
+def _entropy(probs: Tensor) -> Tensor:
+    return torch.special.entr(probs).sum(-1)
+
+
+class SoftmaxMean(Readout):
+    """The mean of the members' probabilities."""
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def own_uncertainties(self, outputs: Tensor) -> dict[str, Tensor]:
+        if len(outputs) == 1:
+            return {}
+        members = outputs.softmax(-1)
+        return {
+            "mutual_information": (_entropy(members.mean(0)) - _entropy(members).mean(0)).clamp(min=0),
+            "spread": members.std(0, correction=0),
+        }
+
+
+class _Evidential(Readout):
+    """One member, whose outputs are evidence e for the concentrations α = e + 1 of a Dirichlet (Sensoy et al. 2018)."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        super().__init__()
+        self.evidence = evidence
+
+    def log_alpha(self, outputs: Tensor) -> Tensor:
+        # log(eᶻ + 1) is the softplus itself, so exponential evidence never overflows.
+        return functional.softplus(outputs) if self.evidence == "exp" else functional.softplus(outputs).log1p()
+
+    def own_uncertainties(self, outputs: Tensor) -> dict[str, Tensor]:
+        log_alpha = self.log_alpha(outputs[0])
+        return {"vacuity": (math.log(log_alpha.shape[-1]) - log_alpha.logsumexp(-1)).exp()}
+
+
+class Dirichlet(_Evidential):
+    """p = α / S and vacuity K / S, where S = Σα."""
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self.log_alpha(outputs)
+
+
+class OneVsRest(_Evidential):
+    """K pairs of outputs (no, yes), each a Dirichlet with vacuity 2 / S. The yes-probabilities are normalised."""
+
+    def log_alpha(self, outputs: Tensor) -> Tensor:
+        """[…, 2K] → […, K, 2]."""
+        return super().log_alpha(outputs.unflatten(-1, (-1, 2)))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self.log_alpha(outputs).log_softmax(-1)[..., 1]

@@ -1,0 +1,101 @@
+"""The report's section on guarantees."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from calib_lightning.report.guarantees import AbstentionSettings, Promise
+from calib_lightning.report.page import Section, save_figure
+from calib_lightning.report.results import condition_of
+from calib_lightning.report.style import by_calibrator, condition_label, look
+from calib_lightning.report.tables import Cell, Table
+from calib_lightning.store.run import RunFolder
+
+_NOTE = (
+    "The thresholds are certified on the holdout split, which nothing else is fitted on. They promise nothing for "
+    "images unlike those, and this section shows what becomes of them there. abstention.csv has every condition."
+)
+_RISKS = "The error among accepted answers, then in small figures the share accepted. Severities are pooled."
+_FIGURE = "Dashed lines are the promises. Hollow markers are with a calibrator."
+_PANELS = {
+    "risk": "Risk among accepted answers",
+    "coverage": "Share accepted",
+    "set_coverage": "Sets that hold the right class",
+    "set_size": "Classes in a set",
+}
+
+
+def promises_table(promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings) -> Table:
+    clean = observed[(observed["shift"] == "clean") & (observed["attack"] == "none")].set_index("predictor")
+    body = {
+        name: [Cell(promise.score.replace("_", " ")), *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS))]
+        for name, promise in promises.items()
+    }
+    sets = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
+    caption = (
+        f"Promised: a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and sets that hold "
+        f"the right class at a rate of {settings.set_coverage:g} {sets}."
+    )
+    header = ["Predictor", "Score", "Threshold", "Risk", "Accepted", "Set coverage", "Set size"]
+    return Table("Guarantees on clean test images", caption, header, body)
+
+
+def _cell(value: float) -> Cell:
+    return Cell("none" if np.isnan(value) else f"{value:.3g}")
+
+
+def _pooled(observed: pd.DataFrame) -> pd.DataFrame:
+    """By condition and predictor, with a corruption's severities together. Weaker threat models are left out."""
+    rows = observed[observed["threat"].isin(["none", "white_box", "worst"])]
+    labels = [condition_label(condition_of(row), severity=False) for row in rows.itertuples()]
+    rates = rows[list(_PANELS)].assign(risk=rows["risk"].fillna(0) * rows["coverage"], n=1)
+    totals = rates.mul(rows["n"], axis=0).groupby([labels, rows["predictor"]], sort=False).sum(min_count=1)
+    return totals.div(totals["n"], axis=0).assign(risk=totals["risk"] / totals["coverage"])
+
+
+def _risk_tables(pooled: pd.DataFrame, promised: float) -> Iterator[Table]:
+    def cell(condition: str, name: str) -> Cell:
+        if (condition, name) not in pooled.index:
+            return Cell("")
+        row = pooled.loc[condition, name]
+        return Cell("n/a" if np.isnan(row["risk"]) else f"{row['risk']:.3f}", f"{row['coverage']:.0%}")
+
+    for title, names in by_calibrator(pooled.index.unique(1)).items():
+        body = {each: [Cell(f"{promised:g}"), *(cell(each, name) for name in names)] for each in pooled.index.unique(0)}
+        yield Table(f"Promised and observed risk, {title.lower()}", _RISKS, ["Condition", "Promised", *names], body)
+
+
+def _figure(pooled: pd.DataFrame, settings: AbstentionSettings) -> Figure:
+    conditions, names = pooled.index.unique(0), pooled.index.unique(1)
+    panels = [key for key in _PANELS if pooled[key].notna().any()]
+    promised = {"risk": settings.risk, "set_coverage": settings.set_coverage}
+    figure = Figure(figsize=(2.6 + 2.2 * max(len(panels), 3), 1.4 + 0.3 * len(conditions)))
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, key in zip(grid, panels, strict=True):
+        if key in promised:
+            axes.axvline(promised[key], color="#555555", linestyle="--", linewidth=1)
+        for place, name in enumerate(names):
+            values = pooled[key].xs(name, level=1)
+            heights = conditions.get_indexer(values.index) + 0.6 * ((place + 0.5) / len(names) - 0.5)
+            axes.plot(values, heights, label=name, **look(name) | {"linestyle": "none", "markersize": 3.5})
+        axes.set_title(_PANELS[key])
+        axes.grid(True)
+    grid[0].set_yticks(range(len(conditions)), conditions)
+    grid[0].set_ylim(len(conditions) - 0.5, -0.5)
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, fontsize=8)
+    return figure
+
+
+def abstention_section(
+    run: RunFolder, promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings
+) -> Section:
+    section, pooled = (
+        Section("Abstention", [promises_table(promises, observed, settings)], note=_NOTE),
+        _pooled(observed),
+    )
+    section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk)
+    if len(pooled := pooled.dropna(subset=list(_PANELS), how="all")):
+        section.pictures.append(save_figure(run.figures, "abstention", _figure(pooled, settings), _FIGURE))
+    return section

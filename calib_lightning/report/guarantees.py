@@ -1,0 +1,107 @@
+"""Abstention and prediction sets with a guarantee: what was promised, and what each condition made of it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from calib_lightning._settings import Settings
+from calib_lightning.metrics.guarantees import Guarantee, risk_threshold, set_threshold
+from calib_lightning.metrics.reliability import clopper_pearson
+from calib_lightning.report.results import labelled_records
+from calib_lightning.report.selective import risk_coverage
+from calib_lightning.report.style import in_order
+from calib_lightning.store.records import HOLDOUT, VALIDATION, PredictorInfo, Record, Records
+
+_Rate = Annotated[float, Field(gt=0, lt=1)]
+_EVERY_PREDICTOR_HAS = "one_minus_confidence"
+
+
+class AbstentionSettings(Settings):
+    risk: _Rate
+    confidence: _Rate
+    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity"]
+    set_coverage: _Rate
+    set_confidence: _Rate | None
+
+
+@dataclass(frozen=True)
+class Promise:
+    """One predictor's thresholds."""
+
+    score: str
+    holdout: int  # The number of images behind them.
+    answers: Guarantee
+    sets: Guarantee
+
+
+def fit_promise(validation: Record, holdout: Record, settings: AbstentionSettings) -> Promise:
+    score = settings.score if settings.score in holdout.uncertainties else _EVERY_PREDICTOR_HAS
+    curves = risk_coverage(validation, score), risk_coverage(holdout, score)
+    return Promise(
+        score,
+        len(holdout.ids),
+        risk_threshold(*curves, settings.risk, settings.confidence),
+        set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence),
+    )
+
+
+def fit_promises(records: Records, settings: AbstentionSettings) -> dict[str, Promise]:
+    """By predictor. There are none under `data.holdout=0`."""
+    return {
+        predictor.name: fit_promise(records.load(predictor, VALIDATION), holdout, settings)
+        for predictor in in_order(records.predictors())
+        if (holdout := records.find(predictor, HOLDOUT))
+    }
+
+
+def shortfalls(promises: dict[str, Promise], settings: AbstentionSettings) -> Iterator[tuple[str, str]]:
+    """Each predictor with what was asked of it and could not be given. Those that lack images share one sentence."""
+    needs = sorted({rows for promise in promises.values() if (rows := promise.answers.rows_needed)})
+    about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
+    for name, promise in promises.items():
+        remedy = f"holdout images, and there are {promise.holdout:,}: raise data.holdout"
+        if promise.score != settings.score:
+            yield name, f"it has no {settings.score}, so it abstains by {promise.score}"
+        if promise.answers.rows_needed:
+            yield name, f"guaranteeing a risk of {settings.risk:g} needs about {about} {remedy}"
+        elif promise.answers.threshold is None:
+            yield name, f"no threshold reaches a risk of {settings.risk:g} on held-out images: raise abstention.risk"
+        if rows := promise.sets.rows_needed:
+            yield name, f"sets with a coverage of {settings.set_coverage:g} need at least {rows:,} {remedy}"
+
+
+def observe(records: Records, promises: dict[str, Promise], settings: AbstentionSettings) -> pd.DataFrame | None:
+    """abstention.csv: a row for each predictor and condition."""
+    rows = [
+        _row(predictor, record, promises[predictor.name], settings)
+        for predictor in in_order(records.predictors())
+        if predictor.name in promises
+        for record in labelled_records(records, predictor)
+    ]
+    return pd.DataFrame(rows) if rows else None
+
+
+def _row(predictor: PredictorInfo, record: Record, promise: Promise, settings: AbstentionSettings) -> dict[str, Any]:
+    row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": promise.score}
+    answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
+    if (threshold := promise.answers.threshold) is not None:
+        accepted = record.uncertainties[promise.score] <= threshold
+        answers |= {"threshold": threshold, "promised_risk": settings.risk, "coverage": accepted.mean()}
+        if accepted.any():
+            wrong = ~record.correct[accepted]
+            low, high = clopper_pearson(wrong.sum(), len(wrong))
+            answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
+    sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
+    if (threshold := promise.sets.threshold) is not None:
+        included = record.log_probs >= threshold
+        sets = {
+            "set_threshold": np.exp(threshold),
+            "promised_set_coverage": settings.set_coverage,
+            "set_coverage": included[np.arange(len(included)), record.labels].mean(),
+            "set_size": included.sum(axis=1).mean(),
+        }
+    return row | answers | sets | {"holdout": promise.holdout, "holdout_needed": promise.answers.rows_needed}

@@ -1,0 +1,127 @@
+"""Selective classification: selective.csv and the report's section."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calib_lightning._console import progress
+from calib_lightning.metrics.selective import RiskCoverage
+from calib_lightning.metrics.summary import bootstrap
+from calib_lightning.report.page import Picture, Section, save_figure
+from calib_lightning.report.results import condition_of, labelled_records
+from calib_lightning.report.selective_figures import Scored, class_uncertainty, risk_coverage_curves, selective_figure
+from calib_lightning.report.style import calibrator_of, condition_label, in_order
+from calib_lightning.report.tables import Table, metrics_table
+from calib_lightning.store.records import CLEAN, VALIDATION, Condition, PredictorInfo, Record, Records
+from calib_lightning.store.run import RunFolder
+
+_NOTE = (
+    "An answer is accepted if its uncertainty is at most a threshold. Selective accuracy counts right answers that are "
+    "accepted and wrong ones that are deferred, so a predictor that is always wrong and always defers scores 1. "
+    "selective.csv has every predictor, condition and score."
+)
+_TABLE = (
+    "Selective accuracy is at the threshold that is best on the validation split. Coverage is the largest with a risk "
+    "of at most {:g} on these very images, so it promises nothing."
+)
+_CURVES = "The error among accepted answers, by one minus confidence. Lower is better."
+_SCATTER = (
+    "{}. Above, each answer's probability and uncertainty. Below, selective accuracy at each threshold, beside the "
+    "plain accuracy; the dotted line is the threshold chosen on the validation split."
+)
+_PER_CLASS = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
+
+
+def risk_coverage(record: Record, score: str, counts: np.ndarray | None = None) -> RiskCoverage:
+    return RiskCoverage.of(record.uncertainties[score], record.correct, counts)
+
+
+def _measure(record: Record, score: str, threshold: float, risk: float, counts: np.ndarray) -> dict[str, np.ndarray]:
+    curve = risk_coverage(record, score, counts)
+    return {
+        "accuracy": 1 - curve.risk[:, -1],
+        "selective_accuracy": curve.selective_accuracy[:, curve.level(threshold)],
+        "aurc": curve.aurc(),
+        "augrc": curve.augrc(),
+        "coverage_at_risk": curve.coverage_at(risk),
+    }
+
+
+def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
+    validation = records.load(predictor, VALIDATION)
+    return {score: risk_coverage(validation, score).best_threshold() for score in validation.uncertainties}
+
+
+def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
+    """A row for each predictor, condition and uncertainty score. The clean rows have intervals."""
+    rows: list[dict[str, Any]] = []
+    for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
+        thresholds = _chosen_thresholds(records, predictor)
+        for record in labelled_records(records, predictor):
+            start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
+            for score, threshold in thresholds.items():
+                measure = partial(_measure, record, score, threshold, risk)
+                found = bootstrap(measure, [len(record.ids)], resamples if record.condition == CLEAN else 0)
+                rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
+    return pd.DataFrame(rows)
+
+
+def own_score(record: Record) -> str:
+    """The uncertainty that is particular to its method."""
+    return next(score for score in ("vacuity", "spread", "entropy") if score in record.uncertainties)
+
+
+def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
+    score = own_score(record)
+    return Scored(record, score, _chosen_thresholds(records, predictor)[score])
+
+
+def _showcase(table: pd.DataFrame) -> list[Condition]:
+    """Clean images, the most harmful corruption, and the most harmful white-box attack."""
+    kinds = table[table["severity"] > 0], table[table["threat"] == "white_box"]
+    means = (rows.groupby(list(asdict(CLEAN)))["accuracy"].mean().reset_index() for rows in kinds if len(rows))
+    return [CLEAN, *(condition_of(next(rows.nsmallest(1, "accuracy").itertuples())) for rows in means)]
+
+
+def selective_section(run: RunFolder, table: pd.DataFrame) -> Section:
+    shown = _showcase(table)
+    tables = [_table(table, condition) for condition in shown]
+    return Section("Selective classification", tables, list(_pictures(run, shown)), _NOTE)
+
+
+def _table(table: pd.DataFrame, condition: Condition) -> Table:
+    rows = table[(table[list(asdict(condition))] == pd.Series(asdict(condition))).all(axis=1)]
+    rows = rows[rows["predictor"].map(calibrator_of) == ""].dropna(axis=1)
+    rows.index = rows["predictor"] + " by " + rows["score"].str.replace("_", " ")
+    metrics = ["accuracy", "selective_accuracy", "aurc", "augrc", "coverage_at_risk"]
+    return metrics_table(condition_label(condition), _TABLE.format(table["risk"].iloc[0]), rows, metrics)
+
+
+def _pictures(run: RunFolder, shown: list[Condition]) -> Iterator[Picture]:
+    predictors = {each.name: each for each in in_order(run.records.predictors()) if not calibrator_of(each.name)}
+    found = {
+        condition: {name: record for name, each in predictors.items() if (record := run.records.find(each, condition))}
+        for condition in shown
+    }
+    panels = {
+        condition_label(condition): {name: risk_coverage(r, "one_minus_confidence") for name, r in records.items()}
+        for condition, records in found.items()
+    }
+    yield save_figure(run.figures, "risk_coverage", risk_coverage_curves(panels), _CURVES)
+
+    hardest = shown[-1]
+    columns = {name: scored(run.records, predictors[name], record) for name, record in found[hardest].items()}
+    yield save_figure(run.figures, "selective", selective_figure(columns), _SCATTER.format(condition_label(hardest)))
+
+    per_class = {
+        f"{name}: {own_score(record)}": (record.labels, record.extras[key])
+        for name, record in found[CLEAN].items()
+        if (key := f"per_class.{own_score(record)}") in record.extras
+    }
+    if per_class:
+        figure = class_uncertainty(per_class, run.records.read("data")["classes"])
+        yield save_figure(run.figures, "class_uncertainty", figure, _PER_CLASS)

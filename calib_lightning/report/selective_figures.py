@@ -1,0 +1,86 @@
+"""Figures of selective classification."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from calib_lightning.metrics.selective import RiskCoverage
+from calib_lightning.report.style import colour, look
+from calib_lightning.store.records import Record
+
+_NAMED_CLASSES = 20  # More than these get numbers on an axis.
+
+
+@dataclass(frozen=True)
+class Scored:
+    record: Record
+    score: str
+    threshold: float  # Chosen on the validation split.
+
+
+def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]]) -> Figure:
+    """A panel for each condition, and a curve for each predictor."""
+    figure = Figure(figsize=(1.4 + 3.2 * len(panels), 3.2))
+    lines = {}
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for name, curve in curves.items():
+            (lines[name],) = axes.plot(curve.coverage[0, 1:], curve.risk[0, 1:], markevery=[-1], **look(name))
+        axes.set(title=title, xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
+        axes.set_ylim(bottom=0)
+        axes.grid(True)
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=2 + len(panels))
+    return figure
+
+
+def selective_figure(columns: dict[str, Scored]) -> Figure:
+    """Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
+    figure = Figure(figsize=(0.6 + min(3.4, 11 / len(columns)) * len(columns), 5.4))
+    grid = figure.subplots(2, len(columns), squeeze=False, sharey="row")
+    for (top, bottom), (name, scored) in zip(grid.T, columns.items(), strict=True):
+        _draw_answers(top, scored)
+        _draw_selective_accuracy(bottom, name, scored)
+        top.set_title(name)
+    grid[0, 0].set_ylabel("Probability of the answer")
+    grid[1, 0].set_ylabel("Accuracy")
+    grid[0, 0].legend(fontsize=7, loc="lower left", handletextpad=0.1)
+    grid[1, 0].legend(fontsize=7)
+    return figure
+
+
+def _draw_answers(axes: Axes, scored: Scored) -> None:
+    record = scored.record
+    uncertainty, probability = record.uncertainties[scored.score], np.exp(record.log_probs.max(axis=1))
+    dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
+    dots(uncertainty[record.correct], probability[record.correct], ".", color="#999999", label="right")
+    dots(uncertainty[~record.correct], probability[~record.correct], "x", color="#CC3311", label="wrong")
+    axes.set(xlabel=scored.score.capitalize(), ylim=(0, 1.03))
+
+
+def _draw_selective_accuracy(axes: Axes, name: str, scored: Scored) -> None:
+    curve = RiskCoverage.of(scored.record.uncertainties[scored.score], scored.record.correct)
+    thresholds, accuracy = np.maximum(curve.thresholds, 0), curve.selective_accuracy[0]
+    axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
+    axes.step(thresholds, accuracy, where="post", color=colour(name), label="selective")
+    axes.axvline(np.clip(scored.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
+    axes.set(xlabel=f"Threshold on {scored.score}", ylim=(0, 1.03))
+    axes.grid(True)
+
+
+def class_uncertainty(panels: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Figure:
+    """Each panel has labels [N] and uncertainties [N, K]."""
+    figure = Figure(figsize=(min(4.4, 11.4 / len(panels)) * len(panels), 3.6))
+    for axes, (title, (labels, values)) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        means = pd.DataFrame(values).groupby(labels).mean().reindex(range(len(classes)))
+        figure.colorbar(axes.imshow(means, cmap="cividis", vmin=0, interpolation="nearest"), shrink=0.7)
+        axes.set(title=title, xlabel="Uncertain about", ylabel="True class")
+        if len(classes) <= _NAMED_CLASSES:
+            names = [f"{name:.12}" for name in classes]
+            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), fontsize=7)
+            axes.set_yticks(range(len(names)), names, fontsize=7)
+    return figure

@@ -1,0 +1,75 @@
+"""From settings to a job: its images, its network, and its access to other runs."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.utils import instantiate
+
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._hashing import derive_seed
+from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.models.network import Network
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.config import checked
+from calib_lightning.tasks.overrides import HARDWARE
+from calib_lightning.tasks.settings import DATA_NOT_TRAINING, IMAGES_KEY, RunSettings
+from calib_lightning.training.job import Job
+from calib_lightning.training.trainer import TrainerFactory
+
+
+def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
+    trainers, expects = (
+        TrainerFactory(settings.trainer, partial(instantiate, _convert_="all")),
+        settings.model.expects(),
+    )
+    return trainers, make_splits(settings.data, trainers.device, expects.size, expects.crop, expects.interpolation)
+
+
+def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits) -> Job:
+    if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
+        raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
+    new_network = partial(_network, settings, splits, splits.channel_statistics())
+
+    def borrow(path: Path, predictor: str, method: dict[str, Any]) -> Entry:
+        data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
+        other, job = reopen(RunFolder(path), settings, {"data": data, "method": method})
+        with job.run.locked():
+            return other.method.entry(job, predictor)
+
+    network = new_network(len(splits.classes), settings.seed)
+    parts = settings.optimizer, settings.training, trainers, settings.seed
+    return Job(run, settings.data, splits, network, *parts, new_network, borrow)
+
+
+def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
+    """Another run, on the hardware of `host`, with `changes` to groups of its settings."""
+    stored = run.read_config()
+    images = stored.pop(IMAGES_KEY, None)
+    for group, values in (changes | {"trainer": host.trainer.model_dump(include=HARDWARE)}).items():
+        stored[group] |= values
+    settings = checked(RunSettings, stored)
+    trainers, splits = prepare(settings)
+    if splits.training_fingerprint != images:
+        raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")
+    return settings, assemble(settings, run, trainers, splits)
+
+
+def _network(
+    settings: RunSettings, splits: Splits, statistics: tuple[list[float], list[float]], outputs: int, seed: int
+) -> Network:
+    """Initial weights, tried once on blank images."""
+    torch.manual_seed(derive_seed(seed, "weights"))
+    network = settings.model.network(outputs, *statistics)
+    shape, expected = (2, *splits.train.frame.shape), (2, outputs)
+    try:
+        with torch.no_grad():
+            logits = network.eval()(torch.zeros(shape))
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
+    if (found := tuple(getattr(logits, "shape", ()))) != expected:
+        what = f"shape {found}" if found else f"a {type(logits).__name__}"
+        raise UserError(f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}")
+    return network

@@ -1,0 +1,105 @@
+"""`task=ensemble runs=SWEEP members=M`: the best runs of a search as one predictor, in a run folder of its own."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from omegaconf import DictConfig
+from pydantic import ConfigDict, Field
+from torch import Tensor
+
+from calib_lightning._console import log, progress
+from calib_lightning._errors import MissingTraining, UserError
+from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.methods.fitted import validation_nll
+from calib_lightning.methods.selected import Chosen, Selection, select
+from calib_lightning.store.run import RunFolder, find_runs
+from calib_lightning.tasks.assembly import reopen
+from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.evaluate import evaluate_and_report
+from calib_lightning.tasks.jobs import open_job
+from calib_lightning.tasks.overrides import overridden, with_stored
+from calib_lightning.tasks.settings import DATA_NOT_TRAINING, TRAINING_GROUPS, Request
+
+_ADJUSTABLE = {
+    *("method.predictors", "method.calibrators", "trainer.accelerator", "trainer.devices"),
+    *(f"data.{key}" for key in DATA_NOT_TRAINING),
+}
+
+
+class _Search(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    runs: OneOrMore[UserPath]
+    members: Annotated[int, Field(ge=2)]
+    selection: Selection
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    chosen: Chosen
+    likelihoods: Tensor  # [N], the log-probability of each validation image's class
+    division: str  # Of the images into splits.
+
+
+def run(config: DictConfig) -> float:
+    values = plain(config)
+    if values["runs"] is None or values["run"] is not None:
+        raise UserError("task=ensemble needs runs=: the folder of a sweep, or a list such as [a,b]")
+    for key in overridden():
+        if key.partition(".")[0] in ("experiment", *TRAINING_GROUPS) and key not in _ADJUSTABLE:
+            raise UserError(f"task=ensemble takes its members as they are, so {key} cannot be set")
+    search = checked(_Search, values)
+    candidates = _candidates([folder for path in search.runs for folder in find_runs(path)], values)
+    if len(candidates) < search.members:
+        raise UserError(f"members={search.members}, but runs= holds {len(candidates)} different finished runs")
+
+    order = select([candidate.likelihoods for candidate in candidates], search.members, search.selection)
+    runs = [candidates[index].chosen for index in order]
+    for chosen in runs:
+        log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
+    method = {key: values["method"][key] for key in ("predictors", "calibrators")}
+    request = _request(RunFolder(runs[0].run), values, method={"name": "selected_ensemble", "runs": runs, **method})
+    with open_job(request) as (job, plan):
+        return evaluate_and_report(request, job, plan)
+
+
+def _request(run: RunFolder, values: dict[str, Any], **changes: Any) -> Request:
+    """The run's training settings, and the command's for evaluation."""
+    return checked(Request, with_stored(values, run.read_config(), TRAINING_GROUPS) | {"runs": None} | changes)
+
+
+def _candidates(folders: list[RunFolder], values: dict[str, Any]) -> list[_Candidate]:
+    found: dict[str, _Candidate] = {}
+    for folder in progress(folders, "Comparing runs", unit="run"):
+        if (method := folder.read_config()["method"])["name"] == "selected_ensemble":
+            continue
+        try:
+            candidate = _candidate(folder, _request(folder, values, method=method))
+        except MissingTraining as error:
+            log.warning("left out: %s", error)
+            continue
+        first = next(iter(found.values()), candidate)
+        if candidate.division != first.division:
+            raise UserError(
+                f"{first.chosen.run} and {folder.path} have other images or splits, "
+                "so one may have trained on what the other is validated on"
+            )
+        found.setdefault(candidate.chosen.digest, candidate)
+    return list(found.values())
+
+
+def _candidate(folder: RunFolder, request: Request) -> _Candidate:
+    settings, job = reopen(folder, request, {"data": request.data.model_dump(mode="json")})
+    method = settings.method
+    with folder.locked():
+        fitted = method.fit_one(job, method.own(job))
+    chosen = Chosen(
+        run=folder.path,
+        predictor=fitted.info.name,
+        method=method.model_dump(mode="json", include=method.evaluation_settings - {"predictors", "calibrators"}),
+        digest=fitted.info.digest,
+        validation_nll=validation_nll(job, fitted.validation),
+    )
+    labels = torch.from_numpy(job.splits.validation.labels)
+    return _Candidate(chosen, fitted.validation.gather(1, labels[:, None])[:, 0], job.splits.division)

@@ -1,0 +1,35 @@
+"""The LightningModules of evidential and binary evidential learning."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from calib_lightning.predictors.readouts import Dirichlet, OneVsRest
+from calib_lightning.training.classifier import Classifier
+from calib_lightning.training.losses import evidential_loss
+
+
+class EvidentialClassifier(Classifier):
+    """The KL term's weight rises linearly from 0, and reaches `kl_weight` after `kl_epochs`."""
+
+    readout: Dirichlet | OneVsRest
+
+    def __init__(self, *arguments: Any, readout: Dirichlet | OneVsRest, kl_weight: float, kl_epochs: int) -> None:
+        super().__init__(*arguments)
+        self.readout, self._kl_weight, self._kl_epochs = readout, kl_weight, kl_epochs
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return evidential_loss(self.readout.log_alpha(outputs), labels, self._annealed_weight())
+
+    def _annealed_weight(self) -> float:
+        return self._kl_weight * (min(1, self.current_epoch / self._kl_epochs) if self._kl_epochs else 1)
+
+
+class BinaryEvidentialClassifier(EvidentialClassifier):
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The sum over the K yes/no classifiers, so that separate networks learn as if each were trained alone."""
+        log_alpha = self.readout.log_alpha(outputs)
+        classes = log_alpha.shape[1]
+        answers = functional.one_hot(labels, classes).flatten()
+        return classes * evidential_loss(log_alpha.flatten(0, 1), answers, self._annealed_weight())

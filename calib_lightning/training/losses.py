@@ -1,0 +1,26 @@
+"""Losses other than plain cross-entropy. Each is a mean over the batch."""
+
+import torch
+from torch import Tensor
+from torch.distributions import Dirichlet, kl_divergence
+from torch.nn import functional
+
+_LARGEST_LOG_ALPHA = 20.0  # Beyond it the KL's terms cancel to noise even in float64. The other loss still acts there.
+
+
+def focal_loss(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
+    """−(1 − p)^γ log p of the right class (Lin et al. 2017)."""
+    nll = functional.cross_entropy(logits, labels, reduction="none")
+    # The floor keeps the gradient finite at p = 1 for γ < 1.
+    return ((-torch.expm1(-nll)).clamp(min=1e-12) ** gamma * nll).mean()
+
+
+def evidential_loss(log_alpha: Tensor, labels: Tensor, kl_weight: float) -> Tensor:
+    """log S − log α_y, from log α [N, K]. `kl_weight` adds KL(Dir(α̃) ‖ Dir(1)), where α̃ is α with α_y set to 1."""
+    loss = functional.cross_entropy(log_alpha, labels)
+    if not kl_weight:
+        return loss
+    # On the CPU, since not every device has float64.
+    misleading = log_alpha.scatter(1, labels[:, None], 0).clamp(max=_LARGEST_LOG_ALPHA).cpu().double().exp()
+    found, flat = (Dirichlet(alpha, validate_args=False) for alpha in (misleading, torch.ones_like(misleading)))
+    return loss + kl_weight * kl_divergence(found, flat).mean().to(loss)

@@ -1,0 +1,5 @@
+defaults:
+  - sgd
+  - _self_
+
+name: pretrained

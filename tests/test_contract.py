@@ -1,0 +1,107 @@
+"""What evaluation, attacks and saliency rely on, for every predictor of every method."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import TINY, job_in
+
+from calib_lightning.data.images import to_unit
+from calib_lightning.explain.saliency import ExplainSettings, saliency
+
+BASE = [*TINY, "trainer.max_epochs=2", "method.calibrators=[temperature]"]
+VIT = [
+    *(setting for setting in BASE if not setting.startswith("model.")),
+    *("model=timm", "model.name=test_vit", "model.pretrained=false", "model.image_size=32", "optimizer=adam"),
+]
+METHODS = {
+    "sgd": [*BASE, "method=sgd", "method.calibrators=[temperature,vector,dirichlet]"],
+    "adam": [*BASE, "method=adam"],
+    "swagbm": [*BASE, "trainer.max_epochs=4", "method.batch_size=4", "method.members=2", "method.batchnorm_images=32"],
+    "laplace": [*BASE, "method=laplace", "method.members=3", "method.prior_precision=100"],
+    "laplace, all": [*BASE, "method=laplace", "method.members=3", "method.prior_precision=1e3", "method.layers=all"],
+    "laplace, ViT": [*VIT, "method=laplace", "method.members=3", "method.prior_precision=1e3", "method.layers=all"],
+    "mc_dropout": [*BASE, "method=mc_dropout", "method.members=3"],
+    "mc_dropout, ViT": [*VIT, "method=mc_dropout", "method.members=3", "+model.proj_drop_rate=0.1"],
+    "ensemble": [*BASE, "method=ensemble", "method.members=2"],
+    "evidential": [*BASE, "method=evidential", "method.evidence=softplus", "method.kl_weight=1"],
+    "evidential, ViT": [*VIT, "method=evidential"],
+    "binary_evidential": [*BASE, "method=binary_evidential", "method.kl_weight=0.1"],
+    "binary_evidential, ViT": [*VIT, "method=binary_evidential"],
+    "binary_evidential, separate": [*BASE, "method=binary_evidential", "method.separate=true"],
+    "pretrained": [*VIT[:-5], "model=custom", "model._target_=test_contract.fixed_model", "method=pretrained"],
+}
+
+
+def fixed_model(num_classes):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(1, 4, 8, 8), torch.nn.Flatten(), torch.nn.Linear(64, num_classes)
+    return torch.nn.Sequential(*layers)
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def trained(request, tmp_path_factory):
+    folder, overrides = tmp_path_factory.mktemp("contract"), METHODS[request.param]
+    method, job = job_in(folder, *overrides)
+    method.check(job)
+    method.train(job)
+    predictors = {entry.info.name: entry.predictor for entry in method.entries(job)}
+    assert {name.partition("+")[0] for name in predictors} == set(method.offers(job.optimizer.name))
+    return predictors, to_unit(next(job.splits.test.batches(5))), lambda: job_in(folder, *overrides)
+
+
+def test_no_method_is_left_out():
+    configured = {path.stem for path in (Path(__file__).parents[1] / "conf/method").glob("*.yaml")}
+    assert configured - set(METHODS) == {"swa", "swag_diag", "swag"}  # Which are among SWAGBM's predictors.
+
+
+def test_answers_are_distributions_that_depend_on_the_image_alone(trained):
+    predictors, pixels, _ = trained
+    for predictor in predictors.values():
+        log_probs = predictor.train()(pixels)  # Which must not switch dropout on.
+        torch.testing.assert_close(log_probs.exp().sum(1), torch.ones(5))
+        one_by_one = torch.cat([predictor(image[None]) for image in pixels])
+        torch.testing.assert_close(one_by_one, log_probs, atol=1e-3, rtol=1e-4)
+        assert torch.equal(predictor.predict(pixels).log_probs, log_probs)
+
+
+def test_gradients_reach_the_pixels_and_nothing_else(trained):
+    predictors, pixels, _ = trained
+    for predictor in predictors.values():
+        inputs = pixels.clone().requires_grad_()
+        predictor(inputs)[:, 0].sum().backward()
+        assert (inputs.grad.abs().sum((1, 2, 3)) > 0).all()
+        assert all(parameter.grad is None for parameter in predictor.parameters())
+
+
+def test_it_has_the_uncertainties_of_its_kind(trained):
+    predictors, pixels, _ = trained
+    for name, predictor in predictors.items():
+        own = (
+            {"vacuity"}
+            if "evidential" in name
+            else {"mutual_information", "spread"}
+            if predictor.members[1:]
+            else set()
+        )
+        prediction = predictor.predict(pixels)
+        assert set(prediction.uncertainties) == {"one_minus_confidence", "entropy", *own}
+        assert all(values.shape == (5,) and (values >= 0).all() for values in prediction.uncertainties.values())
+        assert set(prediction.per_class) == own & {"spread", "vacuity" if "binary" in name else ""}
+        for score, values in prediction.per_class.items():
+            assert torch.equal(values[range(5), prediction.log_probs.argmax(1)], prediction.uncertainties[score])
+            assert values.shape == (5, 10) and (values > 0).all()
+
+
+def test_it_comes_back_from_its_run_folder(trained):
+    predictors, pixels, reopen = trained
+    method, job = reopen()
+    for entry in method.entries(job):
+        torch.testing.assert_close(entry.predictor(pixels), predictors[entry.info.name](pixels), atol=1e-6, rtol=0)
+
+
+def test_it_has_saliency_maps(trained):
+    predictors, pixels, _ = trained
+    settings = ExplainSettings(predictor=None, images=5, layer=None, budget=0.01, steps=1)
+    maps = saliency(list(predictors.values())[-1], pixels, torch.arange(5), settings)["mean"]
+    assert maps.shape == (2, 5, 32, 32) and 0 < maps.max() <= 1

@@ -1,0 +1,88 @@
+"""Deep ensembles, and ensembles of the runs of a search."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import SWAGBM, TINY, TRAINING, facts, results, stored
+
+from calib_lightning.methods.selected import select
+
+QUICK = ["corruption=none", "attack=none", "report.resamples=0"]
+
+
+@pytest.fixture(scope="module")
+def search(calib, tmp_path_factory):
+    """Runs that differ in rate, architecture and method. The one at the lowest rate has learnt nothing."""
+    folder = tmp_path_factory.mktemp("search")
+    calib("-m", *TINY, "method=sgd", "optimizer.lr=1e-6,0.2", f"out={folder}")
+    calib("-m", *SWAGBM, "optimizer.lr=0.2", f"out={folder}")
+    calib("-m", *TRAINING, *QUICK, "model=mnist_cnn", "method=evidential", "optimizer=adam", f"out={folder}")
+    return folder
+
+
+def members(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text())["method"]["runs"]
+
+
+def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
+    calib("task=ensemble", f"runs={search}", "members=3", "out=a", "attack.limit=10", "corruption=fog")
+    own = {run: list(facts(run))[-2] for run in search.glob("digits-*")}
+    best = sorted(own, key=lambda run: facts(run)[own[run]]["validation_nll"])[:3]
+    assert [member["run"] for member in members(tmp_path / "a")] == list(map(str, best))
+    assert {own[run] for run in best} == {"sgd", "swagbm", "evidential"}
+
+    votes, ensemble = np.exp([stored(run, own[run]).log_probs for run in best]), stored(tmp_path / "a", "ensemble")
+    np.testing.assert_allclose(np.exp(ensemble.log_probs), votes.mean(0), atol=1e-5)
+    np.testing.assert_allclose(ensemble.extras["per_class.spread"], votes.std(0), atol=1e-5)
+    np.testing.assert_allclose(np.exp(stored(tmp_path / "a", "best_member").log_probs), votes[0], atol=1e-5)
+    assert not list(tmp_path.glob("a/checkpoints/*.ckpt"))
+    assert {"fgsm", "pgd"} <= set(results(tmp_path / "a").query("predictor == 'ensemble'").attack)
+    assert best[0].name in (tmp_path / "a/report.html").read_text()
+
+    calib("task=evaluate", "run=a", "corruption=snow", "corruption.severities=1")
+    calib("task=explain", "run=a", "explain.steps=1")
+    assert "snow" in set(results(tmp_path / "a")["shift"]) and list(tmp_path.glob("a/figures/saliency_ensemble.png"))
+
+
+def test_greedy_selection_prefers_a_complement_to_a_twin():
+    likelihoods = list(torch.tensor([[0.9, 0.2], [0.89, 0.2], [0.15, 0.9]]).log())
+    assert (select(likelihoods, 2, "best"), select(likelihoods, 2, "greedy")) == ([0, 1], [0, 2])
+
+
+def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):
+    sweep = shutil.copytree(search, tmp_path / "sweep")
+    assert "holds 4 different finished runs" in refusal("task=ensemble", "runs=[sweep,sweep]", "members=5")
+    shutil.rmtree(next(sweep.glob("*swagbm*/checkpoints")))
+    calib("task=ensemble", "runs=sweep", "members=2", "selection=greedy", "out=a", *QUICK)
+    assert "left out" in capsys.readouterr().err
+    calib("-m", *TINY, "task=train", "method=sgd", "data.split_seed=1", "out=other")
+    assert "one may have trained on what the other is validated on" in refusal("task=ensemble", "runs=[sweep,other]")
+
+    sweep.rename(tmp_path / "moved")
+    assert "is gone; if it was moved" in refusal("task=evaluate", "run=a")
+    calib("task=ensemble", "runs=moved", "members=2", "selection=greedy", "out=a", *QUICK)
+    assert all("moved" in member["run"] for member in members(tmp_path / "a"))
+
+
+def test_a_study_returns_its_validation_nll_to_a_sweeper(calib, tmp_path, monkeypatch):
+    from hydra.core.utils import JobReturn
+
+    returned = []
+    monkeypatch.setattr(JobReturn, "return_value", property(lambda _: None, lambda _, value: returned.append(value)))
+    calib("-m", *SWAGBM, "out=a")
+    assert returned == [facts(next(tmp_path.glob("a/digits-*")))["swagbm"]["validation_nll"]]
+
+
+def test_a_deep_ensemble_begins_with_the_baseline_and_can_grow(calib, search, tmp_path):
+    command = [*TINY, "method=ensemble", "optimizer.lr=0.2", "out=a"]
+    calib(*command, "method.members=2")
+    plain = min(search.glob("*-sgd-*"), key=lambda run: facts(run)["sgd"]["validation_nll"])
+    np.testing.assert_array_equal(stored(tmp_path / "a", "sgd").log_probs, stored(plain, "sgd").log_probs)
+    assert stored(tmp_path / "a", "ensemble").uncertainties["spread"].mean() > 0.01
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("a/checkpoints/*.ckpt")}
+    calib(*command, "method.members=3")
+    assert facts(tmp_path / "a")["ensemble"]["members"] == 3
+    assert len(before) == 2 and all(path.stat().st_mtime_ns == time for path, time in before.items())
