@@ -10,10 +10,18 @@ from tqdm import tqdm
 log = logging.getLogger("calib_lightning")
 
 
+class _Bar(tqdm):
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        # A message redraws every bar, also one that is not due yet, whose line tqdm would then never end.
+        if self.format_dict["elapsed"] >= self.delay:
+            self.delay = 0
+            super().refresh(*arguments, **options)
+
+
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     """A progress bar that appears once the work has taken a second, and redraws rarely in a log file."""
     interval = 0.1 if sys.stderr.isatty() else 30
-    return tqdm(items, desc=title, delay=1, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)
+    return _Bar(items, desc=title, delay=1, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)
 
 
 class _AboveBars(logging.Handler):

@@ -77,13 +77,8 @@ def test_gradients_reach_the_pixels_and_nothing_else(trained):
 def test_it_has_the_uncertainties_of_its_kind(trained):
     predictors, pixels, _ = trained
     for name, predictor in predictors.items():
-        own = (
-            {"vacuity"}
-            if "evidential" in name
-            else {"mutual_information", "spread"}
-            if predictor.members[1:]
-            else set()
-        )
+        own = {"mutual_information", "spread"} if len(predictor.members) > 1 else set()
+        own |= {"vacuity"} if "evidential" in name else set()
         prediction = predictor.predict(pixels)
         assert set(prediction.uncertainties) == {"one_minus_confidence", "entropy", *own}
         assert all(values.shape == (5,) and (values >= 0).all() for values in prediction.uncertainties.values())

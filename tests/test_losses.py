@@ -84,7 +84,7 @@ def test_binary_evidence(kind):
 def test_no_evidence_is_wholly_vacuous(readout):
     prediction = readout.predict(torch.full((1, 1, 200), -200.0))
     assert prediction.uncertainties["vacuity"].item() == pytest.approx(1)
-    assert prediction.log_probs.std() == 0
+    assert prediction.log_probs.min() == prediction.log_probs.max()
 
 
 def test_huge_evidence_does_not_overflow():
@@ -113,7 +113,7 @@ def test_augmix_changes_images_and_keeps_their_range(channels):
     pixels = torch.rand(20, channels, 16, 16)
     changed = augmix(pixels)
     assert changed.shape == pixels.shape and 0 <= changed.min() < changed.max() <= 1
-    assert ((changed - pixels).abs().mean((1, 2, 3)) > 1e-4).all()
+    assert (changed - pixels).abs().mean() > 0.02
 
 
 def test_every_option_changes_the_training(calib, tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from helpers import SWAGBM, TINY, random_images, request, write_folders
 
+from calib_lightning._console import log, progress, show_messages
 from calib_lightning.callbacks.swag import first_epoch
 from calib_lightning.methods import footprint
 
@@ -175,3 +176,11 @@ def test_the_signature_recipe(epochs, start):
     assert (full.trainer.max_epochs, full.method.batch_size, full.method.members) == (100, [10], 30)
     assert (full.data.name, full.model.image_size, full.optimizer.name) == ("cifar100", 224, "adam")
     assert first_epoch(full.method.start, epochs) == start
+
+
+def test_a_message_does_not_leave_half_a_progress_bar_before_the_next(capsys):
+    show_messages()
+    for _ in progress([1], "Brief"):
+        log.info("first")
+    log.info("second")
+    assert capsys.readouterr().err.split() == ["first", "second"]

@@ -52,13 +52,13 @@ def draw(generator, world, rows):
 
 
 @pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("rows", [500, 5000])
-def test_the_risk_guarantee(world, rows):
-    """A fifth of the calibration rows propose thresholds, and the others test them."""
+@pytest.mark.parametrize(("validation", "rows"), [(100, 400), (1000, 4000), (1000, 5000)])
+def test_the_risk_guarantee(world, validation, rows):
+    """The validation rows propose thresholds, and the holdout `rows` certify them."""
     generator = np.random.default_rng(0)
     true_risk = WORLDS[world](GRID).cumsum() / np.arange(1, len(GRID) + 1)
     found = [
-        risk_threshold(draw(generator, world, rows // 5), draw(generator, world, 4 * rows // 5), 0.05, 0.95).threshold
+        risk_threshold(draw(generator, world, validation), draw(generator, world, rows), 0.05, 0.95).threshold
         for _ in range(TRIALS)
     ]
     coverage = np.minimum([threshold or 0 for threshold in found], 1)

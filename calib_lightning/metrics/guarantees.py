@@ -42,7 +42,8 @@ def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, c
     proposed, held = (
         np.stack([rows.accepted[0], rows.errors[0]])[:, rows.level(candidates)] for rows in (proposal, holdout)
     )
-    start = _margins(proposed[0], proposed[1], risk).argmax()
+    # One standard deviation more of errors, since a start that was only lucky there would end the search at once.
+    start = _margins(proposed[0], proposed[1] + np.sqrt(proposed[1] + 1), risk).argmax()
     accepted, errors = held[:, start:].astype(int)
     passed = np.logical_and.accumulate(bdtr(errors, accepted, risk) <= 1 - confidence)
     if passed.any():

@@ -5,6 +5,9 @@ Both are log softmax(W log p + b), with W diagonal or full. For two classes the 
 scaling, as firmly as cross-validation within that split asks.
 """
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -55,24 +58,25 @@ def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) 
 
 
 def choose_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:
-    """Weakens the prior for as long as the cross-validated NLL falls."""
-    log_probs, labels = log_probs[:_ROWS_TO_CHOOSE_ON], labels[:_ROWS_TO_CHOOSE_ON]
+    """The firmest prior whose cross-validated NLL is within one standard error of the best."""
+    # Not stratified: folds that shared the split's chance excess of a class would reward learning it.
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_ROWS_TO_CHOOSE_ON]
+    log_probs, labels = log_probs[rows], labels[rows]
     if len(labels) < _FOLDS:
         return _PRECISIONS[0]
-    fold = labels.argsort(stable=True).argsort() % _FOLDS  # Each class is dealt round the folds.
+    fold = torch.arange(len(labels)) % _FOLDS
 
-    def held_out_nll(precision: float) -> float:
-        total = 0.0
+    def held_out_nll(precision: float) -> Iterator[Tensor]:
         for held in (fold == index for index in range(_FOLDS)):
             calibrator = fit_affine(log_probs[~held], labels[~held], full, precision)
-            total += functional.nll_loss(calibrator(log_probs[held]), labels[held], reduction="sum").item()
-        return total
+            yield functional.nll_loss(calibrator(log_probs[held]), labels[held], reduction="none")
 
-    best, lowest = _PRECISIONS[0], held_out_nll(_PRECISIONS[0])
-    for precision in _PRECISIONS[1:]:
+    losses: dict[float, Tensor] = {}
+    for precision in _PRECISIONS:
+        losses[precision] = torch.cat(list(held_out_nll(precision)))
+        best = min(losses.values(), key=torch.mean)
         # The firmest priors all give nearly the temperature's answer, so only a clear rise ends the search.
-        if (nll := held_out_nll(precision)) > 1.01 * lowest:
+        if losses[precision].mean() > 1.01 * best.mean():
             break
-        if nll < lowest:
-            best, lowest = precision, nll
-    return best
+    excess = {precision: loss - best for precision, loss in losses.items()}
+    return max(precision for precision, each in excess.items() if each.mean() <= each.std() / math.sqrt(len(each)))

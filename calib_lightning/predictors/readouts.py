@@ -102,4 +102,6 @@ class OneVsRest(_Evidential):
         return super().log_alpha(outputs.unflatten(-1, (-1, 2)))
 
     def logits(self, outputs: Tensor) -> Tensor:
-        return self.log_alpha(outputs).log_softmax(-1)[..., 1]
+        # Centred for saliency's sake: most answers are no, so any feature tends to speak against any one class.
+        log_yes = self.log_alpha(outputs).log_softmax(-1)[..., 1]
+        return log_yes - log_yes.mean(-1, keepdim=True)

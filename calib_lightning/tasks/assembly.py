@@ -21,10 +21,8 @@ from calib_lightning.training.trainer import TrainerFactory
 
 
 def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
-    trainers, expects = (
-        TrainerFactory(settings.trainer, partial(instantiate, _convert_="all")),
-        settings.model.expects(),
-    )
+    trainers = TrainerFactory(settings.trainer, partial(instantiate, _convert_="all"))
+    expects = settings.model.expects()
     return trainers, make_splits(settings.data, trainers.device, expects.size, expects.crop, expects.interpolation)
 
 

@@ -108,9 +108,8 @@ class Classifier(LightningModule):
         if self.options.augmix and self.options.augmix_consistency:
             return torch.stack([pixels, augmix(pixels), augmix(pixels)])
         pixels = augmix(pixels) if self.options.augmix else pixels
-        return self.options.inputs(self, pixels, labels, derive_seed(self.seed, "pgd", self.current_epoch, batch_idx))[
-            None
-        ]
+        seed = derive_seed(self.seed, "pgd", self.current_epoch, batch_idx)
+        return self.options.inputs(self, pixels, labels, seed)[None]
 
     def _require_finite(self, values: list[Tensor]) -> None:
         if torch.stack([value.float() for value in values]).isfinite().all():
