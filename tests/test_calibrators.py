@@ -35,13 +35,15 @@ def test_it_recovers_a_distortion_that_a_temperature_cannot(full):
 
 @pytest.mark.parametrize("full", [False, True])
 def test_with_few_rows_it_does_as_well_as_a_temperature(full):
-    seen, new = (
-        miscalibrated(rows, 0.7 * torch.eye(20), torch.zeros(20), seed) for seed, rows in enumerate((100, 5000))
+    """On average over six splits, since cross-validation on a hundred rows is now and then misled."""
+    new, *splits = (
+        miscalibrated(rows, 0.7 * torch.eye(20), torch.zeros(20), seed)[:2]
+        for seed, rows in enumerate([5000, *[100] * 6])
     )
 
-    def nll(calibrator):
-        return functional.nll_loss(calibrator(new[0]), new[1]).item()
+    def excess(seen, precision):
+        plain, affine = Temperature(fit_temperature(*seen)[0]), fit_affine(*seen, full, precision)
+        return functional.nll_loss(affine(new[0]) - plain(new[0]), new[1]).item()
 
-    plain = nll(Temperature(fit_temperature(*seen[:2])[0]))
-    assert nll(fit_affine(*seen[:2], full, choose_precision(*seen[:2], full))) < plain + 0.03
-    assert nll(fit_affine(*seen[:2], full, 0.001)) > plain + 0.1
+    assert np.mean([excess(seen, choose_precision(*seen, full)) for seen in splits]) < 0.01
+    assert excess(splits[0], 0.001) > 0.1

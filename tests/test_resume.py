@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TRAINING, checkpoint
+from helpers import TINY, TRAINING, checkpoint
 
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 from calib_lightning.training import checkpointing
@@ -71,6 +71,21 @@ def test_every_epoch_is_an_exact_place_to_resume(calib, unbroken, tmp_path, monk
                 calib(*STUDY, "task=train", "out=run")
     calib(*STUDY, "out=run")
     assert_same(tmp_path / "run", unbroken)
+
+
+def test_mixup_augmix_and_the_annealed_kl_term_resume_exactly(calib, tmp_path):
+    study = [*TINY, "task=train", "trainer.max_epochs=3", "method=evidential", "method.kl_weight=1"]
+    study += ["training.mixup_alpha=1", "training.augmix=true"]
+    calib(*study, "out=unbroken")
+    real_save = torch.save
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(torch, "save", lambda state, file: sys.exit() if state["epoch"] else real_save(state, file))
+        calib(*study, "out=run")
+    assert checkpoint(tmp_path / "run", "evidential")["global_step"] == 9
+    calib(*study, "out=run")
+    ours, theirs = (checkpoint(tmp_path / name, "evidential")["state_dict"] for name in ("run", "unbroken"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_a_time_limit_loses_nothing(calib, refusal, unbroken, tmp_path):

@@ -1,6 +1,7 @@
 """Kronecker factors of the Gauss–Newton matrix, from laplace-torch."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -36,9 +37,10 @@ def fit_curvature(
 
     Beyond one layer and ten classes, labels drawn from the model stand in for the sum over classes. That is unbiased.
     """
-    from laplace import KronLaplace
-    from laplace.curvature import CurvlinopsGGN
-    from laplace.utils import KronDecomposed
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About its own use of torch.jit.
+        from laplace import KronLaplace
+        from laplace.curvature import CurvlinopsGGN
+        from laplace.utils import KronDecomposed
 
     # It covers the trainable parameters, and flattens them with `view`.
     model = copy.deepcopy(network).eval().requires_grad_(False)

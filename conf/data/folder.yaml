@@ -7,8 +7,8 @@ image_size: null    # null keeps the size of small images of one size, and gives
 
 limit_train: null   # A seeded, stratified sample, taken before the two splits below.
 limit_test: null
-validation: 0.1     # The share of the training set on which temperatures and scales are chosen.
-holdout: 0.05       # The share that nothing is trained or fitted on.
+validation: 0.1     # The share of the training set on which calibrators and scales are chosen.
+holdout: 0.05       # The share that is kept for abstention's guarantees alone.
 test: 0.2           # The share for testing, if the data has no test part of its own.
 split_seed: 0
 

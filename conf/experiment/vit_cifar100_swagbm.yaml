@@ -1,5 +1,5 @@
 # @package _global_
-# The pretrained ViT-B/16 on CIFAR-100. docs/methods.md says why the rates are not the paper's.
+# The pretrained ViT-B/16 on CIFAR-100. docs/swag.md says why the rates are not the paper's.
 defaults:
   - override /data: cifar100
   - override /model: vit
