@@ -17,7 +17,7 @@ from calib_lightning._console import log, show_messages
 from calib_lightning._errors import UserError
 from calib_lightning.tasks import command_line
 
-_TASKS = ("study", "train", "evaluate", "explain", "ensemble", "report")
+_TASKS = ("study", "train", "evaluate", "explain", "ensemble", "report", "score", "predict", "export")
 _USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
 

@@ -1,7 +1,7 @@
 """The base of every group of settings. Each group is declared beside the code that reads it."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -41,6 +41,8 @@ def _as_list(value: Any) -> list[Any]:
 
 ZeroOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # Of a class or column, which YAML may read as a number.
+Calibrator = Literal["temperature", "vector", "dirichlet"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

@@ -11,14 +11,34 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study  # study, train, evaluate, explain, ensemble or report
+task: study  # study, train, evaluate, explain, ensemble, report, score, predict or export
 seed: 0      # Initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 out: null    # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null    # An existing run folder, which supplies the data, model and method.
 runs: null   # For task=report and task=ensemble: a run folder, a folder of them, or a list.
+bundles: true  # Save each predictor under bundles/, to load or to ship.
 
 members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # By their own validation NLL. greedy adds whichever lowers the ensemble's most.
+
+bundle: null       # For task=predict and task=export: a folder under a run's bundles/, or an exported one.
+input: null        # For task=predict: an image, or a folder of them.
+threshold: null    # Abstain above this uncertainty. null is the bundle's own, which has a guarantee.
+trust_code: false  # Allow a bundle of model=custom to import and call the code that it names.
+
+file: null    # For task=score: CSV, Parquet, .npz or .npy.
+labels: null  # A second file, if the true labels are not in the first.
+score:
+  values: auto      # Or logits, probabilities or percent.
+  columns: null     # One for each class, such as [cat,dog] or 'p_*'; or the positive class's alone. null finds them.
+  label: null       # The column of true labels,
+  predicted: null   # of predicted labels,
+  confidence: null  # of their confidence,
+  id: null          # and of the ids that join two files.
+  classes: null     # Their names in the columns' order, as a list or a file, if the labels are names.
+  positive: null    # The class that a single column is about.
+  calibration: 0    # The share of rows kept for fitting calibrators and thresholds, such as 0.3.
+  calibrators: [temperature]
 
 trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   max_epochs: 20
@@ -85,7 +105,8 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|ensemble|report] [group=option] [key=value] [+experiment=NAME]
+        calib [task=study|train|evaluate|explain|ensemble|report|score|predict|export]
+              [group=option] [key=value] [+experiment=NAME]
 
       == Groups ==
       $APP_CONFIG_GROUPS

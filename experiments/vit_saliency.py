@@ -13,7 +13,7 @@ from timm.data import ImageNetInfo
 from calib_lightning.data.folders import read_folders
 from calib_lightning.data.frames import Frame
 from calib_lightning.data.images import to_unit
-from calib_lightning.data.splits import order_for_testing
+from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
 from calib_lightning.models.catalogue import Vit
 from calib_lightning.predictors.predictor import Predictor

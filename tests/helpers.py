@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,8 @@ from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain
 from calib_lightning.tasks.settings import Request
 from calib_lightning.training.job import quieten_lightning
+
+CONF = Path(__file__).parents[1] / "conf"
 
 # A study of a second or two: 150 training images, 9 steps an epoch.
 TRAINING = ["data.limit_train=200", "data.limit_test=60", "data.batch_size=16", "trainer.max_epochs=4"]

@@ -6,8 +6,13 @@ import pytest
 import torch
 from helpers import TINY, job_in
 
+from calib_lightning import load
+from calib_lightning.bundles.export import export
+from calib_lightning.bundles.save import save_bundles
+from calib_lightning.data.frames import Frame
 from calib_lightning.data.images import to_unit
 from calib_lightning.explain.saliency import ExplainSettings, saliency
+from calib_lightning.store.records import PredictorInfo
 
 BASE = [*TINY, "trainer.max_epochs=2", "method.calibrators=[temperature]"]
 VIT = [
@@ -93,6 +98,21 @@ def test_it_comes_back_from_its_run_folder(trained):
     method, job = reopen()
     for entry in method.entries(job):
         torch.testing.assert_close(entry.predictor(pixels), predictors[entry.info.name](pixels), atol=1e-6, rtol=0)
+
+
+def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_path):
+    predictors, pixels, _ = trained
+    named = [(PredictorInfo(name, name), predictor) for name, predictor in predictors.items()]
+    save_bundles(tmp_path / "bundles", named, Frame(1, 32, 32), list("0123456789"))
+    name = list(predictors)[-1]
+    export(tmp_path / "bundles" / name, tmp_path / "alone")
+    folders = [*((each, tmp_path / "bundles" / each) for each in predictors), (name, tmp_path / "alone")]
+    for name, folder in folders:
+        loaded = load(folder, trust_code="pretrained" in name)
+        torch.testing.assert_close(
+            vars(loaded.predict(pixels)), vars(predictors[name].predict(pixels)), atol=1e-6, rtol=0
+        )
+        assert loaded.members.passes == predictors[name].members.passes
 
 
 def test_it_has_saliency_maps(trained):

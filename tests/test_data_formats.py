@@ -17,6 +17,7 @@ from helpers import random_images, request, write_folders, write_parquet
 from PIL import Image
 from torchvision import datasets
 
+from calib_lightning._framing import Framing
 from calib_lightning.data import parquet
 from calib_lightning.data.catalogue import read_stored
 from calib_lightning.data.frames import Frame
@@ -192,7 +193,7 @@ def test_images_of_mixed_sizes_and_modes(tmp_path):
         for index, mode in enumerate(["RGB", "L", "P", "RGBA", "CMYK"]):
             Image.new("L", (70 + 9 * index, 90), 102).convert(mode).save(tmp_path / label / f"{index}.tif")
         Image.fromarray(np.full((50, 40), 102 * 257, np.uint16)).save(tmp_path / label / "deep.png")
-    splits = make_splits(request("data=folder", f"data.root={tmp_path}").data, torch.device("cpu"), 48, 0.875)
+    splits = make_splits(request("data=folder", f"data.root={tmp_path}").data, torch.device("cpu"), Framing(48, 0.875))
     pixels = torch.cat([images.resident for images in (splits.train, splits.validation, splits.test)])
     assert pixels.shape == (12, 3, 48, 48)
     assert (pixels == 102).all()

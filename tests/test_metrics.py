@@ -7,6 +7,7 @@ import pytest
 from scipy import special, stats
 from sklearn.metrics import log_loss, roc_auc_score
 
+from calib_lightning.metrics import bootstrap
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.reliability import reliability
 from calib_lightning.metrics.summary import measure, summarise
@@ -158,3 +159,18 @@ def test_a_band_narrows_with_the_count(equal_mass):
         assert (curve.count, curve.confidence, curve.accuracy) == ([n], pytest.approx([0.7]), pytest.approx([0.7]))
         assert (*curve.low, *curve.high) == pytest.approx(stats.binomtest(7 * n // 10, n).proportion_ci())
     assert few.high - few.low > 9 * (many.high - many.low)
+
+
+def test_the_little_bootstraps_of_many_rows_are_as_wide_as_the_plain_one(monkeypatch):
+    generator = np.random.default_rng(0)
+    logits = 2 * generator.normal(size=(8000, 3))
+    outcomes = Outcomes.from_logits(2 * logits, (logits + generator.gumbel(size=logits.shape)).argmax(1))
+    plain = summarise(outcomes)
+    monkeypatch.setattr(bootstrap, "_PLAIN_UP_TO", 0)
+    monkeypatch.setattr(bootstrap, "_SUBSET", 2000)
+    little = summarise(outcomes)
+    for name in plain.keys() - {"mce"}:
+        if f"{name}_low" in plain:
+            assert little[name] == plain[name]
+            widths = [each[f"{name}_high"] - each[f"{name}_low"] for each in (little, plain)]
+            assert widths[0] == pytest.approx(widths[1], rel=0.15), name

@@ -13,6 +13,7 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from calib_lightning._benchmark import COMMON
+from calib_lightning._framing import Framing
 from calib_lightning.corruptions import corrupt
 from calib_lightning.data.splits import make_splits
 from calib_lightning.evaluation import corrupted, predict
@@ -173,7 +174,7 @@ def test_published_folders_are_not_cropped_again(tmp_path):
         *("corruption=fog", f"corruption.root={tmp_path / 'C'}", "corruption.severities=[1,2]"),
     ]
     settings = request(*overrides)
-    splits = make_splits(settings.data, torch.device("cpu"), 224, crop=0.875)
+    splits = make_splits(settings.data, torch.device("cpu"), Framing(224, 0.875))
     trial = corruption_trials(settings.corruption, settings.data, splits)[0]
     assert (pixels_of(trial).numpy() == bordered).all()
     assert sorted(trial.load().labels) == [1, 2]

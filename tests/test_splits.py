@@ -9,7 +9,8 @@ from helpers import random_images, request, write_folders
 from torch.nn import functional
 
 from calib_lightning.data.loaders import TrainingLoader, flip_and_shift
-from calib_lightning.data.splits import make_splits, stratified_order
+from calib_lightning.data.sampling import stratified_order
+from calib_lightning.data.splits import make_splits
 
 
 def splits_of(*overrides):

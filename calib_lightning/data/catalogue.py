@@ -8,9 +8,12 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torchvision import datasets
 
+from calib_lightning import _limits
 from calib_lightning._errors import UserError
-from calib_lightning._settings import Settings, Share, UserPath
+from calib_lightning._names import read_classes
+from calib_lightning._settings import Name, Settings, Share, UserPath
 from calib_lightning.data.arrays import read_cifar, read_digits, read_idx
+from calib_lightning.data.classes import as_imagenet, class_names, has_wordnet_ids, in_order_of
 from calib_lightning.data.download import download
 from calib_lightning.data.folders import read_folders
 from calib_lightning.data.parquet import read_parquet
@@ -41,6 +44,14 @@ class DataSettings(Location):
     min_crop_area: Annotated[float, Field(gt=0, le=1)] | None
     resident_gb: NonNegativeFloat
     workers: NonNegativeInt | None
+    classes: list[Name] | UserPath | None = None
+    calibration: Share | None = None
+    skip_damaged: bool = False
+
+    @property
+    def is_audit(self) -> bool:
+        """Whether only test images are read, for a model that is not to be trained."""
+        return self.calibration is not None
 
 
 # A named set's own format, the folder that torchvision keeps it in, and its number of classes.
@@ -70,18 +81,26 @@ def find_images(location: Location, key: str = "data") -> Stored:
     if not (stored := _read_any(location, root, key)):
         own = f"torchvision's {name} files, " if name in _NAMED else ""
         raise UserError(f"found no labelled images in {root}: expected {own}{_LAYOUTS}")
-    found = len(next(iter(stored.values())).classes)
+    if (found := len(class_names(stored))) > _limits.CLASSES:
+        raise UserError(f"the data in {root} has {found:,} classes, and the limit is {_limits.CLASSES:,}")
     if name in _NAMED and found != _NAMED[name][2]:
         raise UserError(f"{name} has {_NAMED[name][2]} classes, but the data in {root} has {found}")
     return stored
 
 
 def read_stored(settings: DataSettings) -> Stored:
-    """The data of a run, which must be fit to train on."""
+    """The data of a run, with its classes in the order of the model's outputs."""
     stored = find_images(settings)
-    if "train" not in stored:
-        raise UserError(f"{settings.root} has {' and '.join(stored)} images but no training set")
-    if len(stored["train"].classes) < 2:
+    if settings.classes is not None:
+        stored = in_order_of(stored, read_classes(settings.classes, "data.classes"))
+    elif settings.name == "imagenet" or (settings.is_audit and has_wordnet_ids(stored)):
+        stored = as_imagenet(stored)
+    if "train" not in stored and not settings.is_audit:
+        raise UserError(
+            f"{settings.root} has {' and '.join(stored)} images but no training set; "
+            "task=evaluate tests a model as it is"
+        )
+    if len(class_names(stored)) < 2:
         raise UserError(
             f"{settings.root} has one class, and a classifier needs two or more: a folder or label for each"
         )

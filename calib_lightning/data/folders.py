@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning._console import progress
+from calib_lightning import _limits
+from calib_lightning._console import log, progress
 from calib_lightning._errors import UserError
 from calib_lightning.data.sources import FileSource, Stored
 
@@ -19,7 +20,22 @@ PART_NAMES = {
     "valid": "validation",
     "validation": "validation",
 }
-_EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+# HEIC is here so that a phone's photographs are named as unreadable, and not passed over in silence.
+_EXTENSIONS = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".avif",
+    ".heic",
+)
 
 
 def _visible(name: str) -> bool:
@@ -35,19 +51,32 @@ def _subfolders(folder: Path) -> list[Path]:
         return sorted(Path(entry) for entry in entries if entry.is_dir() and _visible(entry.name))
 
 
+def images_under(folder: Path) -> list[str]:
+    """Its images at any depth, relative to it, in an order that no file system changes."""
+    files = []
+    for parent, children, names in os.walk(folder, followlinks=True):
+        children[:] = filter(_visible, children)
+        prefix = f"{Path(parent).relative_to(folder).as_posix()}/".removeprefix("./")
+        files += [prefix + name for name in names if _is_image(name)]
+    return sorted(files)
+
+
 def images_by_class(folder: Path) -> dict[str, list[str]]:
-    """Each class's files, relative to `folder`, in an order that no file system changes."""
-    found = {}
-    for class_folder in progress(_subfolders(folder), f"Listing {folder.name}", unit="class"):
-        files = []
-        for parent, children, names in os.walk(class_folder, followlinks=True):
-            children[:] = filter(_visible, children)
-            prefix = Path(parent).relative_to(folder).as_posix()
-            files += [f"{prefix}/{name}" for name in names if _is_image(name)]
-        if files:
+    """Each class's files, relative to `folder`."""
+    found: dict[str, list[str]] = {}
+    if len(subfolders := _subfolders(folder)) > _limits.CLASSES:
+        raise UserError(f"{folder} has {len(subfolders):,} folders, and the limit is {_limits.CLASSES:,} classes")
+    for each in progress(subfolders, f"Listing {folder.name}", unit="class"):
+        if files := images_under(each):
             # macOS writes "é" as two code points, and the same class must not become two.
-            found[unicodedata.normalize("NFC", class_folder.name)] = sorted(files)
+            found.setdefault(unicodedata.normalize("NFC", each.name), []).extend(
+                f"{each.name}/{file}" for file in files
+            )
     return found
+
+
+def _loose_images(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if _is_image(path.name))
 
 
 def read_folders(root: Path) -> Stored | None:
@@ -58,13 +87,22 @@ def read_folders(root: Path) -> Stored | None:
     if not listed:
         folders, listed = {"train": root}, {"train": images_by_class(root)}
         # Loose images are one class: too few to train on, but enough to serve as outliers.
-        loose = sorted(path.name for path in root.iterdir() if _is_image(path.name))
+        loose = _loose_images(root)
         listed["train"] = listed["train"] or ({root.name: loose} if loose else {})
         if not listed["train"]:
             return None
     elif set(listed) == {"train"} and len(folders) > 1:
         unsorted = next(folder for part, folder in folders.items() if part != "train")
         raise UserError(f"{unsorted} has no class folders with images: sort it like {folders['train']}, or remove it")
+
+    for part, by_class in listed.items():
+        if len(by_class) > 1 and (loose := _loose_images(folders[part])):
+            log.warning(
+                "%d images in %s are in no class folder and are left out, such as %s",
+                len(loose),
+                folders[part],
+                loose[0],
+            )
 
     classes = sorted({name for files in listed.values() for name in files})
     index = {name: label for label, name in enumerate(classes)}

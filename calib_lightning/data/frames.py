@@ -1,42 +1,43 @@
 """Bringing every image of a set to one shape."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
-from calib_lightning._console import progress
+from calib_lightning import _limits
 from calib_lightning._errors import UserError, one_line
-from calib_lightning.data.sources import ArraySource, Source
+from calib_lightning.data.sources import Source
 
-_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B"}
+
+class DamagedImage(UserError):
+    """An image that cannot be read, or that is past a limit."""
 
 
 @contextmanager
-def _opened(source: Source, row: int) -> Iterator[Image.Image]:
+def opened(source: Source, row: int) -> Iterator[Image.Image]:
     try:
         with source.open(row) as image:
+            if image.width * image.height > _limits.PIXELS:
+                raise Image.DecompressionBombError
+            if max(image.size) > _limits.ASPECT * min(image.size):
+                raise ValueError(f"one side is more than {_limits.ASPECT} times the other")
+            if image.mode == "F":
+                raise ValueError("its pixels are floats, whose range is unknown")
             yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UserError(f"cannot read the image {source.name(row)}: {one_line(error)}") from error
-
-
-def survey(source: Source, rows: Iterable[int]) -> tuple[int, tuple[int, int] | None]:
-    """The channels that these images need, and their height and width if all agree. It reads headers only."""
-    if isinstance(source, ArraySource):
-        return source.pixels.shape[1], source.pixels.shape[2:]
-    modes, sizes = set(), set()
-    for row in progress(rows, "Checking images", unit="image"):
-        with _opened(source, row) as image:
-            modes.add(image.mode)
-            sizes.add((image.height, image.width))
-    return 1 if modes <= _GREY_MODES else 3, sizes.pop() if len(sizes) == 1 else None
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+        reasons = {
+            Image.DecompressionBombError: f"it has more than {_limits.PIXELS:,} pixels",
+            UnidentifiedImageError: "it is damaged, or in a format that Pillow does not know",
+        }
+        reason = reasons.get(type(error), one_line(error))
+        raise DamagedImage(f"cannot read the image {source.name(row)}: {reason}") from error
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Frame:
     width: int
     crop: float = 1.0
     interpolation: str = "bilinear"
+    squash: bool = False  # Whether the resize gives up the aspect ratio.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -55,24 +57,31 @@ class Frame:
 
     def read(self, source: Source, row: int) -> Tensor:
         """One image, uint8 [C, H, W]."""
-        image = self._decode(source, row)
+        with opened(source, row) as image:
+            return self.fit(image)
+
+    def fit(self, image: Image.Image) -> Tensor:
+        image = self._plain(image)
         if image.size != (self.width, self.height):
-            short_side = math.floor(max(self.height, self.width) / self.crop)
-            image = functional.resize(image, short_side, InterpolationMode(self.interpolation))
+            sides = [math.floor(side / self.crop) for side in self.shape[1:]]
+            image = functional.resize(
+                image, sides if self.squash else max(sides), InterpolationMode(self.interpolation)
+            )
             image = functional.center_crop(image, self.shape[1:])
         return functional.pil_to_tensor(image)
 
     def read_random_crop(self, source: Source, row: int, min_area: float, seed: int) -> Tensor:
         """ImageNet's usual training crop of one image, uint8 [C, H, W]."""
-        image = self._decode(source, row)
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
-        with torch.random.fork_rng(devices=[]):
+        with opened(source, row) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return functional.pil_to_tensor(crop(image))
+            return functional.pil_to_tensor(crop(self._plain(image)))
 
-    def _decode(self, source: Source, row: int) -> Image.Image:
-        with _opened(source, row) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("L" if self.channels == 1 else "RGB")
+    def _plain(self, image: Image.Image) -> Image.Image:
+        """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("L" if self.channels == 1 else "RGB")

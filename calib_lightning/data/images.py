@@ -1,6 +1,7 @@
 """A split's images in batches, from memory or streamed through workers. Both ways give the same bytes."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -14,8 +15,12 @@ from torch.utils.data import DataLoader, Dataset
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.data.frames import Frame, survey
+from calib_lightning.data.frames import Frame
 from calib_lightning.data.sources import ArraySource, Source
+
+
+def default_workers() -> int:
+    return min(8, (os.cpu_count() or 1) - 1)
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -56,19 +61,14 @@ class Images:
         if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.frame.shape:
             return torch.from_numpy(self.source.pixels[self.rows]).to(self.device)
         pixels = torch.empty(len(self), *self.frame.shape, dtype=torch.uint8, device=self.device)
-        batches = torch.arange(len(self)).split(256)
+        batches = self._in_order(256)
         for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
             pixels[batch] = decoded
         return pixels
 
-    def check(self) -> None:
-        """Find an unreadable image now, not after training. Of a set that streams, only the headers are read."""
-        if self.resident is None:
-            survey(self.source, self.rows.tolist())
-
     def batches(self, size: int) -> Iterator[Tensor]:
         """All images in order, uint8 [≤ size, C, H, W] on the device."""
-        return self.read(torch.arange(len(self)).split(size))
+        return self.read(self._in_order(size))
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         """The images at each tensor of positions."""
@@ -87,6 +87,9 @@ class Images:
             if isinstance(pixels, UserError):
                 raise pixels
             yield pixels.to(self.device, non_blocking=True)
+
+    def _in_order(self, size: int) -> Sequence[Tensor]:
+        return torch.arange(len(self)).split(size) if len(self) else ()
 
 
 @dataclass

@@ -34,6 +34,10 @@ Stored = dict[str, Source]
 """A data set's parts by name: `train`, and `test` or `validation` where it has them."""
 
 
+def testing_part(stored: Stored) -> Source:
+    return stored.get("test") or stored.get("validation") or stored["train"]
+
+
 @dataclass
 class ArraySource(Source):
     pixels: np.ndarray  # uint8 [N, C, H, W]
@@ -57,10 +61,16 @@ class FileSource(Source):
     def fingerprint(self, rows: np.ndarray) -> str:
         # Names and sizes only: reading all of ImageNet to start a run would take an hour.
         files = progress([self.files[row] for row in rows], "Checking files", unit="file")
-        return digest([(file, (self.root / file).stat().st_size) for file in files])
+        return digest([(file, self._size(file)) for file in files])
 
     def name(self, row: int) -> str:
         return str(self.root / self.files[row])
+
+    def _size(self, file: str) -> int | None:
+        try:
+            return (self.root / file).stat().st_size
+        except OSError:  # Such as a broken link, which is named when it is read.
+            return None
 
 
 @dataclass

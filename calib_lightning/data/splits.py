@@ -1,6 +1,5 @@
-"""Seeded, stratified splits."""
+"""Dividing a data set into training, validation, holdout and test images."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +7,17 @@ import torch
 
 from calib_lightning._console import log
 from calib_lightning._errors import UserError
+from calib_lightning._framing import Framing
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.catalogue import DataSettings, read_stored
-from calib_lightning.data.frames import Frame, survey
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.sources import Source
+from calib_lightning.data.frames import Frame
+from calib_lightning.data.images import Images, default_workers, to_unit
+from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
+from calib_lightning.data.sources import Source, Stored, testing_part
+from calib_lightning.data.survey import Survey, report_damage, survey
 
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
+_Part = tuple[Source, np.ndarray]  # A split's rows. Lists of them are in the order of the fields of Splits.
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,11 @@ class Splits:
 
     @property
     def training_fingerprint(self) -> str:
-        return digest(self.train.fingerprint, self.validation.fingerprint, self.classes)
+        """Of the images that make a run the run it is. Where nothing is trained, those are the stored test set."""
+        if len(self.train):
+            return digest(self.train.fingerprint, self.validation.fingerprint, self.classes)
+        labels = self.test.source.labels
+        return digest(self.test.source.fingerprint(np.arange(len(labels))), labels, self.classes)
 
     @property
     def division(self) -> str:
@@ -36,6 +43,12 @@ class Splits:
         return digest(
             self.classes, *(digest(each.source.fingerprint(each.rows), each.rows, each.labels) for each in parts)
         )
+
+    @property
+    def description(self) -> str:
+        sizes = (f"{len(part):,} {name}" for name, part in vars(self).items() if isinstance(part, Images) and len(part))
+        shape = "×".join(map(str, self.test.frame.shape))
+        return f"Images of {shape} in {len(self.classes):,} classes: {', '.join(sizes)}."
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and standard deviation of each channel, over a thousand training images."""
@@ -46,47 +59,43 @@ class Splits:
         return mean.tolist(), (mean_square - mean**2).clamp(min=1e-4).sqrt().tolist()
 
 
-def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
-    """A random order of the rows that starts with one of each class, and whose every prefix is stratified.
-
-    Each class is spread evenly along the order. So a limit is a prefix, and a smaller limit gives a subset.
-    """
-    generator = np.random.default_rng(seed)
-    shuffled = generator.permutation(len(labels))
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    sizes = np.bincount(labels)
-    label = labels[by_class]
-    rank = np.arange(len(labels)) - (sizes.cumsum() - sizes)[label]
-    phase = generator.random(len(sizes))[label]
-    return by_class[np.argsort(np.where(rank == 0, phase - 1, (rank + phase) / sizes[label]))]
-
-
-def order_for_testing(source: Source, split_seed: int) -> np.ndarray:
-    """Sets with the same labels get the same order, so a limit picks the same images from a corrupted copy."""
-    return stratified_order(source.labels, derive_seed(split_seed, "test"))
-
-
 def _take_last(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     cut = max(len(rows) - count, 0)
     return rows[:cut], rows[cut:]
 
 
-def make_splits(
-    settings: DataSettings,
-    device: torch.device,
-    model_size: int | None = None,
-    crop: float = 1.0,
-    interpolation: str = "bilinear",
-) -> Splits:
-    """Read and split the data. The last three arguments are the model's own way of framing a photograph."""
-    stored = read_stored(settings)
+def make_splits(settings: DataSettings, device: torch.device, framing: Framing | None = None) -> Splits:
+    return split(read_stored(settings), settings, device, framing or Framing())
+
+
+def split(stored: Stored, settings: DataSettings, device: torch.device, framing: Framing) -> Splits:
+    """Every chosen image is decoded once here, so that all the damaged ones are known before any work."""
+    parts = _for_audit(stored, settings) if settings.is_audit else _for_training(stored, settings)
+    surveys = [survey(*part) for part in parts]
+    report_damage([sentence for each in surveys for sentence in each.damaged.values()], settings.skip_damaged)
+    frame = _choose_frame(settings, surveys[-1] if settings.is_audit else surveys[0], framing)
+    if settings.shift >= min(frame.height, frame.width) and not settings.is_audit:
+        raise UserError(f"data.shift={settings.shift} moves a {frame.height}×{frame.width} image out of its frame")
+    workers = default_workers() if settings.workers is None else settings.workers
+
+    def images(source: Source, rows: np.ndarray, found: Survey) -> Images:
+        if len(rows) and len(rows) == len(found.damaged):
+            raise UserError("skipping the damaged images leaves a split with none")
+        readable = rows[~np.isin(rows, list(found.damaged))]
+        return Images(source, readable, frame, device, settings.resident_gb * 1e9, workers)
+
+    train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, surveys, strict=True))
+    return Splits(train, validation, holdout, test, test.source.classes)
+
+
+def _for_training(stored: Stored, settings: DataSettings) -> list[_Part]:
     source = stored["train"]
     rows = stratified_order(source.labels, derive_seed(settings.split_seed, "train"))
-    test_source = stored.get("test") or stored.get("validation") or source
+    test_source = testing_part(stored)
     if test_source is source:
-        rows, test_rows = _take_last(rows, max(1, round(settings.test * len(rows))))
+        rows, test = _take_last(rows, max(1, round(settings.test * len(rows))))
     else:
-        test_rows = order_for_testing(test_source, settings.split_seed)
+        test = order_for_testing(test_source, settings.split_seed)
     if len(stored) == 3:
         log.warning("the data's own validation part is not used: ours comes out of its training part")
 
@@ -101,25 +110,21 @@ def make_splits(
         )
     if unseen := [source.classes[label] for label in np.setdiff1d(test_source.labels, present)]:
         log.warning("%d classes have test images but no training image, such as '%s'", len(unseen), unseen[0])
-
-    frame = _choose_frame(settings, source, rows, model_size, crop, interpolation)
-    if settings.shift >= min(frame.height, frame.width):
-        raise UserError(f"data.shift={settings.shift} moves a {frame.height}×{frame.width} image out of its frame")
-    workers = min(8, (os.cpu_count() or 1) - 1) if settings.workers is None else settings.workers
-
-    def images(source: Source, rows: np.ndarray) -> Images:
-        return Images(source, rows, frame, device, settings.resident_gb * 1e9, workers)
-
-    test = images(test_source, test_rows[: settings.limit_test])
-    return Splits(images(source, train), images(source, validation), images(source, holdout), test, source.classes)
+    return [(source, train), (source, validation), (source, holdout), (test_source, test[: settings.limit_test])]
 
 
-def _choose_frame(
-    settings: DataSettings, source: Source, rows: np.ndarray, model_size: int | None, crop: float, interpolation: str
-) -> Frame:
+def _for_audit(stored: Stored, settings: DataSettings) -> list[_Part]:
+    source = testing_part(stored)
+    test, validation, holdout = set_aside(
+        order_for_testing(source, settings.split_seed), settings.calibration or 0, "data"
+    )
+    return [(source, rows) for rows in (test[:0], validation, holdout, test[: settings.limit_test])]
+
+
+def _choose_frame(settings: DataSettings, found: Survey, framing: Framing) -> Frame:
     """Images of one modest size keep it. Others take the model's."""
-    channels, size = (3, None) if settings.name == "imagenet" else survey(source, rows.tolist())
-    side = settings.image_size or model_size or _SIZE_FOR_ANY_MODEL
+    channels, size = (3, None) if settings.name == "imagenet" else (found.channels, found.size)
+    side = settings.image_size or framing.size or _SIZE_FOR_ANY_MODEL
     if size is not None and settings.image_size is None and max(size) <= max(side, _SIZE_FOR_ANY_MODEL):
         return Frame(channels, *size)
-    return Frame(channels, side, side, crop, interpolation)
+    return Frame(channels, side, side, framing.crop, framing.interpolation, framing.squash)

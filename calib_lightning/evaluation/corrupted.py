@@ -19,7 +19,8 @@ from calib_lightning.corruptions.frost import photograph_files, read_photograph
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images
 from calib_lightning.data.published import read_published
-from calib_lightning.data.splits import Splits, order_for_testing
+from calib_lightning.data.sampling import order_for_testing, set_aside
+from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.store.records import Condition
 
@@ -84,7 +85,9 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
     def load(name: str, severity: int) -> Images:
         assert settings.root is not None
         source = read_published(settings.root, name, severity, splits.classes)
-        rows = order_for_testing(source, data.split_seed)[: data.limit_test][: settings.limit]
+        # Without the copies of the images that an audit fits its calibrators on.
+        rows = set_aside(order_for_testing(source, data.split_seed), data.calibration or 0, "data")[0]
+        rows = rows[: data.limit_test][: settings.limit]
         # They were cropped before they were corrupted, so they are never cropped again.
         return replace(splits.test, source=source, rows=rows, frame=replace(splits.test.frame, crop=1.0))
 

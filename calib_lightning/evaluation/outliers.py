@@ -5,9 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from calib_lightning._errors import UserError
 from calib_lightning.data.catalogue import DataSettings, Location, find_images
-from calib_lightning.data.splits import Splits, order_for_testing
+from calib_lightning.data.sampling import order_for_testing
+from calib_lightning.data.sources import testing_part
+from calib_lightning.data.splits import Splits
+from calib_lightning.data.survey import report_damage, survey
 from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.store.records import Condition
 
@@ -19,9 +24,10 @@ def outlier_trials(sets: dict[str, Location], data: DataSettings, splits: Splits
             raise UserError(f"ood.{name}: name a set with letters, digits and underscores")
         if (location.name, location.root) == (data.name, data.root):
             raise UserError(f"ood.{name} is the data that the model was trained on")
-        stored = find_images(location, f"ood.{name}")
-        source = stored.get("test") or stored.get("validation") or stored["train"]
+        source = testing_part(find_images(location, f"ood.{name}"))
         rows = order_for_testing(source, data.split_seed)[: data.limit_test]
-        images = replace(splits.test, source=source, rows=rows)
+        damaged = survey(source, rows).damaged
+        report_damage(list(damaged.values()), data.skip_damaged)
+        images = replace(splits.test, source=source, rows=rows[~np.isin(rows, list(damaged))])
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
         yield Trial(Condition(f"ood_{name}", source="ood"), images.fingerprint, len(images), partial(replace, images))

@@ -15,7 +15,8 @@ from calib_lightning.data.images import Images, to_unit
 from calib_lightning.methods.fitted import Fitted, fitted_path, predict_validation, validation_nll
 from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
-from calib_lightning.predictors.members import MemberRoom, with_weights
+from calib_lightning.predictors.drawn import Draws
+from calib_lightning.predictors.members import MemberRoom
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 from calib_lightning.store.records import PredictorInfo
@@ -107,18 +108,15 @@ class Sampler:
         """The predictor and its validation outputs. Those and the BatchNorm statistics are computed only once."""
         path = self._path(scale)
         stored = load_checkpoint(path) if path.exists() else None
-        members, batchnorm = [], []
-        for index in progress(range(self.members), f"Drawing {self.name} at scale {scale:g}", unit="member"):
-            weights = self.posterior.sample(scale, derive_seed(self.job.seed, self.stream, index), self.diagonal_scale)
-            member = with_weights(self.network, {f"backbone.{name}": value for name, value in weights.items()})
-            if stored:
-                member.load_state_dict(stored["batchnorm"][index], strict=False)
-            else:
-                batchnorm.append(refresh_batchnorm(member, self.batchnorm.batches()))
-            members.append(self.room.place(member, self.network))
+        seeds = [derive_seed(self.job.seed, self.stream, index) for index in range(self.members)]
+        members = Draws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
+            self.room,
+            f"Drawing {self.name} at scale {scale:g}",
+            stored["batchnorm"] if stored else lambda member: refresh_batchnorm(member, self.batchnorm.batches()),
+        )
         predictor = Predictor(members)
         if stored is None:
-            stored = {"batchnorm": batchnorm, "validation": predict_validation(self.job, predictor)}
+            stored = {"batchnorm": members.batchnorm, "validation": predict_validation(self.job, predictor)}
             save_checkpoint(stored, path)
         return predictor, stored["validation"]
 

@@ -40,7 +40,8 @@ def validated(
 
 
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
-    images = job.splits.validation
+    if not len(images := job.splits.validation):
+        return torch.empty(0, len(job.splits.classes))
     chunks = map(to_unit, images.batches(chunk_size(images)))
     with progress(None, "Validating", total=len(images) * predictor.members.passes, unit="pass", leave=False) as bar:
         (prediction,) = predict([predictor], chunks, job.data.eval_batch_size, bar)

@@ -29,10 +29,11 @@ def check_footprint(job: Job, footprint: Footprint) -> None:
     weights = sum(parameter.nbytes for parameter in job.network.parameters())
     saved = weights * (1 + job.optimizer.state_vectors)
     memory, have_memory = footprint.posterior + saved + weights, free_memory(job.trainers.device)
-    # Three stages, the last with the posterior and twice over while it is replaced. Members may spill later.
+    # Three stages, the last with the posterior and twice over while it is replaced. Later, members may spill,
+    # and the bundles hold the posterior again.
     largest = saved + footprint.posterior
     spilled = max(0, footprint.members - RESIDENT_SHARE * have_memory)
-    disk = 2 * saved + largest + max(largest, spilled)
+    disk = 2 * saved + largest + max(largest, spilled + weights + footprint.posterior)
     written = sum(path.stat().st_size for path in job.run.checkpoints.glob("*.ckpt"))
     have_disk = shutil.disk_usage(_nearest_existing(job.run.path)).free + written
 

@@ -49,8 +49,11 @@ class McDropout(Method):
             yield fit_baseline(job, trained)
 
         def draw(stream: str) -> Predictor:
-            seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
-            members, head = [with_masks(trained.network, seed) for seed in seeds], self._added_at(job)
+            layers = dropout_layers(trained.network)
+            seeds = (
+                {name: derive_seed(job.seed, stream, index, name) for name in layers} for index in range(self.members)
+            )
+            members, head = [with_masks(trained.network, each) for each in seeds], self._added_at(job)
             return Predictor(sharing_features(members, head, job.probe()) if head else members)
 
         if self.name in wanted:
@@ -65,8 +68,8 @@ class McDropout(Method):
     def _stage(self, job: Job) -> Stage:
         def initial() -> nn.Module:
             network = copy.deepcopy(job.network)
-            if head := self._added_at(job):
-                network.set_submodule(head, nn.Sequential(nn.Dropout(self.dropout or 0.2), network.get_submodule(head)))
+            if self._added_at(job):
+                network.add_dropout(self.dropout or 0.2)
             return network
 
         return baseline_stage(job, learner=Learner(initial, job.seed))

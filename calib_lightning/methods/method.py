@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from calib_lightning._errors import UserError
-from calib_lightning._settings import OneOrMore, Settings, ZeroOrMore
+from calib_lightning._settings import Calibrator, OneOrMore, Settings, ZeroOrMore
 from calib_lightning.evaluation.evaluate import Entry
-from calib_lightning.methods.calibrators import Calibrator, calibrate, check_calibrators
+from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.fitted import Fitted, validation_nll
+from calib_lightning.predictors.calibrators import check_calibrators
 from calib_lightning.training.job import Job
 
 
@@ -36,7 +37,7 @@ class Method(Settings, ABC):
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
         self.wanted(job)
-        check_calibrators(job, self.calibrators)
+        check_calibrators(self.calibrators, len(job.splits.classes))
 
     def label(self, baseline: str) -> str:
         return self.name
@@ -69,6 +70,9 @@ class Method(Settings, ABC):
         return next(self._variants(job, self.fit_one(job, name)))
 
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[Entry]:
+        if not len(job.splits.validation):  # An audit that keeps no image back.
+            yield Entry(fitted.info, fitted.predictor)
+            return
         facts = fitted.info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
         yield Entry(replace(fitted.info, facts=facts), fitted.predictor, fitted.redraw)
         for kind in self.calibrators:

@@ -32,15 +32,15 @@ class Pretrained(Method):
         is_random = weights_digest(job.network) != weights_digest(job.new_network(classes, job.seed + 1))
         if is_random or self._blank_head(job):
             raise UserError(
-                f"method=pretrained needs weights for every layer, and this model has none for {classes} classes: "
-                "fine-tune it with another method"
+                f"a model that is not trained needs weights for every layer, and this has none for {classes} classes: "
+                "give model.weights=, list all of its classes in data.classes, or fine-tune it with another method"
             )
 
     def train(self, job: Job) -> None:
         """Someone else has."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        info = PredictorInfo(self.name, weights_digest(job.network), {"members": 1}, [_SEEN])
+        info = PredictorInfo(self.name, weights_digest(job.network), {"members": 1}, [_SEEN] * (not job.data.is_audit))
         yield validated(job, info, Predictor([copy.deepcopy(job.network).to(job.trainers.device)]))
 
     def _blank_head(self, job: Job) -> bool:

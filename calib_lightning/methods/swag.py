@@ -119,7 +119,7 @@ class Swag(Method):
 
         for name in wanted:
             if name == "swa":
-                yield Sampler(job, name, posteriors[name], network, origin, 1, None, images, room).at(0)
+                yield Sampler(job, name, posteriors[name].diagonal(), network, origin, 1, None, images, room).at(0)
                 continue
             if name == "swag_diag":
                 posterior, diagonal_scale, published = posteriors[name].diagonal(), None, 1.0

@@ -17,10 +17,10 @@ def equal_width_ends(confidence: np.ndarray) -> np.ndarray:
 def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The row after the last of each bin, [B, BINS]. Bins end at quantiles; equal confidences share a bin."""
     resamples, rows = counts.shape
-    ranks = np.ceil(np.arange(1, BINS + 1) * rows / BINS)
-    # Every resample has `rows` rows in all, so one running total serves the whole batch.
-    before = np.arange(resamples)[:, None] * rows
-    quantile_rows = np.searchsorted(counts.cumsum(), before + ranks) - before
+    total, before = counts[0].sum(), np.arange(resamples)[:, None]
+    ranks = np.ceil(np.arange(1, BINS + 1) * total / BINS)
+    # Every resample has the same total, so one running sum serves the whole batch.
+    quantile_rows = np.searchsorted(counts.cumsum(), before * total + ranks) - before * rows
     return np.searchsorted(confidence, confidence[quantile_rows], side="right")
 
 
@@ -32,7 +32,7 @@ def bin_sums(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Expected calibration error of the top label: Σ_bins (n_bin / N) |confidence − accuracy|."""
-    return np.abs(bin_sums(counts * (confidence - correct), ends)).sum(axis=1) / len(confidence)
+    return np.abs(bin_sums(counts * (confidence - correct), ends)).sum(axis=1) / counts[0].sum()
 
 
 def mce(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -50,7 +50,7 @@ def classwise_ece(probs: np.ndarray, residuals: np.ndarray, counts: np.ndarray) 
     cell = column * BINS + np.searchsorted(_EDGES, probs[above])
     upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, classes * BINS))
     lowest = counts @ np.where(above, 0, residuals)
-    return (np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)) / (rows * classes)
+    return (np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)) / (counts[0].sum() * classes)
 
 
 def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -61,7 +61,7 @@ def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) 
     """
     rows = len(confidence)
     cell = np.minimum((confidence * _GRID).astype(int), _GRID - 1)
-    on_grid = sparse.csr_array(((confidence - correct) / rows, (np.arange(rows), cell)), shape=(rows, _GRID))
+    on_grid = sparse.csr_array(((confidence - correct) / counts[0].sum(), (np.arange(rows), cell)), shape=(rows, _GRID))
     # The grid limits the precision to about 1e-4, so float32 loses nothing here and halves the time.
     spectrum = fft.dct(np.ascontiguousarray(counts @ on_grid, dtype=np.float32))
     decay = (-0.5 * (np.pi * np.arange(_GRID)) ** 2).astype(np.float32)

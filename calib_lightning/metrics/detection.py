@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calib_lightning.metrics.summary import bootstrap
+from calib_lightning.metrics.bootstrap import bootstrap
 
 _KEPT = 0.95
 

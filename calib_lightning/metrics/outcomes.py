@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy.special import log_softmax
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,31 @@ class Outcomes:
 
     @classmethod
     def from_logits(cls, logits: np.ndarray, labels: np.ndarray) -> Self:
-        """`logits` [N, K] are always read as logits. Log-probabilities are logits too; probabilities are not."""
-        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-        log_probs = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-        order = np.argsort(log_probs.max(axis=1), kind="stable")
-        log_probs, labels = log_probs[order], labels[order]
-        probs = np.exp(log_probs)
+        """`logits` [N, K] are always read as logits. Log-probabilities are logits too; probabilities are not.
+
+        A single column is the log-probability of an answer, which is right where the label is 0.
+        """
+        log_probs, nll = logits.astype(np.float64), np.full(len(labels), np.nan)
+        if logits.shape[1] > 1:
+            log_probs = log_softmax(log_probs, axis=1)
+            nll = -log_probs[np.arange(len(labels)), labels]
         correct = (log_probs.argmax(axis=1) == labels).astype(np.float64)
-        return cls(probs.max(axis=1), correct, -log_probs[np.arange(len(labels)), labels], probs, labels, order)
+        # Rounding undoes the noise of log and exp, which would break ties and move a typed 0.8 over its bin's edge.
+        probs = np.exp(log_probs, out=log_probs).round(14)
+        confidence = probs.max(axis=1)
+        order = np.argsort(confidence, kind="stable")
+        return cls(confidence[order], correct[order], nll[order], probs[order], labels[order], order)
+
+    def subset(self, rows: np.ndarray) -> Self:
+        """Of the examples that stood at `rows` before the sorting."""
+        place = np.full(len(self), -1)
+        place[rows] = np.arange(len(rows))
+        kept = place[self.rows] >= 0
+        return type(self)(**{name: values[kept] for name, values in (vars(self) | {"rows": place[self.rows]}).items()})
+
+    @property
+    def has_every_class(self) -> bool:
+        return self.probs.shape[1] > 1
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import timm
 import torch
@@ -11,14 +11,16 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import nn
 
 from calib_lightning._errors import UserError, one_line
-from calib_lightning._settings import Settings, Share
+from calib_lightning._settings import Settings, Share, UserPath
 from calib_lightning.models.cnn import mnist_cnn, small_cnn
 from calib_lightning.models.network import Expectation, Network
 from calib_lightning.models.preresnet import preresnet
 from calib_lightning.models.vgg import vgg16
 from calib_lightning.models.vit import vit
+from calib_lightning.models.weights import load_weights
 
 _Side = Annotated[int, Field(ge=8)]
+_TIMM_LOADS_FROM = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
 
 
 class _Architecture(Settings):
@@ -43,7 +45,14 @@ class _Architecture(Settings):
         # Convolutions are faster in this layout, but a stranger's forward pass may rely on the usual one.
         if not isinstance(self, Custom):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return Network(backbone, mean, std, expects.size, expects.interpolation)
+        network = Network(backbone, mean, std, expects.size, expects.interpolation)
+        model = self.without_weights().model_dump(mode="json", by_alias=True)
+        network.recipe = {"model": model, "outputs": classes, "channels": len(mean)}
+        return network
+
+    def without_weights(self) -> Self:
+        """The same architecture, which reads no file and downloads nothing."""
+        return self
 
 
 class SmallCnn(_Architecture):
@@ -95,11 +104,29 @@ class Vit(_Architecture):
     def backbone(self, classes: int, channels: int) -> nn.Module:
         return vit(classes, self.image_size, self.weights if self.pretrained else None)
 
+    def without_weights(self) -> Self:
+        return self.model_copy(update={"pretrained": False, "weights": ""})
+
 
 class _WithArguments(_Architecture):
     """Any further `+model.x=` goes to the constructor."""
 
     model_config = ConfigDict(extra="allow")
+
+    weights: UserPath | None = None
+    weights_prefix: str | None = None
+
+    def construct_backbone(self, classes: int, channels: int) -> nn.Module:
+        raise NotImplementedError
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        model = self.construct_backbone(classes, channels)
+        if self.weights:
+            load_weights(model, self.weights, self.weights_prefix)
+        return model
+
+    def without_weights(self) -> Self:
+        return self.model_copy(update={"weights": None, "weights_prefix": None})
 
 
 class Timm(_WithArguments):
@@ -123,14 +150,20 @@ class Timm(_WithArguments):
     def expects(self) -> Expectation:
         config = self._config()
         size = self.image_size or config.input_size[-1]
-        return Expectation(size, config.crop_pct, config.interpolation, config.mean, config.std)
+        squash = config.crop_mode == "squash"
+        return Expectation(size, config.crop_pct, config.interpolation, squash, config.mean, config.std)
 
-    def backbone(self, classes: int, channels: int) -> nn.Module:
+    def without_weights(self) -> Self:
+        kept = {key: value for key, value in super().without_weights() if key not in _TIMM_LOADS_FROM}
+        return self.model_validate(kept | {"pretrained": False})
+
+    def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         arguments = dict(self.model_extra or {})
         if self.image_size and self._config().fixed_input_size:
             arguments["img_size"] = self.image_size
         try:
-            return timm.create_model(self.name.removeprefix("timm/"), self.pretrained, num_classes=classes, **arguments)
+            pretrained = self.pretrained and not self.weights
+            return timm.create_model(self.name.removeprefix("timm/"), pretrained, num_classes=classes, **arguments)
         except Exception as error:  # Bad arguments, or any of the Hub client's network errors.
             raise UserError(f"timm could not make {self.name}: {one_line(error)}") from error
 
@@ -140,6 +173,8 @@ class Custom(_WithArguments):
     target: str = Field(alias="_target_")
     mean: Annotated[list[float], Field(min_length=1)] | None
     std: Annotated[list[PositiveFloat], Field(min_length=1)] | None
+    crop: Annotated[float, Field(gt=0, le=1)] = 1
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
     @property
     def label(self) -> str:
@@ -148,9 +183,9 @@ class Custom(_WithArguments):
     def expects(self) -> Expectation:
         if len(self.mean or ()) != len(self.std or ()):
             raise UserError("give model.mean and model.std together, each with one value for each channel")
-        return Expectation(self.image_size, mean=self.mean, std=self.std)
+        return Expectation(self.image_size, self.crop, self.interpolation, mean=self.mean, std=self.std)
 
-    def backbone(self, classes: int, channels: int) -> nn.Module:
+    def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         try:
             make = pkgutil.resolve_name(self.target)
             known = {"num_classes": classes, "in_chans": channels, "in_channels": channels}

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib_lightning._framing import Framing
 from calib_lightning._hashing import digest
 
 
 @dataclass(frozen=True)
-class Expectation:
+class Expectation(Framing):
     """The input that an architecture asks for. None means that it adapts to the data."""
 
-    size: int | None = None
-    crop: float = 1.0  # The share of a photograph's short side that the centre crop keeps.
-    interpolation: str = "bilinear"
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
 
@@ -42,8 +41,9 @@ class Network(nn.Module):
         self.backbone = backbone
         self.size = size
         self.interpolation = interpolation
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+        self.recipe: dict[str, Any] = {}  # What builds this architecture again. The catalogue fills it in.
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
@@ -53,8 +53,18 @@ class Network(nn.Module):
 
     def head(self) -> str | None:
         """The name, within the backbone, of the last linear layer."""
-        names = [name for name, module in self.backbone.named_modules() if isinstance(module, nn.Linear)]
-        return names[-1] if names else None
+        return last_linear(self.backbone)
+
+    def add_dropout(self, rate: float) -> None:
+        """Before the last linear layer."""
+        head = f"backbone.{self.head()}".removesuffix(".")
+        self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
+        self.recipe = self.recipe | {"added_dropout": rate}
+
+
+def last_linear(model: nn.Module) -> str | None:
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return names[-1] if names else None
 
 
 class SideBySide(nn.ModuleList):
@@ -68,6 +78,11 @@ def networks_in(module: nn.Module) -> list[Network]:
     return [each for each in module.modules() if isinstance(each, Network)]
 
 
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and lasting buffers themselves. A tied one comes once."""
+    lasting = module.state_dict().keys()
+    return {name: tensor for name, tensor in (*module.named_parameters(), *module.named_buffers()) if name in lasting}
+
+
 def weights_digest(module: nn.Module) -> str:
-    """Of a module on the CPU."""
-    return digest(*(tensor.numpy() for tensor in module.state_dict().values()))
+    return digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values()))

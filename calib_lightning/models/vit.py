@@ -34,7 +34,9 @@ def vit(num_classes: int, image_size: int, weights: str | None) -> nn.Module:
     """`weights` is a Hugging Face repository or a folder that holds its `model.safetensors`. None starts at random."""
     model = timm.create_model("vit_base_patch16_224", num_classes=num_classes, img_size=image_size)
     assert isinstance(model, VisionTransformer)
-    if weights is not None:
+    if weights is None:
+        _use_their_epsilon(model)  # The same architecture, so that a bundle's weights can be put into it.
+    else:
         load_transformers_weights(model, load_file(_weights_file(weights)))
     return model
 
@@ -70,6 +72,10 @@ def load_transformers_weights(model: VisionTransformer, source: dict[str, Tensor
         model.load_state_dict(state)
     except (KeyError, RuntimeError) as error:
         raise UserError(f"model.weights does not hold a ViT-B/16 from transformers: {one_line(error):.200}") from error
+    _use_their_epsilon(model)
+
+
+def _use_their_epsilon(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.LayerNorm):
             module.eps = _LAYER_NORM_EPS

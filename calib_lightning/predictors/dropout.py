@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from calib_lightning._hashing import derive_seed
 from calib_lightning.predictors.members import with_weights
 
 _KINDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -21,22 +20,29 @@ class _FixedMask(nn.Module):
     def __init__(self, dropout: nn.Module, seed: int) -> None:
         super().__init__()
         assert isinstance(dropout, _KINDS)
-        self._kind, self._rate, self._seed = type(dropout), dropout.p, seed
+        self.seed, self._keep, self._by_channel = seed, 1 - dropout.p, not isinstance(dropout, nn.Dropout)
         self._masks: dict[tuple[torch.Size, torch.device, torch.dtype], Tensor] = {}
 
     def forward(self, features: Tensor) -> Tensor:
         key = features.shape[1:], features.device, features.dtype
         if key not in self._masks:
-            # Drawn on the CPU, so that a seed names the same member on every device.
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                torch.default_generator.manual_seed(self._seed)
-                self._masks[key] = self._kind(self._rate)(torch.ones(1, *features.shape[1:])).to(features)
+            shape = [side if axis == 0 or not self._by_channel else 1 for axis, side in enumerate(key[0])]
+            # On the CPU, and not by `bernoulli`, which differs between builds: a seed names one member everywhere.
+            with torch.inference_mode(False):
+                kept = torch.rand(shape, generator=torch.Generator().manual_seed(self.seed)) < self._keep
+                self._masks[key] = (kept / self._keep).to(features)
         return features * self._masks[key]
 
 
-def with_masks(network: nn.Module, seed: int) -> nn.Module:
-    """A copy that shares the weights, with each dropout layer replaced by one draw of its mask."""
+def with_masks(network: nn.Module, seeds: dict[str, int]) -> nn.Module:
+    """A copy that shares the weights, with each of these dropout layers replaced by one draw of its mask."""
     member = with_weights(network, {})
-    for name in dropout_layers(network):
-        member.set_submodule(name, _FixedMask(network.get_submodule(name), derive_seed(seed, name)))
+    for name, seed in seeds.items():
+        member.set_submodule(name, _FixedMask(network.get_submodule(name), seed))
     return member
+
+
+def mask_seeds(member: nn.Module) -> dict[str, int]:
+    """What `with_masks` was given."""
+    layers = member.named_modules(remove_duplicate=False)
+    return {name: layer.seed for name, layer in layers if isinstance(layer, _FixedMask)}

@@ -80,7 +80,7 @@ def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     return copy.deepcopy(network, parameters)
 
 
-class _OnDisk(nn.Module):
+class OnDisk(nn.Module):
     """A member whose own tensors are in a mapped file, so that the system pages them in as they are used."""
 
     def __init__(self, network: nn.Module, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -109,4 +109,4 @@ class MemberRoom:
             return member
         shared = {id(parameter) for parameter in network.parameters()}
         tensors = [*member.named_parameters(), *member.named_buffers()]
-        return _OnDisk(network, {name: t.detach() for name, t in tensors if id(t) not in shared}, self._folder)
+        return OnDisk(network, {name: t.detach() for name, t in tensors if id(t) not in shared}, self._folder)

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from calib_lightning.metrics.detection import detection
 from calib_lightning.report.style import METRICS, budget_label, colour, look
-from calib_lightning.store.records import Record
+from calib_lightning.store.records import About, Record
 
 _SHOWN = ("accuracy", "nll", "ece")
 
@@ -51,12 +51,12 @@ def uncertainty_histograms(records: dict[str, dict[str, Record]]) -> Figure:
     return figure
 
 
-def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], classes: list[str], shape: list[int]) -> Figure:
+def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], about: About) -> Figure:
     """A panel for each attack. A sheet has three rows: clean, attacked, and their difference."""
     columns = min(2, len(sheets))
     rows = -(-len(sheets) // columns)
     figure = Figure(figsize=(5.8 * columns, 3.6 * rows))
-    _, height, width = shape
+    classes, (_, height, width) = about.classes, about.shape
     for index, (title, (sheet, record)) in enumerate(sheets.items()):
         axes = figure.add_subplot(rows, columns, index + 1, frame_on=False, title=title)
         axes.imshow(sheet, "gray", vmin=0, vmax=255)

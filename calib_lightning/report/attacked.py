@@ -91,10 +91,5 @@ def _pictures(run: RunFolder, results: pd.DataFrame) -> Iterator[Picture]:
         for title, own in by_attack.items()
     }
     if sheets := {title: (sheet, record) for title, (sheet, record) in found.items() if sheet is not None}:
-        data = run.records.read("data")
-        yield save_figure(
-            run.figures,
-            "attack_examples",
-            attack_examples(sheets, data["classes"], data["shape"]),
-            _EXAMPLES.format(last),
-        )
+        figure = attack_examples(sheets, run.records.about())
+        yield save_figure(run.figures, "attack_examples", figure, _EXAMPLES.format(last))

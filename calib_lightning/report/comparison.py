@@ -11,8 +11,9 @@ _SHOWN = {"accuracy": "higher", "nll": "lower", "ece": "lower", "brier": "lower"
 def comparison(rows: pd.DataFrame) -> Figure:
     """`rows` has one row of results for each predictor, which is its index."""
     figure = Figure(figsize=(11, 0.9 + 0.26 * len(rows)))
-    grid = figure.subplots(1, len(_SHOWN), sharey=True)
-    for axes, (metric, better) in zip(grid, _SHOWN.items(), strict=True):
+    shown = {metric: better for metric, better in _SHOWN.items() if rows[metric].notna().any()}
+    grid = figure.subplots(1, len(shown), sharey=True)
+    for axes, (metric, better) in zip(grid, shown.items(), strict=True):
         for place, (name, row) in enumerate(rows.iterrows()):
             if f"{metric}_low" in row:
                 axes.hlines(place, row[f"{metric}_low"], row[f"{metric}_high"], colour(name), linewidth=1.2)

@@ -14,6 +14,7 @@ from calib_lightning.metrics.reliability import clopper_pearson
 from calib_lightning.report.results import labelled_records
 from calib_lightning.report.selective import risk_coverage
 from calib_lightning.report.style import in_order
+from calib_lightning.store.bundles import Abstention
 from calib_lightning.store.records import HOLDOUT, VALIDATION, PredictorInfo, Record, Records
 
 _Rate = Annotated[float, Field(gt=0, lt=1)]
@@ -37,16 +38,19 @@ class Promise:
     answers: Guarantee
     sets: Guarantee
 
+    def stored(self, settings: AbstentionSettings) -> Abstention:
+        thresholds = {"threshold": self.answers.threshold, "set_threshold": self.sets.threshold}
+        finite = {name: value and float(np.nan_to_num(value)) for name, value in thresholds.items()}  # For JSON.
+        return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
+
 
 def fit_promise(validation: Record, holdout: Record, settings: AbstentionSettings) -> Promise:
     score = settings.score if settings.score in holdout.uncertainties else _EVERY_PREDICTOR_HAS
     curves = risk_coverage(validation, score), risk_coverage(holdout, score)
-    return Promise(
-        score,
-        len(holdout.ids),
-        risk_threshold(*curves, settings.risk, settings.confidence),
-        set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence),
-    )
+    sets = Guarantee()
+    if holdout.has_every_class:
+        sets = set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence)
+    return Promise(score, len(holdout.ids), risk_threshold(*curves, settings.risk, settings.confidence), sets)
 
 
 def fit_promises(records: Records, settings: AbstentionSettings) -> dict[str, Promise]:
@@ -58,12 +62,12 @@ def fit_promises(records: Records, settings: AbstentionSettings) -> dict[str, Pr
     }
 
 
-def shortfalls(promises: dict[str, Promise], settings: AbstentionSettings) -> Iterator[tuple[str, str]]:
+def shortfalls(promises: dict[str, Promise], settings: AbstentionSettings, share: str) -> Iterator[tuple[str, str]]:
     """Each predictor with what was asked of it and could not be given. Those that lack images share one sentence."""
     needs = sorted({rows for promise in promises.values() if (rows := promise.answers.rows_needed)})
     about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
     for name, promise in promises.items():
-        remedy = f"holdout images, and there are {promise.holdout:,}: raise data.holdout"
+        remedy = f"holdout images, and there are {promise.holdout:,}: raise {share}"
         if promise.score != settings.score:
             yield name, f"it has no {settings.score}, so it abstains by {promise.score}"
         if promise.answers.rows_needed:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import matplotlib
 import pandas as pd
@@ -23,6 +23,7 @@ from calib_lightning.report.selective import score_selection, selective_section
 from calib_lightning.report.style import RC, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.worst_case import attack_warnings
+from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_text
 from calib_lightning.store.records import Records
 from calib_lightning.store.run import RunFolder
@@ -47,23 +48,28 @@ class _Findings:
         )
 
 
-def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings) -> None:
+def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings) -> pd.DataFrame:
+    """Returns the rows of results.csv."""
     found = _Findings.of(run.records, settings.resamples, abstention)
     _write_tables(run, found)
+    for predictor in run.records.predictors():
+        if promise := found.promises.get(predictor.name):
+            set_abstention(run.bundles / predictor.name, predictor.digest, promise.stored(abstention))
     warnings = _warnings(run.records, found.promises, abstention)
     _print(found, abstention, warnings)
 
-    config, sections = run.read_config(), _sections(run, found, settings, abstention)
+    about, sections = run.records.about(), _sections(run, found, settings, abstention)
     remove_stale_figures(run.figures, sections)
     page = render(
-        title=f"Calibration of {_subject(config)} on {config['data']['name']}",
-        subtitle=_subtitle(run.records, config),
+        title=about.title,
+        subtitle=about.subtitle,
         warnings=warnings,
         sections=sections,
         config=run.config.read_text(encoding="utf-8"),
     )
     write_text(run.report, page)
     log.info("Report: %s", run.report)
+    return found.results
 
 
 def _write_tables(run: RunFolder, found: _Findings) -> None:
@@ -96,7 +102,8 @@ def _sections(
         makers.append(partial(abstention_section, run, found.promises, found.observed, abstention))
     with matplotlib.rc_context(RC):
         sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
-        return [*sections, *saliency_sections(run), training_section(run)]
+        sections += [*saliency_sections(run), training_section(run)]
+    return [section for section in sections if section.tables or section.pictures]
 
 
 def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]) -> None:
@@ -124,20 +131,6 @@ def _warnings(records: Records, promises: dict[str, Promise], abstention: Absten
     for predictor in in_order(records.predictors()):
         for warning in [*predictor.warnings, *attack_warnings(attack_records(records, predictor))]:
             concerned.setdefault(warning, []).append(predictor.name)
-    for name, warning in shortfalls(promises, abstention):
+    for name, warning in shortfalls(promises, abstention, records.about().holdout_setting):
         concerned.setdefault(warning, []).append(name)
     return [f"{', '.join(names)}: {warning}" for warning, names in concerned.items()]
-
-
-def _subject(config: dict[str, Any]) -> str:
-    if runs := config["method"].get("runs"):
-        return f"an ensemble of {len(runs)} runs"
-    return config["model"].get("name") or config["model"].get("_target_") or config["model"]["kind"]
-
-
-def _subtitle(records: Records, config: dict[str, Any]) -> str:
-    data = records.read("data")
-    sizes = ", ".join(f"{count:,} {split}" for split, count in data["images"].items())
-    shape = "×".join(map(str, data["shape"]))
-    training = f"{config['trainer']['max_epochs']} epochs, seed {config['seed']}. " if records.read("training") else ""
-    return f"{training}Images of {shape} in {len(data['classes'])} classes: {sizes}."

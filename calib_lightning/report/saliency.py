@@ -59,7 +59,7 @@ def saliency_sections(run: RunFolder) -> Iterator[Section]:
     section = Section("Saliency")
     for predictor in in_order(run.records.predictors()):
         if (arrays := run.records.saliency(predictor)) is not None:
-            figure = saliency_figure(arrays, run.records.read("data")["classes"])
+            figure = saliency_figure(arrays, run.records.about().classes)
             caption = _CAPTION.format(name=predictor.name, budget=budget_label(arrays["budget"].item()))
             section.pictures.append(save_figure(run.figures, f"saliency_{predictor.name}", figure, caption))
     if section.pictures:

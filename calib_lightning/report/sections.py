@@ -38,7 +38,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
             by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
             by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
     panels = {title: {name: by_mass[name] for name in names} for title, names in by_calibrator(by_mass).items()}
-    estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc", "augrc"]
+    estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc"]
     return Section(
         "Clean images",
         [
@@ -54,8 +54,10 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
 
 
 def training_section(run: RunFolder) -> Section:
-    section = Section("Training", [predictors_table(in_order(run.records.predictors()))])
-    if runs := run.read_config()["method"].get("runs"):
+    section, predictors = Section("Training" if run.records.read("training") else "Fitting"), run.records.predictors()
+    if any(predictor.facts.keys() - {"members"} for predictor in predictors):
+        section.tables.append(predictors_table(in_order(predictors)))
+    if runs := run.read_config().get("method", {}).get("runs"):
         section.tables.append(members_table(runs))
     if stages := run.records.read("training"):
         section.pictures.append(save_figure(run.figures, "training", training_curves(stages), _CURVES))

@@ -1,6 +1,6 @@
 """Selective classification: selective.csv and the report's section."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning._console import progress
+from calib_lightning.metrics.bootstrap import Rows, bootstrap_rows
 from calib_lightning.metrics.selective import RiskCoverage
-from calib_lightning.metrics.summary import bootstrap
 from calib_lightning.report.page import Picture, Section, save_figure
 from calib_lightning.report.results import condition_of, labelled_records
 from calib_lightning.report.selective_figures import Scored, class_uncertainty, risk_coverage_curves, selective_figure
@@ -36,24 +36,32 @@ _SCATTER = (
 _PER_CLASS = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
 
 
-def risk_coverage(record: Record, score: str, counts: np.ndarray | None = None) -> RiskCoverage:
-    return RiskCoverage.of(record.uncertainties[score], record.correct, counts)
+def risk_coverage(record: Record, score: str) -> RiskCoverage:
+    return RiskCoverage.of(record.uncertainties[score], record.correct)
 
 
-def _measure(record: Record, score: str, threshold: float, risk: float, counts: np.ndarray) -> dict[str, np.ndarray]:
-    curve = risk_coverage(record, score, counts)
-    return {
-        "accuracy": 1 - curve.risk[:, -1],
-        "selective_accuracy": curve.selective_accuracy[:, curve.level(threshold)],
-        "aurc": curve.aurc(),
-        "augrc": curve.augrc(),
-        "coverage_at_risk": curve.coverage_at(risk),
-    }
+def _measure(
+    scores: np.ndarray, correct: np.ndarray, threshold: float, risk: float, rows: Rows
+) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
+        curve = RiskCoverage.of(scores[rows], correct[rows], counts)
+        selective = curve.selective_accuracy[:, curve.level(threshold)]
+        return {
+            "accuracy": 1 - curve.risk[:, -1],
+            "selective_accuracy": selective * np.nan if np.isnan(threshold) else selective,
+            "aurc": curve.aurc(),
+            "augrc": curve.augrc(),
+            "coverage_at_risk": curve.coverage_at(risk),
+        }
+
+    return measure
 
 
 def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
-    validation = records.load(predictor, VALIDATION)
-    return {score: risk_coverage(validation, score).best_threshold() for score in validation.uncertainties}
+    """By score. They are NaN where no validation rows were kept."""
+    if validation := records.find(predictor, VALIDATION):
+        return {score: risk_coverage(validation, score).best_threshold() for score in validation.uncertainties}
+    return dict.fromkeys(records.load(predictor, CLEAN).uncertainties, np.nan)
 
 
 def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
@@ -64,15 +72,15 @@ def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFra
         for record in labelled_records(records, predictor):
             start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
             for score, threshold in thresholds.items():
-                measure = partial(_measure, record, score, threshold, risk)
-                found = bootstrap(measure, [len(record.ids)], resamples if record.condition == CLEAN else 0)
+                measure = partial(_measure, record.uncertainties[score], record.correct, threshold, risk)
+                found = bootstrap_rows(measure, len(record.ids), resamples if record.condition == CLEAN else 0)
                 rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
     return pd.DataFrame(rows)
 
 
 def own_score(record: Record) -> str:
     """The uncertainty that is particular to its method."""
-    return next(score for score in ("vacuity", "spread", "entropy") if score in record.uncertainties)
+    return next(filter(record.uncertainties.__contains__, ("vacuity", "spread", "entropy", "one_minus_confidence")))
 
 
 def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
@@ -95,7 +103,7 @@ def selective_section(run: RunFolder, table: pd.DataFrame) -> Section:
 
 def _table(table: pd.DataFrame, condition: Condition) -> Table:
     rows = table[(table[list(asdict(condition))] == pd.Series(asdict(condition))).all(axis=1)]
-    rows = rows[rows["predictor"].map(calibrator_of) == ""].dropna(axis=1)
+    rows = rows[rows["predictor"].map(calibrator_of) == ""]
     rows.index = rows["predictor"] + " by " + rows["score"].str.replace("_", " ")
     metrics = ["accuracy", "selective_accuracy", "aurc", "augrc", "coverage_at_risk"]
     return metrics_table(condition_label(condition), _TABLE.format(table["risk"].iloc[0]), rows, metrics)
@@ -123,5 +131,5 @@ def _pictures(run: RunFolder, shown: list[Condition]) -> Iterator[Picture]:
         if (key := f"per_class.{own_score(record)}") in record.extras
     }
     if per_class:
-        figure = class_uncertainty(per_class, run.records.read("data")["classes"])
+        figure = class_uncertainty(per_class, run.records.about().classes)
         yield save_figure(run.figures, "class_uncertainty", figure, _PER_CLASS)

@@ -13,6 +13,12 @@ from calib_lightning.report.style import colour, look
 from calib_lightning.store.records import Record
 
 _NAMED_CLASSES = 20  # More than these get numbers on an axis.
+_POINTS = 10_000  # More than these add nothing to a figure but time.
+
+
+def _thinned(length: int) -> np.ndarray:
+    """Evenly spaced places, the first and the last among them."""
+    return np.linspace(0, length - 1, min(length, _POINTS)).round().astype(int)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,8 @@ def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]]) -> Figure:
     lines = {}
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, curve in curves.items():
-            (lines[name],) = axes.plot(curve.coverage[0, 1:], curve.risk[0, 1:], markevery=[-1], **look(name))
+            shown = 1 + _thinned(len(curve.thresholds) - 1)
+            (lines[name],) = axes.plot(curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **look(name))
         axes.set(title=title, xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
         axes.set_ylim(bottom=0)
         axes.grid(True)
@@ -52,21 +59,23 @@ def selective_figure(columns: dict[str, Scored]) -> Figure:
 
 
 def _draw_answers(axes: Axes, scored: Scored) -> None:
-    record = scored.record
-    uncertainty, probability = record.uncertainties[scored.score], np.exp(record.log_probs.max(axis=1))
+    record, shown = scored.record, _thinned(len(scored.record.ids))
+    uncertainty, right = record.uncertainties[scored.score][shown], record.correct[shown]
+    probability = np.exp(record.log_probs[shown].max(axis=1))
     dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
-    dots(uncertainty[record.correct], probability[record.correct], ".", color="#999999", label="right")
-    dots(uncertainty[~record.correct], probability[~record.correct], "x", color="#CC3311", label="wrong")
-    axes.set(xlabel=scored.score.capitalize(), ylim=(0, 1.03))
+    dots(uncertainty[right], probability[right], ".", color="#999999", label="right")
+    dots(uncertainty[~right], probability[~right], "x", color="#CC3311", label="wrong")
+    axes.set(xlabel=scored.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
 
 
 def _draw_selective_accuracy(axes: Axes, name: str, scored: Scored) -> None:
     curve = RiskCoverage.of(scored.record.uncertainties[scored.score], scored.record.correct)
-    thresholds, accuracy = np.maximum(curve.thresholds, 0), curve.selective_accuracy[0]
+    shown = _thinned(len(curve.thresholds))
+    thresholds, accuracy = np.maximum(curve.thresholds[shown], 0), curve.selective_accuracy[0, shown]
     axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
     axes.step(thresholds, accuracy, where="post", color=colour(name), label="selective")
     axes.axvline(np.clip(scored.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
-    axes.set(xlabel=f"Threshold on {scored.score}", ylim=(0, 1.03))
+    axes.set(xlabel=f"Threshold on {scored.score.replace('_', ' ')}", ylim=(0, 1.03))
     axes.grid(True)
 
 

@@ -47,7 +47,7 @@ def _number(value: float) -> str:
 
 def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequence[str]) -> Table:
     def cell(row: pd.Series, metric: str) -> Cell:
-        bounds = [_number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if key in row]
+        bounds = [_number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
         return Cell(_number(row[metric]), "–".join(bounds))
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}

@@ -1,6 +1,7 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,17 @@ VALIDATION, HOLDOUT = Condition("validation", source="split"), Condition("holdou
 
 
 @dataclass(frozen=True)
+class About:
+    """What a report says of its subject."""
+
+    title: str
+    subtitle: str
+    classes: list[str]
+    holdout_setting: str  # The one to raise for more holdout rows.
+    shape: Sequence[int] = ()  # Of an image, if there are any.
+
+
+@dataclass(frozen=True)
 class PredictorInfo:
     name: str
     digest: str  # Of its weights and of every setting that changes its answers.
@@ -66,10 +78,14 @@ class Record:
     inputs: str  # A digest of the images and of what was done to them.
     ids: np.ndarray  # [N], rows of the stored test set
     labels: np.ndarray  # [N], −1 for outliers
-    log_probs: np.ndarray  # [N, K]
+    log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
+
+    @property
+    def has_every_class(self) -> bool:
+        return self.log_probs.shape[1] > 1
 
     @property
     def correct(self) -> np.ndarray:
@@ -97,12 +113,20 @@ class Records:
     def write(self, name: str, content: Any) -> None:
         write_text(self.path / f"{name}.json", json.dumps({"format": FORMAT, name: content}, ensure_ascii=False))
 
+    def describe(self, about: About) -> None:
+        self.write("about", asdict(about))
+
+    def about(self) -> About:
+        if (content := self.read("about")) is None:
+            raise _damaged(self.path / "about.json")
+        return About(**content)
+
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo(**entry) for entry in self.read("predictors") or []]
 
-    def register(self, predictors: list[PredictorInfo]) -> None:
+    def register(self, predictors: list[PredictorInfo], alone: bool = False) -> None:
         """Make these current. One with a known name replaces it in the index; the old records stay on disk."""
-        by_name = {predictor.name: predictor for predictor in [*self.predictors(), *predictors]}
+        by_name = {predictor.name: predictor for predictor in [*([] if alone else self.predictors()), *predictors]}
         self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:

@@ -34,6 +34,10 @@ class RunFolder:
         return Records(self.path / "records")
 
     @property
+    def bundles(self) -> Path:
+        return self.path / "bundles"
+
+    @property
     def results(self) -> Path:
         return self.path / "results.csv"
 
@@ -49,17 +53,18 @@ class RunFolder:
     def figures(self) -> Path:
         return self.path / "figures"
 
-    def outputs(self) -> list[Path]:
-        """What is there of the things that a run makes."""
-        paths = (
-            self.checkpoints,
-            self.records.path,
-            self.results,
-            self.report,
-            self.figures,
-            *map(self.summary, SUMMARIES),
-        )
-        return [path for path in paths if path.is_file() or any(path.glob("[!.]*"))]
+    def has_something_to_lose(self) -> bool:
+        """Whether it holds a run that got anywhere. A stranger's files where ours would go are refused."""
+        paths = [self.checkpoints, self.records.path, self.results, self.report, self.figures, self.bundles]
+        outputs = [
+            path for path in (*paths, *map(self.summary, SUMMARIES)) if path.is_file() or any(path.glob("[!.]*"))
+        ]
+        if self.config.exists():
+            self.read_config()
+            return bool(self.checkpoints in outputs or self.results in outputs or self.records.predictors())
+        if outputs:
+            raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
+        return False
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
@@ -69,6 +74,12 @@ class RunFolder:
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
         check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config)
+        return config
+
+    def read_study(self) -> dict[str, Any]:
+        """The config of a run that has a model."""
+        if kind := (config := self.read_config()).get("made_by"):
+            raise UserError(f"{self.path} was made by {kind}, and has no model to go on with")
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
@@ -92,6 +103,16 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def claimed(self, made_by: str, inputs: str, config: dict[str, Any]) -> Iterator[None]:
+        """Lock it for results that come from no study. It must hold none for other `inputs`, which is a digest."""
+        identity = {"made_by": made_by, "inputs": inputs}
+        with self.locked():
+            if self.has_something_to_lose() and not identity.items() <= self.read_config().items():
+                raise UserError(f"{self.path} holds results for other data: choose another out=")
+            self.write_config(identity | config)
+            yield
 
 
 def find_runs(path: Path) -> list[RunFolder]:

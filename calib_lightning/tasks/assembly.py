@@ -1,5 +1,6 @@
 """From settings to a job: its images, its network, and its access to other runs."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.network import Network
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked
@@ -22,14 +24,17 @@ from calib_lightning.training.trainer import TrainerFactory
 
 def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
     trainers = TrainerFactory(settings.trainer, partial(instantiate, _convert_="all"))
-    expects = settings.model.expects()
-    return trainers, make_splits(settings.data, trainers.device, expects.size, expects.crop, expects.interpolation)
+    if settings.data.is_audit and settings.method.name not in ("pretrained", "selected_ensemble"):
+        raise UserError(
+            f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
+        )
+    return trainers, make_splits(settings.data, trainers.device, settings.model.expects())
 
 
 def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits) -> Job:
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    new_network = partial(_network, settings, splits, splits.channel_statistics())
+    new_network = partial(_network, settings, splits, _normalisation(settings, splits))
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> Entry:
         data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
@@ -44,7 +49,7 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
 
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
     """Another run, on the hardware of `host`, with `changes` to groups of its settings."""
-    stored = run.read_config()
+    stored = run.read_study()
     images = stored.pop(IMAGES_KEY, None)
     for group, values in (changes | {"trainer": host.trainer.model_dump(include=HARDWARE)}).items():
         stored[group] |= values
@@ -55,8 +60,23 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
     return settings, assemble(settings, run, trainers, splits)
 
 
+def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
+    """The model's own. Only for one that starts from nothing can it be measured."""
+    model, expects = settings.model, settings.model.expects()
+    if expects.mean and expects.std:
+        return expects.mean, expects.std
+    if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
+        raise UserError(
+            "give model.mean= and model.std=, as the model was trained with them: "
+            "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
+        )
+    if settings.data.is_audit:
+        raise UserError(f"model={model.kind} has no weights to test: give run=, or model=timm, vit or custom")
+    return splits.channel_statistics()
+
+
 def _network(
-    settings: RunSettings, splits: Splits, statistics: tuple[list[float], list[float]], outputs: int, seed: int
+    settings: RunSettings, splits: Splits, statistics: tuple[Sequence[float], Sequence[float]], outputs: int, seed: int
 ) -> Network:
     """Initial weights, tried once on blank images."""
     torch.manual_seed(derive_seed(seed, "weights"))
@@ -69,5 +89,8 @@ def _network(
         raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
     if (found := tuple(getattr(logits, "shape", ()))) != expected:
         what = f"shape {found}" if found else f"a {type(logits).__name__}"
-        raise UserError(f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}")
+        hint = "; if the data lacks some of its classes, data.classes lists them all" * (found[1:] > expected[1:])
+        raise UserError(
+            f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}{hint}"
+        )
     return network

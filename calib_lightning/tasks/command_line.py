@@ -15,14 +15,16 @@ from hydra.errors import InstantiationException, MissingConfigException, Overrid
 from calib_lightning._errors import UserError, one_line
 
 _PATH_OVERRIDE = re.compile(
-    r"(\+{0,2}(?:out|runs?|[\w.]+\.(?:root|weights|frost_photographs|transfer_from)))=(.+)", re.DOTALL
+    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|[\w.]+\.(?:root|weights|frost_photographs|transfer_from)))=(.+)",
+    re.DOTALL,
 )
+_PATH_OR_LIST = re.compile(r"(\w+\.classes)=([^[].*)", re.DOTALL)
 _BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
 
 
 def quote_paths(argument: str) -> str:
     """Hydra rejects a bare path with accents, brackets or `=`. `[a,b]` stays a list of paths."""
-    match = _PATH_OVERRIDE.fullmatch(argument)
+    match = _PATH_OVERRIDE.fullmatch(argument) or _PATH_OR_LIST.fullmatch(argument)
     if match is None or match[2] == "null" or match[2].lstrip("[")[:1] in ("'", '"'):
         return argument
     key, value = match.groups()

@@ -42,7 +42,7 @@ class _Candidate:
     division: str  # Of the images into splits.
 
 
-def run(config: DictConfig) -> float:
+def run(config: DictConfig) -> float | None:
     values = plain(config)
     if values["runs"] is None or values["run"] is not None:
         raise UserError("task=ensemble needs runs=: the folder of a sweep, or a list such as [a,b]")
@@ -66,13 +66,13 @@ def run(config: DictConfig) -> float:
 
 def _request(run: RunFolder, values: dict[str, Any], **changes: Any) -> Request:
     """The run's training settings, and the command's for evaluation."""
-    return checked(Request, with_stored(values, run.read_config(), TRAINING_GROUPS) | {"runs": None} | changes)
+    return checked(Request, with_stored(values, run.read_study(), TRAINING_GROUPS) | {"runs": None} | changes)
 
 
 def _candidates(folders: list[RunFolder], values: dict[str, Any]) -> list[_Candidate]:
     found: dict[str, _Candidate] = {}
     for folder in progress(folders, "Comparing runs", unit="run"):
-        if (method := folder.read_config()["method"])["name"] == "selected_ensemble":
+        if (method := folder.read_study()["method"])["name"] == "selected_ensemble":
             continue
         try:
             candidate = _candidate(folder, _request(folder, values, method=method))
@@ -92,6 +92,8 @@ def _candidates(folders: list[RunFolder], values: dict[str, Any]) -> list[_Candi
 def _candidate(folder: RunFolder, request: Request) -> _Candidate:
     settings, job = reopen(folder, request, {"data": request.data.model_dump(mode="json")})
     method = settings.method
+    if not len(job.splits.validation):
+        raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
     with folder.locked():
         fitted = method.fit_one(job, method.own(job))
     chosen = Chosen(

@@ -1,8 +1,8 @@
-"""`task=evaluate run=DIR`: a trained run under the given evaluation settings."""
+"""`task=evaluate`: a trained `run=`, or else the given model as it is, under the given evaluation settings."""
 
 from omegaconf import DictConfig
 
-from calib_lightning._errors import UserError
+from calib_lightning.bundles.save import save_bundles
 from calib_lightning.evaluation.attacked import evaluate_attacks
 from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.evaluate import evaluate
@@ -12,22 +12,24 @@ from calib_lightning.tasks.settings import Request, read_request
 from calib_lightning.training.job import Job
 
 
-def run(config: DictConfig) -> float:
+def run(config: DictConfig) -> float | None:
     request = read_request(config)
-    if request.run is None:
-        raise UserError("task=evaluate needs run=, the folder of a trained run")
     with open_job(request) as (job, plan):
         return evaluate_and_report(request, job, plan)
 
 
-def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float:
+def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries = list(request.method.entries(job))
     records, batch_size = job.run.records, job.data.eval_batch_size
+    if request.bundles:
+        predictors = [(entry.info, entry.predictor) for entry in entries]
+        save_bundles(job.run.bundles, predictors, job.splits.test.frame, job.splits.classes)
     evaluate(entries, plan.trials, records, batch_size)
     baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.name == job.optimizer.name)
     evaluate_attacks(
         entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)
     )
     publish(job.run, request.report, request.abstention)
-    return next(each.info.facts["validation_nll"] for each in entries if each.info.name == request.method.own(job))
+    (own,) = (each.info for each in entries if each.info.name == request.method.own(job))
+    return own.facts.get("validation_nll")

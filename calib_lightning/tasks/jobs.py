@@ -17,6 +17,9 @@ from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.conditions import Trial, clean_trials
 from calib_lightning.evaluation.corrupted import corruption_trials
 from calib_lightning.evaluation.outliers import outlier_trials
+from calib_lightning.methods.pretrained import Pretrained
+from calib_lightning.methods.selected import SelectedEnsemble
+from calib_lightning.store.records import About
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
 from calib_lightning.tasks.config import checked
@@ -43,20 +46,26 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     with run.locked():
         _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
         run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
-        sizes = {name: len(getattr(splits, name)) for name in ("train", "validation", "holdout", "test")}
-        run.records.write("data", {"classes": splits.classes, "shape": splits.train.frame.shape, "images": sizes})
-        listed = ", ".join(f"{count:,} {name}" for name, count in sizes.items())
-        log.info(
-            "Images of %s in %d classes: %s.", "×".join(map(str, splits.train.frame.shape)), len(splits.classes), listed
-        )
+        run.records.describe(_about(request, splits))
+        log.info("%s", splits.description)
         log.info("Run folder: %s", run.path)
         yield job, plan
 
 
+def _about(request: Request, splits: Splits) -> About:
+    method, subject = request.method, getattr(request.model, "name", request.model.label)
+    training = f"{request.trainer.max_epochs} epochs, seed {request.seed}. "
+    if isinstance(method, SelectedEnsemble):
+        subject = f"an ensemble of {len(method.runs)} runs"
+    if isinstance(method, SelectedEnsemble | Pretrained):
+        training = ""
+    setting = "data.calibration" if request.data.is_audit else "data.holdout"
+    title = f"Calibration of {subject} on {request.data.name}"
+    return About(title, training + splits.description, splits.classes, setting, splits.test.frame.shape)
+
+
 def _plan(request: Request, job: Job) -> Plan:
     test, attack = job.splits.test, request.attack
-    test.check()
-    job.splits.holdout.check()
     trials = [*clean_trials(job.splits), *corruption_trials(request.corruption, request.data, job.splits)]
     trials += outlier_trials(request.ood, request.data, job.splits)
     if not attack.chosen(len(test)):
@@ -95,14 +104,9 @@ def _folder(request: Request, splits: Splits) -> Path:
 
 
 def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> None:
-    outputs = run.outputs()
-    if not run.config.exists():
-        if outputs:
-            raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
+    if not run.has_something_to_lose():
         return
-    stored = run.read_config()
-    if not (run.checkpoints in outputs or run.results in outputs or run.records.predictors()):
-        return  # An attempt that failed before it had anything to lose.
+    stored = run.read_study()
     same_images = stored.pop(IMAGES_KEY, None) == splits.training_fingerprint
     before, now = checked(RunSettings, stored).training_settings(), request.training_settings()
     changes = [

@@ -1,9 +1,14 @@
-"""A stored run's settings, under the overrides that the user has just typed."""
+"""The overrides that the user has just typed: checking them, and laying them over a stored run's settings."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from calib_lightning._errors import UserError
+from calib_lightning.tasks.config import S, checked, plain
 
 HARDWARE = {"accelerator", "devices", "num_nodes"}
 
@@ -11,6 +16,21 @@ HARDWARE = {"accelerator", "devices", "num_nodes"}
 def overridden() -> list[str]:
     """The keys on the command line."""
     return [override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task]
+
+
+def own_settings(kind: type[S], config: DictConfig) -> S:
+    """For a task that trains nothing. A setting that it does not read is refused, not ignored."""
+    for key in overridden():
+        group, _, name = key.partition(".")
+        field = kind.model_fields.get(group)
+        known = field is not None and name in getattr(field.annotation, "model_fields", [name])
+        if not known and group not in ("task", "experiment"):
+            raise UserError(f"task={config.task} does not read {key}")
+    values = plain(OmegaConf.masked_copy(config, list(kind.model_fields)))
+    for name, field in kind.model_fields.items():
+        if values[name] is None and field.annotation is Path:
+            raise UserError(f"task={config.task} needs {name}=")
+    return checked(kind, values)
 
 
 def with_stored(values: dict[str, Any], stored: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from omegaconf import DictConfig
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, model_validator
 
 from calib_lightning._errors import UserError
 from calib_lightning._settings import Settings, UserPath
@@ -26,8 +26,13 @@ from calib_lightning.training.trainer import TrainerSettings
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "training", "trainer")
 _FROM_THE_RUN = (*TRAINING_GROUPS, "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
-DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers"}
+DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
 IMAGES_KEY = "training_images"
+_OF_OTHER_TASKS = {
+    **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
+    **dict.fromkeys(("file", "labels", "score"), "score"),
+    **dict.fromkeys(("bundle", "input", "threshold", "trust_code"), "predict"),
+}
 
 
 class LoggerSettings(Settings):
@@ -76,9 +81,13 @@ class Request(RunSettings):
     out: UserPath | None
     run: UserPath | None
     runs: None
-    members: int
-    selection: str
+    bundles: bool
     explain: ExplainSettings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_other_tasks(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in _OF_OTHER_TASKS}
 
 
 def read_request(config: DictConfig) -> Request:
@@ -86,13 +95,26 @@ def read_request(config: DictConfig) -> Request:
     values = plain(config)
     if values["runs"] is not None:
         raise UserError(f"runs= is for task=report and task=ensemble; task={values['task']} takes run=")
-    if for_ensembles := {"members", "selection"}.intersection(overridden()):
-        raise UserError(f"{min(for_ensembles)}= is for task=ensemble; a method's own number is method.members")
+    for key in overridden():
+        if task := _OF_OTHER_TASKS.get(key.partition(".")[0]):
+            raise UserError(f"{key}= is for task={task}")
     if values["run"] is None:
-        return checked(Request, values)
+        return checked(Request, _as_it_is(values) if values["task"] == "evaluate" else values)
     if values["out"] is not None:
         raise UserError("give run= or out=, not both: results are added to the run's own folder")
     if "experiment" in overridden():
         raise UserError("give run= or +experiment=, not both: a run has its own settings")
-    stored = RunFolder(Path(values["run"]).expanduser()).read_config()
+    stored = RunFolder(Path(values["run"]).expanduser()).read_study()
     return checked(Request, with_stored(values, stored, _FROM_THE_RUN))
+
+
+def _as_it_is(values: dict[str, Any]) -> dict[str, Any]:
+    """With no run to evaluate, the model itself is audited."""
+    method, share = values["method"], values["data"]["calibration"] or 0
+    kept = {"name": "pretrained"} | {key: method[key] for key in ("predictors", "calibrators")}
+    for key in overridden():
+        if key.partition(".")[0] == "method" and key.partition(".")[2] not in kept and method["name"] != "pretrained":
+            raise UserError(f"task=evaluate trains nothing, so {key} needs run=, the folder of a trained run")
+        if key == "method.calibrators" and method["calibrators"] and not share:
+            raise UserError("method.calibrators needs images to be fitted on: set data.calibration, such as to 0.3")
+    return values | {"method": kept, "data": values["data"] | {"calibration": share}}

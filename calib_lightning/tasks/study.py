@@ -7,7 +7,7 @@ from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import read_request
 
 
-def run(config: DictConfig) -> float:
+def run(config: DictConfig) -> float | None:
     request = read_request(config)
     with open_job(request) as (job, plan):
         request.method.train(job)

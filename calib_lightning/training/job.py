@@ -82,7 +82,7 @@ class Job:
 
     def probe(self) -> Tensor:
         """Two images to try a network on."""
-        return to_unit(next(self.splits.validation.batches(2)))
+        return to_unit(next(self.splits.train.batches(2)))
 
     def finished(self, stage: Stage) -> bool:
         return self._epochs_done(stage) == stage.until

@@ -4,12 +4,15 @@ root: null          # A copy that you have: torchvision's files, IDX, Parquet or
 image_column: null  # Parquet only. null takes the one column of images,
 label_column: null  # and the one named label, labels or fine_label.
 image_size: null    # null keeps the size of small images of one size, and gives others the model's.
+classes: null       # The model's outputs in order: a list, or a file of names. null sorts those of the data.
+skip_damaged: false # Leave out the images that cannot be read.
 
 limit_train: null   # A seeded, stratified sample, taken before the two splits below.
 limit_test: null
 validation: 0.1     # The share of the training set on which calibrators and scales are chosen.
 holdout: 0.05       # The share that is kept for abstention's guarantees alone.
 test: 0.2           # The share for testing, if the data has no test part of its own.
+calibration: null   # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
 split_seed: 0
 
 batch_size: 64

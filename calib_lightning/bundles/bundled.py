@@ -1,0 +1,73 @@
+"""The predictor that a bundle holds."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from calib_lightning._errors import UserError
+from calib_lightning.data.frames import Frame
+from calib_lightning.data.images import to_unit
+from calib_lightning.data.sources import FileSource
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.readouts import Dirichlet, OneVsRest, Prediction, SoftmaxMean
+from calib_lightning.store.bundles import Manifest
+
+READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
+
+
+def pattern(frame: Frame, device: torch.device) -> Tensor:
+    """One image that needs neither data nor a random generator, [1, C, H, W]."""
+    return (torch.arange(math.prod(frame.shape), device=device) % 251 / 250).view(1, *frame.shape)
+
+
+@torch.no_grad()
+def answer_to_pattern(predictor: Predictor, frame: Frame) -> Tensor:
+    return predictor(pattern(frame, next(predictor.buffers()).device))[0].exp().cpu()
+
+
+class Bundled(Predictor):
+    """A predictor that also knows its classes, its preprocessing and its thresholds."""
+
+    def __init__(self, predictor: Predictor, manifest: Manifest) -> None:
+        super().__init__(predictor.members, predictor.readout)
+        self.classes, self.frame, self.abstention = manifest.classes, Frame(**manifest.frame), manifest.abstention
+
+    def read(self, *images: Image.Image | str | os.PathLike[str]) -> Tensor:
+        """Pixels [N, C, H, W] on its device, resized and cropped as the study's test images were."""
+
+        def framed(image: Image.Image | str | os.PathLike[str]) -> Tensor:
+            if isinstance(image, Image.Image):
+                return self.frame.fit(image)
+            return self.frame.read(FileSource(np.zeros(1), [], Path(), [os.fspath(image)]), 0)
+
+        return to_unit(torch.stack(list(map(framed, images))).to(next(self.buffers()).device))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return super().forward(_checked(pixels))
+
+    def predict(self, pixels: Tensor) -> Prediction:
+        return super().predict(_checked(pixels))
+
+    def abstains(self, prediction: Prediction) -> Tensor:
+        """Which answers to defer, [N], so that the others keep the guaranteed risk."""
+        if self.abstention is None or self.abstention.threshold is None:
+            raise UserError("this bundle has no threshold: its report says why none could be guaranteed")
+        scores = prediction.uncertainties[self.abstention.score]
+        return scores > min(self.abstention.threshold, torch.finfo(scores.dtype).max)
+
+    def sets(self, prediction: Prediction) -> Tensor:
+        """Which classes are in each conformal prediction set, [N, K]."""
+        if self.abstention is None or self.abstention.set_threshold is None:
+            raise UserError("this bundle has no threshold for sets: its report says why none could be guaranteed")
+        return prediction.log_probs >= self.abstention.set_threshold
+
+
+def _checked(pixels: Tensor) -> Tensor:
+    if pixels.ndim != 4 or not pixels.is_floating_point() or not ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all():
+        raise UserError("a predictor takes floats [N, C, H, W] in [0, 1], and normalises them itself")
+    return pixels

@@ -1,0 +1,110 @@
+"""From a bundle back to its predictor."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Set
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor, nn
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError, one_line
+from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
+from calib_lightning.bundles.tensors import TensorReader
+from calib_lightning.data.frames import Frame
+from calib_lightning.models.catalogue import Custom, ModelSettings
+from calib_lightning.models.network import Network, SideBySide, stored_tensors
+from calib_lightning.posteriors.gaussian import LowRankGaussian
+from calib_lightning.predictors.calibrators import calibrator_from
+from calib_lightning.predictors.drawn import Draws
+from calib_lightning.predictors.dropout import with_masks
+from calib_lightning.predictors.members import MemberRoom, Members, sharing_features, with_weights
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.bundles import DrawsSpec, NetworkSpec, PredictorSpec, State, read_manifest
+
+_TOLERANCE = 0.02  # Of a probability. Devices differ by far less, and other weights or layers by far more.
+
+
+def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", trust_code: bool = False) -> Bundled:
+    """A bundle of `model=custom` names code to import and call, which is done only with `trust_code`."""
+    folder, device = Path(bundle).expanduser(), torch.device(device)
+    manifest = read_manifest(folder)
+    tensors, room = TensorReader(folder, manifest.files), MemberRoom(device, Path(tempfile.gettempdir()))
+    try:
+        with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
+            builder = _Builder(tensors, room, pattern(Frame(**manifest.frame), device), trust_code)
+            predictor = Bundled(builder.predictor(manifest.predictor), manifest)
+        gap = (answer_to_pattern(predictor, predictor.frame) - torch.tensor(manifest.check)).abs().max()
+    except (ValidationError, LookupError, TypeError, RuntimeError) as error:
+        raise UserError(f"the parts of {folder} do not fit together: {one_line(error):.300}") from error
+    if not gap <= _TOLERANCE:
+        warnings.warn(
+            f"{folder} does not answer a test image as it did when it was saved (a probability is off by {gap:.2f}): "
+            "the model's code or its library has changed",
+            stacklevel=2,
+        )
+    return predictor
+
+
+@dataclass
+class _Builder:
+    tensors: TensorReader
+    room: MemberRoom
+    probe: Tensor
+    trust_code: bool
+    # The first network of each architecture. Later ones share the tensors that they have in common with it.
+    _first: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
+
+    def predictor(self, spec: PredictorSpec) -> Predictor:
+        if isinstance(spec.members, DrawsSpec):
+            members = self._draws(spec.members)
+        else:
+            members = Members(self._member(each) for each in progress(spec.members, "Loading", unit="member"))
+        if spec.differ_only_in:
+            members = sharing_features(list(members), spec.differ_only_in, self.probe)
+        readout = READOUTS[spec.readout](*filter(None, [spec.evidence]))
+        readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.probe.device)
+        return Predictor(members, readout)
+
+    def _draws(self, spec: DrawsSpec) -> Members:
+        posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
+        network = self._network(spec.network, {f"backbone.{name}" for name in spec.layout})[0]
+        draws = Draws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
+        return draws.members(self.room, "Drawing members", [self.tensors.get(each) for each in spec.batchnorm])
+
+    def _member(self, spec: list[NetworkSpec] | PredictorSpec) -> nn.Module:
+        if isinstance(spec, PredictorSpec):
+            return self.predictor(spec)
+        if len(spec) > 1:
+            return SideBySide(self._network(each)[0] for each in spec)
+        network, first = self._network(spec[0])
+        if spec[0].masks:
+            return with_masks(network, spec[0].masks)
+        return self.room.place(network, first)
+
+    def _network(self, spec: NetworkSpec, drawn: Set[str] = frozenset()) -> tuple[nn.Module, nn.Module]:
+        """It, and the first of its architecture. The parameters `drawn` come later."""
+        architecture = spec.model_dump_json(exclude={"state", "masks"})
+        first, known = self._first.get(architecture) or (self._blank(spec), {})
+        if odd := stored_tensors(first).keys() ^ (spec.state.keys() | drawn):
+            raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
+        new = self.tensors.get({name: tensor for name, tensor in spec.state.items() if known.get(name) != tensor})
+        network = with_weights(first, {name: new.pop(name) for name, _ in first.named_parameters() if name in new})
+        network.load_state_dict(new, strict=False)
+        return network, self._first.setdefault(architecture, (network, spec.state))[0]
+
+    def _blank(self, spec: NetworkSpec) -> Network:
+        model: ModelSettings = TypeAdapter(ModelSettings).validate_python(spec.model)
+        if isinstance(model, Custom) and not self.trust_code:
+            raise UserError(
+                f"this bundle's model is made by calling {model.target}: if you trust it, pass trust_code=True "
+                "(trust_code=true on the command line)"
+            )
+        network = model.without_weights().network(spec.outputs, [0] * spec.channels, [1] * spec.channels)
+        if spec.added_dropout:
+            network.add_dropout(spec.added_dropout)
+        return network.requires_grad_(False).eval().to(self.probe.device)

@@ -1,0 +1,92 @@
+"""From a run's predictors to their bundles."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from calib_lightning._console import progress
+from calib_lightning._errors import UserError
+from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
+from calib_lightning.bundles.tensors import SHARED, TensorWriter
+from calib_lightning.data.frames import Frame
+from calib_lightning.models.network import Network, networks_in, stored_tensors
+from calib_lightning.predictors.drawn import Drawn
+from calib_lightning.predictors.dropout import mask_seeds
+from calib_lightning.predictors.members import OnDisk
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.bundles import (
+    MANIFEST,
+    DrawsSpec,
+    Manifest,
+    NetworkSpec,
+    PredictorSpec,
+    current_manifest,
+    read_manifest,
+    write_manifest,
+)
+from calib_lightning.store.records import PredictorInfo
+
+
+def save_bundles(
+    folder: Path, predictors: Sequence[tuple[PredictorInfo, Predictor]], frame: Frame, classes: list[str]
+) -> None:
+    """A bundle that is already current stays as it is. The report adds the thresholds."""
+    writer = TensorWriter(folder / SHARED)
+    for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
+        if (known := current_manifest(folder / info.name, info.digest)) and writer.holds(known.files):
+            continue
+        spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, frame).tolist()
+        about = {"name": info.name, "digest": info.digest, "facts": info.facts, "classes": classes}
+        made_of = {"frame": asdict(frame), "files": writer.finish(), "check": check, "predictor": spec}
+        write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
+    with suppress(UserError):  # A bundle that cannot be read may need any of them.
+        needed = {file for path in folder.glob(f"*/{MANIFEST}") for file in read_manifest(path.parent).files}
+        for path in (folder / SHARED).glob("*.safetensors"):
+            if path.name not in needed:
+                path.unlink()
+
+
+def _predictor(predictor: Predictor, writer: TensorWriter) -> PredictorSpec:
+    members, readout = predictor.members, predictor.readout
+    return PredictorSpec.model_validate(
+        {
+            "members": _draws(members, writer) if isinstance(members, Drawn) else [_member(m, writer) for m in members],
+            "differ_only_in": getattr(members, "head", None),
+            "readout": next(name for name, kind in READOUTS.items() if type(readout) is kind),
+            "evidence": getattr(readout, "evidence", None),
+            "calibrator": writer.put(readout.calibrator.state_dict()),
+        }
+    )
+
+
+def _draws(members: Drawn, writer: TensorWriter) -> DrawsSpec:
+    draws, posterior = members.draws, members.draws.posterior
+    covered = {f"backbone.{name}" for name in posterior.layout}
+    rest = {name: tensor for name, tensor in stored_tensors(draws.network).items() if name not in covered}
+    return DrawsSpec(
+        network=_network(draws.network, rest, writer),
+        layout=posterior.layout,
+        observations=posterior.count,
+        posterior=writer.put({"mean": posterior.mean, "std": posterior.std, "deviations": posterior.deviations}),
+        scale=draws.scale,
+        diagonal_scale=draws.diagonal_scale,
+        seeds=draws.seeds,
+        batchnorm=[writer.put(statistics) for statistics in members.batchnorm],
+    )
+
+
+def _member(member: nn.Module, writer: TensorWriter) -> list[NetworkSpec] | PredictorSpec:
+    if isinstance(member, Predictor):
+        return _predictor(member, writer)
+    if isinstance(member, OnDisk):
+        tensors = {name: member.tensors.get(name, own) for name, own in stored_tensors(member.network).items()}
+        return [_network(member.network, tensors, writer)]
+    return [_network(each, stored_tensors(each), writer) for each in networks_in(member)]
+
+
+def _network(network: nn.Module, tensors: Mapping[str, Tensor], writer: TensorWriter) -> NetworkSpec:
+    assert isinstance(network, Network)
+    return NetworkSpec(**network.recipe, masks=mask_seeds(network), state=writer.put(tensors))

@@ -1,0 +1,42 @@
+"""Numbering a data set's classes as a model's outputs are numbered."""
+
+from dataclasses import replace
+
+import numpy as np
+from timm.data import ImageNetInfo
+
+from calib_lightning._errors import UserError
+from calib_lightning.data.sources import Stored
+
+
+def class_names(stored: Stored) -> list[str]:
+    return next(iter(stored.values())).classes
+
+
+def in_order_of(stored: Stored, classes: list[str]) -> Stored:
+    """The same images, with labels that index `classes`. The data may lack some of those."""
+    index = {name: label for label, name in enumerate(classes)}
+    if unknown := [name for name in class_names(stored) if name not in index]:
+        raise UserError(f"the data has the class '{unknown[0]}', which is not in data.classes")
+    return _relabelled(stored, [index[name] for name in class_names(stored)], classes)
+
+
+def has_wordnet_ids(stored: Stored) -> bool:
+    return set(class_names(stored)) <= set(ImageNetInfo().label_names())
+
+
+def as_imagenet(stored: Stored) -> Stored:
+    """With all 1,000 classes, from folders named by WordNet id or by number. The Hub's copy has them, in words."""
+    ids, names = ImageNetInfo().label_names(), class_names(stored)
+    index = {key: label for label, name in enumerate(ids) for key in (name, str(label), f"{label:03}")}
+    if not (unknown := [name for name in names if name not in index]):
+        return _relabelled(stored, [index[name] for name in names], ids)
+    if len(names) == len(ids) and names != sorted(names):  # Sorted words would be folders, in another order.
+        return stored
+    raise UserError(
+        f"'{unknown[0]}' is neither one of ImageNet's WordNet ids nor a number below 1,000: use data=folder"
+    )
+
+
+def _relabelled(stored: Stored, labels: list[int], classes: list[str]) -> Stored:
+    return {part: replace(each, labels=np.array(labels)[each.labels], classes=classes) for part, each in stored.items()}

@@ -1,0 +1,67 @@
+"""95% percentile intervals. A `Measure` maps `counts` [B, N] to each of its metrics [B]."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+Measure = Callable[[np.ndarray], dict[str, np.ndarray]]
+Rows = np.ndarray | slice
+
+_CALIBRATION_ERRORS = {"ece", "mce", "ece_equal_mass", "ece_classwise", "ece_smooth"}
+_COUNTS_AT_ONCE = 1_000_000
+_PLAIN_UP_TO = 50_000  # Rows.
+_SUBSET, _RESAMPLES_OF_A_SUBSET = 20_000, 100
+
+
+def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Bootstrap counts [B, N], a few resamples at a time. Each group of rows is resampled within itself."""
+    generator = np.random.default_rng(seed)
+    rows = sum(groups)
+    at_once = max(1, _COUNTS_AT_ONCE // rows)
+    for done in range(0, resamples, at_once):
+        batch = min(at_once, resamples - done)
+        starts = np.cumsum([0, *groups[:-1]]) + np.arange(batch)[:, None] * rows
+        picks = [generator.integers(size, size=(batch, size)) + starts[:, [i]] for i, size in enumerate(groups)]
+        yield np.bincount(np.hstack(picks).ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.float64)
+
+
+def bootstrap(measure: Measure, groups: list[int], resamples: int, seed: int = 0) -> dict[str, float]:
+    """The metrics, then `<metric>_low` and `<metric>_high` unless `resamples` is 0."""
+    return _with_intervals(_estimate(measure, sum(groups)), map(measure, resample(groups, resamples, seed)))
+
+
+def bootstrap_rows(on_rows: Callable[[Rows], Measure], rows: int, resamples: int, seed: int = 0) -> dict[str, float]:
+    """The same for one group, at a cost that stops growing with it. `on_rows` gives the measure of some of the rows.
+
+    Many rows get the bag of little bootstraps (Kleiner et al. 2014): resamples of full size from small subsets, whose
+    spread about their own centre stands in for the spread about the estimate.
+    """
+    if rows <= _PLAIN_UP_TO or not resamples:
+        return bootstrap(on_rows(slice(None)), [rows], resamples, seed)
+    generator, estimates = np.random.default_rng(seed), _estimate(on_rows(slice(None)), rows)
+
+    def little() -> dict[str, np.ndarray]:
+        measure = on_rows(generator.choice(rows, _SUBSET, replace=False))
+        counts = generator.multinomial(rows, np.full(_SUBSET, 1 / _SUBSET), _RESAMPLES_OF_A_SUBSET)
+        found = measure(counts.astype(np.float64))
+        return {name: np.maximum(each - np.median(each) + estimates[name], 0) for name, each in found.items()}
+
+    return _with_intervals(estimates, (little() for _ in range(0, resamples, _RESAMPLES_OF_A_SUBSET)))
+
+
+def _estimate(measure: Measure, rows: int) -> dict[str, float]:
+    return {name: float(value[0]) for name, value in measure(np.ones((1, rows))).items()}
+
+
+def _with_intervals(estimates: dict[str, float], resampled: Iterable[dict[str, np.ndarray]]) -> dict[str, float]:
+    """Resampling adds noise to every bin, which inflates a calibration error: for a well-calibrated model, the plain
+    interval can lie wholly above the estimate. Those intervals are moved so that their median is the estimate.
+    """
+    batches = list(resampled)
+    intervals: dict[str, float] = {}
+    for name, estimate in estimates.items() if batches else ():
+        bounds = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.5, 0.975])
+        if name in _CALIBRATION_ERRORS:
+            bounds = np.clip(bounds - bounds[1] + estimate, 0, 1)
+        intervals |= {f"{name}_low": float(bounds[0]), f"{name}_high": float(bounds[2])}
+    return estimates | intervals

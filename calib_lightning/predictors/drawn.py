@@ -1,0 +1,42 @@
+"""Members that are seeded draws from a SWAG posterior, each with BatchNorm statistics of its own."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from calib_lightning._console import progress
+from calib_lightning.posteriors.gaussian import LowRankGaussian
+from calib_lightning.predictors.members import MemberRoom, Members, with_weights
+
+Statistics = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Draws:
+    network: nn.Module  # It supplies the weights that the posterior does not cover.
+    posterior: LowRankGaussian  # Its names start from the network's backbone.
+    scale: float
+    diagonal_scale: float | None
+    seeds: list[int]
+
+    def members(
+        self, room: MemberRoom, title: str, batchnorm: list[Statistics] | Callable[[nn.Module], Statistics]
+    ) -> "Drawn":
+        """`batchnorm` is each member's statistics, or else the way to find them."""
+        members, found = [], []
+        for index, seed in enumerate(progress(self.seeds, title, unit="member")):
+            weights = self.posterior.sample(self.scale, seed, self.diagonal_scale)
+            member = with_weights(self.network, {f"backbone.{name}": value for name, value in weights.items()})
+            found.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
+            member.load_state_dict(found[-1], strict=False)
+            members.append(room.place(member, self.network))
+        return Drawn(members, self, found)
+
+
+class Drawn(Members):
+    """They remember where they came from, which is far less to store than they are."""
+
+    def __init__(self, members: Iterable[nn.Module], draws: Draws, batchnorm: list[Statistics]) -> None:
+        super().__init__(members)
+        self.draws, self.batchnorm = draws, batchnorm

@@ -1,0 +1,1 @@
+"""Reading predictions that were made elsewhere: file → table → columns → log-probabilities and labels."""

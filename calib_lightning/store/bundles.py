@@ -1,0 +1,111 @@
+"""bundle.json: what a predictor is made of. A tensor is named by the digest of its content."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from calib_lightning._errors import UserError
+from calib_lightning._settings import Settings
+from calib_lightning.store.files import FORMAT, check_format, write_text
+
+MANIFEST = "bundle.json"
+State = dict[str, str]  # Each tensor's digest, by its name in a module.
+
+
+class NetworkSpec(Settings):
+    model: dict[str, Any]  # The group of settings, without its weights.
+    outputs: int
+    channels: int
+    added_dropout: float | None = None
+    masks: dict[str, int] = Field(default_factory=dict)  # The seed of each dropout layer whose mask is fixed.
+    state: State
+
+
+class DrawsSpec(Settings):
+    """Members as a SWAG posterior and seeds."""
+
+    network: NetworkSpec  # Without the weights that the posterior covers.
+    layout: dict[str, list[int]]
+    observations: int
+    posterior: State
+    scale: float
+    diagonal_scale: float | None
+    seeds: list[int]
+    batchnorm: list[State]
+
+
+class PredictorSpec(Settings):
+    # A list of networks is one member, whose outputs are theirs end to end.
+    members: "DrawsSpec | list[list[NetworkSpec] | PredictorSpec]"
+    differ_only_in: str | None  # A layer, up to which the members share one pass.
+    readout: Literal["softmax_mean", "dirichlet", "one_vs_rest"]
+    evidence: Literal["exp", "softplus"] | None
+    calibrator: State
+
+    def states(self) -> Iterator[State]:
+        """Every tensor that it names."""
+        yield self.calibrator
+        if isinstance(self.members, DrawsSpec):
+            yield from (self.members.network.state, self.members.posterior, *self.members.batchnorm)
+            return
+        for member in self.members:
+            yield from member.states() if isinstance(member, PredictorSpec) else (each.state for each in member)
+
+
+class Abstention(Settings):
+    """A threshold is None if the holdout split could not guarantee one."""
+
+    score: str
+    threshold: float | None
+    risk: float
+    confidence: float
+    set_threshold: float | None  # A log-probability.
+    set_coverage: float
+    set_confidence: float | None
+
+
+class Manifest(Settings):
+    name: str
+    digest: str
+    facts: dict[str, float]
+    abstention: Abstention | None = None
+    frame: dict[str, Any]
+    classes: list[str]
+    files: list[Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]]
+    check: list[float]  # Its probabilities for a test pattern.
+    predictor: PredictorSpec
+
+
+def read_manifest(bundle: Path) -> Manifest:
+    path = bundle / MANIFEST
+    if not path.is_file():
+        inside = sorted(str(each.parent) for depth in ("*", "bundles/*") for each in bundle.glob(f"{depth}/{MANIFEST}"))
+        hint = f"; choose one of {', '.join(inside)}" if inside else ""
+        raise UserError(f"{bundle} is not a bundle: it has no {MANIFEST}{hint}")
+    try:
+        document = json.loads(path.read_bytes())
+        check_format(document.pop("format", None) if isinstance(document, dict) else None, path)
+        return Manifest.model_validate(document)
+    except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
+        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
+
+
+def write_manifest(bundle: Path, manifest: Manifest) -> None:
+    write_text(bundle / MANIFEST, json.dumps({"format": FORMAT, **manifest.model_dump()}, indent=1, ensure_ascii=False))
+
+
+def current_manifest(bundle: Path, digest: str) -> Manifest | None:
+    """The bundle's manifest, if it is there, whole, and of the predictor with this digest."""
+    try:
+        manifest = read_manifest(bundle)
+    except UserError:
+        return None
+    return manifest if manifest.digest == digest else None
+
+
+def set_abstention(bundle: Path, digest: str, abstention: Abstention) -> None:
+    if (manifest := current_manifest(bundle, digest)) and manifest.abstention != abstention:
+        write_manifest(bundle, manifest.model_copy(update={"abstention": abstention}))

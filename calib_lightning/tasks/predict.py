@@ -1,0 +1,120 @@
+"""`task=predict bundle=DIR input=PATH`: labels for a file or a folder of images."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from omegaconf import DictConfig
+from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from calib_lightning._console import log, progress
+from calib_lightning._errors import UserError, one_line
+from calib_lightning._hashing import digest
+from calib_lightning._settings import Settings, UserPath
+from calib_lightning.bundles.bundled import Bundled
+from calib_lightning.bundles.load import load
+from calib_lightning.data.folders import images_under
+from calib_lightning.data.images import Images, default_workers, to_unit
+from calib_lightning.data.sources import FileSource
+from calib_lightning.data.survey import report_damage, survey
+from calib_lightning.evaluation.predict import chunk_size, predict
+from calib_lightning.store.bundles import read_manifest
+from calib_lightning.store.files import write_text
+from calib_lightning.tasks.overrides import own_settings
+
+_COLUMNS = ["path", "label", "confidence", "uncertainty", "abstain"]
+
+
+class _Reading(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    skip_damaged: bool
+    eval_batch_size: PositiveInt
+    workers: NonNegativeInt | None
+
+
+class _Hardware(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    accelerator: str
+
+    def device(self) -> torch.device:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if self.accelerator == "cpu" or (self.accelerator == "auto" and found is None):
+            return torch.device("cpu")
+        if found is None or self.accelerator not in ("auto", "gpu", found.type):
+            raise UserError(f"trainer.accelerator={self.accelerator} is not available here")
+        return found
+
+
+class _Request(Settings):
+    bundle: UserPath
+    input: UserPath
+    out: UserPath | None
+    threshold: NonNegativeFloat | None
+    trust_code: bool
+    data: _Reading
+    trainer: _Hardware
+
+
+def run(config: DictConfig) -> None:
+    request = own_settings(_Request, config)
+    out, source, device = _destination(request), _files(request.input), request.trainer.device()
+    rows = np.arange(len(source.files))
+    damaged = survey(source, rows).damaged
+    report_damage(list(damaged.values()), request.data.skip_damaged and len(damaged) < len(rows))
+
+    predictor = load(request.bundle, device=device, trust_code=request.trust_code)
+    workers = default_workers() if request.data.workers is None else request.data.workers
+    images = Images(source, np.setdiff1d(rows, list(damaged)), predictor.frame, device, 0, workers)
+    table = _label(predictor, images, request)
+    # A spreadsheet would run a cell that starts like a formula.
+    table[["path", "label"]] = table[["path", "label"]].map(
+        lambda text: re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", text)
+    )
+    write_text(out, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
+    log.info("%s images, of which it abstains on %s: %s", f"{len(table):,}", f"{table['abstain'].sum():,}", out)
+
+
+def _destination(request: _Request) -> Path:
+    identity = digest(read_manifest(request.bundle).digest, str(request.input))[:8]
+    out = request.out or Path("outputs", f"predict-{identity}").absolute()
+    out = out if out.suffix.lower() == ".csv" else out / "predictions.csv"
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if out.exists() and out.read_bytes().partition(b"\n")[0] != ",".join(_COLUMNS).encode():
+            raise UserError(f"{out} exists and was not written by task=predict: choose another out=")
+    except OSError as error:
+        raise UserError(f"cannot write to {out}: {one_line(error)}") from error
+    return out
+
+
+def _files(path: Path) -> FileSource:
+    if not path.exists():
+        raise UserError(f"input={path} does not exist")
+    root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
+    if not files:
+        raise UserError(f"found no images in {path}")
+    return FileSource(np.zeros(len(files), np.int64), [], root, files)
+
+
+def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFrame:
+    promise, threshold = predictor.abstention, request.threshold
+    score = promise.score if promise else "one_minus_confidence"
+    if threshold is None and promise and promise.threshold is not None:
+        threshold = promise.threshold
+        log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, promise.risk)
+    elif threshold is None:
+        log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
+
+    parts = []
+    with progress(None, "Predicting", total=len(images) * predictor.members.passes, unit="pass") as bar:
+        for pixels in images.batches(chunk_size(images)):
+            (answers,) = predict([predictor], [to_unit(pixels)], request.data.eval_batch_size, bar)
+            parts.append([*answers.log_probs.max(1), answers.uncertainties[score].double()])
+    log_confidence, labels, uncertainty = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
+    paths, names = list(map(images.source.name, images.rows)), [predictor.classes[label] for label in labels]
+    abstain = uncertainty > (np.inf if threshold is None else threshold)
+    return pd.DataFrame(dict(zip(_COLUMNS, (paths, names, np.exp(log_confidence), uncertainty, abstain), strict=True)))

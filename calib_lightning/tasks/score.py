@@ -1,0 +1,100 @@
+"""`task=score file=F`: metrics and a report for predictions that were made elsewhere."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+from scipy.special import entr
+
+from calib_lightning._console import log
+from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning._settings import Calibrator, Settings, UserPath
+from calib_lightning.data.sampling import set_aside, stratified_order
+from calib_lightning.report.guarantees import AbstentionSettings
+from calib_lightning.report.publish import publish
+from calib_lightning.report.results import ReportSettings
+from calib_lightning.scoring.columns import ScoreSettings
+from calib_lightning.scoring.predictions import Predictions, read_predictions
+from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, About, Condition, PredictorInfo, Record
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.overrides import overridden, own_settings
+
+_NO_NLL = "the NLL is infinite and is left out: {}. Save logits, or more digits"
+_LOWEST_LOG_PROB = -30.0  # A calibrator needs a finite input where a probability was rounded to zero.
+_Variant = tuple[PredictorInfo, np.ndarray, dict[str, Any]]  # With its log-probabilities and its calibrator's state.
+
+
+class _Request(Settings):
+    file: UserPath
+    labels: UserPath | None
+    out: UserPath | None
+    seed: int
+    score: ScoreSettings
+    abstention: AbstentionSettings
+    report: ReportSettings
+
+
+def run(config: DictConfig) -> None:
+    request = own_settings(_Request, config)
+    asked = [key for key in overridden() if key.startswith(("score.calibrators", "abstention."))]
+    if asked and not request.score.calibration:
+        raise UserError(f"{asked[0]} needs rows to be fitted on: set score.calibration, such as to 0.3")
+    found = read_predictions(request.file, request.labels, request.score)
+    log.info("%s", found.reading)
+
+    order = stratified_order(found.strata, derive_seed(request.seed, "score"))
+    parts = zip((CLEAN, VALIDATION, HOLDOUT), set_aside(order, request.score.calibration, "score"), strict=True)
+    splits = {condition: np.sort(rows) for condition, rows in parts if len(rows)}
+    inputs = digest(found.log_probs, found.labels)
+    warnings = [_NO_NLL.format(found.impossible)] if found.impossible else []
+    info = PredictorInfo("model", digest(inputs, splits[CLEAN]), warnings=warnings)
+    variants: list[_Variant] = [(info, found.log_probs, {})]
+    if VALIDATION in splits:
+        variants += [_calibrated(info, kind, found, splits[VALIDATION]) for kind in _calibrators(request.score, found)]
+
+    default = Path("outputs", f"score-{re.sub(r'[^A-Za-z0-9]+', '_', request.file.stem)}-{inputs[:8]}").absolute()
+    folder = RunFolder(request.out or default)
+    with folder.claimed("task=score", inputs, request.model_dump(mode="json", exclude={"out"})):
+        for each, log_probs, _ in variants:
+            for condition, rows in splits.items():
+                folder.records.save(each, _record(condition, inputs, rows, log_probs[rows], found.labels[rows]))
+        kept = f" {len(order) - len(splits[CLEAN]):,} rows are kept for fitting." if VALIDATION in splits else ""
+        about = About(f"Calibration of {request.file.name}", found.reading + kept, found.classes, "score.calibration")
+        folder.records.describe(about)
+        folder.records.write("calibrators", {each.name: state for each, _, state in variants if state})
+        folder.records.register([each for each, _, _ in variants], alone=True)
+        publish(folder, request.report, request.abstention)
+
+
+def _calibrators(settings: ScoreSettings, found: Predictions) -> list[Calibrator]:
+    if found.log_probs.shape[1] > 1 and not found.impossible:
+        return settings.calibrators
+    reason = found.impossible or "the file has only the answer's probability, not every class's"
+    if settings.calibrators and "score.calibrators" in overridden():
+        raise UserError(f"score.calibrators cannot be fitted: {reason}")
+    log.info("No calibrator is fitted: %s.", reason)
+    return []
+
+
+def _calibrated(info: PredictorInfo, kind: Calibrator, found: Predictions, rows: np.ndarray) -> _Variant:
+    # Imported only now: torch takes seconds, and most scoring does without it.
+    import torch
+
+    from calib_lightning.predictors.calibrators import Calibration, calibrator_from, check_calibrators
+
+    check_calibrators([kind], len(found.classes))
+    log_probs = torch.from_numpy(np.nan_to_num(found.log_probs, neginf=_LOWEST_LOG_PROB))
+    fitted = Calibration.fit(kind, log_probs[rows], torch.from_numpy(found.labels[rows]))
+    info = PredictorInfo(f"{info.name}+{kind}", digest(info.digest, kind), fitted.facts, fitted.warnings)
+    state = {name: tensor.tolist() for name, tensor in fitted.state.items()}
+    return info, calibrator_from(fitted.state).double()(log_probs).numpy(), state
+
+
+def _record(condition: Condition, inputs: str, rows: np.ndarray, log_probs: np.ndarray, labels: np.ndarray) -> Record:
+    probs = np.exp(log_probs)
+    scores = {"one_minus_confidence": 1 - probs.max(axis=1).round(14)}  # Rounded, so that ties in the file stay ties.
+    scores |= {"entropy": entr(probs).sum(axis=1)} if probs.shape[1] > 1 else {}
+    return Record(condition, inputs, rows, labels, log_probs, scores, {})
