@@ -17,7 +17,6 @@ from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain
 from calib_lightning.tasks.settings import Request
-from calib_lightning.training.job import quieten_lightning
 
 CONF = Path(__file__).parents[1] / "conf"
 
@@ -35,7 +34,6 @@ def request(*overrides):
 
 def job_in(folder, *overrides):
     """The method and the job of a command, for tests that need the predictors themselves."""
-    quieten_lightning()
     settings = request(*overrides)
     return settings.method, assemble(settings, RunFolder(folder), *prepare(settings))
 

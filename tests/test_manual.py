@@ -11,12 +11,16 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
 
 
-def test_the_python_examples():
+def test_the_python_examples(calib):
+    (command,) = re.findall(r"comes from `calib (.*)`", (ROOT / "docs/python.md").read_text())
+    calib(*command.split())
     torch.manual_seed(0)
     names = {"__name__": "example"}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
         exec(code, names)
     assert (names["probabilities"].argmax(1) == (names["inputs"][:, 0] > 0)).float().mean() > 0.9
+    assert len(names["results"]) > 6 and Path("my_audit/report.html").exists()
+    assert names["label"] in "0123456789" and names["unsure"].shape == (1,)
     assert list(names["weights"]) == ["weight", "bias"]
     assert torch.equal(names["second_half"], names["foggy"][8:])
 

@@ -18,11 +18,12 @@ from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.overrides import HARDWARE
 from calib_lightning.tasks.settings import DATA_NOT_TRAINING, IMAGES_KEY, RunSettings
-from calib_lightning.training.job import Job
+from calib_lightning.training.job import Job, quieten_lightning
 from calib_lightning.training.trainer import TrainerFactory
 
 
 def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
+    quieten_lightning()
     trainers = TrainerFactory(settings.trainer, partial(instantiate, _convert_="all"))
     if settings.data.is_audit and settings.method.name not in ("pretrained", "selected_ensemble"):
         raise UserError(

@@ -24,7 +24,7 @@ from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.settings import IMAGES_KEY, Request, RunSettings
-from calib_lightning.training.job import Job, quieten_lightning
+from calib_lightning.training.job import Job
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Plan:
 @contextmanager
 def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
-    quieten_lightning()
     trainers, splits = prepare(request)
     run = RunFolder(_folder(request, splits))
     _refuse_another_run(run, request, splits)
