@@ -1,6 +1,7 @@
 """The command line."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -41,6 +42,8 @@ def _run(config: DictConfig) -> object:
 
 def main() -> None:
     show_messages()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Tables have signs, such as ∞, that not every locale has.
     OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
     # The console script, unlike `python -m`, would not find a `model._target_` in the working directory.
     sys.path.append("")

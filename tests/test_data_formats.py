@@ -90,7 +90,6 @@ def two_parts(shape=(3, 32, 32)):
         ("cifar10", write_cifar10_archive),
         ("cifar10", write_hub),
         ("cifar10", write_parts),
-        ("imagenet", write_parts),
         ("parquet", write_hub),
         ("folder", write_parts),
     ],

@@ -164,7 +164,8 @@ def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
 @pytest.mark.parametrize("path", sorted(CONF.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}={path.stem}")
 def test_every_config_composes(path):
     group = path.parent.name
-    needed = {"timm": ["model.name=resnet18"], "custom": ["model._target_=a.B"]}.get(path.stem, [])
+    name = ["model.name=resnet18"]
+    needed = {"timm": name, "finetune": name, "custom": ["model._target_=a.B"]}.get(path.stem, [])
     settings = request(f"{'+' * (group == 'experiment')}{group}={path.stem}", *needed)
     if group in ("data", "method", "optimizer"):
         assert getattr(settings, group).name == path.stem

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -55,6 +56,8 @@ SAME = {
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "UTF-16": NAMED.encode("utf-16"),
+    "Windows' own encoding": NAMED.encode("cp1252"),
+    "real minus signs": np.log(UNLABELLED).assign(label=LABELS).to_csv().replace("-", "−"),
     "other headers": CLEAN.replace("label,p_0,p_1,p_2", " True Label ,Prob 0,Prob 1,PROB 2"),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "a title": "Run 7, seed 1, ResNet, May, final\nRows:,4,,\n\n" + CLEAN,
@@ -200,7 +203,11 @@ def test_limits(read, monkeypatch, tmp_path):
 def test_answers_alone_give_the_metrics_that_they_can_with_no_torch(tmp_path):
     (tmp_path / "<b>$1 é.csv").write_text(TOP + "dog,dog,0.8\ndog,cat,0.81\n")
     code = "import sys, calib_lightning.__main__ as m; m.main(); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, "task=score", "file=<b>$1 é.csv", "out=scored"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", code, "task=score", "file=<b>$1 é.csv", "out=scored"],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        check=True,
+    )
     (row,) = results(tmp_path / "scored").itertuples()
     assert (row.accuracy, row.ece, row.mce) == pytest.approx((0.5, (0.96 + 0.2 + 0.81) / 4, 0.81))  # 0.8 ends a bin.
     assert np.isnan([row.nll, row.brier, row.ece_classwise]).all()

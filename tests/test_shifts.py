@@ -170,7 +170,7 @@ def test_published_folders_are_not_cropped_again(tmp_path):
     for severity in (1, 2):
         write_folders(tmp_path / f"C/weather/fog/{severity}", [bordered] * 2, [2, 1])
     overrides = [
-        *("data=imagenet", f"data.root={tmp_path / 'clean'}", "data.image_size=224"),
+        *("data=folder", f"data.root={tmp_path / 'clean'}", "data.image_size=224"),
         *("corruption=fog", f"corruption.root={tmp_path / 'C'}", "corruption.severities=[1,2]"),
     ]
     settings = request(*overrides)

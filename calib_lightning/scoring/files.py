@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import ftfy
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -115,9 +115,9 @@ class _Layout:
 def _delimited(path: Path, is_header: Callable[[str], bool]) -> pd.DataFrame:
     if (size := path.stat().st_size) > _limits.TEXT_BYTES:
         raise UserError(f"{path} has {size:,} bytes, and the limit for text is {_limits.TEXT_BYTES:,}: use Parquet")
-    if (decoded := charset_normalizer.from_path(path).best()) is None:
+    content = ftfy.guess_bytes(path.read_bytes())[0].encode()
+    if b"\0" in content[:1000]:
         raise UserError(f"{path} is not text, and is not named .parquet, .npz or .npy")
-    content = decoded.output()
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
     if (layout := _layout(list(islice(text, _ROWS_SEEN)), is_header)) is None:
         return pd.DataFrame()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from calib_lightning._console import log
 from calib_lightning._errors import UserError
 from calib_lightning.scoring.columns import ID, LABEL, ROW_NUMBER, ScoreSettings
 from calib_lightning.scoring.table import Table, as_name, listed
@@ -63,7 +64,10 @@ class Labels:
                 if name.casefold() in folded or name == "-1":
                     fault = "which is no class" if name == "-1" else "which is spelt in another case elsewhere"
                     raise UserError(f"{table.row(np.argmax(names == name))} has the label {name!r}, {fault}")
-        return said.set_categories(true.categories).codes == true.codes
+        codes = said.set_categories(true.categories).codes
+        if (strange := codes < 0).mean() > 0.2:
+            log.warning("%d answers are no row's true label, such as %r", strange.sum(), said[strange.argmax()])
+        return codes == true.codes
 
 
 def find_labels(predictions: Table, second: Table | None, settings: ScoreSettings) -> Labels:
