@@ -29,9 +29,9 @@ def test_every_damaged_file_is_named_before_training(tmp_path, capsys, monkeypat
     (tmp_path / "test/a/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
     Image.new("L", (101, 100)).save(tmp_path / "test/b/huge.png")
     Image.new("L", (1, 500)).save(tmp_path / "test/b/thin.png")
-    with pytest.raises(ValueError, match=r"and 5 more above. data.skip_damaged=true"):
+    with pytest.raises(ValueError, match=r"and 5 more above. data.skip_damaged=true") as error:
         splits_of(tmp_path, "data.resident_gb=0")
-    printed = capsys.readouterr().err
+    printed = capsys.readouterr().err + str(error.value)
     assert all(f"/{name}." in printed for name in ("half", "text", "link", "phone", "huge", "thin"))
     assert "more than 10,000 pixels" in printed
     splits = splits_of(tmp_path, "data.skip_damaged=true")

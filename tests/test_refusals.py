@@ -72,7 +72,7 @@ CONF = Path(__file__).parents[1] / "conf"
         ("task=explain", "needs run="),
         ("ood=digits", "the data that the model was trained on"),
         ("ood=folder", "needs ood.folder.root="),
-        ("task=evaluate", "needs run="),
+        ("task=evaluate", "has no weights to test: give run="),
         ("task=evaluate run=.", "is not a run folder"),
         ("task=report", "needs runs="),
         ("task=report runs=[a,b]", "found no run"),

@@ -45,7 +45,7 @@ def survey(source: Source, rows: np.ndarray) -> Survey:
 
 def report_damage(damaged: list[str], skip: bool) -> None:
     """Name every one, and then refuse them unless they are to be skipped."""
-    for sentence in damaged:
+    for sentence in damaged if skip else damaged[1:]:
         log.warning("%s", sentence)
     if damaged and not skip:
         more = f", and {len(damaged) - 1} more above" if len(damaged) > 1 else ""

@@ -91,9 +91,11 @@ def _figure(pooled: pd.DataFrame, settings: AbstentionSettings) -> Figure:
 def abstention_section(
     run: RunFolder, promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings
 ) -> Section:
+    if observed[list(_PANELS)].isna().all(axis=None):
+        return Section("Abstention")  # The warnings say why.
     section = Section("Abstention", [promises_table(promises, observed, settings)], note=_NOTE)
     pooled = _pooled(observed)
     section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk)
-    if len(pooled := pooled.dropna(subset=list(_PANELS), how="all")):
-        section.pictures.append(save_figure(run.figures, "abstention", _figure(pooled, settings), _FIGURE))
+    figure = _figure(pooled.dropna(subset=list(_PANELS), how="all"), settings)
+    section.pictures.append(save_figure(run.figures, "abstention", figure, _FIGURE))
     return section

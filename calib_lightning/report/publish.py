@@ -133,4 +133,8 @@ def _warnings(records: Records, promises: dict[str, Promise], abstention: Absten
             concerned.setdefault(warning, []).append(predictor.name)
     for name, warning in shortfalls(promises, abstention, records.about().holdout_setting):
         concerned.setdefault(warning, []).append(name)
-    return [f"{', '.join(names)}: {warning}" for warning, names in concerned.items()]
+    everyone = max(len(records.predictors()), 3)  # Fewer are quickly named.
+    return [
+        f"{'every predictor' if len(names) == everyone else ', '.join(names)}: {warning}"
+        for warning, names in concerned.items()
+    ]

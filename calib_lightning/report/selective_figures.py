@@ -39,7 +39,7 @@ def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]]) -> Figure:
         axes.set(title=title, xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
         axes.set_ylim(bottom=0)
         axes.grid(True)
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=2 + len(panels))
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=1 + 2 * len(panels))
     return figure
 
 

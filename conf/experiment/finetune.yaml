@@ -16,5 +16,6 @@ optimizer:
   head_lr_factor: 10
 method:
   members: 10
+  rank: 10
   batch_size: 5
   batchnorm_images: 256
