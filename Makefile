@@ -21,6 +21,7 @@ lint: $(VENV)/.installed
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python experiments/benchmarks/corruptions.py $(ARGS)
 	$(BENCH_VENV)/bin/python experiments/benchmarks/attack_memory.py
+	$(BENCH_VENV)/bin/python experiments/benchmarks/score.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

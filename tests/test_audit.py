@@ -92,6 +92,19 @@ def test_a_users_own_model(calib, refusal, tmp_path):
     assert 0 < (weights - model[3].weight).abs().max() < 1e-3 and "swagbm" in facts(tmp_path / "tuned")
 
 
+def with_softmax(num_classes):
+    return net(num_classes).append(nn.Softmax(1))
+
+
+def test_neither_a_size_nor_a_softmax_is_guessed_around(refusal, tmp_path):
+    write_folders(tmp_path / "images", *random_images(4, 2, (3, 8, 8)))
+    command = ["task=evaluate", "data=folder", "data.root=images", "model=custom", "model.mean=[0]", "model.std=[1]"]
+    command += ["model._target_=test_audit.with_softmax"]
+    assert "returns probabilities" in refusal(*command)
+    write_folders(tmp_path / "images", *random_images(1, 1, (3, 9, 9)))
+    assert "give model.image_size=" in refusal(*command)
+
+
 def prefixed(prefix, model):
     return {prefix + name: tensor for name, tensor in model.state_dict().items()}
 
@@ -184,7 +197,7 @@ def test_the_function_leaves_the_model_alone_and_agrees_with_it():
         (net(), [{"image": 0, "label": 0}], {}, "must be a pair"),
         (net(), [], {}, "nothing to test"),
         (net(), [], {"corruption": "smog"}, "not one of .*fog"),
-        (net().append(nn.Softmax(1)), [(torch.zeros(3, 8, 8), 0)], {}, "returns probabilities"),
+        (with_softmax(4), [(torch.zeros(3, 8, 8), 0)], {}, "returns probabilities"),
     ],
 )
 def test_what_the_function_refuses(model, items, options, message):

@@ -185,3 +185,9 @@ def test_a_message_does_not_leave_half_a_progress_bar_before_the_next(capsys):
         log.info("first")
     log.info("second")
     assert capsys.readouterr().err.split() == ["first", "second"]
+
+
+def test_fine_tuning_goes_with_any_method():
+    recipe = ["+experiment=finetune", "model.name=resnet18"]
+    assert request(*recipe).method.name == "swagbm"
+    assert request(*recipe, "method=evidential").method.name == "evidential"

@@ -124,6 +124,10 @@ def _for_audit(stored: Stored, settings: DataSettings) -> list[_Part]:
 def _choose_frame(settings: DataSettings, found: Survey, framing: Framing) -> Frame:
     """Images of one modest size keep it. Others take the model's."""
     channels, size = (3, None) if settings.name == "imagenet" else (found.channels, found.size)
+    if settings.is_audit and not (settings.image_size or framing.size):  # A guess would only seem to test the model.
+        if size is None:
+            raise UserError("the images differ in size: give model.image_size=, as the model was trained with it")
+        return Frame(channels, *size)
     side = settings.image_size or framing.size or _SIZE_FOR_ANY_MODEL
     if size is not None and settings.image_size is None and max(size) <= max(side, _SIZE_FOR_ANY_MODEL):
         return Frame(channels, *size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib_lightning._errors import UserError
 from calib_lightning._framing import Framing
 from calib_lightning._hashing import digest
 
@@ -60,6 +61,12 @@ class Network(nn.Module):
         head = f"backbone.{self.head()}".removesuffix(".")
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
         self.recipe = self.recipe | {"added_dropout": rate}
+
+
+def refuse_probabilities(outputs: Tensor) -> None:
+    """A second softmax would make any model look underconfident."""
+    if (outputs >= 0).all() and (outputs.sum(-1) - 1).abs().max() < 1e-6:
+        raise UserError("the model returns probabilities, and must return logits: take its softmax off")
 
 
 def last_linear(model: nn.Module) -> str | None:

@@ -13,7 +13,7 @@ from calib_lightning._hashing import derive_seed
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.models.catalogue import Custom
-from calib_lightning.models.network import Network
+from calib_lightning.models.network import Network, refuse_probabilities
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.overrides import HARDWARE
@@ -94,4 +94,5 @@ def _network(
         raise UserError(
             f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}{hint}"
         )
+    refuse_probabilities(logits)
     return network

@@ -29,7 +29,7 @@ from calib_lightning.evaluation.conditions import clean_trials
 from calib_lightning.evaluation.corrupted import CorruptionSettings, corruption_trials
 from calib_lightning.evaluation.evaluate import Entry, evaluate
 from calib_lightning.evaluation.predict import predict
-from calib_lightning.models.network import Network, weights_digest
+from calib_lightning.models.network import Network, refuse_probabilities, weights_digest
 from calib_lightning.predictors.calibrators import Calibration, calibrator_from
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.guarantees import AbstentionSettings
@@ -78,7 +78,7 @@ def audit(
     device = next(model.parameters(), torch.empty(0)).device
     predictor = Predictor([Network(copy.deepcopy(model), mean, std).float().to(device)])
     source = _source(predictor, dataset, limit, device)
-    splits = split({"test": source}, request.data, device, Framing(max(source.pixels.shape[2:])))
+    splits = split({"test": source}, request.data, device, Framing())
     trials = [*clean_trials(splits), *corruption_trials(request.corruption, request.data, splits)]
     request.attack.chosen(len(splits.test))
 
@@ -108,8 +108,7 @@ def _source(predictor: Predictor, dataset: Dataset, limit: int | None, device: t
         logits = predictor.members[0](to_unit(torch.from_numpy(pixels[:1]).to(device)))
     if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
         raise UserError("the model must return logits [N, classes], for two classes or more")
-    if (logits >= 0).all() and abs(logits.sum().item() - 1) < 1e-5:
-        raise UserError("the model returns probabilities, and must return logits: take its softmax off")
+    refuse_probabilities(logits)
     if len(outside := labels[(labels < 0) | (labels >= logits.shape[1])]):
         raise UserError(f"the data set has the label {outside[0]}, and the model {logits.shape[1]} classes")
     return ArraySource(labels, [str(label) for label in range(logits.shape[1])], pixels)

@@ -12,10 +12,5 @@ data:
   shift: 0
   min_crop_area: 0.5
 optimizer:
-  lr: 1.0e-4
+  lr: 3.0e-4  # For a ResNet. A ViT wants about a third of it.
   head_lr_factor: 10
-method:
-  members: 10
-  rank: 10
-  batch_size: 5
-  batchnorm_images: 256
