@@ -39,11 +39,11 @@ def bootstrap_rows(on_rows: Callable[[Rows], Measure], rows: int, resamples: int
     if rows <= _PLAIN_UP_TO or not resamples:
         return bootstrap(on_rows(slice(None)), [rows], resamples, seed)
     generator, estimates = np.random.default_rng(seed), _estimate(on_rows(slice(None)), rows)
+    # Drawn once, since in each subset they fall on other rows.
+    counts = generator.multinomial(rows, np.full(_SUBSET, 1 / _SUBSET), _RESAMPLES_OF_A_SUBSET).astype(np.float64)
 
     def little() -> dict[str, np.ndarray]:
-        measure = on_rows(generator.choice(rows, _SUBSET, replace=False))
-        counts = generator.multinomial(rows, np.full(_SUBSET, 1 / _SUBSET), _RESAMPLES_OF_A_SUBSET)
-        found = measure(counts.astype(np.float64))
+        found = on_rows(generator.choice(rows, _SUBSET, replace=False))(counts)
         return {name: np.maximum(each - np.median(each) + estimates[name], 0) for name, each in found.items()}
 
     return _with_intervals(estimates, (little() for _ in range(0, resamples, _RESAMPLES_OF_A_SUBSET)))

@@ -126,6 +126,8 @@ def _delimited(path: Path, is_header: Callable[[str], bool]) -> pd.DataFrame:
     # One column more than the header has, so that a row with a stray delimiter shows there and shifts nothing.
     width, options = len(layout.header), {"skip_blank_lines": False, "keep_default_na": False, "na_values": [""]}
     options |= {"skipinitialspace": True, "low_memory": False, "dtype_backend": "numpy_nullable"}
+    if layout.delimiter != "," and re.search(rb"\d,\d", content[:100_000]):
+        options["decimal"] = ","  # Only for speed: a table reads both marks in cells that are still text.
     cells = pd.read_csv(text, sep=layout.delimiter, names=range(width + 1), skiprows=layout.skip, **options)
     if not isinstance(cells.index, pd.RangeIndex):
         raise UserError(f"row {layout.skip + 1} of {path} has more cells than the header's {width}")
