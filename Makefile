@@ -25,7 +25,7 @@ bench: $(BENCH_VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev,autoattack,laplace]"
+	$(BIN)/python -m pip install --editable ".[dev,autoattack,laplace,slurm]"
 	touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml experiments/benchmarks/peers.txt

@@ -1,4 +1,4 @@
-"""Errors that are the user's to fix."""
+"""Errors that the command line reports."""
 
 
 class UserError(ValueError):
@@ -7,6 +7,14 @@ class UserError(ValueError):
 
 class MissingTraining(UserError):
     """A run was asked for weights that it has not finished training, or no longer has."""
+
+
+class Crash(RuntimeError):
+    """A process of the job failed, through no fault in the settings."""
+
+    def __init__(self, reason: str, traceback: str = "") -> None:
+        super().__init__(reason)
+        self.traceback = traceback
 
 
 def one_line(error: BaseException) -> str:

@@ -11,7 +11,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study  # study, train, evaluate, explain, ensemble, report, score, predict or export
+task: study  # study, train, evaluate, explain, ensemble, report, dashboard, score, predict or export
 seed: 0      # Initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 out: null    # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null    # An existing run folder, which supplies the data, model and method.
@@ -43,7 +43,7 @@ score:
 trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   max_epochs: 20
   accelerator: auto
-  devices: 1
+  devices: 1  # On each node. data.batch_size is split over all of them.
   num_nodes: 1
   precision: 32-true
 
@@ -97,6 +97,9 @@ hydra:
   sweep:
     dir: ${or:${out},outputs}
     subdir: .
+  callbacks:
+    sweep:
+      _target_: calib_lightning.launch.sweep.Sweep
   job:
     chdir: false
   help:
@@ -105,7 +108,7 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|ensemble|report|score|predict|export]
+        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|export]
               [group=option] [key=value] [+experiment=NAME]
 
       == Groups ==

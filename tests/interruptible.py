@@ -1,6 +1,7 @@
 """A model with dropout that signals its own process at a chosen forward pass.
 
 STOP_AT=train:20 means the twentieth pass in training mode; STOP_AT=eval:20, in evaluation mode.
+Of several ranks, the last is stopped.
 """
 
 import os
@@ -22,6 +23,7 @@ class Model(nn.Module):
     def forward(self, pixels):
         mode = "train" if self.training else "eval"
         passes[mode] += 1
-        if os.environ.get("STOP_AT") == f"{mode}:{passes[mode]}":
+        is_last = int(os.environ.get("RANK", 0)) + 1 == int(os.environ.get("WORLD_SIZE", 1))
+        if is_last and os.environ.get("STOP_AT") == f"{mode}:{passes[mode]}":
             os.kill(os.getpid(), getattr(signal, os.environ["STOP_WITH"]))
         return self.layers(pixels)

@@ -17,9 +17,10 @@ QUICK = ["corruption=none", "attack=none", "report.resamples=0"]
 def search(calib, tmp_path_factory):
     """Runs that differ in rate, architecture and method. The one at the lowest rate has learnt nothing."""
     folder = tmp_path_factory.mktemp("search")
-    calib("-m", *TINY, "method=sgd", "optimizer.lr=1e-6,0.2", f"out={folder}")
-    calib("-m", *SWAGBM, "optimizer.lr=0.2", f"out={folder}")
-    calib("-m", *TRAINING, *QUICK, "model=mnist_cnn", "method=evidential", "optimizer=adam", f"out={folder}")
+    for rate in (1e-6, 0.2):
+        calib(*TINY, "method=sgd", f"optimizer.lr={rate}", f"out={folder}/digits-sgd-{rate}")
+    calib(*SWAGBM, "optimizer.lr=0.2", f"out={folder}/digits-swagbm")
+    calib(*TRAINING, *QUICK, "model=mnist_cnn", "method=evidential", "optimizer=adam", f"out={folder}/digits-edl")
     return folder
 
 
@@ -58,22 +59,13 @@ def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):
     shutil.rmtree(next(sweep.glob("*swagbm*/checkpoints")))
     calib("task=ensemble", "runs=sweep", "members=2", "selection=greedy", "out=a", *QUICK)
     assert "left out" in capsys.readouterr().err
-    calib("-m", *TINY, "task=train", "method=sgd", "data.split_seed=1", "out=other")
+    calib(*TINY, "task=train", "method=sgd", "data.split_seed=1", "out=other")
     assert "one may have trained on what the other is validated on" in refusal("task=ensemble", "runs=[sweep,other]")
 
     sweep.rename(tmp_path / "moved")
     assert "is gone; if it was moved" in refusal("task=evaluate", "run=a")
     calib("task=ensemble", "runs=moved", "members=2", "selection=greedy", "out=a", *QUICK)
     assert all("moved" in member["run"] for member in members(tmp_path / "a"))
-
-
-def test_a_study_returns_its_validation_nll_to_a_sweeper(calib, tmp_path, monkeypatch):
-    from hydra.core.utils import JobReturn
-
-    returned = []
-    monkeypatch.setattr(JobReturn, "return_value", property(lambda _: None, lambda _, value: returned.append(value)))
-    calib("-m", *SWAGBM, "out=a")
-    assert returned == [facts(next(tmp_path.glob("a/digits-*")))["swagbm"]["validation_nll"]]
 
 
 def test_a_deep_ensemble_begins_with_the_baseline_and_can_grow(calib, search, tmp_path):

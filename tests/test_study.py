@@ -196,9 +196,8 @@ def test_default_folders_are_named_for_the_training_settings(calib, tmp_path):
     (folder,) = (tmp_path / "outputs").iterdir()
     assert re.fullmatch("digits-cnn-adam-[0-9a-f]{8}", folder.name)
     assert yaml.safe_load((folder / "config.yaml").read_text())["optimizer"]["name"] == "adam"
-    calib("-m", *quick, "seed=0,1", "out=sweep")
-    swept = {path.parent.name for path in tmp_path.glob("sweep/*/config.yaml")}
-    assert len(swept) == 2 and folder.name in swept
+    calib("-m", *quick, "out=sweep")
+    assert (tmp_path / "sweep" / folder.name / "config.yaml").exists()
     assert {path.name for path in tmp_path.iterdir()} == {"outputs", "sweep"}
 
 

@@ -4,6 +4,7 @@ import http.client
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
 from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
@@ -27,7 +28,9 @@ def download(name: str, key: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     files = _files(name)
     for file, md5, mirrors in files:
-        if not (folder / file).exists() and (failure := _fetch(mirrors, md5, folder / file)):
+        with FileLock(folder.with_suffix(".lock")):  # Jobs that start together download once.
+            failure = None if (folder / file).exists() else _fetch(mirrors, md5, folder / file)
+        if failure:
             missing = " ".join(urls[-1] for other, _, urls in files if not (folder / other).exists())
             raise UserError(
                 f"could not download {name} ({failure}). Put {missing} into {folder}, or pass {key}.root= for a copy"

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from calib_lightning import _ranks
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed, digest
@@ -44,6 +45,19 @@ class Images:
 
     def first(self, count: int | None) -> Self:
         return self if count is None or count >= len(self) else replace(self, rows=self.rows[:count])
+
+    def share(self, unit: int = 1) -> Self:
+        """This rank's part, in whole `unit`s."""
+        rows = self.rows[_ranks.share(len(self), unit)]
+        if len(rows) == len(self):
+            return self
+        if unit not in self._shares:  # Kept, so that its pixels are decoded once.
+            self._shares[unit] = replace(self, rows=rows)
+        return self._shares[unit]
+
+    @cached_property
+    def _shares(self) -> dict[int, Self]:
+        return {}
 
     @property
     def labels(self) -> np.ndarray:

@@ -7,15 +7,19 @@ from itertools import groupby, product
 import numpy as np
 import torch
 
+from calib_lightning import _ranks
 from calib_lightning._console import progress
 from calib_lightning._hashing import digest
+from calib_lightning._work import Stopwatch
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.data.images import Images
 from calib_lightning.evaluation.attacker import Attacker, Source
 from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.evaluation.shares import save_joined
 from calib_lightning.evaluation.verdicts import Verdict, judge
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.records import Condition, Record, Records
+from calib_lightning.store.timings import add_timing
 
 _EXAMPLES = 6
 
@@ -38,19 +42,25 @@ def evaluate_attacks(
     other: Source | None,
 ) -> None:
     """Each record is saved as it finishes. `other` is what transfer attacks are made on."""
-    attacker = Attacker(settings)
+    attacker, stopwatch = Attacker(settings), Stopwatch()
 
     def fight(plan: Planned, family: list[Entry], duel: _Duel) -> None:
         attack, images = plan.attack, test.first(plan.images)
         condition = Condition(attack=attack.kind, epsilon=plan.budget, threat=duel.threat, steps=attack.iterations)
         inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in duel.sources])
-        if all(records.has(entry.info, condition, inputs) for entry in family):
+        if _ranks.agreed(all(records.has(entry.info, condition, inputs) for entry in family)):
             return
-        crafted = [attacker.craft(plan, source, images) for source in duel.sources]
-        for entry, verdict in zip(family, judge(plan, duel.defenders(), crafted, images, batch_size), strict=True):
-            if entry is family[0] and duel.threat == "white_box":
-                records.save_example(condition, _contact_sheet(verdict), entry.info)
-            records.save(entry.info, _record(condition, inputs, images, plan, verdict))
+        defenders = _ranks.in_turn(duel.defenders)
+        shares: list[Record] = []
+        # In whole batches, since C&W and AutoAttack let a batch's images affect each other.
+        if len(images := images.share(settings.batch_size)):
+            crafted = [attacker.craft(plan, source, images) for source in duel.sources]
+            for verdict in judge(plan, defenders, crafted, images, batch_size):
+                if not shares and duel.threat == "white_box":
+                    records.save_example(condition, _contact_sheet(verdict), family[0].info)
+                shares.append(_record(condition, inputs, images, plan, verdict))
+        save_joined(records, [entry.info for entry in family], shares)
+        add_timing(records, "attacks", stopwatch.lap())
 
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
     for plan, family in progress(list(product(settings.chosen(len(test)), families)), "Attacking", unit="predictor"):

@@ -27,11 +27,11 @@ class Attacker:
     """Makes attacked images, and keeps those that another threat model or budget will ask for again."""
 
     settings: AttackSettings
-    _made: dict[tuple[str, str, int], Crafted] = field(default_factory=dict)
+    _made: dict[tuple[str, str, str], Crafted] = field(default_factory=dict)
 
     def craft(self, plan: Planned, source: Source, images: Images) -> Crafted:
         """On the CPU. A minimising attack's candidates may lie beyond the budget."""
-        key = source.digest, self.recipe(plan), len(images)
+        key = source.digest, self.recipe(plan), digest(images.rows)
         self._made = {known: crafted for known, crafted in self._made.items() if known[1] == key[1]}
         if key not in self._made:
             self._made[key] = self._craft(plan, source.predictor, images)

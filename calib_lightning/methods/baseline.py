@@ -21,9 +21,8 @@ def baseline_stage(
 
 
 def fit_baseline(job: Job, trained: Trained) -> Fitted:
-    return validated(
-        job, PredictorInfo(job.optimizer.name, trained.digest, {"members": 1}), Predictor([trained.network])
-    )
+    info = PredictorInfo(job.optimizer.name, trained.digest, {"members": 1}, training_seconds=trained.seconds)
+    return validated(job, info, Predictor([trained.network]))
 
 
 class Baseline(Method):

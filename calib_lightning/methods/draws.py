@@ -79,6 +79,7 @@ class Sampler:
     diagonal_scale: float | None
     batchnorm: BatchNormImages
     room: MemberRoom
+    training_seconds: float
     stream: str = "member"  # Another name gives other members.
 
     def at(self, scale: float, warnings: tuple[str, ...] = ()) -> Fitted:
@@ -87,9 +88,8 @@ class Sampler:
             raise UserError(f"{self.name}'s members overflow at scale {scale:g}: lower method.scale")
         facts = {"members": self.members, "observations": self.posterior.count, "scale": scale}
         redraw = cache(lambda: replace(self, stream="fresh").at(scale).predictor) if self.members > 1 else None
-        return Fitted(
-            PredictorInfo(self.name, self._digest(scale), facts, list(warnings)), predictor, validation, redraw
-        )
+        info = PredictorInfo(self.name, self._digest(scale), facts, list(warnings))
+        return Fitted(replace(info, training_seconds=self.training_seconds), predictor, validation, redraw)
 
     def tuned(self, start: float) -> Fitted:
         """At the scale with the lowest validation NLL."""

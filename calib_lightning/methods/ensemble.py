@@ -39,10 +39,13 @@ class DeepEnsemble(Method):
         if self.name not in wanted:
             return
         room, members, digests = MemberRoom(job.trainers.device, job.run.checkpoints), [first.network], [first.digest]
+        seconds = first.seconds
         for trained in map(job.trained, others):
             members.append(room.place(trained.network, first.network))
             digests.append(trained.digest)
-        yield validated(job, PredictorInfo(self.name, digest(digests), {"members": self.members}), Predictor(members))
+            seconds += trained.seconds
+        info = PredictorInfo(self.name, digest(digests), {"members": self.members}, training_seconds=seconds)
+        yield validated(job, info, Predictor(members))
 
     def _stages(self, job: Job) -> list[Stage]:
         stages = [baseline_stage(job)]

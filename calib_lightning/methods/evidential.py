@@ -41,7 +41,9 @@ class _Evidential(Method):
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         trained = job.trained(self._stage(job))
-        info = PredictorInfo(self.name, digest(trained.digest, self.evidence), {"members": 1})
+        info = PredictorInfo(
+            self.name, digest(trained.digest, self.evidence), {"members": 1}, training_seconds=trained.seconds
+        )
         yield validated(job, info, Predictor([trained.network], self._readout()))
 
     def _stage(self, job: Job) -> Stage:

@@ -125,9 +125,8 @@ class Laplace(Method):
         precision = self.prior_precision
         if precision == "auto":
             precision = float(remembered(fitted_path(job, "prior", origin), tune)["precision"])
-        info = PredictorInfo(
-            self.name, digest(origin, precision), {"members": self.members, "prior_precision": precision}
-        )
+        facts = {"members": self.members, "prior_precision": precision}
+        info = PredictorInfo(self.name, digest(origin, precision), facts, training_seconds=trained.seconds)
         fitted = validated(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))
         yield replace(fitted, info=replace(info, warnings=self._warnings(job, fitted, plain)))
 

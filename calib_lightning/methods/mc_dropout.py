@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import cache
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 from torch import nn
@@ -19,6 +19,8 @@ from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.job import Job, Learner, Stage
 
+_ADDED_RATE = 0.2
+
 
 class McDropout(Method):
     name: Literal["mc_dropout"]
@@ -29,6 +31,11 @@ class McDropout(Method):
 
     def offers(self, baseline: str) -> list[str]:
         return [baseline, self.name]
+
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        if name == job.optimizer.name and self._added_at(job):  # It is not the baseline of the other methods.
+            return {"dropout": self.dropout or _ADDED_RATE}
+        return super().settings_of(job, name)
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -58,7 +65,7 @@ class McDropout(Method):
 
         if self.name in wanted:
             identity = digest(trained.digest, self.name, self.members, job.seed)
-            info = PredictorInfo(self.name, identity, {"members": self.members})
+            info = PredictorInfo(self.name, identity, {"members": self.members}, training_seconds=trained.seconds)
             yield validated(job, info, draw("member"), cache(lambda: draw("fresh")))
 
     def _added_at(self, job: Job) -> str | None:
@@ -69,7 +76,7 @@ class McDropout(Method):
         def initial() -> nn.Module:
             network = copy.deepcopy(job.network)
             if self._added_at(job):
-                network.add_dropout(self.dropout or 0.2)
+                network.add_dropout(self.dropout or _ADDED_RATE)
             return network
 
         return baseline_stage(job, learner=Learner(initial, job.seed))

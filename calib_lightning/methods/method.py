@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from calib_lightning import _ranks
 from calib_lightning._errors import UserError
 from calib_lightning._settings import Calibrator, OneOrMore, Settings, ZeroOrMore
+from calib_lightning._work import Stopwatch
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.fitted import Fitted, validation_nll
 from calib_lightning.predictors.calibrators import check_calibrators
+from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 
 
@@ -45,6 +48,12 @@ class Method(Settings, ABC):
     def training_settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=self.evaluation_settings, exclude_defaults=True)
 
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        """Those that bear on one predictor. A comparison takes predictors that agree in them for the same."""
+        if name == job.optimizer.name:
+            return {}
+        return self.model_dump(mode="json", exclude={"name", "predictors", "calibrators"})
+
     def wanted(self, job: Job) -> list[str]:
         """The offered predictors that `method.predictors` names. `swagbm` also names `swagbm_5`."""
         offered = self.offers(job.optimizer.name)
@@ -57,10 +66,13 @@ class Method(Settings, ABC):
         """The predictor that stands for the run: the method's own, unless `method.predictors` leaves it out."""
         return self.wanted(job)[-1]
 
-    def entries(self, job: Job) -> Iterator[Entry]:
+    def entries(self, job: Job) -> list[Entry]:
         """Each predictor, followed by its calibrated variants."""
-        for fitted in self.fit(job):
-            yield from self._variants(job, fitted)
+        stopwatch = Stopwatch()
+        entries = _ranks.in_turn(lambda: [entry for fitted in self.fit(job) for entry in self._variants(job, fitted)])
+        _ranks.require_same([entry.info.digest for entry in entries], "weights")
+        add_timing(job.run.records, "fit", stopwatch.lap())
+        return entries
 
     def fit_one(self, job: Job, name: str) -> Fitted:
         return next(self.model_copy(update={"predictors": [name]}).fit(job))
@@ -70,6 +82,8 @@ class Method(Settings, ABC):
         return next(self._variants(job, self.fit_one(job, name)))
 
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[Entry]:
+        settings, passes = self.settings_of(job, fitted.info.name), fitted.predictor.passes
+        fitted = replace(fitted, info=replace(fitted.info, settings=settings, passes=passes))
         if not len(job.splits.validation):  # An audit that keeps no image back.
             yield Entry(fitted.info, fitted.predictor)
             return

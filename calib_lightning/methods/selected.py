@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import torch
@@ -60,6 +61,9 @@ class SelectedEnsemble(Method):
     def training_settings(self) -> dict[str, Any]:
         return {"name": self.name, "runs": [chosen.digest for chosen in self.runs]}
 
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        return {"members": len(self.runs)} if name == "ensemble" else {}
+
     def train(self, job: Job) -> None:
         """The runs have done it."""
 
@@ -68,10 +72,12 @@ class SelectedEnsemble(Method):
         wanted, best = self.wanted(job), entries[0]
         if "best_member" in wanted:
             info = PredictorInfo("best_member", best.info.digest, {"members": len(best.predictor.members)})
+            info = replace(info, training_seconds=best.info.training_seconds)
             yield validated(job, info, best.predictor, best.redraw)
         if "ensemble" in wanted:
             warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
             info = PredictorInfo("ensemble", digest(self.training_settings()), {"members": len(entries)}, warnings)
+            info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
             yield validated(job, info, Predictor(entry.predictor for entry in entries))
 
     def _borrow(self, job: Job, chosen: Chosen) -> Entry:

@@ -6,7 +6,7 @@ trunk (constant rate) ─┬─ baseline    falls to 1% of the rate
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
@@ -74,6 +74,17 @@ class Swag(Method):
         own = ["swa", "swag_diag", "swag", *self._batch_sizes()] if self.name == "swagbm" else [self.name]
         return [baseline, *own]
 
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        if not (settings := super().settings_of(job, name)):
+            return settings
+        collector = self._collectors(job)[name]
+        unused = {
+            "swa": {"rank", "parameters", "members", "scale", "diagonal_scale"},
+            "swag_diag": {"rank", "diagonal_scale"},
+        }
+        settings |= {"every": collector.every, "batch_size": collector.batch_size}
+        return {key: value for key, value in settings.items() if key not in unused.get(name, ())}
+
     def check(self, job: Job) -> None:
         super().check(job)
         collectors = self._collectors(job)
@@ -115,17 +126,17 @@ class Swag(Method):
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network)
-        room = MemberRoom(job.trainers.device, job.run.checkpoints)
+        shared = images, MemberRoom(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:
             if name == "swa":
-                yield Sampler(job, name, posteriors[name].diagonal(), network, origin, 1, None, images, room).at(0)
+                yield Sampler(job, name, posteriors[name].diagonal(), network, origin, 1, None, *shared).at(0)
                 continue
             if name == "swag_diag":
                 posterior, diagonal_scale, published = posteriors[name].diagonal(), None, 1.0
             else:
                 posterior, diagonal_scale, published = posteriors[name], self.diagonal_scale, 0.5
-            sampler = Sampler(job, name, posterior, network, origin, self.members, diagonal_scale, images, room)
+            sampler = Sampler(job, name, posterior, network, origin, self.members, diagonal_scale, *shared)
             if self.scale == "auto":
                 yield sampler.tuned(published)
             else:

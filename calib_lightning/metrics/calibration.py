@@ -9,6 +9,11 @@ _GRID = 512
 _BISECTIONS = 12
 
 
+def equal_width_bins(confidence: np.ndarray) -> np.ndarray:
+    """Each row's bin, for rows in any order."""
+    return np.searchsorted(_EDGES, confidence)
+
+
 def equal_width_ends(confidence: np.ndarray) -> np.ndarray:
     """The row after the last of each bin, [1, BINS]. Bins are closed on the right."""
     return np.append(np.searchsorted(confidence, _EDGES, side="right"), len(confidence))[None]
@@ -47,7 +52,7 @@ def classwise_ece(probs: np.ndarray, residuals: np.ndarray, counts: np.ndarray) 
     # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
     above = probs > _EDGES[0]
     row, column = above.nonzero()
-    cell = column * BINS + np.searchsorted(_EDGES, probs[above])
+    cell = column * BINS + equal_width_bins(probs[above])
     upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, classes * BINS))
     lowest = counts @ np.where(above, 0, residuals)
     return (np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)) / (counts[0].sum() * classes)

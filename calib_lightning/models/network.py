@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from calib_lightning import _work
 from calib_lightning._errors import UserError
 from calib_lightning._framing import Framing
 from calib_lightning._hashing import digest
@@ -42,11 +43,13 @@ class Network(nn.Module):
         self.backbone = backbone
         self.size = size
         self.interpolation = interpolation
+        self._parameter_count = sum(parameter.numel() for parameter in backbone.parameters())
         self.recipe: dict[str, Any] = {}  # What builds this architecture again. The catalogue fills it in.
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
+        _work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
             pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.

@@ -33,6 +33,12 @@ class Predictor(nn.Module):
             return self.readout(self.members(pixels, _recomputed))
         return self.readout(self.members(pixels))
 
+    @property
+    def passes(self) -> int:
+        """Through a network, for each image."""
+        inner = [member.passes for member in self.members if isinstance(member, Predictor)]
+        return sum(inner) or self.members.passes
+
     def predict(self, pixels: Tensor) -> Prediction:
         return self.readout.predict(self.members(pixels))
 

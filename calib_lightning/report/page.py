@@ -42,11 +42,15 @@ def save_figure(folder: Path, name: str, figure: Figure, caption: str) -> Pictur
 
 
 def remove_stale_figures(folder: Path, sections: list[Section]) -> None:
-    """Remove what an earlier report drew and this one does not, as it may show old results. Other files stay."""
+    names = [picture.name for section in sections for picture in section.pictures]
+    remove_stale(folder, [f"{name}.{kind}" for name in names for kind in ("png", "pdf")])
+
+
+def remove_stale(folder: Path, current: list[str]) -> None:
+    """Remove what an earlier report wrote and this one does not, as it may show old results. Other files stay."""
     index = folder / ".drawn"
-    current = [f"{p.name}.{kind}" for section in sections for p in section.pictures for kind in ("png", "pdf")]
     stale = set(index.read_text().split()).difference(current) if index.exists() else set()
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         if path.name in stale:
             path.unlink()
     write_text(index, "\n".join(current))

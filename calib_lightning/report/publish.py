@@ -22,6 +22,7 @@ from calib_lightning.report.sections import clean_section, training_section
 from calib_lightning.report.selective import score_selection, selective_section
 from calib_lightning.report.style import RC, in_order
 from calib_lightning.report.tables import metrics_table, print_table
+from calib_lightning.report.timings import timings
 from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_text
@@ -79,6 +80,7 @@ def _write_tables(run: RunFolder, found: _Findings) -> None:
         run.summary("ood"): found.detection,
         run.summary("selective"): found.selection,
         run.summary("abstention"): found.observed,
+        run.summary("timings"): timings(run.records),
     }
     for path, table in tables.items():
         if table is None:

@@ -8,7 +8,7 @@ import pandas as pd
 from calib_lightning._benchmark import ALL, COMMON, EXTRA
 
 METRICS = ["accuracy", "nll", "ece"]
-_BASELINES = ("sgd", "adam", "best_member")
+BASELINES = ("sgd", "adam", "best_member")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Benchmark:
 
     @property
     def baseline(self) -> str | None:
-        return next((name for name in self.predictors if name in _BASELINES), None)
+        return next((name for name in self.predictors if name in BASELINES), None)
 
     def by_corruption(self) -> pd.DataFrame:
         """Means over severities, by predictor and corruption, then `mean_common` and `mean_extra` over corruptions.

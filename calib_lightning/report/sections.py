@@ -11,6 +11,7 @@ from calib_lightning.report.reliability import classic_diagram, modified_diagram
 from calib_lightning.report.results import clean_rows, load_outcomes
 from calib_lightning.report.style import by_calibrator, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
+from calib_lightning.report.timings import timings, timings_table
 from calib_lightning.store.records import CLEAN
 from calib_lightning.store.run import RunFolder
 
@@ -59,6 +60,8 @@ def training_section(run: RunFolder) -> Section:
         section.tables.append(predictors_table(in_order(predictors)))
     if runs := run.read_config().get("method", {}).get("runs"):
         section.tables.append(members_table(runs))
+    if (times := timings(run.records)) is not None:
+        section.tables.append(timings_table(times))
     if stages := run.records.read("training"):
         section.pictures.append(save_figure(run.figures, "training", training_curves(stages), _CURVES))
     if matrices := run.records.read("covariance"):

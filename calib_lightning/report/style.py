@@ -81,8 +81,8 @@ RC: dict[Any, Any] = {
 
 
 def _parts(predictor: str) -> tuple[str, int, str]:
-    """`swagbm_5+temperature` → the method, its variant's number and the calibrator."""
-    base, _, calibrator = predictor.partition("+")
+    """`swagbm_5+temperature` → the method, its variant's number and the calibrator. Brackets are passed over."""
+    base, _, calibrator = predictor.partition(" (")[0].partition("+")
     method, _, variant = base.rpartition("_")
     return (method, int(variant), calibrator) if variant.isdigit() else (base, 0, calibrator)
 
@@ -99,12 +99,13 @@ def by_calibrator(predictors: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
-    def place(predictor: PredictorInfo) -> tuple[int, int, int]:
-        method, variant, calibrator = _parts(predictor.name)
-        return list(_METHODS).index(method), variant, list(_CALIBRATORS).index(calibrator)
+def place_of(predictor: str) -> tuple[int, int, int]:
+    method, variant, calibrator = _parts(predictor)
+    return list(_METHODS).index(method), variant, list(_CALIBRATORS).index(calibrator)
 
-    return sorted(predictors, key=place)
+
+def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
+    return sorted(predictors, key=lambda predictor: place_of(predictor.name))
 
 
 def colour(predictor: str) -> str:

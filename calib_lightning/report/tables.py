@@ -1,7 +1,7 @@
 """Tables as text, for the terminal and the page alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -29,6 +29,7 @@ _FACTS = {
 class Cell:
     text: str
     interval: str = ""
+    parts: dict[str, float] = field(default_factory=dict)  # The interval's numbers, for a spreadsheet.
 
 
 @dataclass(frozen=True)

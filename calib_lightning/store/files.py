@@ -1,9 +1,11 @@
 """What every stored file has in common: it appears whole or not at all, and it states its format."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from calib_lightning._errors import UserError
 
@@ -31,6 +33,23 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_json(path: Path, name: str, content: Any) -> None:
+    write_text(path, json.dumps({"format": FORMAT, name: content}, ensure_ascii=False))
+
+
+def read_json(path: Path, name: str) -> Any:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise damaged(path) from error
+    check_format(document.get("format"), path)
+    return document[name]
+
+
+def damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged: restore it, or delete it and run the study again")
 
 
 def check_format(version: object, path: Path) -> None:

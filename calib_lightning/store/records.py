@@ -11,9 +11,10 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
+from calib_lightning import _ranks
 from calib_lightning._benchmark import ALL
-from calib_lightning._errors import UserError
-from calib_lightning.store.files import FORMAT, check_format, replacing, write_text
+from calib_lightning._hashing import digest
+from calib_lightning.store.files import FORMAT, check_format, damaged, read_json, replacing, write_json
 
 _SALIENCY = "saliency/maps.safetensors"
 
@@ -60,6 +61,7 @@ class About:
     classes: list[str]
     holdout_setting: str  # The one to raise for more holdout rows.
     shape: Sequence[int] = ()  # Of an image, if there are any.
+    recipe: dict[str, Any] = field(default_factory=dict)  # The training settings, but for the seed and `method.*`.
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,9 @@ class PredictorInfo:
     digest: str  # Of its weights and of every setting that changes its answers.
     facts: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
     warnings: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # The `method.*` that bear on it, as they were given.
+    passes: int | None = None  # Through a network, for each image.
+    training_seconds: float | None = None  # Of all the stages that it needs.
 
 
 @dataclass(frozen=True)
@@ -101,32 +106,34 @@ class Records:
     def read(self, name: str) -> Any:
         """The content of `<name>.json`, or None if there is none."""
         path = self.path / f"{name}.json"
-        if not path.exists():
-            return None
-        try:
-            document = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise _damaged(path) from error
-        check_format(document.get("format"), path)
-        return document[name]
+        return read_json(path, name) if path.exists() else None
 
     def write(self, name: str, content: Any) -> None:
-        write_text(self.path / f"{name}.json", json.dumps({"format": FORMAT, name: content}, ensure_ascii=False))
+        if _ranks.is_first():
+            write_json(self.path / f"{name}.json", name, content)
 
     def describe(self, about: About) -> None:
         self.write("about", asdict(about))
 
     def about(self) -> About:
         if (content := self.read("about")) is None:
-            raise _damaged(self.path / "about.json")
+            raise damaged(self.path / "about.json")
         return About(**content)
 
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo(**entry) for entry in self.read("predictors") or []]
 
+    def variants(self) -> list[PredictorInfo]:
+        """The current predictors, and those with other settings whose place they took."""
+        return [PredictorInfo(**entry) for entry in self.read("variants") or self.read("predictors") or []]
+
     def register(self, predictors: list[PredictorInfo], alone: bool = False) -> None:
         """Make these current. One with a known name replaces it in the index; the old records stay on disk."""
         by_name = {predictor.name: predictor for predictor in [*([] if alone else self.predictors()), *predictors]}
+        variants = {
+            digest(each.name, each.settings): each for each in [*([] if alone else self.variants()), *predictors]
+        }
+        self.write("variants", [asdict(predictor) for predictor in variants.values()])
         self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
@@ -159,6 +166,8 @@ class Records:
 
     def save_example(self, condition: Condition, image: np.ndarray, predictor: PredictorInfo | None = None) -> None:
         """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""
+        if not _ranks.is_first():
+            return
         with replacing(self._example(condition, predictor)) as partial:
             Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")
 
@@ -199,10 +208,6 @@ def _header(path: Path) -> dict[str, Any]:
         with safe_open(path, "numpy") as file:
             header = json.loads(file.metadata()["record"])
     except (SafetensorError, KeyError, TypeError) as error:
-        raise _damaged(path) from error
+        raise damaged(path) from error
     check_format(header.get("format"), path)
     return header
-
-
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged: restore it, or delete it and run the study again")

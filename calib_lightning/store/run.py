@@ -9,12 +9,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from calib_lightning import _ranks
 from calib_lightning._console import log
 from calib_lightning._errors import UserError, one_line
 from calib_lightning.store.files import FORMAT, check_format, write_text
 from calib_lightning.store.records import Records
 
-SUMMARIES = ("corruptions", "ood", "selective", "abstention")  # Tables beside results.csv.
+IMAGES_KEY = "training_images"  # In config.yaml: their digest.
+SUMMARIES = ("corruptions", "ood", "selective", "abstention", "timings")  # Tables beside results.csv.
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Jobs that share a folder take turns. The system frees the lock when its holder dies."""
+        if not _ranks.is_first():  # It holds the lock for the whole job.
+            yield
+            return
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -8,24 +8,27 @@ from typing import Any
 import torch
 from hydra.utils import instantiate
 
+from calib_lightning import _ranks
 from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.network import Network, refuse_probabilities
-from calib_lightning.store.run import RunFolder
+from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.overrides import HARDWARE
-from calib_lightning.tasks.settings import DATA_NOT_TRAINING, IMAGES_KEY, RunSettings
+from calib_lightning.tasks.settings import DATA_NOT_TRAINING, RunSettings
 from calib_lightning.training.job import Job, quieten_lightning
 from calib_lightning.training.trainer import TrainerFactory
+
+_UNTRAINED = ("pretrained", "selected_ensemble")
 
 
 def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
     quieten_lightning()
     trainers = TrainerFactory(settings.trainer, partial(instantiate, _convert_="all"))
-    if settings.data.is_audit and settings.method.name not in ("pretrained", "selected_ensemble"):
+    if settings.data.is_audit and settings.method.name not in _UNTRAINED:
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
@@ -35,6 +38,9 @@ def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
 def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits) -> Job:
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
+    is_split = _ranks.size() > 1 and settings.method.name not in _UNTRAINED
+    if is_split and min(settings.data.batch_size, len(splits.train)) < 2 * _ranks.size():
+        raise UserError(f"data.batch_size is split over the {_ranks.size()} devices, and each needs 2 images or more")
     new_network = partial(_network, settings, splits, _normalisation(settings, splits))
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> Entry:

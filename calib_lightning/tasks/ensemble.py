@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
+from calib_lightning import _ranks
 from calib_lightning._console import log, progress
 from calib_lightning._errors import MissingTraining, UserError
 from calib_lightning._settings import OneOrMore, Settings, UserPath
@@ -95,7 +96,7 @@ def _candidate(folder: RunFolder, request: Request) -> _Candidate:
     if not len(job.splits.validation):
         raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
     with folder.locked():
-        fitted = method.fit_one(job, method.own(job))
+        fitted = _ranks.in_turn(lambda: method.fit_one(job, method.own(job)))
     chosen = Chosen(
         run=folder.path,
         predictor=fitted.info.name,

@@ -2,6 +2,7 @@
 
 from omegaconf import DictConfig
 
+from calib_lightning import _ranks
 from calib_lightning.bundles.save import save_bundles
 from calib_lightning.evaluation.attacked import evaluate_attacks
 from calib_lightning.evaluation.attacker import Source
@@ -20,9 +21,9 @@ def run(config: DictConfig) -> float | None:
 
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
-    entries = list(request.method.entries(job))
+    entries = request.method.entries(job)
     records, batch_size = job.run.records, job.data.eval_batch_size
-    if request.bundles:
+    if request.bundles and _ranks.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries]
         save_bundles(job.run.bundles, predictors, job.splits.test.frame, job.splits.classes)
     evaluate(entries, plan.trials, records, batch_size)
@@ -30,6 +31,7 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     evaluate_attacks(
         entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)
     )
-    publish(job.run, request.report, request.abstention)
+    if _ranks.is_first():
+        publish(job.run, request.report, request.abstention)
     (own,) = (each.info for each in entries if each.info.name == request.method.own(job))
     return own.facts.get("validation_nll")

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from calib_lightning import _ranks
 from calib_lightning._errors import UserError
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import clean_trials
@@ -27,9 +28,11 @@ def run(config: DictConfig) -> None:
         if name not in entries:
             raise UserError(f"explain.predictor={name} is not one of {', '.join(entries or offered)}")
 
+        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.data.eval_batch_size)
+        if not _ranks.is_first():
+            return
         images = job.splits.test.first(settings.images)
         pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)
         arrays = saliency(entries[name].predictor, pixels, labels, settings)
         job.run.records.save_saliency(entries[name].info, arrays | {"budget": np.array([settings.budget])})
-        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.data.eval_batch_size)
         publish(job.run, request.report, request.abstention)

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-
+from calib_lightning import _ranks
 from calib_lightning._console import log
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import digest
@@ -20,10 +18,12 @@ from calib_lightning.evaluation.outliers import outlier_trials
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
 from calib_lightning.store.records import About
-from calib_lightning.store.run import RunFolder
+from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
+from calib_lightning.tasks.command_line import in_sweep
 from calib_lightning.tasks.config import checked
-from calib_lightning.tasks.settings import IMAGES_KEY, Request, RunSettings
+from calib_lightning.tasks.settings import Request, RunSettings
+from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
 
 
@@ -36,19 +36,33 @@ class Plan:
 @contextmanager
 def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
-    trainers, splits = prepare(request)
-    run = RunFolder(_folder(request, splits))
-    _refuse_another_run(run, request, splits)
-    job = assemble(request, run, trainers, splits)
-    plan = Plan([], None) if request.task == "train" else _plan(request, job)
-    request.method.check(job)
-    with run.locked():
-        _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
-        run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
-        run.records.describe(_about(request, splits))
-        log.info("%s", splits.description)
-        log.info("Run folder: %s", run.path)
-        yield job, plan
+    with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
+        trainers, splits = prepare(request)
+        _ranks.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
+        run = RunFolder(_ranks.agreed(_folder(request, splits)))
+        _refuse_another_run(run, request, splits)
+        job = replace(assemble(request, run, trainers, splits), on_epoch=tracker.log_epochs)
+        plan = Plan([], None) if request.task == "train" else _plan(request, job)
+        _ranks.require_same([(trial.condition, trial.inputs) for trial in plan.trials], "test images")
+        request.method.check(job)
+        with run.locked():
+            _ranks.in_turn(lambda: _begin(run, request, splits))
+            with tracker.following(run):
+                yield job, plan
+
+
+def _begin(run: RunFolder, request: Request, splits: Splits) -> None:
+    if not _ranks.is_first():
+        if not run.config.exists():
+            raise UserError(
+                f"rank {_ranks.rank()} cannot see {run.path}: put out= on a file system that all nodes share"
+            )
+        return
+    _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
+    run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
+    run.records.describe(_about(request, splits))
+    log.info("%s", splits.description)
+    log.info("Run folder: %s", run.path)
 
 
 def _about(request: Request, splits: Splits) -> About:
@@ -60,7 +74,9 @@ def _about(request: Request, splits: Splits) -> About:
         training = ""
     setting = "data.calibration" if request.data.is_audit else "data.holdout"
     title = f"Calibration of {subject} on {request.data.name}"
-    return About(title, training + splits.description, splits.classes, setting, splits.test.frame.shape)
+    own = request.training_settings().items()
+    recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
+    return About(title, training + splits.description, splits.classes, setting, splits.test.frame.shape, recipe)
 
 
 def _plan(request: Request, job: Job) -> Plan:
@@ -87,19 +103,23 @@ def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
     if (source.splits.classes, source.splits.test.frame.shape) != (job.splits.classes, job.splits.test.frame.shape):
         raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
     with other.locked():
-        entry = settings.method.entry(source, settings.method.wanted(source)[0])
+        entry = _ranks.in_turn(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
     return Source(entry.info.digest, entry.predictor)
 
 
 def _folder(request: Request, splits: Splits) -> Path:
     if request.run:
         return request.run
-    if request.out and HydraConfig.get().mode != RunMode.MULTIRUN:
+    if request.out and not in_sweep():
         return request.out
     model = re.sub(r"[^\w.]+", "_", request.model.label)
     identity = digest(request.training_settings(), splits.training_fingerprint)[:8]
     name = f"{request.data.name}-{model}-{request.method.label(request.optimizer.name)}-{identity}"
-    return (request.out or Path("outputs").absolute()) / name
+    return _parent(request) / name
+
+
+def _parent(request: Request) -> Path:
+    return request.out or Path("outputs").absolute()
 
 
 def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> None:

@@ -1,4 +1,4 @@
-"""`task=report runs=DIR`: rebuild tables, figures and pages from the records alone."""
+"""`task=report runs=DIR`: from the records alone, one run's report again, or a comparison of many."""
 
 from pathlib import Path
 
@@ -6,36 +6,65 @@ from omegaconf import DictConfig
 from pydantic import ConfigDict
 
 from calib_lightning._errors import UserError
+from calib_lightning._hashing import digest
 from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.comparison.publish import compare
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.results import ReportSettings
 from calib_lightning.store.run import RunFolder, find_runs
+from calib_lightning.store.sweep import SweepFolder
 from calib_lightning.tasks.config import checked, plain
-from calib_lightning.tasks.overrides import with_stored
+from calib_lightning.tasks.overrides import overridden, with_stored
 
 
 class _Request(Settings):
     model_config = ConfigDict(extra="ignore")
 
     runs: OneOrMore[UserPath]
+    out: UserPath | None
     report: ReportSettings
     abstention: AbstentionSettings
 
 
 def run(config: DictConfig) -> None:
     values = plain(config)
-    if not (paths := values["runs"] or values["run"] or values["out"]):
+    if not (given := values["runs"] or values["run"]):
+        given, values["out"] = values["out"], None
+    if not given:
         raise UserError("task=report needs runs=: a run folder, a folder of them, or a list such as [a,b]")
-    request = checked(_Request, values | {"runs": paths})
-    for folder in [folder for path in request.runs for folder in _evaluated_runs(path)]:
-        own = checked(_Request, with_stored(values, folder.read_config(), ["abstention"]) | {"runs": paths})
-        with folder.locked():
-            publish(folder, own.report, own.abstention)
+    values["runs"] = given
+    request = checked(_Request, values)
+    folders = list({folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}.values())
+    if not (evaluated := [folder for folder in folders if folder.records.predictors()]):
+        raise UserError(f"{folders[0].path} has no records yet: task=study run={folders[0].path} makes them")
+    studies = [folder for folder in evaluated if "made_by" not in folder.read_config()]
+    out = _comparison_folder(request, folders) if studies else None
+    if out:
+        out.claim()
+
+    # A comparison needs none of the runs' own reports, which take far longer to make than it does.
+    changed = any(key.startswith(("abstention.", "report.corruptions")) for key in overridden())
+    for folder in evaluated:
+        if not out or changed or not (folder.report.exists() and folder.results.exists()):
+            own = checked(_Request, with_stored(values, folder.read_config(), ["abstention"]))
+            with folder.locked():
+                publish(folder, own.report, own.abstention)
+    if out:
+        warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
+        for folder in (folder for folder in folders if folder not in studies):
+            why = "it is no study" if folder in evaluated else "it has not been evaluated"
+            warnings.append(f"{folder.path.name} is left out: {why}")
+        compare(studies, out, request.report.resamples, warnings)
 
 
-def _evaluated_runs(path: Path) -> list[RunFolder]:
-    folders = find_runs(path)
-    if evaluated := [folder for folder in folders if folder.records.predictors()]:
-        return evaluated
-    raise UserError(f"{folders[0].path} has no records yet: task=study run={folders[0].path} makes them")
+def _comparison_folder(request: _Request, folders: list[RunFolder]) -> SweepFolder | None:
+    """None if the request is for one run's own report."""
+    first, *others = request.runs
+    if request.out:
+        return SweepFolder(request.out)
+    if not others and not RunFolder(first).config.exists():
+        return SweepFolder(first)
+    if len(folders) == 1:
+        return None
+    return SweepFolder(Path("outputs").absolute() / f"comparison-{digest(sorted(map(str, request.runs)))[:8]}")

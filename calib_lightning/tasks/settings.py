@@ -1,7 +1,7 @@
 """All the settings of a run, and which of them make it that run."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt, model_validator
@@ -19,6 +19,7 @@ from calib_lightning.report.results import ReportSettings
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked, flatten, plain
 from calib_lightning.tasks.overrides import overridden, with_stored
+from calib_lightning.tracking.settings import LoggerSettings
 from calib_lightning.training.optimizers import OptimizerSettings
 from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.trainer import TrainerSettings
@@ -27,16 +28,11 @@ TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "training", "
 _FROM_THE_RUN = (*TRAINING_GROUPS, "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
 DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
-IMAGES_KEY = "training_images"
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
     **dict.fromkeys(("bundle", "input", "threshold", "trust_code"), "predict"),
 }
-
-
-class LoggerSettings(Settings):
-    name: Literal["csv"]
 
 
 class RunSettings(Settings):

@@ -1,5 +1,6 @@
 """The LightningModule that trains a classifier by cross-entropy, with SGD or Adam."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
+from calib_lightning import _ranks
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.predictors.readouts import Readout, SoftmaxMean
 from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
+from calib_lightning.training.diagnostics import collection_diagnostics
 from calib_lightning.training.losses import focal_loss
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 from calib_lightning.training.options import TrainingOptions
@@ -35,6 +38,7 @@ class Classifier(LightningModule):
         self._losses: list[Tensor] = []
         self._rate = optimizer.lr
         self.has_begun = False
+        self.on_history: Callable[[list[dict[str, float]]], None] = lambda _: None  # Called after each epoch.
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Logits [N, K]."""
@@ -49,11 +53,11 @@ class Classifier(LightningModule):
         return self.optimizer_settings.build(self.network)
 
     def on_train_epoch_start(self) -> None:
-        torch.manual_seed(derive_seed(self.seed, "dropout", self.current_epoch))
+        torch.manual_seed(self._seed("dropout"))
         loader = self.trainer.train_dataloader
         assert isinstance(loader, TrainingLoader)
         loader.epoch = self.current_epoch
-        self._losses, self.has_begun = [], True
+        self._losses, self.has_begun, self._whole_batch = [], True, loader.batch_size
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._rate = self.schedule(self.current_epoch + batch_idx / self.trainer.num_training_batches)
@@ -69,6 +73,8 @@ class Classifier(LightningModule):
         loss = torch.stack([share * self.loss(outputs[0], target) for share, target in targets]).sum()
         if len(views) > 1:
             loss = loss + self.options.augmix_consistency * jensen_shannon(self.readout.logits(outputs))
+        if _ranks.size() > 1:  # DDP takes the plain mean over ranks, whose shares may differ by an image.
+            loss = loss * (len(labels) * _ranks.size() / self._whole_batch)
         self._losses.append(loss.detach())
         if len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
             self._require_finite(self._losses[-_STEPS_BETWEEN_CHECKS:])
@@ -88,14 +94,15 @@ class Classifier(LightningModule):
     def on_train_epoch_end(self) -> None:
         # This hook runs before the checkpoint is saved, so a diverged epoch never replaces a good one.
         self._require_finite([*self._losses, *(parameter.sum() for parameter in self.parameters())])
-        row = {"lr": self._rate, "train_loss": torch.stack(self._losses).mean().item()}
+        row = {"lr": self._rate, "train_loss": float(self.trainer.strategy.reduce(torch.stack(self._losses).mean()))}
         for name, metric in self.validation.items():
             assert isinstance(metric, MeanMetric)
             if metric.update_called:
                 row[name] = metric.compute().item()
                 metric.reset()
-        self.log_dict(row)
-        self.history.append({"epoch": self.current_epoch + 1, **row})
+        self.log_dict(row, sync_dist=True)
+        self.history.append({"epoch": self.current_epoch + 1, **row, **collection_diagnostics(self.trainer)})
+        self.on_history(self.history)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["history"] = self.history
@@ -108,8 +115,11 @@ class Classifier(LightningModule):
         if self.options.augmix and self.options.augmix_consistency:
             return torch.stack([pixels, augmix(pixels), augmix(pixels)])
         pixels = augmix(pixels) if self.options.augmix else pixels
-        seed = derive_seed(self.seed, "pgd", self.current_epoch, batch_idx)
-        return self.options.inputs(self, pixels, labels, seed)[None]
+        return self.options.inputs(self, pixels, labels, self._seed("pgd", batch_idx))[None]
+
+    def _seed(self, purpose: str, *parts: int) -> int:
+        """For this epoch and rank."""
+        return derive_seed(self.seed, purpose, self.current_epoch, *parts) + _ranks.rank()
 
     def _require_finite(self, values: list[Tensor]) -> None:
         if torch.stack([value.float() for value in values]).isfinite().all():

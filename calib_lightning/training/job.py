@@ -16,6 +16,7 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch import Tensor, nn
 
+from calib_lightning import _ranks
 from calib_lightning._console import log
 from calib_lightning._errors import MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
@@ -26,11 +27,13 @@ from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.models.network import Network, weights_digest
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
+from calib_lightning.store.timings import set_timing
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
 from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.progress import StageProgress
+from calib_lightning.training.timing import Timekeeper, work_in
 from calib_lightning.training.trainer import TrainerFactory
 
 
@@ -53,6 +56,10 @@ class Stage:
     parent: "Stage | None" = None
     learner: Learner | None = None  # None is the job's network, by cross-entropy.
 
+    def own(self, history: list[dict[str, float]]) -> list[dict[str, float]]:
+        """Without the parent's epochs."""
+        return history[self.parent.until if self.parent else 0 :]
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -61,6 +68,7 @@ class Trained:
     network: nn.Module  # Frozen, on the device.
     digest: str
     callbacks: dict[str, Any]  # Their states, by state key.
+    seconds: float  # Of training, from the initial weights.
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,7 @@ class Job:
     seed: int
     new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
     borrow: Callable[[Path, str, dict[str, Any]], Entry]  # Another run's predictor, by name and `method.*` settings.
+    on_epoch: Callable[[str, list[dict[str, float]]], None] = lambda stage, history: None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -92,9 +101,10 @@ class Job:
         if not self.finished(stage):
             self._fit(stage, callbacks())
             gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
-        history = load_checkpoint(self._path(stage))["history"]
-        own = history[stage.parent.until if stage.parent else 0 :]
-        self.run.records.write("training", (self.run.records.read("training") or {}) | {stage.name: own})
+        checkpoint, records = load_checkpoint(self._path(stage)), self.run.records
+        records.write("training", (records.read("training") or {}) | {stage.name: stage.own(checkpoint["history"])})
+        for name, work in work_in(checkpoint["callbacks"]).items():
+            set_timing(records, f"train {name}", work)
 
     def trained(self, stage: Stage) -> Trained:
         if not self.finished(stage):
@@ -105,7 +115,8 @@ class Job:
         network = self._learner(stage).initial().requires_grad_(False).eval()
         network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
         weights = weights_digest(network)
-        return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"])
+        seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
+        return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"], seconds)
 
     def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
         start = None
@@ -118,15 +129,19 @@ class Job:
         bars = [StageProgress(f"Training: {stage.name}")] if self.trainers.shows_progress else []
         trainer = self.trainers(
             max_epochs=stage.until,
-            callbacks=[*callbacks, *bars, EpochCheckpoint(self._path(stage))],
+            callbacks=[*callbacks, *bars, Timekeeper(stage.name), EpochCheckpoint(self._path(stage))],
             plugins=[AtomicCheckpointIO()],
             logger=CSVLogger(self.run.path / "logs", name=stage.name),
             default_root_dir=self.run.path,
         )
         learner = self._learner(stage)
         module = learner.module(learner.initial().train(), self.optimizer, self.options, stage.schedule, learner.seed)
-        training = TrainingLoader(self.splits.train, self.data, learner.seed)
-        validation = OrderedLoader(self.splits.validation, self.data.eval_batch_size)
+        module.on_history = lambda history: self.on_epoch(stage.name, stage.own(history))
+        training, images = TrainingLoader(self.splits.train, self.data, learner.seed), self.splits.validation
+        # A rank with no image would leave the others waiting for it.
+        validation = OrderedLoader(
+            images.share() if len(images) >= _ranks.size() else images, self.data.eval_batch_size
+        )
         try:
             with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
                 trainer.fit(module, training, validation, ckpt_path=start, weights_only=True)

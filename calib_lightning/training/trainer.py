@@ -9,10 +9,13 @@ from typing import Any, Self
 import torch
 from pydantic import ConfigDict, PositiveInt, model_validator
 from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from calib_lightning import _ranks
 from calib_lightning._errors import UserError, one_line
 from calib_lightning._settings import Settings
+from calib_lightning.training.cluster import cluster_arguments
 
 _IN_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
 _REFUSED = {
@@ -67,8 +70,12 @@ class TrainerFactory:
             self._probe = self(logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {one_line(error)}") from error
-        if self._probe.world_size > 1:
-            raise UserError("a study runs on one device: set trainer.devices=1 and trainer.num_nodes=1")
+        strategy = self._probe.strategy
+        is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
+        if _ranks.size() > 1 and not is_ddp:
+            raise UserError("trainer.strategy: several devices need ddp, or one of its variants that start no process")
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
         if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
@@ -76,9 +83,10 @@ class TrainerFactory:
         """Our arguments win, but lists of callbacks and plugins are joined."""
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
         arguments |= self._instantiate(self.settings.model_dump())
+        cluster = cluster_arguments()
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []
-            ours[name] = [*(theirs if isinstance(theirs, list) else [theirs]), *ours.get(name, [])]
+            ours[name] = [*(theirs if isinstance(theirs, list) else [theirs]), *ours.get(name, []), *cluster[name]]
         arguments["enable_progress_bar"] = False  # It switches ours, which spans a whole stage.
         return Trainer(**arguments | ours)
 

@@ -1,0 +1,109 @@
+"""Everything that a comparison shows: comparison.csv, tables/, figures/ and report.html."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import matplotlib
+import pandas as pd
+
+from calib_lightning._console import log
+from calib_lightning.comparison.arms import Group, group_runs
+from calib_lightning.comparison.figures import curves_figure, differences_figure
+from calib_lightning.comparison.scores import score_group
+from calib_lightning.comparison.sentences import findings
+from calib_lightning.comparison.statistics import all_rows
+from calib_lightning.comparison.suites import Suite, suites
+from calib_lightning.comparison.tables import cost_table, suite_tables
+from calib_lightning.report.exports import as_csv, as_latex, as_markdown
+from calib_lightning.report.page import Section, remove_stale, remove_stale_figures, render, save_figure
+from calib_lightning.report.style import RC
+from calib_lightning.report.tables import print_table
+from calib_lightning.store.files import write_text
+from calib_lightning.store.run import RunFolder
+from calib_lightning.store.sweep import SweepFolder
+
+_EXPORTS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+_DIFFERENCES = "Each predictor minus its baseline, with the 95% interval over images and seeds."
+_CURVES = "The mean over seeds, in a band of one standard deviation."
+
+
+def compare(runs: list[RunFolder], out: SweepFolder, resamples: int, warnings: list[str]) -> None:
+    """`runs` are evaluated studies. `warnings` are about the others."""
+    groups, warnings = group_runs(runs), list(warnings)
+    rows, summary, sections = [], [], {}
+    for number, group in enumerate(groups, 1):
+        scores = score_group(group, resamples)
+        found = list(suites(scores))
+        rows.append(all_rows(group, found, scores))
+        lead, prefix = (f"{group.title}: ", f"data{number}_") if len(groups) > 1 else ("", "")
+        summary += [lead + sentence for sentence in findings(group, found)]
+        warnings += [lead + warning for warning in _warnings(group, found)]
+        if any(test.condition.attack != "none" for test in scores) and found[-1].kind != "attacked":
+            warnings.append(f"{lead}the runs share no white-box attack, so attacks are in comparison.csv alone")
+        with matplotlib.rc_context(RC):
+            for suite in found:
+                name = prefix + _file_name(suite.name)
+                sections[name] = _section(group, suite, found[0], lead, out.path / "figures", name)
+        sections[f"{prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
+
+    write_text(
+        out.path / "comparison.csv", pd.concat(rows).to_csv(index=False, float_format="%.8g", lineterminator="\n")
+    )
+    _export(sections, out.path / "tables")
+    remove_stale_figures(out.path / "figures", list(sections.values()))
+    page = render(
+        title=f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
+        subtitle="; ".join(group.title for group in groups)
+        + ". Every table is also in tables/, as CSV, Markdown and LaTeX.",
+        summary=summary,
+        warnings=warnings,
+        sections=sections.values(),
+        runs=[(run.path.name, out.link_to(run.report)) for run in runs],
+    )
+    write_text(out.path / "report.html", page)
+    for section in sections.values():
+        print_table(section.tables[0])
+    for sentence in summary:
+        log.info("%s", sentence)
+    for warning in warnings:
+        log.warning("%s", warning)
+    log.info("Report: %s", out.path / "report.html")
+
+
+def _file_name(title: str) -> str:
+    return "_".join(re.findall(r"\w+", title.lower().replace("∞", "inf").replace("images", "")))
+
+
+def _section(group: Group, suite: Suite, clean: Suite, lead: str, folder: Path, name: str) -> Section:
+    section = Section(lead + suite.name[0].upper() + suite.name[1:], list(suite_tables(group, suite)))
+    if figure := differences_figure(group, suite.mean()):
+        section.pictures.append(save_figure(folder, f"{name}_differences", figure, _DIFFERENCES))
+    if suite is not clean and (figure := curves_figure(suite, clean.mean())):
+        section.pictures.append(save_figure(folder, f"{name}_curves", figure, _CURVES))
+    return section
+
+
+def _export(sections: dict[str, Section], folder: Path) -> None:
+    written = []
+    for name, section in sections.items():
+        for index, table in enumerate(section.tables):
+            what = f"_{_file_name(re.split(',| on ', table.title)[0])}" if index else ""
+            for suffix, export in _EXPORTS.items():
+                written.append(f"{name}{what}.{suffix}")
+                write_text(folder / written[-1], export(table))
+    remove_stale(folder, written)
+
+
+def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:
+    for suite in found:
+        scores = next(iter(suite.tests.values()))
+        if absent := [arm.label for arm in group.arms if len(scores.get(arm, ())) < len(arm.seeds)]:
+            yield f"the means on {suite.name} leave out runs that lack some of its conditions: of {', '.join(absent)}"
+        if suite.left_out:
+            yield f"the means on {suite.name} leave out {suite.left_out} conditions that only some runs have"
+    concerned: dict[str, dict[str, None]] = {}
+    for arm in group.arms:
+        for warning in (warning for each in arm.seeds.values() for warning in each.info.warnings):
+            concerned.setdefault(warning, {})[arm.label] = None
+    yield from (f"{', '.join(labels)}: {warning}" for warning, labels in concerned.items())

@@ -1,0 +1,72 @@
+"""Every arm and seed under every condition, on shared resamples of the images."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from calib_lightning._console import progress
+from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.comparison.arms import Arm, Group, Replicate
+from calib_lightning.metrics.paired import image_weights, resampled
+from calib_lightning.report.worst_case import worst_cases
+from calib_lightning.store.records import CLEAN, Condition, Record
+
+Scores = dict[Arm, dict[int, np.ndarray]]  # By seed, as `resampled` gives them.
+
+
+@dataclass(frozen=True, order=True)
+class Test:
+    """A condition on certain images. With another limit or corruption seed, it is another test."""
+
+    condition: Condition
+    images: str
+    n: int
+
+
+class _Weights:
+    """An image has the same weights in every record, so that its corrupted and attacked copies go together."""
+
+    def __init__(self, ids: np.ndarray, resamples: int) -> None:
+        self._index, self._resamples = pd.Index(ids), resamples
+        self._known = {digest(ids): image_weights(len(ids), resamples)}
+
+    def of(self, ids: np.ndarray) -> np.ndarray:
+        if (key := digest(ids)) not in self._known:
+            rows, whole = self._index.get_indexer(ids), next(iter(self._known.values()))
+            # Published files may hold other images than the clean test set.
+            own = (rows < 0).any()
+            self._known[key] = image_weights(len(ids), self._resamples, derive_seed(0, key)) if own else whole[rows]
+        return self._known[key]
+
+
+def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
+    """It includes the worst case at each budget, over the white-box attacks that all attacked runs share."""
+    replicates = [(arm, seed, arm.seeds[seed]) for arm in group.arms for seed in sorted(arm.seeds)]
+    conditions = [each.run.records.conditions(each.info) for *_, each in replicates]
+    white_box = [found for own in conditions if (found := {each for each in own if each.threat == "white_box"})]
+    shared = set.intersection(*white_box) if white_box else set()
+    weights = _Weights(_load(replicates[0][2], CLEAN).ids, resamples)
+    scores: dict[Test, Scores] = defaultdict(lambda: defaultdict(dict))
+
+    def add(record: Record, arm: Arm, seed: int) -> None:
+        # An attack's `inputs` name the predictor that it was made on, so they differ from arm to arm.
+        images = record.inputs if record.condition.attack == "none" else digest(record.ids)
+        test = Test(record.condition, images, len(record.ids))
+        scores[test][arm][seed] = resampled(record.log_probs, record.labels, weights.of(record.ids))
+
+    for (arm, seed, replicate), own in zip(
+        progress(replicates, "Comparing", unit="predictor"), conditions, strict=True
+    ):
+        attacks = []
+        for record in (_load(replicate, condition) for condition in own if not condition.is_outlier):
+            add(record, arm, seed)
+            attacks += [record] * (record.condition in shared)
+        for record in worst_cases(attacks, {condition.epsilon for condition in shared}):
+            add(record, arm, seed)
+    return dict(scores)
+
+
+def _load(replicate: Replicate, condition: Condition) -> Record:
+    return replicate.run.records.load(replicate.info, condition)

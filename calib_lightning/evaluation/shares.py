@@ -1,0 +1,29 @@
+"""Joining the ranks' shares of a record."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calib_lightning import _ranks
+from calib_lightning.store.records import PredictorInfo, Record, Records
+
+
+def save_joined(records: Records, predictors: list[PredictorInfo], shares: list[Record]) -> None:
+    """`shares` has this rank's rows for each of `predictors`, or is empty if the rank had no image."""
+    found = [each for each in _ranks.gathered(shares) if each]
+    for predictor, parts in zip(predictors, zip(*found, strict=True), strict=False):
+        records.save(predictor, _joined(parts))
+
+
+def _joined(parts: tuple[Record, ...]) -> Record:
+    first = parts[0]
+    return replace(
+        first,
+        ids=np.concatenate([part.ids for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        log_probs=np.concatenate([part.log_probs for part in parts]),
+        uncertainties={
+            name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
+        },
+        extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
+    )

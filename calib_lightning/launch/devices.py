@@ -1,0 +1,78 @@
+"""How many devices a job wants, and keeping a sweep's jobs off each other's GPUs."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Self
+
+from filelock import FileLock, Timeout
+from omegaconf import ListConfig
+from platformdirs import user_cache_path
+
+from calib_lightning._errors import UserError
+
+_SECONDS_BETWEEN_TRIES = 0.25
+
+
+def visible_gpus(accelerator: str) -> list[str]:
+    """Their names for CUDA_VISIBLE_DEVICES."""
+    if accelerator not in ("auto", "gpu", "cuda"):
+        return []
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, listed.split(",")) if name not in ("", "-1")]
+    import torch
+
+    return [str(index) for index in range(torch.cuda.device_count())]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    accelerator: str
+    count: int  # On each node.
+    indices: list[int] | None = None  # If the user has named the devices.
+
+    @classmethod
+    def of(cls, accelerator: str, devices: object) -> Self:
+        """From `trainer.devices`, in any form that Lightning takes."""
+        if str(devices) in ("auto", "-1"):
+            return cls(accelerator, len(visible_gpus(accelerator)) or 1)
+        if str(devices).isdecimal() and int(str(devices)):
+            return cls(accelerator, int(str(devices)))
+        if isinstance(devices, str) and "," in devices:
+            devices = devices.replace(",", " ").split()
+        if isinstance(devices, list | ListConfig) and devices and all(str(index).isdecimal() for index in devices):
+            return cls(accelerator, len(devices), sorted({int(index) for index in devices}))
+        raise UserError(f"trainer.devices={devices} is not a positive number, a list such as [0,2], or auto")
+
+
+@contextmanager
+def claim(wanted: Wanted) -> Iterator[list[str]]:
+    """Waits until enough GPUs are free, and holds them. With no GPU, it gives none.
+
+    A job's number says nothing about which GPU is free, so each has a lock, which the system frees if its holder dies.
+    """
+    if not (gpus := visible_gpus(wanted.accelerator)):
+        yield []
+        return
+    if wanted.indices:
+        gpus = [gpus[index] for index in wanted.indices if index < len(gpus)]
+    if wanted.count > len(gpus):
+        raise UserError(f"trainer.devices asks for {wanted.count} GPUs, and this machine has {len(gpus)} of them")
+    # Slurm numbers each allocation's GPUs from 0.
+    folder = user_cache_path("calib_lightning") / "gpus" / (socket.gethostname() + os.environ.get("SLURM_JOB_ID", ""))
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        taken: list[str] = []
+        with FileLock(folder / "turn"):  # One job collects at a time, or two could each wait with half.
+            while len(taken) < wanted.count:
+                for gpu in gpus:
+                    if gpu not in taken and len(taken) < wanted.count:
+                        with suppress(Timeout):
+                            held.enter_context(FileLock(folder / f"{gpu.replace('/', '_')}.lock", timeout=0))
+                            taken.append(gpu)
+                if len(taken) < wanted.count:
+                    time.sleep(_SECONDS_BETWEEN_TRIES)
+        yield taken

@@ -1,0 +1,58 @@
+"""Which ranks of a job this process has to start."""
+
+import os
+from dataclasses import dataclass
+
+from calib_lightning._errors import UserError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    size: int
+    per_node: int
+
+    def environment(self) -> dict[str, str]:
+        """As torchrun sets it."""
+        node, local = divmod(self.rank, self.per_node)
+        values = {"RANK": self.rank, "WORLD_SIZE": self.size, "LOCAL_RANK": local, "GROUP_RANK": node}
+        return {name: str(value) for name, value in values.items()}
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def started_by_a_launcher() -> Place | None:
+    """This process's place, if torchrun or srun has started one for each device."""
+    if under_torchrun():
+        return Place(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
+    tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
+    return Place(int(os.environ["SLURM_PROCID"]), tasks, tasks // nodes) if tasks > nodes else None
+
+
+def on_this_node(devices: int, nodes: object, started: Place | None) -> list[Place]:
+    if not isinstance(nodes, int) or nodes < 1:
+        raise UserError(f"trainer.num_nodes={nodes} is not a positive whole number")
+    if started:
+        if (started.per_node, started.size) != (devices, devices * nodes):
+            raise UserError(
+                f"{started.size} processes were started, {started.per_node} on each node: "
+                f"set trainer.devices={started.per_node} trainer.num_nodes={started.size // started.per_node}"
+            )
+        return [started]
+    node = _node(nodes) if nodes > 1 else 0
+    return [Place(node * devices + local, nodes * devices, devices) for local in range(devices)]
+
+
+def _node(nodes: int) -> int:
+    if os.environ.get("SLURM_STEP_NUM_NODES") == str(nodes):
+        return int(os.environ["SLURM_NODEID"])
+    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and os.environ.get("NODE_RANK", "") in map(
+        str, range(nodes)
+    ):
+        return int(os.environ["NODE_RANK"])
+    raise UserError(
+        f"trainer.num_nodes={nodes} needs the command on each node: start it with torchrun, srun or "
+        "hydra/launcher=slurm, or set MASTER_ADDR, MASTER_PORT and NODE_RANK"
+    )

@@ -1,0 +1,60 @@
+"""Differences between two methods, with an interval that allows for both the test images and the seeds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from calib_lightning.metrics.calibration import BINS, equal_width_bins
+
+
+def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
+    """[N, 1 + B]: ones, and then the Bayesian bootstrap's weights (Rubin 1981).
+
+    Unlike counts they are never zero, so any subset of the images can take its rows of the same resamples.
+    """
+    weights = np.random.default_rng(seed).standard_exponential((images, 1 + resamples), np.float32)
+    weights[:, 0] = 1
+    return weights
+
+
+def resampled(log_probs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Accuracy, NLL and ECE [3, 1 + B]. The first column is the estimate."""
+    rows, answers = np.arange(len(labels)), log_probs.argmax(axis=1)
+    confidence, correct = np.exp(log_probs[rows, answers], dtype=np.float64), answers == labels
+    terms = np.zeros((3 + BINS, len(rows)), np.float32)
+    terms[0], terms[1], terms[2] = 1, correct, -log_probs[rows, labels]
+    terms[3 + equal_width_bins(confidence), rows] = confidence - correct
+    sums = (terms @ weights).astype(np.float64)
+    sums[:, 0] = terms.sum(axis=1, dtype=np.float64)
+    return np.vstack([sums[1:3], np.abs(sums[3:]).sum(axis=0)]) / sums[0]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Each array has an entry for each metric."""
+
+    mean: np.ndarray
+    margin: np.ndarray  # Half of the 95% interval. NaN with no resamples.
+    seeds: int
+
+    @property
+    def within_noise(self) -> np.ndarray:
+        return np.abs(self.mean) <= self.margin
+
+
+def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Difference:
+    """From `resampled` for each seed, in the same order and on the same weights.
+
+    The images' part is the spread of the resampled mean difference. Resampling seeds has a closed form, the standard
+    error of their mean, but with few of them that is itself uncertain, so it gets Student's quantile.
+    """
+    gaps = np.stack(ours) - np.stack(theirs)  # [S, metrics, 1 + B]
+    seeds, estimates = len(gaps), gaps[..., 0]
+    if gaps.shape[-1] < 3:
+        return Difference(estimates.mean(0), np.full(gaps.shape[1], np.nan), seeds)
+    margin = special.ndtri(0.975) * gaps[..., 1:].mean(0).std(-1, ddof=1)
+    if seeds > 1:
+        margin = np.hypot(margin, special.stdtrit(seeds - 1, 0.975) * estimates.std(0, ddof=1) / np.sqrt(seeds))
+    return Difference(estimates.mean(0), margin, seeds)

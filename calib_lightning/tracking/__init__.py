@@ -1,0 +1,1 @@
+"""Weights & Biases, which gets a copy of what the run folder holds."""

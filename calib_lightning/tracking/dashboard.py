@@ -1,0 +1,37 @@
+"""A W&B workspace for the metrics that `series.py` names."""
+
+import wandb_workspaces.reports.v2 as reports
+import wandb_workspaces.workspaces as workspaces
+
+from calib_lightning.report.robustness import METRICS
+from calib_lightning.report.style import METRICS as TITLES
+from calib_lightning.tracking.series import AXES
+
+_SECTIONS = {
+    "generated_cifar": "Corruptions, generated with CIFAR's constants",
+    "generated_imagenet": "Corruptions, generated with ImageNet's constants",
+    "published": "Corruptions, published",
+    "attacked_linf": "L∞ attacks, worst case",
+    "attacked_l2": "L2 attacks, worst case",
+}
+_CURVES = {
+    "train_loss": "Training loss",
+    "val_nll": "Validation NLL",
+    "val_accuracy": "Validation accuracy",
+    "swag.*_spread": "Spread of the collected weights",
+}
+
+
+def dashboard(entity: str, project: str) -> workspaces.Workspace:
+    """A line for each predictor and run."""
+
+    def section(name: str, axis: str, panels: dict[str, str]) -> workspaces.Section:
+        plots = [reports.LinePlot(title=title, x=axis, metric_regex=keys) for keys, title in panels.items()]
+        return workspaces.Section(name=name, panels=[*plots], is_open=True)
+
+    sections = [
+        section(title, AXES[name], {f"^{name}/{metric}/": TITLES[metric] for metric in METRICS})
+        for name, title in _SECTIONS.items()
+    ]
+    sections.append(section("Training", "epoch", {f"/{key}$": title for key, title in _CURVES.items()}))
+    return workspaces.Workspace(entity=entity, project=project, name="Calibration", sections=sections)

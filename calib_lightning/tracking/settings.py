@@ -1,0 +1,23 @@
+"""`logger=`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from calib_lightning._settings import Name, Settings, ZeroOrMore
+
+
+class Csv(Settings):
+    name: Literal["csv"]
+
+
+class Wandb(Settings):
+    name: Literal["wandb"]
+    project: Annotated[Name, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
+    entity: Name | None
+    group: Name | None
+    tags: ZeroOrMore[Annotated[Name, Field(min_length=1, max_length=64)]]
+    bundles: bool
+
+
+LoggerSettings = Annotated[Csv | Wandb, Field(discriminator="name")]

@@ -1,0 +1,74 @@
+"""One W&B run, and what goes into it."""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import wandb
+
+from calib_lightning._console import log
+from calib_lightning._errors import one_line
+from calib_lightning.store.run import SUMMARIES, RunFolder
+from calib_lightning.tracking.series import AXES, clean_summary, series
+from calib_lightning.tracking.settings import Wandb
+
+_SECONDS_TO_FINISH = 600  # By default it waits for ever for a service that is down, and holds the GPU meanwhile.
+
+
+def is_logged_in() -> bool:
+    """It asks neither the user nor the service. In W&B's own offline mode, no login counts."""
+    return wandb.setup().settings.mode == "online" and wandb.login(prompt=False, verify=False)
+
+
+class WandbRun:
+    def __init__(self, settings: Wandb, task: str, config: dict[str, Any], folder: Path, name: str | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        options: dict[str, Any] = settings.model_dump(include={"project", "entity", "group", "tags"})
+        options |= {"name": name, "job_type": task, "config": config, "dir": folder, "reinit": "create_new"}
+        options["settings"] = wandb.Settings(console="off", quiet=True, finish_timeout=_SECONDS_TO_FINISH)
+        if wandb.setup().settings.mode == "online" and not is_logged_in():
+            options["mode"] = "offline"
+        try:
+            self._run = wandb.init(**options)
+        except wandb.Error as error:
+            log.warning("W&B could not start (%s), so it goes offline", one_line(error))
+            options["mode"] = "offline"
+            self._run = wandb.init(**options)
+        self.id, self._with_bundles = self._run.id, settings.bundles
+        self._epochs_sent: Counter[str] = Counter()
+
+    def log_epochs(self, stage: str, history: list[dict[str, float]]) -> None:
+        """Those that are new to this run, which after a resume are all."""
+        if stage not in self._epochs_sent:
+            self._run.define_metric(f"{stage}/*", step_metric="epoch")
+        for row in history[self._epochs_sent[stage] :]:
+            self._run.log({key if key == "epoch" else f"{stage}/{key}": value for key, value in row.items()})
+        self._epochs_sent[stage] = len(history)
+
+    def log_folder(self, run: RunFolder) -> None:
+        for stage, history in (run.records.read("training") or {}).items():
+            self.log_epochs(stage, history)
+        if not run.results.exists():
+            return
+        results = pd.read_csv(run.results)
+        self._run.summary.update(clean_summary(results))
+        for section, axis in AXES.items():
+            self._run.define_metric(f"{section}/*", step_metric=axis)
+        for point in series(results):
+            self._run.log(point)
+        tables = [path for path in (run.results, *map(run.summary, SUMMARIES)) if path.exists()]
+        media: dict[str, Any] = {f"tables/{path.stem}": wandb.Table(dataframe=pd.read_csv(path)) for path in tables}
+        media |= {f"figures/{path.stem}": wandb.Image(str(path)) for path in sorted(run.figures.glob("*.png"))}
+        self._run.log(media)
+        if self._with_bundles and run.bundles.exists():
+            artifact = wandb.Artifact(f"bundles-{self.id}", "model")
+            artifact.add_dir(str(run.bundles))
+            self._run.log_artifact(artifact)
+
+    def finish(self, failed: bool) -> None:
+        offline, folder = self._run.offline, self._run.settings.sync_dir
+        self._run.finish(exit_code=int(failed))
+        if offline:
+            log.info("W&B was offline. To upload this run: wandb login && wandb sync %s", shlex.quote(folder))

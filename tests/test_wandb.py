@@ -1,0 +1,143 @@
+"""The real client, offline. What it would upload is read back from its own files."""
+
+import json
+import os
+import re
+import struct
+import subprocess
+import sys
+
+import pytest
+import spies
+import wandb
+from helpers import SWAGBM, TINY, TRAINING, results
+from wandb.proto.wandb_internal_pb2 import Record
+
+from calib_lightning.tracking.dashboard import dashboard
+
+_BLOCK = 32768
+
+
+@pytest.fixture(autouse=True)
+def _fresh_client():
+    yield
+    wandb.teardown()
+
+
+def messages(path):
+    """A .wandb file is a LevelDB log: blocks of pieces, each after a checksum, a length and a kind."""
+    data, place, pieces = path.read_bytes(), 7, b""
+    while place + 7 <= len(data):
+        if (left := -place % _BLOCK) < 7:
+            place += left
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        pieces, place = pieces + data[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):  # A whole message, or the last piece of one.
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def offline_runs(folder):
+    runs = []
+    for path in sorted(folder.glob("**/offline-run-*/run-*.wandb"), key=lambda path: path.stat().st_mtime):
+        found = {}
+        for message in messages(path):
+            found.setdefault(kind := message.WhichOneof("record_type"), []).append(getattr(message, kind))
+        runs.append(found)
+    return runs
+
+
+def test_three_jobs_are_three_runs_and_the_second_is_marked_failed(calib, tmp_path):
+    job = [*TRAINING, *spies.MODEL, "task=train", "method=sgd", *spies.witness(tmp_path / "notes", fail_with_seed=1)]
+    with pytest.raises(SystemExit):
+        calib("-m", *job, "logger=wandb", "seed=0,1,2", "out=my_sweep")
+    runs = offline_runs(tmp_path)
+    assert len({run["run"][0].run_id for run in runs}) == 3
+    assert [values(run["run"][0].config.update)["seed"] for run in runs] == [0, 1, 2]
+    assert [run["exit"][0].exit_code for run in runs] == [0, 1, 0]
+    assert {run["run"][0].run_group for run in runs} == {"my_sweep"}
+
+
+def test_a_run_holds_what_the_folder_does_and_the_dashboard_finds_it(calib, tmp_path, capsys):
+    study = [*SWAGBM, "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "logger=wandb", "logger.bundles=true"]
+    study += ["corruption=[fog,snow]", "corruption.severities=[1,5]", "attack=quick", "attack.limit=10", "out=run"]
+    calib(*study, figures=True)
+    assert "wandb sync" in capsys.readouterr().err
+    (run,) = offline_runs(tmp_path)
+    history, table = (
+        [values(row.item) for row in run["history"]],
+        results(tmp_path / "run").query("predictor=='swagbm'"),
+    )
+
+    def curve(key, axis):
+        return {row[axis]: row[key] for row in history if key in row}
+
+    clean, means = table.iloc[0], table.query("severity > 0").groupby("severity")["nll"].mean()
+    assert curve("generated_cifar/nll/swagbm", "severity") == pytest.approx({0: clean.nll, **means})
+    worst = table.query("threat == 'worst'").iloc[0]
+    assert curve("attacked_linf/nll/swagbm", "budget") == pytest.approx({0: clean.nll, worst.epsilon: worst.nll})
+    summary = {key: value for each in run["summary"] for key, value in values(each.update).items()}
+    assert summary["clean/accuracy/swagbm"] == clean.accuracy
+    assert [row["epoch"] for row in history if "trunk/val_nll" in row or "baseline/val_nll" in row] == [1, 2, 3, 4]
+    assert curve("collection/swagbm_4_observations", "epoch") == {3: 2, 4: 4}  # Nine steps an epoch.
+    keys = {key.partition(".")[0] for row in history for key in row}
+    assert {"tables/results", "tables/timings", "figures/reliability"} <= keys
+    (bundles,) = (artifact for artifact in run["artifact"] if artifact.type == "model")
+    assert "swagbm/bundle.json" in {entry.path for entry in bundles.manifest.contents}
+
+    drawn = {
+        section.name: [
+            panel.title
+            for panel in section.panels
+            if any(re.search(panel.metric_regex, key) and panel.x in row for row in history for key in row)
+        ]
+        for section in dashboard("team", "project").sections
+    }
+    assert drawn["Corruptions, generated with CIFAR's constants"] == ["Accuracy", "NLL", "ECE"]
+    assert drawn["L∞ attacks, worst case"] == ["Accuracy", "NLL", "ECE"] and len(drawn["Training"]) == 4
+
+    calib(*study)
+    assert len(offline_runs(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("broken", ["init", "Run.log", "Run.finish"])
+def test_a_failing_client_costs_no_result(calib, tmp_path, monkeypatch, capsys, broken):
+    def fail(*_, **__):
+        raise ConnectionError("the line is down")
+
+    study = [*TINY, "method=sgd", "logger=wandb", "out=run"]
+    with monkeypatch.context() as patch:
+        patch.setattr(f"wandb.{broken}", fail)
+        calib(*study)
+    assert capsys.readouterr().err.count("W&B failed (the line is down)") == 1
+    assert len(results(tmp_path / "run")) == 2
+    wandb.teardown()
+    monkeypatch.setattr(wandb, "Image", str)  # The figures of a test are empty files.
+    calib(*study)
+    assert len([row for row in offline_runs(tmp_path)[-1]["history"] if "epoch" in values(row.item)]) == 4
+
+
+def test_with_no_login_it_goes_offline(tmp_path):
+    """The service's address is a closed port of this machine, in case that ever stops being so."""
+    environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
+    environment |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    command = [sys.executable, "-m", "calib_lightning", *TINY, "task=train", "method=sgd", "logger=wandb", "out=run"]
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert done.returncode == 0 and "wandb sync" in done.stderr and "warning" not in done.stderr
+    assert len(offline_runs(tmp_path)) == 1
+
+
+def test_offline_the_dashboard_is_written_to_a_file(calib, refusal, tmp_path):
+    assert "needs logger=wandb" in refusal("task=dashboard")
+    calib("task=dashboard", "logger=wandb", "out=here")
+    sections = json.loads((tmp_path / "here/dashboard.json").read_text())["section"]["panelBankConfig"]["sections"]
+    panel = sections[0]["panels"][1]["config"]
+    assert (panel["xAxis"], panel["metricRegex"], panel["useMetricRegex"]) == (
+        "severity",
+        "^generated_cifar/nll/",
+        True,
+    )
