@@ -22,6 +22,7 @@ bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python experiments/benchmarks/corruptions.py $(ARGS)
 	$(BENCH_VENV)/bin/python experiments/benchmarks/attack_memory.py
 	$(BENCH_VENV)/bin/python experiments/benchmarks/score.py
+	$(BENCH_VENV)/bin/python experiments/benchmarks/comparison.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
