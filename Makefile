@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 	$(BIN)/python -m calib_lightning $(or $(ARGS),method.members=10)
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(or $(ARGS),--numprocesses=logical --maxprocesses=4 --dist=loadfile)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

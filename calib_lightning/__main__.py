@@ -6,6 +6,8 @@ import sys
 from typing import NoReturn
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from calib_lightning._console import log, show_messages
@@ -13,6 +15,7 @@ from calib_lightning._errors import Crash, UserError
 from calib_lightning.launch.dispatch import dispatch
 from calib_lightning.launch.places import under_torchrun
 from calib_lightning.tasks import command_line
+from calib_lightning.tasks.invocation import Invocation
 
 
 def _leave(message: str, status: int) -> NoReturn:
@@ -22,10 +25,12 @@ def _leave(message: str, status: int) -> NoReturn:
 
 @hydra.main(version_base="1.3", config_path="pkg://calib_lightning.conf", config_name="config")
 def _run(config: DictConfig) -> object:
+    typed = HydraConfig.get()
+    job = Invocation(config, list(typed.overrides.task), typed.mode == RunMode.MULTIRUN)
     try:
-        return dispatch(config)
+        return dispatch(job)
     except (Crash, *command_line.USERS_TO_FIX) as error:
-        if command_line.in_sweep():
+        if job.in_sweep:
             raise
         if isinstance(error, Crash):
             _leave(error.traceback or str(error), 1)

@@ -1,16 +1,26 @@
 """A model and a callback that tell a test what happened in other processes."""
 
 import json
+import multiprocessing
 import os
 import time
 from pathlib import Path
 
+from matplotlib.figure import Figure
 from pytorch_lightning import Callback
 from torch import nn
 
 from calib_lightning.callbacks import SWAG
+from calib_lightning.models.cnn import small_cnn
 
 MODEL = ["model=custom", "model._target_=spies.smooth"]
+
+if multiprocessing.parent_process():  # In a worker too, figures are built but not rasterised.
+    Figure.savefig = lambda _, target, **__: isinstance(target, Path) and target.touch()
+
+
+def with_batchnorm(num_classes, in_channels):
+    return small_cnn(num_classes, in_channels, [6, 12])
 
 
 def smooth(num_classes, in_channels):

@@ -1,5 +1,6 @@
 """Several real processes on the CPU, over gloo and loopback."""
 
+import multiprocessing
 import os
 import shutil
 import socket
@@ -81,15 +82,19 @@ def test_two_torchrun_nodes(sweep, tmp_path):
     assert_same_training(tmp_path / "run", seed_zero(sweep), 1e-6)
 
 
-def test_two_ranks_evaluate_as_one_does_on_an_odd_test_set(calib, tmp_path):
-    method = ["method.predictors=[sgd,swagbm]", "method.calibrators=[]", "trainer.accelerator=cpu"]
-    calib(*SWAGBM, *method, "task=train", "data.limit_test=61", "out=one")
+def test_two_ranks_evaluate_as_one_does_on_an_odd_test_set(calib, tmp_path, monkeypatch):
+    method = ["method.predictors=[sgd,swagbm]", "method.calibrators=[]"]
+    model = ["model=custom", "model._target_=spies.with_batchnorm", "method.members=3", "method.batchnorm_images=48"]
+    calib(*TRAIN, *model, *method, "data.limit_test=61", "out=one")
     shutil.copytree(tmp_path / "one", tmp_path / "two")
     tests = ["corruption=[fog,impulse_noise]", "corruption.severities=3", "attack=[quick,fgsm]", "attack.batch_size=8"]
     # The second rank gets 13 of PGD's 29 images, and none of FGSM's 7 at the second budget.
     tests += ["attack.quick_pgd.limit=29", "attack.fgsm.limit=7", "attack.fgsm.budgets=0.1"]
     tests += ["attack.threats=[white_box,transfer,fresh_draws]", "task=evaluate", "trainer.accelerator=cpu"]
-    calib(*tests, "run=one")
+    tests += ["report.resamples=0"]
+    # The same threads in each, or rounding may flip the sign of a gradient that is nearly zero.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    calib("-m", *tests, "run=one")
     calib(*tests, "run=two", "trainer.devices=2")
 
     one, two = (RunFolder(tmp_path / name).records for name in ("one", "two"))
@@ -119,7 +124,7 @@ def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(calib, tmp_path, monk
         patch.setenv("STOP_AT", "train:65")  # In the last epoch of the collection.
         calib(*job, "out=run")
     assert stop.value.code == 1 and "rank 1 was ended by SIGKILL" in capsys.readouterr().err
-    assert not [child for child in psutil.Process().children() if "calib_lightning.launch.worker" in child.cmdline()]
+    assert not multiprocessing.active_children()
     assert 0 < checkpoint(tmp_path / "run", "collection")["global_step"] < 40
     calib(*job, "out=run")
     assert_same_training(tmp_path / "run", tmp_path / "unbroken", 0)

@@ -80,14 +80,13 @@ def test_a_failed_job_stops_no_other_and_only_it_is_done_again(calib, tmp_path, 
 
 
 def test_stopping_a_sweep_stops_its_jobs(tmp_path):
-    sweep = command(*JOB, *spies.witness(tmp_path, seconds=600), "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    workers = []
-    while not workers:
+    spy = spies.witness(tmp_path / "notes", seconds=600)
+    sweep = command(*JOB, *spy, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    while not list(tmp_path.glob("outputs/*/logs")):
         with pytest.raises(subprocess.TimeoutExpired):
             sweep.wait(0.5)
-        family = psutil.Process(sweep.pid).children(recursive=True)
-        workers = [each for each in family if "calib_lightning.launch.worker" in each.cmdline()]
+    family = psutil.Process(sweep.pid).children(recursive=True)
     sweep.terminate()
     assert sweep.wait(60) == 143
-    _, left = psutil.wait_procs(workers, 60)
-    assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
+    _, left = psutil.wait_procs(family, 30)
+    assert len(family) > 1 and not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]

@@ -1,5 +1,6 @@
-"""One process of a job: `python -m calib_lightning.launch.worker FOLDER`, started by `workers.py` alone."""
+"""One process of a job."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -9,65 +10,66 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-
 from calib_lightning import _ranks
 from calib_lightning._console import show_messages
 from calib_lightning._errors import Crash, UserError, one_line
 from calib_lightning.launch.devices import visible_gpus
-from calib_lightning.launch.dispatch import run_task
-from calib_lightning.launch.workers import Order
-from calib_lightning.store.files import replacing
+from calib_lightning.launch.places import Place
 from calib_lightning.tasks.command_line import USERS_TO_FIX, explain
+from calib_lightning.tasks.invocation import Invocation
 
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
 _PATIENCE = timedelta(days=30)
 
 
+def work(job: Invocation, place: Place, environment: dict[str, str], folder: Path, on_one_node: bool) -> None:
+    """It prints no error, but leaves it or the result in `folder`."""
+    os.environ.clear()
+    os.environ.update(environment | place.environment())
+    multiprocessing.set_start_method(None, force=True)  # Data loaders get the system's default, as in any process.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    for name in ("SIGINT", "SIGUSR2"):  # The parent answers Ctrl-C, and Slurm's warning that time is up.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    try:
+        outcome = _run(job, place, folder if on_one_node else None)
+    except USERS_TO_FIX as error:
+        outcome = UserError(explain(error))
+    except Exception as error:
+        outcome = Crash(f"{type(error).__name__}: {one_line(error)}", traceback.format_exc())
+    (partial := folder / f"{place.rank}.partial").write_bytes(pickle.dumps(outcome))
+    partial.replace(partial.with_suffix(".outcome"))
+    sys.exit(1 if isinstance(outcome, Exception) else 0)
+
+
 def _end_with_parent() -> None:
-    """Standard input is a pipe that only closes, however the parent ends."""
-    os.read(0, 1)
-    os._exit(1)
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
-def _work(order: Order, rank: int, size: int, rendezvous: str) -> object:
-    HydraConfig.instance().cfg = order.hydra
-    if size == 1:
-        return run_task(order.config)
+def _run(job: Invocation, place: Place, meeting_place: Path | None) -> object:
     import torch
     from torch import distributed
 
     from calib_lightning.training.cluster import find_first_node
 
-    find_first_node()
-    on_gpus = torch.cuda.is_available() and visible_gpus(order.config.trainer.accelerator)
-    distributed.init_process_group("nccl" if on_gpus else "gloo", rendezvous, rank=rank, world_size=size)
-    _ranks.join(rank, size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    torch.set_num_threads(int(threads) if threads.isdecimal() else max(1, torch.get_num_threads() // place.per_node))
+    if place.size == 1:
+        show_messages()
+        return job.run()
+
+    if not meeting_place:
+        find_first_node()
+    elif sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # On one node, nothing need listen on the network.
+    backend = "nccl" if visible_gpus(job.config.trainer.accelerator) and torch.cuda.is_available() else "gloo"
+    rendezvous = f"file://{meeting_place / 'store'}" if meeting_place else "env://"
+    distributed.init_process_group(backend, rendezvous, rank=place.rank, world_size=place.size)
+    _ranks.join(place.rank, place.size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    show_messages()
     # The others stay until the first has written the report, since a launcher may take a rank's exit for the job's.
-    result = _ranks.agreed(run_task(order.config))
+    result = _ranks.agreed(job.run())
     distributed.destroy_process_group()
     return result
-
-
-def main(folder: Path) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    for name in ("SIGINT", "SIGUSR2"):  # The parent answers Ctrl-C, and Slurm's warning that time is up.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    order, one_node = pickle.loads((folder / "order").read_bytes())
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    _ranks.join(rank, 1, None)
-    show_messages()
-    try:
-        outcome = _work(order, rank, size, f"file://{folder / 'store'}" if one_node else "env://")
-    except USERS_TO_FIX as error:
-        outcome = UserError(explain(error))
-    except Exception as error:
-        outcome = Crash(f"{type(error).__name__}: {one_line(error)}", traceback.format_exc())
-    with replacing(folder / f"{rank}.outcome") as partial:
-        partial.write_bytes(pickle.dumps(outcome))
-    sys.exit(isinstance(outcome, Exception))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

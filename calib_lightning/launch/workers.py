@@ -1,60 +1,60 @@
 """Starting a job's processes on this node, and ending them all when one fails."""
 
+import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from calib_lightning._errors import Crash, UserError
 from calib_lightning.launch.places import Place
+from calib_lightning.launch.worker import work
+from calib_lightning.tasks.invocation import Invocation
 
 STOPPED = 128 + signal.SIGTERM
-_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_TO_FOLLOW = 1  # After one rank has failed, for the others to show whether they were first.
 
 
-@dataclass(frozen=True)
-class Order:
-    """What a worker is given: the job's resolved config, so that it never composes or sweeps again."""
-
-    config: Any
-    hydra: Any
-
-
-def run_workers(order: Order, places: list[Place], environment: dict[str, str]) -> object:
+def run_workers(job: Invocation, places: list[Place], gpus: list[str]) -> object:
     """Returns what the task returns in the first of them."""
-    defaults = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if len(places) > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, _cores() // len(places)))
-    if len(places) == places[0].size and sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"  # On one node, nothing need listen on the network.
+    context, environment = _context(job, gpus), dict(os.environ)
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     with tempfile.TemporaryDirectory(prefix="calib") as scratch, ExitStack() as running:
         folder = Path(scratch)
-        (folder / "order").write_bytes(pickle.dumps((order, len(places) == places[0].size)))
-        workers = {}
+        workers: dict[int, BaseProcess] = {}
         for place in places:
-            command = [sys.executable, "-m", "calib_lightning.launch.worker", scratch]
-            variables = defaults | os.environ | environment | place.environment()
-            workers[place.rank] = running.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, env=variables))
-            running.callback(workers[place.rank].kill)
-        while not any(statuses := [worker.poll() for worker in workers.values()]) and None in statuses:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        if any(statuses):
-            raise _cause(folder, dict(zip(workers, statuses, strict=True)))
+            worker = context.Process(target=work, args=(job, place, environment, folder, len(places) == place.size))
+            worker.start()
+            running.callback(worker.join)
+            running.callback(worker.kill)
+            workers[place.rank] = worker
+        while alive := [worker for worker in workers.values() if worker.exitcode is None]:
+            has_failed = any(worker.exitcode for worker in workers.values())
+            if not wait([worker.sentinel for worker in alive], _SECONDS_TO_FOLLOW if has_failed else None):
+                break
+        if any(worker.exitcode for worker in workers.values()):
+            raise _cause(folder, {rank: worker.exitcode for rank, worker in workers.items()})
         return pickle.loads((folder / f"{places[0].rank}.outcome").read_bytes())
 
 
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+def _context(job: Invocation, gpus: list[str]) -> Any:
+    """Forking from a server that has done the imports saves their seconds for each job and rank.
+
+    But an import may start CUDA, which no fork survives, and Slurm's signals would kill the server and hide the cause.
+    """
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which a new process would not know.
+        multiprocessing.set_start_method(None, force=True)
+    if gpus or sys.platform != "linux" or "SLURM_JOB_ID" in os.environ:
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload([job.module])
+    return multiprocessing.get_context("forkserver")
 
 
 def _cause(folder: Path, statuses: dict[int, int | None]) -> BaseException:

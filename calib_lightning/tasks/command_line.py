@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from calib_lightning._errors import UserError, one_line
@@ -25,10 +23,6 @@ _PATH_OVERRIDE = re.compile(
 )
 _PATH_OR_LIST = re.compile(r"(\w+\.classes)=([^[].*)", re.DOTALL)
 _BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
-
-
-def in_sweep() -> bool:
-    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def quote_paths(argument: str) -> str:

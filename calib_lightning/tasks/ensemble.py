@@ -18,8 +18,9 @@ from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.tasks.assembly import reopen
 from calib_lightning.tasks.config import checked, plain
 from calib_lightning.tasks.evaluate import evaluate_and_report
+from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.jobs import open_job
-from calib_lightning.tasks.overrides import overridden, with_stored
+from calib_lightning.tasks.overrides import with_stored
 from calib_lightning.tasks.settings import DATA_NOT_TRAINING, TRAINING_GROUPS, Request
 
 _ADJUSTABLE = {

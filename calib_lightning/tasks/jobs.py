@@ -20,8 +20,8 @@ from calib_lightning.methods.selected import SelectedEnsemble
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
-from calib_lightning.tasks.command_line import in_sweep
 from calib_lightning.tasks.config import checked
+from calib_lightning.tasks.invocation import in_sweep
 from calib_lightning.tasks.settings import Request, RunSettings
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job

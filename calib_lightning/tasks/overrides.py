@@ -4,18 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from calib_lightning._errors import UserError
 from calib_lightning.tasks.config import S, checked, plain
+from calib_lightning.tasks.invocation import overridden
 
 HARDWARE = {"accelerator", "devices", "num_nodes"}
-
-
-def overridden() -> list[str]:
-    """The keys on the command line."""
-    return [override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task]
 
 
 def own_settings(kind: type[S], config: DictConfig) -> S:
@@ -23,7 +18,7 @@ def own_settings(kind: type[S], config: DictConfig) -> S:
     for key in overridden():
         group, _, name = key.partition(".")
         field = kind.model_fields.get(group)
-        known = field is not None and name in getattr(field.annotation, "model_fields", [name])
+        known = field is not None and (not name or name in getattr(field.annotation, "model_fields", [name]))
         if not known and group not in ("task", "experiment"):
             raise UserError(f"task={config.task} does not read {key}")
     values = plain(OmegaConf.masked_copy(config, list(kind.model_fields)))

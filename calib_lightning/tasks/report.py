@@ -15,7 +15,8 @@ from calib_lightning.report.results import ReportSettings
 from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.store.sweep import SweepFolder
 from calib_lightning.tasks.config import checked, plain
-from calib_lightning.tasks.overrides import overridden, with_stored
+from calib_lightning.tasks.invocation import overridden
+from calib_lightning.tasks.overrides import with_stored
 
 
 class _Request(Settings):

@@ -20,7 +20,8 @@ from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import Predictions, read_predictions
 from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, About, Condition, PredictorInfo, Record
 from calib_lightning.store.run import RunFolder
-from calib_lightning.tasks.overrides import overridden, own_settings
+from calib_lightning.tasks.invocation import overridden
+from calib_lightning.tasks.overrides import own_settings
 
 _NO_NLL = "the NLL is infinite and is left out: {}. Save logits, or more digits"
 _LOWEST_LOG_PROB = -30.0  # A calibrator needs a finite input where a probability was rounded to zero.

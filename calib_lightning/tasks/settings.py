@@ -18,7 +18,8 @@ from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.results import ReportSettings
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked, flatten, plain
-from calib_lightning.tasks.overrides import overridden, with_stored
+from calib_lightning.tasks.invocation import overridden
+from calib_lightning.tasks.overrides import with_stored
 from calib_lightning.tracking.settings import LoggerSettings
 from calib_lightning.training.optimizers import OptimizerSettings
 from calib_lightning.training.options import TrainingOptions

@@ -1,0 +1,34 @@
+"""The command that a process is carrying out. A worker gets it whole, and so never composes or sweeps again."""
+
+import importlib
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from omegaconf import DictConfig
+
+_current: ContextVar["Invocation"] = ContextVar("invocation")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    config: DictConfig
+    overrides: list[str]  # As typed.
+    in_sweep: bool
+
+    @property
+    def module(self) -> str:
+        return f"calib_lightning.tasks.{self.config.task}"
+
+    def run(self) -> object:
+        _current.set(self)
+        # Imported only now: Lightning takes seconds, and neither --help nor a report needs it.
+        return importlib.import_module(self.module).run(self.config)
+
+
+def in_sweep() -> bool:
+    return _current.get().in_sweep
+
+
+def overridden() -> list[str]:
+    """The keys on the command line."""
+    return [override.partition("=")[0].lstrip("+") for override in _current.get().overrides]
