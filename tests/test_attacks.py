@@ -67,6 +67,14 @@ def test_carlini_wagner_finds_the_distance_to_the_boundary():
     assert ratio.min() > 0.999 and ratio.median() < 1.1
 
 
+def test_carlini_wagner_finds_a_boundary_that_is_nearer_than_its_first_step():
+    model, pixels, labels, weights, margins = linear(count=30)
+    closest = craft(attack("cw", "learning_rate=0.3", "steps=50"), model, pixels, labels, 1).candidates[0]
+    ratio = distance(closest, pixels, "l2") / (margins / weights.norm())
+    # A step along the gradient's signs is this much longer than one along the gradient.
+    assert 0.999 < ratio.min() <= ratio.max() < 1.1 * weights.norm() * weights.numel() ** 0.5 / weights.norm(1)
+
+
 def test_a_carlini_wagner_that_misses_its_margin_gives_no_black_image_and_keeps_what_it_found():
     model, pixels, labels, *_ = linear(count=10)
     closest, confident = craft(attack("cw", "confidence=1e4"), model, pixels, labels, 1).candidates

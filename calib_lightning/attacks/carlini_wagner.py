@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from calib_lightning.attacks.attack import Attack, Crafted, Norm, distance
 from calib_lightning.corruptions.chance import Chance
 
+_BISECTIONS = 10
+
 
 class _Witness(nn.Module):
-    """Passes the search's queries on, and keeps the closest wrongly classified one for each image.
+    """Passes the search's queries on, and keeps the first and the closest wrongly classified one for each image.
 
     foolbox keeps only those that are wrong by the whole margin. A model average or a high temperature may never be that
     sure, and would look robust for it.
@@ -23,18 +25,38 @@ class _Witness(nn.Module):
         super().__init__()
         self.model, self.clean, self.labels = model, clean, labels
         self.closest, self.distance = clean.clone(), clean.new_full(labels.shape, math.inf)
+        self.first = clean.clone()  # It lies straight uphill, where later ones may have wandered.
         self.zero_gradient = torch.ones_like(labels, dtype=torch.bool)
 
     def forward(self, pixels: Tensor) -> Tensor:
         query = pixels.clone()  # Its gradient is the model's alone, without that of the distance.
         query.register_hook(self._see_gradient)
         logits = self.model(query)
-        with torch.no_grad():
-            distances = distance(pixels, self.clean, "l2")
-            better = (logits.argmax(1) != self.labels) & (distances < self.distance)
-            self.closest = torch.where(better[:, None, None, None], pixels, self.closest)
-            self.distance = torch.where(better, distances, self.distance)
+        self._keep(pixels, logits)
         return logits
+
+    @torch.no_grad()
+    def retreat(self, attacked: Tensor) -> None:
+        """Bisect the line from `attacked` back to the clean images.
+
+        Adam's first step moves every pixel by the whole rate, and overshoots a boundary that is nearer than that. Left
+        there, no image would seem to fall within a small budget.
+        """
+        share = torch.full_like(self.clean[:, :1, :1, :1], 0.5)
+        for step in range(2, _BISECTIONS + 2):
+            pixels = self.clean.lerp(attacked, share)
+            wrong = self._keep(pixels, self.model(pixels))
+            share += torch.where(wrong, -1, 1).view_as(share) * 0.5**step
+
+    @torch.no_grad()
+    def _keep(self, pixels: Tensor, logits: Tensor) -> Tensor:
+        """Returns which are wrongly classified."""
+        distances, wrong = distance(pixels, self.clean, "l2"), logits.argmax(1) != self.labels
+        self.first = torch.where((wrong & self.distance.isinf())[:, None, None, None], pixels, self.first)
+        better = wrong & (distances < self.distance)
+        self.closest = torch.where(better[:, None, None, None], pixels, self.closest)
+        self.distance = torch.where(better, distances, self.distance)
+        return wrong
 
     def _see_gradient(self, gradient: Tensor) -> None:
         self.zero_gradient &= (gradient == 0).flatten(1).all(1)
@@ -69,5 +91,7 @@ class CarliniWagner(Attack):
         confident = search.run(wrapped, pixels, foolbox.criteria.Misclassification(labels)).detach()
         failed = (confident == 0).flatten(1).all(1)  # foolbox then gives a black image, and would call it a success.
         confident = torch.where(failed[:, None, None, None], pixels, confident)
+        for attacked in (witness.first, witness.closest, confident):
+            witness.retreat(attacked)
         # An image that is already wrong by the margin has no gradient either, and needs none.
         return Crafted([witness.closest, confident], witness.zero_gradient & witness.distance.isinf())
