@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from calib_lightning.attacks.attack import Attack, Crafted, Norm, distance
 from calib_lightning.corruptions.chance import Chance
 
-_BISECTIONS = 10
+_BISECTIONS = 14
 
 
 class _Witness(nn.Module):
