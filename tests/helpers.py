@@ -2,6 +2,9 @@
 
 import io
 import json
+import multiprocessing
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import torch
 from hydra import compose, initialize_config_module
 from PIL import Image
 
+from calib_lightning.__main__ import main
 from calib_lightning.store.records import CLEAN
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
@@ -30,6 +34,22 @@ SWAGBM = [*TINY, "method.batch_size=4", "method.members=3", "method.batchnorm_im
 def request(*overrides):
     with initialize_config_module("calib_lightning.conf", version_base="1.3"):
         return checked(Request, plain(compose("config", list(overrides))))
+
+
+def in_a_new_process(*arguments, **environment):
+    """Runs the command line in a process that can be killed, and returns its status. It has its imports done."""
+    multiprocessing.set_forkserver_preload(["calib_lightning.tasks.study"])
+    context = multiprocessing.get_context("forkserver")
+    process = context.Process(target=_command, args=(arguments, os.environ | environment))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def _command(arguments, environment):
+    os.environ.update(environment)
+    sys.argv = ["calib", *arguments]
+    main()
 
 
 def job_in(folder, *overrides):

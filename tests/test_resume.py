@@ -1,13 +1,10 @@
 """A run that is killed again and again ends exactly like one that never was."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, TRAINING, checkpoint
+from helpers import TINY, TRAINING, checkpoint, in_a_new_process
 
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 from calib_lightning.training import checkpointing
@@ -37,9 +34,7 @@ def assert_same(folder, unbroken):
 
 def test_kill_and_sigterm_in_every_stage(calib, unbroken, tmp_path):
     def stopped(signal, at):
-        environment = os.environ | {"STOP_WITH": signal, "STOP_AT": at, "PYTHONPATH": str(Path(__file__).parent)}
-        command = [sys.executable, "-m", "calib_lightning", *STUDY, "out=run"]
-        return subprocess.run(command, env=environment, capture_output=True, timeout=300).returncode
+        return in_a_new_process(*STUDY, "out=run", STOP_WITH=signal, STOP_AT=at)
 
     assert stopped("SIGKILL", "train:31") == -9  # In the baseline.
     left = 54 - checkpoint(tmp_path / "run", "baseline")["global_step"]

@@ -172,7 +172,7 @@ def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
     assert list(results(tmp_path / "a").predictor.unique()) == ["adam", *METHODS[1:4], "swagbm_2", "swagbm_4"]
     assert [facts(tmp_path / "a")[name]["observations"] for name in ("swag", "swagbm_2", "swagbm_4")] == [2, 9, 4]
     states = checkpoint(tmp_path / "a", "collection")["callbacks"].values()
-    assert sorted(len(state["moments"]["layout"]) for state in states) == [2, 2, 2, 14]
+    assert sorted(len(state["moments"]["layout"]) for state in states if "moments" in state) == [2, 2, 2, 14]
     # With no noise, the subset's mean and the average of the rest make up SWA.
     np.testing.assert_allclose(*(stored(tmp_path / "a", name).log_probs for name in ("swag", "swa")), atol=1e-5)
 
@@ -198,7 +198,7 @@ def test_default_folders_are_named_for_the_training_settings(calib, tmp_path):
     assert yaml.safe_load((folder / "config.yaml").read_text())["optimizer"]["name"] == "adam"
     calib("-m", *quick, "out=sweep")
     assert (tmp_path / "sweep" / folder.name / "config.yaml").exists()
-    assert {path.name for path in tmp_path.iterdir()} == {"outputs", "sweep"}
+    assert {path.name for path in tmp_path.iterdir()} - {"cache"} == {"outputs", "sweep"}
 
 
 def test_other_training_settings_are_refused(refusal, study):

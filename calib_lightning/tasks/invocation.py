@@ -1,8 +1,11 @@
 """The command that a process is carrying out. A worker gets it whole, and so never composes or sweeps again."""
 
+import gc
 import importlib
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
 
 from omegaconf import DictConfig
 
@@ -22,7 +25,18 @@ class Invocation:
     def run(self) -> object:
         _current.set(self)
         # Imported only now: Lightning takes seconds, and neither --help nor a report needs it.
-        return importlib.import_module(self.module).run(self.config)
+        return _imported(self.module).run(self.config)
+
+
+@cache
+def _imported(module: str) -> ModuleType:
+    """Imports make a million objects that never die. The garbage collector would walk them again and again."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def in_sweep() -> bool:
