@@ -12,6 +12,7 @@ if [[ ${INSIDE:-} != yes ]]; then
 fi
 python=$1
 ip link set lo up
+ip address add 127.0.0.2/8 dev lo  # Slurm resolves no name on a machine whose only address is 127.0.0.1.
 folder=$(mktemp -d)
 chmod 755 "$folder"
 cd "$folder"
@@ -50,7 +51,7 @@ start() {
     daemons+=($!)
 }
 await() {
-    timeout 600 bash -c "until $1; do sleep 0.5; done" > /dev/null 2>&1 || { echo "Gave up on: $1"; exit 1; }
+    timeout 300 bash -c "until $1; do sleep 0.5; done" > /dev/null 2>&1 || { echo "Gave up on: $1"; exit 1; }
 }
 mungekey --create --keyfile=munge.key
 start munged --foreground --key-file="$folder/munge.key" --socket="$folder/munge.socket" \
