@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 from calib_lightning import load
 from calib_lightning.metrics.outcomes import Outcomes
-from calib_lightning.metrics.paired import difference, image_weights, resampled
+from calib_lightning.metrics.paired import difference, image_terms, image_weights, resampled
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.exports import as_csv, as_latex, as_markdown
 from calib_lightning.report.tables import Cell, Table
@@ -164,7 +164,7 @@ def test_resampled_metrics_are_those_of_repeated_rows():
     generator = np.random.default_rng(0)
     log_probs, labels = log_softmax(3 * generator.normal(size=(200, 5)), axis=1), generator.integers(5, size=200)
     counts = generator.integers(4, size=200)
-    found = resampled(log_probs, labels, np.stack([np.ones(200), counts], 1).astype(np.float32))
+    (found,) = resampled([image_terms(log_probs, labels)], np.stack([np.ones(200), counts], 1).astype(np.float32))
     for column, chosen in zip(found.T, (np.arange(200), np.arange(200).repeat(counts)), strict=True):
         expected = summarise(Outcomes.from_logits(log_probs[chosen], labels[chosen]), 0)
         np.testing.assert_allclose(column, [expected[name] for name in ("accuracy", "nll", "ece")], rtol=1e-5)

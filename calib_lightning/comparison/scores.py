@@ -1,7 +1,9 @@
 """Every arm and seed under every condition, on shared resamples of the images."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 
 import numpy as np
 import pandas as pd
@@ -9,9 +11,11 @@ import pandas as pd
 from calib_lightning._console import progress
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.comparison.arms import Arm, Group, Replicate
-from calib_lightning.metrics.paired import image_weights, resampled
+from calib_lightning.metrics.paired import image_terms, image_weights, resampled
 from calib_lightning.report.worst_case import worst_cases
 from calib_lightning.store.records import CLEAN, Condition, Record
+
+_AT_ONCE = 64  # Records.
 
 Scores = dict[Arm, dict[int, np.ndarray]]  # By seed, as `resampled` gives them.
 
@@ -50,22 +54,28 @@ def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
     weights = _Weights(_load(replicates[0][2], CLEAN).ids, resamples)
     scores: dict[Test, Scores] = defaultdict(lambda: defaultdict(dict))
 
-    def add(record: Record, arm: Arm, seed: int) -> None:
-        # An attack's `inputs` name the predictor that it was made on, so they differ from arm to arm.
-        images = record.inputs if record.condition.attack == "none" else digest(record.ids)
-        test = Test(record.condition, images, len(record.ids))
-        scores[test][arm][seed] = resampled(record.log_probs, record.labels, weights.of(record.ids))
-
-    for (arm, seed, replicate), own in zip(
-        progress(replicates, "Comparing", unit="predictor"), conditions, strict=True
-    ):
-        attacks = []
-        for record in (_load(replicate, condition) for condition in own if not condition.is_outlier):
-            add(record, arm, seed)
-            attacks += [record] * (record.condition in shared)
-        for record in worst_cases(attacks, {condition.epsilon for condition in shared}):
-            add(record, arm, seed)
+    bar = progress(replicates, "Comparing", unit="predictor")
+    for (arm, seed, replicate), own in zip(bar, conditions, strict=True):
+        for _, alike in groupby(_records(replicate, own, shared), lambda record: digest(record.ids)):
+            while batch := [(_test(r), r.ids, image_terms(r.log_probs, r.labels)) for r in islice(alike, _AT_ONCE)]:
+                tests, ids, terms = zip(*batch, strict=True)
+                for test, values in zip(tests, resampled(terms, weights.of(ids[0])), strict=True):
+                    scores[test][arm][seed] = values
     return dict(scores)
+
+
+def _records(replicate: Replicate, conditions: list[Condition], shared: set[Condition]) -> Iterator[Record]:
+    attacks = []
+    for record in (_load(replicate, condition) for condition in conditions if not condition.is_outlier):
+        yield record
+        attacks += [record] * (record.condition in shared)
+    yield from worst_cases(attacks, {condition.epsilon for condition in shared})
+
+
+def _test(record: Record) -> Test:
+    # An attack's `inputs` name the predictor that it was made on, so they differ from arm to arm.
+    images = record.inputs if record.condition.attack == "none" else digest(record.ids)
+    return Test(record.condition, images, len(record.ids))
 
 
 def _load(replicate: Replicate, condition: Condition) -> Record:

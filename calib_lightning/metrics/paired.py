@@ -19,16 +19,26 @@ def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
     return weights
 
 
-def resampled(log_probs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Accuracy, NLL and ECE [3, 1 + B]. The first column is the estimate."""
+def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[3 + BINS, N], whose sums give the metrics: one, correct, the NLL, and confidence − correct in its bin's row."""
     rows, answers = np.arange(len(labels)), log_probs.argmax(axis=1)
     confidence, correct = np.exp(log_probs[rows, answers], dtype=np.float64), answers == labels
     terms = np.zeros((3 + BINS, len(rows)), np.float32)
     terms[0], terms[1], terms[2] = 1, correct, -log_probs[rows, labels]
     terms[3 + equal_width_bins(confidence), rows] = confidence - correct
-    sums = (terms @ weights).astype(np.float64)
-    sums[:, 0] = terms.sum(axis=1, dtype=np.float64)
-    return np.vstack([sums[1:3], np.abs(sums[3:]).sum(axis=0)]) / sums[0]
+    return terms
+
+
+def resampled(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """Accuracy, NLL and ECE [R, 3, 1 + B] of R records of the same images. The first column is the estimate.
+
+    One product for many records is several times quicker than one for each.
+    """
+    stacked = np.concatenate(terms)
+    sums = (stacked @ weights).astype(np.float64)
+    sums[:, 0] = stacked.sum(axis=1, dtype=np.float64)
+    sums = sums.reshape(len(terms), 3 + BINS, -1)
+    return np.concatenate([sums[:, 1:3], np.abs(sums[:, 3:]).sum(axis=1, keepdims=True)], axis=1) / sums[:, :1]
 
 
 @dataclass(frozen=True)
