@@ -28,17 +28,18 @@ def findings(group: Group, suites: list[Suite]) -> Iterator[str]:
     for suite in suites:
         scores, metric = suite.mean(), "accuracy" if suite.kind == "attacked" else "nll"
         index = METRICS.index(metric)
+        where = suite.name + ", averaged over budgets" * (suite.kind == "attacked" and len(suite.levels) > 1)
         means = {arm: over_seeds(seeds)[0][index] for arm, seeds in scores.items()}
         ranked = sorted(means, key=means.__getitem__, reverse=metric == "accuracy")
         best, what = ranked[0], "highest accuracy" if metric == "accuracy" else "lowest NLL"
         if len(ranked) == 1:
-            yield f"On {suite.name}, only {best.label} was tested: its {what.split()[1]} is {means[best]:.3f}."
+            yield f"On {where}, only {best.label} was tested: its {what.split()[1]} is {means[best]:.3f}."
         elif means[best] == means[ranked[-1]]:
-            yield f"On {suite.name}, every predictor's {what.split()[1]} is {means[best]:.3f}."
+            yield f"On {where}, every predictor's {what.split()[1]} is {means[best]:.3f}."
         else:
             winners.append(best)
             lead, rivals = _against_baseline(group, scores, best, index), _rivals(scores, ranked, index)
-            yield f"On {suite.name}, {best.label} has the {what}, {means[best]:.3f}{lead}.{rivals}"
+            yield f"On {where}, {best.label} has the {what}, {means[best]:.3f}{lead}.{rivals}"
     yield from filter(None, (_cost(arm, group.baseline(arm)) for arm in dict.fromkeys(winners)))
     if min(len(arm.seeds) for arm in group.arms) == 1:
         yield "Where there is one seed, an interval allows for the test images alone, and not for luck in training."

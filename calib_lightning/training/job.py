@@ -171,5 +171,5 @@ def quieten_lightning() -> None:
     """Drop Lightning's banners and tips, which it would repeat for every stage. Real warnings stay."""
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for message in (".*smaller than the logging interval", ".*LeafSpec"):
+    for message in (".*smaller than the logging interval", ".*LeafSpec", "The `srun` command is available"):
         warnings.filterwarnings("ignore", message)
