@@ -55,7 +55,9 @@ def curves_figure(suite: Suite, clean: Scores) -> Figure | None:
                 axes.plot(levels, mean, label=f"{arm.predictor} {arm.settings_label}".strip(), **style)
                 axes.fill_between(levels, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, lw=0)
         for axes, metric in zip(row, METRICS, strict=True):
-            axes.set_xticks(levels, ["clean", *map(suite.level_label, suite.levels)])
+            axes.set_xticks(
+                levels, ["clean", *map(suite.level_label, suite.levels)], rotation=90 * (suite.kind == "attacked")
+            )
             axes.set(ylabel=TITLES[metric], xlabel="Budget" if suite.kind == "attacked" else "Severity")
             axes.grid(True)
         row[0].set_title(title, loc="left")
