@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from calib_lightning._console import log, show_messages
 from calib_lightning._errors import Crash, UserError
+from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.dispatch import dispatch
 from calib_lightning.launch.places import under_torchrun
 from calib_lightning.tasks import command_line
@@ -38,6 +39,7 @@ def _run(config: DictConfig) -> object:
 
 
 def main() -> None:
+    keep_memory()
     show_messages()
     OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
     # The console script, unlike `python -m`, would not find a `model._target_` in the working directory.

@@ -45,7 +45,12 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   accelerator: auto
   devices: 1  # On each node. data.batch_size is split over all of them.
   num_nodes: 1
-  precision: 32-true
+  precision: auto  # bf16-mixed where the hardware has bfloat16. 32-true is float32, for evaluation too.
+
+speed:  # These can change without training again.
+  eval_precision: null  # auto, bf16-mixed or 32-true. null follows trainer.precision. Attacks are always in float32.
+  graphs: auto          # Replay training steps on a GPU as CUDA graphs. auto leaves out model=timm and model=custom.
+  compile: false        # torch.compile the network for training.
 
 training:
   pgd_budget: 0           # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.

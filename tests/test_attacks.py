@@ -9,9 +9,9 @@ from helpers import request
 from torch import nn
 from torch.nn import functional
 
+from calib_lightning._chance import Chance
 from calib_lightning.attacks.attack import Crafted, distance
 from calib_lightning.attacks.gradient import Fgsm
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.predictors.predictor import Predictor

@@ -12,10 +12,10 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from calib_lightning._benchmark import ALL, COMMON, EXTRA
+from calib_lightning._chance import Chance
 from calib_lightning._hashing import derive_seed
 from calib_lightning.corruptions import corrupt
 from calib_lightning.corruptions.blur import glass_sources
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.corruptions.spatter import canny, distance_to, equalise
 from calib_lightning.corruptions.weather import plasma
 

@@ -8,7 +8,7 @@ import torch
 from helpers import random_images, request, write_folders
 from torch.nn import functional
 
-from calib_lightning.data.loaders import TrainingLoader, flip_and_shift
+from calib_lightning.data.loaders import TrainingLoader, draw_moves, moved
 from calib_lightning.data.sampling import stratified_order
 from calib_lightning.data.splits import make_splits
 
@@ -65,7 +65,10 @@ def test_augmentation_is_a_reflected_shift_and_a_flip_for_each_image():
     padded = functional.pad(image.float(), (2,) * 4, mode="reflect")[0].byte()
     crops = [padded[:, y : y + 5, x : x + 7] for y, x in itertools.product(range(5), repeat=2)]
     for flip, expected in ((False, crops), (True, crops + [crop.flip(-1) for crop in crops])):
-        batch = flip_and_shift(image.expand(1000, -1, -1, -1), flip, 2, torch.Generator().manual_seed(0))
+        batch = moved(
+            image.expand(1000, -1, -1, -1),
+            draw_moves(1000, *image.shape[-2:], flip, 2, torch.Generator().manual_seed(0)),
+        )
         assert {each.numpy().tobytes() for each in batch} == {crop.numpy().tobytes() for crop in expected}
 
 

@@ -10,9 +10,9 @@ import torch
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
+from calib_lightning._chance import Chance
 from calib_lightning._errors import UserError
 from calib_lightning._settings import OneOrMore, Settings
-from calib_lightning.corruptions.chance import Chance
 
 Norm = Literal["linf", "l2"]
 

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from calib_lightning._chance import Chance
 from calib_lightning._errors import UserError
 from calib_lightning.attacks.attack import Attack, Crafted
-from calib_lightning.corruptions.chance import Chance
 
 
 class AutoAttack(Attack):

@@ -8,8 +8,8 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from calib_lightning._chance import Chance
 from calib_lightning.attacks.attack import Attack, Crafted, Norm, distance
-from calib_lightning.corruptions.chance import Chance
 
 _BISECTIONS = 14
 

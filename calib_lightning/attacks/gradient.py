@@ -10,8 +10,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from calib_lightning._chance import Chance
 from calib_lightning.attacks.attack import Attack, Crafted, Norm, log_odds
-from calib_lightning.corruptions.chance import Chance
 
 _Loss = Callable[[ep.Tensor], ep.Tensor]
 

@@ -33,6 +33,7 @@ class SWAG(Callback):
         rank: How many of the latest deviations to keep. 0 gives a diagonal posterior.
         parameters: Names or glob patterns of the modules or parameters to cover. By default, all that are trainable.
         submodule: The attribute of the LightningModule that parameter names start from. By default, the module itself.
+        half_precision, offload: Keep the deviations in bfloat16, or off the GPU.
     """
 
     _batch_size = 1
@@ -45,6 +46,8 @@ class SWAG(Callback):
         rank: int = 20,
         parameters: str | Sequence[str] | None = None,
         submodule: str = "",
+        half_precision: bool = False,
+        offload: bool = False,
     ) -> None:
         if start < 0 or (not isinstance(start, int) and not start < 1):
             raise UserError(f"start must be a whole number of epochs or a share in [0, 1); got {start}")
@@ -53,6 +56,7 @@ class SWAG(Callback):
         check_sizes(rank, self._batch_size)
         self._start, self._every, self._rank, self._submodule = start, every, rank, submodule
         self._patterns = [parameters] if isinstance(parameters, str) else parameters and list(parameters)
+        self._storage = {"half_precision": half_precision, "offload": offload}
         self._moments: SwagMoments | None = None
         self._restored: dict[str, Any] | None = None
         self._steps = 0  # Optimiser steps since collection began.
@@ -134,7 +138,8 @@ class SWAG(Callback):
         return first_epoch(self._start, trainer.max_epochs or 0)
 
     def _new_moments(self, pl_module: LightningModule, patterns: Sequence[str] | None) -> SwagMoments:
-        return SwagMoments(pl_module.get_submodule(self._submodule), self._rank, self._batch_size, patterns)
+        model = pl_module.get_submodule(self._submodule)
+        return SwagMoments(model, self._rank, self._batch_size, patterns, **self._storage)
 
 
 class SWAGBM(SWAG):
@@ -152,6 +157,16 @@ class SWAGBM(SWAG):
         rank: int = 20,
         parameters: str | Sequence[str] | None = None,
         submodule: str = "",
+        half_precision: bool = False,
+        offload: bool = False,
     ) -> None:
         self._batch_size = batch_size
-        super().__init__(start=start, every=every, rank=rank, parameters=parameters, submodule=submodule)
+        super().__init__(
+            start=start,
+            every=every,
+            rank=rank,
+            parameters=parameters,
+            submodule=submodule,
+            half_precision=half_precision,
+            offload=offload,
+        )

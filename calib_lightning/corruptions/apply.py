@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from calib_lightning._benchmark import ALL, SEVERITIES
+from calib_lightning._chance import Chance
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed
 from calib_lightning.corruptions import blur, digital, frost, noise, spatter, weather
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.corruptions.constants import Constants, arguments, constants_for
 from calib_lightning.corruptions.filters import truncate
 

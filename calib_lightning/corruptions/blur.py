@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib_lightning.corruptions.chance import Chance
+from calib_lightning._chance import Chance
 from calib_lightning.corruptions.filters import correlate, enlarge, gaussian, streak, truncate, zoom_window
 
 

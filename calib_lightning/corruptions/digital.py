@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.corruptions.chance import Chance
+from calib_lightning._chance import Chance
 from calib_lightning.corruptions.filters import gaussian
 
 

@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
+from calib_lightning._chance import Chance
 from calib_lightning._errors import UserError, one_line
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.corruptions.filters import gaussian, like
 from calib_lightning.corruptions.weather import plasma
 

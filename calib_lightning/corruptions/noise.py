@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from calib_lightning.corruptions.chance import Chance
+from calib_lightning._chance import Chance
 
 _QUANTILE_BITS = 12
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.corruptions.chance import Chance
+from calib_lightning._chance import Chance
 from calib_lightning.corruptions.filters import gaussian, like
 
 _WATER, _MUD = (175, 238, 238), (63, 42, 20)

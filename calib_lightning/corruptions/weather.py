@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from calib_lightning.corruptions.chance import Chance
+from calib_lightning._chance import Chance
 from calib_lightning.corruptions.filters import enlarge, luma, streak, truncate, zoom_window
 
 

@@ -38,7 +38,7 @@ class DataSettings(Location):
     test: Annotated[float, Field(gt=0, lt=1)]
     split_seed: NonNegativeInt
     batch_size: Annotated[int, Field(ge=2)]
-    eval_batch_size: PositiveInt
+    eval_batch_size: PositiveInt | None
     flip: bool
     shift: NonNegativeInt
     min_crop_area: Annotated[float, Field(gt=0, le=1)] | None

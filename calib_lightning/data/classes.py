@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from timm.data import ImageNetInfo
 
 from calib_lightning._errors import UserError
 from calib_lightning.data.sources import Stored
@@ -21,13 +20,19 @@ def in_order_of(stored: Stored, classes: list[str]) -> Stored:
     return _relabelled(stored, [index[name] for name in class_names(stored)], classes)
 
 
+def _wordnet_ids() -> list[str]:
+    from timm.data import ImageNetInfo  # It takes seconds to import, and most runs need none of it.
+
+    return list(ImageNetInfo().label_names())
+
+
 def has_wordnet_ids(stored: Stored) -> bool:
-    return set(class_names(stored)) <= set(ImageNetInfo().label_names())
+    return set(class_names(stored)) <= set(_wordnet_ids())
 
 
 def as_imagenet(stored: Stored) -> Stored:
     """With all 1,000 classes, from folders named by WordNet id or by number. The Hub's copy has them, in words."""
-    ids, names = ImageNetInfo().label_names(), class_names(stored)
+    ids, names = _wordnet_ids(), class_names(stored)
     index = {key: label for label, name in enumerate(ids) for key in (name, str(label), f"{label:03}")}
     if not (unknown := [name for name in names if name not in index]):
         return _relabelled(stored, [index[name] for name in names], ids)

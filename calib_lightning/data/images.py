@@ -86,8 +86,11 @@ class Images:
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         """The images at each tensor of positions."""
-        pixels = self.resident
-        return self.stream(batches) if pixels is None else (pixels[batch] for batch in batches)
+        if (pixels := self.resident) is None or not batches:
+            return self.stream(batches)
+        # In one copy, since each waits for the device.
+        positions = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])
+        return (pixels.index_select(0, batch) for batch in positions)
 
     def stream(self, batches: Sequence[Tensor], min_crop_area: float | None = None, seed: int = 0) -> Iterator[Tensor]:
         loader = DataLoader(

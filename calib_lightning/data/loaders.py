@@ -12,17 +12,15 @@ from calib_lightning._hashing import derive_seed
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_unit
 
+_MOVED_AT_ONCE = 2**21  # Pixels.
 
-def flip_and_shift(
-    pixels: Tensor, flip: bool, shift: int, generator: torch.Generator, whole_batch: int | None = None
-) -> Tensor:
-    """Mirror half of the images [N, C, H, W], and move each by up to `shift` pixels with reflected edges.
 
-    It is one gather on the images' device, where `generator` must be too. If they are this rank's share of a
-    `whole_batch`, each gets the move that it would get in that.
+def draw_moves(count: int, height: int, width: int, flip: bool, shift: int, generator: torch.Generator) -> Tensor:
+    """Mirror half of `count` images, and move each by up to `shift` pixels with reflected edges.
+
+    Returns where each pixel comes from, [count, 1, H·W] on the generator's device.
     """
-    _, _, height, width = pixels.shape
-    count, device = whole_batch or len(pixels), pixels.device
+    device = generator.device
 
     def shifted(length: int) -> Tensor:
         offsets = torch.randint(-shift, shift + 1, (count, 1), generator=generator, device=device)
@@ -33,8 +31,11 @@ def flip_and_shift(
     if flip:
         mirrored = torch.rand(count, 1, generator=generator, device=device) < 0.5
         columns = torch.where(mirrored, columns.flip(1), columns)
-    places = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
-    places, flat = places[_ranks.share(count)] if whole_batch else places, pixels.flatten(2)
+    return (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
+
+
+def moved(pixels: Tensor, places: Tensor) -> Tensor:
+    flat = pixels.flatten(2)
     return flat.gather(2, places.expand_as(flat)).view_as(pixels)
 
 
@@ -69,11 +70,17 @@ class TrainingLoader:
             stream = self.images.read(batches)
         else:
             stream = self.images.stream(batches, settings.min_crop_area, crop)
-        generator = torch.Generator(device).manual_seed(augment)
+        moves = self._moves(torch.Generator(device).manual_seed(augment))
         for pixels, batch_labels in zip(stream, labels, strict=True):
-            if settings.flip or settings.shift:
-                pixels = flip_and_shift(pixels, settings.flip, settings.shift, generator, self.batch_size)
-            yield to_unit(pixels), batch_labels
+            yield to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels), batch_labels
+
+    def _moves(self, generator: torch.Generator) -> Iterator[Tensor]:
+        """This rank's share for each batch. Many are drawn at once, which leaves a step one kernel to launch."""
+        (_, height, width), size = self.images.frame.shape, self.batch_size
+        batches = max(1, min(len(self), _MOVED_AT_ONCE // (size * height * width)))
+        while True:
+            places = draw_moves(batches * size, height, width, self.settings.flip, self.settings.shift, generator)
+            yield from places.unflatten(0, (batches, size))[:, _ranks.share(size)]
 
 
 @dataclass

@@ -38,10 +38,13 @@ def evaluate_attacks(
     settings: AttackSettings,
     test: Images,
     records: Records,
-    batch_size: int,
+    batch_size: int | None,
     other: Source | None,
 ) -> None:
-    """Each record is saved as it finishes. `other` is what transfer attacks are made on."""
+    """Each record is saved as it finishes. `other` is what transfer attacks are made on.
+
+    All of it is in float32: bfloat16 rounds a pixel by as much as a small budget moves it.
+    """
     attacker, stopwatch = Attacker(settings), Stopwatch()
 
     def fight(plan: Planned, family: list[Entry], duel: _Duel) -> None:
@@ -89,8 +92,8 @@ def _duels(family: list[Entry], settings: AttackSettings, other: Source | None) 
 def _record(condition: Condition, inputs: str, images: Images, plan: Planned, verdict: Verdict) -> Record:
     scores = {name: values.numpy() for name, values in verdict.prediction.uncertainties.items()}
     extras = {name: values.numpy() for name, values in verdict.extras.items()}
-    log_probs = verdict.prediction.log_probs.numpy()
-    return Record(condition, inputs, images.rows, images.labels, log_probs, scores, {"norm": plan.attack.norm}, extras)
+    log_probs, notes = verdict.prediction.log_probs.numpy(), {"norm": plan.attack.norm, "precision": "32-true"}
+    return Record(condition, inputs, images.rows, images.labels, log_probs, scores, notes, extras)
 
 
 def _contact_sheet(verdict: Verdict) -> np.ndarray:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from calib_lightning._chance import Chance
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.attacks.attack import Crafted
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.attacks.progress import counting_queries
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.data.images import Images
 from calib_lightning.data.loaders import OrderedLoader
 from calib_lightning.predictors.predictor import Predictor

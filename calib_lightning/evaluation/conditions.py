@@ -9,7 +9,7 @@ from torch import Tensor
 
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.predict import chunk_size
+from calib_lightning.evaluation.pace import chunk_size
 from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, Condition
 
 _VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
@@ -31,7 +31,7 @@ class Trial:
         return cls(condition, images.fingerprint, len(images), lambda: images)
 
     def chunks(self, images: Images) -> Iterator[Tensor]:
-        """uint8 [N, C, H, W]. A chunk's size depends on the images' shape alone, not on a batch size."""
+        """uint8 [N, C, H, W]. A chunk's size depends on their shape and device, not on a batch size."""
         size = chunk_size(images)
         yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))
 

@@ -10,9 +10,11 @@ from tqdm import tqdm
 from calib_lightning import _ranks
 from calib_lightning._console import progress
 from calib_lightning._errors import UserError
+from calib_lightning._precision import resolved
 from calib_lightning._work import Stopwatch
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.pace import Pace
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.evaluation.shares import save_joined
 from calib_lightning.predictors.predictor import Predictor
@@ -29,7 +31,7 @@ class Entry:
     redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
 
 
-def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, batch_size: int) -> None:
+def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, pace: Pace) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
     done = _ranks.agreed([[records.has(entry.info, t.condition, t.inputs) for entry in entries] for t in trials])
     work = [
@@ -44,7 +46,7 @@ def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records
         for trial, waiting in work:
             if waiting:
                 bar.set_postfix_str(trial.condition.key, refresh=False)
-                shares = list(_evaluate_share(waiting, trial, records, batch_size, bar))
+                shares = list(_evaluate_share(waiting, trial, records, pace, bar))
                 save_joined(records, [entry.info for entry in waiting], shares)
                 add_timing(records, _stage(trial.condition), stopwatch.lap())
             if trial is trials[0]:  # From here on, a report can be made of an evaluation that was cut short.
@@ -56,7 +58,7 @@ def _stage(condition: Condition) -> str:
 
 
 def _evaluate_share(
-    entries: Sequence[Entry], trial: Trial, records: Records, batch_size: int, bar: tqdm
+    entries: Sequence[Entry], trial: Trial, records: Records, pace: Pace, bar: tqdm
 ) -> Iterator[Record]:
     if not len(images := trial.load().share()):
         return
@@ -68,10 +70,11 @@ def _evaluate_share(
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
-    predictions = predict([entry.predictor for entry in entries], chunks(), batch_size, bar, trial.condition == CLEAN)
+    notes = trial.notes | {"precision": resolved(pace.precision, images.device)}
+    predictions = predict([entry.predictor for entry in entries], chunks(), pace, bar, trial.condition == CLEAN)
     for entry, prediction in zip(entries, predictions, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")
         outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
         extras = {f"per_class.{name}": values.numpy() for name, values in prediction.per_class.items()}
-        yield Record(trial.condition, trial.inputs, images.rows, labels, *outputs, trial.notes, extras)
+        yield Record(trial.condition, trial.inputs, images.rows, labels, *outputs, notes, extras)

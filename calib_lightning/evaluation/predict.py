@@ -1,32 +1,24 @@
 """Many predictors over one stream of images."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from calib_lightning.data.images import Images
+from calib_lightning.evaluation.pace import Pace
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
-
-_CHUNK_VALUES, _CHUNK_IMAGES = 2**26, 1024
-
-
-def chunk_size(images: Images) -> int:
-    """How many images to hold at once: enough to be worth paging a member in for, and at most 256 MB as floats."""
-    return max(1, min(_CHUNK_IMAGES, _CHUNK_VALUES // math.prod(images.frame.shape)))
 
 
 def count_passes(predictors: Iterable[Predictor]) -> int:
     """The forward passes that one image takes."""
-    return sum(members.passes for members in {predictor.members for predictor in predictors})
+    return sum({predictor.members: predictor.passes for predictor in predictors}.values())
 
 
 @torch.no_grad()
 def predict(
-    predictors: Sequence[Predictor], chunks: Iterable[Tensor], batch_size: int, bar: tqdm, per_class: bool = False
+    predictors: Sequence[Predictor], chunks: Iterable[Tensor], pace: Pace, bar: tqdm, per_class: bool = False
 ) -> list[Prediction]:
     """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
 
@@ -35,11 +27,14 @@ def predict(
     """
 
     def run(member: nn.Module, pixels: Tensor) -> Tensor:
+        if isinstance(member, Predictor):  # Its readout needs float32.
+            return member.readout(member.members(pixels, run))
         outputs = []
-        for batch in pixels.split(batch_size):
-            outputs.append(member(batch))
-            bar.update(len(batch))
-        return torch.cat(outputs)
+        with pace.autocast(pixels.device):
+            for batch in pace.batches(member, pixels):
+                outputs.append(member(batch))
+                bar.update(len(batch))
+        return torch.cat(outputs).float()
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
     for pixels in chunks:

@@ -10,6 +10,7 @@ from calib_lightning._console import progress
 from calib_lightning.attacks.attack import Crafted, distance
 from calib_lightning.attacks.plan import Planned
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.evaluation.pace import Pace, chunk_size
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
@@ -26,15 +27,16 @@ class Verdict:
 
 
 def judge(
-    plan: Planned, defenders: list[Predictor], crafted: list[Crafted], images: Images, batch_size: int
+    plan: Planned, defenders: list[Predictor], crafted: list[Crafted], images: Images, batch_size: int | None
 ) -> Iterator[Verdict]:
     """A verdict for each of `defenders`, which share members. The clean image is in every budget, so it counts."""
     attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
-    clean = to_unit(torch.cat([batch.cpu() for batch in images.batches(batch_size)]))
+    size, pace = chunk_size(images), Pace(batch_size)
+    clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
     versions = [clean, *(candidate for each in crafted for candidate in each.candidates)]
     with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
-        on_device = ((batch.to(images.device) for batch in version.split(batch_size)) for version in versions)
-        answers = [predict(defenders, batches, batch_size, bar) for batches in on_device]
+        on_device = ((chunk.to(images.device) for chunk in version.split(size)) for version in versions)
+        answers = [predict(defenders, chunks, pace, bar) for chunks in on_device]
     distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
     # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
     allowed = distances <= (plan.budget if attack.minimises else torch.inf)

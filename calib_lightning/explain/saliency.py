@@ -5,13 +5,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from calib_lightning._chance import Chance
 from calib_lightning._console import progress
 from calib_lightning._hashing import derive_seed
 from calib_lightning._settings import Settings
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.attacks.progress import counting_queries
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.explain.gradcam import find_layer, grad_cam
 from calib_lightning.predictors.predictor import Predictor
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from calib_lightning import _ranks
 from calib_lightning._console import show_messages
 from calib_lightning._errors import Crash, UserError, one_line
+from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.devices import visible_gpus
 from calib_lightning.launch.places import Place
 from calib_lightning.tasks.command_line import USERS_TO_FIX, explain
@@ -26,6 +27,7 @@ def work(job: Invocation, place: Place, environment: dict[str, str], folder: Pat
     """It prints no error, but leaves it or the result in `folder`."""
     os.environ.clear()
     os.environ.update(environment | place.environment())
+    keep_memory()
     multiprocessing.set_start_method(None, force=True)  # Data loaders get the system's default, as in any process.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     for name in ("SIGINT", "SIGUSR2"):  # The parent answers Ctrl-C, and Slurm's warning that time is up.

@@ -44,7 +44,11 @@ class BatchNormImages:
     images: Images
     network: nn.Module  # After adversarial training the statistics must be those of images attacked on this.
 
-    def batches(self) -> Iterator[Tensor]:
+    def refresh(self, member: nn.Module) -> dict[str, Tensor]:
+        with self.job.pace.autocast(self.images.device):
+            return refresh_batchnorm(member, self._batches())
+
+    def _batches(self) -> Iterator[Tensor]:
         if self.job.options.pgd_budget:
             yield from (batch.to(self.images.device) for batch in self._attacked)
         else:
@@ -112,7 +116,7 @@ class Sampler:
         members = Draws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
             self.room,
             f"Drawing {self.name} at scale {scale:g}",
-            stored["batchnorm"] if stored else lambda member: refresh_batchnorm(member, self.batchnorm.batches()),
+            stored["batchnorm"] if stored else self.batchnorm.refresh,
         )
         predictor = Predictor(members)
         if stored is None:

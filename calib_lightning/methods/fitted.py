@@ -9,7 +9,8 @@ from torch import Tensor
 
 from calib_lightning._console import progress
 from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.predict import chunk_size, predict
+from calib_lightning.evaluation.pace import chunk_size
+from calib_lightning.evaluation.predict import predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.checkpoints import remembered
 from calib_lightning.store.records import PredictorInfo
@@ -43,8 +44,8 @@ def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     if not len(images := job.splits.validation):
         return torch.empty(0, len(job.splits.classes))
     chunks = map(to_unit, images.batches(chunk_size(images)))
-    with progress(None, "Validating", total=len(images) * predictor.members.passes, unit="pass", leave=False) as bar:
-        (prediction,) = predict([predictor], chunks, job.data.eval_batch_size, bar)
+    with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
+        (prediction,) = predict([predictor], chunks, job.pace, bar)
     return prediction.log_probs
 
 

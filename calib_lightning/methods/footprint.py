@@ -4,6 +4,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from calib_lightning._console import log
 from calib_lightning._errors import UserError
 from calib_lightning._resources import format_bytes, free_memory
@@ -11,7 +13,8 @@ from calib_lightning.predictors.members import RESIDENT_SHARE
 from calib_lightning.training.job import Job
 
 _REMEDY = (
-    "lower method.rank, cover fewer weights with method.parameters=[…] (such as the last blocks and the head), "
+    "lower method.rank, set method.half_precision=true or (on a GPU) method.offload=true, "
+    "cover fewer weights with method.parameters=[…] (such as the last blocks and the head), "
     "or collect fewer posteriors (one method.batch_size, or method=swag)"
 )
 
@@ -20,15 +23,17 @@ _REMEDY = (
 class Footprint:
     """In bytes."""
 
-    posterior: int
-    members: int
+    posterior: float
+    members: float
+    offloaded: float  # The part of the posterior that is in main memory whatever the device.
 
 
 def check_footprint(job: Job, footprint: Footprint) -> None:
     """Activations are not counted: they depend on the batch size, and a lack of room for them shows at once."""
     weights = sum(parameter.nbytes for parameter in job.network.parameters())
     saved = weights * (1 + job.optimizer.state_vectors)
-    memory, have_memory = footprint.posterior + saved + weights, free_memory(job.trainers.device)
+    offloaded = 0 if job.trainers.device.type == "cpu" else footprint.offloaded
+    memory, have_memory = footprint.posterior - offloaded + saved + weights, free_memory(job.trainers.device)
     # Three stages, the last with the posterior and twice over while it is replaced. Later, members may spill,
     # and the bundles hold the posterior again.
     largest = saved + footprint.posterior
@@ -44,6 +49,8 @@ def check_footprint(job: Job, footprint: Footprint) -> None:
     )
     if memory > have_memory:
         raise UserError(f"the posterior cannot fit, as training needs {needs_memory}: {_REMEDY}")
+    if offloaded > free_memory(torch.device("cpu")):
+        raise UserError(f"the offloaded deviations need {format_bytes(offloaded)} of main memory: {_REMEDY}")
     if disk > have_disk:
         fewer = "lower method.members, " if spilled > largest else ""
         raise UserError(f"the run needs {needs_disk}: choose another out=, {fewer}{_REMEDY}")

@@ -40,7 +40,8 @@ class Pretrained(Method):
         """Someone else has."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        info = PredictorInfo(self.name, weights_digest(job.network), {"members": 1}, [_SEEN] * (not job.data.is_audit))
+        identity = job.pace.identity(weights_digest(job.network))
+        info = PredictorInfo(self.name, identity, {"members": 1}, [_SEEN] * (not job.data.is_audit))
         yield validated(job, info, Predictor([copy.deepcopy(job.network).to(job.trainers.device)]))
 
     def _blank_head(self, job: Job) -> bool:

@@ -71,12 +71,14 @@ class SelectedEnsemble(Method):
         entries = [self._borrow(job, chosen) for chosen in self.runs]
         wanted, best = self.wanted(job), entries[0]
         if "best_member" in wanted:
-            info = PredictorInfo("best_member", best.info.digest, {"members": len(best.predictor.members)})
+            identity = job.pace.identity(best.info.digest)
+            info = PredictorInfo("best_member", identity, {"members": len(best.predictor.members)})
             info = replace(info, training_seconds=best.info.training_seconds)
             yield validated(job, info, best.predictor, best.redraw)
         if "ensemble" in wanted:
             warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
-            info = PredictorInfo("ensemble", digest(self.training_settings()), {"members": len(entries)}, warnings)
+            identity = job.pace.identity(digest(self.training_settings()))
+            info = PredictorInfo("ensemble", identity, {"members": len(entries)}, warnings)
             info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
             yield validated(job, info, Predictor(entry.predictor for entry in entries))
 

@@ -5,7 +5,7 @@ trunk (constant rate) ─┬─ baseline    falls to 1% of the rate
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
@@ -38,6 +38,8 @@ class _Collector:
     batch_size: int
     rank: int
     parameters: tuple[str, ...] | None
+    half_precision: bool
+    offload: bool
 
     def callback(self, start: int) -> SWAGBM:
         return SWAGBM(start=start, submodule="network.backbone", **vars(self))
@@ -55,10 +57,12 @@ class Swag(Method):
     scale: NonNegativeFloat | Literal["auto"] | None
     diagonal_scale: NonNegativeFloat | None
     batchnorm_images: Annotated[int, Field(ge=2)] | None
+    half_precision: bool = False
+    offload: bool = False
 
     evaluation_settings: ClassVar[set[str]] = {
         *Method.evaluation_settings,
-        *("members", "scale", "diagonal_scale", "batchnorm_images"),
+        *("members", "scale", "diagonal_scale", "batchnorm_images", "offload"),
     }
 
     @model_validator(mode="after")
@@ -79,11 +83,11 @@ class Swag(Method):
             return settings
         collector = self._collectors(job)[name]
         unused = {
-            "swa": {"rank", "parameters", "members", "scale", "diagonal_scale"},
-            "swag_diag": {"rank", "diagonal_scale"},
+            "swa": {"rank", "half_precision", "parameters", "members", "scale", "diagonal_scale"},
+            "swag_diag": {"rank", "half_precision", "diagonal_scale"},
         }
         settings |= {"every": collector.every, "batch_size": collector.batch_size}
-        return {key: value for key, value in settings.items() if key not in unused.get(name, ())}
+        return {key: value for key, value in settings.items() if key not in {"offload", *unused.get(name, ())}}
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -94,9 +98,12 @@ class Swag(Method):
         def size(collector: _Collector) -> int:
             return sum(p.nbytes for p in select_parameters(job.network.backbone, collector.parameters).values())
 
-        posterior = sum(size(c) * vectors_held(c.rank, c.batch_size) for c in set(collectors.values()))
+        held = {c: vectors_held(c.rank, c.batch_size, c.half_precision, c.offload) for c in collectors.values()}
+        posterior = sum(size(c) * sum(vectors) for c, vectors in held.items())
+        offloaded = sum(size(c) * vectors[1] for c, vectors in held.items())
         sampled = [name for name in self.wanted(job) if name.startswith("swag")]
-        check_footprint(job, Footprint(posterior, self.members * sum(size(collectors[name]) for name in sampled)))
+        members = self.members * sum(size(collectors[name]) for name in sampled)
+        check_footprint(job, Footprint(posterior, members, offloaded))
 
     def train(self, job: Job) -> None:
         collection, wanted = self._collection_stage(job), self.wanted(job)
@@ -170,12 +177,14 @@ class Swag(Method):
                     f"collecting after epoch {start} of {epochs} ({steps} steps each): "
                     f"raise trainer.max_epochs, or lower method.start{smaller}"
                 )
-            return _Collector(every, batch_size, min(self.rank, observations), subset)
+            return _Collector(
+                every, batch_size, min(self.rank, observations), subset, self.half_precision, self.offload
+            )
 
         if self.name == "swagbm":
             plain = collector("swag", "epoch", 1)
             batched = {name: collector(name, self.every, size) for name, size in self._batch_sizes().items()}
         else:
             plain, batched = collector(self.name, self.every, 1), {}
-        whole = plain if subset is None else _Collector(plain.every, 1, 0, None)
+        whole = plain if subset is None else replace(plain, rank=0, parameters=None)
         return {"swa": whole, "swag_diag": plain, "swag": plain, **batched}

@@ -3,9 +3,8 @@
 import inspect
 import pkgutil
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-import timm
 import torch
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import nn
@@ -16,8 +15,10 @@ from calib_lightning.models.cnn import mnist_cnn, small_cnn
 from calib_lightning.models.network import Expectation, Network
 from calib_lightning.models.preresnet import preresnet
 from calib_lightning.models.vgg import vgg16
-from calib_lightning.models.vit import vit
 from calib_lightning.models.weights import load_weights
+
+if TYPE_CHECKING:  # timm takes seconds to import, so only the models that need it do.
+    from timm.models import PretrainedCfg
 
 _Side = Annotated[int, Field(ge=8)]
 _TIMM_LOADS_FROM = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
@@ -102,6 +103,8 @@ class Vit(_Architecture):
         return Expectation(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
+        from calib_lightning.models.vit import vit
+
         return vit(classes, self.image_size, self.weights if self.pretrained else None)
 
     def without_weights(self) -> Self:
@@ -138,7 +141,9 @@ class Timm(_WithArguments):
     def label(self) -> str:
         return self.name
 
-    def _config(self) -> timm.models.PretrainedCfg:
+    def _config(self) -> "PretrainedCfg":
+        import timm
+
         try:
             config = timm.models.get_pretrained_cfg(self.name.removeprefix("timm/"))
         except RuntimeError as error:
@@ -158,6 +163,8 @@ class Timm(_WithArguments):
         return self.model_validate(kept | {"pretrained": False})
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
+        import timm
+
         arguments = dict(self.model_extra or {})
         if self.image_size and self._config().fixed_input_size:
             arguments["img_size"] = self.image_size

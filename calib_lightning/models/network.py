@@ -55,6 +55,11 @@ class Network(nn.Module):
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.
         return self.backbone((pixels - self.mean) / self.std)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its architecture is ours, and so known to use every parameter in the same way at every step."""
+        return self.recipe.get("model", {}).get("kind", "custom") not in ("timm", "custom")
+
     def head(self) -> str | None:
         """The name, within the backbone, of the last linear layer."""
         return last_linear(self.backbone)

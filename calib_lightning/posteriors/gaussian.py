@@ -1,14 +1,21 @@
 """The diagonal-plus-low-rank Gaussian of SWAG (Maddox et al. 2019, equation 1)."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from calib_lightning._chance import standard_normal
 from calib_lightning._errors import UserError
+from calib_lightning._hashing import derive_seed
 from calib_lightning.posteriors.layout import Layout, positions, unflatten
+
+_GROUP_VALUES = 2**27  # Of the draws that are made together: half a gigabyte.
+# Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.
+_CPU_BLOCK, _GPU_BLOCK = 2**17, 2**24
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,9 @@ class LowRankGaussian:
     count: int
     mean: Tensor  # [P]
     std: Tensor  # [P]
-    deviations: Tensor  # D, [k, P]. With no rows the Gaussian is diagonal.
+    deviations: (
+        Tensor  # D, [k, P], perhaps in half precision or on another device. With no rows the Gaussian is diagonal.
+    )
 
     @classmethod
     def from_moments(cls, state: dict[str, Any]) -> Self:
@@ -36,27 +45,52 @@ class LowRankGaussian:
         return replace(self, deviations=self.deviations[:0])
 
     def sample(self, scale: float, seed: int, diagonal_scale: float | None = None) -> dict[str, Tensor]:
-        """mean + √diagonal_scale · σ ⊙ z₁ + √scale · Dᵀz₂ / √(k − 1), by parameter name."""
-        diagonal_scale = scale if diagonal_scale is None else diagonal_scale
+        return next(self.samples(scale, [seed], diagonal_scale))
+
+    def samples(
+        self,
+        scale: float,
+        seeds: Sequence[int],
+        diagonal_scale: float | None = None,
+        device: torch.device | None = None,
+    ) -> Iterator[dict[str, Tensor]]:
+        """For each seed, mean + √diagonal_scale · σ ⊙ z₁ + √scale · Dᵀz₂ / √(k − 1), by parameter name.
+
+        A seed names the same draw on every `device`, and the posterior need not be on it.
+        """
+        diagonal_scale, device = scale if diagonal_scale is None else diagonal_scale, device or self.mean.device
         if not (0 <= scale < math.inf and 0 <= diagonal_scale < math.inf):
             raise UserError(f"a scale must be finite and not negative; got {scale} and {diagonal_scale}")
         if scale == diagonal_scale == 0:
-            return unflatten(self.mean.clone(), self.layout)
+            yield from (unflatten(self.mean.to(device, copy=True), self.layout) for _ in seeds)
+            return
         if self.count < 2:
             raise UserError("a draw needs at least 2 observations, and the posterior has 1: collect for longer")
+        together = max(1, _GROUP_VALUES // len(self.mean))
+        for first in range(0, len(seeds), together):
+            group = seeds[first : first + together]
+            yield from (unflatten(draw, self.layout) for draw in self._draw(scale, diagonal_scale, group, device))
 
-        # Noise comes from the CPU, so that a seed names the same member on every device.
-        generator = torch.Generator().manual_seed(seed)
-        z1 = torch.randn(len(self.mean), generator=generator).to(self.mean)
-        draw = z1.mul_(self.std).mul_(math.sqrt(diagonal_scale)).add_(self.mean)
-        if k := len(self.deviations):
-            # One z₂ for the whole network: it is all that correlates one layer with another.
-            z2 = torch.randn(k, generator=generator).to(self.mean)
-            draw.addmv_(self.deviations.T, z2, alpha=math.sqrt(scale / (k - 1)))
-        return unflatten(draw, self.layout)
+    def _draw(self, scale: float, diagonal_scale: float, seeds: Sequence[int], device: torch.device) -> Tensor:
+        """[M, P], a block of weights at a time, so that the deviations are read once for all M."""
+        k, size = self.deviations.shape
+        keys = torch.tensor([derive_seed(int(seed)) % 2**31 for seed in seeds], dtype=torch.int32, device=device)
+        draws = self.mean.new_empty(len(seeds), size, device=device)
+        # One z₂ for the whole network: it is all that correlates one layer with another.
+        z2 = standard_normal(keys, -k, k).to(draws) * math.sqrt(scale / max(k - 1, 1))
+        width = max(1, (_CPU_BLOCK if draws.is_cpu else _GPU_BLOCK) // len(seeds))
+        for start in range(0, size, width):
+            mean, std, deviations = (
+                t[..., start : start + width].to(draws) for t in (self.mean, self.std, self.deviations)
+            )
+            z1 = standard_normal(keys, start, len(mean))
+            steps = torch.mm(z2, deviations, out=draws.new_empty(z1.shape))  # With out=, no autocast can round it.
+            steps.addcmul_(z1, std, value=math.sqrt(diagonal_scale))
+            torch.add(mean, steps, out=draws[:, start : start + width])
+        return draws
 
     def covariance(self, name: str, limit: int) -> Tensor:
         """The covariance at scale 1 of the first `limit` entries of one parameter, in float64."""
         part = positions(self.layout, name)
-        rows = self.deviations[:, part][:, :limit].double()
+        rows = self.deviations[:, part][:, :limit].to(self.std.device, torch.float64)
         return self.std[part][:limit].double().square().diag() + rows.T @ rows / max(len(rows) - 1, 1)

@@ -1,6 +1,6 @@
 """The one collector behind SWA, SWAG-diagonal, SWAG and SWAG with batch means."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,6 +12,7 @@ from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters, unflatten
 
 _FORMAT = 1
+_BLOCK_FOR_A_THREAD = 2**16  # Weights. The update's five passes over them stay in a CPU's cache.
 
 
 def check_sizes(rank: int, batch_size: int) -> None:
@@ -21,9 +22,11 @@ def check_sizes(rank: int, batch_size: int) -> None:
         raise UserError(f"batch_size must be at least 1; got {batch_size}")
 
 
-def vectors_held(rank: int, batch_size: int) -> int:
-    """How many copies of the covered weights a collector keeps."""
-    return 3 + max(rank, 1) + (batch_size > 1)
+def vectors_held(rank: int, batch_size: int, half_precision: bool, offload: bool) -> tuple[float, float]:
+    """How many float32 copies of the covered weights a collector keeps on the device, and how many off it."""
+    moments, deviations = 3 + (batch_size > 1), rank / (1 + half_precision)
+    scratch = half_precision or offload or not rank
+    return (moments + scratch, deviations) if offload else (moments + scratch + deviations, 0)
 
 
 class SwagMoments:
@@ -42,10 +45,19 @@ class SwagMoments:
         rank: How many of the latest deviations to keep. 0 gives a diagonal posterior.
         batch_size: Snapshots in one observation. 1 is SWAG, more is SWAGBM.
         parameters: Names or glob patterns of the modules or parameters to cover. By default, all that are trainable.
+        half_precision: Keep the deviations in bfloat16, which halves them. The mean and variance stay as they are.
+        offload: Keep the deviations in main memory, and not on the model's device.
     """
 
     def __init__(
-        self, model: nn.Module, rank: int = 20, batch_size: int = 1, parameters: str | Sequence[str] | None = None
+        self,
+        model: nn.Module,
+        rank: int = 20,
+        batch_size: int = 1,
+        parameters: str | Sequence[str] | None = None,
+        *,
+        half_precision: bool = False,
+        offload: bool = False,
     ) -> None:
         check_sizes(rank, batch_size)
         chosen = select_parameters(model, parameters)
@@ -54,14 +66,17 @@ class SwagMoments:
         self._rank, self._batch_size = rank, batch_size
         self._snapshots = 0
 
-        size = sum(parameter.numel() for parameter in self._parameters)
+        size, device = sum(parameter.numel() for parameter in self._parameters), self._parameters[0].device
         dtype = reduce(torch.promote_types, (parameter.dtype for parameter in self._parameters), torch.float32)
-        self._origin = torch.zeros(size, dtype=dtype, device=self._parameters[0].device)
-        self._offset = torch.zeros_like(self._origin)
-        self._squares = torch.zeros_like(self._origin)
-        self._pending = self._origin.new_zeros(size if batch_size > 1 else 0)
-        # The row about to be overwritten is the update's scratch space, so even rank 0 has one.
-        self._ring = self._origin.new_empty(max(rank, 1), size)
+        self._origin, self._offset, self._squares = (torch.zeros(size, dtype=dtype, device=device) for _ in range(3))
+        # Each has its parameter's strides, so that a snapshot is one pass through memory and one kernel on a GPU.
+        self._pending = [torch.zeros_like(each, dtype=dtype) for each in self._parameters if batch_size > 1]
+        self._ring = torch.empty(
+            rank, size, dtype=torch.bfloat16 if half_precision else dtype, device="cpu" if offload else device
+        )
+        # The update works in the row that it is about to overwrite, if it can.
+        in_ring = rank and (self._ring.dtype, self._ring.device) == (dtype, device)
+        self._scratch = None if in_ring else torch.empty_like(self._origin)
 
     @property
     def count(self) -> int:
@@ -71,32 +86,45 @@ class SwagMoments:
     @torch.no_grad()
     def update(self) -> None:
         """Take one snapshot of the model's weights now."""
-        row = self._ring[self.count % len(self._ring)]
-        mean = self._pending if self._batch_size > 1 else row
-        views = list(unflatten(mean, self._layout).values())
+        weights: list[Tensor] = list(self._parameters)
         if waiting := self._snapshots % self._batch_size:
-            torch._foreach_lerp_(views, [parameter.to(mean) for parameter in self._parameters], 1 / (waiting + 1))
-        else:
-            torch._foreach_copy_(views, list(self._parameters))
+            dtype = self._origin.dtype
+            weights = [each if each.dtype == dtype else each.to(dtype) for each in weights]
+            torch._foreach_lerp_(self._pending, weights, 1 / (waiting + 1))
+        elif self._pending:
+            torch._foreach_copy_(self._pending, weights)
         self._snapshots += 1
         if self._snapshots % self._batch_size == 0:
-            self._observe(mean, row)
+            self._observe(self._pending or weights)
 
-    def _observe(self, observation: Tensor, row: Tensor) -> None:
+    def _observe(self, observation: list[Tensor]) -> None:
         n = self.count
+        row = self._ring[(n - 1) % self._rank] if self._scratch is None else self._scratch
+        torch._foreach_copy_(list(unflatten(row, self._layout).values()), observation)
         if n == 1:
-            self._origin.copy_(observation)
-        delta = torch.sub(observation, self._origin, out=row).sub_(self._offset)
-        self._offset.add_(delta, alpha=1 / n)
-        self._squares.addcmul_(delta, delta, value=(n - 1) / n)
-        delta.mul_((n - 1) / n)
+            self._origin.copy_(row)
+        width = _BLOCK_FOR_A_THREAD * torch.get_num_threads() if row.is_cpu else len(row)
+        vectors = row, self._origin, self._offset, self._squares
+        for delta, origin, offset, squares in zip(*(vector.split(width) for vector in vectors), strict=True):
+            delta.sub_(origin).sub_(offset)
+            offset.add_(delta, alpha=1 / n)
+            squares.addcmul_(delta, delta, value=(n - 1) / n)
+            delta.mul_((n - 1) / n)
+        if self._rank and self._scratch is not None:
+            self._ring[(n - 1) % self._rank] = row
 
     def sample(self, scale: float = 0.5, seed: int = 0, diagonal_scale: float | None = None) -> dict[str, Tensor]:
         """Draw weights, by parameter name. `scale` multiplies the covariance, so 0 gives the mean (SWA).
 
         `diagonal_scale`, if given, takes the place of `scale` for the diagonal term.
         """
-        return LowRankGaussian.from_moments(self.state_dict()).sample(scale, seed, diagonal_scale)
+        return next(self.samples(scale, [seed], diagonal_scale))
+
+    def samples(
+        self, scale: float, seeds: Iterable[int], diagonal_scale: float | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """What `sample` gives for each seed, but faster. Take them all before the next `update`."""
+        return LowRankGaussian.from_moments(self.state_dict()).samples(scale, list(seeds), diagonal_scale)
 
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to go on, an unfinished batch included. Like a module's, it refers to the live tensors."""
@@ -124,14 +152,15 @@ class SwagMoments:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
             raise UserError(f"these moments have format {state['format']}: upgrade calib_lightning to read them")
-        for key, ours in (("rank", self._rank), ("batch_size", self._batch_size)):
-            if state[key] != ours:
-                raise UserError(f"the saved moments have {key}={state[key]}, not {ours}")
+        for key, size in (("rank", self._rank), ("batch_size", self._batch_size)):
+            if state[key] != size:
+                raise UserError(f"the saved moments have {key}={state[key]}, not {size}")
         if list(state["layout"].items()) != list(self._layout.items()):
             raise UserError("the saved moments cover other parameters than these")
         self._snapshots = state["snapshots"]
         self._origin.copy_(state["origin"])
         self._offset.copy_(state["offset"])
         self._squares.copy_(state["squares"])
-        self._pending.copy_(state["pending"])
+        for ours, saved in zip(self._pending, state["pending"], strict=True):
+            ours.copy_(saved)
         self._ring[: len(state["deviations"])] = state["deviations"]

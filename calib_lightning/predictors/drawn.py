@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from calib_lightning._console import progress
+from calib_lightning.models.folding import find_folds, fold
+from calib_lightning.models.network import Network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.members import MemberRoom, Members, with_weights
 
@@ -24,13 +26,19 @@ class Draws:
         self, room: MemberRoom, title: str, batchnorm: list[Statistics] | Callable[[nn.Module], Statistics]
     ) -> "Drawn":
         """`batchnorm` is each member's statistics, or else the way to find them."""
-        members, found = [], []
-        for index, seed in enumerate(progress(self.seeds, title, unit="member")):
-            weights = self.posterior.sample(self.scale, seed, self.diagonal_scale)
-            member = with_weights(self.network, {f"backbone.{name}": value for name, value in weights.items()})
+        network, members, found = self.network, [], []
+        assert isinstance(network, Network)
+        # A convolution that the members share stays shared.
+        folds = {
+            first: then for first, then in find_folds(network).items() if f"{first}.weight" in self.posterior.layout
+        }
+        template = fold(with_weights(network, {}), folds)
+        draws = self.posterior.samples(self.scale, self.seeds, self.diagonal_scale, network.mean.device)
+        for index, weights in enumerate(progress(draws, title, total=len(self.seeds), unit="member")):
+            member = with_weights(network, {f"backbone.{name}": value for name, value in weights.items()})
             found.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
             member.load_state_dict(found[-1], strict=False)
-            members.append(room.place(member, self.network))
+            members.append(room.place(fold(member, folds), template))
         return Drawn(members, self, found)
 
 

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from calib_lightning._resources import free_memory
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
 
 
+_M = TypeVar("_M", bound=nn.Module)
 _Run = Callable[[nn.Module, Tensor], Tensor]
 
 
@@ -71,7 +73,7 @@ def sharing_features(members: Sequence[nn.Module], head: str, probe: Tensor) -> 
     return shared if short.shape == whole.shape and torch.allclose(short, whole, atol=1e-5) else Members(members)
 
 
-def with_weights(network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
     """A copy of `network` with these parameters replaced. It shares the others, and has buffers of its own."""
     own = dict(network.named_parameters())
     parameters = {id(parameter): parameter for parameter in own.values()}

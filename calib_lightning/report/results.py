@@ -17,7 +17,7 @@ from calib_lightning.report.style import in_order
 from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
 
-_LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "inputs"]
+_LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "inputs"]
 
 
 def _a_corruption(name: str) -> str:
@@ -71,7 +71,7 @@ def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:
         **asdict(record.condition),
         "n": len(record.ids),
         "inputs": record.inputs,
-        **{"norm": "none", "frost": "none"} | record.notes,
+        **{"norm": "none", "frost": "none", "precision": "none"} | record.notes,
     }
     if record.condition.is_outlier:  # No answer is right, so confidence is all there is to measure.
         return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}

@@ -50,7 +50,7 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
             return other.method.entry(job, predictor)
 
     network = new_network(len(splits.classes), settings.seed)
-    parts = settings.optimizer, settings.training, trainers, settings.seed
+    parts = settings.optimizer, settings.training, trainers, settings.speed, settings.seed
     return Job(run, settings.data, splits, network, *parts, new_network, borrow)
 
 

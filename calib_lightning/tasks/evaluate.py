@@ -22,11 +22,11 @@ def run(config: DictConfig) -> float | None:
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries = request.method.entries(job)
-    records, batch_size = job.run.records, job.data.eval_batch_size
+    records, batch_size = job.run.records, job.pace.batch_size
     if request.bundles and _ranks.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries]
         save_bundles(job.run.bundles, predictors, job.splits.test.frame, job.splits.classes)
-    evaluate(entries, plan.trials, records, batch_size)
+    evaluate(entries, plan.trials, records, job.pace)
     baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.name == job.optimizer.name)
     evaluate_attacks(
         entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)

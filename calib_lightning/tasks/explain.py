@@ -28,7 +28,7 @@ def run(config: DictConfig) -> None:
         if name not in entries:
             raise UserError(f"explain.predictor={name} is not one of {', '.join(entries or offered)}")
 
-        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.data.eval_batch_size)
+        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.pace)
         if not _ranks.is_first():
             return
         images = job.splits.test.first(settings.images)

@@ -76,6 +76,8 @@ def _about(request: Request, splits: Splits) -> About:
     title = f"Calibration of {subject} on {request.data.name}"
     own = request.training_settings().items()
     recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
+    if request.speed.eval_precision:
+        recipe["speed.eval_precision"] = request.speed.eval_precision
     return About(title, training + splits.description, splits.classes, setting, splits.test.frame.shape, recipe)
 
 

@@ -28,6 +28,7 @@ from calib_lightning.evaluation.attacked import evaluate_attacks
 from calib_lightning.evaluation.conditions import clean_trials
 from calib_lightning.evaluation.corrupted import CorruptionSettings, corruption_trials
 from calib_lightning.evaluation.evaluate import Entry, evaluate
+from calib_lightning.evaluation.pace import Pace
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.models.network import Network, refuse_probabilities, weights_digest
 from calib_lightning.predictors.calibrators import Calibration, calibrator_from
@@ -86,7 +87,7 @@ def audit(
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
         run.records.describe(About(title, splits.description, splits.classes, "calibration", splits.test.frame.shape))
         entries = list(_entries(predictor, splits.validation, batch_size))
-        evaluate(entries, trials, run.records, batch_size)
+        evaluate(entries, trials, run.records, Pace(batch_size))
         evaluate_attacks(entries, request.attack, splits.test, run.records, batch_size, None)
         return publish(run, request.report, request.abstention)
 
@@ -119,7 +120,7 @@ def _entries(predictor: Predictor, validation: Images, batch_size: int) -> Itera
     yield Entry(PredictorInfo("pretrained", identity, {"members": 1}), predictor)
     if len(validation):
         with progress(None, "Validating", total=len(validation), unit="pass", leave=False) as bar:
-            (answers,) = predict([predictor], map(to_unit, validation.batches(batch_size)), batch_size, bar)
+            (answers,) = predict([predictor], map(to_unit, validation.batches(batch_size)), Pace(batch_size), bar)
         found = Calibration.fit("temperature", answers.log_probs, torch.from_numpy(validation.labels))
         info = PredictorInfo("pretrained+temperature", digest(identity, found.facts), found.facts, found.warnings)
         yield Entry(info, predictor.calibrated(calibrator_from(found.state).to(validation.device)))

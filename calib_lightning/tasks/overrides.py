@@ -30,7 +30,7 @@ def own_settings(kind: type[S], config: DictConfig) -> S:
 
 def with_stored(values: dict[str, Any], stored: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
     """The command's `values`, with these `groups` taken from `stored` wherever the command line does not set them."""
-    merged = values | {group: stored[group] for group in groups}
+    merged = values | {group: stored[group] for group in groups if group in stored}
     # A run goes on wherever it is now, not on the hardware where it began.
     merged["trainer"] = merged["trainer"] | {key: values["trainer"][key] for key in HARDWARE}
     for group, *keys in (key.split(".") for key in overridden()):

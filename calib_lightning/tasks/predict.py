@@ -19,7 +19,8 @@ from calib_lightning.data.folders import images_under
 from calib_lightning.data.images import Images, default_workers, to_unit
 from calib_lightning.data.sources import FileSource
 from calib_lightning.data.survey import report_damage, survey
-from calib_lightning.evaluation.predict import chunk_size, predict
+from calib_lightning.evaluation.pace import Pace, chunk_size
+from calib_lightning.evaluation.predict import predict
 from calib_lightning.store.bundles import read_manifest
 from calib_lightning.store.files import write_text
 from calib_lightning.tasks.overrides import own_settings
@@ -31,7 +32,7 @@ class _Reading(Settings):
     model_config = ConfigDict(extra="ignore")
 
     skip_damaged: bool
-    eval_batch_size: PositiveInt
+    eval_batch_size: PositiveInt | None
     workers: NonNegativeInt | None
 
 
@@ -110,9 +111,9 @@ def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFram
         log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
 
     parts = []
-    with progress(None, "Predicting", total=len(images) * predictor.members.passes, unit="pass") as bar:
+    with progress(None, "Predicting", total=len(images) * predictor.passes, unit="pass") as bar:
         for pixels in images.batches(chunk_size(images)):
-            (answers,) = predict([predictor], [to_unit(pixels)], request.data.eval_batch_size, bar)
+            (answers,) = predict([predictor], [to_unit(pixels)], Pace(request.data.eval_batch_size), bar)
             parts.append([*answers.log_probs.max(1), answers.uncertainties[score].double()])
     log_confidence, labels, uncertainty = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     paths, names = list(map(images.source.name, images.rows)), [predictor.classes[label] for label in labels]

@@ -23,10 +23,11 @@ from calib_lightning.tasks.overrides import with_stored
 from calib_lightning.tracking.settings import LoggerSettings
 from calib_lightning.training.optimizers import OptimizerSettings
 from calib_lightning.training.options import TrainingOptions
+from calib_lightning.training.speed import SpeedSettings
 from calib_lightning.training.trainer import TrainerSettings
 
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "training", "trainer")
-_FROM_THE_RUN = (*TRAINING_GROUPS, "corruption", "attack", "ood", "abstention")
+_FROM_THE_RUN = (*TRAINING_GROUPS, "speed", "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
 DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
 _OF_OTHER_TASKS = {
@@ -46,6 +47,7 @@ class RunSettings(Settings):
     optimizer: OptimizerSettings
     training: TrainingOptions
     trainer: TrainerSettings
+    speed: SpeedSettings = SpeedSettings()
     corruption: CorruptionSettings
     attack: AttackSettings
     ood: dict[str, Location]

@@ -16,10 +16,10 @@ def augmix(pixels: Tensor) -> Tensor:
     return torch.cat([_AUGMIX(group) for group in pixels.split(_SHARING_A_CHAIN)]).clamp_(0, 1)
 
 
-def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, list[tuple[float, Tensor]]]:
-    """Blend each image of `views` [V, N, C, H, W] with the one before it. The labels come with their shares."""
+def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, float]:
+    """Blend each image of `views` [V, N, C, H, W] with another: the blends, the others' labels, and its own share."""
     share = torch.distributions.Beta(alpha, alpha).sample().item()
-    return views.roll(1, 1).lerp(views, share), [(share, labels), (1 - share, labels.roll(1))]
+    return views.roll(1, 1).lerp(views, share), labels.roll(1), share
 
 
 def jensen_shannon(logits: Tensor) -> Tensor:

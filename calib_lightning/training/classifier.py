@@ -13,6 +13,7 @@ from calib_lightning import _ranks
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
+from calib_lightning.models.network import networks_in
 from calib_lightning.predictors.readouts import Readout, SoftmaxMean
 from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
 from calib_lightning.training.diagnostics import collection_diagnostics
@@ -20,7 +21,7 @@ from calib_lightning.training.losses import focal_loss
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 from calib_lightning.training.options import TrainingOptions
 
-_STEPS_BETWEEN_CHECKS = 25  # Reading the loss waits for the GPU, so it is not read at every step.
+_STEPS_BETWEEN_CHECKS = 25  # On a CPU. Reading the loss would stall a GPU, so there it waits for the epoch's end.
 
 
 class Classifier(LightningModule):
@@ -50,7 +51,9 @@ class Classifier(LightningModule):
         return functional.cross_entropy(outputs, labels, label_smoothing=self.options.label_smoothing)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return self.optimizer_settings.build(self.network)
+        # Lightning will not clip for a fused optimiser, and fused SGD fails on a parameter that is used only at times.
+        fused = not self.trainer.gradient_clip_val and all(each.is_built_in for each in networks_in(self))
+        return self.optimizer_settings.build(self.network, fused and self.device.type in ("cpu", "cuda"))
 
     def on_train_epoch_start(self) -> None:
         torch.manual_seed(self._seed("dropout"))
@@ -66,17 +69,19 @@ class Classifier(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         pixels, labels = batch
-        views, targets = self._views(pixels, labels, batch_idx), [(1.0, labels)]
+        views = self._views(pixels, labels, batch_idx)
         if self.options.mixup_alpha:
-            views, targets = mixup(views, labels, self.options.mixup_alpha)
+            views, others, share = mixup(views, labels, self.options.mixup_alpha)
         outputs = self.network(views.flatten(0, 1)).float().unflatten(0, views.shape[:2])
-        loss = torch.stack([share * self.loss(outputs[0], target) for share, target in targets]).sum()
+        loss = self.loss(outputs[0], labels)
+        if self.options.mixup_alpha:
+            loss = self.loss(outputs[0], others).lerp(loss, share)
         if len(views) > 1:
             loss = loss + self.options.augmix_consistency * jensen_shannon(self.readout.logits(outputs))
         if _ranks.size() > 1:  # DDP takes the plain mean over ranks, whose shares may differ by an image.
             loss = loss * (len(labels) * _ranks.size() / self._whole_batch)
         self._losses.append(loss.detach())
-        if len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
+        if loss.is_cpu and len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
             self._require_finite(self._losses[-_STEPS_BETWEEN_CHECKS:])
         return loss
 

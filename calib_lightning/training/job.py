@@ -24,6 +24,7 @@ from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.evaluation.pace import Pace
 from calib_lightning.models.network import Network, weights_digest
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
@@ -33,6 +34,7 @@ from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.progress import StageProgress
+from calib_lightning.training.speed import Accelerate, SpeedSettings
 from calib_lightning.training.timing import Timekeeper, work_in
 from calib_lightning.training.trainer import TrainerFactory
 
@@ -80,6 +82,7 @@ class Job:
     optimizer: OptimizerSettings
     options: TrainingOptions
     trainers: TrainerFactory
+    speed: SpeedSettings
     seed: int
     new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
     borrow: Callable[[Path, str, dict[str, Any]], Entry]  # Another run's predictor, by name and `method.*` settings.
@@ -88,6 +91,10 @@ class Job:
     @property
     def steps_per_epoch(self) -> int:
         return self.trainers.steps_per_epoch(len(TrainingLoader(self.splits.train, self.data, self.seed)))
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.data.eval_batch_size, self.speed.evaluation(self.trainers.settings.precision))
 
     def probe(self) -> Tensor:
         """Two images to try a network on."""
@@ -114,7 +121,7 @@ class Job:
         checkpoint = load_checkpoint(self._path(stage))
         network = self._learner(stage).initial().requires_grad_(False).eval()
         network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
-        weights = weights_digest(network)
+        weights = self.pace.identity(weights_digest(network))
         seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
         return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"], seconds)
 
@@ -129,7 +136,13 @@ class Job:
         bars = [StageProgress(f"Training: {stage.name}")] if self.trainers.shows_progress else []
         trainer = self.trainers(
             max_epochs=stage.until,
-            callbacks=[*callbacks, *bars, Timekeeper(stage.name), EpochCheckpoint(self._path(stage))],
+            callbacks=[
+                *callbacks,
+                *bars,
+                Accelerate(self.speed),
+                Timekeeper(stage.name),
+                EpochCheckpoint(self._path(stage)),
+            ],
             plugins=[AtomicCheckpointIO()],
             logger=CSVLogger(self.run.path / "logs", name=stage.name),
             default_root_dir=self.run.path,
@@ -140,7 +153,8 @@ class Job:
         training, images = TrainingLoader(self.splits.train, self.data, learner.seed), self.splits.validation
         # A rank with no image would leave the others waiting for it.
         validation = OrderedLoader(
-            images.share() if len(images) >= _ranks.size() else images, self.data.eval_batch_size
+            images.share() if len(images) >= _ranks.size() else images,
+            self.pace.batch_for(module, images.frame.shape, images.device),
         )
         try:
             with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.

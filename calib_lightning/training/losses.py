@@ -20,7 +20,7 @@ def evidential_loss(log_alpha: Tensor, labels: Tensor, kl_weight: float) -> Tens
     loss = functional.cross_entropy(log_alpha, labels)
     if not kl_weight:
         return loss
-    # On the CPU, since not every device has float64.
-    misleading = log_alpha.scatter(1, labels[:, None], 0).clamp(max=_LARGEST_LOG_ALPHA).cpu().double().exp()
+    misleading = log_alpha.scatter(1, labels[:, None], 0).clamp(max=_LARGEST_LOG_ALPHA)
+    misleading = (misleading.cpu() if misleading.is_mps else misleading).double().exp()  # Apple's GPUs lack float64.
     found, flat = (Dirichlet(alpha, validate_args=False) for alpha in (misleading, torch.ones_like(misleading)))
     return loss + kl_weight * kl_divergence(found, flat).mean().to(loss)

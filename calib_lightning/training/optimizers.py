@@ -37,10 +37,15 @@ class Sgd(_Optimizer):
     nesterov: bool
     state_vectors: ClassVar[int] = 1
 
-    def build(self, network: nn.Module) -> torch.optim.Optimizer:
+    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
         nesterov = self.nesterov and self.momentum > 0
         return torch.optim.SGD(
-            self.groups(network), self.lr, self.momentum, weight_decay=self.weight_decay, nesterov=nesterov
+            self.groups(network),
+            self.lr,
+            self.momentum,
+            weight_decay=self.weight_decay,
+            nesterov=nesterov,
+            fused=fused or None,
         )
 
 
@@ -50,9 +55,9 @@ class Adam(_Optimizer):
     decoupled: bool
     state_vectors: ClassVar[int] = 2
 
-    def build(self, network: nn.Module) -> torch.optim.Optimizer:
+    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
         adam = torch.optim.AdamW if self.decoupled else torch.optim.Adam
-        return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay)
+        return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay, fused=fused or None)
 
 
 OptimizerSettings = Annotated[Sgd | Adam, Field(discriminator="name")]

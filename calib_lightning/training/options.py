@@ -6,10 +6,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from calib_lightning._chance import Chance
 from calib_lightning._settings import Settings, Share
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
-from calib_lightning.corruptions.chance import Chance
 
 
 class TrainingOptions(Settings):

@@ -14,6 +14,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from calib_lightning import _ranks
 from calib_lightning._errors import UserError, one_line
+from calib_lightning._precision import resolved
 from calib_lightning._settings import Settings
 from calib_lightning.training.cluster import cluster_arguments
 
@@ -66,7 +67,12 @@ class TrainerFactory:
         """`instantiate` turns each `_target_` among the arguments into its object."""
         self.settings, self._instantiate = settings, instantiate
         self.max_epochs = settings.max_epochs
+        self._precision = "32-true"  # Until the device is known.
         try:
+            device = self(logger=False).strategy.root_device
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            self._precision = resolved(str(settings.precision), device)
             self._probe = self(logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {one_line(error)}") from error
@@ -74,15 +80,13 @@ class TrainerFactory:
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
         if _ranks.size() > 1 and not is_ddp:
             raise UserError("trainer.strategy: several devices need ddp, or one of its variants that start no process")
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
         if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
     def __call__(self, **ours: Any) -> Trainer:
         """Our arguments win, but lists of callbacks and plugins are joined."""
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
-        arguments |= self._instantiate(self.settings.model_dump())
+        arguments |= self._instantiate(self.settings.model_dump()) | {"precision": self._precision}
         cluster = cluster_arguments()
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []

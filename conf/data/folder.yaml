@@ -16,7 +16,7 @@ calibration: null   # For a model that is tested as it is: the share of test ima
 split_seed: 0
 
 batch_size: 64
-eval_batch_size: 128
+eval_batch_size: null  # null is 128, and more for small images on a GPU.
 flip: true          # Mirror half of the training images.
 shift: 4            # Move them by up to this many pixels.
 min_crop_area: null # If set, train on random resized crops of at least this share of an image.

@@ -9,8 +9,10 @@ every: epoch            # Or the number of optimiser steps between snapshots.
 batch_size: 1           # Snapshots averaged into one observation.
 rank: 20                # Deviations kept.
 parameters: null        # Modules or glob patterns to cover, such as [blocks.11,norm,head]. null is all.
+half_precision: false   # Keep the deviations in bfloat16.
 
 # These can change without training again.
+offload: false          # Keep the deviations off the GPU.
 members: 30
 scale: null             # Of the covariance. null is 0.5, and 1 for swag_diag. auto picks it by validation NLL.
 diagonal_scale: null    # Of the diagonal term alone. null follows scale.

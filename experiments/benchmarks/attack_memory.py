@@ -6,8 +6,8 @@ It adds up every tensor that torch allocates and frees during the attack, so the
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from calib_lightning._chance import Chance
 from calib_lightning.attacks.gradient import Pgd
-from calib_lightning.corruptions.chance import Chance
 from calib_lightning.models.catalogue import SmallCnn
 from calib_lightning.predictors.predictor import Predictor
 

@@ -1,4 +1,4 @@
-"""Random numbers that belong to an image, not to a batch.
+"""Random numbers that belong to an image or a member, not to a batch.
 
 A generator hands out numbers in sequence, so what an image gets depends on what came before it. Here each number is a
 hash of the seed, the image's id and the number's place. It is the same in any batch, in any process and on any device.
@@ -13,17 +13,31 @@ from torch import Tensor
 from calib_lightning._hashing import derive_seed
 
 
+def _fold_bits(words: Tensor, shift: int) -> Tensor:
+    """The mask makes torch's signed shift unsigned."""
+    return words.bitwise_xor_((words >> shift).bitwise_and_((1 << 32 - shift) - 1))
+
+
+def _scramble(words: Tensor) -> Tensor:
+    return _fold_bits(words.mul_(0x85EBCA6B - 2**32), 13).mul_(0xC2B2AE35 - 2**32)
+
+
 def _mix(words: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, in place on int32. The masks make torch's signed shifts unsigned."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        words ^= (words >> shift).bitwise_and_((1 << 32 - shift) - 1)
-        words *= factor - 2**32
-    return words.bitwise_xor_((words >> 16).bitwise_and_(0xFFFF))
+    """MurmurHash3's 32-bit finaliser, in place on int32."""
+    return _fold_bits(_scramble(_fold_bits(words, 16)), 16)
 
 
 @lru_cache(maxsize=32)
 def _places(count: int, device: torch.device) -> Tensor:
     return _mix(torch.arange(1, count + 1, dtype=torch.int32, device=device))
+
+
+def standard_normal(keys: Tensor, start: int, count: int) -> Tensor:
+    """[M, count]: the numbers from place `start` on, of one endless sequence for each of the random int32 `keys`."""
+    places = _mix(torch.arange(start, start + count, dtype=torch.int32, device=keys.device))
+    # Only the middle of `_mix`: both inputs are mixed already, and its last step changes no high bit.
+    words = _scramble(keys[:, None] ^ places).bitwise_right_shift_(9)  # 23 bits, which float32 holds exactly.
+    return words.float().add_(0.5).mul_(2.0**-22).erfinv_().mul_(math.sqrt(2))
 
 
 class Chance:

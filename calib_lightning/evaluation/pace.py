@@ -1,0 +1,44 @@
+"""How images go through a network that is not learning: how many at once, and in which precision."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from calib_lightning._hashing import digest
+from calib_lightning._precision import Precision, resolved
+from calib_lightning.data.images import Images
+from calib_lightning.models.network import networks_in
+
+_CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
+_BATCH, _GPU_BATCH_PIXELS = 128, 2**21
+
+
+def chunk_size(images: Images) -> int:
+    """How many images to hold at once: enough to be worth paging a member in for, and at most 256 MB as floats."""
+    most = _CPU_CHUNK if images.device.type == "cpu" else _GPU_CHUNK
+    return max(1, min(most, _CHUNK_VALUES // math.prod(images.frame.shape)))
+
+
+@dataclass(frozen=True)
+class Pace:
+    batch_size: int | None = None
+    precision: Precision = "32-true"
+
+    def batch_for(self, member: nn.Module, shape: tuple[int, ...], device: torch.device) -> int:
+        """For images of a `shape` [C, H, W]. With few small ones, a GPU would wait for its next instruction."""
+        if self.batch_size or device.type == "cpu":
+            return self.batch_size or _BATCH
+        pixels = max([shape[1] * shape[2], *((network.size or 0) ** 2 for network in networks_in(member))])
+        return max(_BATCH, _GPU_BATCH_PIXELS // pixels)
+
+    def batches(self, member: nn.Module, pixels: Tensor) -> tuple[Tensor, ...]:
+        return pixels.split(self.batch_for(member, pixels.shape[1:], pixels.device))
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, resolved(self.precision, device) == "bf16-mixed")
+
+    def identity(self, weights: str) -> str:
+        """A digest of what these weights answer. `auto` is one setting, so that a run can move between machines."""
+        return weights if self.precision == "32-true" else digest(weights, self.precision)

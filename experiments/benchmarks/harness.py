@@ -1,0 +1,54 @@
+"""What the benchmarks share: their options, a job built from overrides, and a clock that waits for the GPU."""
+
+import argparse
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from hydra import compose, initialize_config_module
+
+from calib_lightning._precision import has_bfloat16
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.assembly import assemble, prepare
+from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.settings import Request
+from calib_lightning.training.job import Job
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PRECISIONS = ["32-true", "bf16-mixed"] if has_bfloat16(DEVICE) else ["32-true"]
+
+
+def start(description: str) -> list[str]:
+    """Names the hardware, and returns the overrides that select the data."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a copy of CIFAR-10 with 6,000 training images or more")
+    root = parser.parse_args().data
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    gpu = f"{torch.cuda.get_device_name()}, " if DEVICE.type == "cuda" else ""
+    print(
+        f"\n{description.splitlines()[0]}\n{gpu}{torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
+    )
+    return ["data=cifar10", "data.limit_train=6000", *([f"data.root='{root.absolute()}'"] if root else [])]
+
+
+def job_for(folder: Path, *overrides: str) -> tuple[Request, Job]:
+    with initialize_config_module("calib_lightning.conf", version_base="1.3"):
+        request = checked(Request, plain(compose("config", list(overrides))))
+    return request, assemble(request, RunFolder(folder), *prepare(request))
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = now()
+    work()
+    return now() - began
