@@ -8,7 +8,9 @@ import torch
 import yaml
 from helpers import SWAGBM, TINY, TRAINING, facts, results, stored
 
+from calib_lightning.comparison.arms import group_runs
 from calib_lightning.methods.selected import select
+from calib_lightning.store.run import RunFolder
 
 QUICK = ["corruption=none", "attack=none", "report.resamples=0"]
 
@@ -78,3 +80,14 @@ def test_a_deep_ensemble_begins_with_the_baseline_and_can_grow(calib, search, tm
     calib(*command, "method.members=3")
     assert facts(tmp_path / "a")["ensemble"]["members"] == 3
     assert len(before) == 2 and all(path.stat().st_mtime_ns == time for path, time in before.items())
+
+
+def test_a_comparison_tells_ensembles_of_one_size_apart(calib, search, tmp_path):
+    pair = f"runs=[{search}/digits-sgd-0.2,{search}/digits-sgd-1e-06]"
+    for out, choice in {"a": [pair], "b": [pair, "selection=greedy"]}.items():
+        calib("task=ensemble", *choice, "members=2", f"out={out}", *QUICK)
+    (group,) = group_runs(RunFolder(tmp_path / name) for name in "ab")
+    assert {arm.label for arm in group.arms if arm.predictor == "ensemble"} == {
+        "ensemble (method.selection=best)",
+        "ensemble (method.selection=greedy)",
+    }

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from calib_lightning._console import log
 from calib_lightning._hashing import digest
 from calib_lightning.report.robustness import BASELINES
 from calib_lightning.report.style import place_of
 from calib_lightning.store.records import CLEAN, PredictorInfo
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
+
+_SAME_SETTINGS = "%s of %s is left out: that of %s has the same settings and seed, though other weights"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,10 @@ def group_runs(runs: Iterable[RunFolder]) -> list[Group]:
             arm = arms[clean.inputs].setdefault(digest(info.name, recipe, settings), Arm(info.name, recipe, settings))
             known = arm.seeds.setdefault(config["seed"], new := Replicate(run, info))
             if known is not new:
-                arm.seeds[config["seed"]] = max(known, new, key=lambda r: len(r.run.records.conditions(r.info)))
+                kept, dropped = sorted((known, new), key=lambda r: -len(r.run.records.conditions(r.info)))
+                arm.seeds[config["seed"]] = kept
+                if kept.info.digest != dropped.info.digest:
+                    log.warning(_SAME_SETTINGS, info.name, dropped.run.path, kept.run.path)
     alike = list(titles.values())
     return [
         Group(title + f" ({images[:6]})" * (alike.count(title) > 1), _labelled(list(arms[images].values())))

@@ -51,6 +51,7 @@ class SelectedEnsemble(Method):
 
     name: Literal["selected_ensemble"]
     runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
+    selection: Selection = "best"
 
     def offers(self, baseline: str) -> list[str]:
         return ["best_member", "ensemble"]
@@ -62,7 +63,7 @@ class SelectedEnsemble(Method):
         return {"name": self.name, "runs": [chosen.digest for chosen in self.runs]}
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
-        return {"members": len(self.runs)} if name == "ensemble" else {}
+        return {"members": len(self.runs), "selection": self.selection} if name == "ensemble" else {}
 
     def train(self, job: Job) -> None:
         """The runs have done it."""

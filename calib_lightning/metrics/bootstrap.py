@@ -1,6 +1,7 @@
 """95% percentile intervals. A `Measure` maps `counts` [B, N] to each of its metrics [B]."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -8,13 +9,24 @@ Measure = Callable[[np.ndarray], dict[str, np.ndarray]]
 Rows = np.ndarray | slice
 
 _CALIBRATION_ERRORS = {"ece", "mce", "ece_equal_mass", "ece_classwise", "ece_smooth"}
-_COUNTS_AT_ONCE = 1_000_000
+_COUNTS_AT_ONCE, _COUNTS_REMEMBERED = 1_000_000, 50_000_000
 _PLAIN_UP_TO = 50_000  # Rows.
 _SUBSET, _RESAMPLES_OF_A_SUBSET = 20_000, 100
 
 
 def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
     """Bootstrap counts [B, N], a few resamples at a time. Each group of rows is resampled within itself."""
+    draw = _remembered if sum(groups) * resamples <= _COUNTS_REMEMBERED else _draw
+    return (counts.astype(np.float64) for counts in draw(tuple(groups), resamples, seed))
+
+
+@lru_cache(maxsize=2)
+def _remembered(groups: tuple[int, ...], resamples: int, seed: int) -> list[np.ndarray]:
+    """Most records of a study are of one size, and so get the same counts."""
+    return list(_draw(groups, resamples, seed))
+
+
+def _draw(groups: tuple[int, ...], resamples: int, seed: int) -> Iterator[np.ndarray]:
     generator = np.random.default_rng(seed)
     rows = sum(groups)
     at_once = max(1, _COUNTS_AT_ONCE // rows)
@@ -22,7 +34,7 @@ def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarra
         batch = min(at_once, resamples - done)
         starts = np.cumsum([0, *groups[:-1]]) + np.arange(batch)[:, None] * rows
         picks = [generator.integers(size, size=(batch, size)) + starts[:, [i]] for i, size in enumerate(groups)]
-        yield np.bincount(np.hstack(picks).ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.float64)
+        yield np.bincount(np.hstack(picks).ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.uint8)
 
 
 def bootstrap(measure: Measure, groups: list[int], resamples: int, seed: int = 0) -> dict[str, float]:

@@ -25,25 +25,30 @@ def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
     total, before = counts[0].sum(), np.arange(resamples)[:, None]
     ranks = np.ceil(np.arange(1, BINS + 1) * total / BINS)
     # Every resample has the same total, so one running sum serves the whole batch.
-    quantile_rows = np.searchsorted(counts.cumsum(), before * total + ranks) - before * rows
+    quantile_rows = (
+        np.searchsorted(counts.astype(np.int64).cumsum(), (before * total + ranks).astype(np.int64)) - before * rows
+    )
     return np.searchsorted(confidence, confidence[quantile_rows], side="right")
 
 
 def bin_sums(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Sums of `values` [B, N] over the bins that `ends` marks, [B, BINS]."""
-    totals = np.where(ends > 0, np.take_along_axis(values.cumsum(axis=1), ends - 1, axis=1), 0)
-    return np.diff(totals, axis=1, prepend=0)
+    """Sums of `values` [B, N] over the bins that `ends` marks, [B, BINS]. Any past the last bin must be 0."""
+    resamples, rows = values.shape
+    ends = np.broadcast_to(ends, (resamples, BINS))
+    starts = np.column_stack([np.zeros(resamples, int), ends[:, :-1]])
+    filled, sums = starts < ends, np.zeros(ends.shape)
+    sums[filled] = np.add.reduceat(values.ravel(), (starts + rows * np.arange(resamples)[:, None])[filled])
+    return sums
 
 
-def ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """Expected calibration error of the top label: Σ_bins (n_bin / N) |confidence − accuracy|."""
-    return np.abs(bin_sums(counts * (confidence - correct), ends)).sum(axis=1) / counts[0].sum()
+def ece(gaps: np.ndarray, total: float) -> np.ndarray:
+    """Expected calibration error of the top label, from each bin's sum of confidence − correct."""
+    return np.abs(gaps).sum(axis=1) / total
 
 
-def mce(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def mce(gaps: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The largest |confidence − accuracy| of a bin that is not empty."""
-    gaps = np.abs(bin_sums(counts * (confidence - correct), ends))
-    return (gaps / np.maximum(bin_sums(counts, ends), 1)).max(axis=1)
+    return (np.abs(gaps) / np.maximum(sizes, 1)).max(axis=1)
 
 
 def classwise_ece(probs: np.ndarray, residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:

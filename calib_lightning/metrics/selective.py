@@ -18,13 +18,17 @@ class RiskCoverage:
     def of(cls, scores: np.ndarray, correct: np.ndarray, counts: np.ndarray | None = None) -> Self:
         """From `scores` [N] and `correct` [N], in any order."""
         order = scores.argsort()
-        counts = np.ones((1, len(scores))) if counts is None else counts.take(order, 1)
+        counts = np.ones((1, len(scores))) if counts is None else counts
         last = np.flatnonzero(np.diff(scores[order], append=np.inf))
+        in_order = counts.astype(np.int32).take(order, 1)  # Running sums of integers are the faster.
 
         def totals(values: np.ndarray) -> np.ndarray:
-            return np.pad(values.cumsum(axis=1).take(last, 1), ((0, 0), (1, 0)))
+            found = np.zeros((len(values), len(last) + 1))
+            sums = values.cumsum(axis=1, dtype=np.int32)
+            found[:, 1:] = sums if len(last) == len(scores) else sums.take(last, 1)
+            return found
 
-        return cls(np.append(-np.inf, scores[order][last]), totals(counts), totals(counts * (1.0 - correct[order])))
+        return cls(np.append(-np.inf, scores[order][last]), totals(in_order), totals(in_order * (correct[order] == 0)))
 
     @property
     def coverage(self) -> np.ndarray:

@@ -10,22 +10,25 @@ from calib_lightning.metrics.selective import RiskCoverage
 
 def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric [B] on the resamples `counts` [B, N], in the order of results.csv. One that is unknown is NaN."""
-    top, total, unknown = (outcomes.confidence, outcomes.correct, counts), counts[0].sum(), np.full(len(counts), np.nan)
+    total, unknown = counts[0].sum(), np.full(len(counts), np.nan)
     residuals = outcomes.residuals() if outcomes.has_every_class else None
     equal_width = calibration.equal_width_ends(outcomes.confidence)
+    equal_mass = calibration.equal_mass_ends(outcomes.confidence, counts)
+    excess = counts * (outcomes.confidence - outcomes.correct)
+    gaps = calibration.bin_sums(excess, equal_width)
     selection = RiskCoverage.of(-outcomes.confidence, outcomes.correct, counts)
     return {
         "accuracy": counts @ outcomes.correct / total,
         "nll": counts @ outcomes.nll / total if np.isfinite(outcomes.nll).all() else unknown,
-        "ece": calibration.ece(*top, equal_width),
-        "mce": calibration.mce(*top, equal_width),
+        "ece": calibration.ece(gaps, total),
+        "mce": calibration.mce(gaps, calibration.bin_sums(counts, equal_width)),
         "brier": unknown if residuals is None else counts @ np.square(residuals).sum(axis=1) / total,
         "aurc": selection.aurc(),
         "augrc": selection.augrc(),
         "confidence": counts @ outcomes.confidence / total,
-        "ece_equal_mass": calibration.ece(*top, calibration.equal_mass_ends(outcomes.confidence, counts)),
+        "ece_equal_mass": calibration.ece(calibration.bin_sums(excess, equal_mass), total),
         "ece_classwise": unknown if residuals is None else calibration.classwise_ece(outcomes.probs, residuals, counts),
-        "ece_smooth": calibration.smooth_ece(*top),
+        "ece_smooth": calibration.smooth_ece(outcomes.confidence, outcomes.correct, counts),
     }
 
 

@@ -12,8 +12,8 @@ from calib_lightning._benchmark import ALL
 from calib_lightning._console import progress
 from calib_lightning._settings import OneOrMore, Settings
 from calib_lightning.metrics.outcomes import Outcomes
-from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.style import in_order
+from calib_lightning.report.summaries import Summaries
 from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
 
@@ -58,14 +58,19 @@ def condition_of(row: tuple) -> Condition:
 
 
 def score(records: Records, resamples: int) -> pd.DataFrame:
-    rows = []
-    for predictor in progress(in_order(records.predictors()), "Scoring", unit="predictor"):
-        rows += [_row(predictor.name, record, resamples) for record in _every_record(records, predictor)]
+    rows, summaries, predictors = [], Summaries(records, resamples), in_order(records.predictors())
+    total = sum(len(records.conditions(each)) for each in predictors)
+    with progress(None, "Scoring", total=total, unit="record") as bar:
+        for predictor in predictors:
+            for record, metrics in summaries.of(_every_record(records, predictor)):
+                rows.append(_row(predictor.name, record, metrics))
+                bar.update(bar.n < total)  # The worst cases over attacks are not counted.
+    summaries.save()
     table = pd.DataFrame(rows)
     return table[[*table.columns.drop(_LAST_COLUMNS), *_LAST_COLUMNS]]
 
 
-def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:
+def _row(predictor: str, record: Record, metrics: dict[str, float]) -> dict[str, Any]:
     row = {
         "predictor": predictor,
         **asdict(record.condition),
@@ -75,7 +80,7 @@ def _row(predictor: str, record: Record, resamples: int) -> dict[str, Any]:
     }
     if record.condition.is_outlier:  # No answer is right, so confidence is all there is to measure.
         return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}
-    row |= summarise(Outcomes.from_logits(record.log_probs, record.labels), resamples)
+    row |= metrics
     return row if record.condition.attack == "none" else row | attack_columns(record)
 
 

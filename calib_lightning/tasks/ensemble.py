@@ -60,7 +60,7 @@ def run(config: DictConfig) -> float | None:
     runs = [candidates[index].chosen for index in order]
     for chosen in runs:
         log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
-    method = {key: values["method"][key] for key in ("predictors", "calibrators")}
+    method = {key: values["method"][key] for key in ("predictors", "calibrators")} | {"selection": search.selection}
     request = _request(RunFolder(runs[0].run), values, method={"name": "selected_ensemble", "runs": runs, **method})
     with open_job(request) as (job, plan):
         return evaluate_and_report(request, job, plan)

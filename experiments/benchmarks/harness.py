@@ -30,9 +30,8 @@ def start(description: str) -> list[str]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     gpu = f"{torch.cuda.get_device_name()}, " if DEVICE.type == "cuda" else ""
-    print(
-        f"\n{description.splitlines()[0]}\n{gpu}{torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}"
-    )
+    print(f"\n{description.splitlines()[0]}")
+    print(f"{gpu}{torch.get_num_threads()} of {os.cpu_count()} threads, torch {torch.__version__}")
     return ["data=cifar10", "data.limit_train=6000", *([f"data.root='{root.absolute()}'"] if root else [])]
 
 

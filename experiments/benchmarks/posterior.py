@@ -1,7 +1,7 @@
 """Collecting a rank-20 SWAG posterior of ResNet-18 and drawing from it, against torch-uncertainty.
 
-On one thread, with the buffer of deviations full. torch-uncertainty is told to draw no member at an update, so that only
-its moments are timed. Both sides deliver 30 whole networks. A collection's time is the median of 5, the draws' of 3.
+On one thread, with the buffer of deviations full. torch-uncertainty is told to draw no member at an update, so that
+only its moments are timed. Both sides deliver 30 whole networks. Times are medians: of 5, and of 3 for the draws.
 """
 
 import statistics

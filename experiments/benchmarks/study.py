@@ -53,9 +53,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         theirs = peer(Path(scratch), overrides)
         assert theirs["conditions"] == 75
-        print(
-            f"torch-uncertainty: {theirs['whole']:.1f} s, evaluation {theirs['evaluation']:.1f} s, NLL {theirs['nll']:.3f}"
-        )
+        print("torch-uncertainty: {whole:.1f} s, evaluation {evaluation:.1f} s, NLL {nll:.3f}".format(**theirs))
         for precision in PRECISIONS:
             run = RunFolder(Path(scratch) / precision)
             whole = command("-m", "calib_lightning", *overrides, f"trainer.precision={precision}", f"out={run.path}")
