@@ -66,16 +66,17 @@ class LowRankGaussian:
             return
         if self.count < 2:
             raise UserError("a draw needs at least 2 observations, and the posterior has 1: collect for longer")
-        together = max(1, _GROUP_VALUES // len(self.mean))
+        together = max(1, min(len(seeds), _GROUP_VALUES // len(self.mean)))
+        room = self.mean.new_empty(together, len(self.mean), device=device)  # Fresh pages cost as much as the noise.
         for first in range(0, len(seeds), together):
             group = seeds[first : first + together]
-            yield from (unflatten(draw, self.layout) for draw in self._draw(scale, diagonal_scale, group, device))
+            for draw in self._draw(scale, diagonal_scale, group, room[: len(group)]):
+                yield {name: value.clone() for name, value in unflatten(draw, self.layout).items()}
 
-    def _draw(self, scale: float, diagonal_scale: float, seeds: Sequence[int], device: torch.device) -> Tensor:
-        """[M, P], a block of weights at a time, so that the deviations are read once for all M."""
-        k, size = self.deviations.shape
+    def _draw(self, scale: float, diagonal_scale: float, seeds: Sequence[int], draws: Tensor) -> Tensor:
+        """Fills `draws` [M, P] a block of weights at a time, so that the deviations are read once for all M."""
+        (k, size), device = self.deviations.shape, draws.device
         keys = torch.tensor([derive_seed(int(seed)) % 2**31 for seed in seeds], dtype=torch.int32, device=device)
-        draws = self.mean.new_empty(len(seeds), size, device=device)
         # One z₂ for the whole network: it is all that correlates one layer with another.
         z2 = standard_normal(keys, -k, k).to(draws) * math.sqrt(scale / max(k - 1, 1))
         width = max(1, (_CPU_BLOCK if draws.is_cpu else _GPU_BLOCK) // len(seeds))
