@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
+BENCH := $(BENCH_VENV)/bin/python experiments/benchmarks
+CIFAR := $(if $(DATA),--data "$(DATA)")
 
 .PHONY: run test lint bench
 
@@ -18,11 +20,16 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+# DATA is a copy of CIFAR-10. Without it, the set is downloaded.
 bench: $(BENCH_VENV)/.installed
-	$(BENCH_VENV)/bin/python experiments/benchmarks/corruptions.py $(ARGS)
-	$(BENCH_VENV)/bin/python experiments/benchmarks/attack_memory.py
-	$(BENCH_VENV)/bin/python experiments/benchmarks/score.py
-	$(BENCH_VENV)/bin/python experiments/benchmarks/comparison.py
+	$(BENCH)/posterior.py
+	$(BENCH)/training.py $(CIFAR)
+	$(BENCH)/study.py $(CIFAR)
+	$(BENCH)/growth.py $(CIFAR)
+	$(BENCH)/corruptions.py $(ARGS)
+	$(BENCH)/attack_memory.py
+	$(BENCH)/score.py
+	$(BENCH)/comparison.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

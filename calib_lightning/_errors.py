@@ -1,5 +1,9 @@
 """Errors that the command line reports."""
 
+import signal
+
+STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
+
 
 class UserError(ValueError):
     """Bad input or an impossible setting. The command line prints the message alone, with no traceback."""

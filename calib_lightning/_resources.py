@@ -1,18 +1,23 @@
 """How much memory there is, and where downloads are kept."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 import psutil
-import torch
 from tqdm import tqdm
+
+if TYPE_CHECKING:  # The launcher needs this module, and is quicker to start without torch.
+    import torch
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: "torch.device") -> int:
     """Bytes that can still be allocated on the device."""
     if device.type == "cuda":
+        import torch
+
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available

@@ -26,7 +26,7 @@ CONF = Path(__file__).parents[1] / "conf"
 
 # A study of a second or two: 150 training images, 9 steps an epoch.
 TRAINING = ["data.limit_train=200", "data.limit_test=60", "data.batch_size=16", "trainer.max_epochs=4"]
-TRAINING += ["corruption=none", "attack=none", "trainer.precision=32-true"]
+TRAINING += ["corruption=none", "attack=none", "trainer.accelerator=cpu", "trainer.precision=32-true"]
 TINY = [*TRAINING, "model.widths=[6,12]", "report.resamples=20"]
 SWAGBM = [*TINY, "method.batch_size=4", "method.members=3", "method.batchnorm_images=48"]
 

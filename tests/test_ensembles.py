@@ -82,7 +82,7 @@ def test_a_deep_ensemble_begins_with_the_baseline_and_can_grow(calib, search, tm
     assert len(before) == 2 and all(path.stat().st_mtime_ns == time for path, time in before.items())
 
 
-def test_a_comparison_tells_ensembles_of_one_size_apart(calib, search, tmp_path):
+def test_a_comparison_tells_ensembles_of_one_size_apart(calib, search, tmp_path, capsys):
     pair = f"runs=[{search}/digits-sgd-0.2,{search}/digits-sgd-1e-06]"
     for out, choice in {"a": [pair], "b": [pair, "selection=greedy"]}.items():
         calib("task=ensemble", *choice, "members=2", f"out={out}", *QUICK)
@@ -91,3 +91,10 @@ def test_a_comparison_tells_ensembles_of_one_size_apart(calib, search, tmp_path)
         "ensemble (method.selection=best)",
         "ensemble (method.selection=greedy)",
     }
+    calib("task=ensemble", f"runs={search}", "members=2", "out=c", *QUICK)
+    shutil.copytree(tmp_path / "a", tmp_path / "d")
+    records = RunFolder(tmp_path / "d").records  # The same recipe and selection, from another search.
+    shutil.copytree(tmp_path / "c/records", records.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("about.*"))
+    capsys.readouterr()
+    group_runs(RunFolder(tmp_path / name) for name in "ad")
+    assert f"ensemble of {tmp_path / 'd'} is left out" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from calib_lightning.training.graphs import GraphedStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-ON_GPU = [*SWAGBM, "trainer.accelerator=gpu", "trainer.precision=auto"]
+ON_GPU = [*SWAGBM, "trainer.accelerator=gpu", "trainer.precision=auto", "speed.graphs=auto"]
 WITH_DROPOUT = [*(each for each in ON_GPU if not each.startswith("model.")), "model=vgg16bn", "optimizer.lr=0.01"]
 
 

@@ -72,6 +72,18 @@ def test_folding_changes_no_answer_and_no_shared_weight(name):
     torch.testing.assert_close(network.state_dict(), before.state_dict(), atol=0, rtol=0)
 
 
+def test_drawn_members_are_folded_unless_the_model_is_the_users(tmp_path):
+    own = [*(each for each in SWAGBM if not each.startswith("model.")), "model=custom"]
+    answers = []
+    for folder, settings, norms in (("a", SWAGBM, 2), ("b", [*own, "model._target_=spies.with_batchnorm"], 4)):
+        method, job = job_in(tmp_path / folder, *settings, "method.predictors=[swag]")
+        method.train(job)
+        predictor = method.entry(job, "swag").predictor
+        assert sum(isinstance(layer, nn.BatchNorm2d) for layer in predictor.members[0].modules()) == norms
+        answers.append(predictor(job.probe()))
+    torch.testing.assert_close(*answers, atol=0.01, rtol=0)  # They were trained in other memory layouts.
+
+
 def collected(**options):
     generator, model = torch.Generator().manual_seed(0), nn.Conv2d(5, 7, 3).to(memory_format=torch.channels_last)
     found = SwagMoments(model, 4, 2, **options)

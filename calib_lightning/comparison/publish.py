@@ -19,7 +19,7 @@ from calib_lightning.report.exports import as_csv, as_latex, as_markdown
 from calib_lightning.report.page import Section, remove_stale, remove_stale_figures, render, save_figure
 from calib_lightning.report.style import RC
 from calib_lightning.report.tables import print_table
-from calib_lightning.store.files import write_text
+from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.sweep import SweepFolder
 
@@ -47,9 +47,7 @@ def compare(runs: list[RunFolder], out: SweepFolder, resamples: int, warnings: l
                 sections[name] = _section(group, suite, found[0], lead, out.path / "figures", name)
         sections[f"{prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
 
-    write_text(
-        out.path / "comparison.csv", pd.concat(rows).to_csv(index=False, float_format="%.8g", lineterminator="\n")
-    )
+    write_table(out.path / "comparison.csv", pd.concat(rows))
     _export(sections, out.path / "tables")
     remove_stale_figures(out.path / "figures", list(sections.values()))
     page = render(

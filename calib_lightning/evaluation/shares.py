@@ -16,7 +16,9 @@ def save_joined(records: Records, predictors: list[PredictorInfo], shares: list[
 
 
 def _joined(parts: tuple[Record, ...]) -> Record:
-    first = parts[0]
+    first, *others = parts
+    if not others:
+        return first
     return replace(
         first,
         ids=np.concatenate([part.ids for part in parts]),

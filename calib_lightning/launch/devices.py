@@ -10,9 +10,9 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 from omegaconf import ListConfig
-from platformdirs import user_cache_path
 
 from calib_lightning._errors import UserError
+from calib_lightning._resources import cache_folder
 
 _SECONDS_BETWEEN_TRIES = 0.25
 
@@ -62,7 +62,7 @@ def claim(wanted: Wanted) -> Iterator[list[str]]:
     if wanted.count > len(gpus):
         raise UserError(f"trainer.devices asks for {wanted.count} GPUs, and this machine has {len(gpus)} of them")
     # Slurm numbers each allocation's GPUs from 0.
-    folder = user_cache_path("calib_lightning") / "gpus" / (socket.gethostname() + os.environ.get("SLURM_JOB_ID", ""))
+    folder = cache_folder() / "gpus" / (socket.gethostname() + os.environ.get("SLURM_JOB_ID", ""))
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         taken: list[str] = []

@@ -3,7 +3,6 @@
 import math
 import signal
 import sys
-import traceback
 import uuid
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from calib_lightning._console import log, show_messages
-from calib_lightning._errors import Crash, one_line
-from calib_lightning.launch.workers import STOPPED
+from calib_lightning._errors import STOPPED
 from calib_lightning.store.sweep import Failure, SweepFolder
-from calib_lightning.tasks.command_line import USERS_TO_FIX, explain
+from calib_lightning.tasks.command_line import reportable
 
 
 def _folder(config: DictConfig) -> SweepFolder:
@@ -46,7 +44,8 @@ class Sweep(Callback):
         if job_return.status == JobStatus.COMPLETED:
             _folder(config).forget_failure(overrides)
             return
-        failure = Failure(overrides, *_described(job_return._return_value), self._attempt)
+        error = reportable(job_return._return_value)
+        failure = Failure(overrides, str(error), getattr(error, "traceback", ""), self._attempt)
         log.error("%s", failure.traceback or failure.reason)
         _folder(config).note_failure(failure)
         # Hydra would raise it, and start no later batch. To a sweeper that searches, this is the worst result.
@@ -63,12 +62,3 @@ class Sweep(Callback):
             sys.exit(1)
         if config.task == "study":
             log.info("To compare the runs: task=report runs=%s", folder.path)
-
-
-def _described(error: Exception) -> tuple[str, str]:
-    """One line, and the traceback unless the error is the user's to fix."""
-    if isinstance(error, Crash):
-        return str(error), error.traceback
-    if isinstance(error, USERS_TO_FIX):
-        return explain(error), ""
-    return f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error))

@@ -6,17 +6,15 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 from datetime import timedelta
 from pathlib import Path
 
 from calib_lightning import _ranks
 from calib_lightning._console import show_messages
-from calib_lightning._errors import Crash, UserError, one_line
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.devices import visible_gpus
 from calib_lightning.launch.places import Place
-from calib_lightning.tasks.command_line import USERS_TO_FIX, explain
+from calib_lightning.tasks.command_line import reportable
 from calib_lightning.tasks.invocation import Invocation
 
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
@@ -35,10 +33,8 @@ def work(job: Invocation, place: Place, environment: dict[str, str], folder: Pat
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     try:
         outcome = _run(job, place, folder if on_one_node else None)
-    except USERS_TO_FIX as error:
-        outcome = UserError(explain(error))
     except Exception as error:
-        outcome = Crash(f"{type(error).__name__}: {one_line(error)}", traceback.format_exc())
+        outcome = reportable(error)
     (partial := folder / f"{place.rank}.partial").write_bytes(pickle.dumps(outcome))
     partial.replace(partial.with_suffix(".outcome"))
     sys.exit(1 if isinstance(outcome, Exception) else 0)

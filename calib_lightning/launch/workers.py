@@ -12,12 +12,11 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from calib_lightning._errors import Crash, UserError
+from calib_lightning._errors import STOPPED, Crash, UserError
 from calib_lightning.launch.places import Place
 from calib_lightning.launch.worker import work
 from calib_lightning.tasks.invocation import Invocation
 
-STOPPED = 128 + signal.SIGTERM
 _SECONDS_TO_FOLLOW = 1  # After one rank has failed, for the others to show whether they were first.
 
 

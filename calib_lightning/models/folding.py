@@ -12,7 +12,7 @@ Folds = dict[str, str]
 
 
 def find_folds(network: Network) -> Folds:
-    """None for a model whose forward pass cannot be traced."""
+    """Empty for a model whose forward pass cannot be traced."""
     modules = dict(network.backbone.named_modules())
     plain = {name: type(module) for name, module in modules.items() if _is_plain(module)}
     if nn.BatchNorm2d not in plain.values():

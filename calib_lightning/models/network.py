@@ -56,9 +56,14 @@ class Network(nn.Module):
         return self.backbone((pixels - self.mean) / self.std)
 
     @property
+    def kind(self) -> str:
+        """Of `model=`."""
+        return self.recipe.get("model", {}).get("kind", "custom")
+
+    @property
     def is_built_in(self) -> bool:
         """Whether its architecture is ours, and so known to use every parameter in the same way at every step."""
-        return self.recipe.get("model", {}).get("kind", "custom") not in ("timm", "custom")
+        return self.kind not in ("timm", "custom")
 
     def head(self) -> str | None:
         """The name, within the backbone, of the last linear layer."""

@@ -28,10 +28,9 @@ class Draws:
         """`batchnorm` is each member's statistics, or else the way to find them."""
         network, members, found = self.network, [], []
         assert isinstance(network, Network)
-        # A convolution that the members share stays shared.
-        folds = {
-            first: then for first, then in find_folds(network).items() if f"{first}.weight" in self.posterior.layout
-        }
+        # A user's own code may use a layer in ways that no trace shows. A convolution that is shared stays shared.
+        possible = {} if network.kind == "custom" else find_folds(with_weights(network, {}))
+        folds = {first: then for first, then in possible.items() if f"{first}.weight" in self.posterior.layout}
         template = fold(with_weights(network, {}), folds)
         draws = self.posterior.samples(self.scale, self.seeds, self.diagonal_scale, network.mean.device)
         for index, weights in enumerate(progress(draws, title, total=len(self.seeds), unit="member")):

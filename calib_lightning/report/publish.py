@@ -25,7 +25,7 @@ from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.timings import timings
 from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.store.bundles import set_abstention
-from calib_lightning.store.files import write_text
+from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
 from calib_lightning.store.run import RunFolder
 
@@ -86,7 +86,7 @@ def _write_tables(run: RunFolder, found: _Findings) -> None:
         if table is None:
             path.unlink(missing_ok=True)  # It would describe predictors that are no longer current.
         else:
-            write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
+            write_table(path, table)
 
 
 def _sections(

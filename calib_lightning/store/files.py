@@ -5,9 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from calib_lightning._errors import UserError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT = 1
 
@@ -33,6 +36,10 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
 
 
 def write_json(path: Path, name: str, content: Any) -> None:

@@ -11,6 +11,7 @@ from hydra.utils import instantiate
 from calib_lightning import _ranks
 from calib_lightning._errors import UserError, one_line
 from calib_lightning._hashing import derive_seed
+from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.models.catalogue import Custom
@@ -39,7 +40,7 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
     is_split = _ranks.size() > 1 and settings.method.name not in _UNTRAINED
-    if is_split and min(settings.data.batch_size, len(splits.train)) < 2 * _ranks.size():
+    if is_split and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * _ranks.size():
         raise UserError(f"data.batch_size is split over the {_ranks.size()} devices, and each needs 2 images or more")
     new_network = partial(_network, settings, splits, _normalisation(settings, splits))
 

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import re
+import traceback
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -13,7 +14,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from calib_lightning._errors import UserError, one_line
+from calib_lightning._errors import Crash, UserError, one_line
 
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
@@ -83,6 +84,15 @@ def explain(error: Exception) -> str:
             hint += f"{' ' if hint else '. '}Other Trainer arguments take a plus: +{key}=…"
         return f"there is no setting {key}{hint}"
     return one_line(error) if isinstance(error, UserError | InstantiationException) else message.splitlines()[0]
+
+
+def reportable(error: Exception) -> UserError | Crash:
+    """As plain text, which can pass between processes. Only a crash keeps its traceback."""
+    if isinstance(error, USERS_TO_FIX):
+        return UserError(explain(error))
+    if isinstance(error, Crash):
+        return error
+    return Crash(f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error)))
 
 
 def _built_in_keys() -> list[str]:

@@ -22,7 +22,7 @@ from calib_lightning.data.survey import report_damage, survey
 from calib_lightning.evaluation.pace import Pace, chunk_size
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.store.bundles import read_manifest
-from calib_lightning.store.files import write_text
+from calib_lightning.store.files import write_table
 from calib_lightning.tasks.overrides import own_settings
 
 _COLUMNS = ["path", "label", "confidence", "uncertainty", "abstain"]
@@ -75,7 +75,7 @@ def run(config: DictConfig) -> None:
     table[["path", "label"]] = table[["path", "label"]].map(
         lambda text: re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", text)
     )
-    write_text(out, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
+    write_table(out, table)
     log.info("%s images, of which it abstains on %s: %s", f"{len(table):,}", f"{table['abstain'].sum():,}", out)
 
 

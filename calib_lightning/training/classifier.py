@@ -21,7 +21,7 @@ from calib_lightning.training.losses import focal_loss
 from calib_lightning.training.optimizers import OptimizerSettings, Schedule
 from calib_lightning.training.options import TrainingOptions
 
-_STEPS_BETWEEN_CHECKS = 25  # On a CPU. Reading the loss would stall a GPU, so there it waits for the epoch's end.
+_CHECK_ON_CPU, _CHECK_ON_GPU = 25, 1000  # Steps between looks at the loss, each of which stalls a GPU.
 
 
 class Classifier(LightningModule):
@@ -81,8 +81,8 @@ class Classifier(LightningModule):
         if _ranks.size() > 1:  # DDP takes the plain mean over ranks, whose shares may differ by an image.
             loss = loss * (len(labels) * _ranks.size() / self._whole_batch)
         self._losses.append(loss.detach())
-        if loss.is_cpu and len(self._losses) % _STEPS_BETWEEN_CHECKS == 0:
-            self._require_finite(self._losses[-_STEPS_BETWEEN_CHECKS:])
+        if len(self._losses) % (steps := _CHECK_ON_CPU if loss.is_cpu else _CHECK_ON_GPU) == 0:
+            self._require_finite(self._losses[-steps:])
         return loss
 
     def on_validation_epoch_start(self) -> None:

@@ -3,7 +3,6 @@
 import copy
 import gc
 import logging
-import signal
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from calib_lightning import _ranks
 from calib_lightning._console import log
-from calib_lightning._errors import MissingTraining, UserError, one_line
+from calib_lightning._errors import STOPPED, MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
@@ -166,7 +165,7 @@ class Job:
             raise UserError(f"trainer: {one_line(error)}") from error
         if trainer.received_sigterm:
             log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(STOPPED)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
 

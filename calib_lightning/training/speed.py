@@ -17,7 +17,7 @@ _Forward = Callable[[Tensor], Tensor]
 
 class SpeedSettings(Settings):
     eval_precision: Precision | None = None
-    graphs: bool | Literal["auto"] = "auto"
+    graphs: bool | Literal["auto"] = False
     compile: bool = False
 
     def evaluation(self, training: int | str) -> Precision:

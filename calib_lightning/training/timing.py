@@ -25,9 +25,13 @@ class Timekeeper(Callback):
         return {stage: asdict(work) for stage, work in self._work.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._work = work_in({self.state_key: state_dict})
+        self._work = _read(state_dict)
 
 
 def work_in(callbacks: dict[str, Any]) -> dict[str, Work]:
     """By stage, from the callbacks' states in a checkpoint."""
-    return {stage: Work(**work) for stage, work in callbacks.get(Timekeeper.__qualname__, {}).items()}
+    return _read(callbacks.get(Timekeeper.__qualname__, {}))
+
+
+def _read(state: dict[str, Any]) -> dict[str, Work]:
+    return {stage: Work(**work) for stage, work in state.items()}

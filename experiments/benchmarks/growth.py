@@ -4,11 +4,13 @@ The work is to draw the members and refresh their BatchNorm, then to evaluate th
 size runs in a new process. Memory is the peak above what the process held before: the GPU's if there is one.
 """
 
-import multiprocessing
 import tempfile
 import threading
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +28,14 @@ IMAGES, MEMBERS = 10_000 if DEVICE.type == "cuda" else 1024, 3
 
 
 def measure(folder: Path, overrides: list[str], images: int, members: int) -> tuple[float, float, float]:
-    """Seconds, the peak in bytes, and the bytes of the images, of one condition's outputs and of the members."""
+    """Seconds, the peak in bytes, and the bytes of one condition's outputs and the members' weights."""
+    warnings.simplefilter("ignore")
     request, job = job_for(folder, *overrides, f"method.members={members}")
     test = replace(job.splits.test, rows=np.resize(job.splits.test.rows, images))
     job = replace(job, splits=replace(job.splits, test=test))
     trials = [clean_trials(job.splits)[0], *corruption_trials(request.corruption, job.data, job.splits)]
     request.method.train(job)
+    assert test.resident is not None  # Decoded before the clock starts.
 
     process, peak = psutil.Process(), [0]
     before = torch.cuda.memory_allocated() if DEVICE.type == "cuda" else process.memory_info().rss
@@ -46,19 +50,19 @@ def measure(folder: Path, overrides: list[str], images: int, members: int) -> tu
     else:
         threading.Thread(target=watch, daemon=True).start()
     took = seconds(lambda: evaluate(request.method.entries(job), trials, job.run.records, job.pace))
-    held = test.resident.nbytes + images * 24 * 4 + members * sum(each.nbytes for each in job.network.parameters())
+    held = images * 24 * 4 + members * sum(each.nbytes for each in job.network.parameters())
     return took, (peak[0] or torch.cuda.max_memory_allocated()) - before, held
 
 
 def main() -> None:
     overrides, found = [*start(__doc__), *JOB], []
     for images, members in ((IMAGES, MEMBERS), (10 * IMAGES, MEMBERS), (IMAGES, 10 * MEMBERS)):
-        with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as pool:
-            found.append(pool.apply(measure, (Path(folder), overrides, images, members)))
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            found.append(pool.submit(measure, Path(folder), overrides, images, members).result())
         (took, peak, held), base = found[-1], found[0]
         print(
             f"{images:,} images, {members} members: {took:.2f} s, {took / base[0]:.1f}×; peak {peak / 1e6:.0f} MB, "
-            f"{(peak - base[1]) / 1e6:+.0f} MB for {(held - base[2]) / 1e6:+.0f} MB of images, outputs and weights",
+            f"{(peak - base[1]) / 1e6:+.0f} MB for {(held - base[2]) / 1e6:+.0f} MB of outputs and weights",
             flush=True,
         )
 

@@ -12,6 +12,7 @@ import torch
 from hydra import compose, initialize_config_module
 
 from calib_lightning._precision import has_bfloat16
+from calib_lightning.data.images import default_workers
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain
@@ -20,6 +21,8 @@ from calib_lightning.training.job import Job
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = ["32-true", "bf16-mixed"] if has_bfloat16(DEVICE) else ["32-true"]
+# Of a peer's DataLoader. On a CPU, its own threads already take every core.
+PEER_WORKERS = default_workers() if DEVICE.type == "cuda" else 0
 
 
 def start(description: str) -> list[str]:

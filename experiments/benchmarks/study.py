@@ -14,9 +14,8 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from harness import PRECISIONS, job_for, seconds, start
+from harness import PEER_WORKERS, PRECISIONS, job_for, seconds, start
 
-from calib_lightning.data.images import default_workers
 from calib_lightning.report.results import clean_rows, score
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.timings import read_timings
@@ -41,7 +40,7 @@ def peer(folder: Path, overrides: list[str]) -> dict[str, float]:
         {name: (images.resident, torch.from_numpy(images.labels)) for name, images in parts.items()}
         | {"mean": job.network.mean.flatten(), "std": job.network.std.flatten(), "widths": request.model.widths}
         | {"rates": [schedule(epoch + 0.5) for epoch in range(request.trainer.max_epochs)]}
-        | {"members": request.method.members, "workers": default_workers(), "seed": request.seed},
+        | {"members": request.method.members, "workers": PEER_WORKERS, "seed": request.seed},
         folder / "job.pt",
     )
     whole = command(Path(__file__).with_name("peer_study.py"), folder)
@@ -53,7 +52,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         theirs = peer(Path(scratch), overrides)
         assert theirs["conditions"] == 75
-        print("torch-uncertainty: {whole:.1f} s, evaluation {evaluation:.1f} s, NLL {nll:.3f}".format(**theirs))
+        print(
+            "torch-uncertainty: {whole:.1f} s, evaluation {evaluation:.1f} s, NLL {nll:.3f}".format(**theirs),
+            flush=True,
+        )
         for precision in PRECISIONS:
             run = RunFolder(Path(scratch) / precision)
             whole = command("-m", "calib_lightning", *overrides, f"trainer.precision={precision}", f"out={run.path}")

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import DEVICE, PRECISIONS, job_for, now, start
+from harness import DEVICE, PEER_WORKERS, PRECISIONS, job_for, now, start
 from PIL import Image
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from calib_lightning.callbacks import SWAGBM
-from calib_lightning.data.images import Images, default_workers
+from calib_lightning.data.images import Images
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.models.vgg import vgg16
 from calib_lightning.training.job import Job
@@ -81,7 +81,7 @@ def tiled(folder: str, *overrides: str) -> Job:
 
 def plain_lightning(data: list[str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        pictures, clock, workers = Pictures(tiled(folder, *data).splits.train), Clock(), default_workers()
+        pictures, clock, workers = Pictures(tiled(folder, *data).splits.train), Clock(), PEER_WORKERS
     options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": DEVICE.type == "cuda"}
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = Trainer(devices=1, max_epochs=EPOCHS, callbacks=clock, **quiet)
@@ -103,11 +103,11 @@ def main() -> None:
     print(f"Plain Lightning, float32: {plain:.3f} s")
     variants = [[f"trainer.precision={precision}"] for precision in PRECISIONS]
     if DEVICE.type == "cuda":
-        variants += [["speed.graphs=false"], ["speed.compile=true"]]
+        variants += [["speed.graphs=true"], ["speed.graphs=true", "speed.compile=true"]]
     for variant in variants:
         first, alone, collecting = ours(*data, *variant)
         print(
-            f"{variant[0]}: {alone:.3f} s, {plain / alone:.2f}× (the first epoch {first:.1f} s); "
+            f"{' '.join(variant)}: {alone:.3f} s, {plain / alone:.2f}× (the first epoch {first:.1f} s); "
             f"with SWAGBM {collecting:.3f} s, {collecting / alone - 1:+.1%}",
             flush=True,
         )
