@@ -49,7 +49,7 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
 
 speed:  # These can change without training again.
   eval_precision: null  # auto, bf16-mixed or 32-true. null follows trainer.precision. Attacks are always in float32.
-  graphs: false         # Replay training steps as CUDA graphs. auto does so for all but model=timm and model=custom.
+  graphs: auto          # Replay training steps on a GPU as CUDA graphs. auto leaves out model=timm and model=custom.
   compile: false        # torch.compile the network for training.
 
 training:

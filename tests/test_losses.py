@@ -96,9 +96,9 @@ def test_huge_evidence_does_not_overflow():
 def test_mixup_blends_labels_as_it_blends_images():
     torch.manual_seed(0)
     labels = torch.tensor([0, 1, 2, 1])
-    views, targets = mixup(torch.eye(3)[labels][None, :, :, None, None], labels, 2.0)
-    assert 0.05 < targets[0][0] < 0.95
-    torch.testing.assert_close(views[0, :, :, 0, 0], sum(share * torch.eye(3)[each] for share, each in targets))
+    views, others, share = mixup(torch.eye(3)[labels][None, :, :, None, None], labels, 2.0)
+    assert 0.05 < share < 0.95
+    torch.testing.assert_close(views[0, :, :, 0, 0], share * torch.eye(3)[labels] + (1 - share) * torch.eye(3)[others])
 
 
 def test_the_consistency_loss():

@@ -16,7 +16,7 @@ from calib_lightning._benchmark import COMMON
 from calib_lightning._framing import Framing
 from calib_lightning.corruptions import corrupt
 from calib_lightning.data.splits import make_splits
-from calib_lightning.evaluation import corrupted, predict
+from calib_lightning.evaluation import corrupted, pace
 from calib_lightning.evaluation.corrupted import corruption_trials
 from calib_lightning.methods import draws
 from calib_lightning.report.robustness import benchmarks
@@ -77,7 +77,7 @@ def test_selections_that_overlap_count_once():
 def test_an_images_corruption_does_not_depend_on_batches_or_limits(monkeypatch):
     choice = "corruption=[glass_blur,shot_noise]", "corruption.severities=4"
     whole = [pixels_of(trial) for trial in trials_of(*choice)]
-    monkeypatch.setattr(predict, "_CHUNK_IMAGES", 7)
+    monkeypatch.setattr(pace, "_CPU_CHUNK", 7)
     other = trials_of(*choice, "data.eval_batch_size=5", "corruption.limit=30", "data.resident_gb=0", "seed=9")
     for expected, trial in zip(whole, other, strict=True):
         assert torch.equal(pixels_of(trial), expected[:30])

@@ -73,15 +73,15 @@ def test_folding_changes_no_answer_and_no_shared_weight(name):
 
 
 def test_drawn_members_are_folded_unless_the_model_is_the_users(tmp_path):
-    own = [*(each for each in SWAGBM if not each.startswith("model.")), "model=custom"]
+    method, job = job_in(tmp_path, *SWAGBM, "method.predictors=[swag]")
+    method.train(job)
     answers = []
-    for folder, settings, norms in (("a", SWAGBM, 2), ("b", [*own, "model._target_=spies.with_batchnorm"], 4)):
-        method, job = job_in(tmp_path / folder, *settings, "method.predictors=[swag]")
-        method.train(job)
+    for kind, norms in (("cnn", 2), ("custom", 4)):
+        job.network.recipe["model"]["kind"] = kind
         predictor = method.entry(job, "swag").predictor
         assert sum(isinstance(layer, nn.BatchNorm2d) for layer in predictor.members[0].modules()) == norms
         answers.append(predictor(job.probe()))
-    torch.testing.assert_close(*answers, atol=0.01, rtol=0)  # They were trained in other memory layouts.
+    torch.testing.assert_close(*answers, atol=1e-5, rtol=0)
 
 
 def collected(**options):

@@ -27,7 +27,7 @@ def command(*arguments, **environment):
 def test_five_jobs_on_two_gpus_never_share_one(tmp_path):
     """Where there is no GPU the two are only names, and the jobs run on the CPU."""
     spy = spies.witness(tmp_path / "notes", seconds="${seed}")
-    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=4"]
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=4", "trainer.accelerator=auto"]
     sweep = command(*JOB, *spy, *launcher, "task=train", "seed=4,0,1,3,2", CUDA_VISIBLE_DEVICES="0,1")
     assert sweep.wait(600) == 0
     notes = spies.notes(tmp_path / "notes")

@@ -17,7 +17,7 @@ _Forward = Callable[[Tensor], Tensor]
 
 class SpeedSettings(Settings):
     eval_precision: Precision | None = None
-    graphs: bool | Literal["auto"] = False
+    graphs: bool | Literal["auto"] = "auto"
     compile: bool = False
 
     def evaluation(self, training: int | str) -> Precision:

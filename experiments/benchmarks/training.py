@@ -103,7 +103,7 @@ def main() -> None:
     print(f"Plain Lightning, float32: {plain:.3f} s")
     variants = [[f"trainer.precision={precision}"] for precision in PRECISIONS]
     if DEVICE.type == "cuda":
-        variants += [["speed.graphs=true"], ["speed.graphs=true", "speed.compile=true"]]
+        variants += [["speed.graphs=false"], ["speed.compile=true"]]
     for variant in variants:
         first, alone, collecting = ours(*data, *variant)
         print(
