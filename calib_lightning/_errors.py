@@ -1,6 +1,8 @@
 """Errors that the command line reports."""
 
+import difflib
 import signal
+from collections.abc import Iterable
 
 STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
 
@@ -24,3 +26,8 @@ class Crash(RuntimeError):
 def one_line(error: BaseException) -> str:
     """A library's error message, fit to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a `word` that is not `known`."""
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, known, 1))

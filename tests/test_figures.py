@@ -30,4 +30,5 @@ def test_a_confidence_of_one_stays_inside_the_logit_axis():
 def test_a_method_keeps_its_colour():
     assert len({colour(name) for name in ("sgd", "swa", "swag_diag", "swag", "swagbm")}) == 5
     assert colour("swagbm") == colour("swagbm+temperature") == colour("swagbm_5+temperature")
+    assert colour("swagbm") == colour("swagbm_5_every_25") == colour("swagbm_every_epoch+vector (method.rank=5)")
     assert len({look(f"swagbm_{size}")["marker"] for size in (1, 5, 10, 20)}) == 4

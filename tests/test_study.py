@@ -177,6 +177,15 @@ def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
     np.testing.assert_allclose(*(stored(tmp_path / "a", name).log_probs for name in ("swag", "swa")), atol=1e-5)
 
 
+def test_several_intervals_are_each_what_it_would_be_alone(calib, tmp_path):
+    calib(*SWAGBM, "method.every=[1,2]", "method.predictors=swagbm", "method.calibrators=[]", "out=both")
+    calib(*SWAGBM, "method.every=2", "method.predictors=swagbm", "method.calibrators=[]", "out=one")
+    observations = {name: each["observations"] for name, each in facts(tmp_path / "both").items()}
+    assert observations == {"swagbm_every_1": 18 // 4, "swagbm_every_2": 9 // 4}
+    together, alone = stored(tmp_path / "both", "swagbm_every_2"), stored(tmp_path / "one", "swagbm")
+    np.testing.assert_array_equal(together.log_probs, alone.log_probs)
+
+
 def test_nothing_is_chosen_on_test_data_and_names_stay_text(calib, tmp_path):
     root = tmp_path / "données (v=2) <b>"
     write_folders(root / "train", *random_images(60, 2, (1, 8, 8)))

@@ -17,7 +17,7 @@ from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data.frames import Frame
 from calib_lightning.models.catalogue import Custom, ModelSettings
-from calib_lightning.models.network import Network, SideBySide, stored_tensors
+from calib_lightning.models.network import Network, SideBySide, in_network, stored_tensors
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.calibrators import calibrator_from
 from calib_lightning.predictors.drawn import Draws
@@ -72,7 +72,7 @@ class _Builder:
 
     def _draws(self, spec: DrawsSpec) -> Members:
         posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
-        network = self._network(spec.network, {f"backbone.{name}" for name in spec.layout})[0]
+        network = self._network(spec.network, {in_network(name) for name in spec.layout})[0]
         draws = Draws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
         return draws.members(self.room, "Drawing members", [self.tensors.get(each) for each in spec.batchnorm])
 

@@ -12,7 +12,7 @@ from calib_lightning._errors import UserError
 from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
 from calib_lightning.bundles.tensors import SHARED, TensorWriter
 from calib_lightning.data.frames import Frame
-from calib_lightning.models.network import Network, networks_in, stored_tensors
+from calib_lightning.models.network import Network, in_network, networks_in, stored_tensors
 from calib_lightning.predictors.drawn import Drawn
 from calib_lightning.predictors.dropout import mask_seeds
 from calib_lightning.predictors.members import OnDisk
@@ -64,7 +64,7 @@ def _predictor(predictor: Predictor, writer: TensorWriter) -> PredictorSpec:
 
 def _draws(members: Drawn, writer: TensorWriter) -> DrawsSpec:
     draws, posterior = members.draws, members.draws.posterior
-    covered = {f"backbone.{name}" for name in posterior.layout}
+    covered = {in_network(name) for name in posterior.layout}
     rest = {name: tensor for name, tensor in stored_tensors(draws.network).items() if name not in covered}
     return DrawsSpec(
         network=_network(draws.network, rest, writer),

@@ -7,9 +7,8 @@ from typing import Any
 
 from calib_lightning._console import log
 from calib_lightning._hashing import digest
-from calib_lightning.report.robustness import BASELINES
 from calib_lightning.report.style import place_of
-from calib_lightning.store.records import CLEAN, PredictorInfo
+from calib_lightning.store.records import BASELINES, CLEAN, PredictorInfo
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 
 _SAME_SETTINGS = "%s of %s is left out: that of %s has the same settings and seed, though other weights"

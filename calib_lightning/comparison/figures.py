@@ -9,9 +9,8 @@ from calib_lightning.comparison.arms import Arm, Group
 from calib_lightning.comparison.scores import Scores
 from calib_lightning.comparison.statistics import over_seeds, paired
 from calib_lightning.comparison.suites import Suite
-from calib_lightning.report.robustness import METRICS
-from calib_lightning.report.style import METRICS as TITLES
-from calib_lightning.report.style import by_calibrator, colour, look
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.report.style import TITLES, by_calibrator, colour, look
 
 _ROWS_OF_CURVES = 8  # More are a search, which the tables show better.
 
@@ -21,8 +20,8 @@ def differences_figure(group: Group, scores: Scores) -> Figure | None:
     if not found:
         return None
     figure = Figure(figsize=(11, 0.9 + 0.26 * len(found)))
-    grid = figure.subplots(1, len(METRICS), sharey=True)
-    for index, (axes, metric) in enumerate(zip(grid, METRICS, strict=True)):
+    grid = figure.subplots(1, len(HEADLINE), sharey=True)
+    for index, (axes, metric) in enumerate(zip(grid, HEADLINE, strict=True)):
         axes.axvline(0, color="#888888", linewidth=0.8)
         for place, (arm, each) in enumerate(found.items()):
             mean, margin = each.mean[index], np.nan_to_num(each.margin[index])
@@ -46,7 +45,7 @@ def curves_figure(suite: Suite, clean: Scores) -> Figure | None:
     if len(rows) > _ROWS_OF_CURVES:
         return None
     figure, levels = Figure(figsize=(11, 0.2 + 2.6 * len(rows))), [0, *suite.levels]
-    grid = figure.subplots(len(rows), len(METRICS), squeeze=False, sharey="col")
+    grid = figure.subplots(len(rows), len(HEADLINE), squeeze=False, sharey="col")
     for row, (title, arms) in zip(grid, rows.items(), strict=True):
         for arm, marker in zip(arms, cycle("os^Dv<>ph"), strict=False):
             means, deviations = np.stack([over_seeds(scores[arm]) for scores in points]).transpose(1, 2, 0)
@@ -54,7 +53,7 @@ def curves_figure(suite: Suite, clean: Scores) -> Figure | None:
             for axes, mean, deviation in zip(row, means, deviations, strict=True):
                 axes.plot(levels, mean, label=f"{arm.predictor} {arm.settings_label}".strip(), **style)
                 axes.fill_between(levels, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, lw=0)
-        for axes, metric in zip(row, METRICS, strict=True):
+        for axes, metric in zip(row, HEADLINE, strict=True):
             axes.set_xticks(
                 levels, ["clean", *map(suite.level_label, suite.levels)], rotation=90 * (suite.kind == "attacked")
             )

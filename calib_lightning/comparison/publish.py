@@ -16,7 +16,7 @@ from calib_lightning.comparison.statistics import all_rows
 from calib_lightning.comparison.suites import Suite, suites
 from calib_lightning.comparison.tables import cost_table, suite_tables
 from calib_lightning.report.exports import as_csv, as_latex, as_markdown
-from calib_lightning.report.page import Section, remove_stale, remove_stale_figures, render, save_figure
+from calib_lightning.report.page import Section, each_once, remove_stale, remove_stale_figures, render, save_figure
 from calib_lightning.report.style import RC
 from calib_lightning.report.tables import print_table
 from calib_lightning.store.files import write_table, write_text
@@ -100,8 +100,5 @@ def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:
             yield f"the means on {suite.name} leave out runs that lack some of its conditions: of {', '.join(absent)}"
         if suite.left_out:
             yield f"the means on {suite.name} leave out {suite.left_out} conditions that only some runs have"
-    concerned: dict[str, dict[str, None]] = {}
-    for arm in group.arms:
-        for warning in (warning for each in arm.seeds.values() for warning in each.info.warnings):
-            concerned.setdefault(warning, {})[arm.label] = None
-    yield from (f"{', '.join(labels)}: {warning}" for warning, labels in concerned.items())
+    own = ((arm.label, warning) for arm in group.arms for each in arm.seeds.values() for warning in each.info.warnings)
+    yield from each_once(own, len(group.arms))

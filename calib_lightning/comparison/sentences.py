@@ -8,7 +8,7 @@ from calib_lightning.comparison.arms import Arm, Group
 from calib_lightning.comparison.scores import Scores
 from calib_lightning.comparison.statistics import over_seeds, paired
 from calib_lightning.comparison.suites import Suite
-from calib_lightning.report.robustness import METRICS
+from calib_lightning.metrics.paired import HEADLINE
 
 _NAMED = 3  # More rivals than this are counted.
 
@@ -27,7 +27,7 @@ def findings(group: Group, suites: list[Suite]) -> Iterator[str]:
     winners = []
     for suite in suites:
         scores, metric = suite.mean(), "accuracy" if suite.kind == "attacked" else "nll"
-        index = METRICS.index(metric)
+        index = HEADLINE.index(metric)
         where = suite.name + ", averaged over budgets" * (suite.kind == "attacked" and len(suite.levels) > 1)
         means = {arm: over_seeds(seeds)[0][index] for arm, seeds in scores.items()}
         ranked = sorted(means, key=means.__getitem__, reverse=metric == "accuracy")

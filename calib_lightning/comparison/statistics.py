@@ -10,14 +10,13 @@ import pandas as pd
 from calib_lightning.comparison.arms import Arm, Group
 from calib_lightning.comparison.scores import Scores, Test
 from calib_lightning.comparison.suites import Suite
-from calib_lightning.metrics.paired import Difference, difference
-from calib_lightning.report.robustness import METRICS
+from calib_lightning.metrics.paired import HEADLINE, Difference, difference
 
 
 def over_seeds(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Each metric's mean and sample standard deviation, which is NaN for one seed."""
     values = np.stack([each[:, 0] for each in seeds.values()])
-    return values.mean(0), values.std(0, ddof=1) if len(values) > 1 else np.full(len(METRICS), np.nan)
+    return values.mean(0), values.std(0, ddof=1) if len(values) > 1 else np.full(len(HEADLINE), np.nan)
 
 
 def paired(scores: Scores, arm: Arm, other: Arm | None) -> Difference | None:
@@ -30,11 +29,11 @@ def paired(scores: Scores, arm: Arm, other: Arm | None) -> Difference | None:
 def arm_rows(group: Group, scores: Scores) -> Iterator[dict[str, Any]]:
     for arm in (arm for arm in group.arms if arm in scores):
         row: dict[str, Any] = {"predictor": arm.label, "seeds": len(scores[arm])}
-        for metric, mean, deviation in zip(METRICS, *over_seeds(scores[arm]), strict=True):
+        for metric, mean, deviation in zip(HEADLINE, *over_seeds(scores[arm]), strict=True):
             row |= {metric: mean, f"{metric}_std": deviation}
         if (baseline := group.baseline(arm)) and (found := paired(scores, arm, baseline)):
             row |= {"baseline": baseline.label, "paired_seeds": found.seeds}
-            for metric, mean, margin in zip(METRICS, found.mean, found.margin, strict=True):
+            for metric, mean, margin in zip(HEADLINE, found.mean, found.margin, strict=True):
                 name = f"{metric}_difference"
                 row |= {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
         yield row

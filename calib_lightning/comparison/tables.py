@@ -9,8 +9,8 @@ from calib_lightning.comparison.scores import Scores
 from calib_lightning.comparison.sentences import passes, training_seconds
 from calib_lightning.comparison.statistics import arm_rows
 from calib_lightning.comparison.suites import Suite
-from calib_lightning.report.robustness import METRICS
-from calib_lightning.report.style import METRICS as TITLES
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.report.style import TITLES
 from calib_lightning.report.tables import Cell, Table
 
 _MEANS = "Mean ± standard deviation over seeds."
@@ -32,11 +32,11 @@ def _difference(row: dict, metric: str) -> Cell:
 
 
 def suite_tables(group: Group, suite: Suite) -> Iterator[Table]:
-    rows, titles = list(arm_rows(group, suite.mean())), [TITLES[metric] for metric in METRICS]
-    body = {row["predictor"]: [Cell(str(row["seeds"])), *(_mean(row, metric) for metric in METRICS)] for row in rows}
+    rows, titles = list(arm_rows(group, suite.mean())), [TITLES[metric] for metric in HEADLINE]
+    body = {row["predictor"]: [Cell(str(row["seeds"])), *(_mean(row, metric) for metric in HEADLINE)] for row in rows}
     yield Table(f"On {suite.name}", f"{_MEANS} {_scope(suite)}".strip(), ["Predictor", "Seeds", *titles], body)
     body = {
-        row["predictor"]: [Cell(row["baseline"]), *(_difference(row, metric) for metric in METRICS)]
+        row["predictor"]: [Cell(row["baseline"]), *(_difference(row, metric) for metric in HEADLINE)]
         for row in rows
         if "baseline" in row
     }

@@ -66,9 +66,8 @@ def elastic_transform(pixels: Tensor, chance: Chance, strength: float, smoothnes
     xs, ys = torch.arange(width, device=pixels.device), torch.arange(height, device=pixels.device)[:, None]
 
     # Three corners of a central square each move at random. An output pixel is read from the inverse of that map.
-    corners = pixels.new_tensor([[1, 1], [1, -1], [-1, -1]]) * (side // 3) + pixels.new_tensor(
-        [width // 2, height // 2]
-    )
+    centre = pixels.new_tensor([width // 2, height // 2])
+    corners = pixels.new_tensor([[1, 1], [1, -1], [-1, -1]]) * (side // 3) + centre
     moved = corners + chance.uniform(-jitter * side, jitter * side, 3, 2)
     inverse = torch.linalg.solve_ex(functional.pad(moved, (0, 1), value=1.0), corners.expand_as(moved)).result
     per_x, per_y, origin = inverse[..., None, None].unbind(1)

@@ -22,19 +22,8 @@ PART_NAMES = {
 }
 # HEIC is here so that a phone's photographs are named as unreadable, and not passed over in silence.
 _EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".heic",
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm"),
+    *(".tif", ".tiff", ".webp", ".avif", ".heic"),
 )
 
 

@@ -20,10 +20,6 @@ from calib_lightning.data.frames import Frame
 from calib_lightning.data.sources import ArraySource, Source
 
 
-def default_workers() -> int:
-    return min(8, (os.cpu_count() or 1) - 1)
-
-
 def to_unit(pixels: Tensor) -> Tensor:
     """uint8 → float32 in [0, 1]."""
     return pixels.float().div_(255)
@@ -38,7 +34,7 @@ class Images:
     frame: Frame
     device: torch.device
     resident_bytes: float  # A set up to this size is decoded once and stays on the device.
-    workers: int
+    workers: int | None  # None is one less than the cores, up to 8.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,10 +89,11 @@ class Images:
         return (pixels.index_select(0, batch) for batch in positions)
 
     def stream(self, batches: Sequence[Tensor], min_crop_area: float | None = None, seed: int = 0) -> Iterator[Tensor]:
+        workers = min(8, (os.cpu_count() or 1) - 1) if self.workers is None else self.workers
         loader = DataLoader(
             _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.frame, min_crop_area, seed),
             batch_size=None,
-            num_workers=self.workers if len(batches) > 4 else 0,
+            num_workers=workers if len(batches) > 4 else 0,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Without its own, a loader moves the global one and so changes dropout.
         )

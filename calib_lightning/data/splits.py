@@ -11,7 +11,7 @@ from calib_lightning._framing import Framing
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.catalogue import DataSettings, read_stored
 from calib_lightning.data.frames import Frame
-from calib_lightning.data.images import Images, default_workers, to_unit
+from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
 from calib_lightning.data.sources import Source, Stored, testing_part
 from calib_lightning.data.survey import Survey, report_damage, survey
@@ -76,13 +76,11 @@ def split(stored: Stored, settings: DataSettings, device: torch.device, framing:
     frame = _choose_frame(settings, surveys[-1] if settings.is_audit else surveys[0], framing)
     if settings.shift >= min(frame.height, frame.width) and not settings.is_audit:
         raise UserError(f"data.shift={settings.shift} moves a {frame.height}×{frame.width} image out of its frame")
-    workers = default_workers() if settings.workers is None else settings.workers
 
     def images(source: Source, rows: np.ndarray, found: Survey) -> Images:
         if len(rows) and len(rows) == len(found.damaged):
             raise UserError("skipping the damaged images leaves a split with none")
-        readable = rows[~np.isin(rows, list(found.damaged))]
-        return Images(source, readable, frame, device, settings.resident_gb * 1e9, workers)
+        return Images(source, found.readable(rows), frame, device, settings.resident_gb * 1e9, settings.workers)
 
     train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, surveys, strict=True))
     return Splits(train, validation, holdout, test, test.source.classes)

@@ -25,6 +25,9 @@ class Survey:
     size: tuple[int, int] | None  # The height and width, if all agree.
     damaged: dict[int, str]  # A sentence for each such row.
 
+    def readable(self, rows: np.ndarray) -> np.ndarray:
+        return rows[~np.isin(rows, list(self.damaged))]
+
 
 def survey(source: Source, rows: np.ndarray) -> Survey:
     if isinstance(source, ArraySource):

@@ -24,7 +24,7 @@ from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.store.records import Condition
 
-_GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
+GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
 _SETS = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
 _Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
 
@@ -75,7 +75,7 @@ def _generated(settings: CorruptionSettings, test: Images) -> Iterator[Trial]:
         return corrupt(pixels, name, severity, settings.seed, constants=constants, frost_photographs=folder, ids=ids)
 
     for name, severity in settings.chosen():
-        inputs = digest(test.fingerprint, settings.seed, _GENERATOR_VERSION, photographs if name == "frost" else [])
+        inputs = digest(test.fingerprint, settings.seed, GENERATOR_VERSION, photographs if name == "frost" else [])
         notes = {"frost": "photographs" if folder else "drawn"} if name == "frost" else {}
         condition = Condition(name, severity, source="generated", constants=constants)
         yield Trial(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)

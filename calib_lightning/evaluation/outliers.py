@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from calib_lightning._errors import UserError
 from calib_lightning.data.catalogue import DataSettings, Location, find_images
 from calib_lightning.data.sampling import order_for_testing
@@ -26,8 +24,8 @@ def outlier_trials(sets: dict[str, Location], data: DataSettings, splits: Splits
             raise UserError(f"ood.{name} is the data that the model was trained on")
         source = testing_part(find_images(location, f"ood.{name}"))
         rows = order_for_testing(source, data.split_seed)[: data.limit_test]
-        damaged = survey(source, rows).damaged
-        report_damage(list(damaged.values()), data.skip_damaged)
-        images = replace(splits.test, source=source, rows=rows[~np.isin(rows, list(damaged))])
+        found = survey(source, rows)
+        report_damage(list(found.damaged.values()), data.skip_damaged)
+        images = replace(splits.test, source=source, rows=found.readable(rows))
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
         yield Trial(Condition(f"ood_{name}", source="ood"), images.fingerprint, len(images), partial(replace, images))

@@ -48,9 +48,8 @@ def on_this_node(devices: int, nodes: object, started: Place | None) -> list[Pla
 def _node(nodes: int) -> int:
     if os.environ.get("SLURM_STEP_NUM_NODES") == str(nodes):
         return int(os.environ["SLURM_NODEID"])
-    if {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and os.environ.get("NODE_RANK", "") in map(
-        str, range(nodes)
-    ):
+    knows_its_place = os.environ.get("NODE_RANK", "") in map(str, range(nodes))
+    if knows_its_place and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return int(os.environ["NODE_RANK"])
     raise UserError(
         f"trainer.num_nodes={nodes} needs the command on each node: start it with torchrun, srun or "

@@ -15,7 +15,7 @@ from calib_lightning.training.job import Job
 
 def calibrate(job: Job, fitted: Fitted, kind: Calibrator) -> Entry:
     name = f"{fitted.info.name}+{kind}"
-    identity = digest(fitted.info.digest, kind, job.splits.validation.fingerprint)
+    identity = digest(fitted.info.digest, kind, job.tuning.inputs)
     labels = torch.from_numpy(job.splits.validation.labels)
     found = remembered(fitted_path(job, name, identity), lambda: vars(Calibration.fit(kind, fitted.validation, labels)))
     calibrator = calibrator_from(found["state"])

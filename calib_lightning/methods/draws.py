@@ -12,7 +12,7 @@ from calib_lightning._console import progress
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.methods.fitted import Fitted, fitted_path, predict_validation, validation_nll
+from calib_lightning.methods.fitted import Fitted, predict_validation, tuned_path, validation_nll
 from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.drawn import Draws
@@ -136,4 +136,4 @@ class Sampler:
         )
 
     def _path(self, scale: float) -> Path:
-        return fitted_path(self.job, self.name, self._digest(scale))
+        return tuned_path(self.job, self.name, self._digest(scale))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from calib_lightning._console import progress
+from calib_lightning._hashing import digest
 from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.pace import chunk_size
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.checkpoints import remembered
@@ -27,15 +27,20 @@ class Fitted:
     redraw: Callable[[], Predictor] | None = None
 
 
-def fitted_path(job: Job, name: str, digest: str) -> Path:
-    return job.run.checkpoints / "fitted" / f"{name}-{digest}.pt"
+def fitted_path(job: Job, name: str, identity: str) -> Path:
+    return job.run.checkpoints / "fitted" / f"{name}-{identity}.pt"
+
+
+def tuned_path(job: Job, name: str, identity: str) -> Path:
+    """For what depends on the validation images too."""
+    return fitted_path(job, name, digest(identity, job.tuning.inputs))
 
 
 def validated(
     job: Job, info: PredictorInfo, predictor: Predictor, redraw: Callable[[], Predictor] | None = None
 ) -> Fitted:
     """Its validation outputs are computed only once."""
-    path = fitted_path(job, info.name, info.digest)
+    path = tuned_path(job, info.name, info.digest)
     stored = remembered(path, lambda: {"validation": predict_validation(job, predictor)})
     return Fitted(info, predictor, stored["validation"], redraw)
 
@@ -43,7 +48,7 @@ def validated(
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     if not len(images := job.splits.validation):
         return torch.empty(0, len(job.splits.classes))
-    chunks = map(to_unit, images.batches(chunk_size(images)))
+    chunks = map(to_unit, job.tuning.chunks(images))
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
         (prediction,) = predict([predictor], chunks, job.pace, bar)
     return prediction.log_probs

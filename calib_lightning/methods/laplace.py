@@ -17,7 +17,14 @@ from calib_lightning._hashing import derive_seed, digest
 from calib_lightning._resources import format_bytes, free_memory
 from calib_lightning.data.loaders import OrderedLoader
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
-from calib_lightning.methods.fitted import Fitted, fitted_path, predict_validation, validated, validation_nll
+from calib_lightning.methods.fitted import (
+    Fitted,
+    fitted_path,
+    predict_validation,
+    tuned_path,
+    validated,
+    validation_nll,
+)
 from calib_lightning.methods.method import Method
 from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
@@ -124,7 +131,7 @@ class Laplace(Method):
 
         precision = self.prior_precision
         if precision == "auto":
-            precision = float(remembered(fitted_path(job, "prior", origin), tune)["precision"])
+            precision = float(remembered(tuned_path(job, "prior", origin), tune)["precision"])
         facts = {"members": self.members, "prior_precision": precision}
         info = PredictorInfo(self.name, digest(origin, precision), facts, training_seconds=trained.seconds)
         fitted = validated(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))

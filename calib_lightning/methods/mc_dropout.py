@@ -13,6 +13,7 @@ from calib_lightning._hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
+from calib_lightning.models.network import in_network
 from calib_lightning.predictors.dropout import dropout_layers, with_masks
 from calib_lightning.predictors.members import sharing_features
 from calib_lightning.predictors.predictor import Predictor
@@ -70,7 +71,7 @@ class McDropout(Method):
 
     def _added_at(self, job: Job) -> str | None:
         """The layer that gets dropout before it, if the model has none."""
-        return None if dropout_layers(job.network) else f"backbone.{job.network.head()}".removesuffix(".")
+        return None if dropout_layers(job.network) else in_network(job.network.head())
 
     def _stage(self, job: Job) -> Stage:
         def initial() -> nn.Module:

@@ -10,9 +10,11 @@ from calib_lightning._errors import UserError
 from calib_lightning._settings import Calibrator, OneOrMore, Settings, ZeroOrMore
 from calib_lightning._work import Stopwatch
 from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.evaluation.tuning import TuneOn
 from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.fitted import Fitted, validation_nll
 from calib_lightning.predictors.calibrators import check_calibrators
+from calib_lightning.store.records import method_of
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 
@@ -21,9 +23,10 @@ class Method(Settings, ABC):
     name: str
     predictors: OneOrMore[str] | None
     calibrators: ZeroOrMore[Calibrator]
+    tune_on: TuneOn = "clean"
 
     # These can change without training again.
-    evaluation_settings: ClassVar[set[str]] = {"predictors", "calibrators"}
+    evaluation_settings: ClassVar[set[str]] = {"predictors", "calibrators", "tune_on"}
 
     @abstractmethod
     def offers(self, baseline: str) -> list[str]:
@@ -52,12 +55,12 @@ class Method(Settings, ABC):
         """Those that bear on one predictor. A comparison takes predictors that agree in them for the same."""
         if name == job.optimizer.name:
             return {}
-        return self.model_dump(mode="json", exclude={"name", "predictors", "calibrators"})
+        return self.model_dump(mode="json", exclude={"name", *Method.evaluation_settings})
 
     def wanted(self, job: Job) -> list[str]:
         """The offered predictors that `method.predictors` names. `swagbm` also names `swagbm_5`."""
         offered = self.offers(job.optimizer.name)
-        names = {name: {name, name.rstrip("0123456789").removesuffix("_")} for name in offered}
+        names = {name: {name, method_of(name)} for name in offered}
         if unknown := set(self.predictors or []).difference(*names.values()):
             raise UserError(f"method.predictors: no {min(unknown)} here; {self.name} has {', '.join(offered)}")
         return [name for name in offered if self.predictors is None or names[name].intersection(self.predictors)]
@@ -82,12 +85,14 @@ class Method(Settings, ABC):
         return next(self._variants(job, self.fit_one(job, name)))
 
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[Entry]:
-        settings, passes = self.settings_of(job, fitted.info.name), fitted.predictor.passes
-        fitted = replace(fitted, info=replace(fitted.info, settings=settings, passes=passes))
+        settings = self.settings_of(job, fitted.info.name)
+        tuned = settings if self.tune_on == "clean" else settings | {"tune_on": self.tune_on}
+        info = replace(fitted.info, settings=tuned if "auto" in settings.values() else settings)
+        info = replace(info, passes=fitted.predictor.passes)
         if not len(job.splits.validation):  # An audit that keeps no image back.
-            yield Entry(fitted.info, fitted.predictor)
+            yield Entry(info, fitted.predictor)
             return
-        facts = fitted.info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
-        yield Entry(replace(fitted.info, facts=facts), fitted.predictor, fitted.redraw)
+        facts = info.facts | {"validation_nll": validation_nll(job, fitted.validation)}
+        yield Entry(replace(info, facts=facts), fitted.predictor, fitted.redraw)
         for kind in self.calibrators:
-            yield calibrate(job, fitted, kind)
+            yield calibrate(job, replace(fitted, info=replace(info, settings=tuned)), kind)

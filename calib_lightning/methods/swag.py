@@ -6,6 +6,7 @@ trunk (constant rate) ─┬─ baseline    falls to 1% of the rate
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
@@ -20,6 +21,7 @@ from calib_lightning.methods.draws import BatchNormImages, Sampler
 from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint
 from calib_lightning.methods.method import Method
+from calib_lightning.models.network import in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
@@ -49,7 +51,7 @@ class Swag(Method):
     name: Literal["swa", "swag_diag", "swag", "swagbm"]
     start: Annotated[StrictInt, Field(ge=0)] | Share
     collection_lr: PositiveFloat | None
-    every: PositiveInt | Literal["epoch"]
+    every: OneOrMore[PositiveInt | Literal["epoch"]]
     batch_size: OneOrMore[PositiveInt]
     rank: NonNegativeInt
     parameters: OneOrMore[str] | None
@@ -70,12 +72,14 @@ class Swag(Method):
         check_sizes(self.rank, 1)
         if self.name != "swagbm" and self.batch_size != [1]:
             raise ValueError(f"batch_size is for method=swagbm, not {self.name}")
+        if self.name != "swagbm" and len(self.every) > 1:
+            raise ValueError(f"several values of every are for method=swagbm, not {self.name}")
         if self.name in ("swag", "swagbm") and self.rank == 0:
             raise ValueError("rank=0 leaves only the diagonal, which is method=swag_diag")
         return self
 
     def offers(self, baseline: str) -> list[str]:
-        own = ["swa", "swag_diag", "swag", *self._batch_sizes()] if self.name == "swagbm" else [self.name]
+        own = ["swa", "swag_diag", "swag", *self._batched()] if self.name == "swagbm" else [self.name]
         return [baseline, *own]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
@@ -129,7 +133,7 @@ class Swag(Method):
         posteriors = {name: gaussians[collector] for name, collector in collectors.items()}
         record_covariance(job, {name: p for name, p in posteriors.items() if name not in ("swa", "swag_diag")})
         # Weights that a posterior leaves out sit at their average, not at the last noisy iterate.
-        averaged = {f"backbone.{name}": mean for name, mean in posteriors["swa"].sample(0, 0).items()}
+        averaged = {in_network(name): mean for name, mean in posteriors["swa"].sample(0, 0).items()}
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network)
@@ -149,9 +153,11 @@ class Swag(Method):
             else:
                 yield sampler.at(published if self.scale is None else self.scale)
 
-    def _batch_sizes(self) -> dict[str, int]:
-        several = len(self.batch_size) > 1
-        return {f"swagbm_{size}" if several else "swagbm": size for size in self.batch_size}
+    def _batched(self) -> dict[str, tuple[Interval, int]]:
+        """Each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""
+        name = "swagbm" + "_{size}" * (len(self.batch_size) > 1) + "_every_{every}" * (len(self.every) > 1)
+        variants = product(self.every, self.batch_size)
+        return {name.format(size=size, every=every): (every, size) for every, size in variants}
 
     def _start(self, job: Job) -> int:
         return first_epoch(self.start, job.trainers.max_epochs)
@@ -183,8 +189,8 @@ class Swag(Method):
 
         if self.name == "swagbm":
             plain = collector("swag", "epoch", 1)
-            batched = {name: collector(name, self.every, size) for name, size in self._batch_sizes().items()}
+            batched = {name: collector(name, *variant) for name, variant in self._batched().items()}
         else:
-            plain, batched = collector(self.name, self.every, 1), {}
+            plain, batched = collector(self.name, self.every[0], 1), {}
         whole = plain if subset is None else replace(plain, rank=0, parameters=None)
         return {"swa": whole, "swag_diag": plain, "swag": plain, **batched}

@@ -8,6 +8,8 @@ from scipy import special
 
 from calib_lightning.metrics.calibration import BINS, equal_width_bins
 
+HEADLINE = ["accuracy", "nll", "ece"]  # In the order that `resampled` gives them.
+
 
 def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
     """[N, 1 + B]: ones, and then the Bayesian bootstrap's weights (Rubin 1981).

@@ -45,7 +45,8 @@ def fold(network: Network, folds: Folds) -> Network:
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
             convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        for name, module in list(network.named_modules(remove_duplicate=False)):
-            if module is norm:
-                network.set_submodule(name, nn.Identity())
+    folded = {layers[then] for then in folds.values()}
+    for name, module in list(network.named_modules(remove_duplicate=False)):
+        if module in folded:
+            network.set_submodule(name, nn.Identity())
     return network

@@ -71,9 +71,14 @@ class Network(nn.Module):
 
     def add_dropout(self, rate: float) -> None:
         """Before the last linear layer."""
-        head = f"backbone.{self.head()}".removesuffix(".")
+        head = in_network(self.head())
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
         self.recipe = self.recipe | {"added_dropout": rate}
+
+
+def in_network(name: str | None) -> str:
+    """A Network's name for what its backbone calls `name`. The empty name is the backbone itself."""
+    return f"backbone.{name}" if name else "backbone"
 
 
 def refuse_probabilities(outputs: Tensor) -> None:

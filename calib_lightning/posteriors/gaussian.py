@@ -26,9 +26,7 @@ class LowRankGaussian:
     count: int
     mean: Tensor  # [P]
     std: Tensor  # [P]
-    deviations: (
-        Tensor  # D, [k, P], perhaps in half precision or on another device. With no rows the Gaussian is diagonal.
-    )
+    deviations: Tensor  # D, [k, P], perhaps in half precision or on another device. A diagonal Gaussian has no rows.
 
     @classmethod
     def from_moments(cls, state: dict[str, Any]) -> Self:

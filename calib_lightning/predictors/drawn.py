@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from calib_lightning._console import progress
 from calib_lightning.models.folding import find_folds, fold
-from calib_lightning.models.network import Network
+from calib_lightning.models.network import Network, in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.members import MemberRoom, Members, with_weights
 
@@ -34,7 +34,7 @@ class Draws:
         template = fold(with_weights(network, {}), folds)
         draws = self.posterior.samples(self.scale, self.seeds, self.diagonal_scale, network.mean.device)
         for index, weights in enumerate(progress(draws, title, total=len(self.seeds), unit="member")):
-            member = with_weights(network, {f"backbone.{name}": value for name, value in weights.items()})
+            member = with_weights(network, {in_network(name): value for name, value in weights.items()})
             found.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
             member.load_state_dict(found[-1], strict=False)
             members.append(room.place(fold(member, folds), template))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from calib_lightning.report.guarantees import AbstentionSettings, Promise
 from calib_lightning.report.page import Section, save_figure
-from calib_lightning.report.results import condition_of
+from calib_lightning.report.results import clean_rows, condition_of
 from calib_lightning.report.style import by_calibrator, condition_label, look
 from calib_lightning.report.tables import Cell, Table
 from calib_lightning.store.run import RunFolder
@@ -28,7 +28,7 @@ _PANELS = {
 
 
 def promises_table(promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings) -> Table:
-    clean = observed[(observed["shift"] == "clean") & (observed["attack"] == "none")].set_index("predictor")
+    clean = clean_rows(observed)
     body = {
         name: [Cell(promise.score.replace("_", " ")), *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS))]
         for name, promise in promises.items()

@@ -5,24 +5,23 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from calib_lightning.metrics.detection import detection
-from calib_lightning.report.style import METRICS, budget_label, colour, look
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.report.style import TITLES, budget_label, colour, look
 from calib_lightning.store.records import About, Record
-
-_SHOWN = ("accuracy", "nll", "ece")
 
 
 def budget_curves(series: dict[str, pd.DataFrame]) -> Figure:
     """A row for each attack and threat. Each has rows of results, with the clean images' at budget 0."""
     figure = Figure(figsize=(11, 0.6 + 2.4 * len(series)))
-    grid = figure.subplots(len(series), len(_SHOWN), squeeze=False)
+    grid = figure.subplots(len(series), len(HEADLINE), squeeze=False)
     lines = {}
     for row, (title, rows) in zip(grid, series.items(), strict=True):
         budgets = sorted(rows["epsilon"].unique())
-        for axes, metric in zip(row, _SHOWN, strict=True):
+        for axes, metric in zip(row, HEADLINE, strict=True):
             for name, own in rows.sort_values("epsilon").groupby("predictor", sort=False):
                 (lines[name],) = axes.plot(own["epsilon"], own[metric], **look(name))
             axes.set_xticks(budgets, [budget_label(budget, rows["norm"].iloc[0]) for budget in budgets], fontsize=7)
-            axes.set(ylabel=METRICS[metric], xlabel="Budget")
+            axes.set(ylabel=TITLES[metric], xlabel="Budget")
             axes.grid(True)
         row[0].set_title(title, loc="left")
     names = [name for name in pd.concat(series)["predictor"].unique() if name in lines]

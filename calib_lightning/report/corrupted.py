@@ -9,10 +9,9 @@ from calib_lightning._benchmark import COMMON, EXTRA, FAMILIES
 from calib_lightning.metrics.reliability import Reliability, reliability
 from calib_lightning.report.examples import example_sheet
 from calib_lightning.report.page import Picture, Section, save_figure
-from calib_lightning.report.reliability import modified_diagram
+from calib_lightning.report.reliability import MODIFIED, modified_diagram
 from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
 from calib_lightning.report.robustness import Benchmark
-from calib_lightning.report.sections import MODIFIED
 from calib_lightning.report.severity import severity_boxes
 from calib_lightning.report.style import by_calibrator
 from calib_lightning.report.tables import Cell, Table, metrics_table

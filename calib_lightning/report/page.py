@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,6 +55,18 @@ def remove_stale(folder: Path, current: list[str]) -> None:
         if path.name in stale:
             path.unlink()
     write_text(index, "\n".join(current))
+
+
+def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:
+    """From pairs of a name and a warning: each warning once, after those of all the `predictors` that it concerns."""
+    concerned: dict[str, dict[str, None]] = {}
+    for name, warning in warnings:
+        concerned.setdefault(warning, {})[name] = None
+    everyone = max(predictors, 3)  # Fewer are quickly named.
+    return [
+        f"{'every predictor' if len(names) == everyone else ', '.join(names)}: {warning}"
+        for warning, names in concerned.items()
+    ]
 
 
 def render(**content: object) -> str:

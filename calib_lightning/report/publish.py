@@ -9,12 +9,13 @@ import matplotlib
 import pandas as pd
 
 from calib_lightning._console import log, progress
+from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.abstention import abstention_section, promises_table
 from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
 from calib_lightning.report.guarantees import AbstentionSettings, Promise, fit_promises, observe, shortfalls
 from calib_lightning.report.outliers import outlier_section, score_outliers
-from calib_lightning.report.page import Section, remove_stale_figures, render
+from calib_lightning.report.page import Section, each_once, remove_stale_figures, render
 from calib_lightning.report.results import ReportSettings, attack_records, clean_rows, score
 from calib_lightning.report.robustness import benchmarks, summary_table
 from calib_lightning.report.saliency import saliency_sections
@@ -112,7 +113,7 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
     rows = clean_rows(found.results)
     title = f"Clean test images (n = {', '.join(f'{n:,}' for n in rows['n'].unique())})"
     intervals = ", with 95% intervals" if "nll_low" in rows else ""
-    print_table(metrics_table(title + intervals, "", rows, ["accuracy", "nll", "ece"]))
+    print_table(metrics_table(title + intervals, "", rows, HEADLINE))
     for benchmark in benchmarks(found.results):
         print_table(next(means_tables(benchmark)))
     for table in islice(attack_tables(found.results), 1):
@@ -128,15 +129,10 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
 
 
 def _warnings(records: Records, promises: dict[str, Promise], abstention: AbstentionSettings) -> list[str]:
-    """Each warning once, after the predictors that it concerns."""
-    concerned: dict[str, list[str]] = {}
-    for predictor in in_order(records.predictors()):
-        for warning in [*predictor.warnings, *attack_warnings(attack_records(records, predictor))]:
-            concerned.setdefault(warning, []).append(predictor.name)
-    for name, warning in shortfalls(promises, abstention, records.about().holdout_setting):
-        concerned.setdefault(warning, []).append(name)
-    everyone = max(len(records.predictors()), 3)  # Fewer are quickly named.
-    return [
-        f"{'every predictor' if len(names) == everyone else ', '.join(names)}: {warning}"
-        for warning, names in concerned.items()
+    predictors = in_order(records.predictors())
+    own = [
+        (each.name, warning)
+        for each in predictors
+        for warning in (*each.warnings, *attack_warnings(attack_records(records, each)))
     ]
+    return each_once([*own, *shortfalls(promises, abstention, records.about().holdout_setting)], len(predictors))

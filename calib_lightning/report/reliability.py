@@ -11,6 +11,7 @@ from calib_lightning.metrics.calibration import BINS
 from calib_lightning.metrics.reliability import Reliability
 from calib_lightning.report.style import by_calibrator, colour, look
 
+MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _MOST_CONFIDENT = 1 - 1e-6  # The logit axis has no place for 1.
 _TICKS = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
 

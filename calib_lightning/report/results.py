@@ -39,6 +39,8 @@ def load_outcomes(records: Records, predictor: PredictorInfo, condition: Conditi
 def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
     """The stored ones by rising budget, then the worst cases over them."""
     stored = [records.load(predictor, each) for each in records.conditions(predictor) if each.attack != "none"]
+    if not stored:
+        return []
     contested = contested_budgets(each for other in records.predictors() for each in records.conditions(other))
     return [*stored, *worst_cases(stored, contested)]
 

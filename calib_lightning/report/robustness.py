@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from calib_lightning._benchmark import ALL, COMMON, EXTRA
-
-METRICS = ["accuracy", "nll", "ece"]
-BASELINES = ("sgd", "adam", "best_member")
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.store.records import BASELINES
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Benchmark:
         `corruption_error` is the error divided by the baseline's, so its mean is Hendrycks and Dietterich's mCE with
         our baseline in AlexNet's place. It is missing, and left out of the means, where the baseline makes no error.
         """
-        means = self.rows.groupby(["predictor", "shift"], sort=False)[METRICS].mean()
+        means = self.rows.groupby(["predictor", "shift"], sort=False)[HEADLINE].mean()
         errors = 1 - means["accuracy"]
         if self.baseline:
             means["corruption_error"] = errors.div(errors[self.baseline].where(lambda e: e > 1e-12), level="shift")

@@ -3,11 +3,11 @@
 import pandas as pd
 
 from calib_lightning.metrics.reliability import reliability
-from calib_lightning.report.comparison import comparison
 from calib_lightning.report.covariance import covariance_figure
 from calib_lightning.report.curves import training_curves
+from calib_lightning.report.intervals import interval_figure
 from calib_lightning.report.page import Section, save_figure
-from calib_lightning.report.reliability import classic_diagram, modified_diagram
+from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_diagram
 from calib_lightning.report.results import clean_rows, load_outcomes
 from calib_lightning.report.style import by_calibrator, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
@@ -25,7 +25,6 @@ _CLASSIC = (
     "Clopper–Pearson intervals, and bars count each bin's images on a log scale. A title gives mean confidence "
     "minus accuracy."
 )
-MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _COVARIANCE = "Each posterior's covariance on the classifier layer, at scale 1: the diagonal plus the low-rank term."
 _CURVES = "The iterates at the end of each epoch. Stages that share a trunk branch where their schedules part."
 
@@ -47,7 +46,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
             metrics_table("Other measures", _ESTIMATORS, rows, estimators),
         ],
         [
-            save_figure(run.figures, "metrics", comparison(rows), "Each predictor, with its 95% interval."),
+            save_figure(run.figures, "metrics", interval_figure(rows), "Each predictor, with its 95% interval."),
             save_figure(run.figures, "reliability", classic_diagram(by_width), _CLASSIC),
             save_figure(run.figures, "reliability_modified", modified_diagram(panels), MODIFIED),
         ],

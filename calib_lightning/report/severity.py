@@ -6,9 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from calib_lightning.report.style import METRICS, by_calibrator, colour, look
-
-_SHOWN = ("accuracy", "nll", "ece")
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.report.style import TITLES, by_calibrator, colour, look
 
 
 def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame) -> Figure:
@@ -16,12 +15,12 @@ def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame) -> Figure:
     groups = by_calibrator(corrupted["predictor"].unique())
     severities = sorted(corrupted["severity"].unique())
     figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
-    grid = figure.subplots(len(_SHOWN), len(groups), sharex=True, sharey="row", squeeze=False)
+    grid = figure.subplots(len(HEADLINE), len(groups), sharex=True, sharey="row", squeeze=False)
     for column, (title, names) in zip(grid.T, groups.items(), strict=True):
         column[0].set_title(title)
         column[-1].set_xlabel("Severity")
         width = 0.8 / len(names)
-        for axes, metric in zip(column, _SHOWN, strict=True):
+        for axes, metric in zip(column, HEADLINE, strict=True):
             for index, name in enumerate(names):
                 rows = corrupted[corrupted["predictor"] == name]
                 values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
@@ -32,8 +31,8 @@ def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame) -> Figure:
             axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
             axes.set_xlim(-0.6, len(severities) + 0.6)
             axes.grid(True, axis="y")
-    for axes, metric in zip(grid[:, 0], _SHOWN, strict=True):
-        axes.set_ylabel(METRICS[metric])
+    for axes, metric in zip(grid[:, 0], HEADLINE, strict=True):
+        axes.set_ylabel(TITLES[metric])
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=8)
     return figure
 

@@ -1,9 +1,10 @@
 """One look for each method and one name for each metric, in every table and figure."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
-from calib_lightning.store.records import Condition, PredictorInfo
+from calib_lightning.store.records import Condition, PredictorInfo, method_of
 
 # Okabe and Ito's and Tol's colours, made for the common kinds of colour blindness, and a marker for print.
 _METHODS = {
@@ -30,7 +31,7 @@ _CALIBRATORS = {
 }
 _VARIANT_MARKERS = "P*X<>ph"
 
-METRICS = {
+TITLES = {
     "accuracy": "Accuracy",
     "nll": "NLL",
     "ece": "ECE",
@@ -80,11 +81,10 @@ RC: dict[Any, Any] = {
 }
 
 
-def _parts(predictor: str) -> tuple[str, int, str]:
-    """`swagbm_5+temperature` → the method, its variant's number and the calibrator. Brackets are passed over."""
+def _parts(predictor: str) -> tuple[str, tuple[int, ...], str]:
+    """`swagbm_5_every_25+temperature` → the method, its variant's numbers and the calibrator, brackets aside."""
     base, _, calibrator = predictor.partition(" (")[0].partition("+")
-    method, _, variant = base.rpartition("_")
-    return (method, int(variant), calibrator) if variant.isdigit() else (base, 0, calibrator)
+    return method_of(base), tuple(map(int, re.findall(r"_(\d+)", base))), calibrator
 
 
 def calibrator_of(predictor: str) -> str:
@@ -99,7 +99,7 @@ def by_calibrator(predictors: Iterable[str]) -> dict[str, list[str]]:
     return groups
 
 
-def place_of(predictor: str) -> tuple[int, int, int]:
+def place_of(predictor: str) -> tuple[int, tuple[int, ...], int]:
     method, variant, calibrator = _parts(predictor)
     return list(_METHODS).index(method), variant, list(_CALIBRATORS).index(calibrator)
 
@@ -113,12 +113,12 @@ def colour(predictor: str) -> str:
 
 
 def look(predictor: str) -> dict[str, Any]:
-    """Line properties. A calibrated variant is broken and hollow; SWAGBM's batch sizes differ by marker."""
+    """Line properties. A calibrated variant is broken and hollow; SWAGBM's variants differ by marker."""
     method, variant, calibrator = _parts(predictor)
     shade, marker = _METHODS[method]
     return {
         "color": shade,
-        "marker": _VARIANT_MARKERS[variant % len(_VARIANT_MARKERS)] if variant else marker,
+        "marker": _VARIANT_MARKERS[sum(variant) % len(_VARIANT_MARKERS)] if variant else marker,
         "linestyle": _CALIBRATORS[calibrator][1],
         "markerfacecolor": "white" if calibrator else shade,
     }

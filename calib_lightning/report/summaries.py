@@ -1,6 +1,5 @@
 """The metrics of records. Their intervals take a second each, so they are found in threads, and only once."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from calib_lightning._errors import UserError
 from calib_lightning._hashing import digest
+from calib_lightning._resources import threads_or
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.store.records import Record, Records
@@ -16,11 +16,6 @@ from calib_lightning.store.records import Record, Records
 _FILE = "summaries"
 _VERSION = 1  # Raise it when a metric or an interval changes, so that stored ones are not reused.
 _THREADS = 8  # Each holds a record and some 100 MB of resamples.
-
-
-def _threads() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(_THREADS, int(asked) if asked.isdecimal() else cpu_count()))
 
 
 class Summaries:
@@ -35,8 +30,9 @@ class Summaries:
 
     def of(self, records: Iterable[Record]) -> Iterator[tuple[Record, dict[str, float]]]:
         """In order. Outliers have no labels, and so no metrics."""
+        threads = min(_THREADS, threads_or(cpu_count()))
         with threadpool_limits(1):
-            yield from Parallel(_threads(), "threading", return_as="generator")(map(delayed(self._one), records))
+            yield from Parallel(threads, "threading", return_as="generator")(map(delayed(self._one), records))
 
     def save(self) -> None:
         if self._resamples and self._used != self._stored:

@@ -11,7 +11,7 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from calib_lightning.report.style import METRICS
+from calib_lightning.report.style import TITLES
 from calib_lightning.store.records import PredictorInfo
 
 _FACTS = {
@@ -52,7 +52,7 @@ def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequenc
         return Cell(_number(row[metric]), "–".join(bounds))
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
-    return Table(title, caption, ["Predictor", *(METRICS[metric] for metric in metrics)], body)
+    return Table(title, caption, ["Predictor", *(TITLES[metric] for metric in metrics)], body)
 
 
 def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:

@@ -106,9 +106,8 @@ def _joined(predictions: Table, labels: Table, settings: ScoreSettings) -> tuple
                 f"the ids do not match: {table.row(bad[0])} has {ids[bad[0]]!r}, which {other.path} has not "
                 f"({len(bad):,} such in all)"
             )
-    return Table(
-        labels.path, labels.cells.iloc[offered.get_indexer(wanted)]
-    ), f" of {labels.path.name}, joined by {ours!r}"
+    in_order = Table(labels.path, labels.cells.iloc[offered.get_indexer(wanted)])
+    return in_order, f" of {labels.path.name}, joined by {ours!r}"
 
 
 def _ids(table: Table, column: str) -> pd.Index:

@@ -1,6 +1,7 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from calib_lightning._benchmark import ALL
 from calib_lightning._hashing import digest
 from calib_lightning.store.files import FORMAT, check_format, damaged, read_json, replacing, write_json
 
+BASELINES = ("sgd", "adam", "best_member")  # The predictors that others are measured against.
 _SALIENCY = "saliency/maps.safetensors"
 
 
@@ -75,6 +77,11 @@ class PredictorInfo:
     training_seconds: float | None = None  # Of all the stages that it needs.
 
 
+def method_of(name: str) -> str:
+    """`swagbm` for a predictor named `swagbm_5`, `swagbm_every_25` or `swagbm_5_every_25`."""
+    return re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", name)
+
+
 @dataclass(frozen=True)
 class Record:
     """One predictor's outputs under one condition."""
@@ -86,7 +93,7 @@ class Record:
     log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/formats.md lists them.
 
     @property
     def has_every_class(self) -> bool:

@@ -55,6 +55,5 @@ class SweepFolder:
         return quote(Path(os.path.relpath(path, self.path)).as_posix())
 
     def _note(self, overrides: list[str]) -> Path:
-        return (
-            self.path / "failed" / f"{digest(sorted(each for each in overrides if not each.startswith('out=')))}.json"
-        )
+        job = digest(sorted(each for each in overrides if not each.startswith("out=")))
+        return self.path / "failed" / f"{job}.json"

@@ -14,6 +14,7 @@ from calib_lightning._hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.evaluation.tuning import tuning_trial
 from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.network import Network, refuse_probabilities
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
@@ -52,7 +53,8 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
 
     network = new_network(len(splits.classes), settings.seed)
     parts = settings.optimizer, settings.training, trainers, settings.speed, settings.seed
-    return Job(run, settings.data, splits, network, *parts, new_network, borrow)
+    tuning = tuning_trial(splits.validation, settings.method.tune_on)
+    return Job(run, settings.data, splits, network, *parts, tuning, new_network, borrow)
 
 
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:

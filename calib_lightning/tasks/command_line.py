@@ -1,7 +1,6 @@
 """Smoothing over Hydra's command line: paths that it cannot parse, configs that it ignores, errors that it buries."""
 
 import argparse
-import difflib
 import re
 import traceback
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from calib_lightning._errors import Crash, UserError, one_line
+from calib_lightning._errors import Crash, UserError, one_line, suggest
 
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
@@ -58,10 +57,6 @@ def check_config_dir(arguments: list[str]) -> None:
         is_chosen = path.parent.name == "experiment" and f"+experiment={path.stem}" in arguments
         if is_chosen and not re.match(rb"\s*#\s*@package\s", path.read_bytes()):
             raise UserError(f"{path} must begin with the line '# @package _global_', in UTF-8 with no byte-order mark")
-
-
-def suggest(word: str, known: list[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, known, 1))
 
 
 def explain(error: Exception) -> str:

@@ -60,7 +60,8 @@ def run(config: DictConfig) -> float | None:
     runs = [candidates[index].chosen for index in order]
     for chosen in runs:
         log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
-    method = {key: values["method"][key] for key in ("predictors", "calibrators")} | {"selection": search.selection}
+    method = {key: values["method"][key] for key in ("predictors", "calibrators")}
+    method |= {"selection": search.selection, "tune_on": runs[0].method["tune_on"]}
     request = _request(RunFolder(runs[0].run), values, method={"name": "selected_ensemble", "runs": runs, **method})
     with open_job(request) as (job, plan):
         return evaluate_and_report(request, job, plan)
@@ -86,6 +87,11 @@ def _candidates(folders: list[RunFolder], values: dict[str, Any]) -> list[_Candi
             raise UserError(
                 f"{first.chosen.run} and {folder.path} have other images or splits, "
                 "so one may have trained on what the other is validated on"
+            )
+        if candidate.chosen.method["tune_on"] != first.chosen.method["tune_on"]:
+            raise UserError(
+                f"{first.chosen.run} and {folder.path} differ in method.tune_on, so their validation NLLs do not "
+                "compare: task=evaluate run=… method.tune_on=… changes it"
             )
         found.setdefault(candidate.chosen.digest, candidate)
     return list(found.values())

@@ -16,7 +16,7 @@ from calib_lightning._settings import Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
 from calib_lightning.data.folders import images_under
-from calib_lightning.data.images import Images, default_workers, to_unit
+from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.sources import FileSource
 from calib_lightning.data.survey import report_damage, survey
 from calib_lightning.evaluation.pace import Pace, chunk_size
@@ -64,12 +64,11 @@ def run(config: DictConfig) -> None:
     request = own_settings(_Request, config)
     out, source, device = _destination(request), _files(request.input), request.trainer.device()
     rows = np.arange(len(source.files))
-    damaged = survey(source, rows).damaged
-    report_damage(list(damaged.values()), request.data.skip_damaged and len(damaged) < len(rows))
+    found = survey(source, rows)
+    report_damage(list(found.damaged.values()), request.data.skip_damaged and len(found.damaged) < len(rows))
 
     predictor = load(request.bundle, device=device, trust_code=request.trust_code)
-    workers = default_workers() if request.data.workers is None else request.data.workers
-    images = Images(source, np.setdiff1d(rows, list(damaged)), predictor.frame, device, 0, workers)
+    images = Images(source, found.readable(rows), predictor.frame, device, 0, request.data.workers)
     table = _label(predictor, images, request)
     # A spreadsheet would run a cell that starts like a formula.
     table[["path", "label"]] = table[["path", "label"]].map(

@@ -13,6 +13,7 @@ from calib_lightning.data.catalogue import DataSettings, Location
 from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.explain.saliency import ExplainSettings
 from calib_lightning.methods import MethodSettings
+from calib_lightning.methods.method import Method
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.results import ReportSettings
@@ -110,10 +111,10 @@ def read_request(config: DictConfig) -> Request:
 def _as_it_is(values: dict[str, Any]) -> dict[str, Any]:
     """With no run to evaluate, the model itself is audited."""
     method, share = values["method"], values["data"]["calibration"] or 0
-    kept = {"name": "pretrained"} | {key: method[key] for key in ("predictors", "calibrators")}
+    kept = {"name": "pretrained"} | {key: method[key] for key in Method.evaluation_settings}
     for key in overridden():
         if key.partition(".")[0] == "method" and key.partition(".")[2] not in kept and method["name"] != "pretrained":
             raise UserError(f"task=evaluate trains nothing, so {key} needs run=, the folder of a trained run")
-        if key == "method.calibrators" and method["calibrators"] and not share:
-            raise UserError("method.calibrators needs images to be fitted on: set data.calibration, such as to 0.3")
+        if (key == "method.tune_on" or (key == "method.calibrators" and method["calibrators"])) and not share:
+            raise UserError(f"{key} needs images to be fitted on: set data.calibration, such as to 0.3")
     return values | {"method": kept, "data": values["data"] | {"calibration": share}}

@@ -3,8 +3,8 @@
 import wandb_workspaces.reports.v2 as reports
 import wandb_workspaces.workspaces as workspaces
 
-from calib_lightning.report.robustness import METRICS
-from calib_lightning.report.style import METRICS as TITLES
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.report.style import TITLES
 from calib_lightning.tracking.series import AXES
 
 _SECTIONS = {
@@ -30,7 +30,7 @@ def dashboard(entity: str, project: str) -> workspaces.Workspace:
         return workspaces.Section(name=name, panels=[*plots], is_open=True)
 
     sections = [
-        section(title, AXES[name], {f"^{name}/{metric}/": TITLES[metric] for metric in METRICS})
+        section(title, AXES[name], {f"^{name}/{metric}/": TITLES[metric] for metric in HEADLINE})
         for name, title in _SECTIONS.items()
     ]
     sections.append(section("Training", "epoch", {f"/{key}$": title for key, title in _CURVES.items()}))

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 
 from calib_lightning._benchmark import COMMON
+from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.results import clean_rows
-from calib_lightning.report.robustness import METRICS, benchmarks
+from calib_lightning.report.robustness import benchmarks
 
 # What each section is plotted against. Images of different origins, and different norms, are never pooled.
 AXES = {
@@ -20,7 +21,7 @@ AXES = {
 
 def _named(section: str, rows: pd.DataFrame) -> dict[str, float]:
     """`rows` are indexed by predictor."""
-    return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in METRICS for name in rows.index}
+    return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in HEADLINE for name in rows.index}
 
 
 def clean_summary(results: pd.DataFrame) -> dict[str, float]:
@@ -33,12 +34,12 @@ def series(results: pd.DataFrame) -> Iterator[dict[str, float]]:
     for benchmark in benchmarks(results):
         common = benchmark.rows[benchmark.rows["shift"].isin(COMMON)]
         levels[benchmark.name] = (
-            (common if len(common) else benchmark.rows).groupby(["severity", "predictor"])[METRICS].mean()
+            (common if len(common) else benchmark.rows).groupby(["severity", "predictor"])[HEADLINE].mean()
         )
     attacked = results[~results["threat"].isin(["none", "fresh_draws"])]
     for norm, rows in attacked.groupby("norm"):
         worst_last = rows.sort_values("threat", key=lambda threat: threat == "worst")
-        levels[f"attacked_{norm}"] = worst_last.groupby(["epsilon", "predictor"])[METRICS].last()
+        levels[f"attacked_{norm}"] = worst_last.groupby(["epsilon", "predictor"])[HEADLINE].last()
     for section, table in levels.items():
         yield {AXES[section]: 0, **_named(section, clean_rows(results))}
         for level, rows in table.groupby(level=0):

@@ -8,12 +8,14 @@ from torchvision.transforms import v2
 
 # Without the operations on brightness, contrast, colour and sharpness, which would rehearse the -C corruptions.
 _AUGMIX = v2.AugMix(all_ops=False)
-_SHARING_A_CHAIN = 8  # torchvision draws one chain of operations for each call, and a call for each image is slow.
+# torchvision draws one chain of operations for each call, and a call costs as much as a few thousand pixels.
+_FEWEST_IMAGES, _FEWEST_PIXELS = 8, 2**15
 
 
 def augmix(pixels: Tensor) -> Tensor:
     """Images [N, C, H, W] in [0, 1], each blended with three augmented copies of itself."""
-    return torch.cat([_AUGMIX(group) for group in pixels.split(_SHARING_A_CHAIN)]).clamp_(0, 1)
+    sharing_a_chain = max(_FEWEST_IMAGES, _FEWEST_PIXELS // math.prod(pixels.shape[2:]))
+    return torch.cat([_AUGMIX(group) for group in pixels.split(sharing_a_chain)]).clamp_(0, 1)
 
 
 def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, float]:

@@ -8,7 +8,7 @@ from calib_lightning.callbacks.swag import SWAG
 
 
 def collection_diagnostics(trainer: Trainer) -> dict[str, float]:
-    """For each collector: its observations, and the root mean square of the weights' standard deviations.
+    """For the first collector of each batch size: its observations, and the RMS of the weights' standard deviations.
 
     A spread that keeps growing means that the iterates are still drifting, and not yet sampling around a mean.
     """

@@ -22,6 +22,7 @@ from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
 from calib_lightning.data.splits import Splits
+from calib_lightning.evaluation.conditions import Trial
 from calib_lightning.evaluation.evaluate import Entry
 from calib_lightning.evaluation.pace import Pace
 from calib_lightning.models.network import Network, weights_digest
@@ -83,6 +84,7 @@ class Job:
     trainers: TrainerFactory
     speed: SpeedSettings
     seed: int
+    tuning: Trial  # The validation images, as whatever is fitted after training sees them.
     new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
     borrow: Callable[[Path, str, dict[str, Any]], Entry]  # Another run's predictor, by name and `method.*` settings.
     on_epoch: Callable[[str, list[dict[str, float]]], None] = lambda stage, history: None

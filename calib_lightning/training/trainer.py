@@ -1,6 +1,5 @@
 """`trainer.*`: the arguments of Lightning's Trainer."""
 
-import difflib
 import inspect
 import math
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from calib_lightning import _ranks
-from calib_lightning._errors import UserError, one_line
+from calib_lightning._errors import UserError, one_line, suggest
 from calib_lightning._precision import resolved
 from calib_lightning._settings import Settings
 from calib_lightning.training.cluster import cluster_arguments
@@ -52,8 +51,7 @@ class TrainerSettings(Settings):
             if name in _REFUSED:
                 raise ValueError(f"{name} cannot be set: {_REFUSED[name]}")
             if name not in known:
-                hint = "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, known, 1))
-                raise ValueError(f"Lightning's Trainer has no argument {name}{hint}")
+                raise ValueError(f"Lightning's Trainer has no argument {name}{suggest(name, known)}")
         return self
 
     def training_settings(self) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import torch
 from hydra import compose, initialize_config_module
 
 from calib_lightning._precision import has_bfloat16
-from calib_lightning.data.images import default_workers
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain
@@ -22,7 +21,7 @@ from calib_lightning.training.job import Job
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = ["32-true", "bf16-mixed"] if has_bfloat16(DEVICE) else ["32-true"]
 # Of a peer's DataLoader. On a CPU, its own threads already take every core.
-PEER_WORKERS = default_workers() if DEVICE.type == "cuda" else 0
+PEER_WORKERS = min(8, (os.cpu_count() or 1) - 1) if DEVICE.type == "cuda" else 0
 
 
 def start(description: str) -> list[str]:
