@@ -20,7 +20,7 @@ def test_a_recipe_is_what_its_name_says(name):
     found = request(f"+experiment={name}", "data.root=somewhere", *NEEDS.get(name, []))
     if name.rpartition("_")[2] in ("sgd", "adam", "swag", "swagbm"):
         assert f"{found.model.label}_{found.data.name}_{found.method.name}" == name
-    assert (found.optimizer.name == "adam") == name.startswith(("vit", "finetune"))
+    assert (found.optimizer.name == "adam") == name.startswith(("vit", "finetune", "mnist"))
 
 
 @pytest.mark.parametrize("method", ["swag", "swagbm"])
@@ -32,6 +32,12 @@ def test_the_published_settings(family, method):
     assert found.method.batch_size == [10 if method == "swagbm" else 1]
 
 
+def test_the_mnist_recipes_differ_in_the_method_alone():
+    found = [request(f"+experiment=mnist_{name}") for name in ("ensemble", "evidential", "binary_evidential")]
+    assert [each.method.name for each in found] == ["ensemble", "evidential", "binary_evidential"]
+    assert found[0].stored() | {"method": 0} == found[1].stored() | {"method": 0} == found[2].stored() | {"method": 0}
+
+
 def test_the_attacks_reuse_the_training():
     plain, attacked = (request(f"+experiment=vgg16bn_cifar10_{name}") for name in ("swagbm", "attacks"))
     assert attacked.training_settings() == plain.training_settings()
@@ -40,7 +46,10 @@ def test_the_attacks_reuse_the_training():
 
 @pytest.mark.parametrize(
     "recipe",
-    ["vgg16bn_cifar10_sgd", "preresnet164_cifar10_sgd", "vit_cifar100_adam model.pretrained=false model.image_size=16"],
+    [
+        *("vgg16bn_cifar10_sgd", "preresnet164_cifar10_sgd", "cnn_cifar10_sgd data.validation=0.1"),
+        *("vit_cifar100_adam model.pretrained=false model.image_size=16", "mnist_ensemble method.predictors=adam"),
+    ],
     ids=lambda recipe: recipe.partition("_")[0],
 )
 def test_each_architecture_takes_steps(tmp_path, recipe):

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - mnist_evidential
+  - override /method: binary_evidential
+
+method:
+  separate: true
