@@ -1,0 +1,88 @@
+# The runs behind docs/results.md. From the project's folder:
+#
+#     make -f experiments/claims/Makefile -j2 cifar10 CIFAR10=my_copy
+#
+# Each step is one command on one thread, and goes on from where it was stopped. -n prints the commands.
+
+OUT ?= outputs/claims
+PYTHON ?= .venv/bin/python
+SEEDS ?= 0 1 2
+export OMP_NUM_THREADS ?= 1
+
+comma := ,
+each = $(foreach seed,$(SEEDS),$(foreach step,$(2),$(OUT)/$(1)/$(step)-$(seed).done))
+root = $(if $($(1)),data.root="$($(1))")
+# The step is done when its command has succeeded. Its output goes to a log beside the runs.
+calib = @mkdir -p $(@D); echo calib $(1); $(PYTHON) -m calib_lightning $(1) >>$(basename $@).log 2>&1 && touch $@
+# A run remembers its last evaluation's settings, so each step gives all that it relies on.
+test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resamples=0 $(2))
+
+.SECONDARY:
+
+# CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
+
+C := $(OUT)/cifar10
+AVERAGES := swa,swag_diag,swag,swagbm_10_every_1
+SAMPLED := swag,swagbm_10_every_1
+VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_100
+COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,100]
+CLEAN := corruption=none attack=none method.calibrators=[]
+CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
+ATTACKED := corruption=none method.calibrators=[] attack.limit=200
+LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255]
+CW := $(ATTACKED) attack=cw attack.cw.steps=100 attack.cw.searches=3
+
+cifar10-runs: $(call each,cifar10,posteriors laplace) $(call each,cifar10,posteriors_cw laplace_cw)
+
+$(C)/laplace-%.done:
+	$(call calib,task=train +experiment=cnn_cifar10_sgd method=laplace method.layers=all method.members=10 \
+		$(call root,CIFAR10) seed=$* out=$(basename $@))
+$(C)/laplace_corrupted-%.done: $(C)/laplace-%.done
+	$(call test,laplace,$(CORRUPTED))
+$(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
+	$(call test,laplace,$(LINF))
+$(C)/laplace_cw-%.done: $(C)/laplace_linf-%.done
+	$(call test,laplace,$(CW) method.predictors=sgd)
+
+$(C)/posteriors-%.done:
+	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(COLLECTORS) method.predictors=[$(AVERAGES)] \
+		$(call root,CIFAR10) seed=$* out=$(basename $@))
+$(C)/posteriors_corrupted-%.done: $(C)/posteriors-%.done
+	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(AVERAGES)] method.scale=null)
+$(C)/posteriors_tuned-%.done: $(C)/posteriors_corrupted-%.done
+	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(SAMPLED)] method.scale=auto)
+$(C)/variants-%.done: $(C)/posteriors_tuned-%.done
+	$(call test,posteriors,$(CLEAN) method.predictors=[$(VARIANTS)] method.scale=null)
+$(C)/variants_tuned-%.done: $(C)/variants-%.done
+	$(call test,posteriors,$(CLEAN) method.predictors=[$(VARIANTS)] method.scale=auto)
+$(C)/posteriors_linf-%.done: $(C)/variants_tuned-%.done
+	$(call test,posteriors,$(LINF) method.predictors=[$(AVERAGES)] method.scale=null)
+$(C)/posteriors_cw-%.done: $(C)/posteriors_linf-%.done
+	$(call test,posteriors,$(CW) method.predictors=[$(SAMPLED)] method.scale=null)
+
+# The search for the recommended recipe. Each candidate trains for up to twice as long as plain SWAGBM.
+
+S := $(OUT)/search
+TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
+ONE_VIEW := training.augmix=true training.augmix_consistency=0
+recipe.augmix := trainer.max_epochs=34 $(ONE_VIEW)
+recipe.augmix_three_views := trainer.max_epochs=12 training.augmix=true
+recipe.augmix_half := trainer.max_epochs=17 $(ONE_VIEW)
+tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
+
+search-runs: $(foreach name,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done,$(S)/$(name))
+
+$(S)/plain-%.trained: $(C)/posteriors-%.done
+	mkdir -p $(basename $@)
+	cp -R $(C)/posteriors-$*/config.yaml $(C)/posteriors-$*/checkpoints $(basename $@)
+	$(call calib,task=train run=$(basename $@) method.predictors=swagbm_10_every_1)
+$(S)/%.trained:
+	$(call calib,task=train +experiment=cnn_cifar10_swagbm method.predictors=swagbm $(recipe.$(word 1,$(subst -, ,$*))) \
+		$(call root,CIFAR10) seed=$(word 2,$(subst -, ,$*)) out=$(basename $@))
+$(S)/%.published: $(S)/%.trained
+	$(call tune,method.scale=null)
+$(S)/%.tuned: $(S)/%.published
+	$(call tune,method.scale=auto)
+$(S)/two_%.done: $(S)/%-0.tuned $(S)/%-1.tuned
+	$(call calib,task=ensemble runs=[$(S)/$*-0$(comma)$(S)/$*-1] members=2 method.predictors=ensemble bundles=false \
+		report.resamples=0 $(TUNED) out=$(basename $@))

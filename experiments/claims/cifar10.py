@@ -1,0 +1,163 @@
+"""The SWAGBM paper's claims on CIFAR-10: calibration, batch means, robustness, and the size of the covariance."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+import pandas as pd
+from evidence import (
+    BY_SEVERITY,
+    ON_CLEAN,
+    ON_CORRUPTED,
+    Folders,
+    Row,
+    Study,
+    Where,
+    over_images_and_seeds,
+    over_seeds,
+)
+from matplotlib.figure import Figure
+from scipy import stats
+
+from calib_lightning.comparison.arms import Arm
+from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.posteriors.gaussian import LowRankGaussian
+from calib_lightning.posteriors.layout import positions
+from calib_lightning.report.style import TITLES, budget_label, look
+from calib_lightning.store.checkpoints import load_checkpoint
+from calib_lightning.store.run import RunFolder
+
+SAMPLED = ("swag", "swagbm")
+RIVALS = ("sgd", "swa", "swag_diag", "laplace")
+OTHER_SIZES = [f"swagbm_{size}" for size in (1, 5, 20)]
+OTHER_INTERVALS = [f"swagbm_every_{every}" for every in (5, 25, 100)]
+
+
+def attacked(attack: str, budget: float) -> Where:
+    name = f"{attack} {budget_label(budget)}"
+    return Where(name, lambda each: (each.attack, each.epsilon, each.threat) == (attack, budget, "white_box"))
+
+
+LINF = [attacked(attack, levels / 255) for attack in ("fgsm", "pgd") for levels in (1, 2)]
+ATTACKS = [*LINF, *(attacked("cw", budget) for budget in (0.125, 0.25))]
+
+
+def name_of(arm: Arm) -> str:
+    """SWAGBM's batch size and interval are named only where they are not the paper's."""
+    name = arm.predictor.replace("_10_every", "_every")
+    base, plus, calibrator = name.partition("+")
+    return base.removesuffix("_every_1") + plus + calibrator + " (tuned)" * (arm.settings.get("method.scale") == "auto")
+
+
+def comparisons(study: Study) -> Iterator[Row]:
+    def claim(number: int, pairs: list[tuple[str, str]], places: list[Where], *metrics: str) -> Iterator[Row]:
+        for pair, where, metric in product(pairs, places, metrics):
+            yield {"claim": number} | study.compare(*pair, where, metric)
+
+    everywhere, overall = [*BY_SEVERITY, ON_CORRUPTED], [ON_CLEAN, ON_CORRUPTED]
+    yield from claim(1, list(product(SAMPLED, (*RIVALS, "sgd+temperature"))), everywhere, "ece", "nll")
+    improved = [name + how for name in SAMPLED for how in (" (tuned)", "+temperature")]
+    yield from claim(1, list(product(improved, ["sgd+temperature"])), overall, "ece", "nll")
+    for how in ("", " (tuned)"):
+        yield from claim(2, [(f"swagbm{how}", f"swag{how}")], overall, "accuracy", "ece", "nll")
+        others = [(f"swagbm{how}", other + how) for other in OTHER_SIZES + OTHER_INTERVALS]
+        yield from claim(2, others, [ON_CLEAN], "ece", "nll")
+    yield from claim(3, list(product(SAMPLED, ["sgd"])), everywhere, "accuracy")
+    yield from claim(3, list(product(SAMPLED, ["swa"])), overall, "accuracy")
+    yield from claim(4, [*product(SAMPLED, ["sgd"]), ("swagbm", "swag")], ATTACKS, "accuracy")
+    yield from claim(4, list(product(SAMPLED, ["swa"])), LINF, "accuracy")
+
+
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Spearman's, down each column of two arrays [predictors, B]. It is 0 where one of them is constant."""
+    ranks = [stats.rankdata(each, axis=0) - (len(each) + 1) / 2 for each in (first, second)]
+    spread = np.prod(np.linalg.norm(ranks, axis=1), axis=0)
+    return np.prod(ranks, axis=0).sum(0) / np.where(spread > 0, spread, 1)
+
+
+def correlations(study: Study) -> Iterator[Row]:
+    """Over the paper's six methods, within each seed."""
+
+    def scores(where: Where, metric: str, seed: int) -> np.ndarray:
+        return np.stack([study.scores(name, where)[seed][metric] for name in (*RIVALS, *SAMPLED)])
+
+    for where in (ON_CORRUPTED, *LINF):
+        seeds = study.scores("swagbm", where)
+        found = [rank_correlation(scores(ON_CLEAN, "ece", seed), scores(where, "accuracy", seed)) for seed in seeds]
+        row = over_images_and_seeds(found, "lower")
+        row |= {"low": max(row["low"], -1), "high": min(row["high"], 1)}
+        yield {"claim": 7, "condition": where.name, "metric": "rank correlation of clean ece with accuracy"} | row
+
+
+def spread_of(posterior: LowRankGaussian, parameter: str) -> dict[str, float]:
+    """The mean variance of its weights, and the root mean square of the covariances between them."""
+    part = positions(posterior.layout, parameter)
+    rows = posterior.deviations[:, part].double() / (len(posterior.deviations) - 1) ** 0.5
+    # DᵀD is too large to form, and has the Frobenius norm of DDᵀ.
+    off_diagonal = (rows @ rows.T).square().sum() - rows.square().sum(0).square().sum()
+    weights = rows.shape[1]
+    return {
+        "variance": posterior.std[part].double().square().mean().item(),
+        "covariance": (off_diagonal / (weights * (weights - 1))).sqrt().item(),
+    }
+
+
+def spreads(study: Study) -> Iterator[Row]:
+    """The logarithm of SWAGBM's over SWAG's, for each parameter."""
+
+    def posterior(run: RunFolder, every: int | str, batch_size: int) -> LowRankGaussian:
+        states = load_checkpoint(run.checkpoints / "collection.ckpt")["callbacks"]
+        (key,) = (key for key in states if f"'batch_size': {batch_size}, 'every': {every!r}," in key)
+        return LowRankGaussian.from_moments(states[key]["moments"])
+
+    ratios = defaultdict(list)
+    for replicate in study.arms["swagbm"].seeds.values():
+        batched, plain = posterior(replicate.run, 1, 10), posterior(replicate.run, "epoch", 1)
+        for parameter in batched.layout:
+            ours, theirs = spread_of(batched, parameter), spread_of(plain, parameter)
+            for what in ours:
+                ratios[parameter, what].append(np.log(ours[what] / theirs[what]))
+    for (parameter, what), logarithms in ratios.items():
+        row = {"claim": 8, "predictor": "swagbm", "against": "swag", "condition": parameter}
+        yield row | {"metric": f"log ratio of {what}"} | over_seeds(logarithms, "lower")
+
+
+def severity_figure(levels: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(9.5, 3.3))
+    table = levels.set_index(["predictor", "condition"]).sort_index()
+    means, order = table.groupby(level=[0, 1]).mean(), [where.name for where in BY_SEVERITY]
+    for axes, metric in zip(figure.subplots(1, 3), HEADLINE, strict=True):
+        for name in ("sgd", "sgd+temperature", *RIVALS[1:], *SAMPLED):
+            axes.plot(means.loc[name].loc[order, metric].to_numpy(), label=name, **look(name))
+        axes.set_xticks(range(len(order)), ["clean", *range(1, len(order))])
+        axes.set(xlabel="Severity", title=TITLES[metric])
+        axes.grid(axis="y")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7)
+    return figure
+
+
+def spread_figure(effects: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(7.5, 4))
+    grid = figure.subplots(1, 2, sharey=True)
+    for axes, (metric, rows) in zip(grid, effects.groupby("metric", sort=False), strict=True):
+        low, ratio, high = np.exp(rows[["low", "effect", "high"]].to_numpy().T)
+        axes.errorbar(ratio, rows["condition"], xerr=[ratio - low, high - ratio], **look("swagbm") | {"linestyle": ""})
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.set(xlabel="SWAGBM's over SWAG's", title=metric.split()[-1].capitalize())
+    grid[0].invert_yaxis()
+    return figure
+
+
+def main() -> None:
+    folders = Folders.from_command_line(__doc__)
+    study = Study([folders.runs / "cifar10"], name_of)
+    levels = folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *ATTACKS]))
+    folders.write("cifar10_fits", study.fits())
+    effects = folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
+    folders.draw("cifar10_severity", lambda: severity_figure(levels))
+    folders.draw("cifar10_covariance", lambda: spread_figure(effects[effects["claim"] == 8]))
+
+
+if __name__ == "__main__":
+    main()

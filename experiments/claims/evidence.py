@@ -1,0 +1,133 @@
+"""What the studies share: scores from a folder of runs, and the rule that turns an interval into a verdict."""
+
+import argparse
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from scipy import stats
+
+from calib_lightning._benchmark import COMMON, SEVERITIES
+from calib_lightning.comparison.arms import Arm, group_runs
+from calib_lightning.comparison.scores import score_group
+from calib_lightning.metrics.paired import HEADLINE, difference
+from calib_lightning.report.style import RC
+from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.store.run import find_runs
+
+RESAMPLES = 1000
+Row = dict[str, Any]
+Claimed = Literal["lower", "higher"]
+
+
+@dataclass(frozen=True)
+class Where:
+    """Conditions to take the mean over. A predictor that lacks one of them has no score here."""
+
+    name: str
+    includes: Callable[[Condition], bool]
+
+
+def at_severity(severity: int) -> Where:
+    return Where(f"severity {severity}", lambda each: each.shift in COMMON and each.severity == severity)
+
+
+ON_CLEAN = Where("clean", lambda each: each == CLEAN)
+ON_CORRUPTED = Where("corrupted", lambda each: each.shift in COMMON)
+BY_SEVERITY = [ON_CLEAN, *map(at_severity, SEVERITIES)]
+
+
+def verdict(low: float, high: float, claimed: Claimed) -> str:
+    """Of the claim that an effect is lower, or higher, than zero."""
+    if not (low > 0 or high < 0):
+        return "cannot tell"
+    return "holds" if (high < 0) == (claimed == "lower") else "does not hold"
+
+
+def judged(effect: float, margin: float, claimed: Claimed) -> Row:
+    low, high = effect - margin, effect + margin
+    return {"claimed": claimed, "effect": effect, "low": low, "high": high, "verdict": verdict(low, high, claimed)}
+
+
+def over_images_and_seeds(effects: Sequence[np.ndarray], claimed: Claimed) -> Row:
+    """From each seed's effect [1 + B]: on the test images, and then on each resample of them."""
+    found = difference([each[None] for each in effects], [np.zeros(1)] * len(effects))
+    return {"seeds": found.seeds} | judged(found.mean.item(), found.margin.item(), claimed)
+
+
+def over_seeds(effects: Sequence[float], claimed: Claimed) -> Row:
+    """For what does not depend on the test images."""
+    margin = stats.t.ppf(0.975, len(effects) - 1) * stats.sem(effects) if len(effects) > 1 else np.nan
+    return {"seeds": len(effects)} | judged(float(np.mean(effects)), float(margin), claimed)
+
+
+class Study:
+    """The runs under some folders, which were tested on the same images."""
+
+    def __init__(self, folders: Iterable[Path], name_of: Callable[[Arm], str]) -> None:
+        (group,) = group_runs(run for folder in folders for run in find_runs(folder))
+        self.arms = {name_of(arm): arm for arm in group.arms}
+        if len(self.arms) < len(group.arms):
+            raise SystemExit(f"these are not the runs of one study: {', '.join(arm.label for arm in group.arms)}")
+        self._tests = score_group(group, RESAMPLES)
+
+    def scores(self, name: str, where: Where) -> dict[int, dict[str, np.ndarray]]:
+        """By seed and metric, [1 + B]."""
+        arm = self.arms[name]
+        tests = [scores.get(arm, {}) for test, scores in self._tests.items() if where.includes(test.condition)]
+        seeds = [seed for seed in sorted(arm.seeds) if tests and all(seed in each for each in tests)]
+        means = {seed: np.mean([each[seed] for each in tests], axis=0) for seed in seeds}
+        return {seed: dict(zip(HEADLINE, values, strict=True)) for seed, values in means.items()}
+
+    def compare(self, ours: str, theirs: str, where: Where, metric: str) -> Row:
+        """The claim that `ours` is the better. The effect is ours minus theirs."""
+        first, second = self.scores(ours, where), self.scores(theirs, where)
+        if not (gaps := [first[seed][metric] - second[seed][metric] for seed in first if seed in second]):
+            raise SystemExit(f"{ours} and {theirs} have no seed in common under: {where.name}")
+        found = over_images_and_seeds(gaps, "higher" if metric == "accuracy" else "lower")
+        return {"predictor": ours, "against": theirs, "condition": where.name, "metric": metric} | found
+
+    def levels(self, places: Iterable[Where]) -> Iterator[Row]:
+        """Each seed's own figures."""
+        for where in places:
+            for name in self.arms:
+                for seed, scores in self.scores(name, where).items():
+                    yield {"predictor": name, "condition": where.name, "seed": seed} | {
+                        metric: values[0] for metric, values in scores.items()
+                    }
+
+    def fits(self) -> Iterator[Row]:
+        """What was chosen on the validation split."""
+        for name, arm in self.arms.items():
+            for seed, each in sorted(arm.seeds.items()):
+                seconds = each.info.training_seconds
+                yield {"predictor": name, "seed": seed, "training_seconds": seconds} | each.info.facts
+
+
+@dataclass(frozen=True)
+class Folders:
+    runs: Path
+    tables: Path
+    figures: Path
+
+    @classmethod
+    def from_command_line(cls, description: str | None) -> "Folders":
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("runs", type=Path, help="the Makefile's OUT")
+        parser.add_argument("--tables", type=Path, default=Path("experiments/results"))
+        parser.add_argument("--figures", type=Path, default=Path("docs/figures"))
+        return cls(**vars(parser.parse_args()))
+
+    def write(self, name: str, rows: Iterable[Row]) -> pd.DataFrame:
+        table = pd.DataFrame(rows)
+        table.to_csv(self.tables / f"{name}.csv", index=False, float_format="%.4g")
+        return table
+
+    def draw(self, name: str, figure: Callable[[], Figure]) -> None:
+        with matplotlib.rc_context(RC):
+            figure().savefig(self.figures / f"{name}.png")
