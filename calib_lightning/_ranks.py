@@ -3,6 +3,7 @@
 With one process, nothing here imports torch. The group is our own, so a user's process group is never touched.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -36,6 +37,12 @@ def size() -> int:
 
 def is_first() -> bool:
     return _world.rank == 0
+
+
+def threads_or(default: int) -> int:
+    """For this process: as many as OMP_NUM_THREADS asks for."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(asked) if asked.isdecimal() else default)
 
 
 def share(count: int, unit: int = 1) -> slice:

@@ -1,6 +1,5 @@
-"""How much memory and how many threads there are, and where downloads are kept."""
+"""How much memory there is, and where downloads are kept."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,12 +24,6 @@ def free_memory(device: "torch.device") -> int:
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         return min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
-
-
-def threads_or(default: int) -> int:
-    """As many as OMP_NUM_THREADS asks for."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(asked) if asked.isdecimal() else default)
 
 
 def format_bytes(size: float) -> str:

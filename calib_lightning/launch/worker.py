@@ -11,7 +11,6 @@ from pathlib import Path
 
 from calib_lightning import _ranks
 from calib_lightning._console import show_messages
-from calib_lightning._resources import threads_or
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.devices import visible_gpus
 from calib_lightning.launch.places import Place
@@ -53,7 +52,7 @@ def _run(job: Invocation, place: Place, meeting_place: Path | None) -> object:
 
     from calib_lightning.training.cluster import find_first_node
 
-    torch.set_num_threads(threads_or(torch.get_num_threads() // place.per_node))
+    torch.set_num_threads(_ranks.threads_or(torch.get_num_threads() // place.per_node))
     if place.size == 1:
         show_messages()
         return job.run()

@@ -17,7 +17,11 @@ calib = @mkdir -p $(@D); echo calib $(1); $(PYTHON) -m calib_lightning $(1) >>$(
 # A run remembers its last evaluation's settings, so each step gives all that it relies on.
 test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resamples=0 $(2))
 
+analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
+
+.PHONY: all cifar10 overfit mnist search
 .SECONDARY:
+all: cifar10 overfit mnist search
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 
@@ -30,9 +34,10 @@ CLEAN := corruption=none attack=none method.calibrators=[]
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[] attack.limit=200
 LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255]
-CW := $(ATTACKED) attack=cw attack.cw.steps=100 attack.cw.searches=3
+CW := $(ATTACKED) attack=cw attack.cw.steps=50 attack.cw.searches=3
 
-cifar10-runs: $(call each,cifar10,posteriors laplace) $(call each,cifar10,posteriors_cw laplace_cw)
+cifar10: $(call each,cifar10,posteriors_cw laplace_cw)
+	$(analyse)
 
 $(C)/laplace-%.done:
 	$(call calib,task=train +experiment=cnn_cifar10_sgd method=laplace method.layers=all method.members=10 \
@@ -60,6 +65,36 @@ $(C)/posteriors_linf-%.done: $(C)/variants_tuned-%.done
 $(C)/posteriors_cw-%.done: $(C)/posteriors_linf-%.done
 	$(call test,posteriors,$(CW) method.predictors=[$(SAMPLED)] method.scale=null)
 
+# The same network on 5,000 of the training images, which it overfits.
+
+O := $(OUT)/overfit
+FEW := data.limit_train=6250 data.validation=0.2 data.batch_size=64 optimizer.lr=0.05 trainer.max_epochs=80
+
+overfit: $(call each,overfit,tuned)
+	$(analyse)
+
+$(O)/posteriors-%.done:
+	$(call calib,+experiment=cnn_cifar10_swagbm $(FEW) method.predictors=[sgd$(comma)swa$(comma)swag$(comma)swagbm] \
+		$(CORRUPTED) bundles=false report.resamples=0 $(call root,CIFAR10) seed=$* out=$(basename $@))
+$(O)/tuned-%.done: $(O)/posteriors-%.done
+	$(call test,posteriors,$(CLEAN) method.predictors=[swag$(comma)swagbm] method.scale=auto)
+
+# MNIST. Binary evidential learning has a head for each class, where the recipe has the paper's ten networks.
+
+M := $(OUT)/mnist
+on_mnist = $(call calib,+experiment=mnist_$(1) attack.limit=200 bundles=false report.resamples=0 \
+	$(call root,MNIST) seed=$* out=$(basename $@))
+
+mnist: $(call each,mnist,ensemble evidential binary_evidential)
+	$(analyse)
+
+$(M)/ensemble-%.done:
+	$(call on_mnist,ensemble method.predictors=ensemble)
+$(M)/evidential-%.done:
+	$(call on_mnist,evidential)
+$(M)/binary_evidential-%.done:
+	$(call on_mnist,binary_evidential method.separate=false)
+
 # The search for the recommended recipe. Each candidate trains for up to twice as long as plain SWAGBM.
 
 S := $(OUT)/search
@@ -70,7 +105,8 @@ recipe.augmix_three_views := trainer.max_epochs=12 training.augmix=true
 recipe.augmix_half := trainer.max_epochs=17 $(ONE_VIEW)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
-search-runs: $(foreach name,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done,$(S)/$(name))
+search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
+	$(analyse)
 
 $(S)/plain-%.trained: $(C)/posteriors-%.done
 	mkdir -p $(basename $@)

@@ -56,7 +56,8 @@ def judged(effect: float, margin: float, claimed: Claimed) -> Row:
 
 def over_images_and_seeds(effects: Sequence[np.ndarray], claimed: Claimed) -> Row:
     """From each seed's effect [1 + B]: on the test images, and then on each resample of them."""
-    found = difference([each[None] for each in effects], [np.zeros(1)] * len(effects))
+    one_metric = np.stack(effects)[:, None]
+    found = difference(list(one_metric), list(np.zeros_like(one_metric)))
     return {"seeds": found.seeds} | judged(found.mean.item(), found.margin.item(), claimed)
 
 
@@ -105,8 +106,7 @@ class Study:
         """What was chosen on the validation split."""
         for name, arm in self.arms.items():
             for seed, each in sorted(arm.seeds.items()):
-                seconds = each.info.training_seconds
-                yield {"predictor": name, "seed": seed, "training_seconds": seconds} | each.info.facts
+                yield {"predictor": name, "seed": seed} | each.info.facts
 
 
 @dataclass(frozen=True)
