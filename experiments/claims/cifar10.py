@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
-import pandas as pd
 from evidence import (
     BY_SEVERITY,
     ON_CLEAN,
@@ -17,14 +16,12 @@ from evidence import (
     over_images_and_seeds,
     over_seeds,
 )
-from matplotlib.figure import Figure
 from scipy import stats
 
 from calib_lightning.comparison.arms import Arm
-from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import positions
-from calib_lightning.report.style import TITLES, budget_label, look
+from calib_lightning.report.style import budget_label
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
 
@@ -51,22 +48,19 @@ def name_of(arm: Arm) -> str:
 
 
 def comparisons(study: Study) -> Iterator[Row]:
-    def claim(number: int, pairs: list[tuple[str, str]], places: list[Where], *metrics: str) -> Iterator[Row]:
-        for pair, where, metric in product(pairs, places, metrics):
-            yield {"claim": number} | study.compare(*pair, where, metric)
-
+    claim = study.claim
     everywhere, overall = [*BY_SEVERITY, ON_CORRUPTED], [ON_CLEAN, ON_CORRUPTED]
-    yield from claim(1, list(product(SAMPLED, (*RIVALS, "sgd+temperature"))), everywhere, "ece", "nll")
+    yield from claim(1, product(SAMPLED, (*RIVALS, "sgd+temperature")), everywhere, "ece", "nll")
     improved = [name + how for name in SAMPLED for how in (" (tuned)", "+temperature")]
-    yield from claim(1, list(product(improved, ["sgd+temperature"])), overall, "ece", "nll")
+    yield from claim(1, product(improved, ["sgd+temperature"]), overall, "ece", "nll")
     for how in ("", " (tuned)"):
         yield from claim(2, [(f"swagbm{how}", f"swag{how}")], overall, "accuracy", "ece", "nll")
         others = [(f"swagbm{how}", other + how) for other in OTHER_SIZES + OTHER_INTERVALS]
         yield from claim(2, others, [ON_CLEAN], "ece", "nll")
-    yield from claim(3, list(product(SAMPLED, ["sgd"])), everywhere, "accuracy")
-    yield from claim(3, list(product(SAMPLED, ["swa"])), overall, "accuracy")
+    yield from claim(3, product(SAMPLED, ["sgd"]), everywhere, "accuracy")
+    yield from claim(3, product(SAMPLED, ["swa"]), overall, "accuracy")
     yield from claim(4, [*product(SAMPLED, ["sgd"]), ("swagbm", "swag")], ATTACKS, "accuracy")
-    yield from claim(4, list(product(SAMPLED, ["swa"])), LINF, "accuracy")
+    yield from claim(4, product(SAMPLED, ["swa"]), LINF, "accuracy")
 
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -123,40 +117,12 @@ def spreads(study: Study) -> Iterator[Row]:
         yield row | {"metric": f"log ratio of {what}"} | over_seeds(logarithms, "lower")
 
 
-def severity_figure(levels: pd.DataFrame) -> Figure:
-    figure = Figure(figsize=(9.5, 3.3))
-    table = levels.set_index(["predictor", "condition"]).sort_index()
-    means, order = table.groupby(level=[0, 1]).mean(), [where.name for where in BY_SEVERITY]
-    for axes, metric in zip(figure.subplots(1, 3), HEADLINE, strict=True):
-        for name in ("sgd", "sgd+temperature", *RIVALS[1:], *SAMPLED):
-            axes.plot(means.loc[name].loc[order, metric].to_numpy(), label=name, **look(name))
-        axes.set_xticks(range(len(order)), ["clean", *range(1, len(order))])
-        axes.set(xlabel="Severity", title=TITLES[metric])
-        axes.grid(axis="y")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7)
-    return figure
-
-
-def spread_figure(effects: pd.DataFrame) -> Figure:
-    figure = Figure(figsize=(7.5, 4))
-    grid = figure.subplots(1, 2, sharey=True)
-    for axes, (metric, rows) in zip(grid, effects.groupby("metric", sort=False), strict=True):
-        low, ratio, high = np.exp(rows[["low", "effect", "high"]].to_numpy().T)
-        axes.errorbar(ratio, rows["condition"], xerr=[ratio - low, high - ratio], **look("swagbm") | {"linestyle": ""})
-        axes.axvline(1, color="grey", linewidth=0.8)
-        axes.set(xlabel="SWAGBM's over SWAG's", title=metric.split()[-1].capitalize())
-    grid[0].invert_yaxis()
-    return figure
-
-
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
     study = Study([folders.runs / "cifar10"], name_of)
-    levels = folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *ATTACKS]))
+    folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *ATTACKS]))
     folders.write("cifar10_fits", study.fits())
-    effects = folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
-    folders.draw("cifar10_severity", lambda: severity_figure(levels))
-    folders.draw("cifar10_covariance", lambda: spread_figure(effects[effects["claim"] == 8]))
+    folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
 
 
 if __name__ == "__main__":

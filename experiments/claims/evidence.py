@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,6 +94,10 @@ class Study:
         found = over_images_and_seeds(gaps, "higher" if metric == "accuracy" else "lower")
         return {"predictor": ours, "against": theirs, "condition": where.name, "metric": metric} | found
 
+    def claim(self, number: int, pairs: Iterable[tuple[str, str]], places: list[Where], *metrics: str) -> Iterator[Row]:
+        for pair, where, metric in product(pairs, places, metrics):
+            yield {"claim": number} | self.compare(*pair, where, metric)
+
     def levels(self, places: Iterable[Where]) -> Iterator[Row]:
         """Each seed's own figures."""
         for where in places:
@@ -118,7 +123,7 @@ class Folders:
     @classmethod
     def from_command_line(cls, description: str | None) -> "Folders":
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("runs", type=Path, help="the Makefile's OUT")
+        parser.add_argument("runs", type=Path, nargs="?", default=Path("outputs/claims"), help="the Makefile's OUT")
         parser.add_argument("--tables", type=Path, default=Path("experiments/results"))
         parser.add_argument("--figures", type=Path, default=Path("docs/figures"))
         return cls(**vars(parser.parse_args()))
@@ -127,6 +132,9 @@ class Folders:
         table = pd.DataFrame(rows)
         table.to_csv(self.tables / f"{name}.csv", index=False, float_format="%.4g")
         return table
+
+    def read(self, name: str) -> pd.DataFrame:
+        return pd.read_csv(self.tables / f"{name}.csv")
 
     def draw(self, name: str, figure: Callable[[], Figure]) -> None:
         with matplotlib.rc_context(RC):
