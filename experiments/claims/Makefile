@@ -30,7 +30,7 @@ AVERAGES := swa,swag_diag,swag,swagbm_10_every_1
 SAMPLED := swag,swagbm_10_every_1
 VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_100
 COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,100]
-CLEAN := corruption=none attack=none method.calibrators=[]
+CLEAN := corruption=none attack=none
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[] attack.limit=200
 LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255]
@@ -57,10 +57,8 @@ $(C)/posteriors_corrupted-%.done: $(C)/posteriors-%.done
 $(C)/posteriors_tuned-%.done: $(C)/posteriors_corrupted-%.done
 	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(SAMPLED)] method.scale=auto)
 $(C)/variants-%.done: $(C)/posteriors_tuned-%.done
-	$(call test,posteriors,$(CLEAN) method.predictors=[$(VARIANTS)] method.scale=null)
-$(C)/variants_tuned-%.done: $(C)/variants-%.done
-	$(call test,posteriors,$(CLEAN) method.predictors=[$(VARIANTS)] method.scale=auto)
-$(C)/posteriors_linf-%.done: $(C)/variants_tuned-%.done
+	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)] method.scale=null)
+$(C)/posteriors_linf-%.done: $(C)/variants-%.done
 	$(call test,posteriors,$(LINF) method.predictors=[$(AVERAGES)] method.scale=null)
 $(C)/posteriors_cw-%.done: $(C)/posteriors_linf-%.done
 	$(call test,posteriors,$(CW) method.predictors=[$(SAMPLED)] method.scale=null)
@@ -77,7 +75,7 @@ $(O)/posteriors-%.done:
 	$(call calib,+experiment=cnn_cifar10_swagbm $(FEW) method.predictors=[sgd$(comma)swa$(comma)swag$(comma)swagbm] \
 		$(CORRUPTED) bundles=false report.resamples=0 $(call root,CIFAR10) seed=$* out=$(basename $@))
 $(O)/tuned-%.done: $(O)/posteriors-%.done
-	$(call test,posteriors,$(CLEAN) method.predictors=[swag$(comma)swagbm] method.scale=auto)
+	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[swag$(comma)swagbm] method.scale=auto)
 
 # MNIST. Binary evidential learning has a head for each class, where the recipe has the paper's ten networks.
 

@@ -53,8 +53,9 @@ def comparisons(study: Study) -> Iterator[Row]:
     yield from claim(1, product(SAMPLED, (*RIVALS, "sgd+temperature")), everywhere, "ece", "nll")
     improved = [name + how for name in SAMPLED for how in (" (tuned)", "+temperature")]
     yield from claim(1, product(improved, ["sgd+temperature"]), overall, "ece", "nll")
-    for how in ("", " (tuned)"):
+    for how in ("", " (tuned)", "+temperature"):
         yield from claim(2, [(f"swagbm{how}", f"swag{how}")], overall, "accuracy", "ece", "nll")
+    for how in ("", "+temperature"):
         others = [(f"swagbm{how}", other + how) for other in OTHER_SIZES + OTHER_INTERVALS]
         yield from claim(2, others, [ON_CLEAN], "ece", "nll")
     yield from claim(3, product(SAMPLED, ["sgd"]), everywhere, "accuracy")
