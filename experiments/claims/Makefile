@@ -19,9 +19,9 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 overfit mnist search
+.PHONY: all cifar10 overfit mnist vit search
 .SECONDARY:
-all: cifar10 overfit mnist search
+all: cifar10 overfit mnist vit search
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 
@@ -93,14 +93,30 @@ $(M)/evidential-%.done:
 $(M)/binary_evidential-%.done:
 	$(call on_mnist,binary_evidential method.separate=false)
 
+# The pretrained ViT-B/16 on CIFAR-100. A run of vit/posteriors needs 16 GB of memory, so make them one at a time.
+
+V := $(OUT)/vit
+SMALL := model.image_size=64 data.limit_train=1250 data.validation=0.2 data.holdout=0 data.limit_test=1000 \
+	trainer.max_epochs=10
+on_cifar100 = $(call calib,$(1) $(SMALL) $(CLEAN) bundles=false report.resamples=0 $(call root,CIFAR100) \
+	seed=$* out=$(basename $@))
+
+vit: $(call each,vit,posteriors literal)
+	$(analyse)
+
+$(V)/posteriors-%.done:
+	$(call on_cifar100,+experiment=vit_cifar100_swagbm method.members=10)
+$(V)/literal-%.done:
+	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
+
 # The search for the recommended recipe. Each candidate trains for up to twice as long as plain SWAGBM.
 
 S := $(OUT)/search
 TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
-recipe.augmix := trainer.max_epochs=34 $(ONE_VIEW)
-recipe.augmix_three_views := trainer.max_epochs=12 training.augmix=true
-recipe.augmix_half := trainer.max_epochs=17 $(ONE_VIEW)
+recipe.augmix := trainer.max_epochs=30 $(ONE_VIEW)
+recipe.augmix_three_views := trainer.max_epochs=11 training.augmix=true
+recipe.augmix_half := trainer.max_epochs=15 $(ONE_VIEW)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
 search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
