@@ -39,8 +39,8 @@ def mnist_cnn(num_classes: int, channels: int, image_size: int, dropout: float) 
                 nn.Conv2d(channels, 32, 3),
                 nn.ReLU(inplace=True),
                 nn.Conv2d(32, 64, 3),
+                nn.MaxPool2d(2),  # It commutes with the ReLU, which then has a quarter of the pixels.
                 nn.ReLU(inplace=True),
-                nn.MaxPool2d(2),
             ),
             dropout=nn.Dropout(dropout),
             flatten=nn.Flatten(),

@@ -33,7 +33,7 @@ COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,100]
 CLEAN := corruption=none attack=none
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[] attack.limit=200
-LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255]
+LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
 CW := $(ATTACKED) attack=cw attack.cw.steps=50 attack.cw.searches=3
 
 cifar10: $(call each,cifar10,posteriors_cw laplace_cw)
@@ -55,7 +55,7 @@ $(C)/posteriors-%.done:
 $(C)/posteriors_corrupted-%.done: $(C)/posteriors-%.done
 	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(AVERAGES)] method.scale=null)
 $(C)/posteriors_tuned-%.done: $(C)/posteriors_corrupted-%.done
-	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(SAMPLED)] method.scale=auto)
+	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[$(SAMPLED)] method.scale=auto)
 $(C)/variants-%.done: $(C)/posteriors_tuned-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)] method.scale=null)
 $(C)/posteriors_linf-%.done: $(C)/variants-%.done
@@ -80,7 +80,7 @@ $(O)/tuned-%.done: $(O)/posteriors-%.done
 # MNIST. Binary evidential learning has a head for each class, where the recipe has the paper's ten networks.
 
 M := $(OUT)/mnist
-on_mnist = $(call calib,+experiment=mnist_$(1) attack.limit=200 bundles=false report.resamples=0 \
+on_mnist = $(call calib,+experiment=mnist_$(1) trainer.max_epochs=1 attack.limit=200 bundles=false report.resamples=0 \
 	$(call root,MNIST) seed=$* out=$(basename $@))
 
 mnist: $(call each,mnist,ensemble evidential binary_evidential)
@@ -114,9 +114,9 @@ $(V)/literal-%.done:
 S := $(OUT)/search
 TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
-recipe.augmix := trainer.max_epochs=30 $(ONE_VIEW)
-recipe.augmix_three_views := trainer.max_epochs=11 training.augmix=true
-recipe.augmix_half := trainer.max_epochs=15 $(ONE_VIEW)
+recipe.augmix := trainer.max_epochs=20 $(ONE_VIEW)
+recipe.augmix_three_views := trainer.max_epochs=7 training.augmix=true
+recipe.augmix_half := trainer.max_epochs=10 $(ONE_VIEW)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
 search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)

@@ -51,10 +51,10 @@ def comparisons(study: Study) -> Iterator[Row]:
     claim = study.claim
     everywhere, overall = [*BY_SEVERITY, ON_CORRUPTED], [ON_CLEAN, ON_CORRUPTED]
     yield from claim(1, product(SAMPLED, (*RIVALS, "sgd+temperature")), everywhere, "ece", "nll")
-    improved = [name + how for name in SAMPLED for how in (" (tuned)", "+temperature")]
-    yield from claim(1, product(improved, ["sgd+temperature"]), overall, "ece", "nll")
-    for how in ("", " (tuned)", "+temperature"):
-        yield from claim(2, [(f"swagbm{how}", f"swag{how}")], overall, "accuracy", "ece", "nll")
+    for how, places in (("+temperature", overall), (" (tuned)", [ON_CLEAN])):
+        yield from claim(1, [(name + how, "sgd+temperature") for name in SAMPLED], places, "ece", "nll")
+    for how, places in (("", overall), ("+temperature", overall), (" (tuned)", [ON_CLEAN])):
+        yield from claim(2, [(f"swagbm{how}", f"swag{how}")], places, "accuracy", "ece", "nll")
     for how in ("", "+temperature"):
         others = [(f"swagbm{how}", other + how) for other in OTHER_SIZES + OTHER_INTERVALS]
         yield from claim(2, others, [ON_CLEAN], "ece", "nll")
