@@ -28,8 +28,8 @@ all: cifar10 overfit mnist vit search
 C := $(OUT)/cifar10
 AVERAGES := swa,swag_diag,swag,swagbm_10_every_1
 SAMPLED := swag,swagbm_10_every_1
-VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_100
-COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,100]
+VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_50
+COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,50]
 CLEAN := corruption=none attack=none
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[] attack.limit=200

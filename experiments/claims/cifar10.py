@@ -28,7 +28,7 @@ from calib_lightning.store.run import RunFolder
 SAMPLED = ("swag", "swagbm")
 RIVALS = ("sgd", "swa", "swag_diag", "laplace")
 OTHER_SIZES = [f"swagbm_{size}" for size in (1, 5, 20)]
-OTHER_INTERVALS = [f"swagbm_every_{every}" for every in (5, 25, 100)]
+OTHER_INTERVALS = [f"swagbm_every_{every}" for every in (5, 25, 50)]
 
 
 def attacked(attack: str, budget: float) -> Where:
