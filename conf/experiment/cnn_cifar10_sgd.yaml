@@ -8,7 +8,7 @@ defaults:
 model:
   widths: [16, 32, 64]
 trainer:
-  max_epochs: 16
+  max_epochs: 12
 data:
   batch_size: 128
   validation: 0.05

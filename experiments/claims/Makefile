@@ -40,7 +40,7 @@ cifar10: $(call each,cifar10,posteriors_cw laplace_cw)
 	$(analyse)
 
 $(C)/laplace-%.done:
-	$(call calib,task=train +experiment=cnn_cifar10_sgd method=laplace method.layers=all method.members=10 \
+	$(call calib,task=train +experiment=cnn_cifar10_sgd method=laplace method.members=10 \
 		$(call root,CIFAR10) seed=$* out=$(basename $@))
 $(C)/laplace_corrupted-%.done: $(C)/laplace-%.done
 	$(call test,laplace,$(CORRUPTED))
@@ -114,9 +114,9 @@ $(V)/literal-%.done:
 S := $(OUT)/search
 TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
-recipe.augmix := trainer.max_epochs=20 $(ONE_VIEW)
-recipe.augmix_three_views := trainer.max_epochs=7 training.augmix=true
-recipe.augmix_half := trainer.max_epochs=10 $(ONE_VIEW)
+recipe.augmix := trainer.max_epochs=15 $(ONE_VIEW)
+recipe.augmix_three_views := trainer.max_epochs=5 training.augmix=true
+recipe.augmix_half := trainer.max_epochs=7 $(ONE_VIEW)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
 search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)

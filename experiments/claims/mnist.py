@@ -44,6 +44,7 @@ def deferrals(arm: Arm) -> Iterator[tuple[Row, np.ndarray]]:
                 deferred = record.uncertainties[own_score(record)] > choose(validation)
                 row = {"predictor": arm.predictor, "condition": condition, "threshold": rule, "seed": seed}
                 row |= {"accuracy": record.correct.mean(), "deferred": deferred.mean()}
+                row |= {"median_uncertainty": np.median(record.uncertainties[own_score(record)])}
                 row |= {"selective_accuracy": (record.correct != deferred).mean()}
                 yield row, selective_gain(record.correct, deferred)
 
