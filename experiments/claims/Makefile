@@ -32,9 +32,9 @@ VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_
 COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,50]
 CLEAN := corruption=none attack=none
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
-ATTACKED := corruption=none method.calibrators=[] attack.limit=200
-LINF := $(ATTACKED) attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
-CW := $(ATTACKED) attack=cw attack.cw.steps=50 attack.cw.searches=3
+ATTACKED := corruption=none method.calibrators=[]
+LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
+CW := $(ATTACKED) attack.limit=100 attack=cw attack.cw.steps=50 attack.cw.searches=3
 
 cifar10: $(call each,cifar10,posteriors_cw laplace_cw)
 	$(analyse)
