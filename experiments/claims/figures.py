@@ -22,7 +22,7 @@ def severity_figure(studies: dict[str, pd.DataFrame]) -> Figure:
             axes.set_xticks(range(len(order)), ["clean", *range(1, len(order))])
             axes.set_ylabel(TITLES[metric])
             axes.grid(axis="y")
-        row[1].set_ylim(bottom=0)
+        row[2].set_ylim(bottom=0)
         row[1].set_title(title)
     figure.supxlabel("Severity of corruption", fontsize=9)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(_SHOWN))
