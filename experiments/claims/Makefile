@@ -19,9 +19,9 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 overfit mnist vit search
+.PHONY: all cifar10 overfit cw mnist vit search recommended
 .SECONDARY:
-all: cifar10 overfit mnist vit search
+all: cifar10 overfit cw mnist vit search recommended
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 
@@ -34,9 +34,8 @@ CLEAN := corruption=none attack=none
 CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
-CW := $(ATTACKED) attack.limit=100 attack=cw attack.cw.steps=50 attack.cw.searches=3
 
-cifar10: $(call each,cifar10,posteriors_cw laplace_cw)
+cifar10: $(call each,cifar10,posteriors_linf laplace_linf)
 	$(analyse)
 
 $(C)/laplace-%.done:
@@ -46,8 +45,6 @@ $(C)/laplace_corrupted-%.done: $(C)/laplace-%.done
 	$(call test,laplace,$(CORRUPTED))
 $(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
 	$(call test,laplace,$(LINF))
-$(C)/laplace_cw-%.done: $(C)/laplace_linf-%.done
-	$(call test,laplace,$(CW) method.predictors=sgd)
 
 $(C)/posteriors-%.done:
 	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(COLLECTORS) method.predictors=[$(AVERAGES)] \
@@ -60,8 +57,6 @@ $(C)/variants-%.done: $(C)/posteriors_tuned-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)] method.scale=null)
 $(C)/posteriors_linf-%.done: $(C)/variants-%.done
 	$(call test,posteriors,$(LINF) method.predictors=[$(AVERAGES)] method.scale=null)
-$(C)/posteriors_cw-%.done: $(C)/posteriors_linf-%.done
-	$(call test,posteriors,$(CW) method.predictors=[$(SAMPLED)] method.scale=null)
 
 # The same network on 5,000 of the training images, which it overfits.
 
@@ -76,6 +71,22 @@ $(O)/posteriors-%.done:
 		$(CORRUPTED) bundles=false report.resamples=0 $(call root,CIFAR10) seed=$* out=$(basename $@))
 $(O)/tuned-%.done: $(O)/posteriors-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[swag$(comma)swagbm] method.scale=auto)
+
+# The same network's plain recipe, which C&W attacks and the recommended recipe is measured against.
+
+P := $(OUT)/plain
+
+cw: $(call each,plain,cw)
+	$(analyse)
+
+$(P)/plain-%.done:
+	$(call calib,task=train +experiment=cnn_cifar10_swagbm method.predictors=[sgd$(comma)swag$(comma)swagbm] \
+		$(call root,CIFAR10) seed=$* out=$(basename $@))
+$(P)/corrupted-%.done: $(P)/plain-%.done
+	$(call test,plain,$(CORRUPTED) method.predictors=[sgd$(comma)swagbm])
+$(P)/cw-%.done: $(P)/corrupted-%.done
+	$(call test,plain,$(ATTACKED) method.predictors=[sgd$(comma)swag$(comma)swagbm] \
+		attack=cw attack.limit=100 attack.cw.steps=50 attack.cw.searches=3)
 
 # MNIST. Binary evidential learning has a head for each class, where the recipe has the paper's ten networks.
 
@@ -114,20 +125,21 @@ $(V)/literal-%.done:
 S := $(OUT)/search
 TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
-recipe.augmix := trainer.max_epochs=15 $(ONE_VIEW)
-recipe.augmix_three_views := trainer.max_epochs=5 training.augmix=true
-recipe.augmix_half := trainer.max_epochs=7 $(ONE_VIEW)
+recipe.plain := method.predictors=[sgd,swagbm]
+recipe.augmix := method.predictors=[sgd,swagbm] trainer.max_epochs=18 $(ONE_VIEW)
+recipe.augmix_three_views := method.predictors=swagbm trainer.max_epochs=6 training.augmix=true
+recipe.augmix_half := method.predictors=swagbm trainer.max_epochs=9 $(ONE_VIEW)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
 search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
 	$(analyse)
 
-$(S)/plain-%.trained: $(C)/posteriors-%.done
+$(S)/plain-%.trained: $(P)/plain-%.done
 	mkdir -p $(basename $@)
-	cp -R $(C)/posteriors-$*/config.yaml $(C)/posteriors-$*/checkpoints $(basename $@)
-	$(call calib,task=train run=$(basename $@) method.predictors=swagbm_10_every_1)
+	cp -R $(P)/plain-$*/config.yaml $(P)/plain-$*/checkpoints $(basename $@)
+	$(call calib,task=train run=$(basename $@) $(recipe.plain))
 $(S)/%.trained:
-	$(call calib,task=train +experiment=cnn_cifar10_swagbm method.predictors=swagbm $(recipe.$(word 1,$(subst -, ,$*))) \
+	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(recipe.$(word 1,$(subst -, ,$*))) \
 		$(call root,CIFAR10) seed=$(word 2,$(subst -, ,$*)) out=$(basename $@))
 $(S)/%.published: $(S)/%.trained
 	$(call tune,method.scale=null)

@@ -13,6 +13,7 @@ from evidence import (
     Row,
     Study,
     Where,
+    attacked,
     over_images_and_seeds,
     over_seeds,
 )
@@ -21,7 +22,6 @@ from scipy import stats
 from calib_lightning.comparison.arms import Arm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import positions
-from calib_lightning.report.style import budget_label
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
 
@@ -29,15 +29,7 @@ SAMPLED = ("swag", "swagbm")
 RIVALS = ("sgd", "swa", "swag_diag", "laplace")
 OTHER_SIZES = [f"swagbm_{size}" for size in (1, 5, 20)]
 OTHER_INTERVALS = [f"swagbm_every_{every}" for every in (5, 25, 50)]
-
-
-def attacked(attack: str, budget: float) -> Where:
-    name = f"{attack} {budget_label(budget)}"
-    return Where(name, lambda each: (each.attack, each.epsilon, each.threat) == (attack, budget, "white_box"))
-
-
 LINF = [attacked(attack, levels / 255) for attack in ("fgsm", "pgd") for levels in (1, 2)]
-ATTACKS = [*LINF, *(attacked("cw", budget) for budget in (0.125, 0.25))]
 
 
 def name_of(arm: Arm) -> str:
@@ -60,7 +52,7 @@ def comparisons(study: Study) -> Iterator[Row]:
         yield from claim(2, others, [ON_CLEAN], "ece", "nll")
     yield from claim(3, product(SAMPLED, ["sgd"]), everywhere, "accuracy")
     yield from claim(3, product(SAMPLED, ["swa"]), overall, "accuracy")
-    yield from claim(4, [*product(SAMPLED, ["sgd"]), ("swagbm", "swag")], ATTACKS, "accuracy")
+    yield from claim(4, [*product(SAMPLED, ["sgd"]), ("swagbm", "swag")], LINF, "accuracy")
     yield from claim(4, product(SAMPLED, ["swa"]), LINF, "accuracy")
 
 
@@ -121,7 +113,7 @@ def spreads(study: Study) -> Iterator[Row]:
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
     study = Study([folders.runs / "cifar10"], name_of)
-    folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *ATTACKS]))
+    folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *LINF]))
     folders.write("cifar10_fits", study.fits())
     folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
 

@@ -17,7 +17,7 @@ from calib_lightning._benchmark import COMMON, SEVERITIES
 from calib_lightning.comparison.arms import Arm, group_runs
 from calib_lightning.comparison.scores import score_group
 from calib_lightning.metrics.paired import HEADLINE, difference
-from calib_lightning.report.style import RC
+from calib_lightning.report.style import RC, budget_label
 from calib_lightning.store.records import CLEAN, Condition
 from calib_lightning.store.run import find_runs
 
@@ -36,6 +36,11 @@ class Where:
 
 def at_severity(severity: int) -> Where:
     return Where(f"severity {severity}", lambda each: each.shift in COMMON and each.severity == severity)
+
+
+def attacked(attack: str, budget: float) -> Where:
+    name = f"{attack} {budget_label(budget)}"
+    return Where(name, lambda each: (each.attack, each.epsilon, each.threat) == (attack, budget, "white_box"))
 
 
 ON_CLEAN = Where("clean", lambda each: each == CLEAN)
