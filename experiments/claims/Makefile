@@ -120,18 +120,20 @@ $(V)/posteriors-%.done:
 $(V)/literal-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
 
-# The search for the recommended recipe. Each candidate trains for up to twice as long as plain SWAGBM.
+# The search for the recommended recipe. All but augmix_long are sized to train for at most twice as long as plain SWAGBM.
 
 S := $(OUT)/search
 TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
+LATE := method.start=0.75 method.collection_lr=0.01
 recipe.plain := method.predictors=[sgd,swagbm]
-recipe.augmix := method.predictors=[sgd,swagbm] trainer.max_epochs=18 $(ONE_VIEW)
-recipe.augmix_three_views := method.predictors=swagbm trainer.max_epochs=6 training.augmix=true
-recipe.augmix_half := method.predictors=swagbm trainer.max_epochs=9 $(ONE_VIEW)
+recipe.augmix := method.predictors=[sgd,swagbm] trainer.max_epochs=15 $(ONE_VIEW) $(LATE)
+recipe.augmix_long := method.predictors=[sgd,swagbm] trainer.max_epochs=18 $(ONE_VIEW)
+recipe.augmix_three_views := method.predictors=swagbm trainer.max_epochs=5 training.augmix=true method.collection_lr=0.01
+recipe.augmix_half := method.predictors=swagbm trainer.max_epochs=7 $(ONE_VIEW) $(LATE)
 tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
 
-search: $(addprefix $(S)/,augmix-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
+search: $(addprefix $(S)/,augmix-0.tuned augmix_long-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
 	$(analyse)
 
 $(S)/plain-%.trained: $(P)/plain-%.done

@@ -11,14 +11,16 @@ from calib_lightning.store.run import RunFolder, find_runs
 
 def candidates(run: RunFolder) -> Iterator[Row]:
     for each in run.records.variants():
+        predictor, _, calibrator = each.name.partition("+")
         yield {
             "run": run.path.name,
-            "scale": "tuned" if each.settings.get("scale", "auto") == "auto" else "published",
-            "calibrator": each.name.partition("+")[2] or "none",
+            "predictor": predictor,
+            "tuned_scale": each.settings.get("scale") == "auto" or predictor == "ensemble",
+            "calibrator": calibrator or "none",
             "training_seconds": each.training_seconds,
             "clean_validation_accuracy": run.records.load(each, VALIDATION).correct.mean(),
             "corrupted_validation_nll": each.facts["validation_nll"],
-        } | {key: each.facts.get(fact) for key, fact in (("chosen_scale", "scale"), ("temperature", "temperature"))}
+        } | {fact: each.facts.get(fact) for fact in ("scale", "temperature")}
 
 
 def main() -> None:
