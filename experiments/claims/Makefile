@@ -31,7 +31,8 @@ SAMPLED := swag,swagbm_10_every_1
 VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_50
 COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,50]
 CLEAN := corruption=none attack=none
-CORRUPTED := corruption=common corruption.limit=1000 attack=none method.calibrators=[temperature]
+SHIFTED := corruption=common corruption.limit=1000 attack=none
+CORRUPTED := $(SHIFTED) method.calibrators=[temperature]
 ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
 
@@ -104,7 +105,8 @@ $(M)/evidential-%.done:
 $(M)/binary_evidential-%.done:
 	$(call on_mnist,binary_evidential method.separate=false)
 
-# The pretrained ViT-B/16 on CIFAR-100. A run of vit/posteriors needs 16 GB of memory, so make them one at a time.
+# The pretrained ViT-B/16 on CIFAR-100. A run of vit/posteriors needs 10 GB of memory and 20 GB of disk,
+# so make them one at a time.
 
 V := $(OUT)/vit
 SMALL := model.image_size=64 data.limit_train=1250 data.validation=0.2 data.holdout=0 data.limit_test=1000 \
@@ -116,14 +118,14 @@ vit: $(call each,vit,posteriors literal)
 	$(analyse)
 
 $(V)/posteriors-%.done:
-	$(call on_cifar100,+experiment=vit_cifar100_swagbm method.members=10)
+	$(call on_cifar100,+experiment=vit_cifar100_swagbm method.members=10 method.predictors=[adam$(comma)swa$(comma)swag$(comma)swagbm])
 $(V)/literal-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
 
 # The search for the recommended recipe. All but augmix_long are sized to train for at most twice as long as plain SWAGBM.
 
 S := $(OUT)/search
-TUNED := corruption=none attack=none method.calibrators=[temperature,vector,dirichlet]
+TUNED := $(CLEAN) method.calibrators=[]
 ONE_VIEW := training.augmix=true training.augmix_consistency=0
 LATE := method.start=0.75 method.collection_lr=0.01
 recipe.plain := method.predictors=[sgd,swagbm]
@@ -150,3 +152,14 @@ $(S)/%.tuned: $(S)/%.published
 $(S)/two_%.done: $(S)/%-0.tuned $(S)/%-1.tuned
 	$(call calib,task=ensemble runs=[$(S)/$*-0$(comma)$(S)/$*-1] members=2 method.predictors=ensemble bundles=false \
 		report.resamples=0 $(TUNED) out=$(basename $@))
+
+# The search's winner, for as many epochs as fit in twice plain SWAGBM's time.
+
+R := $(OUT)/recommended
+
+recommended: $(call each,recommended,recommended) $(call each,plain,corrupted)
+	$(analyse)
+
+$(R)/recommended-%.done:
+	$(call calib,+experiment=[cnn_cifar10_sgd$(comma)recommended] trainer.max_epochs=17 $(SHIFTED) bundles=false \
+		report.resamples=0 $(call root,CIFAR10) seed=$* out=$(basename $@))

@@ -99,9 +99,11 @@ class Study:
         found = over_images_and_seeds(gaps, "higher" if metric == "accuracy" else "lower")
         return {"predictor": ours, "against": theirs, "condition": where.name, "metric": metric} | found
 
-    def claim(self, number: int, pairs: Iterable[tuple[str, str]], places: list[Where], *metrics: str) -> Iterator[Row]:
+    def claim(
+        self, label: int | str, pairs: Iterable[tuple[str, str]], places: list[Where], *metrics: str
+    ) -> Iterator[Row]:
         for pair, where, metric in product(pairs, places, metrics):
-            yield {"claim": number} | self.compare(*pair, where, metric)
+            yield {"claim": label} | self.compare(*pair, where, metric)
 
     def levels(self, places: Iterable[Where]) -> Iterator[Row]:
         """Each seed's own figures."""
@@ -117,6 +119,11 @@ class Study:
         for name, arm in self.arms.items():
             for seed, each in sorted(arm.seeds.items()):
                 yield {"predictor": name, "seed": seed} | each.info.facts
+
+    def times(self) -> Iterator[Row]:
+        for name, arm in self.arms.items():
+            for seed, each in sorted(arm.seeds.items()):
+                yield {"predictor": name, "seed": seed, "training_seconds": each.info.training_seconds}
 
 
 @dataclass(frozen=True)

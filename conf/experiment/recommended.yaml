@@ -1,0 +1,12 @@
+# @package _global_
+# AugMix, then vector scaling on corrupted validation images. Add your data=, model= and trainer.max_epochs=.
+# docs/results.md has the search that chose it.
+defaults:
+  - override /method: sgd
+
+training:
+  augmix: true
+  augmix_consistency: 0  # In the same time, more epochs of one view beat fewer of three.
+method:
+  calibrators: [vector]
+  tune_on: corrupted
