@@ -122,7 +122,8 @@ $(V)/posteriors-%.done:
 $(V)/literal-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
 
-# The search for the recommended recipe. All but augmix_long are sized to train for at most twice as long as plain SWAGBM.
+# The search for the recommended recipe.
+# All but augmix_long are sized to train for at most twice as long as plain SWAGBM.
 
 S := $(OUT)/search
 TUNED := $(CLEAN) method.calibrators=[]
@@ -138,10 +139,6 @@ tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 
 search: $(addprefix $(S)/,augmix-0.tuned augmix_long-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
 	$(analyse)
 
-$(S)/plain-%.trained: $(P)/plain-%.done
-	mkdir -p $(basename $@)
-	cp -R $(P)/plain-$*/config.yaml $(P)/plain-$*/checkpoints $(basename $@)
-	$(call calib,task=train run=$(basename $@) $(recipe.plain))
 $(S)/%.trained:
 	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(recipe.$(word 1,$(subst -, ,$*))) \
 		$(call root,CIFAR10) seed=$(word 2,$(subst -, ,$*)) out=$(basename $@))
