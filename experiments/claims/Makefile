@@ -85,6 +85,7 @@ $(P)/plain-%.done:
 		$(call root,CIFAR10) seed=$* out=$(basename $@))
 $(P)/corrupted-%.done: $(P)/plain-%.done
 	$(call test,plain,$(CORRUPTED) method.predictors=[sgd$(comma)swagbm])
+# It waits for the corrupted step only because a run folder takes one command at a time.
 $(P)/cw-%.done: $(P)/corrupted-%.done
 	$(call test,plain,$(ATTACKED) method.predictors=[sgd$(comma)swag$(comma)swagbm] \
 		attack=cw attack.limit=100 attack.cw.steps=50 attack.cw.searches=3)

@@ -1,7 +1,6 @@
 """Ranks the candidates for `+experiment=recommended`. It opens no record of a test image."""
 
 from collections.abc import Iterator
-from itertools import product
 from typing import get_args
 
 import torch
@@ -38,22 +37,21 @@ def on_corrupted_validation(run: RunFolder, predictor: PredictorInfo, labels: Te
 
 
 def candidates(run: RunFolder) -> Iterator[Row]:
-    for predictor, kind in product(run.records.variants(), (None, *get_args(Calibrator))):
-        if "+" in predictor.name:
-            continue
+    for predictor in (each for each in run.records.variants() if "+" not in each.name):
         clean = run.records.load(predictor, VALIDATION)
         labels = torch.from_numpy(clean.labels).long()
         corrupted = on_corrupted_validation(run, predictor, labels)
-        answers = calibrator(kind, corrupted, labels)(torch.from_numpy(clean.log_probs)).argmax(1)
-        yield {
-            "run": run.path.name,
-            "predictor": predictor.name,
-            "scale": predictor.facts.get("scale"),
-            "calibrator": kind or "none",
-            "training_seconds": predictor.training_seconds,
-            "clean_validation_accuracy": (answers == labels).double().mean().item(),
-            "corrupted_validation_nll": held_out_nll(kind, corrupted, labels),
-        }
+        for kind in (None, *get_args(Calibrator)):
+            answers = calibrator(kind, corrupted, labels)(torch.from_numpy(clean.log_probs)).argmax(1)
+            yield {
+                "run": run.path.name,
+                "predictor": predictor.name,
+                "scale": predictor.facts.get("scale"),
+                "calibrator": kind or "none",
+                "training_seconds": predictor.training_seconds,
+                "clean_validation_accuracy": (answers == labels).double().mean().item(),
+                "corrupted_validation_nll": held_out_nll(kind, corrupted, labels),
+            }
 
 
 def main() -> None:
