@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calib_lightning.bundles.load import load
-    from calib_lightning.tasks.notebook import audit
+    from calib_lightning.tasks.audit import audit
 
 __all__ = ["audit", "load"]
-_HOMES = {"audit": "tasks.notebook", "load": "bundles.load"}
+_HOMES = {"audit": "tasks.audit", "load": "bundles.load"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,11 +10,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from calib_lightning._console import log, show_messages
-from calib_lightning._errors import Crash, UserError
+from calib_lightning.base.errors import Crash, UserError
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.dispatch import dispatch
-from calib_lightning.launch.places import under_torchrun
+from calib_lightning.launch.ranks import under_torchrun
+from calib_lightning.runtime.console import log, show_messages
 from calib_lightning.tasks import command_line
 from calib_lightning.tasks.invocation import Invocation
 

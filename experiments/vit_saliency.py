@@ -11,8 +11,8 @@ import torch
 from timm.data import ImageNetInfo
 
 from calib_lightning.data.folders import read_folders
-from calib_lightning.data.frames import Frame
 from calib_lightning.data.images import to_unit
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
 from calib_lightning.models.catalogue import Vit
@@ -31,8 +31,11 @@ def main() -> None:
 
     imagenet, source = ImageNetInfo(), next(iter(read_folders(arguments.images).values()))
     model = Vit(kind="vit", image_size=224, weights="google/vit-base-patch16-224", pretrained=True)
-    frame, rows = Frame(3, 224, 224, model.expects().crop), order_for_testing(source, 0)[: SETTINGS.images]
-    pixels = to_unit(torch.stack([frame.read(source, row) for row in rows]))
+    preprocessing, rows = (
+        Preprocessing(3, 224, 224, model.input_spec().crop),
+        order_for_testing(source, 0)[: SETTINGS.images],
+    )
+    pixels = to_unit(torch.stack([preprocessing.read(source, row) for row in rows]))
     labels = torch.tensor([imagenet.label_names().index(source.classes[label]) for label in source.labels[rows]])
 
     arrays = saliency(Predictor([model.network(1000, [], [])]), pixels, labels, SETTINGS)

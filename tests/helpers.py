@@ -63,8 +63,8 @@ def stored(folder, name, condition=CLEAN):
     return records.load(next(each for each in records.predictors() if each.name == name), condition)
 
 
-def facts(folder):
-    return {predictor.name: predictor.facts for predictor in RunFolder(folder).records.predictors()}
+def metadata(folder):
+    return {predictor.name: predictor.metadata for predictor in RunFolder(folder).records.predictors()}
 
 
 def results(folder):

@@ -9,9 +9,9 @@ from helpers import request
 from torch import nn
 from torch.nn import functional
 
-from calib_lightning._chance import Chance
-from calib_lightning.attacks.attack import Crafted, distance
+from calib_lightning.attacks.attack import AttackResult, distance
 from calib_lightning.attacks.gradient import Fgsm
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.predictors.predictor import Predictor
@@ -28,7 +28,9 @@ def attack(kind, *overrides):
 
 
 def craft(attack, model, pixels, labels, budget, ids=None):
-    return attack.craft(model, pixels, labels, budget, Chance(0, torch.arange(len(pixels)) if ids is None else ids))
+    return attack.craft(
+        model, pixels, labels, budget, PerSampleRNG(0, torch.arange(len(pixels)) if ids is None else ids)
+    )
 
 
 def linear(gain=1.0, count=100):
@@ -150,7 +152,7 @@ def test_an_attack_stays_in_bounds_and_changes_nothing_else(kind):
 
 def test_an_attack_that_oversteps_is_caught(monkeypatch):
     model, pixels, labels, *_ = linear()
-    monkeypatch.setattr(Fgsm, "_craft", lambda *_: Crafted([pixels + 0.0101], labels < 0))
+    monkeypatch.setattr(Fgsm, "_craft", lambda *_: AttackResult([pixels + 0.0101], labels < 0))
     with pytest.raises(RuntimeError, match="left its budget"):
         craft(attack("fgsm"), model, pixels, labels, 0.01)
 

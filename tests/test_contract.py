@@ -9,8 +9,8 @@ from helpers import TINY, job_in
 from calib_lightning import load
 from calib_lightning.bundles.export import export
 from calib_lightning.bundles.save import save_bundles
-from calib_lightning.data.frames import Frame
 from calib_lightning.data.images import to_unit
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
 from calib_lightning.store.records import PredictorInfo
 
@@ -51,7 +51,7 @@ def trained(request, tmp_path_factory):
     method.check(job)
     method.train(job)
     predictors = {entry.info.name: entry.predictor for entry in method.entries(job)}
-    assert {name.partition("+")[0] for name in predictors} == set(method.offers(job.optimizer.name))
+    assert {name.partition("+")[0] for name in predictors} == set(method.predictor_names(job.optimizer.name))
     return predictors, to_unit(next(job.splits.test.batches(5))), lambda: job_in(folder, *overrides)
 
 
@@ -103,7 +103,7 @@ def test_it_comes_back_from_its_run_folder(trained):
 def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_path):
     predictors, pixels, _ = trained
     named = [(PredictorInfo(name, name), predictor) for name, predictor in predictors.items()]
-    save_bundles(tmp_path / "bundles", named, Frame(1, 32, 32), list("0123456789"))
+    save_bundles(tmp_path / "bundles", named, Preprocessing(1, 32, 32), list("0123456789"))
     name = list(predictors)[-1]
     export(tmp_path / "bundles" / name, tmp_path / "alone")
     folders = [*((each, tmp_path / "bundles" / each) for each in predictors), (name, tmp_path / "alone")]

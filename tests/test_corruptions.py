@@ -11,13 +11,13 @@ from helpers import to_pil
 from PIL import Image
 from scipy import ndimage, stats
 
-from calib_lightning._benchmark import ALL, COMMON, EXTRA
-from calib_lightning._chance import Chance
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions import corrupt
 from calib_lightning.corruptions.blur import glass_sources
 from calib_lightning.corruptions.spatter import canny, distance_to, equalise
 from calib_lightning.corruptions.weather import plasma
+from calib_lightning.inputs.corruption_names import ALL, COMMON, EXTRA
 
 UNRANDOM = {"defocus_blur", "zoom_blur", "gaussian_blur", "brightness", "contrast", "pixelate", "jpeg_compression"}
 UNRANDOM |= {"saturate"}
@@ -37,14 +37,12 @@ def flat(level, count=40, shape=(3, 32, 32)):
 
 
 def assert_matches(name, severity, definition, images=None, exact=0.99, **options):
-    """`definition` maps one image, float64 [C, H, W], and the `Chance` that it is given, to the result."""
+    """`definition` maps one image, float64 [C, H, W], and the `PerSampleRNG` that it is given, to the result."""
     images = pictures() if images is None else images
     ours = corrupt(images, name, severity, **options).numpy()
     for row, image in enumerate(images.double().numpy()):
-        chance = Chance(derive_seed(0, name, severity), torch.tensor([row]))
-        error = np.abs(
-            ours[row] - np.floor(np.clip(definition(image, chance), 0, 255) + 1e-3)
-        )  # The documented margin.
+        rng = PerSampleRNG(derive_seed(0, name, severity), torch.tensor([row]))
+        error = np.abs(ours[row] - np.floor(np.clip(definition(image, rng), 0, 255) + 1e-3))  # The documented margin.
         assert error.max() <= 1 and (error == 0).mean() >= exact
 
 
@@ -91,13 +89,13 @@ def test_a_gpu_gives_the_cpus_images(name):
 
 
 def test_chance_is_uniform_and_independent():
-    chance = Chance(0, torch.arange(300))
-    first, second = chance.uniform(0, 1, 300).numpy(), chance.uniform(0, 1, 300).numpy()
-    other_seed = Chance(1, torch.arange(300)).uniform(0, 1, 300).numpy()
+    rng = PerSampleRNG(0, torch.arange(300))
+    first, second = rng.uniform(0, 1, 300).numpy(), rng.uniform(0, 1, 300).numpy()
+    other_seed = PerSampleRNG(1, torch.arange(300)).uniform(0, 1, 300).numpy()
     for other in (second, other_seed, np.roll(first, 1, 0), np.roll(first, 1, 1), first.T - np.diag(first.diagonal())):
         assert stats.chisquare(np.histogram2d(first.ravel(), other.ravel(), 8)[0].ravel()).pvalue > 1e-3
-    assert stats.kstest(chance.normal(2, 300).ravel(), "norm", args=(0, 2)).pvalue > 1e-3
-    assert stats.chisquare(chance.integers(7, 300).ravel().bincount()).pvalue > 1e-3
+    assert stats.kstest(rng.normal(2, 300).ravel(), "norm", args=(0, 2)).pvalue > 1e-3
+    assert stats.chisquare(rng.integers(7, 300).ravel().bincount()).pvalue > 1e-3
 
 
 @pytest.mark.parametrize(("side", "std"), [(32, 0.08), (84, 0.08), (85, 0.18)])
@@ -175,8 +173,8 @@ def streaked(image, radius, sigma, degrees):
 
 @pytest.mark.parametrize(("constants", "radius", "sigma"), [("cifar", 9, 2.5), ("imagenet", 20, 15)])
 def test_motion_blur(constants, radius, sigma):
-    def definition(image, chance):
-        return streaked(image, radius, sigma, chance.uniform(-45, 45).item())
+    def definition(image, rng):
+        return streaked(image, radius, sigma, rng.uniform(-45, 45).item())
 
     assert_matches("motion_blur", 5, definition, constants=constants)
 
@@ -220,22 +218,22 @@ def test_glass_copies_as_the_sequential_walk_does(reach):
 
 
 def test_glass_blur():
-    def definition(image, chance):
+    def definition(image, rng):
         image = np.floor(ndimage.gaussian_filter(image, (0, 1, 1), mode="nearest") + 1e-3)
         for _ in range(3):
-            image = walked(image, chance.integers(4, 2, *image.shape[1:])[0].numpy() - 2, 2)
+            image = walked(image, rng.integers(4, 2, *image.shape[1:])[0].numpy() - 2, 2)
         return ndimage.gaussian_filter(image, (0, 1, 1), mode="nearest")
 
     assert_matches("glass_blur", 3, definition, constants="imagenet")
 
 
 def test_snow():
-    def definition(image, chance):
+    def definition(image, rng):
         noise = np.zeros((1, 32, 40))
-        noise[:, 6:25, 8:31] = 0.15 + chance.normal(0.3, 19, 23).numpy()  # All that a zoom of 1.75 shows.
+        noise[:, 6:25, 8:31] = 0.15 + rng.normal(0.3, 19, 23).numpy()  # All that a zoom of 1.75 shows.
         flakes = zoomed(noise, 1.75)
         flakes = np.floor(255 * np.where(flakes < 0.55, 0, flakes).clip(0, 1))
-        flakes = np.floor(streaked(flakes, 10, 4, chance.uniform(-135, -45).item()))
+        flakes = np.floor(streaked(flakes, 10, 4, rng.uniform(-135, -45).item()))
         grey = np.tensordot([0.299, 0.587, 0.114], image, 1)
         return 0.9 * image + 0.1 * np.maximum(image, 1.5 * grey + 127.5) + flakes + flakes[:, ::-1, ::-1]
 
@@ -243,9 +241,9 @@ def test_snow():
 
 
 def test_plasma_is_diamond_square():
-    chance, heights = Chance(0, torch.tensor([0])), np.zeros((16, 16))
+    rng, heights = PerSampleRNG(0, torch.tensor([0])), np.zeros((16, 16))
     for level, half in enumerate((8, 4, 2, 1)):
-        noise = chance.uniform(-1, 1, 3, 2**level, 2**level)[0].numpy() / 2.0 ** (2 * level)
+        noise = rng.uniform(-1, 1, 3, 2**level, 2**level)[0].numpy() / 2.0 ** (2 * level)
         squares, diamonds = [(1, 1), (1, -1), (-1, 1), (-1, -1)], [(0, 1), (0, -1), (1, 0), (-1, 0)]
         for part, (start, around) in enumerate((((1, 1), squares), ((0, 1), diamonds), ((1, 0), diamonds))):
             for cell in np.ndindex(2**level, 2**level):
@@ -253,12 +251,12 @@ def test_plasma_is_diamond_square():
                 neighbours = [heights[tuple((point + half * np.array(step)) % 16)] for step in around]
                 heights[tuple(point)] = np.mean(neighbours) + noise[part][cell]
     expected = (heights - heights.min()) / np.ptp(heights)
-    np.testing.assert_allclose(plasma(Chance(0, torch.tensor([0])), 4, 2.0)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(plasma(PerSampleRNG(0, torch.tensor([0])), 4, 2.0)[0], expected, atol=1e-6)
 
 
 def test_fog():
-    def definition(image, chance):
-        haze = plasma(chance, 6, 1.75)[0, :32, :40].numpy()
+    def definition(image, rng):
+        haze = plasma(rng, 6, 1.75)[0, :32, :40].numpy()
         return 255 * (image / 255 + 1.5 * haze) * (image.max() / 255) / (image.max() / 255 + 1.5)
 
     assert_matches("fog", 5, definition, pictures() // 2)
@@ -310,13 +308,13 @@ def test_pixelate_and_jpeg_are_pillows(channels, severity, share, quality):
 
 
 def test_elastic_transform():
-    def definition(image, chance):
+    def definition(image, rng):
         corners = np.array([[30, 26], [30, 6], [10, 6]])  # (x, y) around the centre (20, 16)
-        moved = corners + chance.uniform(-1.6, 1.6, 3, 2)[0].numpy()
+        moved = corners + rng.uniform(-1.6, 1.6, 3, 2)[0].numpy()
         forward = np.linalg.solve(np.c_[corners, np.ones(3)], np.c_[moved, np.ones(3)])
         ys, xs = np.indices((32, 40))
         x, y, _ = np.tensordot(np.linalg.inv(forward).T, [xs, ys, np.ones_like(xs)], 1)
-        noise = chance.uniform(-1, 1, 2, 32, 40)[0].double().numpy()
+        noise = rng.uniform(-1, 1, 2, 32, 40)[0].double().numpy()
         dx, dy = 3.2 * ndimage.gaussian_filter(noise, (0, 1.28, 1.28), mode="reflect", truncate=3)
         warped = [ndimage.map_coordinates(plane, [y, x], order=1, mode="mirror") for plane in image]
         return np.array([ndimage.map_coordinates(p, [ys + dy, xs + dx], order=1, mode="reflect") for p in warped])
@@ -325,8 +323,8 @@ def test_elastic_transform():
 
 
 def test_mud():
-    def definition(image, chance):
-        liquid = ndimage.gaussian_filter(0.65 + chance.normal(0.1, 32, 40)[0].double().numpy(), 0.5, mode="nearest")
+    def definition(image, rng):
+        liquid = ndimage.gaussian_filter(0.65 + rng.normal(0.1, 32, 40)[0].double().numpy(), 0.5, mode="nearest")
         cover = ndimage.gaussian_filter(1.0 * (liquid > 0.68), 0.6, mode="nearest")
         cover[cover < 0.8] = 0
         return image * (1 - cover) + cover * np.array([63, 42, 20])[:, None, None]

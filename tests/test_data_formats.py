@@ -17,22 +17,22 @@ from helpers import random_images, request, write_folders, write_parquet
 from PIL import Image
 from torchvision import datasets
 
-from calib_lightning._framing import Framing
 from calib_lightning.data import parquet
-from calib_lightning.data.catalogue import read_stored
-from calib_lightning.data.frames import Frame
+from calib_lightning.data.catalogue import read_parts
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.splits import make_splits
+from calib_lightning.inputs.resize import Resize
 
 NAMES = [f"class{label:03}" for label in range(10)]
 
 
 def read(name, root, *overrides):
-    return read_stored(request(f"data={name}", f"data.root={root}", *overrides).data)
+    return read_parts(request(f"data={name}", f"data.root={root}", *overrides).data)
 
 
 def assert_holds(source, pixels, labels):
-    frame = Frame(*pixels.shape[1:])
-    found = [(label, frame.read(source, row).numpy().tobytes()) for row, label in enumerate(source.labels)]
+    preprocessing = Preprocessing(*pixels.shape[1:])
+    found = [(label, preprocessing.read(source, row).numpy().tobytes()) for row, label in enumerate(source.labels)]
     assert sorted(found) == sorted((label, image.tobytes()) for label, image in zip(labels, pixels, strict=True))
 
 
@@ -192,7 +192,7 @@ def test_images_of_mixed_sizes_and_modes(tmp_path):
         for index, mode in enumerate(["RGB", "L", "P", "RGBA", "CMYK"]):
             Image.new("L", (70 + 9 * index, 90), 102).convert(mode).save(tmp_path / label / f"{index}.tif")
         Image.fromarray(np.full((50, 40), 102 * 257, np.uint16)).save(tmp_path / label / "deep.png")
-    splits = make_splits(request("data=folder", f"data.root={tmp_path}").data, torch.device("cpu"), Framing(48, 0.875))
+    splits = make_splits(request("data=folder", f"data.root={tmp_path}").data, torch.device("cpu"), Resize(48, 0.875))
     pixels = torch.cat([images.resident for images in (splits.train, splits.validation, splits.test)])
     assert pixels.shape == (12, 3, 48, 48)
     assert (pixels == 102).all()

@@ -17,11 +17,14 @@ def test_fpr95_takes_in_distribution_as_positive():
 @pytest.mark.parametrize("seed", range(6))
 def test_against_scikit_learn_with_ties(seed):
     generator = np.random.default_rng(seed)
-    familiar, outliers = generator.normal(size=40 + 7 * seed).round(seed % 3), generator.normal(1, size=50).round(1)
-    truth, score = np.repeat([1, 0], [len(familiar), 50]), -np.concatenate([familiar, outliers])
+    in_distribution, outliers = (
+        generator.normal(size=40 + 7 * seed).round(seed % 3),
+        generator.normal(1, size=50).round(1),
+    )
+    truth, score = np.repeat([1, 0], [len(in_distribution), 50]), -np.concatenate([in_distribution, outliers])
     false, true, _ = roc_curve(truth, score, drop_intermediate=False)
     expected = [roc_auc_score(truth, score), average_precision_score(truth, score), false[true >= 0.95][0]]
-    assert list(detection(familiar, outliers, 0).values()) == pytest.approx(expected)
+    assert list(detection(in_distribution, outliers, 0).values()) == pytest.approx(expected)
 
 
 def test_the_interval_of_auroc_has_the_known_width():

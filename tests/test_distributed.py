@@ -15,10 +15,10 @@ import spies
 import torch
 from helpers import SWAGBM, TRAINING, checkpoint
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError
-from calib_lightning.launch.devices import Wanted
-from calib_lightning.launch.places import Place, on_this_node, started_by_a_launcher
+from calib_lightning.base.errors import UserError
+from calib_lightning.launch.devices import DeviceRequest
+from calib_lightning.launch.ranks import RankInfo, on_this_node, started_by_a_launcher
+from calib_lightning.runtime import distributed
 from calib_lightning.store.records import HOLDOUT, VALIDATION
 from calib_lightning.store.run import RunFolder
 
@@ -135,8 +135,8 @@ def test_shares_hold_each_item_once_in_whole_units(size, monkeypatch):
     for count, unit in np.random.default_rng(0).integers([0, 1], [40, 9], (50, 2)).tolist():
         shares = []
         for rank in range(size):
-            monkeypatch.setattr(_ranks, "_world", _ranks._World(rank, size))
-            shares.append(range(count)[_ranks.share(count, unit)])
+            monkeypatch.setattr(distributed, "_world", distributed._World(rank, size))
+            shares.append(range(count)[distributed.shard(count, unit)])
         assert [item for share in shares for item in share] == list(range(count))
         assert all(share.start % unit == 0 for share in shares if share)
         assert len(shares[0]) == max(map(len, shares)) < min(map(len, shares)) + 2 * unit
@@ -148,7 +148,7 @@ def test_shares_hold_each_item_once_in_whole_units(size, monkeypatch):
 )
 def test_lightnings_forms_of_devices(devices, count, indices, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7")
-    assert Wanted.of("auto", devices) == Wanted("auto", count, indices)
+    assert DeviceRequest.of("auto", devices) == DeviceRequest("auto", count, indices)
 
 
 def test_ranks_follow_slurm_and_lightnings_variables(monkeypatch):
@@ -156,12 +156,12 @@ def test_ranks_follow_slurm_and_lightnings_variables(monkeypatch):
         on_this_node(2, 3, None)
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "NODE_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert on_this_node(2, 3, None) == [Place(2, 6, 2), Place(3, 6, 2)]
+    assert on_this_node(2, 3, None) == [RankInfo(2, 6, 2), RankInfo(3, 6, 2)]
     for name, value in {"STEP_NUM_NODES": 3, "STEP_NUM_TASKS": 3, "NODEID": 2, "PROCID": 5}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert on_this_node(2, 3, started_by_a_launcher()) == [Place(4, 6, 2), Place(5, 6, 2)]
+    assert on_this_node(2, 3, started_by_a_launcher()) == [RankInfo(4, 6, 2), RankInfo(5, 6, 2)]
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "6")
-    assert on_this_node(2, 3, started_by_a_launcher()) == [Place(5, 6, 2)]
+    assert on_this_node(2, 3, started_by_a_launcher()) == [RankInfo(5, 6, 2)]
     with pytest.raises(UserError, match=r"set trainer.devices=2 trainer.num_nodes=3"):
         on_this_node(1, 1, started_by_a_launcher())
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SWAGBM, TINY, TRAINING, facts, results, stored
+from helpers import SWAGBM, TINY, TRAINING, metadata, results, stored
 
 from calib_lightning.comparison.arms import group_runs
 from calib_lightning.methods.selected import select
@@ -32,8 +32,8 @@ def members(folder):
 
 def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
     calib("task=ensemble", f"runs={search}", "members=3", "out=a", "attack.limit=10", "corruption=fog")
-    own = {run: list(facts(run))[-2] for run in search.glob("digits-*")}
-    best = sorted(own, key=lambda run: facts(run)[own[run]]["validation_nll"])[:3]
+    own = {run: list(metadata(run))[-2] for run in search.glob("digits-*")}
+    best = sorted(own, key=lambda run: metadata(run)[own[run]]["validation_nll"])[:3]
     assert [member["run"] for member in members(tmp_path / "a")] == list(map(str, best))
     assert {own[run] for run in best} == {"sgd", "swagbm", "evidential"}
 
@@ -73,12 +73,12 @@ def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):
 def test_a_deep_ensemble_begins_with_the_baseline_and_can_grow(calib, search, tmp_path):
     command = [*TINY, "method=ensemble", "optimizer.lr=0.2", "out=a"]
     calib(*command, "method.members=2")
-    plain = min(search.glob("*-sgd-*"), key=lambda run: facts(run)["sgd"]["validation_nll"])
+    plain = min(search.glob("*-sgd-*"), key=lambda run: metadata(run)["sgd"]["validation_nll"])
     np.testing.assert_array_equal(stored(tmp_path / "a", "sgd").log_probs, stored(plain, "sgd").log_probs)
     assert stored(tmp_path / "a", "ensemble").uncertainties["spread"].mean() > 0.01
     before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("a/checkpoints/*.ckpt")}
     calib(*command, "method.members=3")
-    assert facts(tmp_path / "a")["ensemble"]["members"] == 3
+    assert metadata(tmp_path / "a")["ensemble"]["members"] == 3
     assert len(before) == 2 and all(path.stat().st_mtime_ns == time for path, time in before.items())
 
 

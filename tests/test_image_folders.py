@@ -6,11 +6,11 @@ import torch
 from helpers import random_images, request, write_folders
 from PIL import Image
 
-from calib_lightning import _limits
-from calib_lightning._console import show_messages
-from calib_lightning.data import survey
-from calib_lightning.data.frames import Frame
+from calib_lightning.data import scan
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.splits import make_splits
+from calib_lightning.inputs import limits
+from calib_lightning.runtime.console import show_messages
 
 
 def splits_of(root, *overrides):
@@ -18,7 +18,7 @@ def splits_of(root, *overrides):
 
 
 def test_every_damaged_file_is_named_before_training(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(_limits, "PIXELS", 10_000)
+    monkeypatch.setattr(limits, "PIXELS", 10_000)
     show_messages()
     write_folders(tmp_path / "train", *random_images(20, 2), "ab")
     write_folders(tmp_path / "test", *random_images(4, 2), "ab")
@@ -39,11 +39,11 @@ def test_every_damaged_file_is_named_before_training(tmp_path, capsys, monkeypat
 
 
 def test_a_large_set_is_surveyed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey, "_REMEMBERED_FROM", 1)
+    monkeypatch.setattr(scan, "_REMEMBERED_FROM", 1)
     write_folders(tmp_path / "set", *random_images(30, 2, (1, 20, 24)))
-    assert splits_of(tmp_path / "set").train.frame.shape == (1, 20, 24)
-    monkeypatch.setattr(survey, "_decode_all", None)
-    assert splits_of(tmp_path / "set").train.frame.shape == (1, 20, 24)
+    assert splits_of(tmp_path / "set").train.preprocessing.shape == (1, 20, 24)
+    monkeypatch.setattr(scan, "_decode_all", None)
+    assert splits_of(tmp_path / "set").train.preprocessing.shape == (1, 20, 24)
 
 
 def test_rotated_photographs_are_upright_and_whole(tmp_path):
@@ -60,7 +60,7 @@ def test_rotated_photographs_are_upright_and_whole(tmp_path):
 def test_a_black_drawing_on_nothing_stays_visible(mode):
     drawing = Image.new("RGBA", (8, 8))
     drawing.putpixel((0, 0), (0, 0, 0, 255))
-    pixels = Frame(3, 8, 8).fit(drawing.convert(mode))
+    pixels = Preprocessing(3, 8, 8).fit(drawing.convert(mode))
     assert (pixels[:, 0, 0] == 0).all() and (pixels.flatten(1)[:, 1:] == 255).all()
 
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, facts, stored
+from helpers import TINY, metadata, stored
 from torch import nn
 
 from calib_lightning.methods.laplace import PLAIN, search_precision
@@ -53,7 +53,7 @@ def test_priors_from_firm_to_absent(calib, tmp_path, layers):
     np.testing.assert_allclose(*(stored(tmp_path / "run", name).log_probs for name in ("laplace", "sgd")), atol=1e-3)
     assert "worse than the plain model's" in warnings(0.01)
     warnings("auto")
-    nll = {name: each["validation_nll"] for name, each in facts(tmp_path / "run").items()}
+    nll = {name: each["validation_nll"] for name, each in metadata(tmp_path / "run").items()}
     assert nll["laplace"] <= nll["sgd"] + 1e-5
 
 

@@ -9,7 +9,7 @@ from calib_lightning.methods.draws import search_scale
 from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.predictors import members
-from calib_lightning.predictors.members import MemberRoom, with_weights
+from calib_lightning.predictors.members import Offloader, with_weights
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import SoftmaxMean
 from calib_lightning.predictors.temperature import Temperature, fit_temperature
@@ -79,7 +79,7 @@ def test_members_on_disk_give_the_same_answers(tmp_path, monkeypatch, pixels):
     drawn[2].backbone[0].features[0][2].running_mean += 1
     free = itertools.chain([100, 90], itertools.repeat(10))
     monkeypatch.setattr(members, "free_memory", lambda device: next(free))
-    room = MemberRoom(torch.device("cpu"), tmp_path)
+    room = Offloader(torch.device("cpu"), tmp_path)
     placed = [room.place(member, base) for member in drawn]
     assert [a is b for a, b in zip(placed, drawn, strict=True)] == [True, False, False]
     assert torch.equal(Predictor(placed)(pixels), Predictor(drawn)(pixels))

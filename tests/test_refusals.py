@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from helpers import SWAGBM, TINY, random_images, request, write_folders
 
-from calib_lightning._console import log, progress, show_messages
 from calib_lightning.callbacks.swag import first_epoch
 from calib_lightning.methods import footprint
+from calib_lightning.runtime.console import log, progress, show_messages
 
 CONF = Path(__file__).parents[1] / "conf"
 

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from helpers import CONF, facts, results
+from helpers import CONF, metadata, results
 from scipy.special import softmax
 from sklearn.metrics import log_loss
 
-from calib_lightning import _limits
+from calib_lightning.inputs import limits
 from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import read_predictions
 
@@ -192,7 +192,7 @@ def test_declared_logits_are_logits_whatever_their_range(read):
 
 
 def test_limits(read, monkeypatch, tmp_path):
-    monkeypatch.setattr(_limits, "ROWS", 3)
+    monkeypatch.setattr(limits, "ROWS", 3)
     np.save(tmp_path / "p.npy", PROBS)
     TABLE.to_parquet(tmp_path / "p.parquet")
     for content in (CLEAN, tmp_path / "p.npy", tmp_path / "p.parquet"):
@@ -230,7 +230,7 @@ def test_a_calibrator_and_a_threshold_come_from_rows_that_are_not_scored(calib, 
     temperature = json.loads((tmp_path / "run/records/calibrators.json").read_text())["calibrators"][
         "model+temperature"
     ]
-    assert temperature["temperature"] == pytest.approx(facts(tmp_path / "run")["model+temperature"]["temperature"])
+    assert temperature["temperature"] == pytest.approx(metadata(tmp_path / "run")["model+temperature"]["temperature"])
     assert temperature["temperature"] == pytest.approx(2, rel=0.1)
     assert (promised.risk < 0.1).all() and (promised.coverage > 0.5).all() and (promised.set_coverage > 0.89).all()
 

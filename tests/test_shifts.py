@@ -12,12 +12,12 @@ from helpers import SWAGBM, random_images, request, results, to_pil, write_folde
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from calib_lightning._benchmark import COMMON
-from calib_lightning._framing import Framing
 from calib_lightning.corruptions import corrupt
 from calib_lightning.data.splits import make_splits
-from calib_lightning.evaluation import corrupted, pace
-from calib_lightning.evaluation.corrupted import corruption_trials
+from calib_lightning.evaluation import corrupted, inference
+from calib_lightning.evaluation.corrupted import corrupted_sets
+from calib_lightning.inputs.corruption_names import COMMON
+from calib_lightning.inputs.resize import Resize
 from calib_lightning.methods import draws
 from calib_lightning.report.robustness import benchmarks
 from calib_lightning.store.records import CLEAN, Condition
@@ -47,13 +47,13 @@ def evaluate(calib, run):
     return evaluate
 
 
-def trials_of(*overrides):
+def evaluation_sets(*overrides):
     settings = request(*overrides)
-    return corruption_trials(settings.corruption, settings.data, make_splits(settings.data, torch.device("cpu")))
+    return corrupted_sets(settings.corruption, settings.data, make_splits(settings.data, torch.device("cpu")))
 
 
-def pixels_of(trial):
-    return torch.cat(list(trial.chunks(trial.load())))
+def pixels_of(eval_set):
+    return torch.cat(list(eval_set.chunks(eval_set.load())))
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,11 @@ def test_selections_that_overlap_count_once():
 
 def test_an_images_corruption_does_not_depend_on_batches_or_limits(monkeypatch):
     choice = "corruption=[glass_blur,shot_noise]", "corruption.severities=4"
-    whole = [pixels_of(trial) for trial in trials_of(*choice)]
-    monkeypatch.setattr(pace, "_CPU_CHUNK", 7)
-    other = trials_of(*choice, "data.eval_batch_size=5", "corruption.limit=30", "data.resident_gb=0", "seed=9")
-    for expected, trial in zip(whole, other, strict=True):
-        assert torch.equal(pixels_of(trial), expected[:30])
+    whole = [pixels_of(eval_set) for eval_set in evaluation_sets(*choice)]
+    monkeypatch.setattr(inference, "_CPU_CHUNK", 7)
+    other = evaluation_sets(*choice, "data.eval_batch_size=5", "corruption.limit=30", "data.resident_gb=0", "seed=9")
+    for expected, eval_set in zip(whole, other, strict=True):
+        assert torch.equal(pixels_of(eval_set), expected[:30])
     images = other[0].load()
     assert torch.equal(corrupt(next(images.batches(30)), "shot_noise", 4, ids=images.rows), whole[0][:30])
 
@@ -142,11 +142,11 @@ def write_arrays(root, count=10, classes=10, repeat_labels=True, names=("fog",))
 @pytest.mark.parametrize("repeat_labels", [True, False])
 def test_severity_three_of_fifty_rows_is_rows_20_to_29(tmp_path, repeat_labels):
     write_arrays(tmp_path, repeat_labels=repeat_labels)
-    (trial,) = trials_of("corruption=fog", "corruption.severities=3", f"corruption.root={tmp_path}")
-    rows = pixels_of(trial)[:, 0, 0, 0].numpy()
+    (eval_set,) = evaluation_sets("corruption=fog", "corruption.severities=3", f"corruption.root={tmp_path}")
+    rows = pixels_of(eval_set)[:, 0, 0, 0].numpy()
     assert sorted(rows) == list(range(20, 30))
-    assert (trial.load().labels == rows - 20).all()
-    assert isinstance(trial.load().source.pixels, np.memmap)
+    assert (eval_set.load().labels == rows - 20).all()
+    assert isinstance(eval_set.load().source.pixels, np.memmap)
 
 
 def test_bad_published_arrays_are_named_before_any_work(refusal, tmp_path):
@@ -174,20 +174,22 @@ def test_published_folders_are_not_cropped_again(tmp_path):
         *("corruption=fog", f"corruption.root={tmp_path / 'C'}", "corruption.severities=[1,2]"),
     ]
     settings = request(*overrides)
-    splits = make_splits(settings.data, torch.device("cpu"), Framing(224, 0.875))
-    trial = corruption_trials(settings.corruption, settings.data, splits)[0]
-    assert (pixels_of(trial).numpy() == bordered).all()
-    assert sorted(trial.load().labels) == [1, 2]
-    assert pixels_of(trials_of(*overrides, "data.image_size=112")[0])[0, 0, 0, 50] > 80  # Resized, and still whole.
+    splits = make_splits(settings.data, torch.device("cpu"), Resize(224, 0.875))
+    eval_set = corrupted_sets(settings.corruption, settings.data, splits)[0]
+    assert (pixels_of(eval_set).numpy() == bordered).all()
+    assert sorted(eval_set.load().labels) == [1, 2]
+    assert (
+        pixels_of(evaluation_sets(*overrides, "data.image_size=112")[0])[0, 0, 0, 50] > 80
+    )  # Resized, and still whole.
 
     with pytest.raises(ValueError, match="fog/3 is missing"):
-        trials_of(*overrides, "corruption.severities=3")
+        evaluation_sets(*overrides, "corruption.severities=3")
     (tmp_path / "C/weather/fog/2/class002/0000.png").unlink()
     with pytest.raises(ValueError, match=r"fog/2 in .* has 1 images, but fog/1 has 2"):
-        trials_of(*overrides)
+        evaluation_sets(*overrides)
     write_folders(tmp_path / "C/weather/fog/2", [bordered], [7])
     with pytest.raises(ValueError, match="class007 is not a class"):
-        trials_of(*overrides)
+        evaluation_sets(*overrides)
 
 
 def test_published_and_generated_are_never_pooled(evaluate, run, tmp_path):

@@ -11,8 +11,8 @@ from helpers import SWAGBM, TINY, checkpoint, job_in, results, stored
 from scipy import stats
 from torch import nn
 
-from calib_lightning import _precision, load
-from calib_lightning._chance import standard_normal
+from calib_lightning import load
+from calib_lightning.base.rng import standard_normal
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.models.folding import find_folds, fold
@@ -135,7 +135,7 @@ def test_moves_that_are_drawn_together_never_repeat(tmp_path, monkeypatch):
 
 def test_auto_is_bfloat16_where_the_hardware_has_it(calib, tmp_path, monkeypatch):
     def weights(has, precision):
-        monkeypatch.setattr(_precision, "has_bfloat16", lambda _: has)
+        monkeypatch.setattr(precision, "has_bfloat16", lambda _: has)
         calib(
             *TINY,
             "task=train",

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SWAGBM, TINY, checkpoint, facts, random_images, request, results, stored, write_folders
+from helpers import SWAGBM, TINY, checkpoint, metadata, random_images, request, results, stored, write_folders
 from torch.nn import functional
 
 from calib_lightning.data.splits import make_splits
@@ -145,7 +145,7 @@ def test_evaluation_settings_need_no_training(calib, study):
         "report.resamples=0",
     )
     assert written(study, "checkpoints/*.ckpt") == before
-    tuned = facts(study)["swagbm"]
+    tuned = metadata(study)["swagbm"]
     assert tuned["members"] == 2
     for factor in (0.5, 2):
         calib(
@@ -155,7 +155,7 @@ def test_evaluation_settings_need_no_training(calib, study):
             f"method.scale={tuned['scale'] * factor}",
             "method.predictors=[swagbm]",
         )
-        assert facts(study)["swagbm"]["validation_nll"] > tuned["validation_nll"] or tuned["scale"] == 2**-7
+        assert metadata(study)["swagbm"]["validation_nll"] > tuned["validation_nll"] or tuned["scale"] == 2**-7
     calib(*SWAGBM, f"out={study}")
     assert (study / "results.csv").read_text() == table
 
@@ -170,7 +170,7 @@ def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
     options = "method.batch_size=[2,4]", "method.parameters=[head]", "optimizer=adam", "method.calibrators=[]"
     calib(*SWAGBM, *options, "method.scale=0", "out=a")
     assert list(results(tmp_path / "a").predictor.unique()) == ["adam", *METHODS[1:4], "swagbm_2", "swagbm_4"]
-    assert [facts(tmp_path / "a")[name]["observations"] for name in ("swag", "swagbm_2", "swagbm_4")] == [2, 9, 4]
+    assert [metadata(tmp_path / "a")[name]["observations"] for name in ("swag", "swagbm_2", "swagbm_4")] == [2, 9, 4]
     states = checkpoint(tmp_path / "a", "collection")["callbacks"].values()
     assert sorted(len(state["moments"]["layout"]) for state in states if "moments" in state) == [2, 2, 2, 14]
     # With no noise, the subset's mean and the average of the rest make up SWA.
@@ -180,7 +180,7 @@ def test_several_batch_sizes_on_a_subset_with_adam(calib, tmp_path):
 def test_several_intervals_are_each_what_it_would_be_alone(calib, tmp_path):
     calib(*SWAGBM, "method.every=[1,2]", "method.predictors=swagbm", "method.calibrators=[]", "out=both")
     calib(*SWAGBM, "method.every=2", "method.predictors=swagbm", "method.calibrators=[]", "out=one")
-    observations = {name: each["observations"] for name, each in facts(tmp_path / "both").items()}
+    observations = {name: each["observations"] for name, each in metadata(tmp_path / "both").items()}
     assert observations == {"swagbm_every_1": 18 // 4, "swagbm_every_2": 9 // 4}
     together, alone = stored(tmp_path / "both", "swagbm_every_2"), stored(tmp_path / "one", "swagbm")
     np.testing.assert_array_equal(together.log_probs, alone.log_probs)
@@ -193,7 +193,7 @@ def test_nothing_is_chosen_on_test_data_and_names_stay_text(calib, tmp_path):
     for seed in (1, 2):
         write_folders(root / "test", *random_images(10 * seed, 2, (1, 8, 8), seed))
         calib(*SWAGBM, "data=folder", f"data.root={root}", "data.batch_size=4", "method.scale=auto", f"out=é [{seed}]")
-        found.append(facts(tmp_path / f"é [{seed}]"))
+        found.append(metadata(tmp_path / f"é [{seed}]"))
     assert found[0] == found[1]
     assert "(v=2) &lt;b&gt;" in (tmp_path / "é [1]/report.html").read_text()
 

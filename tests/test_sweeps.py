@@ -10,11 +10,11 @@ import psutil
 import pytest
 import spies
 import yaml
-from helpers import TRAINING, facts, results
+from helpers import TRAINING, metadata, results
 from hydra.core.utils import JobReturn
 
-from calib_lightning._errors import UserError
-from calib_lightning.launch.devices import Wanted, claim
+from calib_lightning.base.errors import UserError
+from calib_lightning.launch.devices import DeviceRequest, claim
 
 JOB = [*TRAINING, *spies.MODEL, "method=sgd", "method.calibrators=[]", "trainer.max_epochs=1", "report.resamples=0"]
 
@@ -39,11 +39,15 @@ def test_five_jobs_on_two_gpus_never_share_one(tmp_path):
 
 def test_a_claim_takes_only_free_gpus_and_gives_them_back(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6,7")
-    with claim(Wanted("gpu", 1, [1])) as named, claim(Wanted("gpu", 2)) as pair, claim(Wanted("gpu", 1)) as last:
+    with (
+        claim(DeviceRequest("gpu", 1, [1])) as named,
+        claim(DeviceRequest("gpu", 2)) as pair,
+        claim(DeviceRequest("gpu", 1)) as last,
+    ):
         assert (named, pair, last) == (["5"], ["3", "6"], ["7"])
-    with claim(Wanted("gpu", 4)) as every, claim(Wanted("cpu", 2)) as none:
+    with claim(DeviceRequest("gpu", 4)) as every, claim(DeviceRequest("cpu", 2)) as none:
         assert (len(every), none) == (4, [])
-    with pytest.raises(UserError, match="asks for 5 GPUs"), claim(Wanted("gpu", 5)):
+    with pytest.raises(UserError, match="asks for 5 GPUs"), claim(DeviceRequest("gpu", 5)):
         pass
 
 
@@ -69,7 +73,7 @@ def test_a_failed_job_stops_no_other_and_only_it_is_done_again(calib, tmp_path, 
     assert "seed=0" in listed and listed.endswith("RuntimeError: a <planted> fault")
     (done,) = (path.parent for path in tmp_path.glob("sweep/*/results.csv"))
     assert yaml.safe_load((done / "config.yaml").read_text())["seed"] == 1
-    assert returned[1:] == [math.inf, facts(done)["sgd"]["validation_nll"]]  # What a sweeper minimises.
+    assert returned[1:] == [math.inf, metadata(done)["sgd"]["validation_nll"]]  # What a sweeper minimises.
 
     before = {path: path.stat().st_mtime_ns for path in done.glob("*/**/*.safetensors")}
     (tmp_path / "notes/mended").touch()

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SWAGBM, TINY, facts, job_in, random_images, stored
+from helpers import SWAGBM, TINY, job_in, metadata, random_images, stored
 from scipy import optimize, special
 
 from calib_lightning import load
-from calib_lightning._benchmark import EXTRA
 from calib_lightning.corruptions import corrupt
 from calib_lightning.evaluation.tuning import under_extra_corruptions
+from calib_lightning.inputs.corruption_names import EXTRA
 from calib_lightning.store.records import VALIDATION
 from calib_lightning.store.run import RunFolder
 
@@ -27,7 +27,7 @@ def test_each_extra_corruption_and_severity_gets_an_equal_share_and_a_sixth_stay
 def test_the_temperature_is_the_best_for_the_corrupted_validation_images(calib, tmp_path):
     training, run = [*TINY, "method=sgd", "data.validation=0.4", "trainer.max_epochs=12"], tmp_path / "run"
     calib(*training, f"out={run}")
-    clean, thresholds_from = facts(run), stored(run, "sgd", VALIDATION).log_probs
+    clean, thresholds_from = metadata(run), stored(run, "sgd", VALIDATION).log_probs
     calib("task=evaluate", f"run={run}", "method.tune_on=corrupted")
 
     images = job_in(run, *training)[1].splits.validation
@@ -39,7 +39,7 @@ def test_the_temperature_is_the_best_for_the_corrupted_validation_images(calib, 
         return -special.log_softmax(logits / temperature, 1)[np.arange(len(images)), images.labels].mean()
 
     best = optimize.minimize_scalar(nll, bounds=(0.01, 100), method="bounded")
-    found = facts(run)
+    found = metadata(run)
     assert found["sgd"]["validation_nll"] == pytest.approx(nll(1), abs=1e-4)
     assert found["sgd+temperature"]["temperature"] == pytest.approx(best.x, rel=1e-3)
     assert clean["sgd+temperature"]["temperature"] != pytest.approx(best.x, rel=1e-2)
@@ -48,16 +48,16 @@ def test_the_temperature_is_the_best_for_the_corrupted_validation_images(calib, 
     assert variants == [("sgd", {}), ("sgd+temperature", {}), ("sgd+temperature", {"tune_on": "corrupted"})]
 
     calib("task=evaluate", f"run={run}", "method.tune_on=clean")
-    assert facts(run) == clean
+    assert metadata(run) == clean
 
 
 def test_a_tuned_scale_does_not_reuse_what_clean_images_gave(calib, tmp_path):
     study = *SWAGBM, "method.predictors=swagbm", "method.scale=auto", "bundles=false"
     calib(*study, "out=first_clean")
-    clean = facts(tmp_path / "first_clean")
+    clean = metadata(tmp_path / "first_clean")
     for out in ("first_clean", "fresh"):
         calib(*study, "method.tune_on=corrupted", f"out={out}")
-    assert facts(tmp_path / "first_clean") == facts(tmp_path / "fresh") != clean
+    assert metadata(tmp_path / "first_clean") == metadata(tmp_path / "fresh") != clean
 
 
 def test_an_ensemble_is_tuned_as_its_members_are(calib, refusal, tmp_path):

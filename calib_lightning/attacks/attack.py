@@ -10,9 +10,9 @@ import torch
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning._chance import Chance
-from calib_lightning._errors import UserError
-from calib_lightning._settings import OneOrMore, Settings
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base.settings import OneOrMore, Settings
 
 Norm = Literal["linf", "l2"]
 
@@ -43,7 +43,7 @@ def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Crafted:
+class AttackResult:
     """An attack's work on one batch. The caller scores the candidates and keeps the worst for each image."""
 
     candidates: list[Tensor]  # Each [N, C, H, W].
@@ -67,7 +67,9 @@ class Attack(Settings, ABC):
         """Gradient steps for each image: the `steps` column."""
 
     @abstractmethod
-    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted: ...
+    def _craft(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult: ...
 
     def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
         """What the attacker wants high, [N]."""
@@ -79,17 +81,17 @@ class Attack(Settings, ABC):
                 f"budgets are in pixel units of [0, 1], and {budget:g} is more: did you mean {budget:g}/255?"
             )
 
-    def craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+    def craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG) -> AttackResult:
         """Attack `model`, which must be in evaluation mode. Its weights gather no gradient."""
         low, high = pixels.min().item(), pixels.max().item()
         if not 0 <= low <= high <= 1:
             raise UserError(f"attacks take pixels in [0, 1], not [{low:g}, {high:g}]: normalise inside the model")
         if budget == 0 and not self.minimises:
-            return Crafted([], torch.zeros_like(labels, dtype=torch.bool))
+            return AttackResult([], torch.zeros_like(labels, dtype=torch.bool))
         with torch.inference_mode(False), torch.enable_grad():
-            crafted = self._craft(model, pixels.clone(), labels.clone(), budget, chance)
-        for candidate in crafted.candidates:
+            found = self._craft(model, pixels.clone(), labels.clone(), budget, rng)
+        for candidate in found.candidates:
             inside = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
             if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):
                 raise RuntimeError(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
-        return crafted
+        return found

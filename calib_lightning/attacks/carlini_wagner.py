@@ -8,13 +8,13 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning._chance import Chance
-from calib_lightning.attacks.attack import Attack, Crafted, Norm, distance
+from calib_lightning.attacks.attack import Attack, AttackResult, Norm, distance
+from calib_lightning.base.rng import PerSampleRNG
 
 _BISECTIONS = 14
 
 
-class _Witness(nn.Module):
+class _QueryRecorder(nn.Module):
     """Passes the search's queries on, and keeps the first and the closest wrongly classified one for each image.
 
     foolbox keeps only those that are wrong by the whole margin. A model average or a high temperature may never be that
@@ -77,9 +77,11 @@ class CarliniWagner(Attack):
     def iterations(self) -> int:
         return self.steps * self.searches
 
-    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+    def _craft(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult:
         """The closest wrong image comes first. Where the search fails, a candidate is the clean image."""
-        witness = _Witness(model, pixels, labels).eval()
+        recorder = _QueryRecorder(model, pixels, labels).eval()
         search = foolbox.attacks.L2CarliniWagnerAttack(
             binary_search_steps=self.searches,
             steps=self.steps,
@@ -87,11 +89,11 @@ class CarliniWagner(Attack):
             confidence=self.confidence,
             initial_const=self.initial_constant,
         )
-        wrapped = foolbox.PyTorchModel(witness, bounds=(0, 1), device=pixels.device)
+        wrapped = foolbox.PyTorchModel(recorder, bounds=(0, 1), device=pixels.device)
         confident = search.run(wrapped, pixels, foolbox.criteria.Misclassification(labels)).detach()
         failed = (confident == 0).flatten(1).all(1)  # foolbox then gives a black image, and would call it a success.
         confident = torch.where(failed[:, None, None, None], pixels, confident)
-        for attacked in (witness.first, witness.closest, confident):
-            witness.retreat(attacked)
+        for attacked in (recorder.first, recorder.closest, confident):
+            recorder.retreat(attacked)
         # An image that is already wrong by the margin has no gradient either, and needs none.
-        return Crafted([witness.closest, confident], witness.zero_gradient & witness.distance.isinf())
+        return AttackResult([recorder.closest, confident], recorder.zero_gradient & recorder.distance.isinf())

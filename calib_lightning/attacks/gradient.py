@@ -10,8 +10,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning._chance import Chance
-from calib_lightning.attacks.attack import Attack, Crafted, Norm, log_odds
+from calib_lightning.attacks.attack import Attack, AttackResult, Norm, log_odds
+from calib_lightning.base.rng import PerSampleRNG
 
 _Loss = Callable[[ep.Tensor], ep.Tensor]
 
@@ -20,7 +20,7 @@ class _Ascent(foolbox.attacks.gradient_descent_base.BaseGradientDescent):
     """foolbox's loop, with our objective, a start that belongs to the image, and no gradient for the weights."""
 
     gain: Callable[[Tensor, Tensor], Tensor]
-    chance: Chance
+    rng: PerSampleRNG
     zero_gradient: Tensor
 
     def get_loss_fn(self, model: foolbox.Model, labels: ep.Tensor) -> _Loss:
@@ -37,24 +37,24 @@ class _Ascent(foolbox.attacks.gradient_descent_base.BaseGradientDescent):
 
 class _LinfAscent(_Ascent, foolbox.attacks.gradient_descent_base.LinfBaseGradientDescent):
     def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
-        return x0 + ep.astensor(self.chance.uniform(-epsilon, epsilon, *x0.shape[1:]))
+        return x0 + ep.astensor(self.rng.uniform(-epsilon, epsilon, *x0.shape[1:]))
 
 
 class _L2Ascent(_Ascent, foolbox.attacks.gradient_descent_base.L2BaseGradientDescent):
     def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
-        direction = nn.functional.normalize(self.chance.normal(1, math.prod(x0.shape[1:])))
-        radius = epsilon * self.chance.uniform(0, 1, 1) ** (1 / direction.shape[1])
+        direction = nn.functional.normalize(self.rng.normal(1, math.prod(x0.shape[1:])))
+        radius = epsilon * self.rng.uniform(0, 1, 1) ** (1 / direction.shape[1])
         return x0 + ep.astensor((radius * direction).view(x0.shape))
 
 
 class _Gradient(Attack):
     def _ascend(
-        self, ascent: _Ascent, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance
-    ) -> Crafted:
-        ascent.gain, ascent.chance, ascent.zero_gradient = self.gain, chance, torch.ones_like(labels, dtype=torch.bool)
+        self, ascent: _Ascent, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult:
+        ascent.gain, ascent.rng, ascent.zero_gradient = self.gain, rng, torch.ones_like(labels, dtype=torch.bool)
         wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=pixels.device)
         attacked = ascent.run(wrapped, pixels, foolbox.criteria.Misclassification(labels), epsilon=budget)
-        return Crafted([attacked], ascent.zero_gradient)
+        return AttackResult([attacked], ascent.zero_gradient)
 
 
 class Fgsm(_Gradient):
@@ -64,9 +64,11 @@ class Fgsm(_Gradient):
     def iterations(self) -> int:
         return 1
 
-    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+    def _craft(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult:
         ascent = _LinfAscent(rel_stepsize=1, steps=1, random_start=False)
-        return self._ascend(ascent, model, pixels, labels, budget, chance)
+        return self._ascend(ascent, model, pixels, labels, budget, rng)
 
 
 class _Projected(_Gradient):
@@ -77,10 +79,12 @@ class _Projected(_Gradient):
     def iterations(self) -> int:
         return self.steps
 
-    def _craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, chance: Chance) -> Crafted:
+    def _craft(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult:
         kind = _LinfAscent if self.norm == "linf" else _L2Ascent
         ascent = kind(rel_stepsize=self.step_size, steps=self.steps, random_start=True)
-        return self._ascend(ascent, model, pixels, labels, budget, chance)
+        return self._ascend(ascent, model, pixels, labels, budget, rng)
 
 
 class Pgd(_Projected):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
+from calib_lightning.runtime.console import progress
 
 
 @contextmanager

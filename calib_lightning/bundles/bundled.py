@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from calib_lightning._errors import UserError
-from calib_lightning.data.frames import Frame
+from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_unit
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import FileSource
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest, Prediction, SoftmaxMean
@@ -20,14 +20,14 @@ from calib_lightning.store.bundles import Manifest
 READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
 
 
-def pattern(frame: Frame, device: torch.device) -> Tensor:
+def pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
     """One image that needs neither data nor a random generator, [1, C, H, W]."""
-    return (torch.arange(math.prod(frame.shape), device=device) % 251 / 250).view(1, *frame.shape)
+    return (torch.arange(math.prod(preprocessing.shape), device=device) % 251 / 250).view(1, *preprocessing.shape)
 
 
 @torch.no_grad()
-def answer_to_pattern(predictor: Predictor, frame: Frame) -> Tensor:
-    return predictor(pattern(frame, next(predictor.buffers()).device))[0].exp().cpu()
+def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
+    return predictor(pattern(preprocessing, next(predictor.buffers()).device))[0].exp().cpu()
 
 
 class Bundled(Predictor):
@@ -35,15 +35,19 @@ class Bundled(Predictor):
 
     def __init__(self, predictor: Predictor, manifest: Manifest) -> None:
         super().__init__(predictor.members, predictor.readout)
-        self.classes, self.frame, self.abstention = manifest.classes, Frame(**manifest.frame), manifest.abstention
+        self.classes, self.preprocessing, self.abstention = (
+            manifest.classes,
+            Preprocessing(**manifest.frame),
+            manifest.abstention,
+        )
 
     def read(self, *images: Image.Image | str | os.PathLike[str]) -> Tensor:
         """Pixels [N, C, H, W] on its device, resized and cropped as the study's test images were."""
 
         def framed(image: Image.Image | str | os.PathLike[str]) -> Tensor:
             if isinstance(image, Image.Image):
-                return self.frame.fit(image)
-            return self.frame.read(FileSource(np.zeros(1), [], Path(), [os.fspath(image)]), 0)
+                return self.preprocessing.fit(image)
+            return self.preprocessing.read(FileSource(np.zeros(1), [], Path(), [os.fspath(image)]), 0)
 
         return to_unit(torch.stack(list(map(framed, images))).to(next(self.buffers()).device))
 

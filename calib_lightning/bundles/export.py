@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.tensors import TensorReader, TensorWriter
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.bundles import read_manifest, write_manifest
 
 

@@ -11,19 +11,19 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
 from calib_lightning.bundles.tensors import TensorReader
-from calib_lightning.data.frames import Frame
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.catalogue import Custom, ModelSettings
 from calib_lightning.models.network import Network, SideBySide, in_network, stored_tensors
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.calibrators import calibrator_from
 from calib_lightning.predictors.drawn import Draws
 from calib_lightning.predictors.dropout import with_masks
-from calib_lightning.predictors.members import MemberRoom, Members, sharing_features, with_weights
+from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.bundles import DrawsSpec, NetworkSpec, PredictorSpec, State, read_manifest
 
 _TOLERANCE = 0.02  # Of a probability. Devices differ by far less, and other weights or layers by far more.
@@ -33,12 +33,12 @@ def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
     """A bundle of `model=custom` names code to import and call, which is done only with `trust_code`."""
     folder, device = Path(bundle).expanduser(), torch.device(device)
     manifest = read_manifest(folder)
-    tensors, room = TensorReader(folder, manifest.files), MemberRoom(device, Path(tempfile.gettempdir()))
+    tensors, offloader = TensorReader(folder, manifest.files), Offloader(device, Path(tempfile.gettempdir()))
     try:
         with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
-            builder = _Builder(tensors, room, pattern(Frame(**manifest.frame), device), trust_code)
+            builder = _Builder(tensors, offloader, pattern(Preprocessing(**manifest.frame), device), trust_code)
             predictor = Bundled(builder.predictor(manifest.predictor), manifest)
-        gap = (answer_to_pattern(predictor, predictor.frame) - torch.tensor(manifest.check)).abs().max()
+        gap = (answer_to_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
         raise UserError(f"the parts of {folder} do not fit together: {one_line(error):.300}") from error
     if not gap <= _TOLERANCE:
@@ -53,7 +53,7 @@ def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
 @dataclass
 class _Builder:
     tensors: TensorReader
-    room: MemberRoom
+    offloader: Offloader
     probe: Tensor
     trust_code: bool
     # The first network of each architecture. Later ones share the tensors that they have in common with it.
@@ -74,7 +74,7 @@ class _Builder:
         posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
         network = self._network(spec.network, {in_network(name) for name in spec.layout})[0]
         draws = Draws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
-        return draws.members(self.room, "Drawing members", [self.tensors.get(each) for each in spec.batchnorm])
+        return draws.members(self.offloader, "Drawing members", [self.tensors.get(each) for each in spec.batchnorm])
 
     def _member(self, spec: list[NetworkSpec] | PredictorSpec) -> nn.Module:
         if isinstance(spec, PredictorSpec):
@@ -84,7 +84,7 @@ class _Builder:
         network, first = self._network(spec[0])
         if spec[0].masks:
             return with_masks(network, spec[0].masks)
-        return self.room.place(network, first)
+        return self.offloader.place(network, first)
 
     def _network(self, spec: NetworkSpec, drawn: Set[str] = frozenset()) -> tuple[nn.Module, nn.Module]:
         """It, and the first of its architecture. The parameters `drawn` come later."""

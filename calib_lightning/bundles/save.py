@@ -7,16 +7,16 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
 from calib_lightning.bundles.tensors import SHARED, TensorWriter
-from calib_lightning.data.frames import Frame
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.network import Network, in_network, networks_in, stored_tensors
 from calib_lightning.predictors.drawn import Drawn
 from calib_lightning.predictors.dropout import mask_seeds
 from calib_lightning.predictors.members import OnDisk
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.bundles import (
     MANIFEST,
     DrawsSpec,
@@ -31,16 +31,19 @@ from calib_lightning.store.records import PredictorInfo
 
 
 def save_bundles(
-    folder: Path, predictors: Sequence[tuple[PredictorInfo, Predictor]], frame: Frame, classes: list[str]
+    folder: Path,
+    predictors: Sequence[tuple[PredictorInfo, Predictor]],
+    preprocessing: Preprocessing,
+    classes: list[str],
 ) -> None:
     """A bundle that is already current stays as it is. The report adds the thresholds."""
     writer = TensorWriter(folder / SHARED)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
         if (known := current_manifest(folder / info.name, info.digest)) and writer.holds(known.files):
             continue
-        spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, frame).tolist()
-        about = {"name": info.name, "digest": info.digest, "facts": info.facts, "classes": classes}
-        made_of = {"frame": asdict(frame), "files": writer.finish(), "check": check, "predictor": spec}
+        spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, preprocessing).tolist()
+        about = {"name": info.name, "digest": info.digest, "facts": info.metadata, "classes": classes}
+        made_of = {"frame": asdict(preprocessing), "files": writer.finish(), "check": check, "predictor": spec}
         write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
         needed = {file for path in folder.glob(f"*/{MANIFEST}") for file in read_manifest(path.parent).files}

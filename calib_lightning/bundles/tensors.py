@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
 from calib_lightning.store.bundles import State
 from calib_lightning.store.files import replacing
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import SwagMoments, check_sizes
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from calib_lightning._console import log
-from calib_lightning._hashing import digest
+from calib_lightning.base.hashing import digest
 from calib_lightning.report.style import place_of
+from calib_lightning.runtime.console import log
 from calib_lightning.store.records import BASELINES, CLEAN, PredictorInfo
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import matplotlib
 import pandas as pd
 
-from calib_lightning._console import log
 from calib_lightning.comparison.arms import Group, group_runs
 from calib_lightning.comparison.figures import curves_figure, differences_figure
 from calib_lightning.comparison.scores import score_group
@@ -19,6 +18,7 @@ from calib_lightning.report.exports import as_csv, as_latex, as_markdown
 from calib_lightning.report.page import Section, each_once, remove_stale, remove_stale_figures, render, save_figure
 from calib_lightning.report.style import RC
 from calib_lightning.report.tables import print_table
+from calib_lightning.runtime.console import log
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.sweep import SweepFolder

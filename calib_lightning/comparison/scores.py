@@ -8,11 +8,11 @@ from itertools import groupby, islice
 import numpy as np
 import pandas as pd
 
-from calib_lightning._console import progress
-from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.comparison.arms import Arm, Group, Replicate
 from calib_lightning.metrics.paired import image_terms, image_weights, resampled
 from calib_lightning.report.worst_case import worst_cases
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.records import CLEAN, Condition, Record
 
 _AT_ONCE = 64  # Records.

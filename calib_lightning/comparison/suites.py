@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from calib_lightning._benchmark import COMMON
 from calib_lightning.comparison.scores import Scores, Test
+from calib_lightning.inputs.corruption_names import COMMON
 from calib_lightning.report.style import budget_label
 
 

@@ -9,13 +9,13 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from calib_lightning._benchmark import ALL, SEVERITIES
-from calib_lightning._chance import Chance
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions import blur, digital, frost, noise, spatter, weather
 from calib_lightning.corruptions.constants import Constants, arguments, constants_for
 from calib_lightning.corruptions.filters import truncate
+from calib_lightning.inputs.corruption_names import ALL, SEVERITIES
 
 _MODULES = (noise, blur, weather, frost, spatter, digital)
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -63,7 +63,7 @@ def corrupt(
         for start in range(0, len(images), block):
             rows = slice(start, start + block)
             pixels = images[rows].to(torch.float32, memory_format=torch.contiguous_format)
-            corrupted[rows] = truncate(function(pixels, Chance(seed, ids[rows]), *values))
+            corrupted[rows] = truncate(function(pixels, PerSampleRNG(seed, ids[rows]), *values))
     return corrupted
 
 

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib_lightning._chance import Chance
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions.filters import correlate, enlarge, gaussian, streak, truncate, zoom_window
 
 
-def gaussian_blur(pixels: Tensor, _: Chance, sigma: float) -> Tensor:
+def gaussian_blur(pixels: Tensor, _: PerSampleRNG, sigma: float) -> Tensor:
     return gaussian(pixels, sigma)
 
 
-def defocus_blur(pixels: Tensor, _: Chance, radius: float, softening: float) -> Tensor:
+def defocus_blur(pixels: Tensor, _: PerSampleRNG, radius: float, softening: float) -> Tensor:
     """A disc with a softened rim.
 
     The benchmark softens it on a canvas that ends at the rim from radius 8 up. The mirrored edge then makes the kernel
@@ -28,11 +28,11 @@ def defocus_blur(pixels: Tensor, _: Chance, radius: float, softening: float) -> 
     return correlate(pixels, kernel[None, None], half, half, "mirror")
 
 
-def motion_blur(pixels: Tensor, chance: Chance, radius: int, sigma: float) -> Tensor:
-    return streak(pixels, radius, sigma, chance.uniform(-45, 45), (-45, 45))
+def motion_blur(pixels: Tensor, rng: PerSampleRNG, radius: int, sigma: float) -> Tensor:
+    return streak(pixels, radius, sigma, rng.uniform(-45, 45), (-45, 45))
 
 
-def zoom_blur(pixels: Tensor, _: Chance, stop: float, step: float) -> Tensor:
+def zoom_blur(pixels: Tensor, _: PerSampleRNG, stop: float, step: float) -> Tensor:
     """The mean of the image and its zooms. Rounding decides if `stop` is among them, as in the benchmark."""
     factors = np.arange(1, stop, step).tolist()
     height, width = pixels.shape[-2:]
@@ -44,11 +44,11 @@ def zoom_blur(pixels: Tensor, _: Chance, stop: float, step: float) -> Tensor:
     return total.div_(len(factors) + 1).reshape(pixels.shape)
 
 
-def glass_blur(pixels: Tensor, chance: Chance, sigma: float, reach: int, rounds: int) -> Tensor:
+def glass_blur(pixels: Tensor, rng: PerSampleRNG, sigma: float, reach: int, rounds: int) -> Tensor:
     height, width = pixels.shape[-2:]
     sources = None
     for _ in range(rounds):
-        moves = glass_sources(chance.integers(2 * reach, 2, height, width) - reach, reach)
+        moves = glass_sources(rng.integers(2 * reach, 2, height, width) - reach, reach)
         sources = moves if sources is None else sources.gather(1, moves)
     assert sources is not None
     flat = truncate(gaussian(pixels, sigma)).flatten(2)

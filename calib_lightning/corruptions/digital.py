@@ -9,16 +9,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning._chance import Chance
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions.filters import gaussian
 
 
-def contrast(pixels: Tensor, _: Chance, factor: float) -> Tensor:
+def contrast(pixels: Tensor, _: PerSampleRNG, factor: float) -> Tensor:
     means = pixels.mean((2, 3), keepdim=True)
     return pixels.mul_(factor).add_(means, alpha=1 - factor)
 
 
-def saturate(pixels: Tensor, _: Chance, factor: float, gain: float) -> Tensor:
+def saturate(pixels: Tensor, _: PerSampleRNG, factor: float, gain: float) -> Tensor:
     """Scales and raises the saturation of HSV. An image of one channel has none, and stays as it is."""
     if pixels.shape[1] == 1:
         return pixels
@@ -29,7 +29,7 @@ def saturate(pixels: Tensor, _: Chance, factor: float, gain: float) -> Tensor:
     return value - lack * torch.minimum(chroma * factor + value * gain, value) / chroma.clamp(min=1)
 
 
-def jpeg_compression(pixels: Tensor, _: Chance, quality: int) -> Tensor:
+def jpeg_compression(pixels: Tensor, _: PerSampleRNG, quality: int) -> Tensor:
     """Through Pillow's codec, so on the CPU whatever the device."""
     images = pixels.byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
     for image in images[..., 0] if pixels.shape[1] == 1 else images:
@@ -39,7 +39,7 @@ def jpeg_compression(pixels: Tensor, _: Chance, quality: int) -> Tensor:
     return torch.from_numpy(images).to(pixels.device).permute(0, 3, 1, 2).float()
 
 
-def pixelate(pixels: Tensor, _: Chance, share: float) -> Tensor:
+def pixelate(pixels: Tensor, _: PerSampleRNG, share: float) -> Tensor:
     """Pillow's box filter down and up again. It rounds after each axis, columns first."""
     (fewer_rows, rows), (fewer_columns, columns) = (_box_filter(n, share, pixels.device) for n in pixels.shape[-2:])
     small = (pixels @ fewer_columns.T).add_(0.501).floor_()
@@ -59,7 +59,7 @@ def _box_filter(length: int, share: float, device: torch.device) -> tuple[Tensor
     return matrix(length, small), matrix(small, length).argmax(1)
 
 
-def elastic_transform(pixels: Tensor, chance: Chance, strength: float, smoothness: float, jitter: float) -> Tensor:
+def elastic_transform(pixels: Tensor, rng: PerSampleRNG, strength: float, smoothness: float, jitter: float) -> Tensor:
     """A random affine map, then a smooth random displacement. The constants are shares of the short side."""
     height, width = pixels.shape[-2:]
     side = min(height, width)
@@ -68,7 +68,7 @@ def elastic_transform(pixels: Tensor, chance: Chance, strength: float, smoothnes
     # Three corners of a central square each move at random. An output pixel is read from the inverse of that map.
     centre = pixels.new_tensor([width // 2, height // 2])
     corners = pixels.new_tensor([[1, 1], [1, -1], [-1, -1]]) * (side // 3) + centre
-    moved = corners + chance.uniform(-jitter * side, jitter * side, 3, 2)
+    moved = corners + rng.uniform(-jitter * side, jitter * side, 3, 2)
     inverse = torch.linalg.solve_ex(functional.pad(moved, (0, 1), value=1.0), corners.expand_as(moved)).result
     per_x, per_y, origin = inverse[..., None, None].unbind(1)
     pixels = _sample(pixels, (per_x * xs + origin) + per_y * ys, repeat_edge=False)
@@ -76,7 +76,7 @@ def elastic_transform(pixels: Tensor, chance: Chance, strength: float, smoothnes
         return pixels
 
     sigma = smoothness * side
-    places = gaussian(chance.uniform(-1, 1, 2, height, width), sigma, "reflect", int(3 * sigma + 0.5))
+    places = gaussian(rng.uniform(-1, 1, 2, height, width), sigma, "reflect", int(3 * sigma + 0.5))
     places *= strength * side
     places[:, 0] += xs
     places[:, 1] += ys

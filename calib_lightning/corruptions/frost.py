@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning._chance import Chance
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions.filters import gaussian, like
 from calib_lightning.corruptions.weather import plasma
 
@@ -29,12 +29,12 @@ _PANES = (
 
 
 def frost(
-    pixels: Tensor, chance: Chance, kept: float, added: float, scale: float, photographs: Path | None = None
+    pixels: Tensor, rng: PerSampleRNG, kept: float, added: float, scale: float, photographs: Path | None = None
 ) -> Tensor:
     height, width = pixels.shape[-2:]
     stack, room = _pictures(photographs, scale, height, width, pixels.device)
-    choice = chance.integers(len(stack))
-    top, left = chance.integers(room[choice], 2).unbind(1)
+    choice = rng.integers(len(stack))
+    top, left = rng.integers(room[choice], 2).unbind(1)
     parts = stack.unfold(2, height, 1).unfold(3, width, 1)[choice, :, top, left]
     return pixels.mul_(kept).add_(like(parts, pixels), alpha=added)
 
@@ -74,9 +74,9 @@ def _pictures(
 @lru_cache(maxsize=1)
 def _drawn_panes() -> Tensor:
     """Feathery crystals over uneven rime, [5, 3, 512, 512]. They are the same in every run."""
-    chance = Chance(0, torch.arange(len(_PANES)))
-    rime = plasma(chance, _LEVELS, 1.45)[:, None]
-    grain = gaussian(chance.normal(1, 1, _SIDE, _SIDE), 0.8)
+    rng = PerSampleRNG(0, torch.arange(len(_PANES)))
+    rime = plasma(rng, _LEVELS, 1.45)[:, None]
+    grain = gaussian(rng.normal(1, 1, _SIDE, _SIDE), 0.8)
     ferns = torch.stack([_draw_ferns(count, seed) for seed, (_, count) in enumerate(_PANES)])[:, None]
     shade = 90 * rime + 42 * grain + 70 * gaussian(ferns, 0.6) + 50 * gaussian(ferns, 4)
     colours = torch.tensor([colour for colour, _ in _PANES])[..., None, None]
@@ -86,7 +86,7 @@ def _drawn_panes() -> Tensor:
 def _draw_ferns(count: int, seed: int) -> Tensor:
     canvas = Image.new("L", (_SIDE, _SIDE))
     pen = ImageDraw.Draw(canvas)
-    for x, y, turn, length, bend, light in Chance(seed, torch.arange(count)).uniform(0, 1, 6).tolist():
+    for x, y, turn, length, bend, light in PerSampleRNG(seed, torch.arange(count)).uniform(0, 1, 6).tolist():
         root, heading = complex(x, y) * _SIDE, math.tau * turn
         for start, end in _fern(root, heading, 40 + 110 * length, 0.12 * (bend - 0.5), depth=2):
             pen.line((start.real, start.imag, end.real, end.imag), fill=int(120 + 135 * light))

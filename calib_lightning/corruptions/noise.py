@@ -5,28 +5,28 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from calib_lightning._chance import Chance
+from calib_lightning.base.rng import PerSampleRNG
 
 _QUANTILE_BITS = 12
 
 
-def gaussian_noise(pixels: Tensor, chance: Chance, std: float) -> Tensor:
-    return pixels.add_(chance.normal(255 * std, *pixels.shape[1:]))
+def gaussian_noise(pixels: Tensor, rng: PerSampleRNG, std: float) -> Tensor:
+    return pixels.add_(rng.normal(255 * std, *pixels.shape[1:]))
 
 
-def speckle_noise(pixels: Tensor, chance: Chance, std: float) -> Tensor:
-    return pixels.addcmul_(pixels, chance.normal(std, *pixels.shape[1:]))
+def speckle_noise(pixels: Tensor, rng: PerSampleRNG, std: float) -> Tensor:
+    return pixels.addcmul_(pixels, rng.normal(std, *pixels.shape[1:]))
 
 
-def impulse_noise(pixels: Tensor, chance: Chance, share: float) -> Tensor:
+def impulse_noise(pixels: Tensor, rng: PerSampleRNG, share: float) -> Tensor:
     """Each channel of each pixel turns black or white on its own."""
-    draws = chance.uniform(0, 1, *pixels.shape[1:])
+    draws = rng.uniform(0, 1, *pixels.shape[1:])
     return pixels.masked_fill_(draws < share, 0).masked_fill_(draws < share / 2, 255)
 
 
-def shot_noise(pixels: Tensor, chance: Chance, photons: int) -> Tensor:
+def shot_noise(pixels: Tensor, rng: PerSampleRNG, photons: int) -> Tensor:
     """Poisson(pixel · photons) / photons. There are only 256 rates, so a table of their quantiles does the sampling."""
-    cells = chance.bits(_QUANTILE_BITS, *pixels.shape[1:]).add_(pixels.int(), alpha=2**_QUANTILE_BITS)
+    cells = rng.bits(_QUANTILE_BITS, *pixels.shape[1:]).add_(pixels.int(), alpha=2**_QUANTILE_BITS)
     return _shot_table(photons, pixels.device).index_select(0, cells.flatten()).view(pixels.shape).float()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning._chance import Chance
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions.filters import gaussian, like
 
 _WATER, _MUD = (175, 238, 238), (63, 42, 20)
@@ -17,28 +17,30 @@ _BOX = [[1, 1, 1]] * 3
 
 
 def water(
-    pixels: Tensor, chance: Chance, mean: float, std: float, sigma: float, threshold: float, shine: float
+    pixels: Tensor, rng: PerSampleRNG, mean: float, std: float, sigma: float, threshold: float, shine: float
 ) -> Tensor:
     """Drops are shaded by embossing the distance to their rims."""
     # The benchmark's cast to uint8 wraps around where a drop is deeper than 1.
-    liquid = (_liquid(pixels, chance, mean, std, sigma, threshold) * 255).floor() % 256
+    liquid = (_liquid(pixels, rng, mean, std, sigma, threshold) * 255).floor() % 256
     depth = (_filter(distance_to(canny(liquid, 50, 150)), _BOX) / 9 + 1e-4).floor()
     shading = (_filter(_filter(equalise(depth), _EMBOSS).clamp(0, 255), _BOX) / 9).round()
     glint = liquid * shading
     return pixels + glint * (shine / glint.amax((2, 3), keepdim=True).clamp(min=1)) * _colour(_WATER, pixels)
 
 
-def mud(pixels: Tensor, chance: Chance, mean: float, std: float, sigma: float, threshold: float, blur: float) -> Tensor:
-    cover = gaussian((_liquid(pixels, chance, mean, std, sigma, threshold) > 0).float(), blur)
+def mud(
+    pixels: Tensor, rng: PerSampleRNG, mean: float, std: float, sigma: float, threshold: float, blur: float
+) -> Tensor:
+    cover = gaussian((_liquid(pixels, rng, mean, std, sigma, threshold) > 0).float(), blur)
     return pixels.lerp_(_colour(_MUD, pixels), torch.threshold(cover, 0.8, 0))
 
 
-def spatter(pixels: Tensor, chance: Chance, muddy: bool, *constants: float) -> Tensor:
-    return (mud if muddy else water)(pixels, chance, *constants)
+def spatter(pixels: Tensor, rng: PerSampleRNG, muddy: bool, *constants: float) -> Tensor:
+    return (mud if muddy else water)(pixels, rng, *constants)
 
 
-def _liquid(pixels: Tensor, chance: Chance, mean: float, std: float, sigma: float, threshold: float) -> Tensor:
-    return torch.threshold(gaussian(chance.normal(std, 1, *pixels.shape[-2:]), sigma) + mean, threshold, 0)
+def _liquid(pixels: Tensor, rng: PerSampleRNG, mean: float, std: float, sigma: float, threshold: float) -> Tensor:
+    return torch.threshold(gaussian(rng.normal(std, 1, *pixels.shape[-2:]), sigma) + mean, threshold, 0)
 
 
 def _colour(rgb: tuple[int, int, int], pixels: Tensor) -> Tensor:

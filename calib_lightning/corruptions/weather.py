@@ -3,30 +3,30 @@
 import torch
 from torch import Tensor
 
-from calib_lightning._chance import Chance
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.corruptions.filters import enlarge, luma, streak, truncate, zoom_window
 
 
-def brightness(pixels: Tensor, _: Chance, gain: float) -> Tensor:
+def brightness(pixels: Tensor, _: PerSampleRNG, gain: float) -> Tensor:
     """Adds to the value of HSV, which scales all channels alike."""
     value = pixels.amax(1, keepdim=True)
     black = value == 0  # It has no hue, and turns grey.
     return pixels.add_(black).mul_((value + 255 * gain).clamp_(max=255).div_(value.add_(black)))
 
 
-def fog(pixels: Tensor, chance: Chance, density: float, decay: float) -> Tensor:
+def fog(pixels: Tensor, rng: PerSampleRNG, density: float, decay: float) -> Tensor:
     height, width = pixels.shape[-2:]
-    haze = plasma(chance, (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
+    haze = plasma(rng, (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
     peak = pixels.amax((1, 2, 3), keepdim=True)
     return pixels.add_(haze, alpha=255 * density).mul_(peak / (peak + 255 * density))
 
 
-def plasma(chance: Chance, levels: int, decay: float) -> Tensor:
+def plasma(rng: PerSampleRNG, levels: int, decay: float) -> Tensor:
     """Diamond-square height maps that wrap around, [N, 2^levels, 2^levels] in [0, 1]."""
-    corners = torch.zeros(len(chance.ids), 1, 1, device=chance.ids.device)
+    corners = torch.zeros(len(rng.ids), 1, 1, device=rng.ids.device)
     for level in range(levels):
         side, roughness = 2**level, decay ** (-2 * level)
-        centres, across, down = chance.uniform(-roughness, roughness, 3, side, side).unbind(1)
+        centres, across, down = rng.uniform(-roughness, roughness, 3, side, side).unbind(1)
         beside, below = corners + corners.roll(-1, 2), corners + corners.roll(-1, 1)
         centres += (beside + beside.roll(-1, 1)) / 4
         across += (beside + centres + centres.roll(1, 1)) / 4
@@ -41,7 +41,7 @@ def plasma(chance: Chance, levels: int, decay: float) -> Tensor:
 
 def snow(
     pixels: Tensor,
-    chance: Chance,
+    rng: PerSampleRNG,
     mean: float,
     std: float,
     zoom: float,
@@ -53,8 +53,8 @@ def snow(
     """Enlarged noise above a threshold, streaked and laid twice over a whitened image."""
     height, width = pixels.shape[-2:]
     rows, columns = zoom_window(height, zoom), zoom_window(width, zoom)
-    noise = chance.normal(std, 1, rows.stop - rows.start, columns.stop - columns.start).add_(mean)
+    noise = rng.normal(std, 1, rows.stop - rows.start, columns.stop - columns.start).add_(mean)
     flakes = truncate(torch.threshold(enlarge(noise, zoom, height, width), threshold, 0).mul_(255))
-    flakes = truncate(streak(flakes, radius, sigma, chance.uniform(-135, -45), (-135, -45)))
+    flakes = truncate(streak(flakes, radius, sigma, rng.uniform(-135, -45), (-135, -45)))
     whitened = torch.maximum(pixels, luma(pixels) * 1.5 + 127.5)
     return whitened.lerp_(pixels, clearness).add_(flakes + flakes.flip(2, 3))

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from calib_lightning._errors import UserError, one_line
-from calib_lightning.data.sources import ArraySource, Stored
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.data.sources import ArraySource, DatasetParts
 
 _DAMAGED = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, pickle.UnpicklingError)
 
 
-def read_digits() -> Stored:
+def read_digits() -> DatasetParts:
     from sklearn.datasets import load_digits  # Slow to import, and only this set needs it.
 
     digits = load_digits()
@@ -26,17 +26,17 @@ def read_digits() -> Stored:
     return {"train": ArraySource(digits.target.astype(np.int64), [str(digit) for digit in range(10)], pixels)}
 
 
-def read_idx(root: Path, classes: list[str]) -> Stored | None:
+def read_idx(root: Path, classes: list[str]) -> DatasetParts | None:
     """MNIST's four files, gzipped or not."""
     if not any(root.glob("*idx[13]-ubyte*")):
         return None
-    stored: Stored = {}
+    dataset: DatasetParts = {}
     for part, prefix in (("train", "train"), ("test", "t10k")):
         pixels, labels = _idx_array(root, f"{prefix}-images", 3), _idx_array(root, f"{prefix}-labels", 1)
         if len(pixels) != len(labels):
             raise UserError(f"the {prefix} files in {root} have {len(pixels)} images but {len(labels)} labels")
-        stored[part] = ArraySource(labels.astype(np.int64), classes, pixels[:, None])
-    return stored
+        dataset[part] = ArraySource(labels.astype(np.int64), classes, pixels[:, None])
+    return dataset
 
 
 def _idx_array(root: Path, stem: str, dimensions: int) -> np.ndarray:
@@ -68,7 +68,7 @@ _CIFAR = {  # Files of the training set, of the test set and of the class names;
 }
 
 
-def read_cifar(root: Path, classes: int) -> Stored | None:
+def read_cifar(root: Path, classes: int) -> DatasetParts | None:
     """The "python version" of CIFAR-10 or CIFAR-100, unpacked or as its archive."""
     train, test, meta, key = _CIFAR[classes]
     wanted, archive = [*train, *test, meta], root / f"cifar-{classes}-python.tar.gz"

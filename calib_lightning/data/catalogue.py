@@ -8,16 +8,16 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torchvision import datasets
 
-from calib_lightning import _limits
-from calib_lightning._errors import UserError
-from calib_lightning._names import read_classes
-from calib_lightning._settings import Name, Settings, Share, UserPath
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import Name, Settings, Share, UserPath
 from calib_lightning.data.arrays import read_cifar, read_digits, read_idx
 from calib_lightning.data.classes import as_imagenet, class_names, has_wordnet_ids, in_order_of
 from calib_lightning.data.download import download
 from calib_lightning.data.folders import read_folders
 from calib_lightning.data.parquet import read_parquet
-from calib_lightning.data.sources import Stored
+from calib_lightning.data.sources import DatasetParts
+from calib_lightning.inputs import limits
+from calib_lightning.inputs.class_names import read_classes
 
 
 class Location(Settings):
@@ -55,7 +55,7 @@ class DataSettings(Location):
 
 
 # A named set's own format, the folder that torchvision keeps it in, and its number of classes.
-_NAMED: dict[str, tuple[Callable[[Path], Stored | None], str, int]] = {
+_NAMED: dict[str, tuple[Callable[[Path], DatasetParts | None], str, int]] = {
     "mnist": (partial(read_idx, classes=list("0123456789")), "MNIST/raw", 10),
     "fashion_mnist": (partial(read_idx, classes=datasets.FashionMNIST.classes), "FashionMNIST/raw", 10),
     "cifar10": (partial(read_cifar, classes=10), "cifar-10-batches-py", 10),
@@ -64,7 +64,7 @@ _NAMED: dict[str, tuple[Callable[[Path], Stored | None], str, int]] = {
 _LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files (train-*.parquet)"
 
 
-def find_images(location: Location, key: str = "data") -> Stored:
+def find_images(location: Location, key: str = "data") -> DatasetParts:
     """Whatever the root holds, or the named set's download. `key` is the group of settings that messages name."""
     name, root = location.name, location.root
     if name == "digits":
@@ -78,41 +78,41 @@ def find_images(location: Location, key: str = "data") -> Stored:
         root = download(name, key)
     if not root.exists():
         raise UserError(f"{key}.root={root} does not exist")
-    if not (stored := _read_any(location, root, key)):
+    if not (dataset := _read_any(location, root, key)):
         own = f"torchvision's {name} files, " if name in _NAMED else ""
         raise UserError(f"found no labelled images in {root}: expected {own}{_LAYOUTS}")
-    if (found := len(class_names(stored))) > _limits.CLASSES:
-        raise UserError(f"the data in {root} has {found:,} classes, and the limit is {_limits.CLASSES:,}")
+    if (found := len(class_names(dataset))) > limits.CLASSES:
+        raise UserError(f"the data in {root} has {found:,} classes, and the limit is {limits.CLASSES:,}")
     if name in _NAMED and found != _NAMED[name][2]:
         raise UserError(f"{name} has {_NAMED[name][2]} classes, but the data in {root} has {found}")
-    return stored
+    return dataset
 
 
-def read_stored(settings: DataSettings) -> Stored:
+def read_parts(settings: DataSettings) -> DatasetParts:
     """The data of a run, with its classes in the order of the model's outputs."""
-    stored = find_images(settings)
+    dataset = find_images(settings)
     if settings.classes is not None:
-        stored = in_order_of(stored, read_classes(settings.classes, "data.classes"))
-    elif settings.name == "imagenet" or (settings.is_audit and has_wordnet_ids(stored)):
-        stored = as_imagenet(stored)
-    if "train" not in stored and not settings.is_audit:
+        dataset = in_order_of(dataset, read_classes(settings.classes, "data.classes"))
+    elif settings.name == "imagenet" or (settings.is_audit and has_wordnet_ids(dataset)):
+        dataset = as_imagenet(dataset)
+    if "train" not in dataset and not settings.is_audit:
         raise UserError(
-            f"{settings.root} has {' and '.join(stored)} images but no training set; "
+            f"{settings.root} has {' and '.join(dataset)} images but no training set; "
             "task=evaluate tests a model as it is"
         )
-    if len(class_names(stored)) < 2:
+    if len(class_names(dataset)) < 2:
         raise UserError(
             f"{settings.root} has one class, and a classifier needs two or more: a folder or label for each"
         )
-    return stored
+    return dataset
 
 
-def _read_any(location: Location, root: Path, key: str) -> Stored | None:
+def _read_any(location: Location, root: Path, key: str) -> DatasetParts | None:
     if location.name in _NAMED and root.is_dir():
         read, usual_folder, _ = _NAMED[location.name]
         for folder in (root / usual_folder, root / "raw", root):
-            if stored := read(folder):
-                return stored
-    if location.name != "folder" and (stored := read_parquet(root, location.image_column, location.label_column, key)):
-        return stored
+            if dataset := read(folder):
+                return dataset
+    if location.name != "folder" and (dataset := read_parquet(root, location.image_column, location.label_column, key)):
+        return dataset
     return read_folders(root) if location.name != "parquet" and root.is_dir() else None

@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
-from calib_lightning._resources import format_bytes, free_memory
-from calib_lightning.data.frames import Frame
+from calib_lightning.base.errors import UserError
+from calib_lightning.data.preprocessing import Preprocessing
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.resources import format_bytes, free_memory
 
 
 def read_dataset(dataset: Dataset, limit: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +39,7 @@ def _item(dataset: Dataset, row: int) -> tuple[Tensor, int]:
         raise UserError(f"item {row} of the data set must be a pair of an image and a class's number")
     image, label = item
     if isinstance(image, Image.Image):
-        image = Frame(1 if image.mode == "L" else 3, image.height, image.width).fit(image)
+        image = Preprocessing(1 if image.mode == "L" else 3, image.height, image.width).fit(image)
     image = torch.as_tensor(image)
     if image.ndim != 3 or len(image) not in (1, 3):
         raise UserError(f"item {row} has the shape {list(image.shape)}, not [1 or 3, H, W]")

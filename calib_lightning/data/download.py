@@ -8,9 +8,9 @@ from filelock import FileLock
 from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._resources import cache_folder
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.runtime.console import log
+from calib_lightning.runtime.resources import cache_folder
 
 
 def _files(name: str) -> list[tuple[str, str, list[str]]]:

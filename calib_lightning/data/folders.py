@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning import _limits
-from calib_lightning._console import log, progress
-from calib_lightning._errors import UserError
-from calib_lightning.data.sources import FileSource, Stored
+from calib_lightning.base.errors import UserError
+from calib_lightning.data.sources import DatasetParts, FileSource
+from calib_lightning.inputs import limits
+from calib_lightning.runtime.console import log, progress
 
 PART_NAMES = {
     "train": "train",
@@ -53,8 +53,8 @@ def images_under(folder: Path) -> list[str]:
 def images_by_class(folder: Path) -> dict[str, list[str]]:
     """Each class's files, relative to `folder`."""
     found: dict[str, list[str]] = {}
-    if len(subfolders := _subfolders(folder)) > _limits.CLASSES:
-        raise UserError(f"{folder} has {len(subfolders):,} folders, and the limit is {_limits.CLASSES:,} classes")
+    if len(subfolders := _subfolders(folder)) > limits.CLASSES:
+        raise UserError(f"{folder} has {len(subfolders):,} folders, and the limit is {limits.CLASSES:,} classes")
     for each in progress(subfolders, f"Listing {folder.name}", unit="class"):
         if files := images_under(each):
             # macOS writes "é" as two code points, and the same class must not become two.
@@ -68,7 +68,7 @@ def _loose_images(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if _is_image(path.name))
 
 
-def read_folders(root: Path) -> Stored | None:
+def read_folders(root: Path) -> DatasetParts | None:
     children = _subfolders(root)
     folders = {PART_NAMES[child.name.lower()]: child for child in children if child.name.lower() in PART_NAMES}
     # A lone "train" beside "bus" and "car" is a class: it holds images, where a part holds class folders.

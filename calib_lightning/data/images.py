@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from calib_lightning import _ranks
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.data.frames import Frame
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import ArraySource, Source
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import progress
 
 
 def to_unit(pixels: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class Images:
 
     source: Source
     rows: np.ndarray  # [N]; they are also the example ids
-    frame: Frame
+    preprocessing: Preprocessing
     device: torch.device
     resident_bytes: float  # A set up to this size is decoded once and stays on the device.
     workers: int | None  # None is one less than the cores, up to 8.
@@ -42,17 +42,17 @@ class Images:
     def first(self, count: int | None) -> Self:
         return self if count is None or count >= len(self) else replace(self, rows=self.rows[:count])
 
-    def share(self, unit: int = 1) -> Self:
+    def shard(self, unit: int = 1) -> Self:
         """This rank's part, in whole `unit`s."""
-        rows = self.rows[_ranks.share(len(self), unit)]
+        rows = self.rows[distributed.shard(len(self), unit)]
         if len(rows) == len(self):
             return self
-        if unit not in self._shares:  # Kept, so that its pixels are decoded once.
-            self._shares[unit] = replace(self, rows=rows)
-        return self._shares[unit]
+        if unit not in self._shards:  # Kept, so that its pixels are decoded once.
+            self._shards[unit] = replace(self, rows=rows)
+        return self._shards[unit]
 
     @cached_property
-    def _shares(self) -> dict[int, Self]:
+    def _shards(self) -> dict[int, Self]:
         return {}
 
     @property
@@ -61,16 +61,16 @@ class Images:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, asdict(self.frame))
+        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, asdict(self.preprocessing))
 
     @cached_property
     def resident(self) -> Tensor | None:
         """All the pixels, uint8 [N, C, H, W] on the device, if they are few enough."""
-        if len(self) * math.prod(self.frame.shape) > self.resident_bytes:
+        if len(self) * math.prod(self.preprocessing.shape) > self.resident_bytes:
             return None
-        if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.frame.shape:
+        if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.preprocessing.shape:
             return torch.from_numpy(self.source.pixels[self.rows]).to(self.device)
-        pixels = torch.empty(len(self), *self.frame.shape, dtype=torch.uint8, device=self.device)
+        pixels = torch.empty(len(self), *self.preprocessing.shape, dtype=torch.uint8, device=self.device)
         batches = self._in_order(256)
         for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
             pixels[batch] = decoded
@@ -91,7 +91,9 @@ class Images:
     def stream(self, batches: Sequence[Tensor], min_crop_area: float | None = None, seed: int = 0) -> Iterator[Tensor]:
         workers = min(8, (os.cpu_count() or 1) - 1) if self.workers is None else self.workers
         loader = DataLoader(
-            _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.frame, min_crop_area, seed),
+            _Decoder(
+                self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, min_crop_area, seed
+            ),
             batch_size=None,
             num_workers=workers if len(batches) > 4 else 0,
             pin_memory=self.device.type == "cuda",
@@ -110,7 +112,7 @@ class Images:
 class _Decoder(Dataset):
     source: Source
     batches: list[np.ndarray]
-    frame: Frame
+    preprocessing: Preprocessing
     min_crop_area: float | None
     seed: int
 
@@ -125,5 +127,5 @@ class _Decoder(Dataset):
 
     def _read(self, row: int) -> Tensor:
         if self.min_crop_area is None:
-            return self.frame.read(self.source, row)
-        return self.frame.read_random_crop(self.source, row, self.min_crop_area, derive_seed(self.seed, row))
+            return self.preprocessing.read(self.source, row)
+        return self.preprocessing.read_random_crop(self.source, row, self.min_crop_area, derive_seed(self.seed, row))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calib_lightning import _ranks
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.runtime import distributed
 
 _MOVED_AT_ONCE = 2**21  # Pixels.
 
@@ -64,7 +64,7 @@ class TrainingLoader:
         settings, device = self.settings, self.images.device
         shuffle, crop, augment = (derive_seed(self.seed, use, self.epoch) for use in ("shuffle", "crop", "augment"))
         order = torch.randperm(len(self.images), generator=torch.Generator().manual_seed(shuffle))
-        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, _ranks.share(self.batch_size)]
+        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, distributed.shard(self.batch_size)]
         batches, labels = order.unbind(), torch.from_numpy(self.images.labels)[order].to(device)
         if settings.min_crop_area is None:
             stream = self.images.read(batches)
@@ -76,11 +76,11 @@ class TrainingLoader:
 
     def _moves(self, generator: torch.Generator) -> Iterator[Tensor]:
         """This rank's share for each batch. Many are drawn at once, which leaves a step one kernel to launch."""
-        (_, height, width), size = self.images.frame.shape, self.batch_size
+        (_, height, width), size = self.images.preprocessing.shape, self.batch_size
         batches = max(1, min(len(self), _MOVED_AT_ONCE // (size * height * width)))
         while True:
             places = draw_moves(batches * size, height, width, self.settings.flip, self.settings.shift, generator)
-            yield from places.unflatten(0, (batches, size))[:, _ranks.share(size)]
+            yield from places.unflatten(0, (batches, size))[:, distributed.shard(size)]
 
 
 @dataclass

@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import digest
-from calib_lightning._resources import cache_folder
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.folders import PART_NAMES
-from calib_lightning.data.sources import EncodedSource, Stored
+from calib_lightning.data.sources import DatasetParts, EncodedSource
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.resources import cache_folder
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 _LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
 
 
-def read_parquet(root: Path, image_column: str | None, label_column: str | None, key: str) -> Stored | None:
+def read_parquet(root: Path, image_column: str | None, label_column: str | None, key: str) -> DatasetParts | None:
     shards = _find_shards(root)
     if not shards:
         return None
@@ -40,17 +40,17 @@ def read_parquet(root: Path, image_column: str | None, label_column: str | None,
         # The Hub marks a test set whose labels are secret with −1.
         values = {part: column for part, column in values.items() if set(column) - {-1}}
         index = _class_index(schema, label_column, {value for column in values.values() for value in column})
-        stored: Stored = {}
+        dataset: DatasetParts = {}
         for part, column in values.items():
             origin = f"the {part} files in {root}"
             if unknown := [row for row, value in enumerate(column) if value not in index]:
                 raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
             numbers = {value: number for number, value in enumerate(index)}
             images = _read_images(shards[part], image_column)
-            stored[part] = EncodedSource(np.array([numbers[v] for v in column]), list(index.values()), images, origin)
+            dataset[part] = EncodedSource(np.array([numbers[v] for v in column]), list(index.values()), images, origin)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
-    return stored
+    return dataset
 
 
 def _find_shards(root: Path) -> dict[str, list[Path]]:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning._benchmark import SEVERITIES
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.data.folders import images_by_class
 from calib_lightning.data.sources import ArraySource, FileSource, Source
+from calib_lightning.inputs.corruption_names import SEVERITIES
 
 
 def read_published(root: Path, name: str, severity: int, classes: list[str]) -> Source:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.sources import Source
 
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute
 from PIL import Image
 
-from calib_lightning._console import progress
-from calib_lightning._hashing import digest
+from calib_lightning.base.hashing import digest
+from calib_lightning.runtime.console import progress
 
 
 @dataclass
@@ -30,12 +30,12 @@ class Source(ABC):
         return f"row {row}"
 
 
-Stored = dict[str, Source]
+DatasetParts = dict[str, Source]
 """A data set's parts by name: `train`, and `test` or `validation` where it has them."""
 
 
-def testing_part(stored: Stored) -> Source:
-    return stored.get("test") or stored.get("validation") or stored["train"]
+def testing_part(dataset: DatasetParts) -> Source:
+    return dataset.get("test") or dataset.get("validation") or dataset["train"]
 
 
 @dataclass

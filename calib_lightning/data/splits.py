@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError
-from calib_lightning._framing import Framing
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.data.catalogue import DataSettings, read_stored
-from calib_lightning.data.frames import Frame
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.data.catalogue import DataSettings, read_parts
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
-from calib_lightning.data.sources import Source, Stored, testing_part
-from calib_lightning.data.survey import Survey, report_damage, survey
+from calib_lightning.data.scan import Scan, report_damage, scan
+from calib_lightning.data.sources import DatasetParts, Source, testing_part
+from calib_lightning.inputs.resize import Resize
+from calib_lightning.runtime.console import log
 
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
 _Part = tuple[Source, np.ndarray]  # A split's rows. Lists of them are in the order of the fields of Splits.
@@ -47,7 +47,7 @@ class Splits:
     @property
     def description(self) -> str:
         sizes = (f"{len(part):,} {name}" for name, part in vars(self).items() if isinstance(part, Images) and len(part))
-        shape = "×".join(map(str, self.test.frame.shape))
+        shape = "×".join(map(str, self.test.preprocessing.shape))
         return f"Images of {shape} in {len(self.classes):,} classes: {', '.join(sizes)}."
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
@@ -64,37 +64,39 @@ def _take_last(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return rows[:cut], rows[cut:]
 
 
-def make_splits(settings: DataSettings, device: torch.device, framing: Framing | None = None) -> Splits:
-    return split(read_stored(settings), settings, device, framing or Framing())
+def make_splits(settings: DataSettings, device: torch.device, resize: Resize | None = None) -> Splits:
+    return split(read_parts(settings), settings, device, resize or Resize())
 
 
-def split(stored: Stored, settings: DataSettings, device: torch.device, framing: Framing) -> Splits:
+def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, resize: Resize) -> Splits:
     """Every chosen image is decoded once here, so that all the damaged ones are known before any work."""
-    parts = _for_audit(stored, settings) if settings.is_audit else _for_training(stored, settings)
-    surveys = [survey(*part) for part in parts]
-    report_damage([sentence for each in surveys for sentence in each.damaged.values()], settings.skip_damaged)
-    frame = _choose_frame(settings, surveys[-1] if settings.is_audit else surveys[0], framing)
-    if settings.shift >= min(frame.height, frame.width) and not settings.is_audit:
-        raise UserError(f"data.shift={settings.shift} moves a {frame.height}×{frame.width} image out of its frame")
+    parts = _for_audit(dataset, settings) if settings.is_audit else _for_training(dataset, settings)
+    scans = [scan(*part) for part in parts]
+    report_damage([sentence for each in scans for sentence in each.damaged.values()], settings.skip_damaged)
+    preprocessing = _choose_preprocessing(settings, scans[-1] if settings.is_audit else scans[0], resize)
+    if settings.shift >= min(preprocessing.height, preprocessing.width) and not settings.is_audit:
+        raise UserError(
+            f"data.shift={settings.shift} moves a {preprocessing.height}×{preprocessing.width} image out of its frame"
+        )
 
-    def images(source: Source, rows: np.ndarray, found: Survey) -> Images:
+    def images(source: Source, rows: np.ndarray, found: Scan) -> Images:
         if len(rows) and len(rows) == len(found.damaged):
             raise UserError("skipping the damaged images leaves a split with none")
-        return Images(source, found.readable(rows), frame, device, settings.resident_gb * 1e9, settings.workers)
+        return Images(source, found.readable(rows), preprocessing, device, settings.resident_gb * 1e9, settings.workers)
 
-    train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, surveys, strict=True))
+    train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, scans, strict=True))
     return Splits(train, validation, holdout, test, test.source.classes)
 
 
-def _for_training(stored: Stored, settings: DataSettings) -> list[_Part]:
-    source = stored["train"]
+def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
+    source = dataset["train"]
     rows = stratified_order(source.labels, derive_seed(settings.split_seed, "train"))
-    test_source = testing_part(stored)
+    test_source = testing_part(dataset)
     if test_source is source:
         rows, test = _take_last(rows, max(1, round(settings.test * len(rows))))
     else:
         test = order_for_testing(test_source, settings.split_seed)
-    if len(stored) == 3:
+    if len(dataset) == 3:
         log.warning("the data's own validation part is not used: ours comes out of its training part")
 
     rows = rows[: settings.limit_train]
@@ -111,22 +113,22 @@ def _for_training(stored: Stored, settings: DataSettings) -> list[_Part]:
     return [(source, train), (source, validation), (source, holdout), (test_source, test[: settings.limit_test])]
 
 
-def _for_audit(stored: Stored, settings: DataSettings) -> list[_Part]:
-    source = testing_part(stored)
+def _for_audit(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
+    source = testing_part(dataset)
     test, validation, holdout = set_aside(
         order_for_testing(source, settings.split_seed), settings.calibration or 0, "data"
     )
     return [(source, rows) for rows in (test[:0], validation, holdout, test[: settings.limit_test])]
 
 
-def _choose_frame(settings: DataSettings, found: Survey, framing: Framing) -> Frame:
+def _choose_preprocessing(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing:
     """Images of one modest size keep it. Others take the model's."""
     channels, size = (3, None) if settings.name == "imagenet" else (found.channels, found.size)
-    if settings.is_audit and not (settings.image_size or framing.size):  # A guess would only seem to test the model.
+    if settings.is_audit and not (settings.image_size or resize.size):  # A guess would only seem to test the model.
         if size is None:
             raise UserError("the images differ in size: give model.image_size=, as the model was trained with it")
-        return Frame(channels, *size)
-    side = settings.image_size or framing.size or _SIZE_FOR_ANY_MODEL
+        return Preprocessing(channels, *size)
+    side = settings.image_size or resize.size or _SIZE_FOR_ANY_MODEL
     if size is not None and settings.image_size is None and max(size) <= max(side, _SIZE_FOR_ANY_MODEL):
-        return Frame(channels, *size)
-    return Frame(channels, side, side, framing.crop, framing.interpolation, framing.squash)
+        return Preprocessing(channels, *size)
+    return Preprocessing(channels, side, side, resize.crop, resize.interpolation, resize.squash)

@@ -7,17 +7,17 @@ from itertools import groupby, product
 import numpy as np
 import torch
 
-from calib_lightning import _ranks
-from calib_lightning._console import progress
-from calib_lightning._hashing import digest
-from calib_lightning._work import Stopwatch
 from calib_lightning.attacks.plan import AttackSettings, Planned
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.evaluation.attacker import Attacker, Source
-from calib_lightning.evaluation.evaluate import Entry
-from calib_lightning.evaluation.shares import save_joined
-from calib_lightning.evaluation.verdicts import Verdict, judge
+from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.shards import save_joined
+from calib_lightning.evaluation.worst_case import WorstCase, worst_cases
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.records import Condition, Record, Records
 from calib_lightning.store.timings import add_timing
 
@@ -25,7 +25,7 @@ _EXAMPLES = 6
 
 
 @dataclass(frozen=True)
-class _Duel:
+class _ThreatScenario:
     """One threat model against a family: one predictor and its calibrated variants."""
 
     threat: str
@@ -34,7 +34,7 @@ class _Duel:
 
 
 def evaluate_attacks(
-    entries: Sequence[Entry],
+    entries: Sequence[NamedPredictor],
     settings: AttackSettings,
     test: Images,
     records: Records,
@@ -47,58 +47,62 @@ def evaluate_attacks(
     """
     attacker, stopwatch = Attacker(settings), Stopwatch()
 
-    def fight(plan: Planned, family: list[Entry], duel: _Duel) -> None:
+    def run(plan: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
         attack, images = plan.attack, test.first(plan.images)
-        condition = Condition(attack=attack.kind, epsilon=plan.budget, threat=duel.threat, steps=attack.iterations)
-        inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in duel.sources])
-        if _ranks.agreed(all(records.has(entry.info, condition, inputs) for entry in family)):
+        condition = Condition(attack=attack.kind, epsilon=plan.budget, threat=scenario.threat, steps=attack.iterations)
+        inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in scenario.sources])
+        if distributed.broadcast(all(records.has(entry.info, condition, inputs) for entry in family)):
             return
-        defenders = _ranks.in_turn(duel.defenders)
-        shares: list[Record] = []
+        defenders = distributed.rank_zero_first(scenario.defenders)
+        shards: list[Record] = []
         # In whole batches, since C&W and AutoAttack let a batch's images affect each other.
-        if len(images := images.share(settings.batch_size)):
-            crafted = [attacker.craft(plan, source, images) for source in duel.sources]
-            for verdict in judge(plan, defenders, crafted, images, batch_size):
-                if not shares and duel.threat == "white_box":
-                    records.save_example(condition, _contact_sheet(verdict), family[0].info)
-                shares.append(_record(condition, inputs, images, plan, verdict))
-        save_joined(records, [entry.info for entry in family], shares)
+        if len(images := images.shard(settings.batch_size)):
+            found = [attacker.craft(plan, source, images) for source in scenario.sources]
+            for worst in worst_cases(plan, defenders, found, images, batch_size):
+                if not shards and scenario.threat == "white_box":
+                    records.save_example(condition, _contact_sheet(worst), family[0].info)
+                shards.append(_record(condition, inputs, images, plan, worst))
+        save_joined(records, [entry.info for entry in family], shards)
         add_timing(records, "attacks", stopwatch.lap())
 
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
     for plan, family in progress(list(product(settings.chosen(len(test)), families)), "Attacking", unit="predictor"):
-        for duel in _duels(family, settings, other):
-            fight(plan, family, duel)
+        for scenario in _scenarios(family, settings, other):
+            run(plan, family, scenario)
         if not plan.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(other)
 
 
-def _duels(family: list[Entry], settings: AttackSettings, other: Source | None) -> Iterator[_Duel]:
+def _scenarios(
+    family: list[NamedPredictor], settings: AttackSettings, other: Source | None
+) -> Iterator[_ThreatScenario]:
     first, own = family[0], [entry.predictor for entry in family]
     # A temperature changes the gradient but no label. Each variant therefore faces the attacks made on all of them.
     whole = [Source(entry.info.digest, entry.predictor) for entry in family]
     threats = settings.threats
     if "white_box" in threats:
-        yield _Duel("white_box", whole, lambda: own)
+        yield _ThreatScenario("white_box", whole, lambda: own)
     if "transfer" in threats and other and other.digest != first.info.digest:
-        yield _Duel(f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own)
+        yield _ThreatScenario(
+            f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own
+        )
     if "one_member" in threats and len(first.predictor.members) > 1:
         member = Source(digest(first.info.digest, "member"), Predictor([first.predictor.members[0]]))
-        yield _Duel("one_member", [member], lambda: own)
+        yield _ThreatScenario("one_member", [member], lambda: own)
     if "fresh_draws" in threats and (redraw := first.redraw):
-        yield _Duel("fresh_draws", whole, lambda: [Predictor(redraw().members, each.readout) for each in own])
+        yield _ThreatScenario("fresh_draws", whole, lambda: [Predictor(redraw().members, each.readout) for each in own])
 
 
-def _record(condition: Condition, inputs: str, images: Images, plan: Planned, verdict: Verdict) -> Record:
-    scores = {name: values.numpy() for name, values in verdict.prediction.uncertainties.items()}
-    extras = {name: values.numpy() for name, values in verdict.extras.items()}
-    log_probs, notes = verdict.prediction.log_probs.numpy(), {"norm": plan.attack.norm, "precision": "32-true"}
+def _record(condition: Condition, inputs: str, images: Images, plan: Planned, worst: WorstCase) -> Record:
+    scores = {name: values.numpy() for name, values in worst.prediction.uncertainties.items()}
+    extras = {name: values.numpy() for name, values in worst.extras.items()}
+    log_probs, notes = worst.prediction.log_probs.numpy(), {"norm": plan.attack.norm, "precision": "32-true"}
     return Record(condition, inputs, images.rows, images.labels, log_probs, scores, notes, extras)
 
 
-def _contact_sheet(verdict: Verdict) -> np.ndarray:
+def _contact_sheet(worst: WorstCase) -> np.ndarray:
     """uint8 [C, 3·H, N·W]: the clean images, the attacked ones, and the differences stretched to the full range."""
-    clean, attacked = verdict.clean[:_EXAMPLES], verdict.attacked[:_EXAMPLES]
+    clean, attacked = worst.clean[:_EXAMPLES], worst.attacked[:_EXAMPLES]
     change = attacked - clean
     stretched = 0.5 + 0.5 * change / change.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
     rows = [torch.cat(list(images), dim=2) for images in (clean, attacked, stretched)]

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from calib_lightning._chance import Chance
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning.attacks.attack import Crafted
+from calib_lightning.attacks.attack import AttackResult
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.attacks.progress import counting_queries
+from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.data.images import Images
 from calib_lightning.data.loaders import OrderedLoader
 from calib_lightning.predictors.predictor import Predictor
@@ -27,12 +27,12 @@ class Attacker:
     """Makes attacked images, and keeps those that another threat model or budget will ask for again."""
 
     settings: AttackSettings
-    _made: dict[tuple[str, str, str], Crafted] = field(default_factory=dict)
+    _made: dict[tuple[str, str, str], AttackResult] = field(default_factory=dict)
 
-    def craft(self, plan: Planned, source: Source, images: Images) -> Crafted:
+    def craft(self, plan: Planned, source: Source, images: Images) -> AttackResult:
         """On the CPU. A minimising attack's candidates may lie beyond the budget."""
         key = source.digest, self.recipe(plan), digest(images.rows)
-        self._made = {known: crafted for known, crafted in self._made.items() if known[1] == key[1]}
+        self._made = {known: found for known, found in self._made.items() if known[1] == key[1]}
         if key not in self._made:
             self._made[key] = self._craft(plan, source.predictor, images)
         return self._made[key]
@@ -43,14 +43,14 @@ class Attacker:
         return digest(settings, budget, self.settings.seed, self.settings.batch_size)
 
     def keep_only(self, source: Source | None) -> None:
-        self._made = {key: crafted for key, crafted in self._made.items() if source and key[0] == source.digest}
+        self._made = {key: found for key, found in self._made.items() if source and key[0] == source.digest}
 
-    def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> Crafted:
+    def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> AttackResult:
         size, seed = self.settings.batch_size, derive_seed(self.settings.seed, "attack")
         ids, parts = torch.from_numpy(images.rows).to(images.device).split(size), []
         with counting_queries(predictor, plan.attack.kind, len(images) * plan.attack.iterations):
             for (pixels, labels), batch_ids in zip(OrderedLoader(images, size), ids, strict=True):
-                crafted = plan.attack.craft(predictor, pixels, labels, plan.budget, Chance(seed, batch_ids))
-                parts.append([tensor.cpu() for tensor in (crafted.zero_gradient, *crafted.candidates)])
+                found = plan.attack.craft(predictor, pixels, labels, plan.budget, PerSampleRNG(seed, batch_ids))
+                parts.append([tensor.cpu() for tensor in (found.zero_gradient, *found.candidates)])
         zero_gradient, *candidates = map(torch.cat, zip(*parts, strict=True))
-        return Crafted(candidates, zero_gradient)
+        return AttackResult(candidates, zero_gradient)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.pace import chunk_size
+from calib_lightning.evaluation.inference import chunk_size
 from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, Condition
 
 _VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvaluationSet:
     """A condition, and the way to make its images. It holds none of them, so there can be any number of trials."""
 
     condition: Condition
@@ -36,7 +36,7 @@ class Trial:
         yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))
 
 
-def clean_trials(splits: Splits) -> list[Trial]:
+def clean_sets(splits: Splits) -> list[EvaluationSet]:
     """The test images as they are, then those that abstention is fitted on."""
     parts = {CLEAN: splits.test, VALIDATION: splits.validation.first(_VALIDATION_IMAGES), HOLDOUT: splits.holdout}
-    return [Trial.plain(condition, images) for condition, images in parts.items() if len(images)]
+    return [EvaluationSet.plain(condition, images) for condition, images in parts.items() if len(images)]

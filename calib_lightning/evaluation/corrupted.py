@@ -8,11 +8,9 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from calib_lightning._benchmark import ALL, COMMON, SEVERITIES
-from calib_lightning._console import log, progress
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._settings import OneOrMore, Selection, Settings, UserPath
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import OneOrMore, Selection, Settings, UserPath
 from calib_lightning.corruptions.apply import check_size, corrupt
 from calib_lightning.corruptions.constants import Constants, constants_for
 from calib_lightning.corruptions.frost import photograph_files, read_photograph
@@ -21,7 +19,9 @@ from calib_lightning.data.images import Images
 from calib_lightning.data.published import read_published
 from calib_lightning.data.sampling import order_for_testing, set_aside
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.inputs.corruption_names import ALL, COMMON, SEVERITIES
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.records import Condition
 
 GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
@@ -55,7 +55,7 @@ class CorruptionSettings(Selection):
         return sorted(pairs, key=lambda pair: (ALL.index(pair[0]), pair[1]))
 
 
-def corruption_trials(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[Trial]:
+def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
     """Every file is checked now, before any work."""
     if not settings.chosen():
         return []
@@ -64,8 +64,8 @@ def corruption_trials(settings: CorruptionSettings, data: DataSettings, splits: 
     return _published(settings, data, splits)
 
 
-def _generated(settings: CorruptionSettings, test: Images) -> Iterator[Trial]:
-    shape = test.frame.height, test.frame.width
+def _generated(settings: CorruptionSettings, test: Images) -> Iterator[EvaluationSet]:
+    shape = test.preprocessing.height, test.preprocessing.width
     check_size(*shape)
     constants = constants_for(*shape) if settings.constants == "auto" else settings.constants
     folder = settings.frost_photographs
@@ -78,10 +78,10 @@ def _generated(settings: CorruptionSettings, test: Images) -> Iterator[Trial]:
         inputs = digest(test.fingerprint, settings.seed, GENERATOR_VERSION, photographs if name == "frost" else [])
         notes = {"frost": "photographs" if folder else "drawn"} if name == "frost" else {}
         condition = Condition(name, severity, source="generated", constants=constants)
-        yield Trial(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)
+        yield EvaluationSet(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)
 
 
-def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[Trial]:
+def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
     def load(name: str, severity: int) -> Images:
         assert settings.root is not None
         source = read_published(settings.root, name, severity, splits.classes)
@@ -89,14 +89,16 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
         rows = set_aside(order_for_testing(source, data.split_seed), data.calibration or 0, "data")[0]
         rows = rows[: data.limit_test][: settings.limit]
         # They were cropped before they were corrupted, so they are never cropped again.
-        return replace(splits.test, source=source, rows=rows, frame=replace(splits.test.frame, crop=1.0))
+        return replace(
+            splits.test, source=source, rows=rows, preprocessing=replace(splits.test.preprocessing, crop=1.0)
+        )
 
-    trials, sizes = [], {}
+    eval_sets, sizes = [], {}
     for name, severity in progress(settings.chosen(), "Checking published files", unit="set"):
         images = load(name, severity)
         sizes[f"{name}/{severity}"] = len(images.source.labels)
         condition = Condition(name, severity, source="published")
-        trials.append(Trial(condition, images.fingerprint, len(images), partial(load, name, severity)))
+        eval_sets.append(EvaluationSet(condition, images.fingerprint, len(images), partial(load, name, severity)))
     short, full = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
     if sizes[short] < sizes[full]:
         raise UserError(f"{short} in {settings.root} has {sizes[short]} images, but {full} has {sizes[full]}")
@@ -104,4 +106,4 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
         log.warning(
             "the published files hold %d images and the clean test set %d: they are not the same", sizes[full], stored
         )
-    return trials
+    return eval_sets

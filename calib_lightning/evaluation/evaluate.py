@@ -7,23 +7,23 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from calib_lightning import _ranks
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
-from calib_lightning._precision import resolved
-from calib_lightning._work import Stopwatch
+from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.conditions import Trial
-from calib_lightning.evaluation.pace import Pace
+from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.predict import count_passes, predict
-from calib_lightning.evaluation.shares import save_joined
+from calib_lightning.evaluation.shards import save_joined
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.precision import resolved
+from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
 from calib_lightning.store.timings import add_timing
 
 
 @dataclass(frozen=True)
-class Entry:
+class NamedPredictor:
     """A predictor that is ready to be tested."""
 
     info: PredictorInfo
@@ -31,25 +31,32 @@ class Entry:
     redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
 
 
-def evaluate(entries: Sequence[Entry], trials: Sequence[Trial], records: Records, pace: Pace) -> None:
+def evaluate(
+    entries: Sequence[NamedPredictor],
+    eval_sets: Sequence[EvaluationSet],
+    records: Records,
+    inference: InferenceSettings,
+) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
-    done = _ranks.agreed([[records.has(entry.info, t.condition, t.inputs) for entry in entries] for t in trials])
+    done = distributed.broadcast(
+        [[records.has(entry.info, t.condition, t.inputs) for entry in entries] for t in eval_sets]
+    )
     work = [
-        (t, [e for e, has in zip(entries, row, strict=True) if not has]) for t, row in zip(trials, done, strict=True)
+        (t, [e for e, has in zip(entries, row, strict=True) if not has]) for t, row in zip(eval_sets, done, strict=True)
     ]
     passes = sum(
-        len(range(trial.size)[_ranks.share(trial.size)]) * count_passes(entry.predictor for entry in waiting)
-        for trial, waiting in work
+        len(range(eval_set.size)[distributed.shard(eval_set.size)]) * count_passes(entry.predictor for entry in waiting)
+        for eval_set, waiting in work
     )
     stopwatch = Stopwatch()
     with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
-        for trial, waiting in work:
+        for eval_set, waiting in work:
             if waiting:
-                bar.set_postfix_str(trial.condition.key, refresh=False)
-                shares = list(_evaluate_share(waiting, trial, records, pace, bar))
-                save_joined(records, [entry.info for entry in waiting], shares)
-                add_timing(records, _stage(trial.condition), stopwatch.lap())
-            if trial is trials[0]:  # From here on, a report can be made of an evaluation that was cut short.
+                bar.set_postfix_str(eval_set.condition.key, refresh=False)
+                shards = list(_evaluate_shard(waiting, eval_set, records, inference, bar))
+                save_joined(records, [entry.info for entry in waiting], shards)
+                add_timing(records, _stage(eval_set.condition), stopwatch.lap())
+            if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
                 records.register([entry.info for entry in entries])
 
 
@@ -57,24 +64,28 @@ def _stage(condition: Condition) -> str:
     return "outliers" if condition.is_outlier else "corruptions" if condition.severity else "clean"
 
 
-def _evaluate_share(
-    entries: Sequence[Entry], trial: Trial, records: Records, pace: Pace, bar: tqdm
+def _evaluate_shard(
+    entries: Sequence[NamedPredictor],
+    eval_set: EvaluationSet,
+    records: Records,
+    inference: InferenceSettings,
+    bar: tqdm,
 ) -> Iterator[Record]:
-    if not len(images := trial.load().share()):
+    if not len(images := eval_set.load().shard()):
         return
 
     def chunks() -> Iterator[Tensor]:
-        for index, chunk in enumerate(trial.chunks(images)):
-            if index == 0 and not trial.condition.is_split:
-                records.save_example(trial.condition, chunk[0].cpu().numpy())
+        for index, chunk in enumerate(eval_set.chunks(images)):
+            if index == 0 and not eval_set.condition.is_split:
+                records.save_example(eval_set.condition, chunk[0].cpu().numpy())
             yield to_unit(chunk)
 
-    labels = np.full(len(images), -1) if trial.condition.is_outlier else images.labels
-    notes = trial.notes | {"precision": resolved(pace.precision, images.device)}
-    predictions = predict([entry.predictor for entry in entries], chunks(), pace, bar, trial.condition == CLEAN)
+    labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels
+    notes = eval_set.notes | {"precision": resolved(inference.precision, images.device)}
+    predictions = predict([entry.predictor for entry in entries], chunks(), inference, bar, eval_set.condition == CLEAN)
     for entry, prediction in zip(entries, predictions, strict=True):
         if not prediction.log_probs.isfinite().all():
-            raise UserError(f"{entry.info.name} gave outputs that are not finite under {trial.condition.key}")
+            raise UserError(f"{entry.info.name} gave outputs that are not finite under {eval_set.condition.key}")
         outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
         extras = {f"per_class.{name}": values.numpy() for name, values in prediction.per_class.items()}
-        yield Record(trial.condition, trial.inputs, images.rows, labels, *outputs, notes, extras)
+        yield Record(eval_set.condition, eval_set.inputs, images.rows, labels, *outputs, notes, extras)

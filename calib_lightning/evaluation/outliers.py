@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.data.catalogue import DataSettings, Location, find_images
 from calib_lightning.data.sampling import order_for_testing
+from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import testing_part
 from calib_lightning.data.splits import Splits
-from calib_lightning.data.survey import report_damage, survey
-from calib_lightning.evaluation.conditions import Trial
+from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.store.records import Condition
 
 
-def outlier_trials(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[Trial]:
+def outlier_sets(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[EvaluationSet]:
     """Each set's test part, or all of it if it has none, brought to the shape of the run's images."""
     for name, location in sets.items():
         if not re.fullmatch(r"\w+", name, re.ASCII):
@@ -24,8 +24,10 @@ def outlier_trials(sets: dict[str, Location], data: DataSettings, splits: Splits
             raise UserError(f"ood.{name} is the data that the model was trained on")
         source = testing_part(find_images(location, f"ood.{name}"))
         rows = order_for_testing(source, data.split_seed)[: data.limit_test]
-        found = survey(source, rows)
+        found = scan(source, rows)
         report_damage(list(found.damaged.values()), data.skip_damaged)
         images = replace(splits.test, source=source, rows=found.readable(rows))
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
-        yield Trial(Condition(f"ood_{name}", source="ood"), images.fingerprint, len(images), partial(replace, images))
+        yield EvaluationSet(
+            Condition(f"ood_{name}", source="ood"), images.fingerprint, len(images), partial(replace, images)
+        )

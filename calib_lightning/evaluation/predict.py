@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from calib_lightning.evaluation.pace import Pace
+from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
 
@@ -18,7 +18,11 @@ def count_passes(predictors: Iterable[Predictor]) -> int:
 
 @torch.no_grad()
 def predict(
-    predictors: Sequence[Predictor], chunks: Iterable[Tensor], pace: Pace, bar: tqdm, per_class: bool = False
+    predictors: Sequence[Predictor],
+    chunks: Iterable[Tensor],
+    inference: InferenceSettings,
+    bar: tqdm,
+    per_class: bool = False,
 ) -> list[Prediction]:
     """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
 
@@ -30,8 +34,8 @@ def predict(
         if isinstance(member, Predictor):  # Its readout needs float32.
             return member.readout(member.members(pixels, run))
         outputs = []
-        with pace.autocast(pixels.device):
-            for batch in pace.batches(member, pixels):
+        with inference.autocast(pixels.device):
+            for batch in inference.batches(member, pixels):
                 outputs.append(member(batch))
                 bar.update(len(batch))
         return torch.cat(outputs).float()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.models.network import networks_in
 from calib_lightning.predictors.readouts import Readout
 

@@ -5,15 +5,15 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from calib_lightning._chance import Chance
-from calib_lightning._console import progress
-from calib_lightning._hashing import derive_seed
-from calib_lightning._settings import Settings
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.attacks.progress import counting_queries
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base.settings import Settings
 from calib_lightning.explain.gradcam import find_layer, grad_cam
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
 
 _MEMBERS_KEPT = 3
 
@@ -32,9 +32,9 @@ def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: Exp
     attack = Pgd(kind="pgd", budgets=[settings.budget], limit=None, steps=settings.steps, step_size=0.25)
     attack.check(settings.budget)
     views = [_view(predictor, layers, pixels)]
-    chance = Chance(derive_seed(0, "explain"), torch.arange(len(pixels), device=pixels.device))
+    rng = PerSampleRNG(derive_seed(0, "explain"), torch.arange(len(pixels), device=pixels.device))
     with counting_queries(predictor, "pgd", len(pixels) * settings.steps):
-        found = attack.craft(predictor, pixels, labels, settings.budget, chance).candidates
+        found = attack.craft(predictor, pixels, labels, settings.budget, rng).candidates
     views.append(_view(predictor, layers, found[0] if found else pixels))
     arrays = {name: torch.stack([view[name] for view in views]) for name in views[0]}
     return {name: tensor.cpu().numpy() for name, tensor in (arrays | {"labels": labels}).items()}

@@ -11,8 +11,8 @@ from typing import Self
 from filelock import FileLock, Timeout
 from omegaconf import ListConfig
 
-from calib_lightning._errors import UserError
-from calib_lightning._resources import cache_folder
+from calib_lightning.base.errors import UserError
+from calib_lightning.runtime.resources import cache_folder
 
 _SECONDS_BETWEEN_TRIES = 0.25
 
@@ -29,7 +29,7 @@ def visible_gpus(accelerator: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class DeviceRequest:
     accelerator: str
     count: int  # On each node.
     indices: list[int] | None = None  # If the user has named the devices.
@@ -49,30 +49,30 @@ class Wanted:
 
 
 @contextmanager
-def claim(wanted: Wanted) -> Iterator[list[str]]:
+def claim(request: DeviceRequest) -> Iterator[list[str]]:
     """Waits until enough GPUs are free, and holds them. With no GPU, it gives none.
 
     A job's number says nothing about which GPU is free, so each has a lock, which the system frees if its holder dies.
     """
-    if not (gpus := visible_gpus(wanted.accelerator)):
+    if not (gpus := visible_gpus(request.accelerator)):
         yield []
         return
-    if wanted.indices:
-        gpus = [gpus[index] for index in wanted.indices if index < len(gpus)]
-    if wanted.count > len(gpus):
-        raise UserError(f"trainer.devices asks for {wanted.count} GPUs, and this machine has {len(gpus)} of them")
+    if request.indices:
+        gpus = [gpus[index] for index in request.indices if index < len(gpus)]
+    if request.count > len(gpus):
+        raise UserError(f"trainer.devices asks for {request.count} GPUs, and this machine has {len(gpus)} of them")
     # Slurm numbers each allocation's GPUs from 0.
     folder = cache_folder() / "gpus" / (socket.gethostname() + os.environ.get("SLURM_JOB_ID", ""))
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         taken: list[str] = []
         with FileLock(folder / "turn"):  # One job collects at a time, or two could each wait with half.
-            while len(taken) < wanted.count:
+            while len(taken) < request.count:
                 for gpu in gpus:
-                    if gpu not in taken and len(taken) < wanted.count:
+                    if gpu not in taken and len(taken) < request.count:
                         with suppress(Timeout):
                             held.enter_context(FileLock(folder / f"{gpu.replace('/', '_')}.lock", timeout=0))
                             taken.append(gpu)
-                if len(taken) < wanted.count:
+                if len(taken) < request.count:
                     time.sleep(_SECONDS_BETWEEN_TRIES)
         yield taken

@@ -2,8 +2,8 @@
 
 from omegaconf import OmegaConf
 
-from calib_lightning._errors import UserError
-from calib_lightning.launch import devices, places
+from calib_lightning.base.errors import UserError
+from calib_lightning.launch import devices, ranks
 from calib_lightning.launch.workers import run_workers
 from calib_lightning.tasks.invocation import Invocation
 
@@ -20,16 +20,16 @@ def dispatch(job: Invocation) -> object:
         raise UserError(f"task={job.config.task} is not one of {', '.join(_TASKS)}")
     if job.config.task not in _ON_DEVICES:
         return job.run()
-    trainer, started = job.config.trainer, places.started_by_a_launcher()
-    wanted = devices.Wanted.of(trainer.accelerator, trainer.devices)
-    here = places.on_this_node(wanted.count, trainer.num_nodes, started)
+    trainer, started = job.config.trainer, ranks.started_by_a_launcher()
+    request = devices.DeviceRequest.of(trainer.accelerator, trainer.devices)
+    here = ranks.on_this_node(request.count, trainer.num_nodes, started)
     if here[0].size == 1 and not job.in_sweep:
         return job.run()
 
     OmegaConf.resolve(job.config)
     if started or not job.in_sweep:
-        return run_workers(job, here, devices.visible_gpus(wanted.accelerator))
-    with devices.claim(wanted) as gpus:
+        return run_workers(job, here, devices.visible_gpus(request.accelerator))
+    with devices.claim(request) as gpus:
         if gpus:  # They are the only ones that the job sees.
             trainer.devices = len(gpus)
         return run_workers(job, here, gpus)

@@ -11,8 +11,8 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from calib_lightning._console import log, show_messages
-from calib_lightning._errors import STOPPED
+from calib_lightning.base.errors import STOPPED
+from calib_lightning.runtime.console import log, show_messages
 from calib_lightning.store.sweep import Failure, SweepFolder
 from calib_lightning.tasks.command_line import reportable
 

@@ -9,11 +9,11 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
-from calib_lightning import _ranks
-from calib_lightning._console import show_messages
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.devices import visible_gpus
-from calib_lightning.launch.places import Place
+from calib_lightning.launch.ranks import RankInfo
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import show_messages
 from calib_lightning.tasks.command_line import reportable
 from calib_lightning.tasks.invocation import Invocation
 
@@ -21,10 +21,10 @@ from calib_lightning.tasks.invocation import Invocation
 _PATIENCE = timedelta(days=30)
 
 
-def work(job: Invocation, place: Place, environment: dict[str, str], folder: Path, on_one_node: bool) -> None:
+def work(job: Invocation, info: RankInfo, environment: dict[str, str], folder: Path, on_one_node: bool) -> None:
     """It prints no error, but leaves it or the result in `folder`."""
     os.environ.clear()
-    os.environ.update(environment | place.environment())
+    os.environ.update(environment | info.environment())
     keep_memory()
     multiprocessing.set_start_method(None, force=True)  # Data loaders get the system's default, as in any process.
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -32,10 +32,10 @@ def work(job: Invocation, place: Place, environment: dict[str, str], folder: Pat
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     try:
-        outcome = _run(job, place, folder if on_one_node else None)
+        outcome = _run(job, info, folder if on_one_node else None)
     except Exception as error:
         outcome = reportable(error)
-    (partial := folder / f"{place.rank}.partial").write_bytes(pickle.dumps(outcome))
+    (partial := folder / f"{info.rank}.partial").write_bytes(pickle.dumps(outcome))
     partial.replace(partial.with_suffix(".outcome"))
     sys.exit(1 if isinstance(outcome, Exception) else 0)
 
@@ -46,14 +46,14 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _run(job: Invocation, place: Place, meeting_place: Path | None) -> object:
+def _run(job: Invocation, info: RankInfo, meeting_place: Path | None) -> object:
     import torch
-    from torch import distributed
+    import torch.distributed as dist
 
     from calib_lightning.training.cluster import find_first_node
 
-    torch.set_num_threads(_ranks.threads_or(torch.get_num_threads() // place.per_node))
-    if place.size == 1:
+    torch.set_num_threads(distributed.threads_or(torch.get_num_threads() // info.per_node))
+    if info.size == 1:
         show_messages()
         return job.run()
 
@@ -63,10 +63,10 @@ def _run(job: Invocation, place: Place, meeting_place: Path | None) -> object:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # On one node, nothing need listen on the network.
     backend = "nccl" if visible_gpus(job.config.trainer.accelerator) and torch.cuda.is_available() else "gloo"
     rendezvous = f"file://{meeting_place / 'store'}" if meeting_place else "env://"
-    distributed.init_process_group(backend, rendezvous, rank=place.rank, world_size=place.size)
-    _ranks.join(place.rank, place.size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+    dist.init_process_group(backend, rendezvous, rank=info.rank, world_size=info.size)
+    distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
     show_messages()
     # The others stay until the first has written the report, since a launcher may take a rank's exit for the job's.
-    result = _ranks.agreed(job.run())
-    distributed.destroy_process_group()
+    result = distributed.broadcast(job.run())
+    dist.destroy_process_group()
     return result

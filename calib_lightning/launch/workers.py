@@ -12,15 +12,15 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from calib_lightning._errors import STOPPED, Crash, UserError
-from calib_lightning.launch.places import Place
+from calib_lightning.base.errors import STOPPED, Crash, UserError
+from calib_lightning.launch.ranks import RankInfo
 from calib_lightning.launch.worker import work
 from calib_lightning.tasks.invocation import Invocation
 
 _SECONDS_TO_FOLLOW = 1  # After one rank has failed, for the others to show whether they were first.
 
 
-def run_workers(job: Invocation, places: list[Place], gpus: list[str]) -> object:
+def run_workers(job: Invocation, ranks: list[RankInfo], gpus: list[str]) -> object:
     """Returns what the task returns in the first of them."""
     context, environment = _context(job, gpus), dict(os.environ)
     if gpus:
@@ -28,19 +28,19 @@ def run_workers(job: Invocation, places: list[Place], gpus: list[str]) -> object
     with tempfile.TemporaryDirectory(prefix="calib") as scratch, ExitStack() as running:
         folder = Path(scratch)
         workers: dict[int, BaseProcess] = {}
-        for place in places:
-            worker = context.Process(target=work, args=(job, place, environment, folder, len(places) == place.size))
+        for info in ranks:
+            worker = context.Process(target=work, args=(job, info, environment, folder, len(ranks) == info.size))
             worker.start()
             running.callback(worker.join)
             running.callback(worker.kill)
-            workers[place.rank] = worker
+            workers[info.rank] = worker
         while alive := [worker for worker in workers.values() if worker.exitcode is None]:
             has_failed = any(worker.exitcode for worker in workers.values())
             if not wait([worker.sentinel for worker in alive], _SECONDS_TO_FOLLOW if has_failed else None):
                 break
         if any(worker.exitcode for worker in workers.values()):
             raise _cause(folder, {rank: worker.exitcode for rank, worker in workers.items()})
-        return pickle.loads((folder / f"{places[0].rank}.outcome").read_bytes())
+        return pickle.loads((folder / f"{ranks[0].rank}.outcome").read_bytes())
 
 
 def _context(job: Invocation, gpus: list[str]) -> Any:

@@ -30,7 +30,7 @@ class Baseline(Method):
 
     name: Literal["sgd", "adam"]
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [baseline]
 
     def label(self, baseline: str) -> str:

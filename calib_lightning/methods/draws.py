@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.methods.fitted import Fitted, predict_validation, tuned_path, validation_nll
 from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.drawn import Draws
-from calib_lightning.predictors.members import MemberRoom
+from calib_lightning.predictors.members import Offloader
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.job import Job
@@ -45,7 +45,7 @@ class BatchNormImages:
     network: nn.Module  # After adversarial training the statistics must be those of images attacked on this.
 
     def refresh(self, member: nn.Module) -> dict[str, Tensor]:
-        with self.job.pace.autocast(self.images.device):
+        with self.job.inference.autocast(self.images.device):
             return refresh_batchnorm(member, self._batches())
 
     def _batches(self) -> Iterator[Tensor]:
@@ -82,7 +82,7 @@ class Sampler:
     members: int
     diagonal_scale: float | None
     batchnorm: BatchNormImages
-    room: MemberRoom
+    offloader: Offloader
     training_seconds: float
     stream: str = "member"  # Another name gives other members.
 
@@ -90,9 +90,9 @@ class Sampler:
         predictor, validation = self._draw(scale)
         if not validation.isfinite().all():
             raise UserError(f"{self.name}'s members overflow at scale {scale:g}: lower method.scale")
-        facts = {"members": self.members, "observations": self.posterior.count, "scale": scale}
+        metadata = {"members": self.members, "observations": self.posterior.count, "scale": scale}
         redraw = cache(lambda: replace(self, stream="fresh").at(scale).predictor) if self.members > 1 else None
-        info = PredictorInfo(self.name, self._digest(scale), facts, list(warnings))
+        info = PredictorInfo(self.name, self._digest(scale), metadata, list(warnings))
         return Fitted(replace(info, training_seconds=self.training_seconds), predictor, validation, redraw)
 
     def tuned(self, start: float) -> Fitted:
@@ -114,7 +114,7 @@ class Sampler:
         stored = load_checkpoint(path) if path.exists() else None
         seeds = [derive_seed(self.job.seed, self.stream, index) for index in range(self.members)]
         members = Draws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
-            self.room,
+            self.offloader,
             f"Drawing {self.name} at scale {scale:g}",
             stored["batchnorm"] if stored else self.batchnorm.refresh,
         )

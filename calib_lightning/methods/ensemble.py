@@ -6,11 +6,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
-from calib_lightning.predictors.members import MemberRoom
+from calib_lightning.predictors.members import Offloader
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.job import Job, Learner, Stage
@@ -24,7 +24,7 @@ class DeepEnsemble(Method):
 
     evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "members"}
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [baseline, self.name]
 
     def train(self, job: Job) -> None:
@@ -38,10 +38,14 @@ class DeepEnsemble(Method):
             yield fit_baseline(job, first)
         if self.name not in wanted:
             return
-        room, members, digests = MemberRoom(job.trainers.device, job.run.checkpoints), [first.network], [first.digest]
+        offloader, members, digests = (
+            Offloader(job.trainers.device, job.run.checkpoints),
+            [first.network],
+            [first.digest],
+        )
         seconds = first.seconds
         for trained in map(job.trained, others):
-            members.append(room.place(trained.network, first.network))
+            members.append(offloader.place(trained.network, first.network))
             digests.append(trained.digest)
             seconds += trained.seconds
         info = PredictorInfo(self.name, digest(digests), {"members": self.members}, training_seconds=seconds)

@@ -8,15 +8,15 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import nn
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning._resources import format_bytes, free_memory
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import SideBySide
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, Evidence, OneVsRest
+from calib_lightning.runtime.resources import format_bytes, free_memory
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.evidential import BinaryEvidentialClassifier, EvidentialClassifier
 from calib_lightning.training.job import Job, Learner, Stage
@@ -27,7 +27,7 @@ class _Evidential(Method):
     kl_weight: NonNegativeFloat
     kl_epochs: NonNegativeInt
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [self.name]
 
     def check(self, job: Job) -> None:

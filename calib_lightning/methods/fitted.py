@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from calib_lightning._console import progress
-from calib_lightning._hashing import digest
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.checkpoints import remembered
+from calib_lightning.runtime.console import progress
+from calib_lightning.store.checkpoints import cached
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.job import Job
 
@@ -41,7 +41,7 @@ def validated(
 ) -> Fitted:
     """Its validation outputs are computed only once."""
     path = tuned_path(job, info.name, info.digest)
-    stored = remembered(path, lambda: {"validation": predict_validation(job, predictor)})
+    stored = cached(path, lambda: {"validation": predict_validation(job, predictor)})
     return Fitted(info, predictor, stored["validation"], redraw)
 
 
@@ -50,7 +50,7 @@ def predict_validation(job: Job, predictor: Predictor) -> Tensor:
         return torch.empty(0, len(job.splits.classes))
     chunks = map(to_unit, job.tuning.chunks(images))
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
-        (prediction,) = predict([predictor], chunks, job.pace, bar)
+        (prediction,) = predict([predictor], chunks, job.inference, bar)
     return prediction.log_probs
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError
-from calib_lightning._resources import format_bytes, free_memory
+from calib_lightning.base.errors import UserError
 from calib_lightning.predictors.members import RESIDENT_SHARE
+from calib_lightning.runtime.console import log
+from calib_lightning.runtime.resources import format_bytes, free_memory
 from calib_lightning.training.job import Job
 
 _REMEDY = (

@@ -11,10 +11,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning._resources import format_bytes, free_memory
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.data.loaders import OrderedLoader
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import (
@@ -28,9 +26,11 @@ from calib_lightning.methods.fitted import (
 from calib_lightning.methods.method import Method
 from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
-from calib_lightning.predictors.members import MemberRoom, sharing_features, with_weights
+from calib_lightning.predictors.members import Offloader, sharing_features, with_weights
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.checkpoints import remembered
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.resources import format_bytes, free_memory
+from calib_lightning.store.checkpoints import cached
 from calib_lightning.store.records import PredictorInfo
 from calib_lightning.training.job import Job, Trained
 
@@ -79,7 +79,7 @@ class Laplace(Method):
 
     evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "layers", "prior_precision", "members"}
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [baseline, self.name]
 
     def check(self, job: Job) -> None:
@@ -113,12 +113,12 @@ class Laplace(Method):
 
         def draw(precision: float, stream: str = "member") -> Predictor:
             # BatchNorm keeps its statistics: the curvature was taken with them fixed.
-            room, network = MemberRoom(job.trainers.device, job.run.checkpoints), trained.network
+            offloader, network = Offloader(job.trainers.device, job.run.checkpoints), trained.network
             seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
             members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
             if self.layers == "last":
                 return Predictor(sharing_features(list(members), self._layers(job)[0], job.probe()))
-            return Predictor(room.place(member, network) for member in members)
+            return Predictor(offloader.place(member, network) for member in members)
 
         def tune() -> dict[str, Any]:
             with progress(None, "Tuning the prior", unit="value") as bar:
@@ -131,16 +131,16 @@ class Laplace(Method):
 
         precision = self.prior_precision
         if precision == "auto":
-            precision = float(remembered(tuned_path(job, "prior", origin), tune)["precision"])
-        facts = {"members": self.members, "prior_precision": precision}
-        info = PredictorInfo(self.name, digest(origin, precision), facts, training_seconds=trained.seconds)
+            precision = float(cached(tuned_path(job, "prior", origin), tune)["precision"])
+        metadata = {"members": self.members, "prior_precision": precision}
+        info = PredictorInfo(self.name, digest(origin, precision), metadata, training_seconds=trained.seconds)
         fitted = validated(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))
         yield replace(fitted, info=replace(info, warnings=self._warnings(job, fitted, plain)))
 
     def _warnings(self, job: Job, fitted: Fitted, plain: float) -> list[str]:
         if not fitted.validation.isfinite().all():
             raise UserError("laplace's members overflow: raise method.prior_precision, or set it to auto")
-        if self.prior_precision == "auto" and fitted.info.facts["prior_precision"] == PLAIN:
+        if self.prior_precision == "auto" and fitted.info.metadata["prior_precision"] == PLAIN:
             return ["no prior improved on the plain model's validation NLL, so this is the plain model"]
         if (nll := validation_nll(job, fitted.validation)) > plain + 1e-4:
             return [
@@ -166,6 +166,6 @@ class Laplace(Method):
                     f"laplace-torch could not fit method.layers={self.layers}: {one_line(error)}"
                 ) from error
 
-        factors = remembered(fitted_path(job, "curvature", digest(trained.digest, self.layers)), fit)
+        factors = cached(fitted_path(job, "curvature", digest(trained.digest, self.layers)), fit)
         mean = {name: trained.network.get_parameter(name).detach() for name in factors["eigenvalues"]}
         return KroneckerGaussian(mean, factors["eigenvalues"], factors["eigenvectors"])

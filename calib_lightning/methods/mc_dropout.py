@@ -8,8 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed, digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
@@ -30,7 +30,7 @@ class McDropout(Method):
 
     evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "members"}
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [baseline, self.name]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:

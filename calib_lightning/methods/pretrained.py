@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Literal
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import weights_digest
@@ -21,7 +21,7 @@ _SEEN = (
 class Pretrained(Method):
     name: Literal["pretrained"]
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return [self.name]
 
     def check(self, job: Job) -> None:
@@ -40,7 +40,7 @@ class Pretrained(Method):
         """Someone else has."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        identity = job.pace.identity(weights_digest(job.network))
+        identity = job.inference.identity(weights_digest(job.network))
         info = PredictorInfo(self.name, identity, {"members": 1}, [_SEEN] * (not job.data.is_audit))
         yield validated(job, info, Predictor([copy.deepcopy(job.network).to(job.trainers.device)]))
 

@@ -9,10 +9,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._settings import Settings, UserPath
-from calib_lightning.evaluation.evaluate import Entry
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.evaluation.evaluate import NamedPredictor
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.predictors.predictor import Predictor
@@ -53,7 +53,7 @@ class SelectedEnsemble(Method):
     runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
     selection: Selection = "best"
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         return ["best_member", "ensemble"]
 
     def label(self, baseline: str) -> str:
@@ -72,18 +72,18 @@ class SelectedEnsemble(Method):
         entries = [self._borrow(job, chosen) for chosen in self.runs]
         wanted, best = self.wanted(job), entries[0]
         if "best_member" in wanted:
-            identity = job.pace.identity(best.info.digest)
+            identity = job.inference.identity(best.info.digest)
             info = PredictorInfo("best_member", identity, {"members": len(best.predictor.members)})
             info = replace(info, training_seconds=best.info.training_seconds)
             yield validated(job, info, best.predictor, best.redraw)
         if "ensemble" in wanted:
             warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
-            identity = job.pace.identity(digest(self.training_settings()))
+            identity = job.inference.identity(digest(self.training_settings()))
             info = PredictorInfo("ensemble", identity, {"members": len(entries)}, warnings)
             info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
             yield validated(job, info, Predictor(entry.predictor for entry in entries))
 
-    def _borrow(self, job: Job, chosen: Chosen) -> Entry:
+    def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
         again = f"task=ensemble runs=… out={job.run.path} finds the members again"
         if not chosen.run.is_dir():
             raise UserError(f"the member {chosen.run} is gone; if it was moved, {again}")

@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._settings import OneOrMore, Share
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import OneOrMore, Share
 from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, first_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.covariance import record_covariance
@@ -25,7 +25,7 @@ from calib_lightning.models.network import in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
-from calib_lightning.predictors.members import MemberRoom, with_weights
+from calib_lightning.predictors.members import Offloader, with_weights
 from calib_lightning.training.job import Job, Stage
 from calib_lightning.training.optimizers import Schedule
 
@@ -78,7 +78,7 @@ class Swag(Method):
             raise ValueError("rank=0 leaves only the diagonal, which is method=swag_diag")
         return self
 
-    def offers(self, baseline: str) -> list[str]:
+    def predictor_names(self, baseline: str) -> list[str]:
         own = ["swa", "swag_diag", "swag", *self._batched()] if self.name == "swagbm" else [self.name]
         return [baseline, *own]
 
@@ -137,7 +137,7 @@ class Swag(Method):
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network)
-        shared = images, MemberRoom(job.trainers.device, job.run.checkpoints), trained.seconds
+        shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:
             if name == "swa":

@@ -9,19 +9,19 @@ Measure = Callable[[np.ndarray], dict[str, np.ndarray]]
 Rows = np.ndarray | slice
 
 _CALIBRATION_ERRORS = {"ece", "mce", "ece_equal_mass", "ece_classwise", "ece_smooth"}
-_COUNTS_AT_ONCE, _COUNTS_REMEMBERED = 1_000_000, 50_000_000
+_COUNTS_AT_ONCE, _COUNTS_CACHED = 1_000_000, 50_000_000
 _PLAIN_UP_TO = 50_000  # Rows.
 _SUBSET, _RESAMPLES_OF_A_SUBSET = 20_000, 100
 
 
 def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
     """Bootstrap counts [B, N], a few resamples at a time. Each group of rows is resampled within itself."""
-    draw = _remembered if sum(groups) * resamples <= _COUNTS_REMEMBERED else _draw
+    draw = _cached if sum(groups) * resamples <= _COUNTS_CACHED else _draw
     return (counts.astype(np.float64) for counts in draw(tuple(groups), resamples, seed))
 
 
 @lru_cache(maxsize=2)
-def _remembered(groups: tuple[int, ...], resamples: int, seed: int) -> list[np.ndarray]:
+def _cached(groups: tuple[int, ...], resamples: int, seed: int) -> list[np.ndarray]:
     """Most records of a study are of one size, and so get the same counts."""
     return list(_draw(groups, resamples, seed))
 

@@ -13,7 +13,7 @@ _POWER = 0.8  # The chance that the number of rows which we advise will be enoug
 
 
 @dataclass(frozen=True)
-class Guarantee:
+class CertifiedThreshold:
     """A threshold or, if none can be guaranteed, the held-out rows that one needs. With neither, no number would do."""
 
     threshold: float | None = None
@@ -30,7 +30,7 @@ def _margins(accepted: np.ndarray, errors: np.ndarray, risk: float) -> np.ndarra
     return (risk * accepted - errors) / np.sqrt(np.maximum(accepted, 1))
 
 
-def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, confidence: float) -> Guarantee:
+def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, confidence: float) -> CertifiedThreshold:
     """With probability `confidence`, the error among answers whose score is at most the threshold is at most `risk`.
 
     This is Learn then Test (Angelopoulos et al. 2021) with a fixed sequence. The `proposal` rows supply the candidates,
@@ -47,8 +47,8 @@ def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, c
     accepted, errors = held[:, start:].astype(int)
     passed = np.logical_and.accumulate(bdtr(errors, accepted, risk) <= 1 - confidence)
     if passed.any():
-        return Guarantee(float(candidates[start:][passed][-1]))
-    return Guarantee(rows_needed=_rows_needed(proposed + held, int(holdout.accepted[0, -1]), risk, confidence))
+        return CertifiedThreshold(float(candidates[start:][passed][-1]))
+    return CertifiedThreshold(rows_needed=_rows_needed(proposed + held, int(holdout.accepted[0, -1]), risk, confidence))
 
 
 def _rows_needed(counts: np.ndarray, rows: int, risk: float, confidence: float) -> int | None:
@@ -64,7 +64,9 @@ def _rows_needed(counts: np.ndarray, rows: int, risk: float, confidence: float) 
     return step * math.ceil(needed / step)
 
 
-def set_threshold(log_probs: np.ndarray, labels: np.ndarray, coverage: float, confidence: float | None) -> Guarantee:
+def set_threshold(
+    log_probs: np.ndarray, labels: np.ndarray, coverage: float, confidence: float | None
+) -> CertifiedThreshold:
     """Split-conformal sets: the classes whose log-probability is at least the threshold (Sadinle et al. 2019).
 
     They hold the right class at a rate of at least `coverage`, with probability `confidence` over the held-out rows
@@ -78,5 +80,5 @@ def set_threshold(log_probs: np.ndarray, labels: np.ndarray, coverage: float, co
         # The coverage of the k-th score is Beta(k, n + 1 − k), whose distribution function is this binomial tail.
         enough, fewest = bdtrc(ranks - 1, rows, coverage) <= 1 - confidence, _fewest_rows(coverage, confidence)
     if not enough.any():
-        return Guarantee(rows_needed=fewest)
-    return Guarantee(float(np.sort(log_probs[ranks - 1, labels])[::-1][enough.argmax()]))
+        return CertifiedThreshold(rows_needed=fewest)
+    return CertifiedThreshold(float(np.sort(log_probs[ranks - 1, labels])[::-1][enough.argmax()]))

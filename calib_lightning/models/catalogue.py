@@ -9,10 +9,10 @@ import torch
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import nn
 
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._settings import Settings, Share, UserPath
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.settings import Settings, Share, UserPath
 from calib_lightning.models.cnn import mnist_cnn, small_cnn
-from calib_lightning.models.network import Expectation, Network
+from calib_lightning.models.network import InputSpec, Network
 from calib_lightning.models.preresnet import preresnet
 from calib_lightning.models.vgg import vgg16
 from calib_lightning.models.weights import load_weights
@@ -32,21 +32,21 @@ class _Architecture(Settings):
     def label(self) -> str:
         return self.kind
 
-    def expects(self) -> Expectation:
-        return Expectation(self.image_size)
+    def input_spec(self) -> InputSpec:
+        return InputSpec(self.image_size)
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         raise NotImplementedError
 
     def network(self, classes: int, mean: Sequence[float], std: Sequence[float]) -> Network:
         """`mean` and `std` are the training images', for an architecture that has none of its own."""
-        expects = self.expects()
-        mean, std = expects.mean or mean, expects.std or std
+        input_spec = self.input_spec()
+        mean, std = input_spec.mean or mean, input_spec.std or std
         backbone = self.backbone(classes, len(mean))
         # Convolutions are faster in this layout, but a stranger's forward pass may rely on the usual one.
         if not isinstance(self, Custom):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        network = Network(backbone, mean, std, expects.size, expects.interpolation)
+        network = Network(backbone, mean, std, input_spec.size, input_spec.interpolation)
         model = self.without_weights().model_dump(mode="json", by_alias=True)
         network.recipe = {"model": model, "outputs": classes, "channels": len(mean)}
         return network
@@ -99,8 +99,8 @@ class Vit(_Architecture):
     weights: str
     pretrained: bool
 
-    def expects(self) -> Expectation:
-        return Expectation(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
+    def input_spec(self) -> InputSpec:
+        return InputSpec(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         from calib_lightning.models.vit import vit
@@ -152,11 +152,11 @@ class Timm(_WithArguments):
             raise UserError(f"model.name={self.name}: timm has no such model; timm.list_models() names them")
         return config
 
-    def expects(self) -> Expectation:
+    def input_spec(self) -> InputSpec:
         config = self._config()
         size = self.image_size or config.input_size[-1]
         squash = config.crop_mode == "squash"
-        return Expectation(size, config.crop_pct, config.interpolation, squash, config.mean, config.std)
+        return InputSpec(size, config.crop_pct, config.interpolation, squash, config.mean, config.std)
 
     def without_weights(self) -> Self:
         kept = {key: value for key, value in super().without_weights() if key not in _TIMM_LOADS_FROM}
@@ -187,10 +187,10 @@ class Custom(_WithArguments):
     def label(self) -> str:
         return self.target.rpartition(".")[2]
 
-    def expects(self) -> Expectation:
+    def input_spec(self) -> InputSpec:
         if len(self.mean or ()) != len(self.std or ()):
             raise UserError("give model.mean and model.std together, each with one value for each channel")
-        return Expectation(self.image_size, self.crop, self.interpolation, mean=self.mean, std=self.std)
+        return InputSpec(self.image_size, self.crop, self.interpolation, mean=self.mean, std=self.std)
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         try:

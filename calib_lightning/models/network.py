@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning import _work
-from calib_lightning._errors import UserError
-from calib_lightning._framing import Framing
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.inputs.resize import Resize
+from calib_lightning.runtime import work
 
 
 @dataclass(frozen=True)
-class Expectation(Framing):
+class InputSpec(Resize):
     """The input that an architecture asks for. None means that it adapts to the data."""
 
     mean: Sequence[float] | None = None
@@ -49,7 +49,7 @@ class Network(nn.Module):
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        _work.count(len(pixels), self._parameter_count)
+        work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
             pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.

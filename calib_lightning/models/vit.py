@@ -11,7 +11,7 @@ from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 
 _LAYER_NORM_EPS = 1e-12  # The value that these weights were exported with; timm's own is 1e-6.
 _RENAMES = {

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.models.network import last_linear
 
 

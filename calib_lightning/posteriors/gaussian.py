@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from calib_lightning._chance import standard_normal
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.rng import standard_normal
 from calib_lightning.posteriors.layout import Layout, positions, unflatten
 
 _GROUP_VALUES = 2**27  # Of the draws that are made together: half a gigabyte.

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 Layout = dict[str, list[int]]
 """Each parameter's shape by name, in the order of the flat vector."""

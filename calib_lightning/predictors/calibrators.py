@@ -5,18 +5,18 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from calib_lightning import _limits
-from calib_lightning._errors import UserError
-from calib_lightning._settings import Calibrator
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import CalibratorName
+from calib_lightning.inputs import limits
 from calib_lightning.predictors.affine import Affine, choose_precision, fit_affine
 from calib_lightning.predictors.temperature import Temperature, fit_temperature
 
 
-def check_calibrators(kinds: list[Calibrator], classes: int) -> None:
-    if "dirichlet" in kinds and classes > _limits.DIRICHLET_CLASSES:
+def check_calibrators(kinds: list[CalibratorName], classes: int) -> None:
+    if "dirichlet" in kinds and classes > limits.DIRICHLET_CLASSES:
         raise UserError(
             "the dirichlet calibrator fits a weight for each pair of classes, so it takes up to "
-            f"{_limits.DIRICHLET_CLASSES} of them, not {classes}: use vector"
+            f"{limits.DIRICHLET_CLASSES} of them, not {classes}: use vector"
         )
 
 
@@ -29,11 +29,11 @@ def calibrator_from(state: dict[str, Tensor]) -> nn.Module:
 @dataclass(frozen=True)
 class Calibration:
     state: dict[str, Tensor]
-    facts: dict[str, float]
+    metadata: dict[str, float]
     warnings: list[str]
 
     @classmethod
-    def fit(cls, kind: Calibrator, log_probs: Tensor, labels: Tensor) -> Self:
+    def fit(cls, kind: CalibratorName, log_probs: Tensor, labels: Tensor) -> Self:
         if kind == "temperature":
             temperature, warning = fit_temperature(log_probs, labels)
             return cls(

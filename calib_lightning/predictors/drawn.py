@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from calib_lightning._console import progress
 from calib_lightning.models.folding import find_folds, fold
 from calib_lightning.models.network import Network, in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
-from calib_lightning.predictors.members import MemberRoom, Members, with_weights
+from calib_lightning.predictors.members import Members, Offloader, with_weights
+from calib_lightning.runtime.console import progress
 
 Statistics = dict[str, Tensor]
 
@@ -23,7 +23,7 @@ class Draws:
     seeds: list[int]
 
     def members(
-        self, room: MemberRoom, title: str, batchnorm: list[Statistics] | Callable[[nn.Module], Statistics]
+        self, offloader: Offloader, title: str, batchnorm: list[Statistics] | Callable[[nn.Module], Statistics]
     ) -> "Drawn":
         """`batchnorm` is each member's statistics, or else the way to find them."""
         network, members, found = self.network, [], []
@@ -37,7 +37,7 @@ class Draws:
             member = with_weights(network, {in_network(name): value for name, value in weights.items()})
             found.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
             member.load_state_dict(found[-1], strict=False)
-            members.append(room.place(fold(member, folds), template))
+            members.append(offloader.place(fold(member, folds), template))
         return Drawn(members, self, found)
 
 

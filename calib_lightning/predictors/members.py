@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from calib_lightning._resources import free_memory
+from calib_lightning.runtime.resources import free_memory
 
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
 
@@ -98,7 +98,7 @@ class OnDisk(nn.Module):
         return functional_call(self.network, {name: t.to(pixels.device) for name, t in self.tensors.items()}, pixels)
 
 
-class MemberRoom:
+class Offloader:
     """Keeps members on the device while there is room, and the rest on disk in `folder`."""
 
     def __init__(self, device: torch.device, folder: Path) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.report.guarantees import AbstentionSettings, Promise
+from calib_lightning.report.guarantees import AbstentionSettings, Guarantee
 from calib_lightning.report.page import Section, save_figure
 from calib_lightning.report.results import clean_rows, condition_of
 from calib_lightning.report.style import by_calibrator, condition_label, look
@@ -27,11 +27,14 @@ _PANELS = {
 }
 
 
-def promises_table(promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings) -> Table:
+def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, settings: AbstentionSettings) -> Table:
     clean = clean_rows(observed)
     body = {
-        name: [Cell(promise.score.replace("_", " ")), *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS))]
-        for name, promise in promises.items()
+        name: [
+            Cell(guarantee.score.replace("_", " ")),
+            *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS)),
+        ]
+        for name, guarantee in guarantees.items()
     }
     sets = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
     caption = (
@@ -89,11 +92,11 @@ def _figure(pooled: pd.DataFrame, settings: AbstentionSettings) -> Figure:
 
 
 def abstention_section(
-    run: RunFolder, promises: dict[str, Promise], observed: pd.DataFrame, settings: AbstentionSettings
+    run: RunFolder, guarantees: dict[str, Guarantee], observed: pd.DataFrame, settings: AbstentionSettings
 ) -> Section:
     if observed[list(_PANELS)].isna().all(axis=None):
         return Section("Abstention")  # The warnings say why.
-    section = Section("Abstention", [promises_table(promises, observed, settings)], note=_NOTE)
+    section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=_NOTE)
     pooled = _pooled(observed)
     section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk)
     figure = _figure(pooled.dropna(subset=list(_PANELS), how="all"), settings)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from calib_lightning._benchmark import COMMON, EXTRA, FAMILIES
+from calib_lightning.inputs.corruption_names import COMMON, EXTRA, FAMILIES
 from calib_lightning.metrics.reliability import Reliability, reliability
 from calib_lightning.report.examples import example_sheet
 from calib_lightning.report.page import Picture, Section, save_figure

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from calib_lightning._settings import Settings
-from calib_lightning.metrics.guarantees import Guarantee, risk_threshold, set_threshold
+from calib_lightning.base.settings import Settings
+from calib_lightning.metrics.guarantees import CertifiedThreshold, risk_threshold, set_threshold
 from calib_lightning.metrics.reliability import clopper_pearson
 from calib_lightning.report.results import labelled_records
 from calib_lightning.report.selective import risk_coverage
@@ -30,13 +30,13 @@ class AbstentionSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Promise:
+class Guarantee:
     """One predictor's thresholds."""
 
     score: str
     holdout: int  # The number of images behind them.
-    answers: Guarantee
-    sets: Guarantee
+    answers: CertifiedThreshold
+    sets: CertifiedThreshold
 
     def stored(self, settings: AbstentionSettings) -> Abstention:
         thresholds = {"threshold": self.answers.threshold, "set_threshold": self.sets.threshold}
@@ -44,63 +44,65 @@ class Promise:
         return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
 
 
-def fit_promise(validation: Record, holdout: Record, settings: AbstentionSettings) -> Promise:
+def fit_guarantee(validation: Record, holdout: Record, settings: AbstentionSettings) -> Guarantee:
     score = settings.score if settings.score in holdout.uncertainties else _EVERY_PREDICTOR_HAS
     curves = risk_coverage(validation, score), risk_coverage(holdout, score)
-    sets = Guarantee()
+    sets = CertifiedThreshold()
     if holdout.has_every_class:
         sets = set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence)
-    return Promise(score, len(holdout.ids), risk_threshold(*curves, settings.risk, settings.confidence), sets)
+    return Guarantee(score, len(holdout.ids), risk_threshold(*curves, settings.risk, settings.confidence), sets)
 
 
-def fit_promises(records: Records, settings: AbstentionSettings) -> dict[str, Promise]:
+def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, Guarantee]:
     """By predictor. There are none under `data.holdout=0`."""
     return {
-        predictor.name: fit_promise(records.load(predictor, VALIDATION), holdout, settings)
+        predictor.name: fit_guarantee(records.load(predictor, VALIDATION), holdout, settings)
         for predictor in in_order(records.predictors())
         if (holdout := records.find(predictor, HOLDOUT))
     }
 
 
-def shortfalls(promises: dict[str, Promise], settings: AbstentionSettings, share: str) -> Iterator[tuple[str, str]]:
+def shortfalls(guarantees: dict[str, Guarantee], settings: AbstentionSettings, share: str) -> Iterator[tuple[str, str]]:
     """Each predictor with what was asked of it and could not be given. Those that lack images share one sentence."""
-    needs = sorted({rows for promise in promises.values() if (rows := promise.answers.rows_needed)})
+    needs = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
     about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
-    for name, promise in promises.items():
-        remedy = f"holdout images, and there are {promise.holdout:,}: raise {share}"
-        if promise.score != settings.score:
-            yield name, f"it has no {settings.score}, so it abstains by {promise.score}"
-        if promise.answers.rows_needed:
+    for name, guarantee in guarantees.items():
+        remedy = f"holdout images, and there are {guarantee.holdout:,}: raise {share}"
+        if guarantee.score != settings.score:
+            yield name, f"it has no {settings.score}, so it abstains by {guarantee.score}"
+        if guarantee.answers.rows_needed:
             yield name, f"guaranteeing a risk of {settings.risk:g} needs about {about} {remedy}"
-        elif promise.answers.threshold is None:
+        elif guarantee.answers.threshold is None:
             yield name, f"no threshold reaches a risk of {settings.risk:g} on held-out images: raise abstention.risk"
-        if rows := promise.sets.rows_needed:
+        if rows := guarantee.sets.rows_needed:
             yield name, f"sets with a coverage of {settings.set_coverage:g} need at least {rows:,} {remedy}"
 
 
-def observe(records: Records, promises: dict[str, Promise], settings: AbstentionSettings) -> pd.DataFrame | None:
+def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
     """abstention.csv: a row for each predictor and condition."""
     rows = [
-        _row(predictor, record, promises[predictor.name], settings)
+        _row(predictor, record, guarantees[predictor.name], settings)
         for predictor in in_order(records.predictors())
-        if predictor.name in promises
+        if predictor.name in guarantees
         for record in labelled_records(records, predictor)
     ]
     return pd.DataFrame(rows) if rows else None
 
 
-def _row(predictor: PredictorInfo, record: Record, promise: Promise, settings: AbstentionSettings) -> dict[str, Any]:
-    row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": promise.score}
+def _row(
+    predictor: PredictorInfo, record: Record, guarantee: Guarantee, settings: AbstentionSettings
+) -> dict[str, Any]:
+    row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": guarantee.score}
     answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
-    if (threshold := promise.answers.threshold) is not None:
-        accepted = record.uncertainties[promise.score] <= threshold
+    if (threshold := guarantee.answers.threshold) is not None:
+        accepted = record.uncertainties[guarantee.score] <= threshold
         answers |= {"threshold": threshold, "promised_risk": settings.risk, "coverage": accepted.mean()}
         if accepted.any():
             wrong = ~record.correct[accepted]
             low, high = clopper_pearson(wrong.sum(), len(wrong))
             answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
     sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
-    if (threshold := promise.sets.threshold) is not None:
+    if (threshold := guarantee.sets.threshold) is not None:
         included = record.log_probs >= threshold
         sets = {
             "set_threshold": np.exp(threshold),
@@ -108,4 +110,4 @@ def _row(predictor: PredictorInfo, record: Record, promise: Promise, settings: A
             "set_coverage": included[np.arange(len(included)), record.labels].mean(),
             "set_size": included.sum(axis=1).mean(),
         }
-    return row | answers | sets | {"holdout": promise.holdout, "holdout_needed": promise.answers.rows_needed}
+    return row | answers | sets | {"holdout": guarantee.holdout, "holdout_needed": guarantee.answers.rows_needed}

@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from calib_lightning._console import progress
 from calib_lightning.metrics.detection import detection
 from calib_lightning.report.page import Section
 from calib_lightning.report.style import in_order
 from calib_lightning.report.tables import metrics_table
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.records import CLEAN, Records
 
 _NOTE = (

@@ -8,12 +8,11 @@ from typing import Self
 import matplotlib
 import pandas as pd
 
-from calib_lightning._console import log, progress
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.abstention import abstention_section, promises_table
+from calib_lightning.report.abstention import abstention_section, guarantees_table
 from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
-from calib_lightning.report.guarantees import AbstentionSettings, Promise, fit_promises, observe, shortfalls
+from calib_lightning.report.guarantees import AbstentionSettings, Guarantee, fit_guarantees, observe, shortfalls
 from calib_lightning.report.outliers import outlier_section, score_outliers
 from calib_lightning.report.page import Section, each_once, remove_stale_figures, render
 from calib_lightning.report.results import ReportSettings, attack_records, clean_rows, score
@@ -25,6 +24,7 @@ from calib_lightning.report.style import RC, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.timings import timings
 from calib_lightning.report.worst_case import attack_warnings
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
@@ -38,15 +38,15 @@ class _Findings:
     results: pd.DataFrame
     detection: pd.DataFrame | None
     selection: pd.DataFrame
-    promises: dict[str, Promise]
+    guarantees: dict[str, Guarantee]
     observed: pd.DataFrame | None
 
     @classmethod
     def of(cls, records: Records, resamples: int, abstention: AbstentionSettings) -> Self:
-        results, promises = score(records, resamples), fit_promises(records, abstention)
+        results, guarantees = score(records, resamples), fit_guarantees(records, abstention)
         selection = score_selection(records, abstention.risk, resamples)
         return cls(
-            results, score_outliers(records, resamples), selection, promises, observe(records, promises, abstention)
+            results, score_outliers(records, resamples), selection, guarantees, observe(records, guarantees, abstention)
         )
 
 
@@ -55,9 +55,9 @@ def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSett
     found = _Findings.of(run.records, settings.resamples, abstention)
     _write_tables(run, found)
     for predictor in run.records.predictors():
-        if promise := found.promises.get(predictor.name):
-            set_abstention(run.bundles / predictor.name, predictor.digest, promise.stored(abstention))
-    warnings = _warnings(run.records, found.promises, abstention)
+        if guarantee := found.guarantees.get(predictor.name):
+            set_abstention(run.bundles / predictor.name, predictor.digest, guarantee.stored(abstention))
+    warnings = _warnings(run.records, found.guarantees, abstention)
     _print(found, abstention, warnings)
 
     about, sections = run.records.about(), _sections(run, found, settings, abstention)
@@ -102,7 +102,7 @@ def _sections(
         makers.append(partial(attack_section, run, results))
     makers.append(partial(selective_section, run, found.selection))
     if found.observed is not None:
-        makers.append(partial(abstention_section, run, found.promises, found.observed, abstention))
+        makers.append(partial(abstention_section, run, found.guarantees, found.observed, abstention))
     with matplotlib.rc_context(RC):
         sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
         sections += [*saliency_sections(run), training_section(run)]
@@ -122,17 +122,17 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
         for table in outlier_section(found.detection[found.detection["score"] == "entropy"]).tables:
             print_table(replace(table, title=f"{table.title} (in-distribution is positive)"))
     if found.observed is not None and found.observed["threshold"].notna().any():
-        table = promises_table(found.promises, found.observed, abstention)
+        table = guarantees_table(found.guarantees, found.observed, abstention)
         print_table(replace(table, title=f"{table.title}, for a risk of {abstention.risk:g}"))
     for warning in warnings:
         log.warning("%s", warning)
 
 
-def _warnings(records: Records, promises: dict[str, Promise], abstention: AbstentionSettings) -> list[str]:
+def _warnings(records: Records, guarantees: dict[str, Guarantee], abstention: AbstentionSettings) -> list[str]:
     predictors = in_order(records.predictors())
     own = [
         (each.name, warning)
         for each in predictors
         for warning in (*each.warnings, *attack_warnings(attack_records(records, each)))
     ]
-    return each_once([*own, *shortfalls(promises, abstention, records.about().holdout_setting)], len(predictors))
+    return each_once([*own, *shortfalls(guarantees, abstention, records.about().holdout_setting)], len(predictors))

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from pydantic import AfterValidator, NonNegativeInt
 
-from calib_lightning._benchmark import ALL
-from calib_lightning._console import progress
-from calib_lightning._settings import OneOrMore, Settings
+from calib_lightning.base.settings import OneOrMore, Settings
+from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.report.style import in_order
 from calib_lightning.report.summaries import Summaries
 from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
 
 _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "inputs"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from calib_lightning._benchmark import ALL, COMMON, EXTRA
+from calib_lightning.inputs.corruption_names import ALL, COMMON, EXTRA
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.store.records import BASELINES
 

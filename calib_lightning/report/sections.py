@@ -55,7 +55,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
 
 def training_section(run: RunFolder) -> Section:
     section, predictors = Section("Training" if run.records.read("training") else "Fitting"), run.records.predictors()
-    if any(predictor.facts.keys() - {"members"} for predictor in predictors):
+    if any(predictor.metadata.keys() - {"members"} for predictor in predictors):
         section.tables.append(predictors_table(in_order(predictors)))
     if runs := run.read_config().get("method", {}).get("runs"):
         section.tables.append(members_table(runs))

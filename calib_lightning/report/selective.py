@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calib_lightning._console import progress
 from calib_lightning.metrics.bootstrap import Rows, bootstrap_rows
 from calib_lightning.metrics.selective import RiskCoverage
 from calib_lightning.report.page import Picture, Section, save_figure
@@ -16,6 +15,7 @@ from calib_lightning.report.results import condition_of, labelled_records
 from calib_lightning.report.selective_figures import Scored, class_uncertainty, risk_coverage_curves, selective_figure
 from calib_lightning.report.style import calibrator_of, condition_label, in_order
 from calib_lightning.report.tables import Table, metrics_table
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.records import CLEAN, VALIDATION, Condition, PredictorInfo, Record, Records
 from calib_lightning.store.run import RunFolder
 

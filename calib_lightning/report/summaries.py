@@ -6,11 +6,11 @@ from contextlib import suppress
 from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
+from calib_lightning.runtime import distributed
 from calib_lightning.store.records import Record, Records
 
 _FILE = "summaries"
@@ -30,7 +30,7 @@ class Summaries:
 
     def of(self, records: Iterable[Record]) -> Iterator[tuple[Record, dict[str, float]]]:
         """In order. Outliers have no labels, and so no metrics."""
-        threads = min(_THREADS, _ranks.threads_or(cpu_count()))
+        threads = min(_THREADS, distributed.threads_or(cpu_count()))
         with threadpool_limits(1):
             yield from Parallel(threads, "threading", return_as="generator")(map(delayed(self._one), records))
 

@@ -14,7 +14,7 @@ from rich.text import Text
 from calib_lightning.report.style import TITLES
 from calib_lightning.store.records import PredictorInfo
 
-_FACTS = {
+_METADATA = {
     "members": "Members",
     "observations": "Observations",
     "scale": "Scale",
@@ -56,10 +56,12 @@ def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequenc
 
 
 def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
-    shown = [fact for fact in _FACTS if any(fact in predictor.facts for predictor in predictors)]
-    body = {p.name: [Cell(f"{p.facts[fact]:.4g}" if fact in p.facts else "") for fact in shown] for p in predictors}
+    shown = [fact for fact in _METADATA if any(fact in predictor.metadata for predictor in predictors)]
+    body = {
+        p.name: [Cell(f"{p.metadata[fact]:.4g}" if fact in p.metadata else "") for fact in shown] for p in predictors
+    }
     caption = "Calibrators, and whatever is set to auto, are chosen on the validation split."
-    return Table("Predictors", caption, ["Predictor", *(_FACTS[fact] for fact in shown)], body)
+    return Table("Predictors", caption, ["Predictor", *(_METADATA[fact] for fact in shown)], body)
 
 
 def members_table(runs: Sequence[dict[str, Any]]) -> Table:

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
-from calib_lightning._hashing import digest
+from calib_lightning.base.hashing import digest
 from calib_lightning.metrics.detection import detection
 from calib_lightning.report.style import attack_label
 from calib_lightning.store.records import Condition, Record

@@ -7,8 +7,8 @@ from typing import Literal
 
 import pandas as pd
 
-from calib_lightning._errors import UserError
-from calib_lightning._settings import Calibrator, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import Calibrator, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
 from calib_lightning.scoring.table import Table, as_name, key, listed
 
 Kind = Literal["logits", "probabilities", "percent"]

@@ -18,8 +18,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calib_lightning import _limits
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.inputs import limits
 from calib_lightning.scoring.table import Table, listed
 
 _DELIMITERS = "\t;|, "  # The comma comes late, since it may be a decimal mark.
@@ -53,9 +53,9 @@ def read_table(path: Path, is_header: Callable[[str], bool]) -> Table:
 
 
 def _check_size(path: Path, rows: int, values: int) -> None:
-    if rows > _limits.ROWS or values > _limits.VALUES or values > _limits.CLASSES * max(rows, 1):
-        limits = f"{_limits.ROWS:,} rows, {_limits.CLASSES:,} columns and {_limits.VALUES:,} values"
-        raise UserError(f"{path} has {rows:,} rows and {values:,} values, and the limits are {limits}")
+    if rows > limits.ROWS or values > limits.VALUES or values > limits.CLASSES * max(rows, 1):
+        most = f"{limits.ROWS:,} rows, {limits.CLASSES:,} columns and {limits.VALUES:,} values"
+        raise UserError(f"{path} has {rows:,} rows and {values:,} values, and the limits are {most}")
 
 
 def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -66,8 +66,8 @@ def _arrays(path: Path) -> Iterator[tuple[str, np.ndarray]]:
         yield from ((name, array[name]) for name in array.dtype.names) if array.dtype.names else [("column", array)]
         return
     with np.load(path) as archive:
-        if (size := sum(entry.file_size for entry in archive.zip.infolist())) > 8 * _limits.VALUES:
-            raise UserError(f"{path} unpacks to {size:,} bytes, and the limit is {_limits.VALUES:,} values of 8")
+        if (size := sum(entry.file_size for entry in archive.zip.infolist())) > 8 * limits.VALUES:
+            raise UserError(f"{path} unpacks to {size:,} bytes, and the limit is {limits.VALUES:,} values of 8")
         yield from archive.items()
 
 
@@ -113,8 +113,8 @@ class _Layout:
 
 
 def _delimited(path: Path, is_header: Callable[[str], bool]) -> pd.DataFrame:
-    if (size := path.stat().st_size) > _limits.TEXT_BYTES:
-        raise UserError(f"{path} has {size:,} bytes, and the limit for text is {_limits.TEXT_BYTES:,}: use Parquet")
+    if (size := path.stat().st_size) > limits.TEXT_BYTES:
+        raise UserError(f"{path} has {size:,} bytes, and the limit for text is {limits.TEXT_BYTES:,}: use Parquet")
     content = ftfy.guess_bytes(path.read_bytes())[0].encode()
     if b"\0" in content[:1000]:
         raise UserError(f"{path} is not text, and is not named .parquet, .npz or .npy")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
+from calib_lightning.runtime.console import log
 from calib_lightning.scoring.columns import ID, LABEL, ROW_NUMBER, ScoreSettings
 from calib_lightning.scoring.table import Table, as_name, listed
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning._errors import UserError
-from calib_lightning._names import read_classes
+from calib_lightning.base.errors import UserError
+from calib_lightning.inputs.class_names import read_classes
 from calib_lightning.scoring.columns import ID, ScoreSettings, Values, find_values
 from calib_lightning.scoring.files import read_table
 from calib_lightning.scoring.labels import Labels, find_labels

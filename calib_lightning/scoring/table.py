@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0*)?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>"}

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.scoring.columns import Kind, Values
 from calib_lightning.scoring.table import Table
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from calib_lightning._errors import UserError
-from calib_lightning._settings import Settings
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import Settings
 from calib_lightning.store.files import FORMAT, check_format, write_text
 
 MANIFEST = "bundle.json"
@@ -72,7 +72,7 @@ class Manifest(Settings):
     digest: str
     facts: dict[str, float]
     abstention: Abstention | None = None
-    frame: dict[str, Any]
+    frame: dict[str, Any]  # The preprocessing.
     classes: list[str]
     files: list[Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]]
     check: list[float]  # Its probabilities for a test pattern.

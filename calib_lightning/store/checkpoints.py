@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.store.files import FORMAT, check_format, replacing
 
 
@@ -26,7 +26,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
-def remembered(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The content of `path`, which is computed first if the file is not there."""
     if not path.exists():
         save_checkpoint(compute(), path)

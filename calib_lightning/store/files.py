@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 if TYPE_CHECKING:
     import pandas as pd

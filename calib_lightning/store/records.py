@@ -12,9 +12,9 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from calib_lightning import _ranks
-from calib_lightning._benchmark import ALL
-from calib_lightning._hashing import digest
+from calib_lightning.base.hashing import digest
+from calib_lightning.inputs.corruption_names import ALL
+from calib_lightning.runtime import distributed
 from calib_lightning.store.files import FORMAT, check_format, damaged, read_json, replacing, write_json
 
 BASELINES = ("sgd", "adam", "best_member")  # The predictors that others are measured against.
@@ -70,11 +70,18 @@ class About:
 class PredictorInfo:
     name: str
     digest: str  # Of its weights and of every setting that changes its answers.
-    facts: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
+    metadata: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
     warnings: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # The `method.*` that bear on it, as they were given.
     passes: int | None = None  # Through a network, for each image.
     training_seconds: float | None = None  # Of all the stages that it needs.
+
+    def entry(self) -> dict[str, Any]:
+        return {"facts" if key == "metadata" else key: value for key, value in asdict(self).items()}
+
+    @classmethod
+    def read(cls, entry: dict[str, Any]) -> "PredictorInfo":
+        return cls(**{"metadata" if key == "facts" else key: value for key, value in entry.items()})
 
 
 def method_of(name: str) -> str:
@@ -116,7 +123,7 @@ class Records:
         return read_json(path, name) if path.exists() else None
 
     def write(self, name: str, content: Any) -> None:
-        if _ranks.is_first():
+        if distributed.is_first():
             write_json(self.path / f"{name}.json", name, content)
 
     def describe(self, about: About) -> None:
@@ -128,11 +135,11 @@ class Records:
         return About(**content)
 
     def predictors(self) -> list[PredictorInfo]:
-        return [PredictorInfo(**entry) for entry in self.read("predictors") or []]
+        return [PredictorInfo.read(entry) for entry in self.read("predictors") or []]
 
     def variants(self) -> list[PredictorInfo]:
         """The current predictors, and those with other settings whose place they took."""
-        return [PredictorInfo(**entry) for entry in self.read("variants") or self.read("predictors") or []]
+        return [PredictorInfo.read(entry) for entry in self.read("variants") or self.read("predictors") or []]
 
     def register(self, predictors: list[PredictorInfo], alone: bool = False) -> None:
         """Make these current. One with a known name replaces it in the index; the old records stay on disk."""
@@ -140,8 +147,8 @@ class Records:
         variants = {
             digest(each.name, each.settings): each for each in [*([] if alone else self.variants()), *predictors]
         }
-        self.write("variants", [asdict(predictor) for predictor in variants.values()])
-        self.write("predictors", [asdict(predictor) for predictor in by_name.values()])
+        self.write("variants", [predictor.entry() for predictor in variants.values()])
+        self.write("predictors", [predictor.entry() for predictor in by_name.values()])
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
         """Those of test images: clean first, then corruptions in the benchmark's order."""
@@ -173,7 +180,7 @@ class Records:
 
     def save_example(self, condition: Condition, image: np.ndarray, predictor: PredictorInfo | None = None) -> None:
         """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""
-        if not _ranks.is_first():
+        if not distributed.is_first():
             return
         with replacing(self._example(condition, predictor)) as partial:
             Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")

@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from calib_lightning import _ranks
-from calib_lightning._console import log
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log
 from calib_lightning.store.files import FORMAT, check_format, write_text
 from calib_lightning.store.records import Records
 
@@ -92,7 +92,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Jobs that share a folder take turns. The system frees the lock when its holder dies."""
-        if not _ranks.is_first():  # It holds the lock for the whole job.
+        if not distributed.is_first():  # It holds the lock for the whole job.
             yield
             return
         lock = FileLock(self.path / ".lock")

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
 from calib_lightning.store.files import read_json, write_json
 
 

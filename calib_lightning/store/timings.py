@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from calib_lightning import _ranks
-from calib_lightning._work import Work
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.work import Work
 from calib_lightning.store.records import Records
 
 
@@ -17,5 +17,5 @@ def set_timing(records: Records, stage: str, work: Work) -> None:
 
 def add_timing(records: Records, stage: str, work: Work) -> None:
     """A stage that found everything done has passed no image, and adds nothing."""
-    if work.images and _ranks.is_first():
+    if work.images and distributed.is_first():
         set_timing(records, stage, read_timings(records).get(stage, Work()) + work)

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from hydra.utils import instantiate
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
-from calib_lightning.evaluation.evaluate import Entry
-from calib_lightning.evaluation.tuning import tuning_trial
+from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.tuning import tuning_set
 from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.network import Network, refuse_probabilities
+from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.overrides import HARDWARE
@@ -34,18 +34,20 @@ def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
-    return trainers, make_splits(settings.data, trainers.device, settings.model.expects())
+    return trainers, make_splits(settings.data, trainers.device, settings.model.input_spec())
 
 
 def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits) -> Job:
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    is_split = _ranks.size() > 1 and settings.method.name not in _UNTRAINED
-    if is_split and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * _ranks.size():
-        raise UserError(f"data.batch_size is split over the {_ranks.size()} devices, and each needs 2 images or more")
+    is_split = distributed.size() > 1 and settings.method.name not in _UNTRAINED
+    if is_split and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * distributed.size():
+        raise UserError(
+            f"data.batch_size is split over the {distributed.size()} devices, and each needs 2 images or more"
+        )
     new_network = partial(_network, settings, splits, _normalisation(settings, splits))
 
-    def borrow(path: Path, predictor: str, method: dict[str, Any]) -> Entry:
+    def borrow(path: Path, predictor: str, method: dict[str, Any]) -> NamedPredictor:
         data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
         other, job = reopen(RunFolder(path), settings, {"data": data, "method": method})
         with job.run.locked():
@@ -53,7 +55,7 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
 
     network = new_network(len(splits.classes), settings.seed)
     parts = settings.optimizer, settings.training, trainers, settings.speed, settings.seed
-    tuning = tuning_trial(splits.validation, settings.method.tune_on)
+    tuning = tuning_set(splits.validation, settings.method.tune_on)
     return Job(run, settings.data, splits, network, *parts, tuning, new_network, borrow)
 
 
@@ -72,9 +74,9 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
 
 def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
     """The model's own. Only for one that starts from nothing can it be measured."""
-    model, expects = settings.model, settings.model.expects()
-    if expects.mean and expects.std:
-        return expects.mean, expects.std
+    model, input_spec = settings.model, settings.model.input_spec()
+    if input_spec.mean and input_spec.std:
+        return input_spec.mean, input_spec.std
     if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
         raise UserError(
             "give model.mean= and model.std=, as the model was trained with them: "
@@ -91,7 +93,7 @@ def _network(
     """Initial weights, tried once on blank images."""
     torch.manual_seed(derive_seed(seed, "weights"))
     network = settings.model.network(outputs, *statistics)
-    shape, expected = (2, *splits.train.frame.shape), (2, outputs)
+    shape, expected = (2, *splits.train.preprocessing.shape), (2, outputs)
     try:
         with torch.no_grad():
             logits = network.eval()(torch.zeros(shape))

@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from calib_lightning._errors import Crash, UserError, one_line, suggest
+from calib_lightning.base.errors import Crash, UserError, one_line, suggest
 
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 

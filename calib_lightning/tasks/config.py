@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from omegaconf import DictConfig, OmegaConf
 from pydantic import BaseModel, ValidationError
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 S = TypeVar("S", bound=BaseModel)
 

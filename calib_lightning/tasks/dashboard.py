@@ -5,9 +5,9 @@ from pathlib import Path
 import wandb
 from omegaconf import DictConfig
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._settings import Settings, UserPath
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.runtime.console import log
 from calib_lightning.store.files import write_text
 from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tracking.dashboard import dashboard

@@ -8,12 +8,12 @@ from omegaconf import DictConfig
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
-from calib_lightning import _ranks
-from calib_lightning._console import log, progress
-from calib_lightning._errors import MissingTraining, UserError
-from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.base.errors import MissingTraining, UserError
+from calib_lightning.base.settings import OneOrMore, Settings, UserPath
 from calib_lightning.methods.fitted import validation_nll
 from calib_lightning.methods.selected import Chosen, Selection, select
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.tasks.assembly import reopen
 from calib_lightning.tasks.config import checked, plain
@@ -103,7 +103,7 @@ def _candidate(folder: RunFolder, request: Request) -> _Candidate:
     if not len(job.splits.validation):
         raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
     with folder.locked():
-        fitted = _ranks.in_turn(lambda: method.fit_one(job, method.own(job)))
+        fitted = distributed.rank_zero_first(lambda: method.fit_one(job, method.own(job)))
     chosen = Chosen(
         run=folder.path,
         predictor=fitted.info.name,

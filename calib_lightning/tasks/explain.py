@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.conditions import clean_trials
+from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.evaluate import evaluate
 from calib_lightning.explain.saliency import saliency
 from calib_lightning.report.publish import publish
+from calib_lightning.runtime import distributed
 from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import read_request
 
@@ -22,14 +22,14 @@ def run(config: DictConfig) -> None:
     settings = request.explain
     with open_job(request) as (job, _):
         name = settings.predictor or request.method.own(job)
-        offered = request.method.offers(request.optimizer.name)
+        offered = request.method.predictor_names(request.optimizer.name)
         narrowed = request.method.model_copy(update={"predictors": [name.partition("+")[0]]})
         entries = {each.info.name: each for each in narrowed.entries(job)} if name.partition("+")[0] in offered else {}
         if name not in entries:
             raise UserError(f"explain.predictor={name} is not one of {', '.join(entries or offered)}")
 
-        evaluate(list(entries.values()), clean_trials(job.splits), job.run.records, job.pace)
-        if not _ranks.is_first():
+        evaluate(list(entries.values()), clean_sets(job.splits), job.run.records, job.inference)
+        if not distributed.is_first():
             return
         images = job.splits.test.first(settings.images)
         pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)

@@ -2,9 +2,9 @@
 
 from omegaconf import DictConfig
 
-from calib_lightning._console import log
-from calib_lightning._settings import Settings, UserPath
+from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.bundles.export import export
+from calib_lightning.runtime.console import log
 from calib_lightning.tasks.overrides import own_settings
 
 

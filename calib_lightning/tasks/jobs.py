@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calib_lightning import _ranks
-from calib_lightning._console import log
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.attacker import Source
-from calib_lightning.evaluation.conditions import Trial, clean_trials
-from calib_lightning.evaluation.corrupted import corruption_trials
-from calib_lightning.evaluation.outliers import outlier_trials
+from calib_lightning.evaluation.conditions import EvaluationSet, clean_sets
+from calib_lightning.evaluation.corrupted import corrupted_sets
+from calib_lightning.evaluation.outliers import outlier_sets
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
@@ -29,7 +29,7 @@ from calib_lightning.training.job import Job
 
 @dataclass(frozen=True)
 class Plan:
-    trials: list[Trial]  # The clean one first.
+    eval_sets: list[EvaluationSet]  # The clean one first.
     transfer_source: Source | None  # From another run.
 
 
@@ -38,24 +38,24 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
     with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
         trainers, splits = prepare(request)
-        _ranks.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
-        run = RunFolder(_ranks.agreed(_folder(request, splits)))
+        distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
+        run = RunFolder(distributed.broadcast(_folder(request, splits)))
         _refuse_another_run(run, request, splits)
         job = replace(assemble(request, run, trainers, splits), on_epoch=tracker.log_epochs)
         plan = Plan([], None) if request.task == "train" else _plan(request, job)
-        _ranks.require_same([(trial.condition, trial.inputs) for trial in plan.trials], "test images")
+        distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
         request.method.check(job)
         with run.locked():
-            _ranks.in_turn(lambda: _begin(run, request, splits))
+            distributed.rank_zero_first(lambda: _begin(run, request, splits))
             with tracker.following(run):
                 yield job, plan
 
 
 def _begin(run: RunFolder, request: Request, splits: Splits) -> None:
-    if not _ranks.is_first():
+    if not distributed.is_first():
         if not run.config.exists():
             raise UserError(
-                f"rank {_ranks.rank()} cannot see {run.path}: put out= on a file system that all nodes share"
+                f"rank {distributed.rank()} cannot see {run.path}: put out= on a file system that all nodes share"
             )
         return
     _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
@@ -78,34 +78,37 @@ def _about(request: Request, splits: Splits) -> About:
     recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:
         recipe["speed.eval_precision"] = request.speed.eval_precision
-    return About(title, training + splits.description, splits.classes, setting, splits.test.frame.shape, recipe)
+    return About(title, training + splits.description, splits.classes, setting, splits.test.preprocessing.shape, recipe)
 
 
 def _plan(request: Request, job: Job) -> Plan:
     test, attack = job.splits.test, request.attack
-    trials = [*clean_trials(job.splits), *corruption_trials(request.corruption, request.data, job.splits)]
-    trials += outlier_trials(request.ood, request.data, job.splits)
+    eval_sets = [*clean_sets(job.splits), *corrupted_sets(request.corruption, request.data, job.splits)]
+    eval_sets += outlier_sets(request.ood, request.data, job.splits)
     if not attack.chosen(len(test)):
-        return Plan(trials, None)
+        return Plan(eval_sets, None)
     if "transfer" not in attack.threats:
         if attack.transfer_from:
             raise UserError("attack.transfer_from needs transfer among attack.threats")
     elif attack.transfer_from:
-        return Plan(trials, _predictor_of(RunFolder(attack.transfer_from), request, job))
-    elif job.optimizer.name not in request.method.offers(job.optimizer.name):
+        return Plan(eval_sets, _predictor_of(RunFolder(attack.transfer_from), request, job))
+    elif job.optimizer.name not in request.method.predictor_names(job.optimizer.name):
         raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
     elif job.optimizer.name not in request.method.wanted(job):
         raise UserError(f"transfer attacks need {job.optimizer.name} among method.predictors, or attack.transfer_from=")
-    return Plan(trials, None)
+    return Plan(eval_sets, None)
 
 
 def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
     """Another run's first predictor, which is its baseline if it has one, on this job's device."""
     settings, source = reopen(other, request, {})
-    if (source.splits.classes, source.splits.test.frame.shape) != (job.splits.classes, job.splits.test.frame.shape):
+    if (source.splits.classes, source.splits.test.preprocessing.shape) != (
+        job.splits.classes,
+        job.splits.test.preprocessing.shape,
+    ):
         raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
     with other.locked():
-        entry = _ranks.in_turn(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
+        entry = distributed.rank_zero_first(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
     return Source(entry.info.digest, entry.predictor)
 
 

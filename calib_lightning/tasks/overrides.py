@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 from calib_lightning.tasks.config import S, checked, plain
 from calib_lightning.tasks.invocation import overridden
 

@@ -9,18 +9,18 @@ import torch
 from omegaconf import DictConfig
 from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from calib_lightning._console import log, progress
-from calib_lightning._errors import UserError, one_line
-from calib_lightning._hashing import digest
-from calib_lightning._settings import Settings, UserPath
+from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
 from calib_lightning.data.folders import images_under
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import FileSource
-from calib_lightning.data.survey import report_damage, survey
-from calib_lightning.evaluation.pace import Pace, chunk_size
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
 from calib_lightning.evaluation.predict import predict
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import read_manifest
 from calib_lightning.store.files import write_table
 from calib_lightning.tasks.overrides import own_settings
@@ -64,11 +64,11 @@ def run(config: DictConfig) -> None:
     request = own_settings(_Request, config)
     out, source, device = _destination(request), _files(request.input), request.trainer.device()
     rows = np.arange(len(source.files))
-    found = survey(source, rows)
+    found = scan(source, rows)
     report_damage(list(found.damaged.values()), request.data.skip_damaged and len(found.damaged) < len(rows))
 
     predictor = load(request.bundle, device=device, trust_code=request.trust_code)
-    images = Images(source, found.readable(rows), predictor.frame, device, 0, request.data.workers)
+    images = Images(source, found.readable(rows), predictor.preprocessing, device, 0, request.data.workers)
     table = _label(predictor, images, request)
     # A spreadsheet would run a cell that starts like a formula.
     table[["path", "label"]] = table[["path", "label"]].map(
@@ -101,18 +101,18 @@ def _files(path: Path) -> FileSource:
 
 
 def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFrame:
-    promise, threshold = predictor.abstention, request.threshold
-    score = promise.score if promise else "one_minus_confidence"
-    if threshold is None and promise and promise.threshold is not None:
-        threshold = promise.threshold
-        log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, promise.risk)
+    guarantee, threshold = predictor.abstention, request.threshold
+    score = guarantee.score if guarantee else "one_minus_confidence"
+    if threshold is None and guarantee and guarantee.threshold is not None:
+        threshold = guarantee.threshold
+        log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, guarantee.risk)
     elif threshold is None:
         log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
 
     parts = []
     with progress(None, "Predicting", total=len(images) * predictor.passes, unit="pass") as bar:
         for pixels in images.batches(chunk_size(images)):
-            (answers,) = predict([predictor], [to_unit(pixels)], Pace(request.data.eval_batch_size), bar)
+            (answers,) = predict([predictor], [to_unit(pixels)], InferenceSettings(request.data.eval_batch_size), bar)
             parts.append([*answers.log_probs.max(1), answers.uncertainties[score].double()])
     log_confidence, labels, uncertainty = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
     paths, names = list(map(images.source.name, images.rows)), [predictor.classes[label] for label in labels]

@@ -5,9 +5,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 from pydantic import ConfigDict
 
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._settings import OneOrMore, Settings, UserPath
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import OneOrMore, Settings, UserPath
 from calib_lightning.comparison.publish import compare
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish

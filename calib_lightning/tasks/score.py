@@ -8,14 +8,14 @@ import numpy as np
 from omegaconf import DictConfig
 from scipy.special import entr
 
-from calib_lightning._console import log
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed, digest
-from calib_lightning._settings import Calibrator, Settings, UserPath
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base.settings import CalibratorName, Settings, UserPath
 from calib_lightning.data.sampling import set_aside, stratified_order
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.results import ReportSettings
+from calib_lightning.runtime.console import log
 from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import Predictions, read_predictions
 from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, About, Condition, PredictorInfo, Record
@@ -70,7 +70,7 @@ def run(config: DictConfig) -> None:
         publish(folder, request.report, request.abstention)
 
 
-def _calibrators(settings: ScoreSettings, found: Predictions) -> list[Calibrator]:
+def _calibrators(settings: ScoreSettings, found: Predictions) -> list[CalibratorName]:
     if found.log_probs.shape[1] > 1 and not found.impossible:
         return settings.calibrators
     reason = found.impossible or "the file has only the answer's probability, not every class's"
@@ -80,7 +80,7 @@ def _calibrators(settings: ScoreSettings, found: Predictions) -> list[Calibrator
     return []
 
 
-def _calibrated(info: PredictorInfo, kind: Calibrator, found: Predictions, rows: np.ndarray) -> _Variant:
+def _calibrated(info: PredictorInfo, kind: CalibratorName, found: Predictions, rows: np.ndarray) -> _Variant:
     # Imported only now: torch takes seconds, and most scoring does without it.
     import torch
 
@@ -89,7 +89,7 @@ def _calibrated(info: PredictorInfo, kind: Calibrator, found: Predictions, rows:
     check_calibrators([kind], len(found.classes))
     log_probs = torch.from_numpy(np.nan_to_num(found.log_probs, neginf=_LOWEST_LOG_PROB))
     fitted = Calibration.fit(kind, log_probs[rows], torch.from_numpy(found.labels[rows]))
-    info = PredictorInfo(f"{info.name}+{kind}", digest(info.digest, kind), fitted.facts, fitted.warnings)
+    info = PredictorInfo(f"{info.name}+{kind}", digest(info.digest, kind), fitted.metadata, fitted.warnings)
     state = {name: tensor.tolist() for name, tensor in fitted.state.items()}
     return info, calibrator_from(fitted.state).double()(log_probs).numpy(), state
 

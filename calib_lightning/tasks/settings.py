@@ -6,9 +6,9 @@ from typing import Any
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt, model_validator
 
-from calib_lightning._errors import UserError
-from calib_lightning._settings import Settings, UserPath
 from calib_lightning.attacks.plan import AttackSettings
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.data.catalogue import DataSettings, Location
 from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.explain.saliency import ExplainSettings

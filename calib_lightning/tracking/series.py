@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from calib_lightning._benchmark import COMMON
+from calib_lightning.inputs.corruption_names import COMMON
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.results import clean_rows
 from calib_lightning.report.robustness import benchmarks

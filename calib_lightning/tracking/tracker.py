@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib_lightning import _ranks
-from calib_lightning._console import log
-from calib_lightning._errors import one_line
-from calib_lightning._hashing import digest
+from calib_lightning.base.errors import one_line
+from calib_lightning.base.hashing import digest
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tracking.settings import Csv, Wandb
 
@@ -87,7 +87,7 @@ def tracked(
     settings: Csv | Wandb, task: str, config: dict[str, Any], parent: Path, in_sweep: bool
 ) -> Iterator[Tracker]:
     """`parent` is where a job that never gets a run folder keeps its W&B files. It names a sweep's group."""
-    active = settings if isinstance(settings, Wandb) and _ranks.is_first() else None
+    active = settings if isinstance(settings, Wandb) and distributed.is_first() else None
     if active and in_sweep and not active.group:
         active = active.model_copy(update={"group": parent.name})
     tracker, failed = Tracker(active, task, config, parent), True

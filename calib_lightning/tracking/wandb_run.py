@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from calib_lightning._console import log
-from calib_lightning._errors import one_line
+from calib_lightning.base.errors import one_line
+from calib_lightning.runtime.console import log
 from calib_lightning.store.run import SUMMARIES, RunFolder
 from calib_lightning.tracking.series import AXES, clean_summary, series
 from calib_lightning.tracking.settings import Wandb

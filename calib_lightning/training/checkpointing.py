@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import CheckpointIO
 
-from calib_lightning import _ranks
+from calib_lightning.runtime import distributed
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 
 _WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
@@ -41,7 +41,7 @@ class EpochCheckpoint(Checkpoint):
             return
         began = time.monotonic()
         leaving = trainer.current_epoch + 1 == trainer.max_epochs or trainer.should_stop or trainer.received_sigterm
-        if _ranks.agreed(leaving or began >= self._next_save):
+        if distributed.broadcast(leaving or began >= self._next_save):
             trainer.save_checkpoint(self._path, weights_only=False)  # Here False means: with the optimiser's state.
             ended = time.monotonic()
             self._next_save = ended + _WORK_PER_SAVE * (ended - began)

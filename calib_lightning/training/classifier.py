@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.models.network import networks_in
 from calib_lightning.predictors.readouts import Readout, SoftmaxMean
+from calib_lightning.runtime import distributed
 from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
 from calib_lightning.training.diagnostics import collection_diagnostics
 from calib_lightning.training.losses import focal_loss
@@ -78,8 +78,8 @@ class Classifier(LightningModule):
             loss = self.loss(outputs[0], others).lerp(loss, share)
         if len(views) > 1:
             loss = loss + self.options.augmix_consistency * jensen_shannon(self.readout.logits(outputs))
-        if _ranks.size() > 1:  # DDP takes the plain mean over ranks, whose shares may differ by an image.
-            loss = loss * (len(labels) * _ranks.size() / self._whole_batch)
+        if distributed.size() > 1:  # DDP takes the plain mean over ranks, whose shares may differ by an image.
+            loss = loss * (len(labels) * distributed.size() / self._whole_batch)
         self._losses.append(loss.detach())
         if len(self._losses) % (steps := _CHECK_ON_CPU if loss.is_cpu else _CHECK_ON_GPU) == 0:
             self._require_finite(self._losses[-steps:])
@@ -124,7 +124,7 @@ class Classifier(LightningModule):
 
     def _seed(self, purpose: str, *parts: int) -> int:
         """For this epoch and rank."""
-        return derive_seed(self.seed, purpose, self.current_epoch, *parts) + _ranks.rank()
+        return derive_seed(self.seed, purpose, self.current_epoch, *parts) + distributed.rank()
 
     def _require_finite(self, values: list[Tensor]) -> None:
         if torch.stack([value.float() for value in values]).isfinite().all():

@@ -7,7 +7,7 @@ from typing import Any
 from pytorch_lightning import Callback
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
-from calib_lightning import _ranks
+from calib_lightning.runtime import distributed
 
 
 def find_first_node() -> None:
@@ -26,6 +26,6 @@ class _DieOnSigterm(Callback):
 
 def cluster_arguments() -> dict[str, list[Any]]:
     """For a Trainer. Left to detect its surroundings, it would start processes or requeue Slurm jobs itself."""
-    if _ranks.size() == 1:
+    if distributed.size() == 1:
         return {"plugins": [LightningEnvironment()], "callbacks": []}
     return {"plugins": [TorchElasticEnvironment()], "callbacks": [_DieOnSigterm()]}

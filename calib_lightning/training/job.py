@@ -15,17 +15,17 @@ from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch import Tensor, nn
 
-from calib_lightning import _ranks
-from calib_lightning._console import log
-from calib_lightning._errors import STOPPED, MissingTraining, UserError, one_line
+from calib_lightning.base.errors import STOPPED, MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.conditions import Trial
-from calib_lightning.evaluation.evaluate import Entry
-from calib_lightning.evaluation.pace import Pace
+from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.models.network import Network, weights_digest
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.timings import set_timing
@@ -84,9 +84,11 @@ class Job:
     trainers: TrainerFactory
     speed: SpeedSettings
     seed: int
-    tuning: Trial  # The validation images, as whatever is fitted after training sees them.
+    tuning: EvaluationSet  # The validation images, as whatever is fitted after training sees them.
     new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
-    borrow: Callable[[Path, str, dict[str, Any]], Entry]  # Another run's predictor, by name and `method.*` settings.
+    borrow: Callable[
+        [Path, str, dict[str, Any]], NamedPredictor
+    ]  # Another run's predictor, by name and `method.*` settings.
     on_epoch: Callable[[str, list[dict[str, float]]], None] = lambda stage, history: None
 
     @property
@@ -94,8 +96,8 @@ class Job:
         return self.trainers.steps_per_epoch(len(TrainingLoader(self.splits.train, self.data, self.seed)))
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self.data.eval_batch_size, self.speed.evaluation(self.trainers.settings.precision))
+    def inference(self) -> InferenceSettings:
+        return InferenceSettings(self.data.eval_batch_size, self.speed.evaluation(self.trainers.settings.precision))
 
     def probe(self) -> Tensor:
         """Two images to try a network on."""
@@ -122,7 +124,7 @@ class Job:
         checkpoint = load_checkpoint(self._path(stage))
         network = self._learner(stage).initial().requires_grad_(False).eval()
         network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
-        weights = self.pace.identity(weights_digest(network))
+        weights = self.inference.identity(weights_digest(network))
         seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
         return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"], seconds)
 
@@ -154,8 +156,8 @@ class Job:
         training, images = TrainingLoader(self.splits.train, self.data, learner.seed), self.splits.validation
         # A rank with no image would leave the others waiting for it.
         validation = OrderedLoader(
-            images.share() if len(images) >= _ranks.size() else images,
-            self.pace.batch_for(module, images.frame.shape, images.device),
+            images.shard() if len(images) >= distributed.size() else images,
+            self.inference.batch_for(module, images.preprocessing.shape, images.device),
         )
         try:
             with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.

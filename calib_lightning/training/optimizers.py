@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
-from calib_lightning._settings import Settings, Share
+from calib_lightning.base.settings import Settings, Share
 from calib_lightning.models.network import networks_in
 
 

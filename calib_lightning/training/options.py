@@ -6,10 +6,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from calib_lightning._chance import Chance
-from calib_lightning._settings import Settings, Share
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base.settings import Settings, Share
 
 
 class TrainingOptions(Settings):
@@ -48,7 +48,7 @@ class TrainingOptions(Settings):
         training = network.training
         try:
             # In evaluation mode, so that the attack's passes neither use dropout nor move BatchNorm's statistics.
-            chance = Chance(seed, torch.arange(len(pixels), device=pixels.device))
-            return self.attack.craft(network.eval(), pixels, labels, self.pgd_budget, chance).candidates[0]
+            rng = PerSampleRNG(seed, torch.arange(len(pixels), device=pixels.device))
+            return self.attack.craft(network.eval(), pixels, labels, self.pgd_budget, rng).candidates[0]
         finally:
             network.train(training)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from calib_lightning._console import progress
+from calib_lightning.runtime.console import progress
 
 
 class StageProgress(Callback):

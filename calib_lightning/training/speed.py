@@ -7,9 +7,9 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from calib_lightning._precision import Precision
-from calib_lightning._settings import Settings
+from calib_lightning.base.settings import Settings
 from calib_lightning.models.network import networks_in
+from calib_lightning.runtime.precision import Precision
 from calib_lightning.training.graphs import GraphedStep
 
 _Forward = Callable[[Tensor], Tensor]

@@ -5,7 +5,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from calib_lightning._work import Stopwatch, Work
+from calib_lightning.runtime.work import Stopwatch, Work
 
 
 class Timekeeper(Callback):
@@ -13,19 +13,19 @@ class Timekeeper(Callback):
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
-        self._work: dict[str, Work] = {}
+        self.work: dict[str, Work] = {}
 
     def on_train_start(self, *_: Any) -> None:
         self._stopwatch = Stopwatch()
 
     def on_train_epoch_end(self, *_: Any) -> None:
-        self._work[self._stage] = self._work.get(self._stage, Work()) + self._stopwatch.lap()
+        self.work[self._stage] = self.work.get(self._stage, Work()) + self._stopwatch.lap()
 
     def state_dict(self) -> dict[str, Any]:
-        return {stage: asdict(work) for stage, work in self._work.items()}
+        return {stage: asdict(work) for stage, work in self.work.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._work = _read(state_dict)
+        self.work = _read(state_dict)
 
 
 def work_in(callbacks: dict[str, Any]) -> dict[str, Work]:

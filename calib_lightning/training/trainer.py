@@ -11,10 +11,10 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from calib_lightning import _ranks
-from calib_lightning._errors import UserError, one_line, suggest
-from calib_lightning._precision import resolved
-from calib_lightning._settings import Settings
+from calib_lightning.base.errors import UserError, one_line, suggest
+from calib_lightning.base.settings import Settings
+from calib_lightning.runtime import distributed
+from calib_lightning.runtime.precision import resolved
 from calib_lightning.training.cluster import cluster_arguments
 
 _IN_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
@@ -76,7 +76,7 @@ class TrainerFactory:
             raise UserError(f"trainer: {one_line(error)}") from error
         strategy = self._probe.strategy
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
-        if _ranks.size() > 1 and not is_ddp:
+        if distributed.size() > 1 and not is_ddp:
             raise UserError("trainer.strategy: several devices need ddp, or one of its variants that start no process")
         if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")

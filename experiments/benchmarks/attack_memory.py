@@ -6,8 +6,8 @@ It adds up every tensor that torch allocates and frees during the attack, so the
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from calib_lightning._chance import Chance
 from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.models.catalogue import SmallCnn
 from calib_lightning.predictors.predictor import Predictor
 
@@ -20,7 +20,7 @@ def peak_bytes(members: int) -> int:
     attack = Pgd(kind="pgd", budgets=[8 / 255], limit=None, steps=2, step_size=0.25)
     pixels, ids = torch.rand(IMAGES, 3, 32, 32), torch.arange(IMAGES)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        attack.craft(predictor, pixels, ids % 10, 8 / 255, Chance(0, ids))
+        attack.craft(predictor, pixels, ids % 10, 8 / 255, PerSampleRNG(0, ids))
     changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return int(torch.tensor([event.nbytes() for event in changes]).cumsum(0).max())

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning._benchmark import ALL, SEVERITIES
+from calib_lightning.inputs.corruption_names import ALL, SEVERITIES
 from calib_lightning.store.records import CLEAN, About, Condition, PredictorInfo, Record
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 

@@ -18,8 +18,8 @@ import psutil
 import torch
 from harness import DEVICE, job_for, seconds, start
 
-from calib_lightning.evaluation.conditions import clean_trials
-from calib_lightning.evaluation.corrupted import corruption_trials
+from calib_lightning.evaluation.conditions import clean_sets
+from calib_lightning.evaluation.corrupted import corrupted_sets
 from calib_lightning.evaluation.evaluate import evaluate
 
 JOB = ["method=swag", "method.predictors=[swag]", "method.calibrators=[]", "trainer.max_epochs=4"]
@@ -33,7 +33,7 @@ def measure(folder: Path, overrides: list[str], images: int, members: int) -> tu
     request, job = job_for(folder, *overrides, f"method.members={members}")
     test = replace(job.splits.test, rows=np.resize(job.splits.test.rows, images))
     job = replace(job, splits=replace(job.splits, test=test))
-    trials = [clean_trials(job.splits)[0], *corruption_trials(request.corruption, job.data, job.splits)]
+    eval_sets = [clean_sets(job.splits)[0], *corrupted_sets(request.corruption, job.data, job.splits)]
     request.method.train(job)
     assert test.resident is not None  # Decoded before the clock starts.
 
@@ -49,7 +49,7 @@ def measure(folder: Path, overrides: list[str], images: int, members: int) -> tu
         torch.cuda.reset_peak_memory_stats()
     else:
         threading.Thread(target=watch, daemon=True).start()
-    took = seconds(lambda: evaluate(request.method.entries(job), trials, job.run.records, job.pace))
+    took = seconds(lambda: evaluate(request.method.entries(job), eval_sets, job.run.records, job.inference))
     held = images * 24 * 4 + members * sum(each.nbytes for each in job.network.parameters())
     return took, (peak[0] or torch.cuda.max_memory_allocated()) - before, held
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from hydra import compose, initialize_config_module
 
-from calib_lightning._precision import has_bfloat16
+from calib_lightning.runtime.precision import has_bfloat16
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
 from calib_lightning.tasks.config import checked, plain

@@ -19,8 +19,8 @@ from harness import job_for
 from scipy import stats
 
 from calib_lightning.evaluation.attacked import evaluate_attacks
-from calib_lightning.evaluation.conditions import clean_trials
-from calib_lightning.evaluation.corrupted import corruption_trials
+from calib_lightning.evaluation.conditions import clean_sets
+from calib_lightning.evaluation.corrupted import corrupted_sets
 from calib_lightning.evaluation.evaluate import evaluate
 from calib_lightning.report.results import score
 
@@ -44,8 +44,8 @@ def measure(out: Path, overrides: list[str], seed: int) -> pd.DataFrame:
         request, job = job_for(out / f"{training}-{seed}", *JOB, *overrides, *settings)
         request.method.train(job)
         entries, records = request.method.entries(job), job.run.records
-        trials = [clean_trials(job.splits)[0], *corruption_trials(request.corruption, job.data, job.splits)]
-        evaluate(entries, trials, records, job.pace)
+        eval_sets = [clean_sets(job.splits)[0], *corrupted_sets(request.corruption, job.data, job.splits)]
+        evaluate(entries, eval_sets, records, job.inference)
         evaluate_attacks(entries, request.attack, job.splits.test, records, None, None)
         rows = score(records, 0)
         rows["images"] = rows["attack"].where(

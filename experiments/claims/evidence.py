@@ -13,9 +13,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from calib_lightning._benchmark import COMMON, SEVERITIES
 from calib_lightning.comparison.arms import Arm, group_runs
 from calib_lightning.comparison.scores import score_group
+from calib_lightning.inputs.corruption_names import COMMON, SEVERITIES
 from calib_lightning.metrics.paired import HEADLINE, difference
 from calib_lightning.report.style import RC, budget_label
 from calib_lightning.store.records import CLEAN, Condition
@@ -118,7 +118,7 @@ class Study:
         """What was chosen on the validation split."""
         for name, arm in self.arms.items():
             for seed, each in sorted(arm.seeds.items()):
-                yield {"predictor": name, "seed": seed} | each.info.facts
+                yield {"predictor": name, "seed": seed} | each.info.metadata
 
     def times(self) -> Iterator[Row]:
         for name, arm in self.arms.items():

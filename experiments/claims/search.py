@@ -9,18 +9,18 @@ from sklearn.model_selection import KFold
 from torch import Tensor, nn
 from torch.nn.functional import nll_loss
 
-from calib_lightning._settings import Calibrator
+from calib_lightning.base.settings import CalibratorName
 from calib_lightning.predictors.calibrators import Calibration, calibrator_from
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.records import VALIDATION, PredictorInfo
 from calib_lightning.store.run import RunFolder, find_runs
 
 
-def calibrator(kind: Calibrator | None, log_probs: Tensor, labels: Tensor) -> nn.Module:
+def calibrator(kind: CalibratorName | None, log_probs: Tensor, labels: Tensor) -> nn.Module:
     return calibrator_from(Calibration.fit(kind, log_probs, labels).state if kind else {})
 
 
-def held_out_nll(kind: Calibrator | None, log_probs: Tensor, labels: Tensor) -> float:
+def held_out_nll(kind: CalibratorName | None, log_probs: Tensor, labels: Tensor) -> float:
     """Cross-validated, since the NLL that a calibrator was fitted to flatters the one with the most parameters."""
     total = 0.0
     for seen, unseen in KFold(5, shuffle=True, random_state=0).split(labels):
@@ -33,7 +33,7 @@ def on_corrupted_validation(run: RunFolder, predictor: PredictorInfo, labels: Te
     """Its log-probabilities. A run caches those of each scale that it tried, and the NLL tells them apart."""
     cached = (load_checkpoint(path) for path in (run.checkpoints / "fitted").glob(f"{predictor.name}-*.pt"))
     outputs = (each["validation"] for each in cached if "validation" in each)
-    return next(each for each in outputs if abs(nll_loss(each, labels) - predictor.facts["validation_nll"]) < 1e-5)
+    return next(each for each in outputs if abs(nll_loss(each, labels) - predictor.metadata["validation_nll"]) < 1e-5)
 
 
 def candidates(run: RunFolder) -> Iterator[Row]:
@@ -41,12 +41,12 @@ def candidates(run: RunFolder) -> Iterator[Row]:
         clean = run.records.load(predictor, VALIDATION)
         labels = torch.from_numpy(clean.labels).long()
         corrupted = on_corrupted_validation(run, predictor, labels)
-        for kind in (None, *get_args(Calibrator)):
+        for kind in (None, *get_args(CalibratorName)):
             answers = calibrator(kind, corrupted, labels)(torch.from_numpy(clean.log_probs)).argmax(1)
             yield {
                 "run": run.path.name,
                 "predictor": predictor.name,
-                "scale": predictor.facts.get("scale"),
+                "scale": predictor.metadata.get("scale"),
                 "calibrator": kind or "none",
                 "training_seconds": predictor.training_seconds,
                 "clean_validation_accuracy": (answers == labels).double().mean().item(),

@@ -11,9 +11,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
-from calib_lightning import _limits
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.data.sources import Source
+from calib_lightning.inputs import limits
 
 
 class DamagedImage(UserError):
@@ -24,16 +24,16 @@ class DamagedImage(UserError):
 def opened(source: Source, row: int) -> Iterator[Image.Image]:
     try:
         with source.open(row) as image:
-            if image.width * image.height > _limits.PIXELS:
+            if image.width * image.height > limits.PIXELS:
                 raise Image.DecompressionBombError
-            if max(image.size) > _limits.ASPECT * min(image.size):
-                raise ValueError(f"one side is more than {_limits.ASPECT} times the other")
+            if max(image.size) > limits.ASPECT * min(image.size):
+                raise ValueError(f"one side is more than {limits.ASPECT} times the other")
             if image.mode == "F":
                 raise ValueError("its pixels are floats, whose range is unknown")
             yield image
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         reasons = {
-            Image.DecompressionBombError: f"it has more than {_limits.PIXELS:,} pixels",
+            Image.DecompressionBombError: f"it has more than {limits.PIXELS:,} pixels",
             UnidentifiedImageError: "it is damaged, or in a format that Pillow does not know",
         }
         reason = reasons.get(type(error), one_line(error))
@@ -41,7 +41,7 @@ def opened(source: Source, row: int) -> Iterator[Image.Image]:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Preprocessing:
     """The shape of a set's images, and how one of another size gets there: a resize, then a centre crop."""
 
     channels: int

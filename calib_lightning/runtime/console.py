@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from calib_lightning import _ranks
+from calib_lightning.runtime import distributed
 
 log = logging.getLogger("calib_lightning")
 
@@ -24,7 +24,7 @@ class _Bar(tqdm):
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
     """A progress bar that appears once the work has taken a second, and redraws rarely in a log file."""
     interval = 0.1 if sys.stderr.isatty() else 30
-    options.setdefault("disable", not _ranks.is_first())
+    options.setdefault("disable", not distributed.is_first())
     return _Bar(items, desc=title, delay=1, mininterval=interval, maxinterval=60, dynamic_ncols=True, **options)
 
 
@@ -37,7 +37,7 @@ class _AboveBars(logging.Handler):
 def show_messages() -> None:
     """Print our log. Only the command line calls this: a library leaves logging to its caller."""
     log.handlers = [_AboveBars()]
-    log.setLevel(logging.INFO if _ranks.is_first() else logging.ERROR)
+    log.setLevel(logging.INFO if distributed.is_first() else logging.ERROR)
     log.propagate = False
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Tables have signs, such as ∞, that not every locale has.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from calib_lightning._hashing import digest
-from calib_lightning._precision import Precision, resolved
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.models.network import networks_in
+from calib_lightning.runtime.precision import Precision, resolved
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
 _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
@@ -18,11 +18,11 @@ _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
 def chunk_size(images: Images) -> int:
     """How many images to hold at once: enough to be worth paging a member in for, and at most 256 MB as floats."""
     most = _CPU_CHUNK if images.device.type == "cpu" else _GPU_CHUNK
-    return max(1, min(most, _CHUNK_VALUES // math.prod(images.frame.shape)))
+    return max(1, min(most, _CHUNK_VALUES // math.prod(images.preprocessing.shape)))
 
 
 @dataclass(frozen=True)
-class Pace:
+class InferenceSettings:
     batch_size: int | None = None
     precision: Precision = "32-true"
 

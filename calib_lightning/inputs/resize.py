@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Framing:
+class Resize:
     """How a model wants a photograph resized and cropped."""
 
     size: int | None = None  # None adapts to the data.

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from calib_lightning import _ranks
+from calib_lightning.runtime import distributed
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,6 @@ class Stopwatch:
 
     def lap(self) -> Work:
         """The work since the last lap. Every rank must call it, and the first gets the images of all."""
-        parts = _ranks.gathered({name: _passed[name] - before for name, before in self._passed.items()})
+        parts = distributed.gather({name: _passed[name] - before for name, before in self._passed.items()})
         began, self._time, self._passed = self._time, time.perf_counter(), dict(_passed)
         return Work(self._time - began, **{name: sum(part[name] for part in parts) for name in _passed})

@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from calib_lightning._hashing import derive_seed
+from calib_lightning.base.hashing import derive_seed
 
 
 def _fold_bits(words: Tensor, shift: int) -> Tensor:
@@ -40,7 +40,7 @@ def standard_normal(keys: Tensor, start: int, count: int) -> Tensor:
     return words.float().add_(0.5).mul_(2.0**-22).erfinv_().mul_(math.sqrt(2))
 
 
-class Chance:
+class PerSampleRNG:
     """Each call gives new numbers [N, *shape]: a row for each of the ids."""
 
     def __init__(self, seed: int, ids: Tensor) -> None:

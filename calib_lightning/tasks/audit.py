@@ -13,29 +13,29 @@ import yaml
 from torch import nn
 from torch.utils.data import Dataset
 
-from calib_lightning._console import progress
-from calib_lightning._errors import UserError
-from calib_lightning._framing import Framing
-from calib_lightning._hashing import digest
-from calib_lightning._settings import Settings
 from calib_lightning.attacks.plan import AttackSettings
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import Settings
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.datasets import read_dataset
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.sources import ArraySource
 from calib_lightning.data.splits import split
 from calib_lightning.evaluation.attacked import evaluate_attacks
-from calib_lightning.evaluation.conditions import clean_trials
-from calib_lightning.evaluation.corrupted import CorruptionSettings, corruption_trials
-from calib_lightning.evaluation.evaluate import Entry, evaluate
-from calib_lightning.evaluation.pace import Pace
+from calib_lightning.evaluation.conditions import clean_sets
+from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
+from calib_lightning.evaluation.evaluate import NamedPredictor, evaluate
+from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.predict import predict
+from calib_lightning.inputs.resize import Resize
 from calib_lightning.models.network import Network, refuse_probabilities, weights_digest
 from calib_lightning.predictors.calibrators import Calibration, calibrator_from
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.results import ReportSettings
+from calib_lightning.runtime.console import progress
 from calib_lightning.store.records import About, PredictorInfo
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import checked
@@ -79,15 +79,17 @@ def audit(
     device = next(model.parameters(), torch.empty(0)).device
     predictor = Predictor([Network(copy.deepcopy(model), mean, std).float().to(device)])
     source = _source(predictor, dataset, limit, device)
-    splits = split({"test": source}, request.data, device, Framing())
-    trials = [*clean_trials(splits), *corruption_trials(request.corruption, request.data, splits)]
+    splits = split({"test": source}, request.data, device, Resize())
+    eval_sets = [*clean_sets(splits), *corrupted_sets(request.corruption, request.data, splits)]
     request.attack.chosen(len(splits.test))
 
     run, title = RunFolder(Path(out).expanduser().absolute()), f"Calibration of {type(model).__name__}"
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
-        run.records.describe(About(title, splits.description, splits.classes, "calibration", splits.test.frame.shape))
+        run.records.describe(
+            About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
+        )
         entries = list(_entries(predictor, splits.validation, batch_size))
-        evaluate(entries, trials, run.records, Pace(batch_size))
+        evaluate(entries, eval_sets, run.records, InferenceSettings(batch_size))
         evaluate_attacks(entries, request.attack, splits.test, run.records, batch_size, None)
         return publish(run, request.report, request.abstention)
 
@@ -115,12 +117,14 @@ def _source(predictor: Predictor, dataset: Dataset, limit: int | None, device: t
     return ArraySource(labels, [str(label) for label in range(logits.shape[1])], pixels)
 
 
-def _entries(predictor: Predictor, validation: Images, batch_size: int) -> Iterator[Entry]:
+def _entries(predictor: Predictor, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
     identity = weights_digest(predictor)
-    yield Entry(PredictorInfo("pretrained", identity, {"members": 1}), predictor)
+    yield NamedPredictor(PredictorInfo("pretrained", identity, {"members": 1}), predictor)
     if len(validation):
         with progress(None, "Validating", total=len(validation), unit="pass", leave=False) as bar:
-            (answers,) = predict([predictor], map(to_unit, validation.batches(batch_size)), Pace(batch_size), bar)
+            (answers,) = predict(
+                [predictor], map(to_unit, validation.batches(batch_size)), InferenceSettings(batch_size), bar
+            )
         found = Calibration.fit("temperature", answers.log_probs, torch.from_numpy(validation.labels))
-        info = PredictorInfo("pretrained+temperature", digest(identity, found.facts), found.facts, found.warnings)
-        yield Entry(info, predictor.calibrated(calibrator_from(found.state).to(validation.device)))
+        info = PredictorInfo("pretrained+temperature", digest(identity, found.metadata), found.metadata, found.warnings)
+        yield NamedPredictor(info, predictor.calibrated(calibrator_from(found.state).to(validation.device)))

@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from calib_lightning._errors import UserError, one_line
+from calib_lightning.base.errors import UserError, one_line
 
 
 def read_classes(given: list[str] | Path, setting: str) -> list[str]:

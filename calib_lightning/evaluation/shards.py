@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from calib_lightning import _ranks
+from calib_lightning.runtime import distributed
 from calib_lightning.store.records import PredictorInfo, Record, Records
 
 
-def save_joined(records: Records, predictors: list[PredictorInfo], shares: list[Record]) -> None:
-    """`shares` has this rank's rows for each of `predictors`, or is empty if the rank had no image."""
-    found = [each for each in _ranks.gathered(shares) if each]
+def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
+    """`shards` has this rank's rows for each of `predictors`, or is empty if the rank had no image."""
+    found = [each for each in distributed.gather(shards) if each]
     for predictor, parts in zip(predictors, zip(*found, strict=True), strict=False):
         records.save(predictor, _joined(parts))
 

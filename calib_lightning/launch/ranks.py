@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
     size: int
     per_node: int
@@ -23,15 +23,15 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def started_by_a_launcher() -> Place | None:
+def started_by_a_launcher() -> RankInfo | None:
     """This process's place, if torchrun or srun has started one for each device."""
     if under_torchrun():
-        return Place(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
+        return RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
     tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
-    return Place(int(os.environ["SLURM_PROCID"]), tasks, tasks // nodes) if tasks > nodes else None
+    return RankInfo(int(os.environ["SLURM_PROCID"]), tasks, tasks // nodes) if tasks > nodes else None
 
 
-def on_this_node(devices: int, nodes: object, started: Place | None) -> list[Place]:
+def on_this_node(devices: int, nodes: object, started: RankInfo | None) -> list[RankInfo]:
     if not isinstance(nodes, int) or nodes < 1:
         raise UserError(f"trainer.num_nodes={nodes} is not a positive whole number")
     if started:
@@ -42,14 +42,14 @@ def on_this_node(devices: int, nodes: object, started: Place | None) -> list[Pla
             )
         return [started]
     node = _node(nodes) if nodes > 1 else 0
-    return [Place(node * devices + local, nodes * devices, devices) for local in range(devices)]
+    return [RankInfo(node * devices + local, nodes * devices, devices) for local in range(devices)]
 
 
 def _node(nodes: int) -> int:
     if os.environ.get("SLURM_STEP_NUM_NODES") == str(nodes):
         return int(os.environ["SLURM_NODEID"])
-    knows_its_place = os.environ.get("NODE_RANK", "") in map(str, range(nodes))
-    if knows_its_place and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    knows_its_rank = os.environ.get("NODE_RANK", "") in map(str, range(nodes))
+    if knows_its_rank and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         return int(os.environ["NODE_RANK"])
     raise UserError(
         f"trainer.num_nodes={nodes} needs the command on each node: start it with torchrun, srun or "

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from calib_lightning._errors import UserError
+from calib_lightning.base.errors import UserError
 
 T = TypeVar("T")
 
@@ -45,51 +45,51 @@ def threads_or(default: int) -> int:
     return max(1, int(asked) if asked.isdecimal() else default)
 
 
-def share(count: int, unit: int = 1) -> slice:
+def shard(count: int, unit: int = 1) -> slice:
     """This rank's part of `count` items, in whole `unit`s. Nothing is padded, so a later rank's may be empty."""
     each, spare = divmod(-(-count // unit), size())
     start, stop = (min(count, unit * (place * each + min(place, spare))) for place in (rank(), rank() + 1))
     return slice(start, stop)
 
 
-def agreed(value: T) -> T:
+def broadcast(value: T) -> T:
     """The first rank's `value`. The others wait for it."""
     if _world.group is None:
         return value
-    from torch import distributed
+    import torch.distributed as dist
 
     box = [value]
-    distributed.broadcast_object_list(box, 0, _world.group)
+    dist.broadcast_object_list(box, 0, _world.group)
     return box[0]
 
 
-def gathered(value: T) -> list[T]:
+def gather(value: T) -> list[T]:
     """On the first rank, every rank's `value` in order. On the others, nothing."""
     if _world.group is None:
         return [value]
-    from torch import distributed
+    import torch.distributed as dist
 
     values: list[Any] = [None] * size() if is_first() else []
-    distributed.gather_object(value, values or None, 0, _world.group)
+    dist.gather_object(value, values or None, 0, _world.group)
     return values
 
 
-def in_turn(work: Callable[[], T]) -> T:
+def rank_zero_first(work: Callable[[], T]) -> T:
     """The first rank does the `work`, and then the others, who find in the run folder what it has cached."""
     if is_first():
         try:
             done = work()
         except UserError:
-            agreed(None)  # The others meet it too, and the caller may go on from it.
+            broadcast(None)  # The others meet it too, and the caller may go on from it.
             raise
-        agreed(None)
+        broadcast(None)
         return done
-    agreed(None)
+    broadcast(None)
     return work()
 
 
 def require_same(value: object, what: str) -> None:
-    if agreed(value) != value:
+    if broadcast(value) != value:
         raise UserError(
             f"rank {rank()} has other {what} than rank 0: "
             "every node needs the same command and data, and the run folder on a file system that all share"

@@ -42,7 +42,7 @@ def _as_list(value: Any) -> list[Any]:
 ZeroOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # Of a class or column, which YAML may read as a number.
-Calibrator = Literal["temperature", "vector", "dirichlet"]
+CalibratorName = Literal["temperature", "vector", "dirichlet"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calib_lightning._console import progress
-from calib_lightning.attacks.attack import Crafted, distance
+from calib_lightning.attacks.attack import AttackResult, distance
 from calib_lightning.attacks.plan import Planned
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.evaluation.pace import Pace, chunk_size
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
+from calib_lightning.runtime.console import progress
 
 
 @dataclass(frozen=True)
-class Verdict:
+class WorstCase:
     """One predictor on its worst version of each image."""
 
     prediction: Prediction
@@ -26,21 +26,21 @@ class Verdict:
     attacked: Tensor
 
 
-def judge(
-    plan: Planned, defenders: list[Predictor], crafted: list[Crafted], images: Images, batch_size: int | None
-) -> Iterator[Verdict]:
+def worst_cases(
+    plan: Planned, defenders: list[Predictor], found: list[AttackResult], images: Images, batch_size: int | None
+) -> Iterator[WorstCase]:
     """A verdict for each of `defenders`, which share members. The clean image is in every budget, so it counts."""
     attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
-    size, pace = chunk_size(images), Pace(batch_size)
+    size, inference = chunk_size(images), InferenceSettings(batch_size)
     clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
-    versions = [clean, *(candidate for each in crafted for candidate in each.candidates)]
+    versions = [clean, *(candidate for each in found for candidate in each.candidates)]
     with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
         on_device = ((chunk.to(images.device) for chunk in version.split(size)) for version in versions)
-        answers = [predict(defenders, chunks, pace, bar) for chunks in on_device]
+        answers = [predict(defenders, chunks, inference, bar) for chunks in on_device]
     distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
     # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
     allowed = distances <= (plan.budget if attack.minimises else torch.inf)
-    zero_gradient = torch.stack([each.zero_gradient for each in crafted]).all(0)
+    zero_gradient = torch.stack([each.zero_gradient for each in found]).all(0)
 
     for predictions in zip(*answers, strict=True):
         log_probs = torch.stack([each.log_probs for each in predictions])  # [V, N, K]
@@ -58,4 +58,4 @@ def judge(
         if attack.minimises:
             extras["smallest_distance"] = distances.where(wrong, torch.inf).amin(0)
         attacked = torch.stack([versions[version][row] for row, version in enumerate(worst.tolist())])
-        yield Verdict(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)
+        yield WorstCase(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)

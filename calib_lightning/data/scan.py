@@ -7,20 +7,20 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from PIL import ExifTags
 
-from calib_lightning._console import log, progress
-from calib_lightning._errors import UserError
-from calib_lightning._hashing import digest
-from calib_lightning._resources import cache_folder
-from calib_lightning.data.frames import DamagedImage, opened
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.data.preprocessing import DamagedImage, opened
 from calib_lightning.data.sources import ArraySource, Source
+from calib_lightning.runtime.console import log, progress
+from calib_lightning.runtime.resources import cache_folder
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B"}
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
-_REMEMBERED_FROM = 20_000  # Images. A set this large is decoded once, and not again for each command.
+_CACHED_FROM = 20_000  # Images. A set this large is decoded once, and not again for each command.
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     channels: int
     size: tuple[int, int] | None  # The height and width, if all agree.
     damaged: dict[int, str]  # A sentence for each such row.
@@ -29,15 +29,15 @@ class Survey:
         return rows[~np.isin(rows, list(self.damaged))]
 
 
-def survey(source: Source, rows: np.ndarray) -> Survey:
+def scan(source: Source, rows: np.ndarray) -> Scan:
     if isinstance(source, ArraySource):
-        return Survey(source.pixels.shape[1], source.pixels.shape[2:], {})
-    if len(rows) < _REMEMBERED_FROM:
+        return Scan(source.pixels.shape[1], source.pixels.shape[2:], {})
+    if len(rows) < _CACHED_FROM:
         return _decode_all(source, rows)
     path = cache_folder() / "surveys" / f"{digest(source.name(rows[0]), source.fingerprint(rows))}.json"
     try:
         known = json.loads(path.read_bytes())
-        return Survey(known["channels"], known["size"] and tuple(known["size"]), {})
+        return Scan(known["channels"], known["size"] and tuple(known["size"]), {})
     except (OSError, ValueError):
         found = _decode_all(source, rows)
     if not found.damaged:
@@ -55,7 +55,7 @@ def report_damage(damaged: list[str], skip: bool) -> None:
         raise UserError(f"{damaged[0]}{more}. data.skip_damaged=true leaves such files out")
 
 
-def _decode_all(source: Source, rows: np.ndarray) -> Survey:
+def _decode_all(source: Source, rows: np.ndarray) -> Scan:
     modes, sizes, damaged = set(), set(), {}
 
     def decode(batch: np.ndarray) -> int:
@@ -72,7 +72,7 @@ def _decode_all(source: Source, rows: np.ndarray) -> Survey:
         for done in threads.map(decode, np.array_split(rows, len(rows) // 64 + 1)):
             bar.update(done)
     size = sizes.pop() if len(sizes) == 1 else None
-    return Survey(1 if modes <= _GREY_MODES else 3, size, dict(sorted(damaged.items())))
+    return Scan(1 if modes <= _GREY_MODES else 3, size, dict(sorted(damaged.items())))
 
 
 def _decode(source: Source, row: int) -> tuple[str, tuple[int, int]]:

@@ -1,0 +1,1 @@
+"""What every layer is built on: errors, settings, digests and random numbers."""

@@ -1,0 +1,1 @@
+"""What several layers must agree on about their input: names, sizes and limits."""

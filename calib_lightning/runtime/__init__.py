@@ -1,0 +1,1 @@
+"""The machine and the processes that a job runs on."""
