@@ -39,7 +39,7 @@ def test_every_damaged_file_is_named_before_training(tmp_path, capsys, monkeypat
 
 
 def test_a_large_set_is_surveyed_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "_REMEMBERED_FROM", 1)
+    monkeypatch.setattr(scan, "_CACHED_FROM", 1)
     write_folders(tmp_path / "set", *random_images(30, 2, (1, 20, 24)))
     assert splits_of(tmp_path / "set").train.preprocessing.shape == (1, 20, 24)
     monkeypatch.setattr(scan, "_decode_all", None)

@@ -135,7 +135,7 @@ def test_moves_that_are_drawn_together_never_repeat(tmp_path, monkeypatch):
 
 def test_auto_is_bfloat16_where_the_hardware_has_it(calib, tmp_path, monkeypatch):
     def weights(has, precision):
-        monkeypatch.setattr(precision, "has_bfloat16", lambda _: has)
+        monkeypatch.setattr("calib_lightning.runtime.precision.has_bfloat16", lambda _: has)
         calib(
             *TINY,
             "task=train",

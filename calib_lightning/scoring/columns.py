@@ -8,7 +8,7 @@ from typing import Literal
 import pandas as pd
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Calibrator, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
+from calib_lightning.base.settings import CalibratorName, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
 from calib_lightning.scoring.table import Table, as_name, key, listed
 
 Kind = Literal["logits", "probabilities", "percent"]
@@ -41,7 +41,7 @@ class ScoreSettings(Settings):
     classes: list[Name] | UserPath | None
     positive: Name | None
     calibration: Share
-    calibrators: ZeroOrMore[Calibrator]
+    calibrators: ZeroOrMore[CalibratorName]
 
     def is_header(self, cell: str) -> bool:
         given = {key(name) for name in (self.label, self.predicted, self.confidence, self.id) if name}
