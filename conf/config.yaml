@@ -3,6 +3,7 @@ defaults:
   - data: digits
   - model: cnn
   - optimizer: sgd
+  - scheduler: swag
   - method: swagbm  # After the optimiser, so that method=adam can select its own.
   - corruption: quick
   - attack: quick
@@ -13,6 +14,7 @@ defaults:
 
 task: study  # study, train, evaluate, explain, ensemble, report, dashboard, score, predict or export
 seed: 0      # Initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
+name: null   # What the run's own predictor is called in tables, figures and bundles. It can change later.
 out: null    # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null    # An existing run folder, which supplies the data, model and method.
 runs: null   # For task=report and task=ensemble: a run folder, a folder of them, or a list.
@@ -60,6 +62,8 @@ training:
   mixup_alpha: 0          # Such as 0.2.
   augmix: false
   augmix_consistency: 12  # The weight of AugMix's Jensen–Shannon loss. 0 trains on one view instead of three.
+  loss: null              # Your own, as +training.loss._target_=: from (logits, labels) to the mean loss.
+  transform: null         # Your own augmentation, as +training.transform._target_=: from a batch of pixels to another.
 
 corruption:  # For all that corruption= selects.
   severities: null         # Such as [1,5]. null is each selection's own.
@@ -76,6 +80,8 @@ attack:  # For all that attack= selects.
   transfer_from: null   # The run folder that transfer attacks are made on. null is this run's baseline.
   batch_size: 100
   seed: 0
+
+uncertainty_scores: []  # Scores of the logits to record beside the others: energy and max_logit.
 
 abstention:  # Fitted on data.holdout, and promised only for images like those.
   risk: 0.05            # The error allowed among accepted answers,
@@ -94,6 +100,10 @@ explain:  # For task=explain.
 report:
   resamples: 1000    # Of the bootstrap. 0 leaves the intervals out.
   corruptions: null  # Those that get a reliability diagram of their own. null is the worst calibrated.
+  baseline: null     # The predictor that a comparison takes differences from. null is sgd or adam, trained alike.
+  figures: true      # false leaves the figures out, which is most of a report's time.
+  formats: [png, pdf]  # Of the files under figures/. Also svg.
+  style: []          # matplotlib styles, by name or file. They go on top of your matplotlibrc.
 
 hydra:
   output_subdir: null

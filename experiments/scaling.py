@@ -15,11 +15,12 @@ import time
 from itertools import product
 from pathlib import Path
 
-import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.report.style import RC, look
+from calib_lightning.report.drawing import figure_style
+from calib_lightning.report.style import Styles
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.run import find_runs
 from calib_lightning.store.timings import read_timings
 
@@ -44,6 +45,7 @@ def draw(table: pd.DataFrame, path: Path) -> None:
     panels = {"seconds": "Seconds, start-up included", "parameters_per_second": "Parameters a second"}
     for axes, (column, title) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for (method, members), rows in table.sort_values("workers").groupby(["method", "members"]):
+            look = Styles({method: PredictorInfo(method, "")}).look
             style, label = ({"marker": "o"}, f"{members} members") if method == "sgd" else (look(method), method)
             axes.plot(rows["workers"], rows[column], label=label, **style)
         axes.set(xlabel="Workers", ylabel=title, xticks=table["workers"].unique(), ylim=(0, None))
@@ -69,7 +71,7 @@ def main() -> None:
             rows.append(cell | measure(folder, method, members, workers, options.overrides))
             pd.DataFrame(rows).to_csv(path, index=False, float_format="%.4g")
     print(pd.DataFrame(rows).to_string(index=False))
-    with matplotlib.rc_context(RC):
+    with figure_style():
         draw(pd.DataFrame(rows), options.out / "scaling.png")
 
 

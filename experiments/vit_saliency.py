@@ -6,7 +6,6 @@ python experiments/vit_saliency.py IMAGES OUT.png
 import argparse
 from pathlib import Path
 
-import matplotlib
 import torch
 from timm.data import ImageNetInfo
 
@@ -17,8 +16,8 @@ from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
 from calib_lightning.models.catalogue import Vit
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.report.drawing import figure_style
 from calib_lightning.report.saliency import saliency_figure
-from calib_lightning.report.style import RC
 
 SETTINGS = ExplainSettings(predictor=None, images=5, layer=None, budget=2 / 255, steps=10)
 
@@ -41,7 +40,7 @@ def main() -> None:
     arrays = saliency(Predictor([model.network(1000, [], [])]), pixels, labels, SETTINGS)
     clean, attacked = (arrays["predicted"] == arrays["labels"]).sum(1)
     print(f"Of {len(rows)} images, {clean} are right when clean and {attacked} under PGD")
-    with matplotlib.rc_context(RC):
+    with figure_style():
         saliency_figure(arrays, imagenet.label_descriptions()).savefig(arguments.out)
 
 

@@ -1,11 +1,11 @@
 import os
 import sys
-from pathlib import Path
 
 import matplotlib
 import pytest
 import torch
-from matplotlib.figure import Figure
+from helpers import skip_figures
+from hydra._internal.hydra import Hydra
 
 from calib_lightning.__main__ import main
 
@@ -24,13 +24,18 @@ def _own_folders(tmp_path, monkeypatch):
 
 
 def run_command(*arguments, figures=False):
-    """The command line, in this process. Figures are built but, unless asked for, not rasterised."""
+    """The command line, in this process. `figures="built"` makes them, and only `figures=True` also rasterises them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", ["calib", *map(str, arguments)])
         patch.setattr(sys, "path", list(sys.path))
-        if not figures:
-            patch.setattr(Figure, "savefig", lambda _, target, **__: isinstance(target, Path) and target.touch())
+        patch.setattr(Hydra, "get_mode", lambda *_, **__: None)  # It composes the config once more, to find that None.
+        skip_figures(patch, figures)
         main()
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    skip_figures(monkeypatch)
 
 
 @pytest.fixture(scope="session")

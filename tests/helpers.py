@@ -11,15 +11,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import torch
 from hydra import compose, initialize_config_module
+from matplotlib.figure import Figure
 from PIL import Image
 
 from calib_lightning.__main__ import main
-from calib_lightning.store.records import CLEAN
+from calib_lightning.base.validation import checked
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.store.conditions import CLEAN
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
-from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.config import plain
 from calib_lightning.tasks.settings import Request
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -29,6 +34,19 @@ TRAINING = ["data.limit_train=200", "data.limit_test=60", "data.batch_size=16", 
 TRAINING += ["corruption=none", "attack=none", "trainer.accelerator=cpu", "trainer.precision=32-true"]
 TINY = [*TRAINING, "model.widths=[6,12]", "report.resamples=20"]
 SWAGBM = [*TINY, "method.batch_size=4", "method.members=3", "method.batchnorm_images=48"]
+
+
+def skip_figures(patch, figures=False):
+    """Figures are most of a small study's time. Those that are only "built" are saved as empty files."""
+    if not figures:
+        patch.setattr(Gallery, "draw", lambda *_: [])
+    elif figures == "built":
+        patch.setattr(Figure, "savefig", lambda _, target, **__: isinstance(target, Path) and target.touch())
+
+
+def info(name, digest="", **fields):
+    """Of one of our own predictors, by its name."""
+    return PredictorInfo.from_stored({"name": name, "digest": digest, **fields})
 
 
 def request(*overrides):
@@ -47,6 +65,7 @@ def in_a_new_process(*arguments, **environment):
 
 
 def _command(arguments, environment):
+    skip_figures(pytest.MonkeyPatch())
     os.environ.update(environment)
     sys.argv = ["calib", *arguments]
     main()

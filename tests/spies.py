@@ -6,17 +6,17 @@ import os
 import time
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from pytorch_lightning import Callback
 from torch import nn
 
 from calib_lightning.callbacks import SWAG
 from calib_lightning.models.cnn import small_cnn
+from calib_lightning.report.gallery import Gallery
 
 MODEL = ["model=custom", "model._target_=spies.smooth"]
 
-if multiprocessing.parent_process():  # In a worker too, figures are built but not rasterised.
-    Figure.savefig = lambda _, target, **__: isinstance(target, Path) and target.touch()
+if multiprocessing.parent_process():  # A worker draws no figure either.
+    Gallery.draw = lambda *_: []
 
 
 def with_batchnorm(num_classes, in_channels):

@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY, results, stored
 from scipy import stats
 
-from calib_lightning.store.records import HOLDOUT, VALIDATION, Condition
+from calib_lightning.store.conditions import HOLDOUT, VALIDATION, Condition
 
 STUDY = [*TINY, "data.limit_train=800", "data.holdout=0.25", "data.limit_test=200", "method=mc_dropout"]
 STUDY += ["method.members=3", "abstention.risk=0.2"]
@@ -19,7 +19,7 @@ FOG = Condition("fog", 5, source="generated", constants="cifar")
 def original(calib, tmp_path_factory):
     folder = tmp_path_factory.mktemp("abstention") / "run"
     shifts = "corruption=fog", "corruption.severities=[1,5]", "attack=quick", "attack.limit=20"
-    calib(*STUDY, *shifts, f"out={folder}", figures=True)
+    calib(*STUDY, *shifts, f"out={folder}", figures="built")
     return folder
 
 

@@ -9,7 +9,8 @@ from helpers import SWAGBM, TINY, results
 
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.report.worst_case import attack_columns, attack_warnings, worst_cases
-from calib_lightning.store.records import Condition, Record
+from calib_lightning.store.conditions import Condition
+from calib_lightning.store.records import Record
 from calib_lightning.store.run import RunFolder
 
 STUDY = [*SWAGBM, "method.predictors=[sgd,swagbm]", "trainer.max_epochs=12", "report.resamples=0"]
@@ -108,7 +109,7 @@ def test_adversarial_training_makes_swagbm_robust(calib, tmp_path):
 
 
 def test_explain(calib, refusal, run):
-    calib("task=explain", f"run={run}", "explain.images=2", "report.resamples=0")
+    calib("task=explain", f"run={run}", "explain.images=2", "report.resamples=0", figures="built")
     records = RunFolder(run).records
     arrays = records.saliency(next(p for p in records.predictors() if p.name == "swagbm"))
     assert arrays["members"].shape == (2, 2, 3, 32, 32)

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from calib_lightning import audit
 from calib_lightning.data.catalogue import read_parts
 from calib_lightning.models.weights import load_weights
-from calib_lightning.store.records import HOLDOUT, VALIDATION
+from calib_lightning.store.conditions import HOLDOUT, VALIDATION
 
 QUICK = ["corruption=none", "attack=none", "report.resamples=0"]
 WORDNET = ImageNetInfo().label_names()
@@ -161,7 +161,7 @@ def test_weights_that_cannot_be_taken(tmp_path):
         load_weights(net(), path, None)
 
 
-def test_the_function_leaves_the_model_alone_and_agrees_with_it():
+def test_the_function_leaves_the_model_alone_and_agrees_with_it(no_figures):
     model, (pixels, labels) = net().train(), map(torch.from_numpy, random_images(30, 4, (3, 8, 8)))
     table = audit(
         model,

@@ -18,7 +18,7 @@ from calib_lightning import load
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.splits import make_splits
 from calib_lightning.predictors import members
-from calib_lightning.store.records import HOLDOUT
+from calib_lightning.store.conditions import HOLDOUT
 
 CLASSES = ["=1+1", "café $x^$", "<b>"]
 STUDY = ["data=folder", "data.image_size=16", "data.shift=1", "data.batch_size=8", "data.holdout=0.3"]
@@ -135,7 +135,7 @@ def network(manifest):
         (rewritten("*.safetensors", lambda data: data[:-10] + b"0123456789"), "safetensors is cut short or damaged"),
         (rewritten("*.json", lambda data: data[:-10]), "bundle.json is cut short or damaged"),
         (lambda folder: next(folder.glob("*.safetensors")).unlink(), "lacks its weights .*task=export"),
-        (edited(lambda manifest: manifest.update(format=2, more=1)), "has format 2.*upgrade"),
+        (edited(lambda manifest: manifest.update(format=3, more=1)), "has format 3.*upgrade"),
         (edited(lambda manifest: manifest.update(files=["../other.safetensors"])), "damaged"),
         (edited(lambda manifest: network(manifest)["model"].update(widths=[6, 6])), "do not fit together"),
     ],

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import SWAGBM, TINY, results, stored
+from helpers import SWAGBM, TINY, info, results, stored
 from scipy import stats
 from scipy.special import log_softmax
 
@@ -16,7 +16,8 @@ from calib_lightning.metrics.paired import difference, image_terms, image_weight
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.exports import as_csv, as_latex, as_markdown
 from calib_lightning.report.tables import Cell, Table
-from calib_lightning.store.records import CLEAN, VALIDATION, About, Condition, PredictorInfo, Record
+from calib_lightning.store.conditions import CLEAN, VALIDATION, Condition
+from calib_lightning.store.records import About, Record
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.store.sweep import Failure, SweepFolder
 
@@ -31,11 +32,11 @@ def write_run(path, seed, predictors, conditions=(CLEAN,), recipe=None, test_ima
     run = RunFolder(path)
     run.write_config({"seed": seed, "data": {"name": "toy"}, IMAGES_KEY: training_images})
     run.records.describe(About("", "", ["a", "b"], "", (1, 8, 8), recipe or {}))
-    infos = [PredictorInfo(name, str(seed), passes=1, training_seconds=10) for name in predictors]
-    for info in infos:
-        outputs = np.arange(100), np.zeros(100, int), answers(np.arange(100) < round(100 * predictors[info.name]))
+    infos = [info(name, str(seed), passes=1, training_seconds=10) for name in predictors]
+    for each in infos:
+        outputs = np.arange(100), np.zeros(100, int), answers(np.arange(100) < round(100 * predictors[each.name]))
         for condition in conditions:
-            run.records.save(info, Record(condition, test_images, *outputs, {}, {"norm": "linf"}))
+            run.records.save(each, Record(condition, test_images, *outputs, {}, {"norm": "linf"}))
     run.records.register(infos)
     run.report.touch()
     run.results.touch()
@@ -134,7 +135,7 @@ def test_real_runs_compare_as_their_own_results_say(calib, tmp_path):
     calib("task=evaluate", "run=sweep/swagbm0", "method.scale=0.1")
     for method in ("sgd", "mc_dropout"):
         calib(*TINY, *tests, f"method={method}", f"out=sweep/{method}")
-    calib("task=report", "runs=sweep", figures=True)
+    calib("task=report", "runs=sweep", figures="built")
 
     label = "swagbm (method.scale=None)"
     seeds = {"sgd": 2, "sgd (method.dropout=0.2)": 1, "swagbm (method.scale=0.1)": 1, label: 2, "mc_dropout": 1}

@@ -12,7 +12,7 @@ from calib_lightning.bundles.save import save_bundles
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 
 BASE = [*TINY, "trainer.max_epochs=2", "method.calibrators=[temperature]"]
 VIT = [
@@ -51,7 +51,7 @@ def trained(request, tmp_path_factory):
     method.check(job)
     method.train(job)
     predictors = {entry.info.name: entry.predictor for entry in method.entries(job)}
-    assert {name.partition("+")[0] for name in predictors} == set(method.predictor_names(job.optimizer.name))
+    assert {name.partition("+")[0] for name in predictors} == set(method.predictor_names(job.baseline))
     return predictors, to_unit(next(job.splits.test.batches(5))), lambda: job_in(folder, *overrides)
 
 

@@ -19,7 +19,7 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.launch.devices import DeviceRequest
 from calib_lightning.launch.ranks import RankInfo, on_this_node, started_by_a_launcher
 from calib_lightning.runtime import distributed
-from calib_lightning.store.records import HOLDOUT, VALIDATION
+from calib_lightning.store.conditions import HOLDOUT, VALIDATION
 from calib_lightning.store.run import RunFolder
 
 # 15 images split into 8 and 7.

@@ -46,7 +46,7 @@ def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
     assert best[0].name in (tmp_path / "a/report.html").read_text()
 
     calib("task=evaluate", "run=a", "corruption=snow", "corruption.severities=1")
-    calib("task=explain", "run=a", "explain.steps=1")
+    calib("task=explain", "run=a", "explain.steps=1", figures="built")
     assert "snow" in set(results(tmp_path / "a")["shift"]) and list(tmp_path.glob("a/figures/saliency_ensemble.png"))
 
 

@@ -1,10 +1,15 @@
 import numpy as np
 import pytest
+from helpers import info
 from matplotlib.text import Text
 
 from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.reliability import classic_diagram, modified_diagram
-from calib_lightning.report.style import colour, look
+from calib_lightning.report.style import Styles
+
+NAMES = ["sgd", "swa", "swag_diag", "swag", "swagbm", "swagbm+temperature", "swagbm_5+temperature", "swagbm_5_every_25"]
+NAMES += ["swagbm_every_epoch+vector", *(f"swagbm_{size}" for size in (1, 5, 10, 20))]
+STYLES = Styles({name: info(name) for name in NAMES})
 
 
 def texts(figure):
@@ -14,21 +19,22 @@ def texts(figure):
 @pytest.mark.parametrize(("right", "verdict"), [(60, "overconfident by 0.30"), (95, "underconfident by 0.050")])
 def test_the_diagrams_say_which_way_a_model_errs(right, verdict):
     curve = reliability(np.full(100, 0.9), np.arange(100) < right)
-    classic = classic_diagram({"swag": curve})
+    classic = classic_diagram({"swag": curve}, STYLES)
     assert f"swag\n{verdict}, n = 100" in texts(classic)
     assert "100" in texts(classic.axes[1])
     assert classic.axes[0].lines[-1].get_xydata()[0] == pytest.approx([0.9, right / 100])
-    modified = modified_diagram({"Clean": {"swag": curve}})
+    modified = modified_diagram({"Clean": {"swag": curve}}, STYLES)
     assert modified.axes[0].lines[-1].get_xydata()[0] == pytest.approx([0.9, 0.9 - right / 100])
 
 
 def test_a_confidence_of_one_stays_inside_the_logit_axis():
-    axes = modified_diagram({"Clean": {"sgd": reliability(np.ones(10), np.arange(10) < 7, True)}}).axes[0]
+    axes = modified_diagram({"Clean": {"sgd": reliability(np.ones(10), np.arange(10) < 7, True)}}, STYLES).axes[0]
     assert axes.get_xlim()[0] < axes.lines[-1].get_xdata()[0] < axes.get_xlim()[1] < 1
 
 
 def test_a_method_keeps_its_colour():
+    colour, look = STYLES.colour, STYLES.look
     assert len({colour(name) for name in ("sgd", "swa", "swag_diag", "swag", "swagbm")}) == 5
     assert colour("swagbm") == colour("swagbm+temperature") == colour("swagbm_5+temperature")
-    assert colour("swagbm") == colour("swagbm_5_every_25") == colour("swagbm_every_epoch+vector (method.rank=5)")
+    assert colour("swagbm") == colour("swagbm_5_every_25") == colour("swagbm_every_epoch+vector")
     assert len({look(f"swagbm_{size}")["marker"] for size in (1, 5, 10, 20)}) == 4

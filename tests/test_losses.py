@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, checkpoint, request, results, write_parquet
+from helpers import TINY, checkpoint, results, write_parquet
 from scipy import special
 
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest
@@ -13,14 +13,15 @@ from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
 from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.evidential import BinaryEvidentialClassifier, EvidentialClassifier
 from calib_lightning.training.losses import evidential_loss, focal_loss
-from calib_lightning.training.optimizers import Schedule
 from calib_lightning.training.options import TrainingOptions
 
 FIRST = torch.tensor([0])
 
 
 def module(kind=Classifier, options=None, **own):
-    return kind(torch.nn.Flatten(), request().optimizer, TrainingOptions(**options or {}), Schedule(1, 1, 1), 0, **own)
+    classifier = kind(torch.nn.Flatten(), **own)
+    classifier._recipe.options = TrainingOptions(**options or {})
+    return classifier
 
 
 def outputs_for(evidence, kind):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
 
 
-def test_the_python_examples(calib):
+def test_the_python_examples(calib, no_figures):
     (command,) = re.findall(r"comes from `calib (.*)`", (ROOT / "docs/python.md").read_text())
     calib(*command.split())
     torch.manual_seed(0)

@@ -68,7 +68,7 @@ def test_draws_have_the_oracles_covariance_across_layers(batch_size, diagonal_sc
     mean, variance, low_rank = oracle(snapshots, 5, batch_size)
     expected = (diagonal_scale or 0.5) * np.diag(variance) + 0.5 * low_rank
     count = 6000
-    draws = np.array([flat(moments.sample(0.5, seed, diagonal_scale)) for seed in range(count)])
+    draws = np.array([flat(draw) for draw in moments.samples(0.5, range(count), diagonal_scale)])
 
     error = np.sqrt((np.outer(expected.diagonal(), expected.diagonal()) + expected**2) / count)
     assert (np.abs(np.cov(draws.T) - expected) < 4.5 * error).all()
@@ -91,7 +91,7 @@ def test_large_weights_that_barely_move(batch_size):
 
 def test_snapshots_0_and_4_give_mean_2_and_deviation_2():
     moments = collect(nn.Linear(1, 1, bias=False), [[0.0], [4.0]], rank=0)
-    draws = np.array([flat(moments.sample(1, seed)) for seed in range(4000)])
+    draws = np.array([flat(draw) for draw in moments.samples(1, range(4000))])
     assert (draws.mean(), draws.std()) == pytest.approx((2, 2), abs=0.1)
 
 

@@ -45,7 +45,14 @@ def test_the_wheel_has_every_file(unpacked):
 def test_the_wheel_runs_a_users_experiment(unpacked, tmp_path):
     (tmp_path / "mine/experiment").mkdir(parents=True)
     (tmp_path / "mine/experiment/slow.yaml").write_text("# @package _global_\noptimizer:\n  lr: 0.003\n")
-    options = "--config-dir", "mine", "+experiment=slow", "method.predictors=[swagbm]", "out=run"
+    options = (
+        "--config-dir",
+        "mine",
+        "+experiment=slow",
+        "method.predictors=[swagbm]",
+        "report.figures=false",
+        "out=run",
+    )
     assert "swagbm+temperature" in python(unpacked, "-m", "calib_lightning", *options, *SWAGBM).stdout
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["optimizer"]["lr"] == 0.003
     assert (tmp_path / "run/report.html").exists()

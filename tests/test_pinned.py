@@ -120,7 +120,7 @@ def test_old_runs_are_pooled_with_new_ones(calib):
     assert set(rows.baseline.drop("sgd")) == {"sgd"} and rows.paired_seeds["ensemble"] == 2
 
 
-def test_an_audit_goes_on_in_its_folder():
+def test_an_audit_goes_on_in_its_folder(no_figures):
     data = TensorDataset(pixels().repeat(10, 1, 1, 1), torch.arange(30) % 10)
     model, run = load(PINNED / "runs/adam/bundles/adam"), copy_of("audit")
     before = written(run, "records/pretrained-*/*.safetensors")

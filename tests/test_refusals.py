@@ -17,7 +17,7 @@ CONF = Path(__file__).parents[1] / "conf"
     [
         ("trainer.max_epoch=3", "no setting trainer.max_epoch; did you mean trainer.max_epochs?"),
         ("metod=swag", "did you mean method?"),
-        ("method=swagg", "method=swagg is not one of adam, binary_evidential, ensemble"),
+        ("method=swagg", "method=swagg is not one of adam, binary_evidential, custom, ensemble"),
         ("+method.rnak=3", "there is no setting method.rnak"),
         ("+colour=red", "there is no setting colour"),
         ("method=sgd method.rank=3", "method.rank is not a setting of the chosen method"),
@@ -167,9 +167,9 @@ def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
 def test_every_config_composes(path):
     group = path.parent.name
     name = ["model.name=resnet18"]
-    needed = {"timm": name, "finetune": name, "custom": ["model._target_=a.B"]}.get(path.stem, [])
+    needed = {"timm": name, "finetune": name, "custom": [f"{group}._target_=a.B"]}.get(path.stem, [])
     settings = request(f"{'+' * (group == 'experiment')}{group}={path.stem}", *needed)
-    if group in ("data", "method", "optimizer"):
+    if group in ("data", "method", "optimizer", "scheduler"):
         assert getattr(settings, group).name == path.stem
 
 

@@ -20,7 +20,7 @@ from calib_lightning.inputs.corruption_names import COMMON
 from calib_lightning.inputs.resize import Resize
 from calib_lightning.methods import draws
 from calib_lightning.report.robustness import benchmarks
-from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.store.conditions import CLEAN, Condition
 from calib_lightning.store.run import RunFolder
 
 STUDY = [*SWAGBM, "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "trainer.max_epochs=8"]

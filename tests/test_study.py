@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from calib_lightning.data.splits import make_splits
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.training.optimizers import Schedule
+from calib_lightning.training.schedules import Schedule, SwagScheduler
 
 METHODS = ["sgd", "swa", "swag_diag", "swag", "swagbm"]
 
@@ -92,8 +92,8 @@ def test_training_frees_its_posterior(calib):
 
 
 def test_the_schedules(study):
-    schedule = Schedule(0.1, 0.02, span=100)
-    assert [schedule(epoch) for epoch in (0, 50, 70, 90, 300)] == pytest.approx([0.1, 0.1, 0.06, 0.02, 0.02])
+    schedule = Schedule(SwagScheduler(), span=100, collects=True, collection_lr=0.02)
+    assert [schedule.rate(0.1, epoch) for epoch in (0, 50, 70, 90, 300)] == pytest.approx([0.1, 0.1, 0.06, 0.02, 0.02])
     last_step = np.arange(4) + 8 / 9
     for stage, points, rates in (("baseline", [2, 3.6], [0.05, 0.0005]), ("collection", [1, 1.8], [0.05, 0.02])):
         history = checkpoint(study, stage)["history"]
@@ -230,7 +230,7 @@ def test_data_may_move_but_not_change(calib, refusal, tmp_path):
 
 @pytest.mark.parametrize("file", ["config.yaml", "records/predictors.json"])
 def test_a_newer_format_is_refused(refusal, study, file):
-    (study / file).write_text(re.sub(r'(format"?: )1', r"\g<1>99", (study / file).read_text(), count=1))
+    (study / file).write_text(re.sub(r'(format"?: )\d', r"\g<1>99", (study / file).read_text(), count=1))
     assert "has format 99" in refusal("task=report", f"runs={study}")
 
 

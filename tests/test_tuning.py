@@ -10,7 +10,7 @@ from calib_lightning import load
 from calib_lightning.corruptions import corrupt
 from calib_lightning.evaluation.tuning import under_extra_corruptions
 from calib_lightning.inputs.corruption_names import EXTRA
-from calib_lightning.store.records import VALIDATION
+from calib_lightning.store.conditions import VALIDATION
 from calib_lightning.store.run import RunFolder
 
 

@@ -11,6 +11,8 @@ import pytest
 import spies
 import wandb
 from helpers import SWAGBM, TINY, TRAINING, results
+from matplotlib.figure import Figure
+from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
 
 from calib_lightning.tracking.dashboard import dashboard
@@ -62,9 +64,10 @@ def test_three_jobs_are_three_runs_and_the_second_is_marked_failed(calib, tmp_pa
     assert {run["run"][0].run_group for run in runs} == {"my_sweep"}
 
 
-def test_a_run_holds_what_the_folder_does_and_the_dashboard_finds_it(calib, tmp_path, capsys):
+def test_a_run_holds_what_the_folder_does_and_the_dashboard_finds_it(calib, tmp_path, capsys, monkeypatch):
     study = [*SWAGBM, "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "logger=wandb", "logger.bundles=true"]
     study += ["corruption=[fog,snow]", "corruption.severities=[1,5]", "attack=quick", "attack.limit=10", "out=run"]
+    monkeypatch.setattr(Figure, "savefig", lambda _, target, **__: Image.new("L", (4, 4)).save(target, "PNG"))
     calib(*study, figures=True)
     assert "wandb sync" in capsys.readouterr().err
     (run,) = offline_runs(tmp_path)
@@ -116,7 +119,6 @@ def test_a_failing_client_costs_no_result(calib, tmp_path, monkeypatch, capsys, 
     assert capsys.readouterr().err.count("W&B failed (the line is down)") == 1
     assert len(results(tmp_path / "run")) == 2
     wandb.teardown()
-    monkeypatch.setattr(wandb, "Image", str)  # The figures of a test are empty files.
     calib(*study)
     assert len([row for row in offline_runs(tmp_path)[-1]["history"] if "epoch" in values(row.item)]) == 4
 

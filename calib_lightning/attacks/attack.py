@@ -14,7 +14,12 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.base.settings import OneOrMore, Settings
 
-Norm = Literal["linf", "l2"]
+Norm = Literal["linf", "l2", "l1", "l0"]
+ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
+
+
+class BrokenAttack(UserError, RuntimeError):
+    """An attack made images that its threat model does not allow."""
 
 
 def _fraction(value: Any) -> Any:
@@ -29,7 +34,7 @@ Budget = Annotated[NonNegativeFloat, BeforeValidator(_fraction)]
 
 def distance(attacked: Tensor, clean: Tensor, norm: Norm) -> Tensor:
     """[N], in pixel units of [0, 1]."""
-    return torch.linalg.vector_norm((attacked - clean).flatten(1), math.inf if norm == "linf" else 2, dim=1)
+    return torch.linalg.vector_norm((attacked - clean).flatten(1), ORDERS[norm], dim=1)
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
@@ -51,7 +56,7 @@ class AttackResult:
 
 
 class Attack(Settings, ABC):
-    """One YAML file of `attack=`."""
+    """An attack with its settings: one file of `conf/attack/`, or a foolbox object."""
 
     kind: str
     budgets: OneOrMore[Budget]
@@ -75,6 +80,10 @@ class Attack(Settings, ABC):
         """What the attacker wants high, [N]."""
         return -log_odds(logits, labels)
 
+    def candidates_at(self, found: AttackResult, clean: Tensor, budget: float) -> list[Tensor]:
+        """The images to score at one budget. A minimising attack's are found once, for all budgets."""
+        return found.candidates
+
     def check(self, budget: float) -> None:
         if self.norm == "linf" and budget > 1:
             raise UserError(
@@ -93,5 +102,5 @@ class Attack(Settings, ABC):
         for candidate in found.candidates:
             inside = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
             if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):
-                raise RuntimeError(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
+                raise BrokenAttack(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
         return found

@@ -17,9 +17,12 @@ _AnyAttack = Annotated[Fgsm | Pgd | PgdL2 | Confidence | CarliniWagner | AutoAtt
 
 @dataclass(frozen=True)
 class Planned:
+    """One attack at one budget."""
+
+    name: str  # In the column `attack`.
     attack: Attack
     budget: float
-    images: int
+    images: int  # How many of the test images it is made on.
 
 
 class AttackSettings(Selection):
@@ -41,5 +44,5 @@ class AttackSettings(Selection):
                 attack.check(budget)
                 key = attack.kind, attack.iterations, budget
                 if key not in plans or images > plans[key].images:
-                    plans[key] = Planned(attack, budget, images)
+                    plans[key] = Planned(attack.kind, attack, budget, images)
         return [plans[key] for key in sorted(plans)]

@@ -2,7 +2,8 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
 
@@ -31,3 +32,19 @@ def one_line(error: BaseException) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about a `word` that is not `known`."""
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, known, 1))
+
+
+@contextmanager
+def expecting(expectation: str) -> Iterator[None]:
+    """Around a first try of a user's own code. If that fails, the error says what was expected of it, and why."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{expectation}: {one_line(error):.400}") from error
+
+
+def describe(value: object) -> str:
+    """What a user's own code returned, for a message."""
+    if (shape := getattr(value, "shape", None)) is not None:
+        return f"{str(getattr(value, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -43,6 +43,7 @@ ZeroOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
 Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # Of a class or column, which YAML may read as a number.
 CalibratorName = Literal["temperature", "vector", "dirichlet"]
+LogitScoreName = Literal["energy", "max_logit"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

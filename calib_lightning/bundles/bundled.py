@@ -15,6 +15,7 @@ from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import FileSource
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest, Prediction, SoftmaxMean
+from calib_lightning.predictors.scores import LOGIT_SCORES
 from calib_lightning.store.bundles import Manifest
 
 READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
@@ -35,11 +36,10 @@ class Bundled(Predictor):
 
     def __init__(self, predictor: Predictor, manifest: Manifest) -> None:
         super().__init__(predictor.members, predictor.readout)
-        self.classes, self.preprocessing, self.abstention = (
-            manifest.classes,
-            Preprocessing(**manifest.frame),
-            manifest.abstention,
-        )
+        self.classes, self.abstention = manifest.classes, manifest.abstention
+        self.preprocessing = Preprocessing(**manifest.frame)
+        if self.abstention and self.abstention.score in LOGIT_SCORES:
+            self.scores = {self.abstention.score: LOGIT_SCORES[self.abstention.score]}
 
     def read(self, *images: Image.Image | str | os.PathLike[str]) -> Tensor:
         """Pixels [N, C, H, W] on its device, resized and cropped as the study's test images were."""

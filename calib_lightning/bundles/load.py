@@ -12,10 +12,12 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.targets import TARGET, names_code
 from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.models.catalogue import Custom, ModelSettings
+from calib_lightning.models.catalogue import ModelSettings
+from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.models.network import Network, SideBySide, in_network, stored_tensors
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.calibrators import calibrator_from
@@ -30,7 +32,16 @@ _TOLERANCE = 0.02  # Of a probability. Devices differ by far less, and other wei
 
 
 def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", trust_code: bool = False) -> Bundled:
-    """A bundle of `model=custom` names code to import and call, which is done only with `trust_code`."""
+    """Loads a predictor that a run has saved.
+
+    Args:
+        bundle: A folder under a run's `bundles/`, or an exported one.
+        device: Where its members go.
+        trust_code: Allow it to import and call the code that it names, as it does for your own model or method.
+
+    Returns:
+        A `Predictor` that also knows its classes, its preprocessing and its thresholds.
+    """
     folder, device = Path(bundle).expanduser(), torch.device(device)
     manifest = read_manifest(folder)
     tensors, offloader = TensorReader(folder, manifest.files), Offloader(device, Path(tempfile.gettempdir()))
@@ -87,7 +98,7 @@ class _Builder:
         return self.offloader.place(network, first)
 
     def _network(self, spec: NetworkSpec, drawn: Set[str] = frozenset()) -> tuple[nn.Module, nn.Module]:
-        """It, and the first of its architecture. The parameters `drawn` come later."""
+        """The network, and the one that it shares unchanged tensors with. The parameters `drawn` are set later."""
         architecture = spec.model_dump_json(exclude={"state", "masks"})
         first, known = self._first.get(architecture) or (self._blank(spec), {})
         if odd := stored_tensors(first).keys() ^ (spec.state.keys() | drawn):
@@ -99,12 +110,18 @@ class _Builder:
 
     def _blank(self, spec: NetworkSpec) -> Network:
         model: ModelSettings = TypeAdapter(ModelSettings).validate_python(spec.model)
-        if isinstance(model, Custom) and not self.trust_code:
+        if (spec.method or names_code(spec.model)) and not self.trust_code:
+            code = " and ".join(each[TARGET] for each in (spec.model, spec.method or {}) if TARGET in each)
             raise UserError(
-                f"this bundle's model is made by calling {model.target}: if you trust it, pass trust_code=True "
-                "(trust_code=true on the command line)"
+                f"this bundle's model is made by calling {code or 'code that its arguments name'}: "
+                "if you trust it, pass trust_code=True (trust_code=true on the command line)"
             )
         network = model.without_weights().network(spec.outputs, [0] * spec.channels, [1] * spec.channels)
         if spec.added_dropout:
             network.add_dropout(spec.added_dropout)
-        return network.requires_grad_(False).eval().to(self.probe.device)
+        if spec.method:
+            network = MethodNetwork(spec.method, network, spec.method_seed or 0)
+        network.requires_grad_(False).eval().to(self.probe.device)
+        if isinstance(network, MethodNetwork):
+            network.measure(self.probe)
+        return network

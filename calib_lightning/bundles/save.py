@@ -27,7 +27,7 @@ from calib_lightning.store.bundles import (
     read_manifest,
     write_manifest,
 )
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 
 
 def save_bundles(
@@ -45,11 +45,23 @@ def save_bundles(
         about = {"name": info.name, "digest": info.digest, "facts": info.metadata, "classes": classes}
         made_of = {"frame": asdict(preprocessing), "files": writer.finish(), "check": check, "predictor": spec}
         write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
+    _remove_renamed(folder, [info for info, _ in predictors])
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
         needed = {file for path in folder.glob(f"*/{MANIFEST}") for file in read_manifest(path.parent).files}
         for path in (folder / SHARED).glob("*.safetensors"):
             if path.name not in needed:
                 path.unlink()
+
+
+def _remove_renamed(folder: Path, current: list[PredictorInfo]) -> None:
+    """A bundle that is now under another name would keep old thresholds under its old one."""
+    homes = {info.digest: folder / info.name for info in current}
+    for bundle in [path.parent for path in folder.glob(f"*/{MANIFEST}")]:
+        with suppress(UserError, OSError):  # It cannot be read, or the user has put something else beside it.
+            manifest = read_manifest(bundle)
+            if manifest.name == bundle.name and not bundle.samefile(homes.get(manifest.digest, bundle)):
+                (bundle / MANIFEST).unlink()
+                bundle.rmdir()
 
 
 def _predictor(predictor: Predictor, writer: TensorWriter) -> PredictorSpec:

@@ -1,14 +1,16 @@
-"""When to take snapshots. What happens to them is `SwagMoments`' business."""
+"""Callbacks that decide when `SwagMoments` takes a snapshot of the weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.callbacks.draws import predictor_from
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import SwagMoments, check_sizes
+from calib_lightning.predictors.predictor import Predictor
 
 Interval = int | Literal["epoch"]
 
@@ -69,6 +71,24 @@ class SWAG(Callback):
             raise UserError("no moments: collection has not begun, or this is not the process of rank 0")
         return self._moments
 
+    def predictor(
+        self, module: LightningModule, loader: Iterable[Any], members: int = 30, scale: float = 0.5, seed: int = 0
+    ) -> Predictor:
+        """Draws members from the posterior, and refreshes the BatchNorm statistics of each.
+
+        Args:
+            module: The module that was trained. It stays as it is. If it has no `forward`, its one network is used.
+            loader: Training batches, as inputs or as (inputs, labels). It is read once for each member with BatchNorm.
+            members: How many to draw.
+            scale: Multiplies the covariance. 0 gives the mean of the weights (SWA).
+            seed: Another gives other members.
+
+        Returns:
+            A `Predictor` on the module's device.
+        """
+        draws = self.moments.samples(scale, range(seed * members, (seed + 1) * members))
+        return predictor_from(module, self._submodule, draws, loader, members, seed)
+
     @property
     def state_key(self) -> str:
         return self._generate_state_key(
@@ -118,6 +138,8 @@ class SWAG(Callback):
         if trainer.current_epoch < self._first_epoch(trainer):
             return
         stepped = trainer.global_step != self._step_before_batch  # False while gradients accumulate.
+        # An optimiser that is stepped behind Lightning's back never moves that count, so each batch counts as a step.
+        stepped |= not pl_module.automatic_optimization and trainer.global_step == 0 < trainer.current_epoch
         self._steps += stepped
         if self._every == "epoch":
             # Not in on_train_epoch_end: ModelCheckpoint saves before that hook when it follows validation.

@@ -1,17 +1,24 @@
-"""Which results may be averaged: those of one predictor, whose runs differ in the seed alone."""
+"""Which results may be averaged, and what each is compared with.
+
+An arm is one row of a comparison: one predictor, over runs that differ in the seed alone. If the user has named it,
+they may differ in their weights file too.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.report.style import place_of
 from calib_lightning.runtime.console import log
-from calib_lightning.store.records import BASELINES, CLEAN, PredictorInfo
+from calib_lightning.store.conditions import CLEAN
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 
 _SAME_SETTINGS = "%s of %s is left out: that of %s has the same settings and seed, though other weights"
+_WEIGHTS_FILE = ("model.weights", "model.weights_prefix")
 
 
 @dataclass(frozen=True)
@@ -22,12 +29,17 @@ class Replicate:
 
 @dataclass(eq=False)
 class Arm:
-    predictor: str
+    info: PredictorInfo  # Of its first run.
     recipe: dict[str, Any]  # How its runs were trained, but for the method.
     settings: dict[str, Any]  # `method.*`
     seeds: dict[int, Replicate] = field(default_factory=dict)
+    has_seeds: bool = True  # If not, only their weights tell its runs apart, and `seeds` just numbers them.
     recipe_label: str = ""
     settings_label: str = ""
+
+    @property
+    def predictor(self) -> str:
+        return self.info.name
 
     @property
     def label(self) -> str:
@@ -41,49 +53,89 @@ class Group:
 
     title: str
     arms: list[Arm]
+    chosen: Arm | None = None  # By `report.baseline`.
 
     def baseline(self, arm: Arm) -> Arm | None:
-        """Plain training with the same recipe or, failing that, the group's only one."""
-        plain = [each for each in self.arms if each.predictor in BASELINES]
+        """The chosen one. By default, plain training with the same recipe or, failing that, the group's only one."""
+        plain = [each for each in self.arms if each.info.is_baseline]
+        plain = [each for each in plain if not each.info.is_named] or plain
         alike = [each for each in plain if each.recipe == arm.recipe] or (plain if len(plain) == 1 else [])
-        found = min(alike, key=lambda each: len(each.settings), default=None)
+        found = self.chosen or min(alike, key=lambda each: len(each.settings), default=None)
         return None if found is arm else found
 
 
-def group_runs(runs: Iterable[RunFolder]) -> list[Group]:
-    """Where several runs hold one predictor for one seed, as they do a baseline, the most tested one counts."""
+def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[Group]:
+    """The runs' predictors as arms, by test images. `baseline` is the label or the name of an arm."""
     arms: dict[str, dict[str, Arm]] = defaultdict(dict)
-    titles = {}
+    replicates: dict[Arm, dict[tuple[int, str], Replicate]] = defaultdict(dict)
+    titles: dict[str, str] = {}
     for run in runs:
-        config, about = run.read_study(), run.records.about()
-        recipe = about.recipe | {IMAGES_KEY: config[IMAGES_KEY][:6]}
+        config, about = run.read_config(), run.records.about()
         for info in run.records.variants():
-            clean = run.records.load(info, CLEAN)
-            shape = "×".join(map(str, about.shape[1:]))
+            clean, shape = run.records.load(info, CLEAN), "×".join(map(str, about.shape[1:]))
             titles[clean.inputs] = f"{config['data']['name']}, {len(clean.ids):,} test images of {shape}"
+            recipe = about.recipe | ({IMAGES_KEY: config[IMAGES_KEY][:6]} if IMAGES_KEY in config else {})
+            weights = " ".join(str(recipe.pop(key, "")) for key in _WEIGHTS_FILE) if info.is_named else ""
             settings = {f"method.{key}": value for key, value in info.settings.items()}
-            arm = arms[clean.inputs].setdefault(digest(info.name, recipe, settings), Arm(info.name, recipe, settings))
-            known = arm.seeds.setdefault(config["seed"], new := Replicate(run, info))
-            if known is not new:
-                kept, dropped = sorted((known, new), key=lambda r: -len(r.run.records.conditions(r.info)))
-                arm.seeds[config["seed"]] = kept
-                if kept.info.digest != dropped.info.digest:
-                    log.warning(_SAME_SETTINGS, info.name, dropped.run.path, kept.run.path)
-    alike = list(titles.values())
-    return [
-        Group(title + f" ({images[:6]})" * (alike.count(title) > 1), _labelled(list(arms[images].values())))
-        for images, title in sorted(titles.items(), key=lambda item: item[::-1])
-    ]
+            if info.is_named:  # Other methods may have been given the same name.
+                settings = {"method": info.method} | settings
+            arm = arms[clean.inputs].setdefault(digest(info.name, recipe, settings), Arm(info, recipe, settings))
+            key = (config["seed"], weights) if "seed" in config else (0, info.digest)
+            replicates[arm][key] = _more_tested(replicates[arm].get(key), Replicate(run, info))
+    for arm, found in replicates.items():
+        _number(arm, found)
+
+    alike, groups = list(titles.values()), []
+    for images, title in sorted(titles.items(), key=lambda item: item[::-1]):
+        labelled = _labelled(list(arms[images].values()))
+        groups.append(Group(title + f" ({images[:6]})" * (alike.count(title) > 1), labelled, _find(labelled, baseline)))
+    if baseline is not None and not any(group.chosen for group in groups):
+        labels = dict.fromkeys(arm.label for group in groups for arm in group.arms)
+        raise UserError(f"report.baseline={baseline} is not one of: {'; '.join(labels)}")
+    return groups
+
+
+def _more_tested(known: Replicate | None, new: Replicate) -> Replicate:
+    """Several runs can hold one predictor for one seed, as they do a baseline."""
+    if known is None:
+        return new
+    kept, dropped = sorted((known, new), key=lambda each: -len(each.run.records.conditions(each.info)))
+    if kept.info.digest != dropped.info.digest:
+        log.warning(_SAME_SETTINGS, new.info.name, dropped.run.path, kept.run.path)
+    return kept
+
+
+def _number(arm: Arm, replicates: dict[tuple[int, str], Replicate]) -> None:
+    """Gives the arm its runs, from those by seed and weights file. Under a name, the same weights count once."""
+    distinct: dict[object, tuple[int, Replicate]] = {}
+    for key, each in sorted(replicates.items()):
+        distinct.setdefault(each.info.digest if arm.info.is_named else key, (key[0], each))
+    seeds, runs = zip(*distinct.values(), strict=True)
+    arm.has_seeds = len(set(seeds)) == len(seeds)
+    arm.seeds = dict(zip(seeds if arm.has_seeds else range(len(runs)), runs, strict=True))
+
+
+def _find(arms: list[Arm], baseline: str | None) -> Arm | None:
+    found = [arm for arm in arms if arm.label == baseline] or [arm for arm in arms if arm.predictor == baseline]
+    if len(found) > 1:
+        raise UserError(f"report.baseline={baseline} could be any of: {'; '.join(arm.label for arm in found)}")
+    return found[0] if found else None
 
 
 def _labelled(arms: list[Arm]) -> list[Arm]:
-    for arm, label in zip(arms, _telling_apart([arm.recipe for arm in arms]), strict=True):
+    """An arm that the user has named is told apart only from others of that name."""
+    unnamed = [arm for arm in arms if not arm.info.is_named]
+    for arm, label in zip(unnamed, _telling_apart([arm.recipe for arm in unnamed]), strict=True):
         arm.recipe_label = label
     for name in {arm.predictor for arm in arms}:
         namesakes = [arm for arm in arms if arm.predictor == name]
-        for arm, label in zip(namesakes, _telling_apart([arm.settings for arm in namesakes]), strict=True):
-            arm.settings_label = label
-    return sorted(arms, key=lambda arm: (arm.recipe_label, place_of(arm.predictor), arm.settings_label))
+        recipes, settings = (
+            _telling_apart([getattr(arm, part) for arm in namesakes]) for part in ("recipe", "settings")
+        )
+        for arm, recipe_label, settings_label in zip(namesakes, recipes, settings, strict=True):
+            arm.recipe_label = recipe_label if arm.info.is_named else arm.recipe_label
+            arm.settings_label = settings_label
+    return sorted(arms, key=lambda arm: (arm.info.is_named, arm.recipe_label, place_of(arm.info), arm.settings_label))
 
 
 def _telling_apart(settings: Sequence[dict[str, Any]]) -> list[str]:

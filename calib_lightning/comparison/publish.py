@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import matplotlib
 import pandas as pd
 
 from calib_lightning.comparison.arms import Group, group_runs
@@ -14,11 +13,15 @@ from calib_lightning.comparison.sentences import findings
 from calib_lightning.comparison.statistics import all_rows
 from calib_lightning.comparison.suites import Suite, suites
 from calib_lightning.comparison.tables import cost_table, suite_tables
+from calib_lightning.report.drawing import figure_style, users_palette
 from calib_lightning.report.exports import as_csv, as_latex, as_markdown
-from calib_lightning.report.page import Section, each_once, remove_stale, remove_stale_figures, render, save_figure
-from calib_lightning.report.style import RC
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.page import Section, each_once, remove_stale, render
+from calib_lightning.report.settings import ReportSettings
+from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import print_table
 from calib_lightning.runtime.console import log
+from calib_lightning.store.conditions import file_name
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.sweep import SweepFolder
@@ -28,29 +31,33 @@ _DIFFERENCES = "Each predictor minus its baseline, with the 95% interval over im
 _CURVES = "The mean over seeds, in a band of one standard deviation."
 
 
-def compare(runs: list[RunFolder], out: SweepFolder, resamples: int, warnings: list[str]) -> None:
+def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, warnings: list[str]) -> None:
     """`runs` are evaluated studies. `warnings` are about the others."""
-    groups, warnings = group_runs(runs), list(warnings)
+    groups, warnings = group_runs(runs, settings.baseline), list(warnings)
+    gallery, styles = Gallery(out.path / "figures", settings), _styles(groups, settings)
     rows, summary, sections = [], [], {}
     for number, group in enumerate(groups, 1):
-        scores = score_group(group, resamples)
+        scores = score_group(group, settings.resamples)
         found = list(suites(scores))
         rows.append(all_rows(group, found, scores))
         lead, prefix = (f"{group.title}: ", f"data{number}_") if len(groups) > 1 else ("", "")
         summary += [lead + sentence for sentence in findings(group, found)]
         warnings += [lead + warning for warning in _warnings(group, found)]
+        if settings.baseline and not group.chosen:
+            warnings.append(f"{lead}{settings.baseline} was not tested on these images, so it is not the baseline here")
         if any(test.condition.attack != "none" for test in scores) and found[-1].kind != "attacked":
             warnings.append(f"{lead}the runs share no white-box attack, so attacks are in comparison.csv alone")
-        with matplotlib.rc_context(RC):
+        with figure_style(settings.style):
             for suite in found:
-                name = prefix + _file_name(suite.name)
-                sections[name] = _section(group, suite, found[0], lead, out.path / "figures", name)
+                name = prefix + (file_name(suite.name) if suite.kind == "shifted" else _file_name(suite.name))
+                sections[name] = _section(group, suite, found[0], lead, name, gallery, styles)
         sections[f"{prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
 
     write_table(out.path / "comparison.csv", pd.concat(rows))
     _export(sections, out.path / "tables")
-    remove_stale_figures(out.path / "figures", list(sections.values()))
+    gallery.remove_stale()
     page = render(
+        styles,
         title=f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
         subtitle="; ".join(group.title for group in groups)
         + ". Every table is also in tables/, as CSV, Markdown and LaTeX.",
@@ -73,13 +80,22 @@ def _file_name(title: str) -> str:
     return "_".join(re.findall(r"\w+", title.lower().replace("∞", "inf").replace("images", "")))
 
 
-def _section(group: Group, suite: Suite, clean: Suite, lead: str, folder: Path, name: str) -> Section:
-    section = Section(lead + suite.name[0].upper() + suite.name[1:], list(suite_tables(group, suite)))
-    if figure := differences_figure(group, suite.mean()):
-        section.pictures.append(save_figure(folder, f"{name}_differences", figure, _DIFFERENCES))
-    if suite is not clean and (figure := curves_figure(suite, clean.mean())):
-        section.pictures.append(save_figure(folder, f"{name}_curves", figure, _CURVES))
-    return section
+def _styles(groups: list[Group], settings: ReportSettings) -> Styles:
+    arms = {arm.label: arm for group in groups for arm in group.arms}
+    recipes = {label: arm.recipe_label + arm.settings_label for label, arm in arms.items()}
+    with figure_style(settings.style):
+        return Styles({label: arm.info for label, arm in arms.items()}, recipes, users_palette())
+
+
+def _section(
+    group: Group, suite: Suite, clean: Suite, lead: str, name: str, gallery: Gallery, styles: Styles
+) -> Section:
+    pictures = gallery.draw(
+        f"{name}_differences", lambda: differences_figure(group, suite.mean(), styles), _DIFFERENCES
+    )
+    if any(suite.levels):
+        pictures += gallery.draw(f"{name}_curves", lambda: curves_figure(suite, clean.mean(), styles), _CURVES)
+    return Section(lead + suite.name[0].upper() + suite.name[1:], list(suite_tables(group, suite)), pictures)
 
 
 def _export(sections: dict[str, Section], folder: Path) -> None:

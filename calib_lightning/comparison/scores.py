@@ -13,7 +13,8 @@ from calib_lightning.comparison.arms import Arm, Group, Replicate
 from calib_lightning.metrics.paired import image_terms, image_weights, resampled
 from calib_lightning.report.worst_case import worst_cases
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.records import CLEAN, Condition, Record
+from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.records import Record
 
 _AT_ONCE = 64  # Records.
 

@@ -20,10 +20,14 @@ def over_seeds(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def paired(scores: Scores, arm: Arm, other: Arm | None) -> Difference | None:
-    """On the seeds that both have."""
-    if other not in scores or other is None or not (seeds := sorted(scores[arm].keys() & scores[other].keys())):
+    """On the seeds that both have. A named arm's runs are paired in order where seeds cannot pair them."""
+    if other not in scores or other is None:
         return None
-    return difference([scores[arm][seed] for seed in seeds], [scores[other][seed] for seed in seeds])
+    ours, theirs = scores[arm], scores[other]
+    pairs = [(seed, seed) for seed in sorted(ours.keys() & theirs.keys()) if arm.has_seeds and other.has_seeds]
+    if not pairs and (arm.info.is_named or other.info.is_named):
+        pairs = list(zip(sorted(ours), sorted(theirs), strict=False))
+    return difference([ours[seed] for seed, _ in pairs], [theirs[seed] for _, seed in pairs]) if pairs else None
 
 
 def arm_rows(group: Group, scores: Scores) -> Iterator[dict[str, Any]]:

@@ -3,18 +3,20 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
 from calib_lightning.comparison.scores import Scores, Test
 from calib_lightning.inputs.corruption_names import COMMON
-from calib_lightning.report.style import budget_label
+from calib_lightning.report.labels import NORMS, budget_label
+
+Kind = Literal["clean", "corrupted", "shifted", "attacked"]
 
 
 @dataclass(frozen=True)
 class Suite:
-    kind: Literal["clean", "corrupted", "attacked"]
+    kind: Kind
     name: str  # As in "corrupted images (published)".
     tests: dict[Test, Scores]
     left_out: int = 0  # Tests that only some runs have.
@@ -48,12 +50,14 @@ def _level(test: Test) -> float:
     return test.condition.severity or test.condition.epsilon
 
 
-def _suite_of(test: Test) -> tuple[Literal["clean", "corrupted", "attacked"], str] | None:
+def _suite_of(test: Test) -> tuple[Kind, str] | None:
     condition = test.condition
     if condition.threat == "worst":
-        return "attacked", f"images under {'L∞' if condition.attack == 'worst_linf' else 'L2'} attack"
+        return "attacked", f"images under {NORMS[condition.attack.removeprefix('worst_')]} attack"
     if condition.attack != "none":
         return None
+    if condition.is_custom:
+        return "shifted", f"shifted images ({condition.shift})"
     if not condition.severity:
         return "clean", "clean images"
     origin = condition.source if condition.constants == "none" else f"generated, {condition.constants} constants"
@@ -66,7 +70,7 @@ def suites(scores: dict[Test, Scores]) -> Iterator[Suite]:
     for test, each in scores.items():
         if key := _suite_of(test):
             found[key][test] = each
-    for kind, name in sorted(found, key=lambda key: (("clean", "corrupted", "attacked").index(key[0]), key[1])):
+    for kind, name in sorted(found, key=lambda key: (get_args(Kind).index(key[0]), key[1])):
         tests = _most_complete(found[kind, name])
         yield Suite(kind, name, tests, len(found[kind, name]) - len(tests))
 

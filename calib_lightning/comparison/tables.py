@@ -10,7 +10,7 @@ from calib_lightning.comparison.sentences import passes, training_seconds
 from calib_lightning.comparison.statistics import arm_rows
 from calib_lightning.comparison.suites import Suite
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.style import TITLES
+from calib_lightning.report.labels import TITLES
 from calib_lightning.report.tables import Cell, Table
 
 _MEANS = "Mean ± standard deviation over seeds."
@@ -36,7 +36,7 @@ def suite_tables(group: Group, suite: Suite) -> Iterator[Table]:
     body = {row["predictor"]: [Cell(str(row["seeds"])), *(_mean(row, metric) for metric in HEADLINE)] for row in rows}
     yield Table(f"On {suite.name}", f"{_MEANS} {_scope(suite)}".strip(), ["Predictor", "Seeds", *titles], body)
     body = {
-        row["predictor"]: [Cell(row["baseline"]), *(_difference(row, metric) for metric in HEADLINE)]
+        row["predictor"]: [Cell(row["baseline"], is_name=True), *(_difference(row, metric) for metric in HEADLINE)]
         for row in rows
         if "baseline" in row
     }
@@ -57,6 +57,7 @@ def _scope(suite: Suite) -> str:
     return {
         "clean": "",
         "corrupted": f"Each is the mean over {len(suite.tests)} conditions, of severity {levels}, {images}.",
+        "shifted": f"Each is the mean over {len(suite.tests)} conditions, {images}.",
         "attacked": f"The worst case over the white-box attacks that all share, {images}. Budgets: {levels}.",
     }[suite.kind]
 
@@ -72,7 +73,7 @@ def _breakdown(title: str, group: Group, columns: dict[str, Scores], metric: str
 def cost_table(group: Group) -> Table:
     body = {
         arm.label: [
-            Cell(" ".join(map(str, sorted(arm.seeds)))),
+            Cell(" ".join(map(str, sorted(arm.seeds))) if arm.has_seeds else f"{len(arm.seeds)} sets of weights"),
             Cell(f"{seconds:.1f}" if (seconds := training_seconds(arm)) else ""),
             Cell(str(passes(arm) or "")),
         ]

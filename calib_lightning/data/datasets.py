@@ -1,53 +1,87 @@
-"""A user's torch Dataset, as arrays."""
+"""A user's torch Dataset or DataLoader, as arrays."""
 
 import math
-from collections.abc import Sized
+from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.resources import format_bytes, free_memory
 
-
-def read_dataset(dataset: Dataset, limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels uint8 [N, C, H, W] and labels [N], of all the items or of a seeded sample of `limit`."""
-    if not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
-        raise UserError(f"the data set must have a length and an index, and a {type(dataset).__name__} has not")
-    if not len(dataset) or (limit is not None and limit < 1):
-        raise UserError(f"there is nothing to test: the data set has {len(dataset)} items, and limit is {limit}")
-    rows = np.sort(np.random.default_rng(0).permutation(len(dataset))[:limit]).tolist()
-    shape = _item(dataset, rows[0])[0].shape
-    if (needed := len(rows) * math.prod(shape)) > free_memory(torch.device("cpu")) / 3:  # They are copied twice.
-        raise UserError(f"{len(rows):,} images take {format_bytes(needed)}, too much for this memory: set limit=")
-    pixels, labels = torch.empty(len(rows), *shape, dtype=torch.uint8), np.empty(len(rows), np.int64)
-    for place, row in enumerate(progress(rows, "Reading images", unit="image")):
-        image, labels[place] = _item(dataset, row)
-        if image.shape != shape:
-            raise UserError(f"item {row} has the shape {list(image.shape)}, and the first {list(shape)}: resize them")
-        pixels[place] = image
-    return pixels.numpy(), labels
+Data = Dataset | DataLoader
+_PAIR = "a pair of an image and a class's number"
 
 
-def _item(dataset: Dataset, row: int) -> tuple[Tensor, int]:
-    if not isinstance(item := dataset[row], tuple | list) or len(item) != 2 or np.ndim(item[1]) > 0:
-        raise UserError(f"item {row} of the data set must be a pair of an image and a class's number")
+def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Pixels [N, C, H, W] and labels [N] of all the items, or of `limit`: a seeded sample, or a loader's first.
+
+    The pixels are uint8 if that loses nothing or they are to be `rounded`, and otherwise float32.
+    """
+    if limit is not None and limit < 1:
+        raise UserError(f"there is nothing to test: limit is {limit}")
+    count, items = _items(data, limit)
+    images: list[Tensor] = []
+    labels, room = [], free_memory(torch.device("cpu")) / 3  # They are copied twice.
+    for row, item in progress(items, "Reading images", unit="image", total=count):
+        image, label = _checked(item, row)
+        if images and image.shape != images[0].shape:
+            shapes = f"{list(image.shape)}, and the first {list(images[0].shape)}"
+            raise UserError(f"item {row} has the shape {shapes}: resize them")
+        if image.is_floating_point() and (rounded or (to_unit(to_bytes(image)) - image).abs().max() < 1e-7):
+            image = to_bytes(image)
+        if (needed := (total := max(count or 0, len(images))) * math.prod(image.shape) * image.itemsize) > room:
+            raise UserError(f"{total:,} images take {format_bytes(needed)}, too much for this memory: set limit=")
+        images.append(image)
+        labels.append(label)
+    if not images:
+        raise UserError("there is nothing to test: the data set has no items")
+    is_float = any(image.is_floating_point() for image in images)
+    return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
+
+
+def _items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
+    """Their number if it is known, and each with its row."""
+    if isinstance(data, DataLoader | IterableDataset):
+        is_batched = isinstance(data, DataLoader) and data.batch_sampler is not None
+        return None, islice(enumerate(_unbatched(data) if is_batched else data), limit)
+    if not isinstance(data, Sized) or not hasattr(data, "__getitem__") or isinstance(data, str | dict):
+        raise UserError(f"the data must be a Dataset or a DataLoader, not a {type(data).__name__}")
+    rows = np.sort(np.random.default_rng(0).permutation(len(data))[:limit]).tolist()
+    return len(rows), ((row, data[row]) for row in rows)
+
+
+def _unbatched(loader: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for batch in loader:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise UserError(f"each item of the loader's data set must be {_PAIR}")
+        yield from zip(*batch, strict=True)
+
+
+def _checked(item: Any, row: int) -> tuple[Tensor, int]:
+    if not isinstance(item, tuple | list) or len(item) != 2 or np.ndim(item[1]) > 0 or isinstance(item[1], str):
+        raise UserError(f"item {row} of the data set must be {_PAIR}")
     image, label = item
+    if label != int(label):
+        raise UserError(f"item {row} has the label {float(label):g}, which is no class's number")
     if isinstance(image, Image.Image):
         image = Preprocessing(1 if image.mode == "L" else 3, image.height, image.width).fit(image)
-    image = torch.as_tensor(image)
+    image = torch.as_tensor(image).detach().cpu()
     if image.ndim != 3 or len(image) not in (1, 3):
         raise UserError(f"item {row} has the shape {list(image.shape)}, not [1 or 3, H, W]")
     if image.dtype == torch.uint8:
-        return image, int(label)
+        return image.clone(), int(label)  # A view would keep its whole batch in a worker's shared memory.
     if not -1e-4 <= image.min() <= image.max() <= 1 + 1e-4:
         raise UserError(
             f"item {row} has values from {image.min():.3g} to {image.max():.3g}, not in [0, 1]: "
             "take Normalize out of the data set, and pass its mean= and std="
         )
-    return (255 * image).round().byte(), int(label)
+    return image.float().clamp(0, 1), int(label)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import UserError, describe
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import ArraySource, Source
@@ -21,8 +21,22 @@ from calib_lightning.runtime.console import progress
 
 
 def to_unit(pixels: Tensor) -> Tensor:
-    """uint8 → float32 in [0, 1]."""
-    return pixels.float().div_(255)
+    """uint8 → float32 in [0, 1]. Floats stay as they are."""
+    return pixels if pixels.is_floating_point() else pixels.float().div_(255)
+
+
+def to_bytes(pixels: Tensor) -> Tensor:
+    """Floats in [0, 1] → the nearest uint8. Bytes stay as they are."""
+    return (255 * pixels).round_().clamp_(0, 255).byte() if pixels.is_floating_point() else pixels
+
+
+def require_pixels(changed: object, pixels: Tensor) -> Tensor:
+    """Checks what a user's shift or transform made of `pixels`. Noise may overshoot; normalising goes much further."""
+    if not (isinstance(changed, Tensor) and changed.is_floating_point() and changed.shape[:-2] == pixels.shape[:2]):
+        raise UserError(f"for {describe(pixels)} it gave {describe(changed)}")
+    if not -0.5 <= (low := changed.min()) <= (high := changed.max()) <= 1.5:
+        raise UserError(f"it gave values from {low:.3g} to {high:.3g}: clamp them, and leave normalising to the model")
+    return changed.as_subclass(Tensor).float()
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +77,20 @@ class Images:
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint(self.rows), self.rows, self.labels, asdict(self.preprocessing))
 
+    @property
+    def _ready(self) -> np.ndarray | None:
+        """The source's own pixels, if they need neither decoding nor resizing."""
+        if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.preprocessing.shape:
+            return self.source.pixels
+        return None
+
     @cached_property
     def resident(self) -> Tensor | None:
         """All the pixels, uint8 [N, C, H, W] on the device, if they are few enough."""
         if len(self) * math.prod(self.preprocessing.shape) > self.resident_bytes:
             return None
-        if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.preprocessing.shape:
-            return torch.from_numpy(self.source.pixels[self.rows]).to(self.device)
+        if (ready := self._ready) is not None:
+            return torch.from_numpy(ready[self.rows]).to(self.device)
         pixels = torch.empty(len(self), *self.preprocessing.shape, dtype=torch.uint8, device=self.device)
         batches = self._in_order(256)
         for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
@@ -82,7 +103,9 @@ class Images:
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         """The images at each tensor of positions."""
-        if (pixels := self.resident) is None or not batches:
+        if (pixels := self.resident) is None and (ready := self._ready) is not None and ready.dtype != np.uint8:
+            return (torch.from_numpy(ready[self.rows[batch.numpy()]]).to(self.device) for batch in batches)
+        if pixels is None or not batches:
             return self.stream(batches)
         # In one copy, since each waits for the device.
         positions = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])

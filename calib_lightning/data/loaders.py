@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from calib_lightning.base.hashing import derive_seed
+from calib_lightning.contracts import Transform
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.runtime import distributed
@@ -51,6 +52,7 @@ class TrainingLoader:
     settings: DataSettings
     seed: int
     epoch: int = 0
+    transform: Transform | None = None  # It draws on the global generators, which are seeded for each epoch.
 
     def __len__(self) -> int:
         return max(1, len(self.images) // self.settings.batch_size)
@@ -72,7 +74,8 @@ class TrainingLoader:
             stream = self.images.stream(batches, settings.min_crop_area, crop)
         moves = self._moves(torch.Generator(device).manual_seed(augment))
         for pixels, batch_labels in zip(stream, labels, strict=True):
-            yield to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels), batch_labels
+            pixels = to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels)
+            yield pixels if self.transform is None else self.transform(pixels), batch_labels
 
     def _moves(self, generator: torch.Generator) -> Iterator[Tensor]:
         """This rank's share for each batch. Many are drawn at once, which leaves a step one kernel to launch."""

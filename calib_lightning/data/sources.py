@@ -40,7 +40,7 @@ def testing_part(dataset: DatasetParts) -> Source:
 
 @dataclass
 class ArraySource(Source):
-    pixels: np.ndarray  # uint8 [N, C, H, W]
+    pixels: np.ndarray  # [N, C, H, W], uint8. Only those given in Python may be float32 in [0, 1].
 
     def open(self, row: int) -> Image.Image:
         image = self.pixels[row]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 
 from calib_lightning.base.errors import UserError
@@ -12,7 +13,7 @@ from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
 from calib_lightning.data.scan import Scan, report_damage, scan
-from calib_lightning.data.sources import DatasetParts, Source, testing_part
+from calib_lightning.data.sources import DatasetParts, FileSource, Source, testing_part
 from calib_lightning.inputs.resize import Resize
 from calib_lightning.runtime.console import log
 
@@ -27,6 +28,7 @@ class Splits:
     holdout: Images  # Nothing is fitted on it, so that it can back a guarantee.
     test: Images
     classes: list[str]
+    parts: DatasetParts  # All the stored images, of which the splits are rows.
 
     @property
     def training_fingerprint(self) -> str:
@@ -49,6 +51,21 @@ class Splits:
         sizes = (f"{len(part):,} {name}" for name, part in vars(self).items() if isinstance(part, Images) and len(part))
         shape = "×".join(map(str, self.test.preprocessing.shape))
         return f"Images of {shape} in {len(self.classes):,} classes: {', '.join(sizes)}."
+
+    def table(self) -> pd.DataFrame:
+        """splits.csv: each stored image by its path, or by its row in its part, with its split and its class."""
+        tables = []
+        for part, source in self.parts.items():
+            split = np.full(len(source.labels), "unused", object)
+            for name, images in vars(self).items():
+                if isinstance(images, Images) and images.source is source:
+                    split[images.rows] = name
+            rows, labels = range(len(split)), np.array(source.classes, object)[source.labels]
+            where: dict[str, object] = (
+                {"path": [*map(source.name, rows)]} if isinstance(source, FileSource) else {"part": part, "row": rows}
+            )
+            tables.append(pd.DataFrame(where | {"split": split, "label": labels}))
+        return pd.concat(tables)
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and standard deviation of each channel, over a thousand training images."""
@@ -85,7 +102,7 @@ def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, r
         return Images(source, found.readable(rows), preprocessing, device, settings.resident_gb * 1e9, settings.workers)
 
     train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, scans, strict=True))
-    return Splits(train, validation, holdout, test, test.source.classes)
+    return Splits(train, validation, holdout, test, test.source.classes, dataset)
 
 
 def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:

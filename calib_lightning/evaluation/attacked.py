@@ -11,14 +11,15 @@ from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.evaluation.attacker import Attacker, Source
-from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.shards import save_joined
 from calib_lightning.evaluation.worst_case import WorstCase, worst_cases
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.records import Condition, Record, Records
+from calib_lightning.store.conditions import Condition
+from calib_lightning.store.records import Record, Records
 from calib_lightning.store.timings import add_timing
 
 _EXAMPLES = 6
@@ -33,43 +34,37 @@ class _ThreatScenario:
     defenders: Callable[[], list[Predictor]]  # What answers, for each of the family.
 
 
-def evaluate_attacks(
-    entries: Sequence[NamedPredictor],
-    settings: AttackSettings,
-    test: Images,
-    records: Records,
-    batch_size: int | None,
-    other: Source | None,
-) -> None:
-    """Each record is saved as it finishes. `other` is what transfer attacks are made on.
+def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
+    """Each record is saved as it finishes.
 
     All of it is in float32: bfloat16 rounds a pixel by as much as a small budget moves it.
     """
+    settings, other = plan.attack_settings, plan.transfer_source
     attacker, stopwatch = Attacker(settings), Stopwatch()
 
-    def run(plan: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
-        attack, images = plan.attack, test.first(plan.images)
-        condition = Condition(attack=attack.kind, epsilon=plan.budget, threat=scenario.threat, steps=attack.iterations)
-        inputs = digest(images.fingerprint, attacker.recipe(plan), [source.digest for source in scenario.sources])
-        if distributed.broadcast(all(records.has(entry.info, condition, inputs) for entry in family)):
+    def run(planned: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
+        images, steps = plan.test.first(planned.images), planned.attack.iterations
+        condition = Condition(attack=planned.name, epsilon=planned.budget, threat=scenario.threat, steps=steps)
+        inputs = digest(images.fingerprint, attacker.recipe(planned), [source.digest for source in scenario.sources])
+        if distributed.broadcast(all(records.has(e.info, condition, inputs, e.predictor.scores) for e in family)):
             return
         defenders = distributed.rank_zero_first(scenario.defenders)
         shards: list[Record] = []
         # In whole batches, since C&W and AutoAttack let a batch's images affect each other.
         if len(images := images.shard(settings.batch_size)):
-            found = [attacker.craft(plan, source, images) for source in scenario.sources]
-            for worst in worst_cases(plan, defenders, found, images, batch_size):
+            found = [attacker.craft(planned, source, images) for source in scenario.sources]
+            for worst in worst_cases(planned, defenders, found, images, plan.inference.batch_size):
                 if not shards and scenario.threat == "white_box":
                     records.save_example(condition, _contact_sheet(worst), family[0].info)
-                shards.append(_record(condition, inputs, images, plan, worst))
+                shards.append(_record(condition, inputs, images, planned, worst))
         save_joined(records, [entry.info for entry in family], shards)
         add_timing(records, "attacks", stopwatch.lap())
 
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
-    for plan, family in progress(list(product(settings.chosen(len(test)), families)), "Attacking", unit="predictor"):
+    for planned, family in progress(list(product(plan.attacks, families)), "Attacking", unit="predictor"):
         for scenario in _scenarios(family, settings, other):
-            run(plan, family, scenario)
-        if not plan.attack.minimises:  # Else the next budget needs these images too.
+            run(planned, family, scenario)
+        if not planned.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(other)
 
 
@@ -86,17 +81,17 @@ def _scenarios(
         yield _ThreatScenario(
             f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own
         )
-    if "one_member" in threats and len(first.predictor.members) > 1:
-        member = Source(digest(first.info.digest, "member"), Predictor([first.predictor.members[0]]))
+    if "one_member" in threats and first.predictor.members.count > 1:
+        member = Source(digest(first.info.digest, "member"), Predictor(first.predictor.members.first()))
         yield _ThreatScenario("one_member", [member], lambda: own)
     if "fresh_draws" in threats and (redraw := first.redraw):
-        yield _ThreatScenario("fresh_draws", whole, lambda: [Predictor(redraw().members, each.readout) for each in own])
+        yield _ThreatScenario("fresh_draws", whole, lambda: [each.scored_by({}, redraw().members) for each in own])
 
 
-def _record(condition: Condition, inputs: str, images: Images, plan: Planned, worst: WorstCase) -> Record:
+def _record(condition: Condition, inputs: str, images: Images, planned: Planned, worst: WorstCase) -> Record:
     scores = {name: values.numpy() for name, values in worst.prediction.uncertainties.items()}
     extras = {name: values.numpy() for name, values in worst.extras.items()}
-    log_probs, notes = worst.prediction.log_probs.numpy(), {"norm": plan.attack.norm, "precision": "32-true"}
+    log_probs, notes = worst.prediction.log_probs.numpy(), {"norm": planned.attack.norm, "precision": "32-true"}
     return Record(condition, inputs, images.rows, images.labels, log_probs, scores, notes, extras)
 
 

@@ -10,20 +10,20 @@ from torch import Tensor
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.inference import chunk_size
-from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, Condition
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
 
 _VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    """A condition, and the way to make its images. It holds none of them, so there can be any number of trials."""
+    """A condition, and the way to make its images. It holds none of them, so there can be any number of them."""
 
     condition: Condition
     inputs: str  # A digest of all that decides the pixels.
     size: int
     load: Callable[[], Images]
-    change: Callable[[Tensor, Tensor], Tensor] = lambda pixels, ids: pixels
+    change: Callable[[Tensor, Tensor], Tensor] = lambda pixels, ids: pixels  # The shift, if there is one.
     notes: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -31,7 +31,7 @@ class EvaluationSet:
         return cls(condition, images.fingerprint, len(images), lambda: images)
 
     def chunks(self, images: Images) -> Iterator[Tensor]:
-        """uint8 [N, C, H, W]. A chunk's size depends on their shape and device, not on a batch size."""
+        """[N, C, H, W], as bytes or floats. A chunk's size depends on their shape and device, not on a batch size."""
         size = chunk_size(images)
         yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))
 

@@ -15,14 +15,14 @@ from calib_lightning.corruptions.apply import check_size, corrupt
 from calib_lightning.corruptions.constants import Constants, constants_for
 from calib_lightning.corruptions.frost import photograph_files, read_photograph
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.images import Images
+from calib_lightning.data.images import Images, to_bytes
 from calib_lightning.data.published import read_published
 from calib_lightning.data.sampling import order_for_testing, set_aside
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.inputs.corruption_names import ALL, COMMON, SEVERITIES
 from calib_lightning.runtime.console import log, progress
-from calib_lightning.store.records import Condition
+from calib_lightning.store.conditions import Condition
 
 GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
 _SETS = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
@@ -60,11 +60,11 @@ def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Spl
     if not settings.chosen():
         return []
     if settings.root is None:
-        return list(_generated(settings, splits.test.first(settings.limit)))
+        return list(generated_sets(settings, splits.test.first(settings.limit)))
     return _published(settings, data, splits)
 
 
-def _generated(settings: CorruptionSettings, test: Images) -> Iterator[EvaluationSet]:
+def generated_sets(settings: CorruptionSettings, test: Images) -> Iterator[EvaluationSet]:
     shape = test.preprocessing.height, test.preprocessing.width
     check_size(*shape)
     constants = constants_for(*shape) if settings.constants == "auto" else settings.constants
@@ -72,6 +72,7 @@ def _generated(settings: CorruptionSettings, test: Images) -> Iterator[Evaluatio
     photographs = [digest(read_photograph(path).numpy()) for path in photograph_files(folder)] if folder else []
 
     def change(name: str, severity: int, pixels: Tensor, ids: Tensor) -> Tensor:
+        pixels = to_bytes(pixels)
         return corrupt(pixels, name, severity, settings.seed, constants=constants, frost_photographs=folder, ids=ids)
 
     for name, severity in settings.chosen():

@@ -12,7 +12,7 @@ from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import testing_part
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.store.records import Condition
+from calib_lightning.store.conditions import Condition
 
 
 def outlier_sets(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[EvaluationSet]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.predictors.members import passes_of
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
 
@@ -31,13 +32,11 @@ def predict(
     """
 
     def run(member: nn.Module, pixels: Tensor) -> Tensor:
-        if isinstance(member, Predictor):  # Its readout needs float32.
-            return member.readout(member.members(pixels, run))
         outputs = []
         with inference.autocast(pixels.device):
             for batch in inference.batches(member, pixels):
                 outputs.append(member(batch))
-                bar.update(len(batch))
+                bar.update(len(batch) * passes_of(member))
         return torch.cat(outputs).float()
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
@@ -46,8 +45,8 @@ def predict(
         for predictor, so_far in zip(predictors, parts, strict=True):
             if predictor.members is not members:
                 members = predictor.members
-                outputs = members(pixels, run)
-            part = predictor.readout.predict(outputs)
+                outputs, logits = predictor.run_members(pixels, run)
+            part = predictor.read_out(outputs, logits)
             kept = _on_cpu(part.per_class) if per_class else {}
             so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))
     return [_joined(each) for each in parts]

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from calib_lightning.runtime import distributed
-from calib_lightning.store.records import PredictorInfo, Record, Records
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
 
 
 def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:

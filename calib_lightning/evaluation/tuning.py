@@ -13,7 +13,7 @@ from calib_lightning.data.images import Images
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.corrupted import GENERATOR_VERSION
 from calib_lightning.inputs.corruption_names import EXTRA, SEVERITIES
-from calib_lightning.store.records import VALIDATION
+from calib_lightning.store.conditions import VALIDATION
 
 TuneOn = Literal["clean", "corrupted"]
 _MIX = list(product(EXTRA, (0, *SEVERITIES)))

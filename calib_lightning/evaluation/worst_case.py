@@ -29,11 +29,11 @@ class WorstCase:
 def worst_cases(
     plan: Planned, defenders: list[Predictor], found: list[AttackResult], images: Images, batch_size: int | None
 ) -> Iterator[WorstCase]:
-    """A verdict for each of `defenders`, which share members. The clean image is in every budget, so it counts."""
+    """The worst case of each of `defenders`, which share members. The clean image is in every budget, so it counts."""
     attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
     size, inference = chunk_size(images), InferenceSettings(batch_size)
     clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
-    versions = [clean, *(candidate for each in found for candidate in each.candidates)]
+    versions = [clean, *(candidate for each in found for candidate in attack.candidates_at(each, clean, plan.budget))]
     with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
         on_device = ((chunk.to(images.device) for chunk in version.split(size)) for version in versions)
         answers = [predict(defenders, chunks, inference, bar) for chunks in on_device]

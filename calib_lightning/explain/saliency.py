@@ -8,6 +8,7 @@ from torch import Tensor
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.attacks.progress import counting_queries
+from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.base.settings import Settings
@@ -28,6 +29,8 @@ class ExplainSettings(Settings):
 
 def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings) -> dict[str, np.ndarray]:
     """Arrays for the figure. All but `labels` start with an axis of two: clean, then under white-box PGD."""
+    if predictor.members.count > len(predictor.members):
+        raise UserError("task=explain maps each member's own layers, and this method's members share theirs")
     layers = [find_layer(member, pixels, settings.layer) for member, _ in predictor.leaves()]
     attack = Pgd(kind="pgd", budgets=[settings.budget], limit=None, steps=settings.steps, step_size=0.25)
     attack.check(settings.budget)

@@ -1,34 +1,34 @@
-"""Plain training with a decaying learning rate: the rival that every other method is measured against."""
+"""Plain training: the rival that every other method is measured against."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from calib_lightning.methods.fitted import Fitted, validated
-from calib_lightning.methods.method import Method
+from calib_lightning.methods.method import OverAnyClassifier
+from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo
-from calib_lightning.training.job import Job, Learner, Stage, Trained
-from calib_lightning.training.optimizers import Schedule
-
-_FINAL_SHARE = 0.01  # Of the initial rate. The last iterate of a run at a constant rate would be a straw man.
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.training.job import Job
+from calib_lightning.training.schedules import Schedule
+from calib_lightning.training.stage import Learner, Stage, Trained
 
 
 def baseline_stage(
     job: Job, parent: Stage | None = None, name: str = "baseline", learner: Learner | None = None
 ) -> Stage:
-    rate, epochs = job.optimizer.lr, job.trainers.max_epochs
-    return Stage(name, Schedule(rate, _FINAL_SHARE * rate, epochs), epochs, parent, learner)
+    epochs = job.trainers.max_epochs
+    return Stage(name, Schedule(job.scheduler, epochs), epochs, parent, learner)
 
 
 def fit_baseline(job: Job, trained: Trained) -> Fitted:
-    info = PredictorInfo(job.optimizer.name, trained.digest, {"members": 1}, training_seconds=trained.seconds)
-    return validated(job, info, Predictor([trained.network]))
+    info = PredictorInfo(job.baseline, trained.digest, {"members": 1}, training_seconds=trained.seconds)
+    return validated(job, info, Predictor(Members([trained.network])))
 
 
-class Baseline(Method):
-    """`method=sgd` and `method=adam`. They differ in the optimiser that they select, and are named for it."""
+class Baseline(OverAnyClassifier):
+    """`method=sgd`, `adam` and `custom`: one stage, whose predictor is named for the optimiser or the user's class."""
 
-    name: Literal["sgd", "adam"]
+    name: Literal["sgd", "adam", "custom"]
 
     def predictor_names(self, baseline: str) -> list[str]:
         return [baseline]
@@ -37,7 +37,7 @@ class Baseline(Method):
         return baseline
 
     def training_settings(self) -> dict[str, Any]:
-        return {"name": "baseline"}
+        return {"name": "baseline"} | (self.custom_class or {})
 
     def train(self, job: Job) -> None:
         job.train(baseline_stage(job))

@@ -12,6 +12,7 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.methods.fitted import Fitted, predict_validation, tuned_path, validation_nll
+from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.drawn import Draws
@@ -19,7 +20,7 @@ from calib_lightning.predictors.members import Offloader
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 
 _SCALE_BOUNDS = (2.0**-7, 2.0**6)
@@ -61,12 +62,13 @@ class BatchNormImages:
     @cached_property
     def _attacked(self) -> list[Tensor]:
         labels, attacked = torch.from_numpy(self.images.labels).to(self.images.device), []
+        network = self.network.backbone if isinstance(self.network, MethodNetwork) else self.network
         batches = progress(
             self.images.read(self._positions), "Attacking BatchNorm's images", total=len(self._positions)
         )
         for index, (rows, pixels) in enumerate(zip(self._positions, batches, strict=True)):
             seed = derive_seed(self.job.seed, "batchnorm", index)
-            attacked.append(self.job.options.inputs(self.network, to_unit(pixels), labels[rows], seed).cpu())
+            attacked.append(self.job.options.inputs(network, to_unit(pixels), labels[rows], seed).cpu())
         return attacked
 
 

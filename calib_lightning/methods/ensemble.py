@@ -9,14 +9,15 @@ from pydantic import Field
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
-from calib_lightning.methods.method import Method
-from calib_lightning.predictors.members import Offloader
+from calib_lightning.methods.method import Method, OverAnyClassifier
+from calib_lightning.predictors.members import Members, Offloader
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo
-from calib_lightning.training.job import Job, Learner, Stage
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.training.job import Job
+from calib_lightning.training.stage import Learner, Stage
 
 
-class DeepEnsemble(Method):
+class DeepEnsemble(OverAnyClassifier):
     """Its first member is the baseline. No member depends on how many there are, so an ensemble can grow."""
 
     name: Literal["ensemble"]
@@ -34,7 +35,7 @@ class DeepEnsemble(Method):
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted, (baseline, *others) = self.wanted(job), self._stages(job)
         first = job.trained(baseline)
-        if job.optimizer.name in wanted:
+        if job.baseline in wanted:
             yield fit_baseline(job, first)
         if self.name not in wanted:
             return
@@ -49,7 +50,7 @@ class DeepEnsemble(Method):
             digests.append(trained.digest)
             seconds += trained.seconds
         info = PredictorInfo(self.name, digest(digests), {"members": self.members}, training_seconds=seconds)
-        yield validated(job, info, Predictor(members))
+        yield validated(job, info, Predictor(Members(members)))
 
     def _stages(self, job: Job) -> list[Stage]:
         stages = [baseline_stage(job)]

@@ -14,12 +14,14 @@ from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import SideBySide
+from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, Evidence, OneVsRest
 from calib_lightning.runtime.resources import format_bytes, free_memory
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.evidential import BinaryEvidentialClassifier, EvidentialClassifier
-from calib_lightning.training.job import Job, Learner, Stage
+from calib_lightning.training.job import Job
+from calib_lightning.training.stage import Learner, Stage
 
 
 class _Evidential(Method):
@@ -32,7 +34,7 @@ class _Evidential(Method):
 
     def check(self, job: Job) -> None:
         super().check(job)
-        for option in ("label_smoothing", "focal_gamma"):
+        for option in ("loss", "label_smoothing", "focal_gamma"):
             if getattr(job.options, option):
                 raise UserError(f"training.{option} changes the cross-entropy, and method={self.name} has another loss")
 
@@ -44,7 +46,7 @@ class _Evidential(Method):
         info = PredictorInfo(
             self.name, digest(trained.digest, self.evidence), {"members": 1}, training_seconds=trained.seconds
         )
-        yield validated(job, info, Predictor([trained.network], self._readout()))
+        yield validated(job, info, Predictor(Members([trained.network]), self._readout()))
 
     def _stage(self, job: Job) -> Stage:
         module = partial(self._module(), readout=self._readout(), kl_weight=self.kl_weight, kl_epochs=self.kl_epochs)

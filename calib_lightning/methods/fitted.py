@@ -1,4 +1,4 @@
-"""A predictor that has met the validation split."""
+"""A predictor with its outputs on the validation split, which are cached."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from calib_lightning.evaluation.predict import predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
 from calib_lightning.store.checkpoints import cached
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 
 

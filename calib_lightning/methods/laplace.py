@@ -26,13 +26,14 @@ from calib_lightning.methods.fitted import (
 from calib_lightning.methods.method import Method
 from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
-from calib_lightning.predictors.members import Offloader, sharing_features, with_weights
+from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.resources import format_bytes, free_memory
 from calib_lightning.store.checkpoints import cached
-from calib_lightning.store.records import PredictorInfo
-from calib_lightning.training.job import Job, Trained
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.training.job import Job
+from calib_lightning.training.stage import Trained
 
 PLAIN = 1e12  # A prior this firm leaves the weights as they are.
 _COPIES_OF_FACTORS = 6  # The sum so far, a batch's, the eigenvectors, and the solver's workspace.
@@ -104,7 +105,7 @@ class Laplace(Method):
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted, trained = self.wanted(job), job.trained(baseline_stage(job))
         base = fit_baseline(job, trained)
-        if job.optimizer.name in wanted:
+        if job.baseline in wanted:
             yield base
         if self.name not in wanted:
             return
@@ -118,7 +119,7 @@ class Laplace(Method):
             members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
             if self.layers == "last":
                 return Predictor(sharing_features(list(members), self._layers(job)[0], job.probe()))
-            return Predictor(offloader.place(member, network) for member in members)
+            return Predictor(Members(offloader.place(member, network) for member in members))
 
         def tune() -> dict[str, Any]:
             with progress(None, "Tuning the prior", unit="value") as bar:

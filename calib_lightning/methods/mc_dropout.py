@@ -15,10 +15,11 @@ from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import in_network
 from calib_lightning.predictors.dropout import dropout_layers, with_masks
-from calib_lightning.predictors.members import sharing_features
+from calib_lightning.predictors.members import Members, sharing_features
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo
-from calib_lightning.training.job import Job, Learner, Stage
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.training.job import Job
+from calib_lightning.training.stage import Learner, Stage
 
 _ADDED_RATE = 0.2
 
@@ -34,7 +35,7 @@ class McDropout(Method):
         return [baseline, self.name]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
-        if name == job.optimizer.name and self._added_at(job):  # It is not the baseline of the other methods.
+        if name == job.baseline and self._added_at(job):  # It is not the baseline of the other methods.
             return {"dropout": self.dropout or _ADDED_RATE}
         return super().settings_of(job, name)
 
@@ -53,7 +54,7 @@ class McDropout(Method):
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted, trained = self.wanted(job), job.trained(self._stage(job))
-        if job.optimizer.name in wanted:
+        if job.baseline in wanted:
             yield fit_baseline(job, trained)
 
         def draw(stream: str) -> Predictor:
@@ -62,7 +63,7 @@ class McDropout(Method):
                 {name: derive_seed(job.seed, stream, index, name) for name in layers} for index in range(self.members)
             )
             members, head = [with_masks(trained.network, each) for each in seeds], self._added_at(job)
-            return Predictor(sharing_features(members, head, job.probe()) if head else members)
+            return Predictor(sharing_features(members, head, job.probe()) if head else Members(members))
 
         if self.name in wanted:
             identity = digest(trained.digest, self.name, self.members, job.seed)

@@ -1,25 +1,31 @@
 """What a study asks of a method."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from pydantic import ConfigDict, model_validator
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import CalibratorName, OneOrMore, Settings, ZeroOrMore
-from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.base.targets import TARGET
+from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import TuneOn
 from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.fitted import Fitted, validation_nll
 from calib_lightning.predictors.calibrators import check_calibrators
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.records import method_of
+from calib_lightning.store.predictors import BASELINE_NAMES, PredictorInfo
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 
 
 class Method(Settings, ABC):
+    """The settings of one value of `method=`, with the stages that it trains and the predictors that come of them."""
+
     name: str
     predictors: OneOrMore[str] | None
     calibrators: ZeroOrMore[CalibratorName]
@@ -30,7 +36,7 @@ class Method(Settings, ABC):
 
     @abstractmethod
     def predictor_names(self, baseline: str) -> list[str]:
-        """The names of its predictors. `baseline` is the optimiser's name."""
+        """The names of its predictors. `baseline` is that of the one that plain training gives."""
 
     @abstractmethod
     def train(self, job: Job) -> None:
@@ -42,7 +48,7 @@ class Method(Settings, ABC):
 
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
-        self.wanted(job)
+        self.shown_names(job)
         check_calibrators(self.calibrators, len(job.splits.classes))
 
     def label(self, baseline: str) -> str:
@@ -51,16 +57,30 @@ class Method(Settings, ABC):
     def training_settings(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude=self.evaluation_settings, exclude_defaults=True)
 
+    @property
+    def custom_class(self) -> dict[str, Any] | None:
+        """The `_target_` and the arguments of the user's own `Classifier`, if one is trained."""
+        return self.model_extra or None
+
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
         """Those that bear on one predictor. A comparison takes predictors that agree in them for the same."""
-        if name == job.optimizer.name:
-            return {}
+        if name == job.baseline:
+            return self.custom_class or {}
         return self.model_dump(mode="json", exclude={"name", *Method.evaluation_settings})
 
+    def origin_of(self, name: str) -> tuple[str, list[int]]:
+        """The method that a predictor comes from, and the numbers that tell it from others of that method."""
+        return name, []
+
+    def is_baseline(self, job: Job, name: str) -> bool:
+        return name == job.baseline and not job.custom
+
     def wanted(self, job: Job) -> list[str]:
-        """The offered predictors that `method.predictors` names. `swagbm` also names `swagbm_5`."""
-        offered = self.predictor_names(job.optimizer.name)
-        names = {name: {name, method_of(name)} for name in offered}
+        """The predictors that `method.predictors` asks for. `swagbm` also asks for `swagbm_5`."""
+        offered = self.predictor_names(job.baseline)
+        names = {name: {name, self.origin_of(name)[0]} for name in offered}
+        if job.name and job.name not in offered:
+            names[offered[-1]].add(job.name)
         if unknown := set(self.predictors or []).difference(*names.values()):
             raise UserError(f"method.predictors: no {min(unknown)} here; {self.name} has {', '.join(offered)}")
         return [name for name in offered if self.predictors is None or names[name].intersection(self.predictors)]
@@ -69,28 +89,54 @@ class Method(Settings, ABC):
         """The predictor that stands for the run: the method's own, unless `method.predictors` leaves it out."""
         return self.wanted(job)[-1]
 
-    def entries(self, job: Job) -> list[NamedPredictor]:
-        """Each predictor, followed by its calibrated variants."""
-        stopwatch = Stopwatch()
+    def shown_names(self, job: Job) -> dict[str, str]:
+        """Every name that a report of this run can show, with the predictor that it is or is a variant of."""
+        own, suffixes = self.own(job), ["", *(f"+{kind}" for kind in self.calibrators)]
+        shown = [
+            ((job.name if job.name and key == own else key) + suffix, key)
+            for key in self.predictor_names(job.baseline)
+            for suffix in suffixes
+        ]
+        for name, count in Counter(name.casefold() for name, _ in shown).items():
+            if count > 1:
+                raise UserError(
+                    f"two of this run's predictors would be called {name}: choose another name= or class name"
+                )
+        return dict(shown)
+
+    def entries(self, job: Job, only: str | None = None) -> list[NamedPredictor]:
+        """Each wanted predictor, or `only` one, followed by its calibrated variants."""
+        stopwatch, chosen, own = Stopwatch(), self._narrowed(only) if only else self, self.own(job)
         entries = distributed.rank_zero_first(
-            lambda: [entry for fitted in self.fit(job) for entry in self._variants(job, fitted)]
+            lambda: [entry for fitted in chosen.fit(job) for entry in self._variants(job, fitted)]
         )
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
-        return entries
+        return [replace(e, info=_named(e.info, job.name)) if job.name and e.info.key == own else e for e in entries]
 
     def fit_one(self, job: Job, name: str) -> Fitted:
-        return next(self.model_copy(update={"predictors": [name]}).fit(job))
+        return next(self._narrowed(name).fit(job))
 
     def entry(self, job: Job, name: str) -> NamedPredictor:
         """One predictor, with no calibrator."""
         return next(self._variants(job, self.fit_one(job, name)))
 
+    def _narrowed(self, name: str) -> Self:
+        return self.model_copy(update={"predictors": [name]})
+
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[NamedPredictor]:
-        settings = self.settings_of(job, fitted.info.name)
+        name, members = fitted.info.name, fitted.predictor.members
+        settings, (method, variant) = self.settings_of(job, name), self.origin_of(name)
         tuned = settings if self.tune_on == "clean" else settings | {"tune_on": self.tune_on}
-        info = replace(fitted.info, settings=tuned if "auto" in settings.values() else settings)
-        info = replace(info, passes=fitted.predictor.passes)
+        info = replace(
+            fitted.info,
+            metadata=fitted.info.metadata | ({"members": members.count} if members.count > len(members) else {}),
+            settings=tuned if "auto" in settings.values() else settings,
+            passes=fitted.predictor.passes,
+            method=method,
+            variant=variant,
+            is_baseline=self.is_baseline(job, name),
+        )
         if not len(job.splits.validation):  # An audit that keeps no image back.
             yield NamedPredictor(info, fitted.predictor)
             return
@@ -98,3 +144,20 @@ class Method(Settings, ABC):
         yield NamedPredictor(replace(info, metadata=metadata), fitted.predictor, fitted.redraw)
         for kind in self.calibrators:
             yield calibrate(job, replace(fitted, info=replace(info, settings=tuned)), kind)
+
+
+def _named(info: PredictorInfo, name: str) -> PredictorInfo:
+    """Weights that were trained elsewhere become a baseline by taking the name of one."""
+    return replace(info.named(name), is_baseline=info.is_baseline or (name in BASELINE_NAMES and not info.calibrator))
+
+
+class OverAnyClassifier(Method):
+    """A method that can train a user's own `Classifier`. Any further `+method.x=` then goes to its constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _arguments_need_a_class(self) -> Self:
+        if self.model_extra and TARGET not in self.model_extra:
+            raise ValueError(f"there is no setting method.{next(iter(self.model_extra))}")
+        return self

@@ -8,8 +8,9 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import weights_digest
+from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 from calib_lightning.training.options import TrainingOptions
 
@@ -37,12 +38,12 @@ class Pretrained(Method):
             )
 
     def train(self, job: Job) -> None:
-        """Someone else has."""
+        """There is nothing to train."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         identity = job.inference.identity(weights_digest(job.network))
         info = PredictorInfo(self.name, identity, {"members": 1}, [_SEEN] * (not job.data.is_audit))
-        yield validated(job, info, Predictor([copy.deepcopy(job.network).to(job.trainers.device)]))
+        yield validated(job, info, Predictor(Members([copy.deepcopy(job.network).to(job.trainers.device)])))
 
     def _blank_head(self, job: Job) -> bool:
         """A ViT's new head starts from zero, so it does not depend on the seed."""

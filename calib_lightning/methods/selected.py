@@ -12,11 +12,12 @@ from torch import Tensor
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings, UserPath
-from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
+from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 
 Selection = Literal["best", "greedy"]
@@ -65,8 +66,11 @@ class SelectedEnsemble(Method):
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
         return {"members": len(self.runs), "selection": self.selection} if name == "ensemble" else {}
 
+    def is_baseline(self, job: Job, name: str) -> bool:
+        return name == "best_member"
+
     def train(self, job: Job) -> None:
-        """The runs have done it."""
+        """There is nothing to train: the members are finished runs."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         entries = [self._borrow(job, chosen) for chosen in self.runs]
@@ -81,7 +85,7 @@ class SelectedEnsemble(Method):
             identity = job.inference.identity(digest(self.training_settings()))
             info = PredictorInfo("ensemble", identity, {"members": len(entries)}, warnings)
             info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
-            yield validated(job, info, Predictor(entry.predictor for entry in entries))
+            yield validated(job, info, Predictor(Members(entry.predictor for entry in entries)))
 
     def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
         again = f"task=ensemble runs=… out={job.run.path} finds the members again"

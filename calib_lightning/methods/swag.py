@@ -1,9 +1,10 @@
 """SWA, SWAG-diagonal, SWAG and SWAGBM, with their baseline, from one training run.
 
-trunk (constant rate) ─┬─ baseline    falls to 1% of the rate
-                       └─ collection  falls to the collection rate, then feeds every collector
+trunk (constant rate) ─┬─ baseline    follows the scheduler to its end
+                       └─ collection  ends at the collection rate, then feeds every collector
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -20,16 +21,16 @@ from calib_lightning.methods.covariance import record_covariance
 from calib_lightning.methods.draws import BatchNormImages, Sampler
 from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint
-from calib_lightning.methods.method import Method
+from calib_lightning.methods.method import Method, OverAnyClassifier
+from calib_lightning.models.method_network import make_method
 from calib_lightning.models.network import in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
 from calib_lightning.predictors.members import Offloader, with_weights
-from calib_lightning.training.job import Job, Stage
-from calib_lightning.training.optimizers import Schedule
-
-_COLLECTION_SHARE = 0.4  # Of the initial rate, when no collection rate is given.
+from calib_lightning.training.job import Job
+from calib_lightning.training.schedules import Schedule
+from calib_lightning.training.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class _Collector:
     half_precision: bool
     offload: bool
 
-    def callback(self, start: int) -> SWAGBM:
-        return SWAGBM(start=start, submodule="network.backbone", **vars(self))
+    def callback(self, job: Job, start: int) -> SWAGBM:
+        """It covers the whole of a user's method if that adds to the network, and otherwise the network's backbone."""
+        is_whole = job.custom and not job.custom.keeps_network
+        return SWAGBM(start=start, submodule="" if is_whole else "network.backbone", **vars(self))
 
 
-class Swag(Method):
+class Swag(OverAnyClassifier):
     name: Literal["swa", "swag_diag", "swag", "swagbm"]
     start: Annotated[StrictInt, Field(ge=0)] | Share
     collection_lr: PositiveFloat | None
@@ -83,7 +86,8 @@ class Swag(Method):
         return [baseline, *own]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
-        if not (settings := super().settings_of(job, name)):
+        settings = super().settings_of(job, name)
+        if name == job.baseline:
             return settings
         collector = self._collectors(job)[name]
         unused = {
@@ -93,41 +97,53 @@ class Swag(Method):
         settings |= {"every": collector.every, "batch_size": collector.batch_size}
         return {key: value for key, value in settings.items() if key not in {"offload", *unused.get(name, ())}}
 
+    def origin_of(self, name: str) -> tuple[str, list[int]]:
+        if self.name != "swagbm" or name not in self._batched():
+            return name, []
+        every, size = self._batched()[name]
+        return "swagbm", [size] * (len(self.batch_size) > 1) + (
+            [every] if len(self.every) > 1 and every != "epoch" else []
+        )
+
     def check(self, job: Job) -> None:
         super().check(job)
         collectors = self._collectors(job)
         if job.finished(self._collection_stage(job)):
             return
 
+        covered = job.network.backbone
+        if job.custom and not job.custom.keeps_network:
+            covered = make_method(job.custom.config, copy.deepcopy(job.network), job.seed)
+
         def size(collector: _Collector) -> int:
-            return sum(p.nbytes for p in select_parameters(job.network.backbone, collector.parameters).values())
+            return sum(p.nbytes for p in select_parameters(covered, collector.parameters).values())
 
         held = {c: vectors_held(c.rank, c.batch_size, c.half_precision, c.offload) for c in collectors.values()}
         posterior = sum(size(c) * sum(vectors) for c, vectors in held.items())
         offloaded = sum(size(c) * vectors[1] for c, vectors in held.items())
-        sampled = [name for name in self.wanted(job) if name.startswith("swag")]
+        sampled = [name for name in self.wanted(job) if name in collectors and name != "swa"]
         members = self.members * sum(size(collectors[name]) for name in sampled)
         check_footprint(job, Footprint(posterior, members, offloaded))
 
     def train(self, job: Job) -> None:
         collection, wanted = self._collection_stage(job), self.wanted(job)
-        if job.optimizer.name in wanted:
+        if job.baseline in wanted:
             job.train(baseline_stage(job, collection.parent))
-        if wanted != [job.optimizer.name]:
+        if wanted != [job.baseline]:
             collectors = dict.fromkeys(self._collectors(job).values())
-            job.train(collection, lambda: [collector.callback(self._start(job)) for collector in collectors])
+            job.train(collection, lambda: [collector.callback(job, self._start(job)) for collector in collectors])
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted = self.wanted(job)
-        if job.optimizer.name in wanted:
-            wanted.remove(job.optimizer.name)
+        if job.baseline in wanted:
+            wanted.remove(job.baseline)
             yield fit_baseline(job, job.trained(baseline_stage(job)))
         if not wanted:
             return
         trained = job.trained(self._collection_stage(job))
         collectors = self._collectors(job)
         gaussians = {
-            collector: LowRankGaussian.from_moments(trained.callbacks[collector.callback(0).state_key]["moments"])
+            collector: LowRankGaussian.from_moments(trained.callbacks[collector.callback(job, 0).state_key]["moments"])
             for collector in set(collectors.values())
         }
         posteriors = {name: gaussians[collector] for name, collector in collectors.items()}
@@ -163,10 +179,11 @@ class Swag(Method):
         return first_epoch(self.start, job.trainers.max_epochs)
 
     def _collection_stage(self, job: Job) -> Stage:
-        rate = job.optimizer.lr
-        schedule = Schedule(rate, self.collection_lr or _COLLECTION_SHARE * rate, self._start(job))
+        schedule = Schedule(job.scheduler, self._start(job), collects=True, collection_lr=self.collection_lr)
         # Until this schedule starts to fall, the baseline's is the same, so those epochs are trained once.
-        trunk = Stage("trunk", schedule, schedule.constant_epochs) if schedule.constant_epochs else None
+        # A user's method may depend on the number of epochs, which the trunk's Trainer would give wrongly.
+        shared = 0 if job.custom else job.scheduler.flat_epochs(schedule.span)
+        trunk = Stage("trunk", schedule, shared) if shared else None
         return Stage("collection", schedule, job.trainers.max_epochs, trunk)
 
     def _collectors(self, job: Job) -> dict[str, _Collector]:

@@ -1,5 +1,10 @@
-"""Accuracy and calibration metrics with bootstrap intervals, in float64.
+"""Accuracy and calibration metrics, in float64.
 
-Each metric is a function of `counts` [B, N], which says how often each of N rows occurs in each of B resamples. The
-estimate itself is the case of a single row of ones, so an interval and its estimate come from the same code.
+The five that are named here take probabilities and labels. In the modules, a metric is a function of `counts` [B, N],
+which says how often each of N rows occurs in each of B bootstrap resamples. The estimate itself is the case of a single
+row of ones, so an interval and its estimate come from the same code.
 """
+
+from calib_lightning.metrics.arrays import accuracy, aurc, brier, ece, nll
+
+__all__ = ["accuracy", "aurc", "brier", "ece", "nll"]

@@ -1,7 +1,5 @@
 """The values of `model=`: each one's settings, and how they become a network."""
 
-import inspect
-import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -11,6 +9,7 @@ from torch import nn
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.settings import Settings, Share, UserPath
+from calib_lightning.base.targets import TARGET, call, instantiate, names_code
 from calib_lightning.models.cnn import mnist_cnn, small_cnn
 from calib_lightning.models.network import InputSpec, Network
 from calib_lightning.models.preresnet import preresnet
@@ -165,7 +164,7 @@ class Timm(_WithArguments):
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         import timm
 
-        arguments = dict(self.model_extra or {})
+        arguments = instantiate(self.model_extra) if names_code(self.model_extra) else dict(self.model_extra or {})
         if self.image_size and self._config().fixed_input_size:
             arguments["img_size"] = self.image_size
         try:
@@ -177,7 +176,7 @@ class Timm(_WithArguments):
 
 class Custom(_WithArguments):
     kind: Literal["custom"]
-    target: str = Field(alias="_target_")
+    target: str = Field(alias=TARGET)
     mean: Annotated[list[float], Field(min_length=1)] | None
     std: Annotated[list[PositiveFloat], Field(min_length=1)] | None
     crop: Annotated[float, Field(gt=0, le=1)] = 1
@@ -193,14 +192,8 @@ class Custom(_WithArguments):
         return InputSpec(self.image_size, self.crop, self.interpolation, mean=self.mean, std=self.std)
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
-        try:
-            make = pkgutil.resolve_name(self.target)
-            known = {"num_classes": classes, "in_chans": channels, "in_channels": channels}
-            accepted = inspect.signature(make).parameters
-            arguments = {name: value for name, value in known.items() if name in accepted}
-            model = make(**arguments | (self.model_extra or {}))
-        except (ImportError, AttributeError, TypeError, ValueError) as error:
-            raise UserError(f"could not make model._target_={self.target}: {one_line(error)}") from error
+        config = {TARGET: self.target, **(self.model_extra or {})}
+        model = call(config, "model", num_classes=classes, in_chans=channels, in_channels=channels)
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_={self.target} returned a {type(model).__name__}, not an nn.Module")
         return model

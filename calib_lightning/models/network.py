@@ -100,7 +100,10 @@ class SideBySide(nn.ModuleList):
 
 
 def networks_in(module: nn.Module) -> list[Network]:
-    return [each for each in module.modules() if isinstance(each, Network)]
+    """The outermost ones, each once."""
+    if isinstance(module, Network):
+        return [module]
+    return list(dict.fromkeys(network for child in module.children() for network in networks_in(child)))
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -110,4 +113,4 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_digest(module: nn.Module) -> str:
-    return digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values()))
+    return digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values() if isinstance(tensor, Tensor)))

@@ -29,8 +29,10 @@ class Affine(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, precision: float | None = None) -> None:
         super().__init__()
+        self.metadata = {"calibrator_precision": precision} if precision else {}
+        self.warnings: list[str] = []
         self.register_buffer("weight", weight.float())
         self.register_buffer("bias", bias.float())
 
@@ -54,7 +56,7 @@ def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) 
         return loss
 
     optimizer.step(objective)
-    return Affine((identity + change.detach()) / temperature, bias.detach())
+    return Affine((identity + change.detach()) / temperature, bias.detach(), precision)
 
 
 def choose_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:

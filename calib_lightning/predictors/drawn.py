@@ -42,7 +42,7 @@ class Draws:
 
 
 class Drawn(Members):
-    """They remember where they came from, which is far less to store than they are."""
+    """Members that keep their posterior and seeds, which a bundle stores in place of their weights."""
 
     def __init__(self, members: Iterable[nn.Module], draws: Draws, batchnorm: list[Statistics]) -> None:
         super().__init__(members)

@@ -10,28 +10,59 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.runtime.resources import free_memory
 
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
 
 
 _M = TypeVar("_M", bound=nn.Module)
-_Run = Callable[[nn.Module, Tensor], Tensor]
+Run = Callable[[nn.Module, Tensor], Tensor]
+"""Takes pixels through a module, perhaps in batches or with a checkpoint."""
 
 
-def _call(module: nn.Module, pixels: Tensor) -> Tensor:
+def run_at_once(module: nn.Module, pixels: Tensor) -> Tensor:
     return module(pixels)
+
+
+def by_member(outputs: Tensor) -> Tensor:
+    """A module's outputs [N, ·], or [N, M, ·] if it has members of its own → [M, N, ·]."""
+    return outputs.movedim(1, 0) if outputs.ndim == 3 else outputs[None]
+
+
+def _method_network(member: nn.Module) -> MethodNetwork | None:
+    network = member.network if isinstance(member, OnDisk) else member
+    return network if isinstance(network, MethodNetwork) else None
+
+
+def passes_of(member: nn.Module) -> int:
+    return own.passes if (own := _method_network(member)) else 1
 
 
 class Members(nn.ModuleList):
     """Pixels [N, C, H, W] → each member's outputs [M, N, ·]. `run` makes each of the `passes` over the pixels."""
 
     @property
-    def passes(self) -> int:
-        return len(self)
+    def count(self) -> int:
+        """M. It is more than the number of modules if a user's method has members of its own."""
+        return sum(own.members if (own := _method_network(member)) else 1 for member in self)
 
-    def forward(self, pixels: Tensor, run: _Run = _call) -> Tensor:
-        return torch.stack([run(member, pixels) for member in self])
+    @property
+    def passes(self) -> int:
+        return sum(map(passes_of, self))
+
+    def forward(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+        return torch.cat([by_member(run(member, pixels)) for member in self])
+
+    def first(self) -> "Members":
+        return Members([self[0] if self.count == len(self) else _FirstOf(self[0])])
+
+
+class _FirstOf(nn.Sequential):
+    """The first of a module's own members."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return super().forward(pixels)[:, 0]
 
 
 class _InputOf(nn.Module):
@@ -57,7 +88,7 @@ class _SharingFeatures(Members):
     def passes(self) -> int:
         return 1
 
-    def forward(self, pixels: Tensor, run: _Run = _call) -> Tensor:
+    def forward(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
         features = run(_InputOf(self[0], self.head), pixels)
         return torch.stack([member.get_submodule(self.head)(features) for member in self])
 

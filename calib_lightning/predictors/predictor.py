@@ -1,12 +1,17 @@
-"""The Predictor."""
+"""The form that every trained method takes: fixed members, and a readout that pools them."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from calib_lightning.predictors.members import Members
+from calib_lightning.base.errors import UserError, describe
+from calib_lightning.contracts import Score
+from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
 
@@ -16,12 +21,21 @@ def _recomputed(member: nn.Module, pixels: Tensor) -> Tensor:
 
 
 class Predictor(nn.Module):
-    """Pixels [N, C, H, W] in [0, 1] → the log of the mean probability [N, K]. It can be a member of another."""
+    """Averages the probabilities of one or more models.
 
-    def __init__(self, members: Iterable[nn.Module], readout: Readout | None = None) -> None:
+    Calling it takes pixels [N, C, H, W] in [0, 1] to the log of the mean probability [N, K], with gradients for the
+    pixels. It is always in evaluation mode, and can be a member of another.
+
+    Args:
+        members: A module from pixels to logits [N, K], or several. They are copied, so yours stay as they are.
+        readout: How their outputs become probabilities. By default, the mean of their softmax.
+    """
+
+    def __init__(self, members: nn.Module | Iterable[nn.Module], readout: Readout | None = None) -> None:
         super().__init__()
-        self.members = members if isinstance(members, Members) else Members(members)
+        self.members = members if isinstance(members, Members) else _copied(members)
         self.readout = readout or SoftmaxMean()
+        self.scores: dict[str, Score] = {}  # Beyond those of the readout.
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Predictor":
@@ -33,22 +47,66 @@ class Predictor(nn.Module):
             return self.readout(self.members(pixels, _recomputed))
         return self.readout(self.members(pixels))
 
+    def predict(self, pixels: Tensor) -> Prediction:
+        """The `log_probs` [N, K] of pixels [N, C, H, W], and their `uncertainties`, each [N], by name."""
+        return self.read_out(*self.run_members(pixels))
+
     @property
     def passes(self) -> int:
-        """Through a network, for each image."""
+        """The forward passes that one image takes."""
         inner = [member.passes for member in self.members if isinstance(member, Predictor)]
-        return sum(inner) or self.members.passes
+        return sum(inner) + len(self.members) - len(inner) if inner else self.members.passes
 
-    def predict(self, pixels: Tensor) -> Prediction:
-        return self.readout.predict(self.members(pixels))
+    def run_members(self, pixels: Tensor, run: Run = run_at_once) -> tuple[Tensor, Tensor]:
+        """The members' outputs, and the logits of its `leaves`. A member that is a predictor outputs no raw logits."""
+        if not any(isinstance(member, Predictor) for member in self.members):
+            outputs = self.members(pixels, run)
+            return outputs, self.readout.logits(outputs.float())
+        votes, logits = [], []
+        for member in self.members:
+            inner = member if isinstance(member, Predictor) else None
+            outputs, own = inner.run_members(pixels, run) if inner else [by_member(run(member, pixels))] * 2
+            votes.append(inner.readout(outputs)[None] if inner else outputs)
+            logits.append(own)
+        return torch.cat(votes), torch.cat(logits)
+
+    def read_out(self, outputs: Tensor, logits: Tensor) -> Prediction:
+        """From what `run_members` gives."""
+        prediction = self.readout.predict(outputs)
+        scores = {name: _scored(name, score, logits) for name, score in self.scores.items()}
+        return replace(prediction, uncertainties=prediction.uncertainties | scores)
 
     def calibrated(self, calibrator: nn.Module) -> "Predictor":
-        """A predictor that shares these members."""
+        """A predictor that shares these members, with this calibrator in place of any other."""
         readout = copy.deepcopy(self.readout)
         readout.calibrator = calibrator
         return Predictor(self.members, readout)
+
+    def scored_by(self, scores: Mapping[str, Score], members: Members | None = None) -> "Predictor":
+        """A predictor that shares this readout and these members, or has other `members`, and adds these scores."""
+        predictor = Predictor(self.members if members is None else members, self.readout)
+        predictor.scores = {**self.scores, **scores}
+        return predictor
 
     def leaves(self) -> Iterator[tuple[nn.Module, Readout]]:
         """Each member with the readout of its outputs. One that is itself a predictor gives its own members."""
         for member in self.members:
             yield from member.leaves() if isinstance(member, Predictor) else [(member, self.readout)]
+
+
+def _copied(models: nn.Module | Iterable[nn.Module]) -> Members:
+    is_several = isinstance(models, Iterable) and not isinstance(models, nn.Sequential)
+    # Each is copied as it comes, since a generator may load other weights into one module.
+    copies: list[Any] = [copy.deepcopy(model) for model in (models if is_several else [models])]  # type: ignore[union-attr]
+    if not copies or not all(isinstance(model, nn.Module) for model in copies):
+        raise UserError("a Predictor needs an nn.Module, or a list of them")
+    return Members(copies)
+
+
+def _scored(name: str, score: Score, logits: Tensor) -> Tensor:
+    values = score(logits.clone())
+    if getattr(values, "shape", None) != logits.shape[1:2]:
+        raise UserError(f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe(values)}")
+    if (values := torch.as_tensor(values).float()).isnan().any() and logits.isfinite().all():
+        raise UserError(f"the score {name} gave NaN")
+    return values

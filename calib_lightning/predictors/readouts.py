@@ -4,15 +4,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from calib_lightning.predictors.scores import entropy, mutual_information
 
 Evidence = Literal["exp", "softplus"]
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """A predictor's answers for N images."""
+
     log_probs: Tensor  # [N, K]
     uncertainties: dict[str, Tensor]  # Each [N], higher when less sure. One that a method lacks is absent.
     per_class: dict[str, Tensor] = field(default_factory=dict)  # Each [N, K], for those that every class has.
@@ -44,15 +47,11 @@ class Readout(nn.Module):
         uncertainties = {
             # The sum over the other classes stays exact where 1 − confidence would round to zero.
             "one_minus_confidence": probs.scatter(-1, predicted, 0).sum(-1),
-            "entropy": _entropy(probs),
+            "entropy": entropy(probs),
             **own,
             **{name: values.gather(-1, predicted)[:, 0] for name, values in per_class.items()},
         }
         return Prediction(log_probs, uncertainties, per_class)
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    return torch.special.entr(probs).sum(-1)
 
 
 class SoftmaxMean(Readout):
@@ -64,11 +63,7 @@ class SoftmaxMean(Readout):
     def own_uncertainties(self, outputs: Tensor) -> dict[str, Tensor]:
         if len(outputs) == 1:
             return {}
-        members = outputs.softmax(-1)
-        return {
-            "mutual_information": (_entropy(members.mean(0)) - _entropy(members).mean(0)).clamp(min=0),
-            "spread": members.std(0, correction=0),
-        }
+        return {"mutual_information": mutual_information(outputs), "spread": outputs.softmax(-1).std(0, correction=0)}
 
 
 class _Evidential(Readout):

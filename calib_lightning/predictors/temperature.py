@@ -14,8 +14,9 @@ class Temperature(nn.Module):
 
     temperature: Tensor
 
-    def __init__(self, temperature: float) -> None:
+    def __init__(self, temperature: float, warning: str | None = None) -> None:
         super().__init__()
+        self.metadata, self.warnings = {"temperature": temperature}, [warning] if warning else []
         self.register_buffer("temperature", torch.tensor(temperature))
 
     def forward(self, log_probs: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from calib_lightning.report.drawing import legend_above, wrap
+from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.report.page import Section, save_figure
+from calib_lightning.report.labels import condition_label
+from calib_lightning.report.page import Section
 from calib_lightning.report.results import clean_rows, condition_of
-from calib_lightning.report.style import by_calibrator, condition_label, look
+from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
-from calib_lightning.store.run import RunFolder
 
 _NOTE = (
     "The thresholds are certified on the holdout split, which nothing else is fitted on. They promise nothing for "
@@ -58,47 +60,52 @@ def _pooled(observed: pd.DataFrame) -> pd.DataFrame:
     return totals.div(totals["n"], axis=0).assign(risk=totals["risk"] / totals["coverage"])
 
 
-def _risk_tables(pooled: pd.DataFrame, promised: float) -> Iterator[Table]:
+def _risk_tables(pooled: pd.DataFrame, promised: float, styles: Styles) -> Iterator[Table]:
     def cell(condition: str, name: str) -> Cell:
         if (condition, name) not in pooled.index:
             return Cell("")
         row = pooled.loc[condition, name]
         return Cell("n/a" if np.isnan(row["risk"]) else f"{row['risk']:.3f}", f"{row['coverage']:.0%}")
 
-    for title, names in by_calibrator(pooled.index.unique(1)).items():
+    for title, names in styles.by_calibrator(pooled.index.unique(1)).items():
         body = {each: [Cell(f"{promised:g}"), *(cell(each, name) for name in names)] for each in pooled.index.unique(0)}
         yield Table(f"Promised and observed risk, {title.lower()}", _RISKS, ["Condition", "Promised", *names], body)
 
 
-def _figure(pooled: pd.DataFrame, settings: AbstentionSettings) -> Figure:
+def _figure(pooled: pd.DataFrame, settings: AbstentionSettings, styles: Styles) -> Figure:
     conditions, names = pooled.index.unique(0), pooled.index.unique(1)
     panels = [key for key in _PANELS if pooled[key].notna().any()]
     promised = {"risk": settings.risk, "set_coverage": settings.set_coverage}
     figure = Figure(figsize=(2.6 + 2.2 * max(len(panels), 3), 1.4 + 0.3 * len(conditions)))
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    lines = {}
     for axes, key in zip(grid, panels, strict=True):
         if key in promised:
             axes.axvline(promised[key], color="#555555", linestyle="--", linewidth=1)
         for place, name in enumerate(names):
             values = pooled[key].xs(name, level=1)
             heights = conditions.get_indexer(values.index) + 0.6 * ((place + 0.5) / len(names) - 0.5)
-            axes.plot(values, heights, label=name, **look(name) | {"linestyle": "none", "markersize": 3.5})
+            (lines[name],) = axes.plot(values, heights, **styles.look(name) | {"linestyle": "none", "markersize": 3.5})
         axes.set_title(_PANELS[key])
         axes.grid(True)
-    grid[0].set_yticks(range(len(conditions)), conditions)
+    grid[0].set_yticks(range(len(conditions)), [wrap(each, 48) for each in conditions])
     grid[0].set_ylim(len(conditions) - 0.5, -0.5)
-    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, fontsize=8)
+    legend_above(figure, lines)
     return figure
 
 
 def abstention_section(
-    run: RunFolder, guarantees: dict[str, Guarantee], observed: pd.DataFrame, settings: AbstentionSettings
+    guarantees: dict[str, Guarantee],
+    observed: pd.DataFrame,
+    settings: AbstentionSettings,
+    gallery: Gallery,
+    styles: Styles,
 ) -> Section:
     if observed[list(_PANELS)].isna().all(axis=None):
         return Section("Abstention")  # The warnings say why.
     section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=_NOTE)
     pooled = _pooled(observed)
-    section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk)
-    figure = _figure(pooled.dropna(subset=list(_PANELS), how="all"), settings)
-    section.pictures.append(save_figure(run.figures, "abstention", figure, _FIGURE))
+    section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk, styles)
+    shown = pooled.dropna(subset=list(_PANELS), how="all")
+    section.pictures += gallery.draw("abstention", lambda: _figure(shown, settings, styles), _FIGURE)
     return section

@@ -7,9 +7,11 @@ import pandas as pd
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.report.attack_figures import attack_examples, budget_curves, uncertainty_histograms
-from calib_lightning.report.page import Picture, Section, save_figure
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.labels import attack_label, budget_label, series_label
+from calib_lightning.report.page import Picture, Section
 from calib_lightning.report.results import attack_records
-from calib_lightning.report.style import attack_label, budget_label, calibrator_of, in_order, series_label
+from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import Cell, Table, metrics_table
 from calib_lightning.store.records import Record
 from calib_lightning.store.run import RunFolder
@@ -54,11 +56,11 @@ def attack_tables(results: pd.DataFrame) -> Iterator[Table]:
             )
 
 
-def attack_section(run: RunFolder, results: pd.DataFrame) -> Section:
-    return Section("Attacks", list(attack_tables(results)), list(_pictures(run, results)), _NOTE)
+def attack_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
+    return Section("Attacks", list(attack_tables(results)), list(_pictures(run, results, gallery, styles)), _NOTE)
 
 
-def _pictures(run: RunFolder, results: pd.DataFrame) -> Iterator[Picture]:
+def _pictures(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Iterator[Picture]:
     predictors = {predictor.name: predictor for predictor in in_order(run.records.predictors())}
     starts: dict[str, dict[str, dict[str, object]]] = {}
     largest: dict[str, dict[str, Record]] = {}
@@ -69,12 +71,12 @@ def _pictures(run: RunFolder, results: pd.DataFrame) -> Iterator[Picture]:
             if name not in starts.setdefault(series, {}):
                 clean = summarise(Outcomes.from_logits(record.extras["clean_log_probs"], record.labels), 0)
                 starts[series][name] = {"predictor": name, "epsilon": 0.0, **record.notes, **clean}
-            if condition.threat == "white_box" and not calibrator_of(name):
+            if condition.threat == "white_box" and not predictor.calibrator:
                 largest.setdefault(series, {})[name] = record
     curves = {
         title: pd.concat([pd.DataFrame(starts[title].values()), rows]) for title, rows in _series(results).items()
     }
-    yield save_figure(run.figures, "attack_curves", budget_curves(curves), _CURVES)
+    yield from gallery.draw("attack_curves", lambda: budget_curves(curves, styles), _CURVES)
     if not largest:
         return
 
@@ -85,11 +87,11 @@ def _pictures(run: RunFolder, results: pd.DataFrame) -> Iterator[Picture]:
         for own in largest.values()
         if last in own
     }
-    yield save_figure(run.figures, "attack_uncertainty", uncertainty_histograms(by_attack), _HISTOGRAMS)
+    yield from gallery.draw("attack_uncertainty", lambda: uncertainty_histograms(by_attack, styles), _HISTOGRAMS)
     found = {
         title: (run.records.example(own[last].condition, predictors[last]), own[last])
         for title, own in by_attack.items()
     }
     if sheets := {title: (sheet, record) for title, (sheet, record) in found.items() if sheet is not None}:
-        figure = attack_examples(sheets, run.records.about())
-        yield save_figure(run.figures, "attack_examples", figure, _EXAMPLES.format(last))
+        about = run.records.about()
+        yield from gallery.draw("attack_examples", lambda: attack_examples(sheets, about), _EXAMPLES.format(last))

@@ -1,21 +1,24 @@
 """The report's section on corrupted images."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 
 from calib_lightning.inputs.corruption_names import COMMON, EXTRA, FAMILIES
 from calib_lightning.metrics.reliability import Reliability, reliability
 from calib_lightning.report.examples import example_sheet
-from calib_lightning.report.page import Picture, Section, save_figure
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, modified_diagram
 from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
 from calib_lightning.report.robustness import Benchmark
 from calib_lightning.report.severity import severity_boxes
-from calib_lightning.report.style import by_calibrator
+from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, metrics_table
-from calib_lightning.store.records import CLEAN
+from calib_lightning.store.conditions import CLEAN
 from calib_lightning.store.run import RunFolder
 
 _ERROR = "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
@@ -26,23 +29,21 @@ _BOXES = (
 
 
 def corruption_section(
-    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, detailed: list[str] | None
+    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, gallery: Gallery, styles: Styles
 ) -> Section:
-    """`detailed` names the corruptions that get a reliability diagram of their own. None picks the worst calibrated."""
     # The four extra corruptions are for tuning, so the headline figure leaves them out.
     rows = benchmark.rows
     headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
-    boxes = severity_boxes(headline, clean_rows(results))
-    pictures = [
-        save_figure(run.figures, f"severity_{benchmark.name}", boxes, _BOXES.format(headline["shift"].nunique()))
-    ]
-    pictures += _reliability_pictures(run, benchmark, detailed)
+    boxes = partial(severity_boxes, headline, clean_rows(results), styles)
+    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES.format(headline["shift"].nunique()))
+    for name, pools, caption in _diagrams(benchmark, gallery.settings.corruptions):
+        diagram = partial(_diagram, run, benchmark, pools, styles)
+        pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
     if sheet := _examples(run, benchmark):
-        figure = example_sheet(run.records.example(CLEAN), sheet)
-        pictures.append(
-            save_figure(run.figures, f"examples_{benchmark.name}", figure, "The first test image of each condition.")
-        )
-    return Section(f"Corrupted images ({benchmark.source})", list(_tables(benchmark)), pictures, _origin(benchmark))
+        examples = partial(example_sheet, run.records.example(CLEAN), sheet)
+        pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
+    tables = list(_tables(benchmark, styles))
+    return Section(f"Corrupted images ({benchmark.source})", tables, pictures, _origin(benchmark))
 
 
 def _origin(benchmark: Benchmark) -> str:
@@ -75,10 +76,10 @@ def means_tables(benchmark: Benchmark) -> Iterator[Table]:
             yield metrics_table(title, _ERROR if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means))
 
 
-def _tables(benchmark: Benchmark) -> Iterator[Table]:
+def _tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
     yield from means_tables(benchmark)
     means = benchmark.by_corruption()
-    for title, names in by_calibrator(benchmark.predictors).items():
+    for title, names in styles.by_calibrator(benchmark.predictors).items():
         body = {
             corruption: [
                 Cell(f"{row.accuracy:.3f} / {row.nll:.3f}") for row in means.loc[corruption].loc[names].itertuples()
@@ -93,37 +94,31 @@ def _tables(benchmark: Benchmark) -> Iterator[Table]:
         )
 
 
-def _reliability_pictures(run: RunFolder, benchmark: Benchmark, detailed: list[str] | None) -> Iterator[Picture]:
+def _diagrams(benchmark: Benchmark, detailed: list[str] | None) -> Iterator[tuple[str, dict[str, pd.DataFrame], str]]:
+    """Each reliability diagram's name, panels and caption. With no `detailed` corruptions, the worst gets its own."""
     rows = benchmark.rows
     families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in FAMILIES.items()}
-    yield _diagram(run, benchmark, "families", families, "Each panel pools a family's corruptions and severities.")
+    yield "families", families, "Each panel pools a family's corruptions and severities."
     if detailed is None:
         first = rows[rows["predictor"] == benchmark.predictors[0]]
         detailed = [first.groupby("shift")["ece"].mean().idxmax()]
     for name in detailed:
         if name in benchmark.corruptions:
             panels = {f"{name} {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")}
-            yield _diagram(
-                run,
-                benchmark,
-                name,
-                panels,
-                f"Each panel is one severity of {name}; report.corruptions=[…] draws others.",
-            )
+            yield name, panels, f"Each panel is one severity of {name}; report.corruptions=[…] draws others."
 
 
-def _diagram(run: RunFolder, benchmark: Benchmark, name: str, pools: dict[str, pd.DataFrame], caption: str) -> Picture:
+def _diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame], styles: Styles) -> Figure:
     """A column for each pool of rows, and a row for each calibrator."""
     pools = {title: rows for title, rows in pools.items() if len(rows)}
     panels = {
         f"{title}\n{variant.lower()}": {
             predictor: _pooled(run, rows[rows["predictor"] == predictor]) for predictor in names
         }
-        for variant, names in by_calibrator(benchmark.predictors).items()
+        for variant, names in styles.by_calibrator(benchmark.predictors).items()
         for title, rows in pools.items()
     }
-    figure = modified_diagram(panels, columns=len(pools) if len(pools) > 1 else 2)
-    return save_figure(run.figures, f"reliability_{name}_{benchmark.name}", figure, f"{MODIFIED} {caption}")
+    return modified_diagram(panels, styles, columns=len(pools) if len(pools) > 1 else 2)
 
 
 def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:

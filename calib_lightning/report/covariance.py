@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from calib_lightning.report.style import colour
+from calib_lightning.report.drawing import wrap
 
 
-def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]]) -> Figure:
-    """A row for each parameter, on one colour scale, and a column for each posterior."""
+def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]], names: dict[str, str]) -> Figure:
+    """A row for each parameter, on one colour scale, and a column for each posterior. `names` renames some."""
     columns = len(next(iter(matrices.values())))
     figure = Figure(figsize=(1.3 + 3 * columns, 3.2 * len(matrices)))
     grid = figure.subplots(len(matrices), columns, squeeze=False)
@@ -18,7 +18,7 @@ def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]]) -> Figu
         limit = max(np.quantile(array.diagonal(), 0.9) for array in arrays.values()) or 1
         for axes, (name, array) in zip(row, arrays.items(), strict=True):
             image = axes.imshow(array, cmap="PuOr_r", vmin=-limit, vmax=limit, interpolation="nearest")
-            axes.set_title(f"{name}\nmean variance {array.diagonal().mean():.2e}", color=colour(name))
+            axes.set_title(f"{wrap(names.get(name, name), 30)}\nmean variance {array.diagonal().mean():.2e}")
             axes.spines[:].set_visible(True)
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_locator(MaxNLocator(5, integer=True))

@@ -15,7 +15,9 @@ from calib_lightning.report.results import labelled_records
 from calib_lightning.report.selective import risk_coverage
 from calib_lightning.report.style import in_order
 from calib_lightning.store.bundles import Abstention
-from calib_lightning.store.records import HOLDOUT, VALIDATION, PredictorInfo, Record, Records
+from calib_lightning.store.conditions import HOLDOUT, VALIDATION
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
 
 _Rate = Annotated[float, Field(gt=0, lt=1)]
 _EVERY_PREDICTOR_HAS = "one_minus_confidence"
@@ -24,7 +26,7 @@ _EVERY_PREDICTOR_HAS = "one_minus_confidence"
 class AbstentionSettings(Settings):
     risk: _Rate
     confidence: _Rate
-    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity"]
+    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity", "energy", "max_logit"]
     set_coverage: _Rate
     set_confidence: _Rate | None
 
@@ -45,7 +47,8 @@ class Guarantee:
 
 
 def fit_guarantee(validation: Record, holdout: Record, settings: AbstentionSettings) -> Guarantee:
-    score = settings.score if settings.score in holdout.uncertainties else _EVERY_PREDICTOR_HAS
+    is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
+    score = settings.score if is_recorded else _EVERY_PREDICTOR_HAS
     curves = risk_coverage(validation, score), risk_coverage(holdout, score)
     sets = CertifiedThreshold()
     if holdout.has_every_class:
@@ -94,7 +97,7 @@ def _row(
 ) -> dict[str, Any]:
     row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": guarantee.score}
     answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
-    if (threshold := guarantee.answers.threshold) is not None:
+    if (threshold := guarantee.answers.threshold) is not None and guarantee.score in record.uncertainties:
         accepted = record.uncertainties[guarantee.score] <= threshold
         answers |= {"threshold": threshold, "promised_risk": settings.risk, "coverage": accepted.mean()}
         if accepted.any():

@@ -7,7 +7,8 @@ from calib_lightning.report.page import Section
 from calib_lightning.report.style import in_order
 from calib_lightning.report.tables import metrics_table
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.records import CLEAN, Records
+from calib_lightning.store.conditions import CLEAN
+from calib_lightning.store.records import Records
 
 _NOTE = (
     "In-distribution is the positive class, and an image is accepted if its uncertainty is low. FPR95 is the share of "
@@ -22,11 +23,11 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
     rows = []
     for predictor, condition in progress(cells, "Scoring detection", unit="record"):
         clean, outliers = records.load(predictor, CLEAN), records.load(predictor, condition)
-        for score, values in outliers.uncertainties.items():
+        for score in filter(clean.uncertainties.__contains__, outliers.uncertainties):
             rows.append(
                 {"predictor": predictor.name, "shift": condition.shift, "score": score, "positive": "in_distribution"}
                 | {"n_in": len(clean.ids), "n_out": len(outliers.ids)}
-                | detection(clean.uncertainties[score], values, resamples)
+                | detection(clean.uncertainties[score], outliers.uncertainties[score], resamples)
             )
     return pd.DataFrame(rows) if rows else None
 

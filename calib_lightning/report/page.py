@@ -1,17 +1,14 @@
 """The one self-contained page."""
 
-import base64
-import io
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import jinja2
-from matplotlib.figure import Figure
 
-from calib_lightning.report.style import colour, is_predictor
+from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table
-from calib_lightning.store.files import replacing, write_text
+from calib_lightning.store.files import write_text
 
 
 @dataclass(frozen=True)
@@ -20,6 +17,7 @@ class Picture:
     caption: str
     png: str  # In base64.
     width: int  # In CSS pixels.
+    files: list[str]  # Under figures/.
 
 
 @dataclass
@@ -28,23 +26,6 @@ class Section:
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     note: str = ""
-
-
-def save_figure(folder: Path, name: str, figure: Figure, caption: str) -> Picture:
-    """Write `<name>.png` and `<name>.pdf`."""
-    png = io.BytesIO()
-    figure.savefig(png, format="png")
-    figure.set_layout_engine("none")  # The layout is settled, and finding it again would double the time.
-    with replacing(folder / f"{name}.png") as partial:
-        partial.write_bytes(png.getvalue())
-    with replacing(folder / f"{name}.pdf") as partial:
-        figure.savefig(partial, format="pdf", metadata={"CreationDate": None})
-    return Picture(name, caption, base64.b64encode(png.getvalue()).decode(), round(figure.get_figwidth() * 100))
-
-
-def remove_stale_figures(folder: Path, sections: list[Section]) -> None:
-    names = [picture.name for section in sections for picture in section.pictures]
-    remove_stale(folder, [f"{name}.{kind}" for name in names for kind in ("png", "pdf")])
 
 
 def remove_stale(folder: Path, current: list[str]) -> None:
@@ -69,7 +50,7 @@ def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]
     ]
 
 
-def render(**content: object) -> str:
+def render(styles: Styles, **content: object) -> str:
     loader = jinja2.PackageLoader("calib_lightning.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.get_template("page.html").render(colour=colour, is_predictor=is_predictor, **content)
+    return environment.get_template("page.html").render(styles=styles, **content)

@@ -5,22 +5,24 @@ from functools import partial
 from itertools import islice
 from typing import Self
 
-import matplotlib
 import pandas as pd
 
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.abstention import abstention_section, guarantees_table
 from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
+from calib_lightning.report.drawing import figure_style, users_palette
+from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.guarantees import AbstentionSettings, Guarantee, fit_guarantees, observe, shortfalls
 from calib_lightning.report.outliers import outlier_section, score_outliers
-from calib_lightning.report.page import Section, each_once, remove_stale_figures, render
-from calib_lightning.report.results import ReportSettings, attack_records, clean_rows, score
-from calib_lightning.report.robustness import benchmarks, summary_table
-from calib_lightning.report.saliency import saliency_sections
-from calib_lightning.report.sections import clean_section, training_section
+from calib_lightning.report.page import Section, each_once, render
+from calib_lightning.report.results import attack_records, clean_rows, score
+from calib_lightning.report.robustness import Benchmark, benchmarks, summary_table
+from calib_lightning.report.saliency import saliency_section
+from calib_lightning.report.sections import clean_section, custom_shift_section, training_section
 from calib_lightning.report.selective import score_selection, selective_section
-from calib_lightning.report.style import RC, in_order
+from calib_lightning.report.settings import ReportSettings
+from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.timings import timings
 from calib_lightning.report.worst_case import attack_warnings
@@ -36,38 +38,54 @@ class _Findings:
     """The numbers of a report. A table is None where the run has nothing for it."""
 
     results: pd.DataFrame
+    benchmarks: list[Benchmark]
     detection: pd.DataFrame | None
     selection: pd.DataFrame
     guarantees: dict[str, Guarantee]
     observed: pd.DataFrame | None
 
     @classmethod
-    def of(cls, records: Records, resamples: int, abstention: AbstentionSettings) -> Self:
-        results, guarantees = score(records, resamples), fit_guarantees(records, abstention)
-        selection = score_selection(records, abstention.risk, resamples)
+    def of(cls, records: Records, settings: ReportSettings, abstention: AbstentionSettings) -> Self:
+        results, guarantees = score(records, settings.resamples), fit_guarantees(records, abstention)
         return cls(
-            results, score_outliers(records, resamples), selection, guarantees, observe(records, guarantees, abstention)
+            results,
+            list(benchmarks(results, _baseline(records, settings.baseline))),
+            score_outliers(records, settings.resamples),
+            score_selection(records, abstention.risk, settings.resamples),
+            guarantees,
+            observe(records, guarantees, abstention),
         )
 
 
-def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings) -> pd.DataFrame:
-    """Returns the rows of results.csv."""
-    found = _Findings.of(run.records, settings.resamples, abstention)
+def _baseline(records: Records, chosen: str | None) -> str | None:
+    """`report.baseline` if this run has it. It may be meant for a comparison, and be in another run."""
+    predictors = in_order(records.predictors())
+    if any(each.name == chosen for each in predictors):
+        return chosen
+    return next((each.name for each in predictors if each.is_baseline), None)
+
+
+def publish(
+    run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False
+) -> pd.DataFrame:
+    """Writes the run's tables, figures and page, and prints the main tables. Returns the rows of results.csv."""
+    found, predictors = _Findings.of(run.records, settings, abstention), in_order(run.records.predictors())
     _write_tables(run, found)
-    for predictor in run.records.predictors():
+    for predictor in predictors:
         if guarantee := found.guarantees.get(predictor.name):
             set_abstention(run.bundles / predictor.name, predictor.digest, guarantee.stored(abstention))
     warnings = _warnings(run.records, found.guarantees, abstention)
-    _print(found, abstention, warnings)
+    if not quiet:
+        _print(found, abstention, warnings)
 
-    about, sections = run.records.about(), _sections(run, found, settings, abstention)
-    remove_stale_figures(run.figures, sections)
+    about, gallery = run.records.about(), Gallery(run.figures, settings)
+    with figure_style(settings.style):
+        styles = Styles({each.name: each for each in predictors}, palette=users_palette())
+        sections = _sections(run, found, abstention, gallery, styles)
+    gallery.remove_stale()
+    config = run.config.read_text(encoding="utf-8")
     page = render(
-        title=about.title,
-        subtitle=about.subtitle,
-        warnings=warnings,
-        sections=sections,
-        config=run.config.read_text(encoding="utf-8"),
+        styles, title=about.title, subtitle=about.subtitle, warnings=warnings, sections=sections, config=config
     )
     write_text(run.report, page)
     log.info("Report: %s", run.report)
@@ -77,7 +95,7 @@ def publish(run: RunFolder, settings: ReportSettings, abstention: AbstentionSett
 def _write_tables(run: RunFolder, found: _Findings) -> None:
     tables = {
         run.results: found.results,
-        run.summary("corruptions"): summary_table(found.results),
+        run.summary("corruptions"): summary_table(found.benchmarks),
         run.summary("ood"): found.detection,
         run.summary("selective"): found.selection,
         run.summary("abstention"): found.observed,
@@ -91,21 +109,21 @@ def _write_tables(run: RunFolder, found: _Findings) -> None:
 
 
 def _sections(
-    run: RunFolder, found: _Findings, settings: ReportSettings, abstention: AbstentionSettings
+    run: RunFolder, found: _Findings, abstention: AbstentionSettings, gallery: Gallery, styles: Styles
 ) -> list[Section]:
     results = found.results
-    makers = [partial(clean_section, run, results)]
-    makers += [partial(corruption_section, run, results, each, settings.corruptions) for each in benchmarks(results)]
+    makers = [partial(clean_section, run, results, gallery, styles)]
+    makers += [partial(corruption_section, run, results, each, gallery, styles) for each in found.benchmarks]
+    makers.append(partial(custom_shift_section, run, results))
     if found.detection is not None:
         makers.append(partial(outlier_section, found.detection))
     if (results["attack"] != "none").any():
-        makers.append(partial(attack_section, run, results))
-    makers.append(partial(selective_section, run, found.selection))
+        makers.append(partial(attack_section, run, results, gallery, styles))
+    makers.append(partial(selective_section, run, found.selection, gallery, styles))
     if found.observed is not None:
-        makers.append(partial(abstention_section, run, found.guarantees, found.observed, abstention))
-    with matplotlib.rc_context(RC):
-        sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
-        sections += [*saliency_sections(run), training_section(run)]
+        makers.append(partial(abstention_section, found.guarantees, found.observed, abstention, gallery, styles))
+    makers += [partial(saliency_section, run, gallery), partial(training_section, run, gallery)]
+    sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
     return [section for section in sections if section.tables or section.pictures]
 
 
@@ -114,7 +132,7 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
     title = f"Clean test images (n = {', '.join(f'{n:,}' for n in rows['n'].unique())})"
     intervals = ", with 95% intervals" if "nll_low" in rows else ""
     print_table(metrics_table(title + intervals, "", rows, HEADLINE))
-    for benchmark in benchmarks(found.results):
+    for benchmark in found.benchmarks:
         print_table(next(means_tables(benchmark)))
     for table in islice(attack_tables(found.results), 1):
         print_table(replace(table, title=f"{table.title}: accuracy / NLL / ECE"))

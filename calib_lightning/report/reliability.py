@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from calib_lightning.metrics.calibration import BINS
 from calib_lightning.metrics.reliability import Reliability
-from calib_lightning.report.style import by_calibrator, colour, look
+from calib_lightning.report.drawing import font, legend_above, wrap
+from calib_lightning.report.style import Styles
 
 MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _MOST_CONFIDENT = 1 - 1e-6  # The logit axis has no place for 1.
@@ -22,17 +24,17 @@ def verdict(curve: Reliability) -> str:
     return f"{'over' if gap > 0 else 'under'}confident by {abs(gap):.{digits}f}"
 
 
-def classic_diagram(curves: dict[str, Reliability]) -> Figure:
+def classic_diagram(curves: dict[str, Reliability], styles: Styles) -> Figure:
     """A panel for each predictor: accuracy against confidence in equal-width bins, over the bins' counts."""
-    rows = list(by_calibrator(curves).values())
+    rows = list(styles.by_calibrator(curves).values())
     columns = max(map(len, rows))
     figure = Figure(figsize=(0.6 + 2.35 * columns, 3.3 * len(rows)))
     grid = figure.add_gridspec(2 * len(rows), columns, height_ratios=[3, 1] * len(rows))
     for row, names in enumerate(rows):
         for column, name in enumerate(names):
             top, bottom = figure.add_subplot(grid[2 * row, column]), figure.add_subplot(grid[2 * row + 1, column])
-            _draw_accuracy(top, name, curves[name])
-            _draw_counts(bottom, name, curves[name])
+            _draw_accuracy(top, name, curves[name], styles)
+            _draw_counts(bottom, curves[name], styles.colour(name))
             if column == 0:
                 top.set_ylabel("Accuracy")
                 bottom.set_ylabel("Images")
@@ -43,34 +45,36 @@ def _bin_centres(curve: Reliability) -> np.ndarray:
     return (np.ceil(curve.confidence * BINS - 1e-9) - 0.5) / BINS
 
 
-def _draw_accuracy(axes: Axes, name: str, curve: Reliability) -> None:
+def _draw_accuracy(axes: Axes, name: str, curve: Reliability, styles: Styles) -> None:
     axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
-    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=colour(name), alpha=0.17)
-    axes.plot(curve.confidence, curve.accuracy, clip_on=False, **look(name))
+    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=styles.colour(name), alpha=0.17)
+    axes.plot(curve.confidence, curve.accuracy, clip_on=False, **styles.look(name))
     axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
-    axes.set_title(f"{name}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=8.5, pad=9)
+    axes.set_title(f"{wrap(name, 30)}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=font(8.5), pad=9)
 
 
-def _draw_counts(axes: Axes, name: str, curve: Reliability) -> None:
+def _draw_counts(axes: Axes, curve: Reliability, colour: str) -> None:
     # On a log scale, since the last bin often holds nearly everything.
-    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour(name), alpha=0.6, log=True)
-    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=6, rotation=90, padding=1.5)
+    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour, alpha=0.6, log=True)
+    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=font(6), rotation=90, padding=1.5)
     axes.set(xlim=(0, 1), ylim=(0.5, 20 * curve.count.sum() ** 1.4), xlabel="Confidence")
     axes.yaxis.set_major_locator(NullLocator())
     axes.yaxis.set_minor_locator(NullLocator())
 
 
-def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2) -> Figure:
+def modified_diagram(panels: dict[str, dict[str, Reliability]], styles: Styles, columns: int = 2) -> Figure:
     """Confidence minus accuracy against confidence, in equal-mass bins: above zero is overconfident."""
     columns = min(columns, len(panels))
     rows = -(-len(panels) // columns)
     figure = Figure(figsize=(0.6 + min(5, 11 / columns) * columns, 0.6 + 2.8 * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+    lines: dict[str, Artist] = {}
     for axes, (title, curves) in zip(grid.flat, panels.items(), strict=False):
         axes.axhline(0, color="#999999", linewidth=0.8)
         for name, curve in curves.items():
             x = np.minimum(curve.confidence, _MOST_CONFIDENT)
-            axes.plot(x, curve.confidence - curve.accuracy, label=name.partition("+")[0], **look(name))
+            (line,) = axes.plot(x, curve.confidence - curve.accuracy, **styles.look(name))
+            lines.setdefault(styles.base_name(name), line)
         axes.set(title=title, xscale="logit")
         axes.grid(True)
     for axes in grid.flat[len(panels) :]:
@@ -78,10 +82,9 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], columns: int = 2
     _label_confidence(
         grid[0, 0], (curve for curves in panels.values() for curve in curves.values()), narrow=columns > 2
     )
-    figure.supxlabel("Confidence (logit scale)", fontsize=9)
-    figure.supylabel("Confidence − accuracy", fontsize=9)
-    handles, labels = grid[0, 0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 8))
+    figure.supxlabel("Confidence (logit scale)", fontsize=font(9))
+    figure.supylabel("Confidence − accuracy", fontsize=font(9))
+    legend_above(figure, lines)
     return figure
 
 

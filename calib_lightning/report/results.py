@@ -2,33 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from pydantic import AfterValidator, NonNegativeInt
 
-from calib_lightning.base.settings import OneOrMore, Settings
-from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.metrics.outcomes import Outcomes
+from calib_lightning.report.custom_metrics import CustomValues
+from calib_lightning.report.labels import TITLES
 from calib_lightning.report.style import in_order
 from calib_lightning.report.summaries import Summaries
 from calib_lightning.report.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
+from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
 
 _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "inputs"]
 
 
-def _a_corruption(name: str) -> str:
-    if name not in ALL:
-        raise ValueError(f"there is no corruption '{name}'; the names are {', '.join(ALL)}")
-    return name
-
-
-class ReportSettings(Settings):
-    resamples: NonNegativeInt
-    corruptions: OneOrMore[Annotated[str, AfterValidator(_a_corruption)]] | None
+def is_our_column(name: str) -> bool:
+    """Whether results.csv has, or may have, a column of this name."""
+    ours = {"predictor", "n", "clean_accuracy", *vars(CLEAN), *_LAST_COLUMNS, *TITLES} - {"auroc", "aupr", "fpr95"}
+    return name.removesuffix("_low").removesuffix("_high") in ours or name.startswith("auroc_")
 
 
 def load_outcomes(records: Records, predictor: PredictorInfo, condition: Condition) -> Outcomes:
@@ -61,11 +57,12 @@ def condition_of(row: tuple) -> Condition:
 
 def score(records: Records, resamples: int) -> pd.DataFrame:
     rows, summaries, predictors = [], Summaries(records, resamples), in_order(records.predictors())
+    custom = CustomValues(records)
     total = sum(len(records.conditions(each)) for each in predictors)
     with progress(None, "Scoring", total=total, unit="record") as bar:
         for predictor in predictors:
             for record, metrics in summaries.of(_every_record(records, predictor)):
-                rows.append(_row(predictor.name, record, metrics))
+                rows.append(_row(predictor.name, record, metrics | custom.of(record)))
                 bar.update(bar.n < total)  # The worst cases over attacks are not counted.
     summaries.save()
     table = pd.DataFrame(rows)

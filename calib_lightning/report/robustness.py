@@ -7,7 +7,6 @@ import pandas as pd
 
 from calib_lightning.inputs.corruption_names import ALL, COMMON, EXTRA
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.store.records import BASELINES
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class Benchmark:
     constants: str
     rows: pd.DataFrame  # Only conditions that every predictor here has, so that means compare like with like.
     left_out: int  # Conditions that some predictor lacks.
+    baseline: str | None  # The predictor that corruption errors are relative to.
 
     @property
     def name(self) -> str:
@@ -30,10 +30,6 @@ class Benchmark:
     @property
     def corruptions(self) -> list[str]:
         return [name for name in ALL if name in set(self.rows["shift"])]
-
-    @property
-    def baseline(self) -> str | None:
-        return next((name for name in self.predictors if name in BASELINES), None)
 
     def by_corruption(self) -> pd.DataFrame:
         """Means over severities, by predictor and corruption, then `mean_common` and `mean_extra` over corruptions.
@@ -52,16 +48,17 @@ class Benchmark:
         return pd.concat(parts, names=["corruption"])
 
 
-def benchmarks(results: pd.DataFrame) -> Iterator[Benchmark]:
-    corrupted = results[(results["severity"] > 0) & (results["attack"] == "none")]
+def benchmarks(results: pd.DataFrame, baseline: str | None = None) -> Iterator[Benchmark]:
+    corrupted = results[(results["severity"] > 0) & (results["source"] != "custom")]
     for (source, constants), rows in corrupted.groupby(["source", "constants"]):
         cell = ["shift", "severity", "inputs"]  # With another seed or another number of images, it is another cell.
         complete = rows.groupby(cell)["predictor"].transform("size") == rows["predictor"].nunique()
         if complete.any():
-            yield Benchmark(source, constants, rows[complete], len(rows[~complete].groupby(["shift", "severity"])))
+            left_out, tested = len(rows[~complete].groupby(["shift", "severity"])), set(rows["predictor"])
+            yield Benchmark(source, constants, rows[complete], left_out, baseline if baseline in tested else None)
 
 
-def summary_table(results: pd.DataFrame) -> pd.DataFrame | None:
+def summary_table(found: list[Benchmark]) -> pd.DataFrame | None:
     """corruptions.csv."""
-    parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in benchmarks(results)}
+    parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in found}
     return pd.concat(parts, names=["source", "constants"]).reset_index() if parts else None

@@ -1,13 +1,16 @@
 """The saliency figure: members' maps, their mean and their standard deviation, clean beside attacked."""
 
 import textwrap
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from calib_lightning.report.page import Section, save_figure
-from calib_lightning.report.style import budget_label, in_order
+from calib_lightning.report.drawing import font
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.labels import budget_label
+from calib_lightning.report.page import Section
+from calib_lightning.report.style import in_order
 from calib_lightning.store.run import RunFolder
 
 _CAPTION = (
@@ -35,7 +38,7 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
             said, truth = arrays["predicted"][side, row], arrays["labels"][row]
             answer = f"{_short(classes[said])}: {'right' if said == truth else 'wrong'}"
             numbers = f"p {arrays['confidence'][side, row]:.2f}, entropy {arrays['entropy'][side, row]:.2f}"
-            axes[0].set_xlabel(f"{answer}\n{numbers}", fontsize=7)
+            axes[0].set_xlabel(f"{answer}\n{numbers}", fontsize=font(7))
             for panel, (name, heat) in zip(axes[1:], maps.items(), strict=True):
                 panel.imshow(image.mean(2), "gray", vmin=0, vmax=1)
                 style = (
@@ -43,11 +46,11 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
                 )
                 shown = panel.imshow(heat[side, row], vmin=0, alpha=0.75, **style)  # type: ignore[arg-type]
                 if row == 0:
-                    panel.set_title(name, fontsize=8)
+                    panel.set_title(name, fontsize=font(8))
                 if row == count - 1 and not name.startswith("Member"):
                     half.colorbar(
                         shown, panel.inset_axes((0.05, -0.12, 0.9, 0.06)), orientation="horizontal"
-                    ).ax.tick_params(labelsize=7)
+                    ).ax.tick_params(labelsize=font(7))
     return figure
 
 
@@ -55,12 +58,11 @@ def _short(name: str) -> str:
     return textwrap.fill(name.partition(",")[0], 18, max_lines=1, placeholder="…")
 
 
-def saliency_sections(run: RunFolder) -> Iterator[Section]:
+def saliency_section(run: RunFolder, gallery: Gallery) -> Section:
     section = Section("Saliency")
     for predictor in in_order(run.records.predictors()):
         if (arrays := run.records.saliency(predictor)) is not None:
-            figure = saliency_figure(arrays, run.records.about().classes)
+            figure = partial(saliency_figure, arrays, run.records.about().classes)
             caption = _CAPTION.format(name=predictor.name, budget=budget_label(arrays["budget"].item()))
-            section.pictures.append(save_figure(run.figures, f"saliency_{predictor.name}", figure, caption))
-    if section.pictures:
-        yield section
+            section.pictures += gallery.draw(f"saliency_{predictor.file_name}", figure, caption)
+    return section

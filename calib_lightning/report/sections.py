@@ -1,18 +1,22 @@
-"""The sections that every report has: the clean test images, and the training."""
+"""The report's sections on the clean test images, on users' own shifts, and on the training."""
 
 import pandas as pd
 
+from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.covariance import covariance_figure
 from calib_lightning.report.curves import training_curves
+from calib_lightning.report.custom_metrics import custom_metrics
+from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.intervals import interval_figure
-from calib_lightning.report.page import Section, save_figure
+from calib_lightning.report.labels import condition_label
+from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_diagram
-from calib_lightning.report.results import clean_rows, load_outcomes
-from calib_lightning.report.style import by_calibrator, in_order
+from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
+from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
 from calib_lightning.report.timings import timings, timings_table
-from calib_lightning.store.records import CLEAN
+from calib_lightning.store.conditions import CLEAN
 from calib_lightning.store.run import RunFolder
 
 _INTERVALS = (
@@ -29,7 +33,7 @@ _COVARIANCE = "Each posterior's covariance on the classifier layer, at scale 1: 
 _CURVES = "The iterates at the end of each epoch. Stages that share a trunk branch where their schedules part."
 
 
-def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
+def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
     rows = clean_rows(results)
     by_width, by_mass = {}, {}
     for predictor in in_order(run.records.predictors()):
@@ -37,23 +41,43 @@ def clean_section(run: RunFolder, results: pd.DataFrame) -> Section:
             outcomes = load_outcomes(run.records, predictor, CLEAN)
             by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
             by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
-    panels = {title: {name: by_mass[name] for name in names} for title, names in by_calibrator(by_mass).items()}
+    panels = {title: {name: by_mass[name] for name in names} for title, names in styles.by_calibrator(by_mass).items()}
     estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc"]
     return Section(
         "Clean images",
         [
-            metrics_table("Results", _INTERVALS, rows, ["accuracy", "nll", "ece", "brier", "confidence"]),
+            metrics_table(
+                "Results",
+                _INTERVALS,
+                rows,
+                ["accuracy", "nll", "ece", "brier", "confidence", *custom_metrics(run.records)],
+            ),
             metrics_table("Other measures", _ESTIMATORS, rows, estimators),
         ],
         [
-            save_figure(run.figures, "metrics", interval_figure(rows), "Each predictor, with its 95% interval."),
-            save_figure(run.figures, "reliability", classic_diagram(by_width), _CLASSIC),
-            save_figure(run.figures, "reliability_modified", modified_diagram(panels), MODIFIED),
+            *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
+            *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _CLASSIC),
+            *gallery.draw("reliability_modified", lambda: modified_diagram(panels, styles), MODIFIED),
         ],
     )
 
 
-def training_section(run: RunFolder) -> Section:
+def custom_shift_section(run: RunFolder, results: pd.DataFrame) -> Section:
+    """A table for each shift that is a user's own."""
+    metrics, shifted = [*HEADLINE, "confidence", *custom_metrics(run.records)], results[results["source"] == "custom"]
+    tables = [
+        metrics_table(
+            condition_label(condition_of(next(rows.itertuples()))),
+            f"On {rows['n'].max():,} images.",
+            rows.set_index("predictor"),
+            metrics,
+        )
+        for _, rows in shifted.groupby(["shift", "severity"], sort=False)
+    ]
+    return Section("Other shifts", tables)
+
+
+def training_section(run: RunFolder, gallery: Gallery) -> Section:
     section, predictors = Section("Training" if run.records.read("training") else "Fitting"), run.records.predictors()
     if any(predictor.metadata.keys() - {"members"} for predictor in predictors):
         section.tables.append(predictors_table(in_order(predictors)))
@@ -62,7 +86,8 @@ def training_section(run: RunFolder) -> Section:
     if (times := timings(run.records)) is not None:
         section.tables.append(timings_table(times))
     if stages := run.records.read("training"):
-        section.pictures.append(save_figure(run.figures, "training", training_curves(stages), _CURVES))
+        section.pictures += gallery.draw("training", lambda: training_curves(stages), _CURVES)
     if matrices := run.records.read("covariance"):
-        section.pictures.append(save_figure(run.figures, "covariance", covariance_figure(matrices), _COVARIANCE))
+        names = {each.key: each.base_name for each in predictors}
+        section.pictures += gallery.draw("covariance", lambda: covariance_figure(matrices, names), _COVARIANCE)
     return section

@@ -10,13 +10,17 @@ import pandas as pd
 
 from calib_lightning.metrics.bootstrap import Rows, bootstrap_rows
 from calib_lightning.metrics.selective import RiskCoverage
-from calib_lightning.report.page import Picture, Section, save_figure
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.labels import condition_label
+from calib_lightning.report.page import Picture, Section
 from calib_lightning.report.results import condition_of, labelled_records
 from calib_lightning.report.selective_figures import Scored, class_uncertainty, risk_coverage_curves, selective_figure
-from calib_lightning.report.style import calibrator_of, condition_label, in_order
+from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import Table, metrics_table
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.records import CLEAN, VALIDATION, Condition, PredictorInfo, Record, Records
+from calib_lightning.store.conditions import CLEAN, VALIDATION, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
 from calib_lightning.store.run import RunFolder
 
 _NOTE = (
@@ -71,7 +75,8 @@ def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFra
         thresholds = _chosen_thresholds(records, predictor)
         for record in labelled_records(records, predictor):
             start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
-            for score, threshold in thresholds.items():
+            for score in filter(record.uncertainties.__contains__, thresholds):
+                threshold = thresholds[score]
                 measure = partial(_measure, record.uncertainties[score], record.correct, threshold, risk)
                 found = bootstrap_rows(measure, len(record.ids), resamples if record.condition == CLEAN else 0)
                 rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
@@ -89,28 +94,28 @@ def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored
 
 
 def _showcase(table: pd.DataFrame) -> list[Condition]:
-    """Clean images, the most harmful corruption, and the most harmful white-box attack."""
-    kinds = table[table["severity"] > 0], table[table["threat"] == "white_box"]
+    """Clean images, the most harmful shift, and the most harmful white-box attack."""
+    kinds = table[table["shift"] != "clean"], table[table["threat"] == "white_box"]
     means = (rows.groupby(list(asdict(CLEAN)))["accuracy"].mean().reset_index() for rows in kinds if len(rows))
     return [CLEAN, *(condition_of(next(rows.nsmallest(1, "accuracy").itertuples())) for rows in means)]
 
 
-def selective_section(run: RunFolder, table: pd.DataFrame) -> Section:
+def selective_section(run: RunFolder, table: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
     shown = _showcase(table)
-    tables = [_table(table, condition) for condition in shown]
-    return Section("Selective classification", tables, list(_pictures(run, shown)), _NOTE)
+    tables = [_table(table, condition, styles) for condition in shown]
+    return Section("Selective classification", tables, list(_pictures(run, shown, gallery, styles)), _NOTE)
 
 
-def _table(table: pd.DataFrame, condition: Condition) -> Table:
+def _table(table: pd.DataFrame, condition: Condition, styles: Styles) -> Table:
     rows = table[(table[list(asdict(condition))] == pd.Series(asdict(condition))).all(axis=1)]
-    rows = rows[rows["predictor"].map(calibrator_of) == ""]
+    rows = rows[rows["predictor"].map(styles.calibrator) == ""]
     rows.index = rows["predictor"] + " by " + rows["score"].str.replace("_", " ")
     metrics = ["accuracy", "selective_accuracy", "aurc", "augrc", "coverage_at_risk"]
     return metrics_table(condition_label(condition), _TABLE.format(table["risk"].iloc[0]), rows, metrics)
 
 
-def _pictures(run: RunFolder, shown: list[Condition]) -> Iterator[Picture]:
-    predictors = {each.name: each for each in in_order(run.records.predictors()) if not calibrator_of(each.name)}
+def _pictures(run: RunFolder, shown: list[Condition], gallery: Gallery, styles: Styles) -> Iterator[Picture]:
+    predictors = {each.name: each for each in in_order(run.records.predictors()) if not each.calibrator}
     found = {
         condition: {name: record for name, each in predictors.items() if (record := run.records.find(each, condition))}
         for condition in shown
@@ -119,11 +124,12 @@ def _pictures(run: RunFolder, shown: list[Condition]) -> Iterator[Picture]:
         condition_label(condition): {name: risk_coverage(r, "one_minus_confidence") for name, r in records.items()}
         for condition, records in found.items()
     }
-    yield save_figure(run.figures, "risk_coverage", risk_coverage_curves(panels), _CURVES)
+    yield from gallery.draw("risk_coverage", lambda: risk_coverage_curves(panels, styles), _CURVES)
 
     hardest = shown[-1]
     columns = {name: scored(run.records, predictors[name], record) for name, record in found[hardest].items()}
-    yield save_figure(run.figures, "selective", selective_figure(columns), _SCATTER.format(condition_label(hardest)))
+    caption = _SCATTER.format(condition_label(hardest))
+    yield from gallery.draw("selective", lambda: selective_figure(columns, styles), caption)
 
     per_class = {
         f"{name}: {own_score(record)}": (record.labels, record.extras[key])
@@ -131,5 +137,5 @@ def _pictures(run: RunFolder, shown: list[Condition]) -> Iterator[Picture]:
         if (key := f"per_class.{own_score(record)}") in record.extras
     }
     if per_class:
-        figure = class_uncertainty(per_class, run.records.about().classes)
-        yield save_figure(run.figures, "class_uncertainty", figure, _PER_CLASS)
+        classes = run.records.about().classes
+        yield from gallery.draw("class_uncertainty", lambda: class_uncertainty(per_class, classes), _PER_CLASS)

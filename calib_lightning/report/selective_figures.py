@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from calib_lightning.metrics.selective import RiskCoverage
-from calib_lightning.report.style import colour, look
+from calib_lightning.report.drawing import font, legend_above, wrap
+from calib_lightning.report.style import Styles
 from calib_lightning.store.records import Record
 
 _NAMED_CLASSES = 20  # More than these get numbers on an axis.
@@ -28,33 +29,35 @@ class Scored:
     threshold: float  # Chosen on the validation split.
 
 
-def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]]) -> Figure:
+def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Styles) -> Figure:
     """A panel for each condition, and a curve for each predictor."""
     figure = Figure(figsize=(1.4 + 3.2 * len(panels), 3.2))
     lines = {}
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, curve in curves.items():
             shown = 1 + _thinned(len(curve.thresholds) - 1)
-            (lines[name],) = axes.plot(curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **look(name))
-        axes.set(title=title, xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
+            (lines[name],) = axes.plot(
+                curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **styles.look(name)
+            )
+        axes.set(title=wrap(title, 44), xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
         axes.set_ylim(bottom=0)
         axes.grid(True)
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=1 + 2 * len(panels))
+    legend_above(figure, lines)
     return figure
 
 
-def selective_figure(columns: dict[str, Scored]) -> Figure:
+def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
     """Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
     figure = Figure(figsize=(0.6 + min(3.4, 11 / len(columns)) * len(columns), 5.4))
     grid = figure.subplots(2, len(columns), squeeze=False, sharey="row")
     for (top, bottom), (name, scored) in zip(grid.T, columns.items(), strict=True):
         _draw_answers(top, scored)
-        _draw_selective_accuracy(bottom, name, scored)
-        top.set_title(name)
+        _draw_selective_accuracy(bottom, scored, styles.colour(name))
+        top.set_title(wrap(name, 24))
     grid[0, 0].set_ylabel("Probability of the answer")
     grid[1, 0].set_ylabel("Accuracy")
-    grid[0, 0].legend(fontsize=7, loc="lower left", handletextpad=0.1)
-    grid[1, 0].legend(fontsize=7)
+    grid[0, 0].legend(fontsize=font(7), loc="lower left", handletextpad=0.1)
+    grid[1, 0].legend(fontsize=font(7))
     return figure
 
 
@@ -68,12 +71,12 @@ def _draw_answers(axes: Axes, scored: Scored) -> None:
     axes.set(xlabel=scored.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
 
 
-def _draw_selective_accuracy(axes: Axes, name: str, scored: Scored) -> None:
+def _draw_selective_accuracy(axes: Axes, scored: Scored, colour: str) -> None:
     curve = RiskCoverage.of(scored.record.uncertainties[scored.score], scored.record.correct)
     shown = _thinned(len(curve.thresholds))
     thresholds, accuracy = np.maximum(curve.thresholds[shown], 0), curve.selective_accuracy[0, shown]
     axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
-    axes.step(thresholds, accuracy, where="post", color=colour(name), label="selective")
+    axes.step(thresholds, accuracy, where="post", color=colour, label="selective")
     axes.axvline(np.clip(scored.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
     axes.set(xlabel=f"Threshold on {scored.score.replace('_', ' ')}", ylim=(0, 1.03))
     axes.grid(True)
@@ -87,9 +90,9 @@ def class_uncertainty(panels: dict[str, tuple[np.ndarray, np.ndarray]], classes:
     ):
         means = pd.DataFrame(values).groupby(labels).mean().reindex(range(len(classes)))
         figure.colorbar(axes.imshow(means, cmap="cividis", vmin=0, interpolation="nearest"), shrink=0.7)
-        axes.set(title=title, xlabel="Uncertain about", ylabel="True class")
+        axes.set(title=wrap(title, 30), xlabel="Uncertain about", ylabel="True class")
         if len(classes) <= _NAMED_CLASSES:
             names = [f"{name:.12}" for name in classes]
-            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), fontsize=7)
-            axes.set_yticks(range(len(names)), names, fontsize=7)
+            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), fontsize=font(7))
+            axes.set_yticks(range(len(names)), names, fontsize=font(7))
     return figure

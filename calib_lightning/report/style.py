@@ -1,10 +1,10 @@
-"""One look for each method and one name for each metric, in every table and figure."""
+"""One colour, marker and place for each predictor, in every table and figure."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from calib_lightning.store.records import Condition, PredictorInfo, method_of
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.store.predictors import PredictorInfo
 
 # Okabe and Ito's and Tol's colours, made for the common kinds of colour blindness, and a marker for print.
 _METHODS = {
@@ -30,124 +30,90 @@ _CALIBRATORS = {
     "dirichlet": ("With Dirichlet calibration", ":"),
 }
 _VARIANT_MARKERS = "P*X<>ph"
-
-TITLES = {
-    "accuracy": "Accuracy",
-    "nll": "NLL",
-    "ece": "ECE",
-    "mce": "MCE",
-    "brier": "Brier",
-    "aurc": "AURC",
-    "augrc": "AUGRC",
-    "selective_accuracy": "Selective accuracy",
-    "coverage_at_risk": "Coverage",
-    "confidence": "Confidence",
-    "ece_equal_mass": "ECE, equal mass",
-    "ece_classwise": "ECE, class-wise",
-    "ece_smooth": "ECE, smooth",
-    "corruption_error": "Corruption error",
-    "success_rate": "Success rate",
-    "median_distance": "Median L2 distance",
-    "auroc": "AUROC",
-    "aupr": "AUPR",
-    "fpr95": "FPR95",
-}
-
-_ATTACKS = {
-    "fgsm": "FGSM",
-    "pgd": "PGD-{}",
-    "pgd_l2": "L2 PGD-{}",
-    "confidence": "Confidence PGD-{}",
-    "cw": "C&W L2 ({} steps)",
-    "autoattack": "AutoAttack",
-    "worst_linf": "Worst case over the L∞ attacks",
-    "worst_l2": "Worst case over the L2 attacks",
-}
-
-RC: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "lines.markersize": 4.5,
-    "lines.linewidth": 1.3,
-    "figure.constrained_layout.use": True,
-    "savefig.dpi": 130,
-    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
-    "text.parse_math": False,  # A "$" in a user's name is a dollar sign.
-}
+# For methods that have no colour of their own, or whose colour is taken.
+_SPARE_COLOURS = ("#AA3377", "#117733", "#6A3D9A", "#8C510A", "#17BECF", "#EE6677", "#4477AA", "#777777", "#BBAA00")
 
 
-def _parts(predictor: str) -> tuple[str, tuple[int, ...], str]:
-    """`swagbm_5_every_25+temperature` → the method, its variant's numbers and the calibrator, brackets aside."""
-    base, _, calibrator = predictor.partition(" (")[0].partition("+")
-    return method_of(base), tuple(map(int, re.findall(r"_(\d+)", base))), calibrator
-
-
-def calibrator_of(predictor: str) -> str:
-    return _parts(predictor)[2]
-
-
-def by_calibrator(predictors: Iterable[str]) -> dict[str, list[str]]:
-    """The predictors under the title of the panel that each belongs in."""
-    groups: dict[str, list[str]] = {}
-    for name in predictors:
-        groups.setdefault(_CALIBRATORS[calibrator_of(name)][0], []).append(name)
-    return groups
-
-
-def place_of(predictor: str) -> tuple[int, tuple[int, ...], int]:
-    method, variant, calibrator = _parts(predictor)
-    return list(_METHODS).index(method), variant, list(_CALIBRATORS).index(calibrator)
+def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
+    """Sorts baselines first, then our methods, then others. A calibrated variant follows its predictor."""
+    methods, calibrators = list(_METHODS), list(_CALIBRATORS)
+    return (
+        methods.index(predictor.method) if predictor.method in methods else len(methods),
+        predictor.variant,
+        predictor.base_name if predictor.is_named and predictor.method in methods else "",
+        calibrators.index(predictor.calibrator) if predictor.calibrator in calibrators else len(calibrators),
+    )
 
 
 def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
-    return sorted(predictors, key=lambda predictor: place_of(predictor.name))
+    return sorted(predictors, key=place_of)
 
 
-def colour(predictor: str) -> str:
-    return _METHODS[_parts(predictor)[0]][0]
+class Styles:
+    """The look of each predictor on one page, by the label that it has there.
+
+    Args:
+        predictors: By label.
+        recipes: By label, what tells apart the predictors of one method that were trained in other ways.
+        palette: Colours to give out in order, in place of ours.
+    """
+
+    def __init__(
+        self,
+        predictors: Mapping[str, PredictorInfo],
+        recipes: Mapping[str, str] | None = None,
+        palette: Sequence[str] = (),
+    ) -> None:
+        self._predictors, self._colours = predictors, {}
+        given: dict[tuple[str, str], str] = {}
+        for label, each in sorted(predictors.items(), key=lambda item: item[1].is_named):
+            family = _family(each), (recipes or {}).get(label, "")
+            if family not in given:
+                given[family] = palette[len(given) % len(palette)] if palette else _colour(family[0], given.values())
+            self._colours[label] = given[family]
+
+    def __contains__(self, label: str) -> bool:
+        return label in self._predictors
+
+    def colour(self, label: str) -> str:
+        return self._colours[label]
+
+    def calibrator(self, label: str) -> str:
+        return self._predictors[label].calibrator
+
+    def base_name(self, label: str) -> str:
+        return self._predictors[label].base_name
+
+    def look(self, label: str) -> dict[str, Any]:
+        """Line properties. A calibrated variant is broken and hollow; SWAGBM's variants differ by marker."""
+        each, family = self._predictors[label], _family(self._predictors[label])
+        number = sum(each.variant) if each.variant else derive_seed(0, family)
+        is_ours = family in _METHODS and not each.variant
+        return {
+            "color": self.colour(label),
+            "marker": _METHODS[family][1] if is_ours else _VARIANT_MARKERS[number % len(_VARIANT_MARKERS)],
+            "linestyle": _calibrator(each.calibrator)[1],
+            "markerfacecolor": "white" if each.calibrator else self.colour(label),
+        }
+
+    def by_calibrator(self, labels: Iterable[str]) -> dict[str, list[str]]:
+        """The labels under the title of the panel that each belongs in."""
+        groups: dict[str, list[str]] = {}
+        for label in labels:
+            groups.setdefault(_calibrator(self.calibrator(label))[0], []).append(label)
+        return groups
 
 
-def look(predictor: str) -> dict[str, Any]:
-    """Line properties. A calibrated variant is broken and hollow; SWAGBM's variants differ by marker."""
-    method, variant, calibrator = _parts(predictor)
-    shade, marker = _METHODS[method]
-    return {
-        "color": shade,
-        "marker": _VARIANT_MARKERS[sum(variant) % len(_VARIANT_MARKERS)] if variant else marker,
-        "linestyle": _CALIBRATORS[calibrator][1],
-        "markerfacecolor": "white" if calibrator else shade,
-    }
+def _family(predictor: PredictorInfo) -> str:
+    return predictor.base_name if predictor.is_named else predictor.method
 
 
-def is_predictor(name: str) -> bool:
-    return _parts(name)[0] in _METHODS
+def _calibrator(name: str) -> tuple[str, str]:
+    return _CALIBRATORS.get(name, (f"With {name}", "--"))
 
 
-def budget_label(budget: float, norm: str = "linf") -> str:
-    """`8/255` where that is how it would be typed."""
-    levels = round(budget * 255)
-    in_levels = norm == "linf" and levels > 0 and abs(budget * 255 - levels) < 1e-6 and round(budget, 3) != budget
-    return f"{levels}/255" if in_levels else f"{budget:g}"
-
-
-def series_label(attack: str, steps: int, threat: str) -> str:
-    threats = {"worst": "", "white_box": ", white-box"}
-    return _ATTACKS[attack].format(steps) + threats.get(threat, f", {threat.replace('_', ' ')}")
-
-
-def attack_label(condition: Condition) -> str:
-    return f"{series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"
-
-
-def condition_label(condition: Condition, severity: bool = True) -> str:
-    if condition.attack != "none":
-        return attack_label(condition)
-    if not condition.severity:
-        return "Clean images"
-    origin = condition.source if condition.constants == "none" else f"{condition.constants} constants"
-    return f"{condition.shift}{f' {condition.severity}' * severity} ({origin})"
+def _colour(family: str, taken: Iterable[str]) -> str:
+    """Its own, or else a spare one that its name picks, so that it tends to be the same on every page."""
+    start, taken = derive_seed(0, family) % len(_SPARE_COLOURS), set(taken)
+    choices = [*_METHODS.get(family, ())[:1], *_SPARE_COLOURS[start:], *_SPARE_COLOURS[:start]]
+    return next((colour for colour in choices if colour not in taken), choices[len(taken) % len(choices)])

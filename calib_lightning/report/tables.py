@@ -1,5 +1,6 @@
 """Tables as text, for the terminal and the page alike."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -11,9 +12,10 @@ import rich.console
 import rich.table
 from rich.text import Text
 
-from calib_lightning.report.style import TITLES
-from calib_lightning.store.records import PredictorInfo
+from calib_lightning.report.labels import TITLES
+from calib_lightning.store.predictors import PredictorInfo
 
+NAME_WIDTH = 40  # Letters, after which a name goes on in the next line.
 _METADATA = {
     "members": "Members",
     "observations": "Observations",
@@ -30,6 +32,7 @@ class Cell:
     text: str
     interval: str = ""
     parts: dict[str, float] = field(default_factory=dict)  # The interval's numbers, for a spreadsheet.
+    is_name: bool = False  # A name may be broken over lines, and a number may not.
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequenc
         return Cell(_number(row[metric]), "–".join(bounds))
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
-    return Table(title, caption, ["Predictor", *(TITLES[metric] for metric in metrics)], body)
+    return Table(title, caption, ["Predictor", *(TITLES.get(metric, metric) for metric in metrics)], body)
 
 
 def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
@@ -67,17 +70,25 @@ def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
 def members_table(runs: Sequence[dict[str, Any]]) -> Table:
     """`runs` is `method.runs` of an ensemble's config."""
     body = {
-        f"{place}. {PurePath(run['run']).name}": [Cell(run["predictor"]), Cell(_number(run["validation_nll"]))]
+        f"{place}. {PurePath(run['run']).name}": [
+            Cell(run["predictor"], is_name=True),
+            Cell(_number(run["validation_nll"])),
+        ]
         for place, run in enumerate(runs, 1)
     }
     return Table("Members", "In the order in which they were chosen.", ["Run", "Predictor", "Validation NLL"], body)
 
 
 def print_table(table: Table) -> None:
+    title = textwrap.fill(table.title, 3 * NAME_WIDTH)
+    width = max(map(len, title.split("\n")))
     shown = rich.table.Table(
-        *table.header, title=table.title, title_justify="left", box=rich.box.SIMPLE_HEAD, min_width=len(table.title)
+        title=Text(title, "italic"), title_justify="left", box=rich.box.SIMPLE_HEAD, min_width=width
     )
+    for heading in table.header:
+        shown.add_column(Text(textwrap.fill(heading, NAME_WIDTH)))
     for name, cells in table.rows.items():
-        shown.add_row(Text(name), *(Text.assemble(c.text, (f" {c.interval}".rstrip(), "dim")) for c in cells))
+        texts = (Text.assemble(textwrap.fill(c.text, NAME_WIDTH), (f" {c.interval}".rstrip(), "dim")) for c in cells)
+        shown.add_row(Text(textwrap.fill(name, NAME_WIDTH)), *texts)
     # Never narrower than the table, or digits would be cut off.
     rich.console.Console(width=1000, highlight=False).print(shown)

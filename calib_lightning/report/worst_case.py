@@ -9,8 +9,9 @@ import numpy as np
 
 from calib_lightning.base.hashing import digest
 from calib_lightning.metrics.detection import detection
-from calib_lightning.report.style import attack_label
-from calib_lightning.store.records import Condition, Record
+from calib_lightning.report.labels import attack_label
+from calib_lightning.store.conditions import Condition
+from calib_lightning.store.records import Record
 
 _NOTICEABLE = 0.01  # A difference in accuracy must be above this, and more than one image, to be worth a warning.
 
@@ -67,6 +68,7 @@ def worst_cases(records: list[Record], contested: set[float]) -> Iterator[Record
             uncertainties={
                 name: np.stack([r.uncertainties[name][:count] for r in group])[choice, rows]
                 for name in first.uncertainties
+                if all(name in record.uncertainties for record in group)
             },
             extras={name: values[:count] for name, values in first.extras.items() if name.startswith("clean_")},
         )

@@ -1,15 +1,16 @@
 """bundle.json: what a predictor is made of. A tensor is named by the digest of its content."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_serializer
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Settings
-from calib_lightning.store.files import FORMAT, check_format, write_text
+from calib_lightning.base.settings import LogitScoreName, Settings
+from calib_lightning.base.targets import names_code
+from calib_lightning.store.files import check_format, format_of, write_text
 
 MANIFEST = "bundle.json"
 State = dict[str, str]  # Each tensor's digest, by its name in a module.
@@ -22,6 +23,12 @@ class NetworkSpec(Settings):
     added_dropout: float | None = None
     masks: dict[str, int] = Field(default_factory=dict)  # The seed of each dropout layer whose mask is fixed.
     state: State
+    method: dict[str, Any] | None = None  # A user's own, with its arguments, if the network predicts through it.
+    method_seed: int | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_absent_method(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if self.method or not key.startswith("method")}
 
 
 class DrawsSpec(Settings):
@@ -44,6 +51,10 @@ class PredictorSpec(Settings):
     readout: Literal["softmax_mean", "dirichlet", "one_vs_rest"]
     evidence: Literal["exp", "softplus"] | None
     calibrator: State
+
+    def networks(self) -> Iterator[NetworkSpec]:
+        for member in [[self.members.network]] if isinstance(self.members, DrawsSpec) else self.members:
+            yield from member.networks() if isinstance(member, PredictorSpec) else member
 
     def states(self) -> Iterator[State]:
         """Every tensor that it names."""
@@ -87,14 +98,18 @@ def read_manifest(bundle: Path) -> Manifest:
         raise UserError(f"{bundle} is not a bundle: it has no {MANIFEST}{hint}")
     try:
         document = json.loads(path.read_bytes())
-        check_format(document.pop("format", None) if isinstance(document, dict) else None, path)
+        check_format(document.pop("format", None) if isinstance(document, dict) else None, path, "bundle")
         return Manifest.model_validate(document)
     except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
         raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
 
 
 def write_manifest(bundle: Path, manifest: Manifest) -> None:
-    write_text(bundle / MANIFEST, json.dumps({"format": FORMAT, **manifest.model_dump()}, indent=1, ensure_ascii=False))
+    """In format 1 if that can hold it, so that an older release that serves it can still load it."""
+    needs_new = any(each.method or names_code([*each.model.values()]) for each in manifest.predictor.networks())
+    needs_new |= manifest.abstention is not None and manifest.abstention.score in get_args(LogitScoreName)
+    document = {"format": format_of("bundle") if needs_new else 1, **manifest.model_dump()}
+    write_text(bundle / MANIFEST, json.dumps(document, indent=1, ensure_ascii=False))
 
 
 def current_manifest(bundle: Path, digest: str) -> Manifest | None:

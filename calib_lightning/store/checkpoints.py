@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.store.files import FORMAT, check_format, replacing
+from calib_lightning.store.files import check_format, format_of, replacing
 
 
 def save_checkpoint(content: dict[str, Any], path: Path) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        torch.save({**content, "format": FORMAT}, file)
+    with replacing(path) as partial:
+        with partial.open("wb") as file:
+            torch.save({**content, "format": format_of("checkpoint")}, file)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold a {objects[0]}")
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -22,7 +25,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, pickle.UnpicklingError) as error:
         raise UserError(f"{path} is damaged: restore it, or delete it to have it computed again") from error
-    check_format(content.get("format"), path)
+    check_format(content.get("format"), path, "checkpoint")
     return content
 
 

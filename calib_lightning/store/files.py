@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,12 @@ from calib_lightning.base.errors import UserError
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT = 1
+# The newest format of each kind of file, where that is not 1. docs/formats.md says what changed.
+_FORMATS = {"config": 2, "predictors": 2, "variants": 2, "bundle": 2}
+
+
+def format_of(kind: str) -> int:
+    return _FORMATS.get(kind, 1)
 
 
 @contextmanager
@@ -38,12 +44,19 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
+def as_text(cell: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", cell) if isinstance(cell, str) else cell
+
+
 def write_table(path: Path, table: "pd.DataFrame") -> None:
+    text = {name: column.map(as_text) for name, column in table.items() if column.dtype.kind == "O"}
+    table = table.assign(**text).rename(columns=as_text)
     write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
 
 
 def write_json(path: Path, name: str, content: Any) -> None:
-    write_text(path, json.dumps({"format": FORMAT, name: content}, ensure_ascii=False))
+    write_text(path, json.dumps({"format": format_of(name), name: content}, ensure_ascii=False))
 
 
 def read_json(path: Path, name: str) -> Any:
@@ -51,7 +64,7 @@ def read_json(path: Path, name: str) -> Any:
         document = json.loads(path.read_bytes())
     except ValueError as error:
         raise damaged(path) from error
-    check_format(document.get("format"), path)
+    check_format(document.get("format"), path, name)
     return document[name]
 
 
@@ -59,8 +72,8 @@ def damaged(path: Path) -> UserError:
     return UserError(f"{path} is damaged: restore it, or delete it and run the study again")
 
 
-def check_format(version: object, path: Path) -> None:
+def check_format(version: object, path: Path, kind: str) -> None:
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by calib_lightning")
-    if version > FORMAT:
-        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade calib_lightning")
+    if version > (newest := format_of(kind)):
+        raise UserError(f"{path} has format {version}, and this release reads up to {newest}: upgrade calib_lightning")

@@ -1,8 +1,8 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
 import json
-import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,43 +15,11 @@ from safetensors.numpy import load_file, save
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.runtime import distributed
-from calib_lightning.store.files import FORMAT, check_format, damaged, read_json, replacing, write_json
+from calib_lightning.store.conditions import Condition
+from calib_lightning.store.files import check_format, damaged, format_of, read_json, replacing, write_json
+from calib_lightning.store.predictors import PredictorInfo
 
-BASELINES = ("sgd", "adam", "best_member")  # The predictors that others are measured against.
 _SALIENCY = "saliency/maps.safetensors"
-
-
-@dataclass(frozen=True, order=True)
-class Condition:
-    """What was done to the test images. The fields are columns of results.csv."""
-
-    shift: str = "clean"
-    severity: int = 0
-    attack: str = "none"
-    epsilon: float = 0.0
-    threat: str = "none"
-    steps: int = 0  # Of an attack.
-    source: str = "none"  # Of a shift: "generated", "published", "ood" for another data set, or "split".
-    constants: str = "none"  # Of a generated corruption: "cifar" or "imagenet".
-
-    @property
-    def is_outlier(self) -> bool:
-        return self.source == "ood"
-
-    @property
-    def is_split(self) -> bool:
-        """Whether the images are not test images at all, but kept back from training to fit thresholds on."""
-        return self.source == "split"
-
-    @property
-    def key(self) -> str:
-        """A file name: the fields that are not at their default."""
-        clean = asdict(CLEAN)
-        return "-".join(str(value) for name, value in asdict(self).items() if value != clean[name]) or "clean"
-
-
-CLEAN = Condition()
-VALIDATION, HOLDOUT = Condition("validation", source="split"), Condition("holdout", source="split")
 
 
 @dataclass(frozen=True)
@@ -64,29 +32,6 @@ class About:
     holdout_setting: str  # The one to raise for more holdout rows.
     shape: Sequence[int] = ()  # Of an image, if there are any.
     recipe: dict[str, Any] = field(default_factory=dict)  # The training settings, but for the seed and `method.*`.
-
-
-@dataclass(frozen=True)
-class PredictorInfo:
-    name: str
-    digest: str  # Of its weights and of every setting that changes its answers.
-    metadata: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
-    warnings: list[str] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)  # The `method.*` that bear on it, as they were given.
-    passes: int | None = None  # Through a network, for each image.
-    training_seconds: float | None = None  # Of all the stages that it needs.
-
-    def entry(self) -> dict[str, Any]:
-        return {"facts" if key == "metadata" else key: value for key, value in asdict(self).items()}
-
-    @classmethod
-    def read(cls, entry: dict[str, Any]) -> "PredictorInfo":
-        return cls(**{"metadata" if key == "facts" else key: value for key, value in entry.items()})
-
-
-def method_of(name: str) -> str:
-    """`swagbm` for a predictor named `swagbm_5`, `swagbm_every_25` or `swagbm_5_every_25`."""
-    return re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", name)
 
 
 @dataclass(frozen=True)
@@ -135,31 +80,44 @@ class Records:
         return About(**content)
 
     def predictors(self) -> list[PredictorInfo]:
-        return [PredictorInfo.read(entry) for entry in self.read("predictors") or []]
+        return [PredictorInfo.from_stored(entry) for entry in self.read("predictors") or []]
 
     def variants(self) -> list[PredictorInfo]:
         """The current predictors, and those with other settings whose place they took."""
-        return [PredictorInfo.read(entry) for entry in self.read("variants") or self.read("predictors") or []]
+        return [PredictorInfo.from_stored(entry) for entry in self.read("variants") or self.read("predictors") or []]
 
     def register(self, predictors: list[PredictorInfo], alone: bool = False) -> None:
-        """Make these current. One with a known name replaces it in the index; the old records stay on disk."""
-        by_name = {predictor.name: predictor for predictor in [*([] if alone else self.predictors()), *predictors]}
-        variants = {
-            digest(each.name, each.settings): each for each in [*([] if alone else self.variants()), *predictors]
-        }
-        self.write("variants", [predictor.entry() for predictor in variants.values()])
-        self.write("predictors", [predictor.entry() for predictor in by_name.values()])
+        """Make these current. Each replaces its earlier self in the index; the old records stay on disk."""
+        names = {each.key: each.base_name for each in predictors}
+
+        def with_new(known: list[PredictorInfo]) -> list[PredictorInfo]:
+            """Earlier entries follow a change of `name=`, and give up a name that another has taken."""
+            free = (each.named(each.key) if each.base_name in names.values() else each for each in known if not alone)
+            return [*(each.named(names.get(each.key, each.base_name)) for each in free), *predictors]
+
+        current = {each.file_name: each for each in with_new(self.predictors())}
+        variants = {digest(each.file_name, each.settings): each for each in with_new(self.variants())}
+        self.write("variants", [each.stored() for each in variants.values()])
+        self.write("predictors", [each.stored() for each in current.values()])
+
+    def clear(self) -> None:
+        """Removes the index, and the records of every predictor in it."""
+        for predictor in self.variants():
+            shutil.rmtree(self._folder(predictor), ignore_errors=True)
+        self.register([], alone=True)
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
         """Those of test images: clean first, then corruptions in the benchmark's order."""
         order = {name: place for place, name in enumerate(("clean", *ALL))}
-        found = (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
-        tested = (condition for condition in found if not condition.is_split)
+        tested = (condition for condition in self._conditions(predictor) if not condition.is_split)
         return sorted(tested, key=lambda condition: (order.get(condition.shift, len(order)), condition))
 
-    def has(self, predictor: PredictorInfo, condition: Condition, inputs: str) -> bool:
-        path = self._file(predictor, condition)
-        return path.exists() and _header(path)["inputs"] == inputs
+    def has(self, predictor: PredictorInfo, condition: Condition, inputs: str, scores: Collection[str] = ()) -> bool:
+        """Whether there is a record for these very `inputs`, with these uncertainty scores."""
+        if not (path := self._file(predictor, condition)).exists() or _header(path)["inputs"] != inputs:
+            return False
+        with safe_open(path, "numpy") as file:
+            return {f"uncertainty.{name}" for name in scores} <= set(file.keys())
 
     def save(self, predictor: PredictorInfo, record: Record) -> None:
         arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}
@@ -197,18 +155,21 @@ class Records:
         path = self._folder(predictor) / _SALIENCY
         return _load(path)[1] if path.exists() else None
 
+    def _conditions(self, predictor: PredictorInfo) -> Iterable[Condition]:
+        return (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
+
     def _example(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
         return (self._folder(predictor) if predictor else self.path) / "examples" / f"{condition.key}.png"
 
     def _folder(self, predictor: PredictorInfo) -> Path:
-        return self.path / f"{predictor.name}-{predictor.digest}"
+        return self.path / f"{predictor.file_name}-{predictor.digest}"
 
     def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
         return self._folder(predictor) / f"{condition.key}.safetensors"
 
 
 def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:
-    metadata = {"record": json.dumps({"format": FORMAT, **header})}
+    metadata = {"record": json.dumps({"format": format_of("record"), **header})}
     with replacing(path) as partial:
         partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
 
@@ -223,5 +184,5 @@ def _header(path: Path) -> dict[str, Any]:
             header = json.loads(file.metadata()["record"])
     except (SafetensorError, KeyError, TypeError) as error:
         raise damaged(path) from error
-    check_format(header.get("format"), path)
+    check_format(header.get("format"), path, "record")
     return header

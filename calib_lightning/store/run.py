@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
-from calib_lightning.store.files import FORMAT, check_format, write_text
+from calib_lightning.store.files import check_format, format_of, write_text
 from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
@@ -42,6 +42,10 @@ class RunFolder:
     @property
     def results(self) -> Path:
         return self.path / "results.csv"
+
+    @property
+    def splits(self) -> Path:
+        return self.path / "splits.csv"
 
     def summary(self, name: str) -> Path:
         """One of SUMMARIES."""
@@ -75,7 +79,7 @@ class RunFolder:
             config = yaml.safe_load(self.config.read_bytes())
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
-        check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config)
+        check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
         return config
 
     def read_study(self) -> dict[str, Any]:
@@ -86,7 +90,10 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         write_text(
-            self.config, yaml.safe_dump({"format": FORMAT, **config}, sort_keys=False, allow_unicode=True, width=10_000)
+            self.config,
+            yaml.safe_dump(
+                {"format": format_of("config"), **config}, sort_keys=False, allow_unicode=True, width=10_000
+            ),
         )
 
     @contextmanager
@@ -112,12 +119,17 @@ class RunFolder:
     @contextmanager
     def claimed(self, made_by: str, inputs: str, config: dict[str, Any]) -> Iterator[None]:
         """Lock it for results that come from no study. It must hold none for other `inputs`, which is a digest."""
-        identity = {"made_by": made_by, "inputs": inputs}
         with self.locked():
-            if self.has_something_to_lose() and not identity.items() <= self.read_config().items():
-                raise UserError(f"{self.path} holds results for other data: choose another out=")
-            self.write_config(identity | config)
+            self.refuse_other_inputs(made_by, inputs)
+            self.write_config({"made_by": made_by, "inputs": inputs} | config)
             yield
+
+    def refuse_other_inputs(self, made_by: str, inputs: str) -> None:
+        if (
+            self.has_something_to_lose()
+            and not {"made_by": made_by, "inputs": inputs}.items() <= self.read_config().items()
+        ):
+            raise UserError(f"{self.path} holds results for other data: choose another out=")
 
 
 def find_runs(path: Path) -> list[RunFolder]:

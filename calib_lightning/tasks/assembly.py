@@ -6,22 +6,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from hydra.utils import instantiate
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.validation import checked
+from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
-from calib_lightning.evaluation.evaluate import NamedPredictor
+from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import tuning_set
 from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.network import Network, refuse_probabilities
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
-from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.overrides import HARDWARE
 from calib_lightning.tasks.settings import DATA_NOT_TRAINING, RunSettings
-from calib_lightning.training.job import Job, quieten_lightning
+from calib_lightning.training.custom import CustomMethod
+from calib_lightning.training.fit import quieten_lightning
+from calib_lightning.training.job import Job
 from calib_lightning.training.trainer import TrainerFactory
 
 _UNTRAINED = ("pretrained", "selected_ensemble")
@@ -29,7 +31,7 @@ _UNTRAINED = ("pretrained", "selected_ensemble")
 
 def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
     quieten_lightning()
-    trainers = TrainerFactory(settings.trainer, partial(instantiate, _convert_="all"))
+    trainers = TrainerFactory(settings.trainer)
     if settings.data.is_audit and settings.method.name not in _UNTRAINED:
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
@@ -54,9 +56,27 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
             return other.method.entry(job, predictor)
 
     network = new_network(len(splits.classes), settings.seed)
-    parts = settings.optimizer, settings.training, trainers, settings.speed, settings.seed
-    tuning = tuning_set(splits.validation, settings.method.tune_on)
-    return Job(run, settings.data, splits, network, *parts, tuning, new_network, borrow)
+    custom = None
+    if config := settings.method.custom_class:
+        custom = CustomMethod.tried_on(config, network, to_unit(next(splits.train.batches(3))), len(splits.classes))
+    return Job(
+        run=run,
+        data=settings.data,
+        splits=splits,
+        network=network,
+        optimizer=settings.optimizer,
+        scheduler=settings.scheduler,
+        options=settings.training,
+        trainers=trainers,
+        speed=settings.speed,
+        seed=settings.seed,
+        tuning=tuning_set(splits.validation, settings.method.tune_on),
+        new_network=new_network,
+        borrow=borrow,
+        baseline=settings.baseline,
+        name=settings.name,
+        custom=custom,
+    )
 
 
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:

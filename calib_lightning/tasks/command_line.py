@@ -21,13 +21,14 @@ _PATH_OVERRIDE = re.compile(
     r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|[\w.]+\.(?:root|weights|frost_photographs|transfer_from)))=(.+)",
     re.DOTALL,
 )
-_PATH_OR_LIST = re.compile(r"(\w+\.classes)=([^[].*)", re.DOTALL)
+_PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
+_FREE_TEXT = re.compile(r"(name(?==(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL)  # name=a,b is a sweep.
 _BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
 
 
 def quote_paths(argument: str) -> str:
-    """Hydra rejects a bare path with accents, brackets or `=`. `[a,b]` stays a list of paths."""
-    match = _PATH_OVERRIDE.fullmatch(argument) or _PATH_OR_LIST.fullmatch(argument)
+    """Hydra rejects a bare path or name with accents, brackets or `=`. `[a,b]` stays a list of paths."""
+    match = _PATH_OVERRIDE.fullmatch(argument) or _PATH_OR_LIST.fullmatch(argument) or _FREE_TEXT.fullmatch(argument)
     if match is None or match[2] == "null" or match[2].lstrip("[")[:1] in ("'", '"'):
         return argument
     key, value = match.groups()

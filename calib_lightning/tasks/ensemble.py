@@ -10,13 +10,14 @@ from torch import Tensor
 
 from calib_lightning.base.errors import MissingTraining, UserError
 from calib_lightning.base.settings import OneOrMore, Settings, UserPath
+from calib_lightning.base.validation import checked
 from calib_lightning.methods.fitted import validation_nll
 from calib_lightning.methods.selected import Chosen, Selection, select
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.tasks.assembly import reopen
-from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.config import plain
 from calib_lightning.tasks.evaluate import evaluate_and_report
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.jobs import open_job

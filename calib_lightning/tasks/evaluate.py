@@ -1,14 +1,16 @@
 """`task=evaluate`: a trained `run=`, or else the given model as it is, under the given evaluation settings."""
 
+from dataclasses import replace
+
 from omegaconf import DictConfig
 
 from calib_lightning.bundles.save import save_bundles
-from calib_lightning.evaluation.attacked import evaluate_attacks
 from calib_lightning.evaluation.attacker import Source
-from calib_lightning.evaluation.evaluate import evaluate
+from calib_lightning.evaluation.plan import Plan
+from calib_lightning.evaluation.record import record
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
-from calib_lightning.tasks.jobs import Plan, open_job
+from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import Request, read_request
 from calib_lightning.training.job import Job
 
@@ -22,16 +24,12 @@ def run(config: DictConfig) -> float | None:
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries = request.method.entries(job)
-    records, batch_size = job.run.records, job.inference.batch_size
     if request.bundles and distributed.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries]
         save_bundles(job.run.bundles, predictors, job.splits.test.preprocessing, job.splits.classes)
-    evaluate(entries, plan.eval_sets, records, job.inference)
-    baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.name == job.optimizer.name)
-    evaluate_attacks(
-        entries, request.attack, job.splits.test, records, batch_size, plan.transfer_source or next(baselines, None)
-    )
+    baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.file_name == job.baseline)
+    record(entries, replace(plan, transfer_source=plan.transfer_source or next(baselines, None)), job.run.records)
     if distributed.is_first():
         publish(job.run, request.report, request.abstention)
-    (own,) = (each.info for each in entries if each.info.name == request.method.own(job))
+    (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
     return own.metadata.get("validation_nll")

@@ -1,5 +1,7 @@
 """`task=explain run=DIR`: saliency maps with their uncertainty, added to the run's report."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from omegaconf import DictConfig
@@ -7,7 +9,7 @@ from omegaconf import DictConfig
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import clean_sets
-from calib_lightning.evaluation.evaluate import evaluate
+from calib_lightning.evaluation.record import record
 from calib_lightning.explain.saliency import saliency
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
@@ -20,15 +22,16 @@ def run(config: DictConfig) -> None:
     if request.run is None:
         raise UserError("task=explain needs run=, the folder of a trained run")
     settings = request.explain
-    with open_job(request) as (job, _):
-        name = settings.predictor or request.method.own(job)
-        offered = request.method.predictor_names(request.optimizer.name)
-        narrowed = request.method.model_copy(update={"predictors": [name.partition("+")[0]]})
-        entries = {each.info.name: each for each in narrowed.entries(job)} if name.partition("+")[0] in offered else {}
+    with open_job(request) as (job, plan):
+        shown = request.method.shown_names(job)
+        name = settings.predictor or job.name or request.method.own(job)
+        if name not in shown:
+            raise UserError(f"explain.predictor={name} is not one of {', '.join(shown)}")
+        entries = {each.info.name: each for each in request.method.entries(job, only=shown[name])}
         if name not in entries:
-            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries or offered)}")
+            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries)}")
 
-        evaluate(list(entries.values()), clean_sets(job.splits), job.run.records, job.inference)
+        record(list(entries.values()), replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
         if not distributed.is_first():
             return
         images = job.splits.test.first(settings.images)

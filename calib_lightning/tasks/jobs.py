@@ -3,34 +3,33 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
+from calib_lightning.base.validation import checked
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.attacker import Source
-from calib_lightning.evaluation.conditions import EvaluationSet, clean_sets
+from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import corrupted_sets
 from calib_lightning.evaluation.outliers import outlier_sets
+from calib_lightning.evaluation.plan import Plan
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
+from calib_lightning.predictors.scores import LOGIT_SCORES
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
+from calib_lightning.store.files import write_table
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare, reopen
-from calib_lightning.tasks.config import checked
 from calib_lightning.tasks.invocation import in_sweep
 from calib_lightning.tasks.settings import Request, RunSettings
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
-
-
-@dataclass(frozen=True)
-class Plan:
-    eval_sets: list[EvaluationSet]  # The clean one first.
-    transfer_source: Source | None  # From another run.
 
 
 @contextmanager
@@ -42,9 +41,11 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
         run = RunFolder(distributed.broadcast(_folder(request, splits)))
         _refuse_another_run(run, request, splits)
         job = replace(assemble(request, run, trainers, splits), on_epoch=tracker.log_epochs)
-        plan = Plan([], None) if request.task == "train" else _plan(request, job)
+        plan = _plan(request, job)
         distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
         request.method.check(job)
+        if request.task in ("study", "train"):
+            job.check_custom_parts()
         with run.locked():
             distributed.rank_zero_first(lambda: _begin(run, request, splits))
             with tracker.following(run):
@@ -61,8 +62,22 @@ def _begin(run: RunFolder, request: Request, splits: Splits) -> None:
     _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
     run.records.describe(_about(request, splits))
+    _write_splits(run, splits)
     log.info("%s", splits.description)
     log.info("Run folder: %s", run.path)
+
+
+def _write_splits(run: RunFolder, splits: Splits) -> None:
+    """A splits.csv that is not the one we last wrote is the user's, and stays."""
+
+    def content() -> str:
+        return digest(np.fromfile(run.splits, np.uint8))
+
+    if run.splits.exists() and content() != run.records.read("splits"):
+        log.warning("%s is not ours, so it stays as it is: move it away to get this run's splits", run.splits)
+        return
+    write_table(run.splits, splits.table())
+    run.records.write("splits", content())
 
 
 def _about(request: Request, splits: Splits) -> About:
@@ -83,20 +98,30 @@ def _about(request: Request, splits: Splits) -> About:
 
 def _plan(request: Request, job: Job) -> Plan:
     test, attack = job.splits.test, request.attack
+    if request.task == "train":
+        return Plan(test, [], [], attack, job.inference)
     eval_sets = [*clean_sets(job.splits), *corrupted_sets(request.corruption, request.data, job.splits)]
     eval_sets += outlier_sets(request.ood, request.data, job.splits)
-    if not attack.chosen(len(test)):
-        return Plan(eval_sets, None)
+    asked: set[str] = {*request.uncertainty_scores, request.abstention.score}
+    scores, attacks = {name: score for name, score in LOGIT_SCORES.items() if name in asked}, attack.chosen(len(test))
+    return Plan(
+        test, eval_sets, attacks, attack, job.inference, scores, _transfer_source(request, job) if attacks else None
+    )
+
+
+def _transfer_source(request: Request, job: Job) -> Source | None:
+    """None if there is no transfer attack, or if it is made on this run's baseline, which is not trained yet."""
+    attack = request.attack
     if "transfer" not in attack.threats:
         if attack.transfer_from:
             raise UserError("attack.transfer_from needs transfer among attack.threats")
     elif attack.transfer_from:
-        return Plan(eval_sets, _predictor_of(RunFolder(attack.transfer_from), request, job))
-    elif job.optimizer.name not in request.method.predictor_names(job.optimizer.name):
+        return _predictor_of(RunFolder(attack.transfer_from), request, job)
+    elif job.baseline not in request.method.predictor_names(job.baseline):
         raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
-    elif job.optimizer.name not in request.method.wanted(job):
-        raise UserError(f"transfer attacks need {job.optimizer.name} among method.predictors, or attack.transfer_from=")
-    return Plan(eval_sets, None)
+    elif job.baseline not in request.method.wanted(job):
+        raise UserError(f"transfer attacks need {job.baseline} among method.predictors, or attack.transfer_from=")
+    return None
 
 
 def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
@@ -119,7 +144,7 @@ def _folder(request: Request, splits: Splits) -> Path:
         return request.out
     model = re.sub(r"[^\w.]+", "_", request.model.label)
     identity = digest(request.training_settings(), splits.training_fingerprint)[:8]
-    name = f"{request.data.name}-{model}-{request.method.label(request.optimizer.name)}-{identity}"
+    name = f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{identity}"
     return _parent(request) / name
 
 

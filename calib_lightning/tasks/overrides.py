@@ -7,7 +7,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.tasks.config import S, checked, plain
+from calib_lightning.base.validation import S, checked
+from calib_lightning.tasks.config import plain
 from calib_lightning.tasks.invocation import overridden
 
 HARDWARE = {"accelerator", "devices", "num_nodes"}

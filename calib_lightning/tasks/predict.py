@@ -1,13 +1,12 @@
 """`task=predict bundle=DIR input=PATH`: labels for a file or a folder of images."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from omegaconf import DictConfig
-from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import digest
@@ -54,7 +53,7 @@ class _Request(Settings):
     bundle: UserPath
     input: UserPath
     out: UserPath | None
-    threshold: NonNegativeFloat | None
+    threshold: float | None
     trust_code: bool
     data: _Reading
     trainer: _Hardware
@@ -70,10 +69,6 @@ def run(config: DictConfig) -> None:
     predictor = load(request.bundle, device=device, trust_code=request.trust_code)
     images = Images(source, found.readable(rows), predictor.preprocessing, device, 0, request.data.workers)
     table = _label(predictor, images, request)
-    # A spreadsheet would run a cell that starts like a formula.
-    table[["path", "label"]] = table[["path", "label"]].map(
-        lambda text: re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", text)
-    )
     write_table(out, table)
     log.info("%s images, of which it abstains on %s: %s", f"{len(table):,}", f"{table['abstain'].sum():,}", out)
 
@@ -103,6 +98,8 @@ def _files(path: Path) -> FileSource:
 def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFrame:
     guarantee, threshold = predictor.abstention, request.threshold
     score = guarantee.score if guarantee else "one_minus_confidence"
+    if threshold is not None and threshold < 0 and score not in predictor.scores:
+        raise UserError(f"threshold={threshold:g} would defer every answer, since {score} is never negative")
     if threshold is None and guarantee and guarantee.threshold is not None:
         threshold = guarantee.threshold
         log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, guarantee.risk)

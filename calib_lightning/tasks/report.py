@@ -8,13 +8,14 @@ from pydantic import ConfigDict
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import OneOrMore, Settings, UserPath
+from calib_lightning.base.validation import checked
 from calib_lightning.comparison.publish import compare
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
-from calib_lightning.report.results import ReportSettings
+from calib_lightning.report.settings import ReportSettings
 from calib_lightning.store.run import RunFolder, find_runs
 from calib_lightning.store.sweep import SweepFolder
-from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.config import plain
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import with_stored
 
@@ -34,15 +35,22 @@ def run(config: DictConfig) -> None:
         given, values["out"] = values["out"], None
     if not given:
         raise UserError("task=report needs runs=: a run folder, a folder of them, or a list such as [a,b]")
+    if "name" in overridden():
+        raise UserError("task=report shows the names that the runs have: task=evaluate run=… name=… changes one")
     values["runs"] = given
     request = checked(_Request, values)
     folders = list({folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}.values())
     if not (evaluated := [folder for folder in folders if folder.records.predictors()]):
         raise UserError(f"{folders[0].path} has no records yet: task=study run={folders[0].path} makes them")
-    studies = [folder for folder in evaluated if "made_by" not in folder.read_config()]
+    studies = [folder for folder in evaluated if folder.read_config().get("made_by") in (None, "evaluate")]
     out = _comparison_folder(request, folders) if studies else None
     if out:
         out.claim()
+    elif (baseline := request.report.baseline) not in (
+        None,
+        *(each.name for each in evaluated[0].records.predictors()),
+    ):
+        raise UserError(f"report.baseline={baseline} is no predictor of {evaluated[0].path}")
 
     # A comparison needs none of the runs' own reports, which take far longer to make than it does.
     changed = any(key.startswith(("abstention.", "report.corruptions")) for key in overridden())
@@ -56,7 +64,7 @@ def run(config: DictConfig) -> None:
         for folder in (folder for folder in folders if folder not in studies):
             why = "it is no study" if folder in evaluated else "it has not been evaluated"
             warnings.append(f"{folder.path.name} is left out: {why}")
-        compare(studies, out, request.report.resamples, warnings)
+        compare(studies, out, request.report, warnings)
 
 
 def _comparison_folder(request: _Request, folders: list[RunFolder]) -> SweepFolder | None:

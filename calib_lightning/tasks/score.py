@@ -14,11 +14,13 @@ from calib_lightning.base.settings import CalibratorName, Settings, UserPath
 from calib_lightning.data.sampling import set_aside, stratified_order
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
-from calib_lightning.report.results import ReportSettings
+from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
 from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import Predictions, read_predictions
-from calib_lightning.store.records import CLEAN, HOLDOUT, VALIDATION, About, Condition, PredictorInfo, Record
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import About, Record
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import own_settings
@@ -84,14 +86,13 @@ def _calibrated(info: PredictorInfo, kind: CalibratorName, found: Predictions, r
     # Imported only now: torch takes seconds, and most scoring does without it.
     import torch
 
-    from calib_lightning.predictors.calibrators import Calibration, calibrator_from, check_calibrators
+    from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration
 
-    check_calibrators([kind], len(found.classes))
     log_probs = torch.from_numpy(np.nan_to_num(found.log_probs, neginf=_LOWEST_LOG_PROB))
-    fitted = Calibration.fit(kind, log_probs[rows], torch.from_numpy(found.labels[rows]))
-    info = PredictorInfo(f"{info.name}+{kind}", digest(info.digest, kind), fitted.metadata, fitted.warnings)
-    state = {name: tensor.tolist() for name, tensor in fitted.state.items()}
-    return info, calibrator_from(fitted.state).double()(log_probs).numpy(), state
+    fitted = Calibration.fit(CALIBRATORS[kind], log_probs[rows], torch.from_numpy(found.labels[rows]))
+    info = info.calibrated(kind, digest(info.digest, kind), fitted.metadata, fitted.warnings)
+    state = {name: tensor.tolist() for name, tensor in fitted.module.state_dict().items()}
+    return info, fitted.module.double()(log_probs).numpy(), state
 
 
 def _record(condition: Condition, inputs: str, rows: np.ndarray, log_probs: np.ndarray, labels: np.ndarray) -> Record:

@@ -1,14 +1,17 @@
 """All the settings of a run, and which of them make it that run."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import DictConfig
-from pydantic import NonNegativeInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.base.settings import LogitScoreName, Name, Settings, UserPath, ZeroOrMore
+from calib_lightning.base.targets import TARGET, label_of
+from calib_lightning.base.validation import checked
+from calib_lightning.bundles.tensors import SHARED
 from calib_lightning.data.catalogue import DataSettings, Location
 from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.explain.saliency import ExplainSettings
@@ -16,21 +19,23 @@ from calib_lightning.methods import MethodSettings
 from calib_lightning.methods.method import Method
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.guarantees import AbstentionSettings
-from calib_lightning.report.results import ReportSettings
+from calib_lightning.report.settings import ReportSettings
 from calib_lightning.store.run import RunFolder
-from calib_lightning.tasks.config import checked, flatten, plain
+from calib_lightning.tasks.config import flatten, plain
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import with_stored
 from calib_lightning.tracking.settings import LoggerSettings
 from calib_lightning.training.optimizers import OptimizerSettings
 from calib_lightning.training.options import TrainingOptions
+from calib_lightning.training.schedules import SchedulerSettings, SwagScheduler
 from calib_lightning.training.speed import SpeedSettings
 from calib_lightning.training.trainer import TrainerSettings
 
-TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "training", "trainer")
-_FROM_THE_RUN = (*TRAINING_GROUPS, "speed", "corruption", "attack", "ood", "abstention")
+TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
+_FROM_THE_RUN = (*TRAINING_GROUPS, "name", "uncertainty_scores", "speed", "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
 DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+_LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
@@ -38,23 +43,40 @@ _OF_OTHER_TASKS = {
 }
 
 
+def _a_folder_name(name: str) -> str:
+    """A predictor's name is also that of its bundle's folder."""
+    if not name.strip() or not name.isprintable() or name.startswith(".") or name == SHARED or {"/", "\\"} & set(name):
+        raise ValueError(f"{name!r} cannot be a folder's name: leave out slashes and a leading dot")
+    if len(name.encode()) > _LONGEST_NAME:
+        raise ValueError(f"it can have up to {_LONGEST_NAME} bytes")
+    return name
+
+
 class RunSettings(Settings):
     """What `config.yaml` holds."""
 
     seed: NonNegativeInt
+    name: Annotated[Name, AfterValidator(_a_folder_name)] | None = None
     data: DataSettings
     model: ModelSettings
     method: MethodSettings
     optimizer: OptimizerSettings
+    scheduler: SchedulerSettings = SwagScheduler()
     training: TrainingOptions
     trainer: TrainerSettings
     speed: SpeedSettings = SpeedSettings()
     corruption: CorruptionSettings
     attack: AttackSettings
     ood: dict[str, Location]
+    uncertainty_scores: ZeroOrMore[LogitScoreName] = Field(default_factory=list)
     abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
+
+    @property
+    def baseline(self) -> str:
+        """The name of the predictor that plain training gives: that of the user's class, or else the optimiser's."""
+        return label_of(own[TARGET]) if (own := self.method.custom_class) else self.optimizer.label
 
     def training_settings(self) -> dict[str, Any]:
         """Those that decide the trained weights, by dotted key."""
@@ -64,8 +86,9 @@ class RunSettings(Settings):
                 "data": self.data.model_dump(mode="json", exclude=DATA_NOT_TRAINING, exclude_defaults=True),
                 "model": self.model.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "method": self.method.training_settings(),
-                "optimizer": self.optimizer.model_dump(mode="json", exclude_defaults=True),
-                "training": self.training.model_dump(mode="json", exclude_defaults=True),
+                "optimizer": self.optimizer.model_dump(mode="json", by_alias=True, exclude_defaults=True),
+                "scheduler": self.scheduler.model_dump(mode="json", by_alias=True, exclude_defaults=True),
+                "training": self.training.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "trainer": self.trainer.training_settings(),
             }
         )

@@ -4,7 +4,7 @@ import wandb_workspaces.reports.v2 as reports
 import wandb_workspaces.workspaces as workspaces
 
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.style import TITLES
+from calib_lightning.report.labels import TITLES
 from calib_lightning.tracking.series import AXES
 
 _SECTIONS = {

@@ -31,16 +31,17 @@ class AtomicCheckpointIO(CheckpointIO):
 
 
 class EpochCheckpoint(Checkpoint):
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, saves_last: bool = True) -> None:
+        self._path, self._saves_last = path, saves_last
         self._next_save = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning calls this hook also for an epoch that a time limit cut short.
-        if not trainer.is_last_batch:
+        is_last = trainer.current_epoch + 1 == trainer.max_epochs
+        if not trainer.is_last_batch or (is_last and not self._saves_last):
             return
         began = time.monotonic()
-        leaving = trainer.current_epoch + 1 == trainer.max_epochs or trainer.should_stop or trainer.received_sigterm
+        leaving = is_last or trainer.should_stop or trainer.received_sigterm
         if distributed.broadcast(leaving or began >= self._next_save):
             trainer.save_checkpoint(self._path, weights_only=False)  # Here False means: with the optimiser's state.
             ended = time.monotonic()
@@ -49,3 +50,4 @@ class EpochCheckpoint(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # A restored timer would count the earlier attempts, and stop the next one at once.
         checkpoint["callbacks"].pop("Timer", None)
+        checkpoint.pop("hyper_parameters", None)  # A method's would hold its network. config.yaml has the others.

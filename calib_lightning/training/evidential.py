@@ -1,8 +1,6 @@
 """The LightningModules of evidential and binary evidential learning."""
 
-from typing import Any
-
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest
@@ -13,11 +11,18 @@ from calib_lightning.training.losses import evidential_loss
 class EvidentialClassifier(Classifier):
     """The KL term's weight rises linearly from 0, and reaches `kl_weight` after `kl_epochs`."""
 
-    readout: Dirichlet | OneVsRest
-
-    def __init__(self, *arguments: Any, readout: Dirichlet | OneVsRest, kl_weight: float, kl_epochs: int) -> None:
-        super().__init__(*arguments)
+    def __init__(self, network: nn.Module, readout: Dirichlet | OneVsRest, kl_weight: float, kl_epochs: int) -> None:
+        super().__init__(network)
         self.readout, self._kl_weight, self._kl_epochs = readout, kl_weight, kl_epochs
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self._logits(self._outputs(pixels))
+
+    def _outputs(self, pixels: Tensor) -> Tensor:
+        return self.network(pixels).float()
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return self.readout.logits(outputs)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return evidential_loss(self.readout.log_alpha(outputs), labels, self._annealed_weight())

@@ -2,75 +2,38 @@
 
 import copy
 import gc
-import logging
-import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback
-from pytorch_lightning.loggers import CSVLogger
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import STOPPED, MissingTraining, UserError, one_line
+from calib_lightning.base.errors import MissingTraining, UserError
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import to_unit
-from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
+from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.evaluation.evaluate import NamedPredictor
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.plan import NamedPredictor
+from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.models.network import Network, weights_digest
-from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.timings import set_timing
-from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
-from calib_lightning.training.classifier import Classifier
-from calib_lightning.training.optimizers import OptimizerSettings, Schedule
+from calib_lightning.training.custom import CustomMethod
+from calib_lightning.training.fit import fit
+from calib_lightning.training.history import History
+from calib_lightning.training.optimizers import CustomOptimizer, OptimizerSettings
 from calib_lightning.training.options import TrainingOptions
-from calib_lightning.training.progress import StageProgress
-from calib_lightning.training.speed import Accelerate, SpeedSettings
-from calib_lightning.training.timing import Timekeeper, work_in
+from calib_lightning.training.schedules import CustomScheduler, SchedulerSettings
+from calib_lightning.training.speed import SpeedSettings
+from calib_lightning.training.stage import Learner, Stage, Trained
+from calib_lightning.training.timing import work_in
 from calib_lightning.training.trainer import TrainerFactory
-
-
-@dataclass(frozen=True)
-class Learner:
-    """What a stage trains."""
-
-    initial: Callable[[], nn.Module]  # Makes the network afresh, with the same weights each time.
-    seed: int  # Of the shuffling, augmentation and dropout.
-    module: Callable[..., Classifier] = Classifier
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Training up to the end of epoch `until`, from where `parent` ends or else from the initial weights."""
-
-    name: str
-    schedule: Schedule
-    until: int
-    parent: "Stage | None" = None
-    learner: Learner | None = None  # None is the job's network, by cross-entropy.
-
-    def own(self, history: list[dict[str, float]]) -> list[dict[str, float]]:
-        """Without the parent's epochs."""
-        return history[self.parent.until if self.parent else 0 :]
-
-
-@dataclass(frozen=True)
-class Trained:
-    """The end of a stage."""
-
-    network: nn.Module  # Frozen, on the device.
-    digest: str
-    callbacks: dict[str, Any]  # Their states, by state key.
-    seconds: float  # Of training, from the initial weights.
 
 
 @dataclass(frozen=True)
@@ -80,6 +43,7 @@ class Job:
     splits: Splits
     network: Network  # The initial weights. Each stage trains a copy.
     optimizer: OptimizerSettings
+    scheduler: SchedulerSettings
     options: TrainingOptions
     trainers: TrainerFactory
     speed: SpeedSettings
@@ -89,7 +53,10 @@ class Job:
     borrow: Callable[
         [Path, str, dict[str, Any]], NamedPredictor
     ]  # Another run's predictor, by name and `method.*` settings.
-    on_epoch: Callable[[str, list[dict[str, float]]], None] = lambda stage, history: None
+    baseline: str  # The name of the predictor that plain training gives.
+    name: str | None  # What the user calls the run's own predictor.
+    custom: CustomMethod | None  # The user's own training method.
+    on_epoch: Callable[[str, History], None] = lambda stage, history: None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -103,6 +70,16 @@ class Job:
         """Two images to try a network on."""
         return to_unit(next(self.splits.train.batches(2)))
 
+    def check_custom_parts(self) -> None:
+        """Tries the user's own loss, transform, optimiser and scheduler, before any training."""
+        self.options.make_loss(len(self.splits.classes), self.trainers.device)
+        if self.options.transform:
+            self.options.make_transform(self.probe())
+        if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):
+            optimizer = self.optimizer.build(copy.deepcopy(self.network), fused=False)
+            if isinstance(self.scheduler, CustomScheduler):
+                self.scheduler.build(optimizer)
+
     def finished(self, stage: Stage) -> bool:
         return self._epochs_done(stage) == stage.until
 
@@ -111,7 +88,7 @@ class Job:
         if not self.finished(stage):
             self._fit(stage, callbacks())
             gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
-        checkpoint, records = load_checkpoint(self._path(stage)), self.run.records
+        checkpoint, records = load_checkpoint(self.checkpoint(stage)), self.run.records
         records.write("training", (records.read("training") or {}) | {stage.name: stage.own(checkpoint["history"])})
         for name, work in work_in(checkpoint["callbacks"]).items():
             set_timing(records, f"train {name}", work)
@@ -119,74 +96,47 @@ class Job:
     def trained(self, stage: Stage) -> Trained:
         if not self.finished(stage):
             raise MissingTraining(
-                f"{self._path(stage)} is missing or unfinished: task=study run={self.run.path} trains it"
+                f"{self.checkpoint(stage)} is missing or unfinished: task=study run={self.run.path} trains it"
             )
-        checkpoint = load_checkpoint(self._path(stage))
-        network = self._learner(stage).initial().requires_grad_(False).eval()
-        network.load_state_dict({key.removeprefix("network."): t for key, t in checkpoint["state_dict"].items()})
+        checkpoint = load_checkpoint(self.checkpoint(stage))
+        network = self._restored(self.learner(stage), checkpoint["state_dict"])
         weights = self.inference.identity(weights_digest(network))
         seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
-        return Trained(network.to(self.trainers.device), weights, checkpoint["callbacks"], seconds)
+        return Trained(network, weights, checkpoint["callbacks"], seconds)
+
+    def _restored(self, learner: Learner, state: dict[str, Tensor]) -> nn.Module:
+        network = learner.initial()
+        if self.custom and not self.custom.keeps_network:
+            assert isinstance(network, Network)
+            network = MethodNetwork(self.custom.config, network, learner.seed)
+            network.backbone.load_state_dict(state)
+        else:
+            network.load_state_dict(
+                {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
+            )
+        network.requires_grad_(False).eval().to(self.trainers.device)
+        if isinstance(network, MethodNetwork):
+            network.measure(self.probe())
+        return network
 
     def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
         start = None
         if done := self._epochs_done(stage):
             log.info("Resuming the %s stage after epoch %d", stage.name, done)
-            start = self._path(stage)
+            start = self.checkpoint(stage)
         elif stage.parent:
             self.train(stage.parent)
-            start = self._path(stage.parent)
-        bars = [StageProgress(f"Training: {stage.name}")] if self.trainers.shows_progress else []
-        trainer = self.trainers(
-            max_epochs=stage.until,
-            callbacks=[
-                *callbacks,
-                *bars,
-                Accelerate(self.speed),
-                Timekeeper(stage.name),
-                EpochCheckpoint(self._path(stage)),
-            ],
-            plugins=[AtomicCheckpointIO()],
-            logger=CSVLogger(self.run.path / "logs", name=stage.name),
-            default_root_dir=self.run.path,
-        )
-        learner = self._learner(stage)
-        module = learner.module(learner.initial().train(), self.optimizer, self.options, stage.schedule, learner.seed)
-        module.on_history = lambda history: self.on_epoch(stage.name, stage.own(history))
-        training, images = TrainingLoader(self.splits.train, self.data, learner.seed), self.splits.validation
-        # A rank with no image would leave the others waiting for it.
-        validation = OrderedLoader(
-            images.shard() if len(images) >= distributed.size() else images,
-            self.inference.batch_for(module, images.preprocessing.shape, images.device),
-        )
-        try:
-            with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
-                trainer.fit(module, training, validation, ckpt_path=start, weights_only=True)
-        except (MisconfigurationException, ValueError) as error:
-            if isinstance(error, UserError) or module.has_begun:
-                raise
-            # Lightning checks some of its arguments only once it sees the data.
-            raise UserError(f"trainer: {one_line(error)}") from error
-        if trainer.received_sigterm:
-            log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
-            raise SystemExit(STOPPED)
+            start = self.checkpoint(stage.parent)
+        fit(self, stage, callbacks, start)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
 
-    def _learner(self, stage: Stage) -> Learner:
+    def learner(self, stage: Stage) -> Learner:
         return stage.learner or Learner(lambda: copy.deepcopy(self.network), self.seed)
 
-    def _path(self, stage: Stage) -> Path:
+    def checkpoint(self, stage: Stage) -> Path:
         return self.run.checkpoints / f"{stage.name}.ckpt"
 
     def _epochs_done(self, stage: Stage) -> int:
-        path = self._path(stage)
+        path = self.checkpoint(stage)
         return len(load_checkpoint(path)["history"]) if path.exists() else 0
-
-
-def quieten_lightning() -> None:
-    """Drop Lightning's banners and tips, which it would repeat for every stage. Real warnings stay."""
-    for name in ("pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for message in (".*smaller than the logging interval", ".*LeafSpec", "The `srun` command is available"):
-        warnings.filterwarnings("ignore", message)

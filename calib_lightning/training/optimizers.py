@@ -1,22 +1,26 @@
-"""The values of `optimizer=`, and the learning-rate schedule."""
+"""The values of `optimizer=`."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
+from calib_lightning.base.errors import UserError, describe
 from calib_lightning.base.settings import Settings, Share
+from calib_lightning.base.targets import Target, call, label_of
 from calib_lightning.models.network import networks_in
 
 
 class _Optimizer(Settings):
     name: str
-    lr: PositiveFloat
+    lr: PositiveFloat | None
     head_lr_factor: PositiveFloat
-    weight_decay: NonNegativeFloat
+
+    @property
+    def label(self) -> str:
+        """The name of the baseline that it trains."""
+        return self.name
 
     def groups(self, network: nn.Module) -> list[dict[str, Any]]:
         """The trainable parameters, each group with the factor by which it multiplies the scheduled rate."""
@@ -33,6 +37,8 @@ class _Optimizer(Settings):
 
 class Sgd(_Optimizer):
     name: Literal["sgd"]
+    lr: PositiveFloat
+    weight_decay: NonNegativeFloat
     momentum: Share
     nesterov: bool
     state_vectors: ClassVar[int] = 1
@@ -51,6 +57,8 @@ class Sgd(_Optimizer):
 
 class Adam(_Optimizer):
     name: Literal["adam"]
+    lr: PositiveFloat
+    weight_decay: NonNegativeFloat
     betas: tuple[Share, Share]
     decoupled: bool
     state_vectors: ClassVar[int] = 2
@@ -60,23 +68,22 @@ class Adam(_Optimizer):
         return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay, fused=fused or None)
 
 
-OptimizerSettings = Annotated[Sgd | Adam, Field(discriminator="name")]
+class CustomOptimizer(Target, _Optimizer):
+    """Any further `+optimizer.x=` goes to its constructor."""
 
-
-@dataclass(frozen=True)
-class Schedule:
-    """Holds `initial` for half of `span` epochs, falls linearly to `final` at 0.9 of them, and stays there."""
-
-    initial: float
-    final: float
-    span: int
-
-    def __call__(self, epoch: float) -> float:
-        if epoch >= 0.9 * self.span:
-            return self.final
-        return float(np.interp(epoch / self.span, [0.5, 0.9], [self.initial, self.final]))
+    name: Literal["custom"]
+    lr: PositiveFloat | None
+    state_vectors: ClassVar[int] = 2  # A guess, for the estimate of memory.
 
     @property
-    def constant_epochs(self) -> int:
-        """Whole epochs before the rate starts to fall."""
-        return self.span // 2
+    def label(self) -> str:
+        return label_of(self.target)
+
+    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
+        optimizer = call(self.config | ({"lr": self.lr} if self.lr else {}), "optimizer", self.groups(network))
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise UserError(f"optimizer._target_={self.target} must make a torch Optimizer, not {describe(optimizer)}")
+        return optimizer
+
+
+OptimizerSettings = Annotated[Sgd | Adam | CustomOptimizer, Field(discriminator="name")]

@@ -1,6 +1,7 @@
 """`training.*`: options that combine with any method. PGD adversarial training is from Madry et al. 2018."""
 
-from typing import Annotated, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
@@ -8,8 +9,13 @@ from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.base.errors import UserError, describe, expecting
 from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base.seeding import seeded
 from calib_lightning.base.settings import Settings, Share
+from calib_lightning.base.targets import Target, function_from
+from calib_lightning.contracts import Loss, Transform
+from calib_lightning.data.images import require_pixels
 
 
 class TrainingOptions(Settings):
@@ -20,11 +26,13 @@ class TrainingOptions(Settings):
     mixup_alpha: NonNegativeFloat = 0
     augmix: bool = False
     augmix_consistency: NonNegativeFloat = 12
+    loss: Target | None = None
+    transform: Target | None = None
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
-        if self.label_smoothing and self.focal_gamma:
-            raise ValueError("label_smoothing and focal_gamma each replace the cross-entropy: choose one")
+        if len(losses := [name for name in ("loss", "label_smoothing", "focal_gamma") if getattr(self, name)]) > 1:
+            raise ValueError(f"{' and '.join(losses)} each replace the cross-entropy: choose one")
         if self.pgd_budget and self.mixup_alpha:
             raise ValueError("pgd_budget needs one right label to attack, and mixup_alpha gives two: choose one")
         if self.pgd_budget and self.augmix and self.augmix_consistency:
@@ -41,6 +49,31 @@ class TrainingOptions(Settings):
             kind="pgd", budgets=[self.pgd_budget], limit=None, steps=self.pgd_steps, step_size=2.5 / self.pgd_steps
         )
 
+    def make_loss(self, classes: int, device: torch.device) -> Loss | None:
+        """The user's own, once it has been tried."""
+        if self.loss is None:
+            return None
+        with seeded(0), torch.enable_grad():
+            loss = _on(device, function_from(self.loss.config, "training.loss"))
+            with expecting(f"training.loss._target_={self.loss.target} must take (logits, labels) to a scalar loss"):
+                logits = torch.randn(classes + 1, classes, device=device, requires_grad=True)
+                value = loss(logits + 0, torch.arange(classes + 1, device=device) % classes)
+                if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+                    raise UserError(f"it gave {describe(value)}, and must give the batch's mean, with a gradient")
+                if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+                    raise UserError("it has parameters to train: freeze them, or make it part of a method")
+        return loss
+
+    def make_transform(self, pixels: Tensor) -> Transform | None:
+        """The user's own, once it has been tried on `pixels`."""
+        if self.transform is None:
+            return None
+        with seeded(0):
+            transform = _on(pixels.device, function_from(self.transform.config, "training.transform"))
+            with expecting(f"training.transform._target_={self.transform.target} must take pixels in [0, 1] to pixels"):
+                require_pixels(transform(pixels.clone()), pixels)
+        return transform
+
     def inputs(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
         """`pixels`, attacked if training is adversarial. `network` gives logits."""
         if not self.pgd_budget:
@@ -52,3 +85,7 @@ class TrainingOptions(Settings):
             return self.attack.craft(network.eval(), pixels, labels, self.pgd_budget, rng).candidates[0]
         finally:
             network.train(training)
+
+
+def _on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.to(device) if isinstance(function, nn.Module) else function

@@ -32,8 +32,9 @@ class SpeedSettings(Settings):
 class Accelerate(Callback):
     """For the length of a fit, swaps each backbone's forward pass in training mode for a faster one."""
 
-    def __init__(self, settings: SpeedSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: SpeedSettings, is_custom: bool = False) -> None:
+        """A user's own method may run the network twice in a step, which a replay cannot."""
+        self._settings, self._is_custom = settings, is_custom
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A replay overwrites the gradients, and runs none of DDP's hooks.
@@ -41,7 +42,7 @@ class Accelerate(Callback):
         for network in networks_in(pl_module):
             backbone, graphs = network.backbone, self._settings.graphs
             fast: _Forward = torch.compile(backbone.forward) if self._settings.compile else backbone.forward
-            if can_replay and (network.is_built_in if graphs == "auto" else graphs):
+            if can_replay and (network.is_built_in and not self._is_custom if graphs == "auto" else graphs):
                 fast = GraphedStep(backbone, fast)
             if fast != backbone.forward:
                 _in_training(backbone, fast)

@@ -2,17 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from pydantic import ConfigDict, PositiveInt, model_validator
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from calib_lightning.base.errors import UserError, one_line, suggest
 from calib_lightning.base.settings import Settings
+from calib_lightning.base.targets import instantiate
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.precision import resolved
 from calib_lightning.training.cluster import cluster_arguments
@@ -61,9 +62,8 @@ class TrainerSettings(Settings):
 class TrainerFactory:
     """Makes Trainers from the user's arguments. It tries them out at once, so that a bad one fails before any work."""
 
-    def __init__(self, settings: TrainerSettings, instantiate: Callable[[Any], Any] = lambda value: value) -> None:
-        """`instantiate` turns each `_target_` among the arguments into its object."""
-        self.settings, self._instantiate = settings, instantiate
+    def __init__(self, settings: TrainerSettings) -> None:
+        self.settings = settings
         self.max_epochs = settings.max_epochs
         self._precision = "32-true"  # Until the device is known.
         try:
@@ -81,14 +81,15 @@ class TrainerFactory:
         if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
-    def __call__(self, **ours: Any) -> Trainer:
-        """Our arguments win, but lists of callbacks and plugins are joined."""
+    def __call__(self, first: Sequence[Callback] = (), **ours: Any) -> Trainer:
+        """Our arguments win, but lists of callbacks and plugins are joined. Those `first` go before the user's."""
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
-        arguments |= self._instantiate(self.settings.model_dump()) | {"precision": self._precision}
+        arguments |= instantiate(self.settings.model_dump()) | {"precision": self._precision}
         cluster = cluster_arguments()
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []
             ours[name] = [*(theirs if isinstance(theirs, list) else [theirs]), *ours.get(name, []), *cluster[name]]
+        ours["callbacks"][:0] = first
         arguments["enable_progress_bar"] = False  # It switches ours, which spans a whole stage.
         return Trainer(**arguments | ours)
 

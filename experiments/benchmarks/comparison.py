@@ -14,7 +14,9 @@ import numpy as np
 from scipy.special import log_softmax
 
 from calib_lightning.inputs.corruption_names import ALL, SEVERITIES
-from calib_lightning.store.records import CLEAN, About, Condition, PredictorInfo, Record
+from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import About, Record
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 
 CLASSES, SEEDS = 10, 5
@@ -36,7 +38,10 @@ CONDITIONS = [
 def write_run(run: RunFolder, seed: int, images: int) -> None:
     run.write_config({"seed": seed, "data": {"name": "made-up records"}, IMAGES_KEY: ""})
     run.records.describe(About("", "", list(map(str, range(CLASSES))), "", (3, 32, 32)))
-    infos, labels = [PredictorInfo(name, str(seed), passes=1) for name in NAMES], np.arange(images) % CLASSES
+    infos, labels = (
+        [PredictorInfo.from_stored({"name": name, "digest": str(seed), "passes": 1}) for name in NAMES],
+        np.arange(images) % CLASSES,
+    )
     noise = np.random.default_rng(seed).standard_normal((images, CLASSES), np.float32)
     for (place, info), condition in product(enumerate(infos), CONDITIONS):
         margin = 3 - 0.3 * condition.severity - 60 * condition.epsilon

@@ -20,7 +20,7 @@ from harness import DEVICE, job_for, seconds, start
 
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import corrupted_sets
-from calib_lightning.evaluation.evaluate import evaluate
+from calib_lightning.evaluation.shifted import record_sets
 
 JOB = ["method=swag", "method.predictors=[swag]", "method.calibrators=[]", "trainer.max_epochs=4"]
 JOB += ["data.limit_train=1200", "corruption=[gaussian_noise,fog]", "corruption.severities=3"]
@@ -49,7 +49,7 @@ def measure(folder: Path, overrides: list[str], images: int, members: int) -> tu
         torch.cuda.reset_peak_memory_stats()
     else:
         threading.Thread(target=watch, daemon=True).start()
-    took = seconds(lambda: evaluate(request.method.entries(job), eval_sets, job.run.records, job.inference))
+    took = seconds(lambda: record_sets(request.method.entries(job), eval_sets, job.run.records, job.inference))
     held = images * 24 * 4 + members * sum(each.nbytes for each in job.network.parameters())
     return took, (peak[0] or torch.cuda.max_memory_allocated()) - before, held
 

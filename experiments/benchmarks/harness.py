@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 from hydra import compose, initialize_config_module
 
+from calib_lightning.base.validation import checked
 from calib_lightning.runtime.precision import has_bfloat16
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import assemble, prepare
-from calib_lightning.tasks.config import checked, plain
+from calib_lightning.tasks.config import plain
 from calib_lightning.tasks.settings import Request
 from calib_lightning.training.job import Job
 

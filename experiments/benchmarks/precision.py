@@ -18,10 +18,10 @@ import pandas as pd
 from harness import job_for
 from scipy import stats
 
-from calib_lightning.evaluation.attacked import evaluate_attacks
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import corrupted_sets
-from calib_lightning.evaluation.evaluate import evaluate
+from calib_lightning.evaluation.plan import Plan
+from calib_lightning.evaluation.record import record
 from calib_lightning.report.results import score
 
 JOB = ["data=cifar10", "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "method.members=10"]
@@ -45,8 +45,8 @@ def measure(out: Path, overrides: list[str], seed: int) -> pd.DataFrame:
         request.method.train(job)
         entries, records = request.method.entries(job), job.run.records
         eval_sets = [clean_sets(job.splits)[0], *corrupted_sets(request.corruption, job.data, job.splits)]
-        evaluate(entries, eval_sets, records, job.inference)
-        evaluate_attacks(entries, request.attack, job.splits.test, records, None, None)
+        test = job.splits.test
+        record(entries, Plan(test, eval_sets, request.attack.chosen(len(test)), request.attack, job.inference), records)
         rows = score(records, 0)
         rows["images"] = rows["attack"].where(
             rows["attack"] != "none", rows["severity"].map({0: "clean", 3: "corrupted"})

@@ -7,7 +7,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -17,8 +16,9 @@ from calib_lightning.comparison.arms import Arm, group_runs
 from calib_lightning.comparison.scores import score_group
 from calib_lightning.inputs.corruption_names import COMMON, SEVERITIES
 from calib_lightning.metrics.paired import HEADLINE, difference
-from calib_lightning.report.style import RC, budget_label
-from calib_lightning.store.records import CLEAN, Condition
+from calib_lightning.report.drawing import figure_style
+from calib_lightning.report.labels import budget_label
+from calib_lightning.store.conditions import CLEAN, Condition
 from calib_lightning.store.run import find_runs
 
 RESAMPLES = 1000
@@ -149,5 +149,5 @@ class Folders:
         return pd.read_csv(self.tables / f"{name}.csv")
 
     def draw(self, name: str, figure: Callable[[], Figure]) -> None:
-        with matplotlib.rc_context(RC):
+        with figure_style():
             figure().savefig(self.figures / f"{name}.png")

@@ -6,9 +6,14 @@ from evidence import BY_SEVERITY, Folders
 from matplotlib.figure import Figure
 
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.style import TITLES, look
+from calib_lightning.report.labels import TITLES
+from calib_lightning.report.style import Styles
+from calib_lightning.store.predictors import PredictorInfo
 
-_SHOWN = ("sgd", "sgd+temperature", "swa", "swag", "swagbm")
+_SGD = PredictorInfo("sgd", "")
+_SHOWN = {"sgd": _SGD, "sgd+temperature": _SGD.calibrated("temperature", "", {}, [])}
+_SHOWN |= {name: PredictorInfo(name, "") for name in ("swa", "swag", "swagbm")}
+look = Styles(_SHOWN).look
 
 
 def severity_figure(studies: dict[str, pd.DataFrame]) -> Figure:

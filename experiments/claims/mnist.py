@@ -10,7 +10,9 @@ from calib_lightning.comparison.arms import Arm, Replicate, group_runs
 from calib_lightning.metrics.paired import image_weights
 from calib_lightning.report.selective import own_score, risk_coverage, scored
 from calib_lightning.report.selective_figures import selective_figure
-from calib_lightning.store.records import VALIDATION, Record
+from calib_lightning.report.style import Styles
+from calib_lightning.store.conditions import VALIDATION
+from calib_lightning.store.records import Record
 from calib_lightning.store.run import find_runs
 
 METHODS = ("ensemble", "evidential", "binary_evidential")
@@ -77,7 +79,9 @@ def main() -> None:
     folders.write("mnist_effects", [*gains(found), *costs(arms)])
     first = {name: arms[name].seeds[min(arms[name].seeds)] for name in METHODS}
     columns = {name: scored(each.run.records, each.info, tested(each)["pgd 0.1"]) for name, each in first.items()}
-    folders.draw("mnist_selective", lambda: selective_figure(columns))
+    folders.draw(
+        "mnist_selective", lambda: selective_figure(columns, Styles({name: each.info for name, each in first.items()}))
+    )
 
 
 if __name__ == "__main__":

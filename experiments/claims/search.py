@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import nll_loss
 
 from calib_lightning.base.settings import CalibratorName
-from calib_lightning.predictors.calibrators import Calibration, calibrator_from
+from calib_lightning.predictors.calibrators import CALIBRATORS
 from calib_lightning.store.checkpoints import load_checkpoint
-from calib_lightning.store.records import VALIDATION, PredictorInfo
+from calib_lightning.store.conditions import VALIDATION
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.run import RunFolder, find_runs
 
 
 def calibrator(kind: CalibratorName | None, log_probs: Tensor, labels: Tensor) -> nn.Module:
-    return calibrator_from(Calibration.fit(kind, log_probs, labels).state if kind else {})
+    return CALIBRATORS[kind].fit(log_probs, labels) if kind else torch.nn.Identity()
 
 
 def held_out_nll(kind: CalibratorName | None, log_probs: Tensor, labels: Tensor) -> float:

@@ -1,37 +1,28 @@
-"""Making the records that are missing."""
+"""Records of images that are the same for every predictor: clean, shifted or from another data set."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.data.images import to_unit
+from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.evaluation.shards import save_joined
-from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
 from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.records import CLEAN, Condition, PredictorInfo, Record, Records
+from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.records import Record, Records
 from calib_lightning.store.timings import add_timing
 
 
-@dataclass(frozen=True)
-class NamedPredictor:
-    """A predictor that is ready to be tested."""
-
-    info: PredictorInfo
-    predictor: Predictor
-    redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
-
-
-def evaluate(
+def record_sets(
     entries: Sequence[NamedPredictor],
     eval_sets: Sequence[EvaluationSet],
     records: Records,
@@ -39,10 +30,11 @@ def evaluate(
 ) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
     done = distributed.broadcast(
-        [[records.has(entry.info, t.condition, t.inputs) for entry in entries] for t in eval_sets]
+        [[records.has(e.info, each.condition, each.inputs, e.predictor.scores) for e in entries] for each in eval_sets]
     )
     work = [
-        (t, [e for e, has in zip(entries, row, strict=True) if not has]) for t, row in zip(eval_sets, done, strict=True)
+        (eval_set, [entry for entry, has in zip(entries, row, strict=True) if not has])
+        for eval_set, row in zip(eval_sets, done, strict=True)
     ]
     passes = sum(
         len(range(eval_set.size)[distributed.shard(eval_set.size)]) * count_passes(entry.predictor for entry in waiting)
@@ -61,7 +53,9 @@ def evaluate(
 
 
 def _stage(condition: Condition) -> str:
-    return "outliers" if condition.is_outlier else "corruptions" if condition.severity else "clean"
+    return (
+        "outliers" if condition.is_outlier else "corruptions" if condition.severity or condition.is_custom else "clean"
+    )
 
 
 def _evaluate_shard(
@@ -77,7 +71,7 @@ def _evaluate_shard(
     def chunks() -> Iterator[Tensor]:
         for index, chunk in enumerate(eval_set.chunks(images)):
             if index == 0 and not eval_set.condition.is_split:
-                records.save_example(eval_set.condition, chunk[0].cpu().numpy())
+                records.save_example(eval_set.condition, to_bytes(chunk[0]).cpu().numpy())
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels

@@ -1,0 +1,103 @@
+"""`audit`: the whole report on one model, with the command line's presets."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas as pd
+from torch import nn
+from torch.utils.data import Dataset
+
+from calib_lightning.api.calibrate import fit_on
+from calib_lightning.api.presets import preset
+from calib_lightning.api.subjects import device_of, normalised, read_images
+from calib_lightning.attacks.plan import AttackSettings
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.settings import Settings
+from calib_lightning.base.validation import checked
+from calib_lightning.data.catalogue import DataSettings
+from calib_lightning.data.images import Images
+from calib_lightning.data.splits import split
+from calib_lightning.evaluation.conditions import clean_sets
+from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
+from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.plan import NamedPredictor, Plan
+from calib_lightning.evaluation.record import record
+from calib_lightning.inputs.resize import Resize
+from calib_lightning.models.network import weights_digest
+from calib_lightning.predictors.calibrators import CALIBRATORS
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.report.guarantees import AbstentionSettings
+from calib_lightning.report.publish import publish
+from calib_lightning.report.settings import ReportSettings
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import About
+from calib_lightning.store.run import RunFolder
+
+
+class _Request(Settings):
+    data: DataSettings
+    corruption: CorruptionSettings
+    attack: AttackSettings
+    abstention: AbstentionSettings
+    report: ReportSettings
+
+
+def audit(
+    model: nn.Module,
+    dataset: Dataset,
+    out: str | os.PathLike[str],
+    *,
+    mean: Sequence[float] = (0.0,),
+    std: Sequence[float] = (1.0,),
+    corruption: str | Sequence[str] = "quick",
+    attack: str | Sequence[str] = "quick",
+    budgets: Sequence[float] | None = None,
+    calibration: float = 0.0,
+    limit: int | None = None,
+    batch_size: int = 128,
+) -> pd.DataFrame:
+    """Tests one model as `task=evaluate` does, with abstention, and writes a report.
+
+    Args:
+        model: A module from pixels in [0, 1] to logits. A copy is tested, on the model's device.
+        dataset: Pairs of an image and a label. The images are of one size, not normalised, and rounded to 8 bits.
+        out: The report's folder. Called again with the same data, it computes only what is missing there.
+        mean, std: The model's normalisation, which comes after corruptions and attacks.
+        corruption, attack: One value of the command line's, or several.
+        budgets: In pixel units of [0, 1]. By default, each attack's own.
+        calibration: The share of the images that is kept for a temperature and an abstention threshold.
+        limit: The size of a seeded sample.
+        batch_size: Images in a forward pass.
+
+    Returns:
+        The rows of results.csv.
+    """
+    data = {"calibration": calibration, "eval_batch_size": batch_size}
+    groups = {"data": preset("data", "folder") | data, "corruption": preset("corruption", corruption)}
+    groups |= {"attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size}}
+    request = checked(_Request, groups | {name: preset(name) for name in ("abstention", "report")})
+    device = device_of(model)
+    predictor = Predictor([normalised(model, mean, std)]).float().to(device)
+    source = read_images(dataset, limit, device, {"the model": predictor}, rounded=True).source
+    splits = split({"test": source}, request.data, device, Resize())
+    eval_sets = [*clean_sets(splits), *corrupted_sets(request.corruption, request.data, splits)]
+    attacks = request.attack.chosen(len(splits.test))
+    plan = Plan(splits.test, eval_sets, attacks, request.attack, InferenceSettings(batch_size))
+
+    run, title = RunFolder(Path(out).expanduser().absolute()), f"Calibration of {type(model).__name__}"
+    with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
+        run.records.describe(
+            About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
+        )
+        record(list(_variants(predictor, splits.validation, batch_size)), plan, run.records)
+        return publish(run, request.report, request.abstention)
+
+
+def _variants(predictor: Predictor, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
+    info = PredictorInfo("pretrained", weights_digest(predictor), {"members": 1})
+    yield NamedPredictor(info, predictor)
+    if len(validation):
+        found = fit_on(predictor, validation, CALIBRATORS["temperature"], batch_size)
+        info = info.calibrated("temperature", digest(info.digest, found.metadata), found.metadata, found.warnings)
+        yield NamedPredictor(info, predictor.calibrated(found.module.to(validation.device)))

@@ -1,0 +1,164 @@
+"""`evaluate`: any models, on any images, under any shifts and attacks."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import nn
+
+from calib_lightning.api import arguments
+from calib_lightning.api.arguments import Budgets, Choices
+from calib_lightning.api.presets import preset
+from calib_lightning.api.results import MADE_BY, Results
+from calib_lightning.api.subjects import Statistics, as_predictor, device_of, read_images
+from calib_lightning.attacks.plan import AttackSettings
+from calib_lightning.base.errors import UserError, expecting
+from calib_lightning.base.hashing import digest
+from calib_lightning.base.seeding import seeded
+from calib_lightning.base.settings import Settings
+from calib_lightning.base.validation import checked
+from calib_lightning.data.datasets import Data
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.plan import NamedPredictor, Plan
+from calib_lightning.evaluation.record import record
+from calib_lightning.models.network import weights_digest
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.report.custom_metrics import measure_custom
+from calib_lightning.report.results import labelled_records
+from calib_lightning.runtime.precision import Precision
+from calib_lightning.store.conditions import CLEAN, file_name
+from calib_lightning.store.memory import MemoryRecords
+from calib_lightning.store.predictors import BASELINE_NAMES, PredictorInfo
+from calib_lightning.store.records import About
+from calib_lightning.store.run import RunFolder
+
+
+class _Options(Settings):
+    limit: PositiveInt | None
+    attack_limit: PositiveInt | None
+    batch_size: PositiveInt
+    precision: Precision
+    resamples: NonNegativeInt
+    seed: NonNegativeInt
+
+
+def evaluate(
+    predictors: Mapping[str, nn.Module] | nn.Module,
+    data: Data,
+    *,
+    shifts: Choices = None,
+    attacks: Choices = None,
+    budgets: Budgets | Mapping[str, Budgets] | None = None,
+    scores: Choices = None,
+    metrics: Choices = None,
+    out: str | os.PathLike[str] | None = None,
+    mean: Statistics | None = None,
+    std: Statistics | None = None,
+    severities: Sequence[int] | None = None,
+    limit: int | None = None,
+    attack_limit: int | None = None,
+    batch_size: int = 128,
+    precision: Precision = "32-true",
+    resamples: int = 1000,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> Results:
+    """Measures the accuracy and calibration of models on clean, shifted and attacked images.
+
+    It changes neither the models nor the state of any random generator. `shifts`, `attacks`, `scores` and `metrics` are
+    each a dict whose keys name the rows or columns, or a list of built-in names. `contracts.py` has their forms.
+
+    Args:
+        predictors: By name, modules from pixels in [0, 1] to logits, or `Predictor`s. One alone is named "model".
+        data: A Dataset or a DataLoader of (image, label). The images are of one size, and not normalised.
+        shifts: Each a corruption's name, a function of pixels, or another data set.
+        attacks: Each an attack's name, or an attack object of foolbox.
+        budgets: In pixel units of [0, 1] and each attack's own norm: a list, or a dict of them by attack.
+        scores: Uncertainties to record beside ours, each a function of the members' logits [M, N, K].
+        metrics: Further columns, each a function of probabilities [N, K] and labels [N].
+        out: A folder to write the report into. By default, nothing is written or printed but progress bars.
+        mean, std: The models' normalisation, which comes after shifts and attacks. A bundle keeps its own.
+        severities: Of the corruptions. By default, 1 to 5.
+        limit: Test this many images: a seeded sample of a data set, or the first of a loader.
+        attack_limit: Attack only this many of them.
+        batch_size: Images in a forward pass.
+        precision: "32-true", "bf16-mixed" or "auto". Attacks are always in float32.
+        resamples: Of the bootstrap. 0 leaves the intervals out.
+        seed: Of all that is random in shifts and attacks.
+        device: By default, the first model's.
+
+    Returns:
+        `Results`, with a `table` and a method `report`.
+    """
+    given = {"limit": limit, "attack_limit": attack_limit, "batch_size": batch_size, "precision": precision}
+    options = checked(_Options, given | {"resamples": resamples, "seed": seed})
+    with seeded(seed), torch.inference_mode(False):
+        subjects = _subjects(predictors, mean, std, device)
+        read = partial(read_images, limit=limit, device=device_of(next(iter(subjects.values()))), predictors=subjects)
+        test = read(data)
+        plan = Plan(
+            test,
+            [EvaluationSet.plain(CLEAN, test), *arguments.shift_sets(shifts, severities, test, read, seed)],
+            arguments.planned_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
+            AttackSettings(**preset("attack") | {"batch_size": batch_size, "seed": seed}),
+            InferenceSettings(batch_size, precision),
+            arguments.uncertainty_scores(scores),
+        )
+        own_metrics = arguments.own_metrics(metrics, len(test.source.classes))
+        _try_scores(subjects, plan)
+        if out is not None:
+            RunFolder(Path(out).expanduser().absolute()).refuse_other_inputs(MADE_BY, test.fingerprint)
+
+        records = MemoryRecords()
+        records.describe(_about(list(subjects), test))
+        record([_named(name, predictor) for name, predictor in subjects.items()], plan, records)
+        every = (each for predictor in records.predictors() for each in labelled_records(records, predictor))
+        measure_custom(records, every if own_metrics else (), own_metrics, resamples)
+        results = Results(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
+    if out is not None:
+        results.report(out)
+    return results
+
+
+def _subjects(
+    models: Mapping[str, nn.Module] | nn.Module,
+    mean: Statistics | None,
+    std: Statistics | None,
+    device: str | torch.device | None,
+) -> dict[str, Predictor]:
+    models = {"model": models} if isinstance(models, nn.Module) else models
+    if not isinstance(models, Mapping) or not models:
+        raise UserError('predictors must be a model, or a dict of them by name, such as {"mine": model}')
+    subjects = {}
+    for name, model in arguments.by_name(models, "predictors").items():
+        subjects[name] = as_predictor(model, mean, std, device)
+        device = device or device_of(subjects[name])
+    return subjects
+
+
+@torch.no_grad()
+def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
+    for name, score in plan.scores.items():
+        with expecting(f"the score {name} must take the members' logits [M, N, K] to a value for each image"):
+            for predictor in subjects.values():
+                predictor.scored_by({name: score}).predict(to_unit(next(plan.test.first(3).batches(3))))
+
+
+def _named(name: str, predictor: Predictor) -> NamedPredictor:
+    # Two models may have the same weights and still differ, so the name is part of the digest.
+    identity, metadata = digest(name, weights_digest(predictor)), {"members": float(predictor.members.count)}
+    info = PredictorInfo(name, identity, metadata, passes=predictor.passes, is_baseline=name in BASELINE_NAMES)
+    return NamedPredictor(replace(info, method="custom", key=f"given_{file_name(name)}"), predictor)
+
+
+def _about(names: list[str], test: Images) -> About:
+    classes, shape = test.source.classes, test.preprocessing.shape
+    title = f"Calibration of {names[0] if len(names) == 1 else f'{len(names)} predictors'}"
+    subtitle = f"{len(test):,} test images of {'×'.join(map(str, shape))} in {len(classes):,} classes."
+    return About(title, subtitle, classes, "", shape)

@@ -1,0 +1,68 @@
+"""What `evaluate` returns."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calib_lightning.api.presets import preset
+from calib_lightning.base.validation import checked
+from calib_lightning.report.results import attack_records, score
+from calib_lightning.report.settings import ReportSettings
+from calib_lightning.report.worst_case import attack_warnings
+from calib_lightning.store.memory import MemoryRecords
+from calib_lightning.store.run import RunFolder
+
+MADE_BY = "evaluate"
+
+
+class Results:
+    """The outcome of `evaluate`.
+
+    Attributes:
+        table: A row for each predictor and condition, with the columns of results.csv.
+        warnings: Signs that an attack was too weak, so that a predictor is less robust than the table says.
+    """
+
+    def __init__(self, records: MemoryRecords, inputs: str, resamples: int, config: dict[str, Any]) -> None:
+        self._records, self._inputs, self._resamples, self._config = records, inputs, resamples, config
+        self.table: pd.DataFrame = score(records, resamples)
+        self.warnings: list[str] = [
+            f"{each.name}: {warning}"
+            for each in records.predictors()
+            for warning in attack_warnings(attack_records(records, each))
+        ]
+
+    def __repr__(self) -> str:
+        return repr(self.table[["predictor", "shift", "severity", "attack", "epsilon", "n", "accuracy", "nll", "ece"]])
+
+    def report(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        formats: Sequence[str] = ("png", "pdf"),
+        style: str | Sequence[str] = (),
+    ) -> Path:
+        """Writes a report, with its tables, figures and records.
+
+        Args:
+            out: A folder. It may hold an earlier report of `evaluate` on the same images, which is replaced.
+            formats: Of the files under `figures/`: any of "png", "pdf" and "svg".
+            style: A matplotlib style's name or file, or several. Whatever is set in `rcParams` counts too.
+
+        Returns:
+            The path of report.html.
+        """
+        # Imported only now: matplotlib writes a list of fonts when it is first imported.
+        from calib_lightning.report.guarantees import AbstentionSettings
+        from calib_lightning.report.publish import publish
+
+        given = {"resamples": self._resamples, "formats": formats, "style": style}
+        settings, run = checked(ReportSettings, preset("report") | given), RunFolder(Path(out).expanduser().absolute())
+        with run.claimed(MADE_BY, self._inputs, self._config):
+            run.records.clear()
+            self._records.copy_to(run.records)
+            publish(run, settings, AbstentionSettings(**preset("abstention")), quiet=True)
+        return run.report

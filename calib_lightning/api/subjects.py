@@ -1,0 +1,90 @@
+"""From a caller's models and data to predictors and images, with each tried on the other before any work."""
+
+import copy
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from calib_lightning.base.errors import UserError, describe, expecting
+from calib_lightning.bundles.bundled import Bundled
+from calib_lightning.data.datasets import Data, read_dataset
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.preprocessing import Preprocessing
+from calib_lightning.data.sampling import order_for_testing
+from calib_lightning.data.sources import ArraySource
+from calib_lightning.models.method_network import MethodNetwork
+from calib_lightning.models.network import Network, networks_in, refuse_probabilities
+from calib_lightning.predictors.members import Members
+from calib_lightning.predictors.predictor import Predictor
+
+Statistics = float | Sequence[float] | Tensor
+_RESIDENT_BYTES = 2e9
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
+
+
+def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None) -> Network:
+    """The model behind its normalisation."""
+    means = torch.as_tensor(0.0 if mean is None else mean).flatten().tolist()
+    stds = torch.as_tensor(1.0 if std is None else std).flatten().tolist()
+    if min(stds) <= 0:
+        raise UserError(f"std must be positive, not {stds}")
+    return Network(model, means, stds)
+
+
+def as_predictor(
+    model: nn.Module, mean: Statistics | None, std: Statistics | None, device: str | torch.device | None
+) -> Predictor:
+    """In float32 on the device. `mean` and `std` go before every member that does not have ours inside already."""
+    if not isinstance(model, nn.Module):
+        raise UserError(f"expected an nn.Module, not {describe(model)}: Predictor(models) averages several")
+    device = torch.empty(0, device=device or device_of(model)).device
+    normalises = mean is not None or std is not None
+    if not isinstance(model, Predictor) or type(model).forward not in (Predictor.forward, Bundled.forward):
+        model = Predictor([nn.Sequential(model) if isinstance(model, Predictor) else model])
+    elif normalises or not all(_is_ready(tensor, device) for tensor in chain(model.parameters(), model.buffers())):
+        model = copy.deepcopy(model)
+    for members in [each for each in model.modules() if isinstance(each, Members)] if normalises else ():
+        for index, member in enumerate(members):
+            if not isinstance(member, Predictor) and not networks_in(member):
+                members[index] = normalised(member, mean, std)
+    return model.float().to(device).eval()
+
+
+def _is_ready(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device == device and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
+
+
+def read_images(
+    data: Data, limit: int | None, device: torch.device, predictors: dict[str, Predictor], rounded: bool = False
+) -> Images:
+    """The images, in an order whose every prefix is stratified. Each predictor must take them, and their labels."""
+    pixels, labels = read_dataset(data, limit, rounded)
+    probe = to_unit(torch.from_numpy(pixels[:3]).to(device))
+    counts = {name: count_classes(name, predictor, probe) for name, predictor in predictors.items()}
+    if len(set(counts.values())) > 1:
+        raise UserError(f"the models differ in their number of classes: {counts}")
+    (classes,) = set(counts.values())
+    if len(outside := labels[(labels < 0) | (labels >= classes)]):
+        raise UserError(f"the data set has the label {outside[0]}, and the model {classes} classes")
+    source = ArraySource(labels, [str(label) for label in range(classes)], pixels)
+    rows = order_for_testing(source, 0)
+    return Images(source, rows, Preprocessing(*pixels.shape[1:]), device, _RESIDENT_BYTES / pixels.itemsize, 0)
+
+
+@torch.no_grad()
+def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
+    """Refuses a predictor whose members do not give logits for these pixels."""
+    with expecting(f"{name} must take pixels {list(pixels.shape)} to logits [N, classes], for two classes or more"):
+        for member, _ in predictor.leaves():
+            logits = member(pixels.clone())
+            axes = (2, 3) if any(isinstance(each, MethodNetwork) for each in member.modules()) else (2,)
+            is_batch = isinstance(logits, Tensor) and logits.ndim in axes and len(logits) == len(pixels)
+            if not is_batch or logits.shape[-1] < 2:
+                raise UserError(f"it gave {describe(logits)}")
+            refuse_probabilities(logits)
+        return predictor(pixels.clone()).shape[1]

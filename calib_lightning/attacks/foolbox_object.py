@@ -1,0 +1,86 @@
+"""Any attack object of foolbox, held to the same checks as ours."""
+
+from typing import Any, Self
+
+import foolbox
+import torch
+from foolbox.attacks.base import MinimizationAttack, Repeated
+from pydantic import Field
+from torch import Tensor, nn
+
+from calib_lightning.attacks.attack import ORDERS, Attack, AttackResult, Norm
+from calib_lightning.base.errors import UserError, expecting
+from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base.seeding import seeded
+
+
+class _GradientWatch(nn.Module):
+    """Passes queries on, and notes the images whose gradient was asked for and was always zero."""
+
+    def __init__(self, model: nn.Module, labels: Tensor) -> None:
+        super().__init__()
+        self.model, self._moved, self._asked = model, torch.zeros_like(labels, dtype=torch.bool), False
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if pixels.requires_grad and len(pixels) == len(self._moved):
+            pixels = pixels.clone()
+            pixels.register_hook(self._see)
+        return self.model(pixels)
+
+    def _see(self, gradient: Tensor) -> None:
+        self._moved, self._asked = self._moved | (gradient != 0).flatten(1).any(1), True
+
+    @property
+    def zero_gradient(self) -> Tensor:
+        return ~self._moved & self._asked
+
+
+class FoolboxObject(Attack):
+    attack: Any = Field(exclude=True)
+
+    @classmethod
+    def of(cls, name: str, attack: object, budgets: Any) -> Self:
+        if not isinstance(attack, foolbox.Attack):
+            raise UserError(f"the attack {name} must be a name or an attack object of foolbox, not {attack!r:.80}")
+        with expecting(f"the attack {name} needs a `distance` that its budget is in, such as foolbox.distances.linf"):
+            if attack.distance.p not in ORDERS.values():  # type: ignore[attr-defined]
+                raise UserError("it is none of L∞, L2, L1 and L0")
+        return cls(kind=name, attack=attack, budgets=budgets, limit=None)
+
+    @property
+    def norm(self) -> Norm:  # type: ignore[override]
+        return next(norm for norm, order in ORDERS.items() if order == self.attack.distance.p)
+
+    @property
+    def minimises(self) -> bool:  # type: ignore[override]
+        return isinstance(self._single, MinimizationAttack)
+
+    @property
+    def iterations(self) -> int:
+        return steps if isinstance(steps := getattr(self._single, "steps", 0), int) else 0
+
+    @property
+    def _single(self) -> Any:
+        return self.attack.attack if isinstance(self.attack, Repeated) else self.attack
+
+    def candidates_at(self, found: AttackResult, clean: Tensor, budget: float) -> list[Tensor]:
+        """A perturbation that is too large may still work when it is cut down to the budget, as foolbox counts it."""
+        if not self.minimises or self.norm == "l0":
+            return found.candidates
+        within = max(0, budget * (1 - 1e-5) - 1e-7)  # So that rounding cannot take it over.
+        cut_down = (self.attack.distance.clip_perturbation(clean, each, within) for each in found.candidates)
+        return [*found.candidates, *(each.clamp(0, 1) for each in cut_down)]
+
+    def _craft(
+        self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
+    ) -> AttackResult:
+        watch = _GradientWatch(model, labels).eval()
+        wrapped = foolbox.PyTorchModel(watch, bounds=(0, 1), device=pixels.device)
+        with seeded(int(rng.integers(2**30)[0])):
+            raw, clipped, _ = self.attack(wrapped, pixels.clone(), labels, epsilons=None if self.minimises else budget)
+        # foolbox's own attacks may rely on its clipping. Any other that leaves its budget has a fault.
+        is_stock = type(self._single).__module__.startswith("foolbox.")
+        attacked = (clipped.clamp(0, 1) if is_stock else raw).detach()
+        if self.minimises:  # Some give a black image where they fail.
+            attacked = torch.where((attacked == 0).flatten(1).all(1)[:, None, None, None], pixels, attacked)
+        return AttackResult([attacked], watch.zero_gradient)

@@ -1,0 +1,52 @@
+"""From draws of a LightningModule's weights to a predictor."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.seeding import seeded
+from calib_lightning.posteriors.batchnorm import refresh_batchnorm
+from calib_lightning.predictors.members import Members, with_weights
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
+
+
+def predictor_from(
+    module: LightningModule,
+    submodule: str,
+    draws: Iterable[dict[str, Tensor]],
+    loader: Iterable[Any],
+    count: int,
+    seed: int,
+) -> Predictor:
+    """The names in `draws` start from `submodule`. Members share the weights that the draws leave out."""
+    if count < 1:
+        raise UserError(f"members must be at least 1; got {count}")
+    network, template, members = _network_in(module, submodule), copy.deepcopy(module), Members()
+    loader = list(loader) if isinstance(loader, Iterator) else loader  # Every member needs all of it.
+    for weights in progress(draws, "Drawing members", total=count, unit="member"):
+        drawn = with_weights(template, {f"{submodule}.{name}".lstrip("."): value for name, value in weights.items()})
+        members.append(drawn.get_submodule(network))
+        with seeded(seed):  # A loader that shuffles or augments gives each member the same images.
+            refresh_batchnorm(members[-1], _inputs(loader, module))
+    return Predictor(members)
+
+
+def _inputs(loader: Iterable[Any], module: LightningModule) -> Iterator[Tensor]:
+    for batch in loader:
+        yield (batch[0] if isinstance(batch, tuple | list) else batch).to(module.device)
+
+
+def _network_in(module: LightningModule, submodule: str) -> str:
+    """The name of the part that gives logits."""
+    if type(module).forward is not LightningModule.forward:
+        return ""
+    if submodule:
+        return submodule
+    if len(networks := [name for name, child in module.named_children() if list(child.parameters())]) != 1:
+        raise UserError(f"{type(module).__name__} needs a `forward` that gives logits, or the callback a submodule=")
+    return networks[0]

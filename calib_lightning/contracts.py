@@ -1,0 +1,52 @@
+"""What a part of your own must look like to run beside ours, which keep the same contracts.
+
+N counts images, K classes and M members. Pixels are floats [N, C, H, W] in [0, 1], not normalised. A model is any
+`nn.Module` from pixels to logits [N, K]. A training method is a subclass of `calib_lightning.Classifier`, and an attack
+is any attack object of foolbox.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn
+
+
+class Shift(Protocol):
+    """Changes test images. If it has a parameter `ids`, it also gets each image's row in the data set, [N]."""
+
+    def __call__(self, pixels: Tensor, /) -> Tensor: ...
+
+
+class Score(Protocol):
+    """The members' logits [M, N, K] → an uncertainty [N], which is higher when the predictor is less sure."""
+
+    def __call__(self, logits: Tensor, /) -> Tensor: ...
+
+
+class Metric(Protocol):
+    """Probabilities [N, K] and labels [N] → a number. It may be written for NumPy or for torch."""
+
+    def __call__(self, probabilities: np.ndarray, labels: np.ndarray, /) -> float: ...
+
+
+@runtime_checkable
+class Calibrator(Protocol):
+    """Learns a correction from log-probabilities [N, K] and labels [N] of validation images."""
+
+    def fit(self, log_probs: Tensor, labels: Tensor) -> nn.Module:
+        """Returns a module from log-probabilities [N, K] to corrected logits [N, K]."""
+
+
+class Loss(Protocol):
+    """Logits [N, K] and labels [N] → the mean loss of the batch, as a scalar with a gradient."""
+
+    def __call__(self, logits: Tensor, labels: Tensor, /) -> Tensor: ...
+
+
+class Transform(Protocol):
+    """Augments a batch of training pixels."""
+
+    def __call__(self, pixels: Tensor, /) -> Tensor: ...

@@ -1,0 +1,73 @@
+"""What the records say about a predictor."""
+
+import re
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+BASELINE_NAMES = ("sgd", "adam", "best_member")
+
+
+@dataclass(frozen=True)
+class PredictorInfo:
+    name: str  # As tables, figures and bundles show it.
+    digest: str  # Of its weights and of every setting that changes its answers.
+    metadata: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
+    warnings: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)  # The `method.*` that bear on it, as they were given.
+    passes: int | None = None  # Through a network, for each image.
+    training_seconds: float | None = None  # Of all the stages that it needs.
+    method: str = ""  # Such as "swagbm". By default, its name.
+    variant: list[int] = field(default_factory=list)  # Tells a run's predictors of one method apart.
+    calibrator: str = ""  # Such as "temperature".
+    is_baseline: bool = False  # Whether others are measured against it.
+    key: str = ""  # The name that it has without a calibrator and without `name=`, which its files are kept under.
+
+    def __post_init__(self) -> None:
+        for name in ("method", "key"):
+            object.__setattr__(self, name, getattr(self, name) or self.name)
+
+    @property
+    def base_name(self) -> str:
+        """The name that it shares with its calibrated variants."""
+        return self.name.removesuffix(self._suffix)
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the user chose its name."""
+        return self.base_name != self.key
+
+    @property
+    def file_name(self) -> str:
+        return self.key + self._suffix
+
+    @property
+    def _suffix(self) -> str:
+        return f"+{self.calibrator}" if self.calibrator else ""
+
+    def named(self, base_name: str) -> Self:
+        return replace(self, name=base_name + self._suffix)
+
+    def calibrated(self, calibrator: str, digest: str, metadata: dict[str, float], warnings: list[str]) -> Self:
+        """Of its variant with a calibrator, which is never a baseline."""
+        own = replace(self, name=f"{self.name}+{calibrator}", calibrator=calibrator, is_baseline=False)
+        return replace(own, digest=digest, metadata=metadata, warnings=warnings)
+
+    def stored(self) -> dict[str, Any]:
+        return {"facts" if key == "metadata" else key: value for key, value in asdict(self).items()}
+
+    @classmethod
+    def from_stored(cls, entry: dict[str, Any]) -> Self:
+        fields = {"metadata" if key == "facts" else key: value for key, value in entry.items()}
+        return cls(**fields if "method" in fields else fields | _from_format_1(entry["name"]))
+
+
+def _from_format_1(name: str) -> dict[str, Any]:
+    """Format 1 said all of this in the name alone, as in `swagbm_5_every_25+temperature`."""
+    key, _, calibrator = name.partition("+")
+    return {
+        "method": re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", key),
+        "variant": [int(number) for number in re.findall(r"_(\d+)", key)],
+        "calibrator": calibrator,
+        "is_baseline": name in BASELINE_NAMES,
+        "key": key,
+    }

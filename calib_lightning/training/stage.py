@@ -1,0 +1,45 @@
+"""A stage of training: what it trains, from where, and for how long."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from calib_lightning.training.classifier import Classifier
+from calib_lightning.training.history import History
+from calib_lightning.training.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Learner:
+    """What a stage trains."""
+
+    initial: Callable[[], nn.Module]  # Makes the network afresh, with the same weights each time.
+    seed: int  # Of the shuffling, augmentation and dropout.
+    module: Callable[[nn.Module], Classifier] = Classifier  # Unless the job has a user's own.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Training up to the end of epoch `until`, from where `parent` ends or else from the initial weights."""
+
+    name: str
+    schedule: Schedule
+    until: int
+    parent: "Stage | None" = None
+    learner: Learner | None = None  # None is the job's network and seed.
+
+    def own(self, history: History) -> History:
+        """Without the parent's epochs."""
+        return history[self.parent.until if self.parent else 0 :]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The end of a stage."""
+
+    network: nn.Module  # Frozen, on the device.
+    digest: str
+    callbacks: dict[str, Any]  # Their states, by state key.
+    seconds: float  # Of training, from the initial weights.

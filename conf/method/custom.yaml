@@ -1,0 +1,6 @@
+defaults:
+  - sgd
+  - _self_
+
+name: custom
+_target_: ???  # Your subclass of calib_lightning.Classifier. Any further +method.x= goes to its constructor.
