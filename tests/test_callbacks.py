@@ -1,5 +1,6 @@
 """The callbacks in a stranger's Trainer, on a module that knows nothing of them."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -166,3 +167,36 @@ def test_a_dry_run_is_not_refused(arguments):
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         SWAGBM(**arguments)
+
+
+class WithBatchNorm(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 2))
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.3)
+
+
+@pytest.mark.parametrize("submodule", ["", "net"])
+def test_the_predictor_averages_draws_with_batchnorm_of_their_own(submodule):
+    torch.manual_seed(0)
+    inputs, module, swag = torch.randn(64, 4), WithBatchNorm(), SWAG(start=0, submodule=submodule)
+    loader = DataLoader(list(zip(inputs, torch.arange(64) % 2, strict=True)), batch_size=16)
+    Trainer(max_epochs=3, accelerator="cpu", callbacks=[swag], logger=False, enable_checkpointing=False).fit(
+        module, loader
+    )
+    before = copy.deepcopy(module.state_dict())
+    predictor = swag.predictor(module, iter(loader), members=3)
+    torch.testing.assert_close(module.state_dict(), before, atol=0, rtol=0)
+    assert module.training and all(parameter.requires_grad for parameter in module.parameters())
+
+    members = []
+    for weights in swag.moments.samples(0.5, range(3)):
+        module.get_submodule(submodule).load_state_dict(weights, strict=False)
+        torch.optim.swa_utils.update_bn(loader, module.net)
+        members.append(module.net.eval()(inputs).softmax(1))
+    torch.testing.assert_close(predictor(inputs).exp(), torch.stack(members).mean(0))

@@ -13,12 +13,14 @@ from calib_lightning.data.images import to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.explain.saliency import ExplainSettings, saliency
 from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.testing import check_predictor
 
 BASE = [*TINY, "trainer.max_epochs=2", "method.calibrators=[temperature]"]
 VIT = [
     *(setting for setting in BASE if not setting.startswith("model.")),
     *("model=timm", "model.name=test_vit", "model.pretrained=false", "model.image_size=32", "optimizer=adam"),
 ]
+OWN_MEMBERS = ["method._target_=examples.batch_ensemble.BatchEnsemble", "+method.size=2"]
 METHODS = {
     "sgd": [*BASE, "method=sgd", "method.calibrators=[temperature,vector,dirichlet]"],
     "adam": [*BASE, "method=adam"],
@@ -34,8 +36,22 @@ METHODS = {
     "binary_evidential": [*BASE, "method=binary_evidential", "method.kl_weight=0.1"],
     "binary_evidential, ViT": [*VIT, "method=binary_evidential"],
     "binary_evidential, separate": [*BASE, "method=binary_evidential", "method.separate=true"],
+    "custom": [*BASE, "method=custom", "method._target_=examples.sam.SAM"],
+    "custom, own members": [*BASE, "method=custom", *OWN_MEMBERS],
+    "swag, own members": [
+        *BASE,
+        "method=swag",
+        "method.start=0",
+        "method.members=2",
+        "+" + OWN_MEMBERS[0],
+        OWN_MEMBERS[1],
+    ],
     "pretrained": [*VIT[:-5], "model=custom", "model._target_=test_contract.fixed_model", "method=pretrained"],
 }
+
+
+def has_own_members(predictor):
+    return predictor.members.count > len(predictor.members)
 
 
 def fixed_model(num_classes):
@@ -70,6 +86,11 @@ def test_answers_are_distributions_that_depend_on_the_image_alone(trained):
         assert torch.equal(predictor.predict(pixels).log_probs, log_probs)
 
 
+def test_it_passes_the_public_checks(trained):
+    predictors, pixels, _ = trained
+    assert [check_predictor(predictor, pixels) for predictor in predictors.values()] == [None] * len(predictors)
+
+
 def test_gradients_reach_the_pixels_and_nothing_else(trained):
     predictors, pixels, _ = trained
     for predictor in predictors.values():
@@ -82,7 +103,7 @@ def test_gradients_reach_the_pixels_and_nothing_else(trained):
 def test_it_has_the_uncertainties_of_its_kind(trained):
     predictors, pixels, _ = trained
     for name, predictor in predictors.items():
-        own = {"mutual_information", "spread"} if len(predictor.members) > 1 else set()
+        own = {"mutual_information", "spread"} if predictor.members.count > 1 else set()
         own |= {"vacuity"} if "evidential" in name else set()
         prediction = predictor.predict(pixels)
         assert set(prediction.uncertainties) == {"one_minus_confidence", "entropy", *own}
@@ -108,7 +129,7 @@ def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_pat
     export(tmp_path / "bundles" / name, tmp_path / "alone")
     folders = [*((each, tmp_path / "bundles" / each) for each in predictors), (name, tmp_path / "alone")]
     for name, folder in folders:
-        loaded = load(folder, trust_code="pretrained" in name)
+        loaded = load(folder, trust_code="pretrained" in name or has_own_members(predictors[name]))
         torch.testing.assert_close(
             vars(loaded.predict(pixels)), vars(predictors[name].predict(pixels)), atol=1e-6, rtol=0
         )
@@ -118,5 +139,9 @@ def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_pat
 def test_it_has_saliency_maps(trained):
     predictors, pixels, _ = trained
     settings = ExplainSettings(predictor=None, images=5, layer=None, budget=0.01, steps=1)
-    maps = saliency(list(predictors.values())[-1], pixels, torch.arange(5), settings)["mean"]
+    if has_own_members(predictor := list(predictors.values())[-1]):
+        with pytest.raises(ValueError, match="members share"):
+            saliency(predictor, pixels, torch.arange(5), settings)
+        return
+    maps = saliency(predictor, pixels, torch.arange(5), settings)["mean"]
     assert maps.shape == (2, 5, 32, 32) and 0 < maps.max() <= 1

@@ -66,6 +66,15 @@ def test_two_ranks_train_as_one_does(calib, sweep, tmp_path):
     assert {stage: work["images"] for stage, work in one.items()} == {s: work["images"] for s, work in two.items()}
 
 
+def test_two_ranks_train_a_users_method_as_one_does(calib, tmp_path):
+    job = [*TRAIN, *spies.MODEL, "+method._target_=examples.sam.SAM", "scheduler=cosine", "method.predictors=swagbm"]
+    calib(*job, "out=one")
+    calib(*job, "trainer.devices=2", "out=two")
+    states = [checkpoint(tmp_path / name, "collection") for name in ("one", "two")]
+    torch.testing.assert_close(*(state["state_dict"] for state in states), rtol=0, atol=2e-5)
+    assert states[1]["history"][-1]["train_loss"] == pytest.approx(states[0]["history"][-1]["train_loss"], abs=1e-4)
+
+
 def test_two_torchrun_nodes(sweep, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -40,8 +40,8 @@ def run(trained, tmp_path):
 
 @pytest.fixture
 def evaluate(calib, run):
-    def evaluate(*overrides):
-        calib("task=evaluate", f"run={run}", "report.resamples=0", *overrides)
+    def evaluate(*overrides, figures=False):
+        calib("task=evaluate", f"run={run}", "report.resamples=0", *overrides, figures=figures)
         return results(run)
 
     return evaluate
@@ -100,7 +100,7 @@ def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condit
     monkeypatch.setattr(draws, "refresh_batchnorm", lambda *arguments: refreshed.append(1) or refresh(*arguments))
     with pytest.raises(SystemExit, match="130"):
         evaluate("corruption=quick", "method.calibrators=[temperature]")
-    table = evaluate()
+    table = evaluate(figures="built")
     assert (len(table), len(refreshed)) == (4 * 13, 3)
     assert len(made) == 12 and made - Counter(made.keys()) == {("defocus_blur", 3): 1}
     assert set(table[table.severity > 0].source) == {"generated"} and set(table.constants) == {"none", "cifar"}
@@ -121,9 +121,9 @@ def test_conditions_add_up_and_records_are_reused_only_for_the_same_images(evalu
 
 
 def test_a_report_draws_the_corruptions_asked_for_and_leaves_no_old_figure(calib, evaluate, run):
-    evaluate("corruption=[fog,snow]", "corruption.severities=1", "report.corruptions=snow")
+    evaluate("corruption=[fog,snow]", "corruption.severities=1", "report.corruptions=snow", figures="built")
     (run / "figures/mine.png").touch()
-    calib("task=report", f"runs={run}", "report.corruptions=[fog]", "report.resamples=0")
+    calib("task=report", f"runs={run}", "report.corruptions=[fog]", "report.resamples=0", figures="built")
     names = "reliability_fog_generated_cifar.pdf", "reliability_snow_generated_cifar.pdf", "mine.png"
     assert [(run / "figures" / name).exists() for name in names] == [True, False, True]
 
@@ -216,7 +216,7 @@ def test_the_corruption_error_by_hand():
         for index, accuracy in enumerate(values)
     ]
     table = pd.DataFrame(rows).assign(attack="none", source="generated", constants="cifar", inputs="", nll=1.0, ece=0.0)
-    (benchmark,) = benchmarks(table)
+    (benchmark,) = benchmarks(table, "sgd")
     means = benchmark.by_corruption()
     assert benchmark.left_out == 2  # Frost, which only the baseline has.
     assert means.loc["mean_common"].accuracy.tolist() == pytest.approx([2.3 / 3, 2.4 / 3])

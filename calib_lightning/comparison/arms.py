@@ -80,7 +80,7 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[G
             if info.is_named:  # Other methods may have been given the same name.
                 settings = {"method": info.method} | settings
             arm = arms[clean.inputs].setdefault(digest(info.name, recipe, settings), Arm(info, recipe, settings))
-            key = (config["seed"], weights) if "seed" in config else (0, info.digest)
+            key = (0, info.digest) if "made_by" in config else (config["seed"], weights)
             replicates[arm][key] = _more_tested(replicates[arm].get(key), Replicate(run, info))
     for arm, found in replicates.items():
         _number(arm, found)

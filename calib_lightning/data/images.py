@@ -34,7 +34,8 @@ def require_pixels(changed: object, pixels: Tensor) -> Tensor:
     """Checks what a user's shift or transform made of `pixels`. Noise may overshoot; normalising goes much further."""
     if not (isinstance(changed, Tensor) and changed.is_floating_point() and changed.shape[:-2] == pixels.shape[:2]):
         raise UserError(f"for {describe(pixels)} it gave {describe(changed)}")
-    if not -0.5 <= (low := changed.min()) <= (high := changed.max()) <= 1.5:
+    low, high = changed.aminmax()
+    if not -0.5 <= low <= high <= 1.5:
         raise UserError(f"it gave values from {low:.3g} to {high:.3g}: clamp them, and leave normalising to the model")
     return changed.as_subclass(Tensor).float()
 

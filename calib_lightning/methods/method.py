@@ -21,6 +21,7 @@ from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.predictors import BASELINE_NAMES, PredictorInfo
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
+from calib_lightning.training.schedules import Schedule
 
 
 class Method(Settings, ABC):
@@ -49,6 +50,7 @@ class Method(Settings, ABC):
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
         self.shown_names(job)
+        Schedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
         check_calibrators(self.calibrators, len(job.splits.classes))
 
     def label(self, baseline: str) -> str:

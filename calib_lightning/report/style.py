@@ -35,10 +35,11 @@ _SPARE_COLOURS = ("#AA3377", "#117733", "#6A3D9A", "#8C510A", "#17BECF", "#EE667
 
 
 def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
-    """Sorts baselines first, then our methods, then others. A calibrated variant follows its predictor."""
+    """Sorts plain training first, then users' methods, then ours. A calibrated variant follows its predictor."""
     methods, calibrators = list(_METHODS), list(_CALIBRATORS)
     return (
-        methods.index(predictor.method) if predictor.method in methods else len(methods),
+        methods.index(predictor.method) if predictor.method in methods else methods.index("swa") - 0.5,
+        predictor.method,
         predictor.variant,
         predictor.base_name if predictor.is_named and predictor.method in methods else "",
         calibrators.index(predictor.calibrator) if predictor.calibrator in calibrators else len(calibrators),

@@ -16,7 +16,7 @@ def save_checkpoint(content: dict[str, Any], path: Path) -> None:
         with partial.open("wb") as file:
             torch.save({**content, "format": format_of("checkpoint")}, file)
         if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold a {objects[0]}")
+            raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold {objects[0]}")
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:

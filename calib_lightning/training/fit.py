@@ -104,6 +104,7 @@ def quieten_lightning() -> None:
     for message in (
         ".*smaller than the logging interval",
         ".*LeafSpec",
+        "Attribute 'network' ",  # About a method's save_hyperparameters(), which no checkpoint of ours keeps.
         "The `srun` command is available",
         "Detected call of `lr_scheduler.step",  # After resuming, the optimiser's step came in the process before.
     ):

@@ -68,7 +68,7 @@ class Adam(_Optimizer):
         return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay, fused=fused or None)
 
 
-class CustomOptimizer(Target, _Optimizer):
+class CustomOptimizer(_Optimizer, Target):
     """Any further `+optimizer.x=` goes to its constructor."""
 
     name: Literal["custom"]

@@ -67,7 +67,7 @@ class Constant(_Scheduler):
         return span
 
 
-class CustomScheduler(Target, _Scheduler):
+class CustomScheduler(_Scheduler, Target):
     """Any further `+scheduler.x=` goes to its constructor."""
 
     name: Literal["custom"]
