@@ -16,6 +16,7 @@ from calib_lightning.launch.dispatch import dispatch
 from calib_lightning.launch.ranks import under_torchrun
 from calib_lightning.runtime.console import log, show_messages
 from calib_lightning.tasks import command_line
+from calib_lightning.tasks.help import describe_settings
 from calib_lightning.tasks.invocation import Invocation
 
 
@@ -42,6 +43,9 @@ def main() -> None:
     keep_memory()
     show_messages()
     OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
+    OmegaConf.register_new_resolver(
+        "described", lambda *, _root_: describe_settings(_root_).replace("$", "$$"), replace=True
+    )
     # The console script, unlike `python -m`, would not find a `model._target_` in the working directory.
     sys.path.append("")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.

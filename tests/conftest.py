@@ -1,10 +1,13 @@
+import copy
 import os
 import sys
+from dataclasses import replace
 
 import matplotlib
 import pytest
 import torch
 from helpers import skip_figures
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 
 from calib_lightning.__main__ import main
@@ -14,6 +17,19 @@ os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Or each test's processes would list the fonts again.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 torch.cpu._is_avx512_bf16_supported = lambda: False  # So that precision=auto is the same on every CPU.
+
+
+def _parsed_once(repository, config_path, load=ConfigRepository.load_config, known={}):  # noqa: B006
+    """Hydra would parse each of its files and ours again for every command. A --config-dir may change meanwhile."""
+    if any(source.scheme() == "file" for source in repository.get_sources()):
+        return load(repository, config_path)
+    if config_path not in known:
+        known[config_path] = load(repository, config_path)
+    return (found := known[config_path]) and replace(found, defaults_list=copy.deepcopy(found.defaults_list))
+
+
+ConfigRepository.load_config = _parsed_once
+os.fsync = lambda _: None  # No test outlives a power cut.
 
 
 @pytest.fixture(autouse=True)

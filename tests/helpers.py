@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -49,24 +50,43 @@ def info(name, digest="", **fields):
     return PredictorInfo.from_stored({"name": name, "digest": digest, **fields})
 
 
-def request(*overrides):
+@cache
+def _composed(overrides):
     with initialize_config_module("calib_lightning.conf", version_base="1.3"):
-        return checked(Request, plain(compose("config", list(overrides))))
+        return plain(compose("config", list(overrides)))
 
 
-def in_a_new_process(*arguments, **environment):
-    """Runs the command line in a process that can be killed, and returns its status. It has its imports done."""
+def request(*overrides):
+    return checked(Request, _composed(overrides))
+
+
+def start(function, *arguments, **environment):
+    """Calls the function in a new process, which has its imports done. A variable that is None is unset there."""
     multiprocessing.set_forkserver_preload(["calib_lightning.tasks.study"])
-    context = multiprocessing.get_context("forkserver")
-    process = context.Process(target=_command, args=(arguments, os.environ | environment))
+    given = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    process = multiprocessing.get_context("forkserver").Process(target=_call, args=(function, arguments, given))
     process.start()
-    process.join()
+    return process
+
+
+def status_of(process):
+    process.join(300)
     return process.exitcode
 
 
-def _command(arguments, environment):
-    skip_figures(pytest.MonkeyPatch())
+def in_a_new_process(*arguments, **environment):
+    """Runs the command line in a process that can be killed, and returns its status."""
+    return status_of(start(command_line, *arguments, **environment))
+
+
+def _call(function, arguments, environment):
+    os.environ.clear()
     os.environ.update(environment)
+    function(*arguments)
+
+
+def command_line(*arguments):
+    skip_figures(pytest.MonkeyPatch())
     sys.argv = ["calib", *arguments]
     main()
 

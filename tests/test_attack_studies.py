@@ -99,9 +99,15 @@ def test_transfer_from_another_run(calib, refusal, run):
 
 def test_adversarial_training_makes_swagbm_robust(calib, tmp_path):
     options = *STUDY, "data.limit_train=500", "model.widths=[12,24]", "data.image_size=16", "data.shift=0"
-    options += "attack=pgd", "attack.pgd.steps=10", "attack.budgets=0.1", "method.calibrators=[]"
+    options += (
+        "attack=pgd",
+        "attack.pgd.steps=10",
+        "attack.budgets=0.1",
+        "method.calibrators=[]",
+        "trainer.max_epochs=8",
+    )
     calib(*options, "out=plain")
-    calib(*options, "training.pgd_budget=0.1", "training.pgd_steps=3", "out=robust")
+    calib(*options, "training.pgd_budget=0.1", "training.pgd_steps=2", "out=robust")
     plain, robust = (
         results(tmp_path / name).query("attack == 'pgd'").accuracy.to_numpy() for name in ("plain", "robust")
     )

@@ -2,13 +2,13 @@
 
 import copy
 import os
-import subprocess
-import sys
+import socket
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from helpers import start, status_of
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
@@ -86,17 +86,18 @@ def test_a_run_counted_in_steps():
     assert list(swagbm.moments.sample()) == ["weight"]
 
 
+def one_of_two_ranks():
+    fit([swagbm := SWAGBM(batch_size=2)], devices=2, strategy="ddp")
+    held = swagbm.state_dict()["moments"] and swagbm.moments.sample(0)["inner.weight"].item()
+    Path("rank" + os.environ["LOCAL_RANK"]).write_text(str(held))
+    torch.distributed.barrier()
+
+
 def test_two_processes_hold_the_moments_once(tmp_path):
-    (tmp_path / "train.py").write_text(
-        "import os, pathlib, test_callbacks as t\n"
-        "t.fit([swagbm := t.SWAGBM(batch_size=2)], devices=2, strategy='ddp')\n"
-        "held = swagbm.state_dict()['moments'] and swagbm.moments.sample(0)['inner.weight'].item()\n"
-        "pathlib.Path('rank' + os.environ['LOCAL_RANK']).write_text(str(held))\n"
-        "t.torch.distributed.barrier()\n"
-    )
-    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    environment = os.environ | loopback | {"PYTHONPATH": str(Path(__file__).parent)}
-    subprocess.run([sys.executable, "train.py"], env=environment, check=True, capture_output=True, timeout=300)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    ranks = [start(one_of_two_ranks, LOCAL_RANK=str(rank), **loopback) for rank in (0, 1)]
+    assert list(map(status_of, ranks)) == [0, 0]
     assert [(tmp_path / f"rank{rank}").read_text() for rank in (0, 1)] == ["9.5", "None"]  # The mean of steps 7 to 12.
 
 

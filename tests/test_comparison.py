@@ -135,7 +135,7 @@ def test_real_runs_compare_as_their_own_results_say(calib, tmp_path):
     calib("task=evaluate", "run=sweep/swagbm0", "method.scale=0.1")
     for method in ("sgd", "mc_dropout"):
         calib(*TINY, *tests, f"method={method}", f"out=sweep/{method}")
-    calib("task=report", "runs=sweep", figures="built")
+    calib("task=report", "runs=sweep", "report.resamples=20", figures="built")
 
     label = "swagbm (method.scale=None)"
     seeds = {"sgd": 2, "sgd (method.dropout=0.2)": 1, "swagbm (method.scale=0.1)": 1, label: 2, "mc_dropout": 1}

@@ -31,7 +31,15 @@ def members(folder):
 
 
 def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
-    calib("task=ensemble", f"runs={search}", "members=3", "out=a", "attack.limit=10", "corruption=fog")
+    calib(
+        "task=ensemble",
+        f"runs={search}",
+        "members=3",
+        "out=a",
+        "attack.limit=10",
+        "corruption=fog",
+        "report.resamples=0",
+    )
     own = {run: list(metadata(run))[-2] for run in search.glob("digits-*")}
     best = sorted(own, key=lambda run: metadata(run)[own[run]]["validation_nll"])[:3]
     assert [member["run"] for member in members(tmp_path / "a")] == list(map(str, best))
@@ -45,8 +53,8 @@ def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
     assert {"fgsm", "pgd"} <= set(results(tmp_path / "a").query("predictor == 'ensemble'").attack)
     assert best[0].name in (tmp_path / "a/report.html").read_text()
 
-    calib("task=evaluate", "run=a", "corruption=snow", "corruption.severities=1")
-    calib("task=explain", "run=a", "explain.steps=1", figures="built")
+    calib("task=evaluate", "run=a", "corruption=snow", "corruption.severities=1", "report.resamples=0")
+    calib("task=explain", "run=a", "explain.steps=1", "report.resamples=0", figures="built")
     assert "snow" in set(results(tmp_path / "a")["shift"]) and list(tmp_path.glob("a/figures/saliency_ensemble.png"))
 
 

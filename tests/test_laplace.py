@@ -1,13 +1,12 @@
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, metadata, stored
+from helpers import TINY, command_line, metadata, start, status_of, stored
 from torch import nn
 
+from calib_lightning.methods import laplace
 from calib_lightning.methods.laplace import PLAIN, search_precision
 from calib_lightning.posteriors.curvature import fit_curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
@@ -57,10 +56,14 @@ def test_priors_from_firm_to_absent(calib, tmp_path, layers):
     assert nll["laplace"] <= nll["sgd"] + 1e-5
 
 
+def unable_to_fit(*arguments):
+    del laplace.fit_curvature
+    command_line(*arguments)
+
+
 def test_a_new_process_draws_the_same_members_without_fitting(calib, tmp_path):
     calib(*LAPLACE, "method.prior_precision=30")
     before = stored(tmp_path / "run", "laplace").log_probs
     next(tmp_path.glob("run/records/laplace-*/clean.safetensors")).unlink()
-    unable = "import calib_lightning.methods.laplace as m, calib_lightning.__main__ as c; del m.fit_curvature; c.main()"
-    subprocess.run([sys.executable, "-c", unable, "task=evaluate", "run=run"], check=True, capture_output=True)
+    assert status_of(start(unable_to_fit, "task=evaluate", "run=run")) == 0
     np.testing.assert_allclose(np.exp(stored(tmp_path / "run", "laplace").log_probs), np.exp(before), atol=1e-6)

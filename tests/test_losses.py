@@ -138,6 +138,7 @@ def test_evidential_learning_with_a_hundred_classes(calib, tmp_path):
     write_parquet(tmp_path / "toy/train.parquet", pixels, labels)
     toy = ["data=parquet", "data.root=toy", "data.flip=false", "data.shift=0", "corruption=none", "attack=none"]
     toy += ["model=custom", "model._target_=test_losses.linear", "report.resamples=0", "method.calibrators=[]"]
+    toy += ["trainer.max_epochs=10"]
     for method in ("sgd", "evidential", "binary_evidential"):
         calib(*toy, f"method={method}", f"out={method}")
         assert results(tmp_path / method).accuracy[0] >= 0.98

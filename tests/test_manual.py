@@ -7,13 +7,16 @@ import pytest
 import torch
 import yaml
 
+from calib_lightning.tasks.config import flatten
+from calib_lightning.tasks.help import meaning_of, meanings
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
 
 
 def test_the_python_examples(calib, no_figures):
     (command,) = re.findall(r"comes from `calib (.*)`", (ROOT / "docs/python.md").read_text())
-    calib(*command.split())
+    calib(*command.split(), "report.resamples=0")
     torch.manual_seed(0)
     names = {"__name__": "example"}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
@@ -42,3 +45,21 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_setting_has_a_meaning():
+    known = meanings({})
+    for path in [ROOT / "conf/config.yaml", *ROOT.glob("conf/*/*.yaml")]:
+        values, group = yaml.safe_load(path.read_bytes()), path.parent.name
+        if group != "experiment" and "@package" not in path.read_text():
+            own = {key: value for key, value in values.items() if key not in ("defaults", "hydra")}
+            keys = flatten(own if group == "conf" else {group: own})
+            assert [key for key in keys if not meaning_of(key, known)] == []
+
+
+def test_help_shows_the_values_and_meanings_of_the_chosen_options(calib, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        calib("method=ensemble", "optimizer.lr=0.3", "name=$5", "--help")
+    printed = capsys.readouterr().out
+    assert re.search(r"method\.members=5 +Networks to train", printed) and "name=$5" in printed
+    assert re.search(r"optimizer\.lr=0\.3 +The initial learning rate", printed)

@@ -21,7 +21,16 @@ METHODS = ["sgd", "swa", "swag_diag", "swag", "swagbm"]
 @pytest.fixture(scope="module")
 def original(calib, tmp_path_factory):
     folder = tmp_path_factory.mktemp("study") / "run"
-    calib(*SWAGBM, f"out={folder}", figures=True)
+    calib(*SWAGBM, f"out={folder}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def drawn(calib, original, tmp_path_factory):
+    """With its figures, of two predictors."""
+    folder = tmp_path_factory.mktemp("drawn") / "run"
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("predictors.json", "variants.json"))
+    calib(*SWAGBM, "method.predictors=[swag,swagbm]", "method.calibrators=[]", f"out={folder}", figures=True)
     return folder
 
 
@@ -52,7 +61,8 @@ def test_the_table_of_results(study):
         assert row.nll_low < row.nll < row.nll_high
 
 
-def test_the_page_stands_alone(study):
+def test_the_page_stands_alone(drawn):
+    study = drawn
     page = (study / "report.html").read_text()
     figures = {path.stem for path in study.glob("figures/[!.]*")}
     assert figures >= {"metrics", "reliability", "reliability_modified", "covariance", "training"}
@@ -63,14 +73,21 @@ def test_the_page_stands_alone(study):
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
 
-def test_a_report_is_rebuilt_without_checkpoints(calib, study, original):
+def test_a_report_is_rebuilt_without_checkpoints(calib, drawn, tmp_path):
+    original, study = drawn, shutil.copytree(drawn, tmp_path / "run")
     for name in ("checkpoints", "figures"):
         shutil.rmtree(study / name)
     for name in ("results.csv", "report.html"):
         (study / name).unlink()
-    calib("task=report", f"runs={study.parent}", "report.resamples=20", figures=True)
+    calib("task=report", f"runs={study}", "report.resamples=20", figures=True)
     for path in [original / "results.csv", original / "report.html", *(original / "figures").iterdir()]:
         assert (study / path.relative_to(original)).read_bytes() == path.read_bytes()
+
+
+def test_a_folder_of_runs_gets_the_reports_that_are_missing(calib, study, original):
+    (study / "results.csv").unlink()
+    calib("task=report", f"runs={study.parent}", "report.resamples=20")
+    assert results(study).equals(results(original))
 
 
 def test_a_finished_study_computes_nothing_again(calib, study):
@@ -154,6 +171,7 @@ def test_evaluation_settings_need_no_training(calib, study):
             f"run={study}",
             f"method.scale={tuned['scale'] * factor}",
             "method.predictors=[swagbm]",
+            "report.resamples=0",
         )
         assert metadata(study)["swagbm"]["validation_nll"] > tuned["validation_nll"] or tuned["scale"] == 2**-7
     calib(*SWAGBM, f"out={study}")
@@ -162,7 +180,7 @@ def test_evaluation_settings_need_no_training(calib, study):
 
 def test_stored_batchnorm_statistics_give_the_same_members(calib, study, original):
     shutil.rmtree(study / "records")
-    calib("task=evaluate", f"run={study}", "data.eval_batch_size=7")
+    calib("task=evaluate", f"run={study}", "data.eval_batch_size=7", "method.predictors=swagbm", "report.resamples=0")
     np.testing.assert_allclose(stored(study, "swagbm").log_probs, stored(original, "swagbm").log_probs, atol=1e-5)
 
 
@@ -192,7 +210,8 @@ def test_nothing_is_chosen_on_test_data_and_names_stay_text(calib, tmp_path):
     found = []
     for seed in (1, 2):
         write_folders(root / "test", *random_images(10 * seed, 2, (1, 8, 8), seed))
-        calib(*SWAGBM, "data=folder", f"data.root={root}", "data.batch_size=4", "method.scale=auto", f"out=é [{seed}]")
+        data = "data=folder", f"data.root={root}", "data.batch_size=8", "method.predictors=[sgd,swagbm]"
+        calib(*SWAGBM, *data, "method.scale=auto", f"out=é [{seed}]")
         found.append(metadata(tmp_path / f"é [{seed}]"))
     assert found[0] == found[1]
     assert "(v=2) &lt;b&gt;" in (tmp_path / "é [1]/report.html").read_text()

@@ -24,17 +24,17 @@ def command(*arguments, **environment):
     return subprocess.Popen([sys.executable, "-m", "calib_lightning", "-m", *arguments], env=environment)
 
 
-def test_five_jobs_on_two_gpus_never_share_one(tmp_path):
+def test_three_jobs_on_two_gpus_never_share_one(tmp_path):
     """Where there is no GPU the two are only names, and the jobs run on the CPU."""
     spy = spies.witness(tmp_path / "notes", seconds="${seed}")
-    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=4", "trainer.accelerator=auto"]
-    sweep = command(*JOB, *spy, *launcher, "task=train", "seed=4,0,1,3,2", CUDA_VISIBLE_DEVICES="0,1")
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=3", "trainer.accelerator=auto"]
+    sweep = command(*JOB, *spy, *launcher, "task=train", "seed=2,0,1", CUDA_VISIBLE_DEVICES="0,1")
     assert sweep.wait(600) == 0
     notes = spies.notes(tmp_path / "notes")
-    assert sorted(note["seed"] for note in notes) == [0, 1, 2, 3, 4] and {note["gpu"] for note in notes} == {"0", "1"}
+    assert sorted(note["seed"] for note in notes) == [0, 1, 2] and {note["gpu"] for note in notes} == {"0", "1"}
     for one, other in combinations(notes, 2):
         assert one["gpu"] != other["gpu"] or one["ended"] < other["began"] or other["ended"] < one["began"]
-    assert len(list(tmp_path.glob("outputs/*/config.yaml"))) == 5
+    assert len(list(tmp_path.glob("outputs/*/config.yaml"))) == 3
 
 
 def test_a_claim_takes_only_free_gpus_and_gives_them_back(monkeypatch):

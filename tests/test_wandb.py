@@ -4,13 +4,11 @@ import json
 import os
 import re
 import struct
-import subprocess
-import sys
 
 import pytest
 import spies
 import wandb
-from helpers import SWAGBM, TINY, TRAINING, results
+from helpers import SWAGBM, TINY, TRAINING, command_line, results, start, status_of
 from matplotlib.figure import Figure
 from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
@@ -123,13 +121,18 @@ def test_a_failing_client_costs_no_result(calib, tmp_path, monkeypatch, capsys, 
     assert len([row for row in offline_runs(tmp_path)[-1]["history"] if "epoch" in values(row.item)]) == 4
 
 
+def into_a_log(*arguments):
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 2)
+    command_line(*arguments)
+    wandb.teardown()
+
+
 def test_with_no_login_it_goes_offline(tmp_path):
     """The service's address is a closed port of this machine, in case that ever stops being so."""
-    environment = {name: value for name, value in os.environ.items() if name not in ("WANDB_MODE", "WANDB_API_KEY")}
-    environment |= {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
-    command = [sys.executable, "-m", "calib_lightning", *TINY, "task=train", "method=sgd", "logger=wandb", "out=run"]
-    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert done.returncode == 0 and "wandb sync" in done.stderr and "warning" not in done.stderr
+    environment = {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    command = *TINY, "task=train", "method=sgd", "logger=wandb", "out=run"
+    assert status_of(start(into_a_log, *command, WANDB_MODE=None, WANDB_API_KEY=None, **environment)) == 0
+    assert "wandb sync" in (printed := (tmp_path / "log").read_text()) and "warning" not in printed
     assert len(offline_runs(tmp_path)) == 1
 
 

@@ -4,6 +4,7 @@ import gzip
 import pickle
 import tarfile
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,12 +19,17 @@ _DAMAGED = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, pickle.
 
 
 def read_digits() -> DatasetParts:
+    return {"train": _digits()}
+
+
+@cache
+def _digits() -> ArraySource:
     from sklearn.datasets import load_digits  # Slow to import, and only this set needs it.
 
     digits = load_digits()
     small = torch.from_numpy(digits.images)[:, None] * (255 / 16)
     pixels = functional.interpolate(small, size=32, mode="bilinear").round().to(torch.uint8).numpy()
-    return {"train": ArraySource(digits.target.astype(np.int64), [str(digit) for digit in range(10)], pixels)}
+    return ArraySource(digits.target.astype(np.int64), [str(digit) for digit in range(10)], pixels)
 
 
 def read_idx(root: Path, classes: list[str]) -> DatasetParts | None:

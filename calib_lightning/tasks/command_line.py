@@ -4,7 +4,6 @@ import argparse
 import re
 import traceback
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from hydra.errors import HydraException, InstantiationException, MissingConfigEx
 from omegaconf.errors import OmegaConfBaseException
 
 from calib_lightning.base.errors import Crash, UserError, one_line, suggest
+from calib_lightning.tasks.help import BUILT_IN
 
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
@@ -23,7 +23,6 @@ _PATH_OVERRIDE = re.compile(
 )
 _PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
 _FREE_TEXT = re.compile(r"(name(?==(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL)  # name=a,b is a sweep.
-_BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
 
 
 def quote_paths(argument: str) -> str:
@@ -53,7 +52,7 @@ def check_config_dir(arguments: list[str]) -> None:
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder")
     for path in sorted(folder.glob("*/*.yaml")):
-        if (_BUILT_IN / path.relative_to(folder)).exists():
+        if (BUILT_IN / path.relative_to(folder)).exists():
             raise UserError(f"{path} has the name of a built-in config and would be ignored: rename it")
         is_chosen = path.parent.name == "experiment" and f"+experiment={path.stem}" in arguments
         if is_chosen and not re.match(rb"\s*#\s*@package\s", path.read_bytes()):
@@ -97,7 +96,7 @@ def _built_in_keys() -> list[str]:
             yield prefix + name
             yield from keys(value, f"{prefix}{name}.")
 
-    found = list(keys(yaml.safe_load((_BUILT_IN / "config.yaml").read_bytes()), ""))
-    for path in _BUILT_IN.glob("*/*.yaml"):
+    found = list(keys(yaml.safe_load((BUILT_IN / "config.yaml").read_bytes()), ""))
+    for path in BUILT_IN.glob("*/*.yaml"):
         found += [path.parent.name, *keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
     return found

@@ -1,25 +1,25 @@
 # Class folders. Every other data set starts from these settings.
-name: folder
-root: null          # A copy that you have: torchvision's files, IDX, Parquet or class folders.
-image_column: null  # Parquet only. null takes the one column of images,
-label_column: null  # and the one named label, labels or fine_label.
-image_size: null    # null keeps the size of small images of one size, and gives others the model's.
-classes: null       # The model's outputs in order: a list, or a file of names. null sorts those of the data.
-skip_damaged: false # Leave out the images that cannot be read.
+name: folder         # Which data set: set it with data=.
+root: null           # A copy that you have: torchvision's files, IDX, Parquet or class folders.
+image_column: null   # The column of images in a Parquet file. null takes the only one.
+label_column: null   # The column of labels in a Parquet file. null takes label, labels or fine_label.
+image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
+classes: null        # The model's outputs in order: a list, or a file of names. null sorts those of the data.
+skip_damaged: false  # Leave out the images that cannot be read.
 
-limit_train: null   # A seeded, stratified sample, taken before the two splits below.
-limit_test: null
-validation: 0.1     # The share of the training set on which calibrators and scales are chosen.
-holdout: 0.05       # The share that is kept for abstention's guarantees alone.
-test: 0.2           # The share for testing, if the data has no test part of its own.
-calibration: null   # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
-split_seed: 0
+limit_train: null  # Use this many training images: a seeded, stratified sample, taken before the two splits below.
+limit_test: null   # Use this many test images.
+validation: 0.1    # The share of the training set on which calibrators and scales are chosen.
+holdout: 0.05      # The share that is kept for abstention's guarantees alone.
+test: 0.2          # The share for testing, if the data has no test part of its own.
+calibration: null  # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
+split_seed: 0      # Decides which image goes into which split.
 
-batch_size: 64
-eval_batch_size: null  # null is 128, and more for small images on a GPU.
-flip: true          # Mirror half of the training images.
-shift: 4            # Move them by up to this many pixels.
-min_crop_area: null # If set, train on random resized crops of at least this share of an image.
+batch_size: 64         # Images in a training step, over all devices.
+eval_batch_size: null  # Images in a forward pass of evaluation. null is 128, and more for small images on a GPU.
+flip: true             # Mirror half of the training images.
+shift: 4               # Move training images by up to this many pixels.
+min_crop_area: null    # If set, train on random resized crops of at least this share of an image.
 
-resident_gb: 2      # A split up to this size stays on the device as uint8. A larger one is streamed.
-workers: null       # Processes that decode images. null is one less than the cores, up to 8.
+resident_gb: 2  # A split up to this size stays on the device as uint8. A larger one is streamed.
+workers: null   # Processes that decode images. null is one less than the cores, up to 8.

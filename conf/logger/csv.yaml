@@ -1,1 +1,1 @@
-name: csv
+name: csv  # Where a run is logged: set it with logger=.

@@ -3,4 +3,4 @@ defaults:
   - _self_
 
 name: ensemble
-members: 5  # It can grow later: only the new members are trained.
+members: 5  # Networks to train. It can grow later: only the new ones are trained.

@@ -5,6 +5,6 @@ defaults:
 name: laplace
 
 # These can change without training again.
-layers: last           # The last linear layer. all is every linear and convolutional one.
-prior_precision: auto  # auto picks it by validation NLL.
-members: 30
+layers: last           # What the posterior covers: the last linear layer, or all linear and convolutional ones.
+prior_precision: auto  # The precision of the Gaussian prior. auto picks it by validation NLL.
+members: 30            # Draws from the posterior, whose probabilities are averaged.

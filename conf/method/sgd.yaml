@@ -1,5 +1,5 @@
 # Plain training. Every other method starts from these settings.
-name: sgd
+name: sgd                   # Which method: set it with method=.
 predictors: null            # Report only these, such as [sgd,swagbm]. null is all that the method has.
-calibrators: [temperature]  # Also vector and dirichlet. [] leaves out the calibrated rows.
-tune_on: clean              # corrupted fits those, and all that is auto, on validation images under the extra corruptions.
+calibrators: [temperature]  # Each adds a calibrated variant of every predictor: temperature, vector or dirichlet. [] is none.
+tune_on: clean              # What calibrators and all that is auto are fitted on: clean or corrupted validation images.

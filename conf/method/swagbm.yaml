@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 name: swagbm
-every: 1        # For SWAGBM. The swa, swag_diag and swag beside it take a snapshot each epoch.
-batch_size: 10  # Lists here and above, such as [5,10,20], collect each combination at once.
+every: 1        # Optimiser steps between snapshots. The swa, swag_diag and swag beside it take one each epoch.
+batch_size: 10  # Snapshots averaged into one observation. Lists here and above collect each combination at once.

@@ -1,3 +1,3 @@
 kind: preresnet
-image_size: null  # null takes the images at their own size.
-depth: 164
+image_size: null  # Pixels a side that the model resizes to. null takes the images at their own size.
+depth: 164        # The number of layers.

@@ -1,4 +1,4 @@
 kind: vit
-image_size: 224  # A multiple of 16.
+image_size: 224   # Pixels a side that the model resizes to: a multiple of 16.
 weights: google/vit-base-patch16-224  # A Hugging Face repository, or a folder with its model.safetensors.
-pretrained: true
+pretrained: true  # Start from those weights.
