@@ -1,7 +1,6 @@
 import copy
 import os
 import sys
-from dataclasses import replace
 
 import matplotlib
 import pytest
@@ -25,7 +24,7 @@ def _parsed_once(repository, config_path, load=ConfigRepository.load_config, kno
         return load(repository, config_path)
     if config_path not in known:
         known[config_path] = load(repository, config_path)
-    return (found := known[config_path]) and replace(found, defaults_list=copy.deepcopy(found.defaults_list))
+    return copy.deepcopy(known[config_path])
 
 
 ConfigRepository.load_config = _parsed_once

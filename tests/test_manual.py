@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from helpers import TINY, job_in, request, results
 
 from calib_lightning.tasks.config import flatten
 from calib_lightning.tasks.help import meaning_of, meanings
@@ -24,8 +25,25 @@ def test_the_python_examples(calib, no_figures):
     assert (names["probabilities"].argmax(1) == (names["inputs"][:, 0] > 0)).float().mean() > 0.9
     assert len(names["results"]) > 6 and Path("my_audit/report.html").exists()
     assert names["label"] in "0123456789" and names["unsure"].shape == (1,)
+    assert len(names["tested"].table) == 2 * 11 and Path("page/report.html").exists()
+    assert names["measured"]["accuracy"] == names["tested"].table.accuracy[0]
     assert list(names["weights"]) == ["weight", "bias"]
     assert torch.equal(names["second_half"], names["foggy"][8:])
+
+
+def test_the_page_on_extending(calib, tmp_path, monkeypatch):
+    text = (ROOT / "docs/extending.md").read_text()
+    (tmp_path / "my.py").write_text(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    calib(*re.findall(r"calib (method=custom .*)", text)[0].split(), *TINY, "trainer.max_epochs=1")
+    assert results(tmp_path / "penalty").predictor[0] == "confidencepenalty"
+    (shared,) = re.findall(r"calib -m (.*) seed=0,1", text)
+    studies = [request(*shared.split(), *own.split()) for own in re.findall(r"^study( .*|)$", text, re.MULTILINE)]
+    assert [each.name or each.baseline for each in studies] == ["sgd", "sam", "batchensemble", "swagbm_cosine"]
+    for settings in re.findall(
+        r"^\| `((?:optimizer|scheduler)=\S+ .*?|\+training.transform.*?)` \|", text, re.MULTILINE
+    ):
+        job_in(tmp_path, *TINY, *settings.split())[1].check_custom_parts()
 
 
 def test_the_example_experiment(calib, tmp_path, capsys):
@@ -63,3 +81,4 @@ def test_help_shows_the_values_and_meanings_of_the_chosen_options(calib, capsys)
     printed = capsys.readouterr().out
     assert re.search(r"method\.members=5 +Networks to train", printed) and "name=$5" in printed
     assert re.search(r"optimizer\.lr=0\.3 +The initial learning rate", printed)
+    assert meanings({"method": "swagbm"})["method.members"].startswith("Draws from the posterior")

@@ -43,11 +43,21 @@ def meaning_of(key: str, known: dict[str, str]) -> str:
 def meanings(choices: dict[str, Any]) -> dict[str, str]:
     """By dotted key. Where the options of a group differ on a key, the chosen one's comment counts."""
     found: dict[str, str] = {}
-    files = sorted(BUILT_IN.glob("*/*.yaml"), key=lambda path: choices.get(path.parent.name) != path.stem)
-    for path in [BUILT_IN / "config.yaml", *(path for path in files if path.parent.name != "experiment")]:
+    chosen = [path for group, option in choices.items() for path in _lineage(BUILT_IN / group / f"{option}.yaml")]
+    for path in [BUILT_IN / "config.yaml", *chosen, *sorted(BUILT_IN.glob("*/*.yaml"))]:
+        if path.parent.name == "experiment":
+            continue
         for key, comment in _comments(path, [] if path.parent == BUILT_IN else [path.parent.name]):
             found = {key: comment, _in_any_selection(key): comment} | found
     return found
+
+
+def _lineage(path: Path) -> Iterator[Path]:
+    """A built-in option's file, and then those of its group that it starts from."""
+    if path.is_file():
+        yield path
+        for parent in yaml.safe_load(path.read_bytes()).get("defaults", []):
+            yield from _lineage(path.parent / f"{parent}.yaml") if isinstance(parent, str) else ()
 
 
 def _in_any_selection(key: str) -> str:
