@@ -26,7 +26,7 @@ def differences_figure(group: Group, scores: Scores, styles: Styles) -> Figure |
             mean, margin = each.mean[index], np.nan_to_num(each.margin[index])
             axes.hlines(place, mean - margin, mean + margin, styles.colour(arm.label), linewidth=1.2)
             axes.plot(mean, place, **styles.look(arm.label))
-        axes.set_title(f"{TITLES[metric]} ({'right' if metric == 'accuracy' else 'left'} is better)")
+        axes.set_title(f"{TITLES[metric]}\n({'right' if metric == 'accuracy' else 'left'} is better)")
     return figure
 
 

@@ -70,7 +70,7 @@ def rows_figure(names: Sequence[str], panels: int) -> tuple[Figure, Sequence[Axe
     """Panels side by side, with a row for each name from the top down."""
     labels = [wrap(name) for name in names]
     height = 0.11 + font(0.15) * (1 + max(label.count("\n") for label in labels))
-    figure = Figure(figsize=(11, 0.9 + height * len(names)))
+    figure = Figure(figsize=(11, 1.05 + height * len(names)))
     grid = figure.subplots(1, panels, sharey=True)
     grid[0].set_yticks(range(len(names)), labels)
     grid[0].set_ylim(len(names) - 0.4, -0.6)

@@ -19,5 +19,5 @@ def interval_figure(rows: pd.DataFrame, styles: Styles) -> Figure:
             if f"{metric}_low" in row:
                 axes.hlines(place, row[f"{metric}_low"], row[f"{metric}_high"], styles.colour(name), linewidth=1.2)
             axes.plot(row[metric], place, **styles.look(name))
-        axes.set_title(f"{TITLES[metric]} ({better} is better)")
+        axes.set_title(f"{TITLES[metric]}\n({better} is better)")
     return figure
