@@ -28,7 +28,7 @@ input: null        # For task=predict: an image, or a folder of them.
 threshold: null    # For task=predict: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # For task=predict: allow a bundle of your own model or method to import and call the code that it names.
 
-file: null    # For task=score: CSV, Parquet, .npz or .npy.
+file: null    # For task=score: CSV, Excel, Parquet, JSON lines, .npz, .npy or .pt.
 labels: null  # For task=score: a second file, if the true labels are not in the first.
 score:  # How task=score reads its file.
   values: auto                # What the numbers are: auto, logits, probabilities or percent.
@@ -37,7 +37,12 @@ score:  # How task=score reads its file.
   predicted: null             # The column of predicted labels.
   confidence: null            # The column of the predicted labels' confidence.
   id: null                    # The column of the ids that join two files.
-  classes: null               # The classes' names in the columns' order, as a list or a file, if the labels are names.
+  by_row: false               # Match two files row by row, whatever ids they have.
+  header: null                # Whether a first line of numbers is a header. null lets the files' lengths show it.
+  sheet: null                 # Which sheet of a workbook that has several.
+  member_axis: null           # Which of an array's three axes counts the members. null lets the labels show it.
+  classes: null               # The names of classes 0, 1, 2 and so on, as a list or a file. A name in a header stays its column's.
+  label_offset: null          # Is taken off every true label: 1 if they count from 1 and the predictions from 0.
   positive: null              # The class that a single column is about.
   calibration: 0              # The share of rows kept for fitting calibrators and thresholds, such as 0.3.
   calibrators: [temperature]  # Fitted on those rows: temperature, vector or dirichlet.

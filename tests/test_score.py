@@ -15,8 +15,8 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from calib_lightning.inputs import limits
-from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import read_predictions
+from calib_lightning.scoring.settings import ScoreSettings
 
 DEFAULTS = yaml.safe_load((CONF / "config.yaml").read_text())["score"]
 PROBS, LABELS = [[0.7, 0.2, 0.1], [0.25, 0.5, 0.25], [0.1, 0.1, 0.8], [0.3, 0.6, 0.1]], [0, 1, 2, 0]

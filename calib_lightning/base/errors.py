@@ -1,9 +1,12 @@
 """Errors that the command line reports."""
 
 import difflib
+import re
+import shlex
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
 
@@ -48,3 +51,19 @@ def describe(value: object) -> str:
     if (shape := getattr(value, "shape", None)) is not None:
         return f"{str(getattr(value, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    shown = [repr(str(name)) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + ", …" * (len(shown) > most)
+
+
+def as_typed(key: str, value: str | Sequence[str]) -> str:
+    """An override that can be pasted into a shell, with the quotes that it and Hydra need."""
+
+    def quoted(text: str) -> str:
+        if re.fullmatch(r"(?!(?:true|false|null|nan|inf)$)[a-z_*][\w.*]*|0|[1-9]\d*", text, re.ASCII | re.IGNORECASE):
+            return text
+        return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
+
+    return shlex.quote(f"{key}={quoted(value) if isinstance(value, str) else '[' + ','.join(map(quoted, value)) + ']'}")

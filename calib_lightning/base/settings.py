@@ -41,7 +41,8 @@ def _as_list(value: Any) -> list[Any]:
 
 ZeroOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
-Name = Annotated[str, Field(coerce_numbers_to_str=True)]  # Of a class or column, which YAML may read as a number.
+# Of a class or a column, which YAML may read as a number or a truth value.
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 CalibratorName = Literal["temperature", "vector", "dirichlet"]
 LogitScoreName = Literal["energy", "max_logit"]
 Share = Annotated[float, Field(ge=0, lt=1)]

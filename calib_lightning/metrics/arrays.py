@@ -27,7 +27,7 @@ def nll(probabilities: Any, labels: Any) -> float:
 
 def brier(probabilities: Any, labels: Any) -> float:
     """The Brier score: the mean over rows of Σₖ (pₖ − [k is the label])², from 0 to 2."""
-    return float(np.square(_outcomes(probabilities, labels).residuals()).sum(axis=1).mean())
+    return float(_outcomes(probabilities, labels).brier().mean())
 
 
 def ece(probabilities: Any, labels: Any) -> float:

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import fft, sparse
 
+from calib_lightning.inputs.blocks import blocks
+
 BINS = 15
 _EDGES = np.arange(1, BINS) / BINS
 _GRID = 512
@@ -51,16 +53,19 @@ def mce(gaps: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (np.abs(gaps) / np.maximum(sizes, 1)).max(axis=1)
 
 
-def classwise_ece(probs: np.ndarray, residuals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def classwise_ece(probs: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The mean over classes of the equal-width ECE of that class's probability (Kull et al. 2019)."""
-    rows, classes = probs.shape
-    # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
-    above = probs > _EDGES[0]
-    row, column = above.nonzero()
-    cell = column * BINS + equal_width_bins(probs[above])
-    upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, classes * BINS))
-    lowest = counts @ np.where(above, 0, residuals)
-    return (np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)) / (counts[0].sum() * classes)
+    (rows, classes), total = probs.shape, np.zeros(len(counts))
+    for some in blocks(classes, max(rows // 4, BINS * len(counts))):
+        residuals = probs[:, some] - (labels[:, None] == np.arange(classes)[some])
+        # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
+        above = probs[:, some] > _EDGES[0]
+        row, column = above.nonzero()
+        cell = column * BINS + equal_width_bins(probs[:, some][above])
+        upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, above.shape[1] * BINS))
+        lowest = counts @ np.where(above, 0, residuals)
+        total += np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)
+    return total / (counts[0].sum() * classes)
 
 
 def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) -> np.ndarray:

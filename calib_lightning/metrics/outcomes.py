@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 
+from calib_lightning.inputs.blocks import blocks
+
 
 @dataclass(frozen=True)
 class Outcomes:
@@ -24,16 +26,19 @@ class Outcomes:
 
         A single column is the log-probability of an answer, which is right where the label is 0.
         """
-        log_probs, nll = logits.astype(np.float64), np.full(len(labels), np.nan)
-        if logits.shape[1] > 1:
-            log_probs = log_softmax(log_probs, axis=1)
-            nll = -log_probs[np.arange(len(labels)), labels]
-        correct = (log_probs.argmax(axis=1) == labels).astype(np.float64)
-        # Rounding undoes the noise of log and exp, which would break ties and move a typed 0.8 over its bin's edge.
-        probs = np.exp(log_probs, out=log_probs).round(14)
+        probs, nll, answers = np.empty(logits.shape), np.full(len(labels), np.nan), np.empty(len(labels), np.int64)
+        for rows in blocks(*logits.shape):
+            log_probs = logits[rows].astype(np.float64)
+            if logits.shape[1] > 1:
+                log_probs = log_softmax(log_probs, axis=1)
+                nll[rows] = -log_probs[np.arange(len(log_probs)), labels[rows]]
+            # Rounding undoes the noise of log and exp, which would break ties and move a typed 0.8 over its bin's edge.
+            probs[rows], answers[rows] = np.exp(log_probs).round(14), log_probs.argmax(axis=1)
         confidence = probs.max(axis=1)
         order = np.argsort(confidence, kind="stable")
-        return cls(confidence[order], correct[order], nll[order], probs[order], labels[order], order)
+        for columns in blocks(*probs.shape[::-1]):
+            probs[:, columns] = probs[order, columns]
+        return cls(confidence[order], (answers == labels)[order].astype(float), nll[order], probs, labels[order], order)
 
     def subset(self, rows: np.ndarray) -> Self:
         """Of the examples that stood at `rows` before the sorting."""
@@ -49,8 +54,9 @@ class Outcomes:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def residuals(self) -> np.ndarray:
-        """Probability minus the one-hot label, [N, K]."""
-        residuals = self.probs.copy()
-        residuals[np.arange(len(self)), self.labels] -= 1
-        return residuals
+    def brier(self) -> np.ndarray:
+        """The squared distance of each row's probabilities from its one-hot label, [N]."""
+        places, squares = np.arange(self.probs.shape[1]), np.empty(len(self))
+        for rows in blocks(*self.probs.shape):
+            squares[rows] = np.square(self.probs[rows] - (self.labels[rows, None] == places)).sum(axis=1)
+        return squares

@@ -11,7 +11,7 @@ from calib_lightning.metrics.selective import RiskCoverage
 def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric [B] on the resamples `counts` [B, N], in the order of results.csv. One that is unknown is NaN."""
     total, unknown = counts[0].sum(), np.full(len(counts), np.nan)
-    residuals = outcomes.residuals() if outcomes.has_every_class else None
+    is_whole = outcomes.has_every_class
     equal_width = calibration.equal_width_ends(outcomes.confidence)
     equal_mass = calibration.equal_mass_ends(outcomes.confidence, counts)
     excess = counts * (outcomes.confidence - outcomes.correct)
@@ -22,12 +22,12 @@ def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
         "nll": counts @ outcomes.nll / total if np.isfinite(outcomes.nll).all() else unknown,
         "ece": calibration.ece(gaps, total),
         "mce": calibration.mce(gaps, calibration.bin_sums(counts, equal_width)),
-        "brier": unknown if residuals is None else counts @ np.square(residuals).sum(axis=1) / total,
+        "brier": counts @ outcomes.brier() / total if is_whole else unknown,
         "aurc": selection.aurc(),
         "augrc": selection.augrc(),
         "confidence": counts @ outcomes.confidence / total,
         "ece_equal_mass": calibration.ece(calibration.bin_sums(excess, equal_mass), total),
-        "ece_classwise": unknown if residuals is None else calibration.classwise_ece(outcomes.probs, residuals, counts),
+        "ece_classwise": calibration.classwise_ece(outcomes.probs, outcomes.labels, counts) if is_whole else unknown,
         "ece_smooth": calibration.smooth_ece(outcomes.confidence, outcomes.correct, counts),
     }
 

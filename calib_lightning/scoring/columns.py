@@ -1,125 +1,114 @@
-"""`score.*`, and which columns of a table hold what."""
+"""A table's columns other than the true labels, sorted by what their headers say."""
 
-import re
+from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
+from functools import cached_property
 
-import pandas as pd
+import numpy as np
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import CalibratorName, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
-from calib_lightning.scoring.table import Table, as_name, key, listed
-
-Kind = Literal["logits", "probabilities", "percent"]
-
-# Keys of headers, the likeliest first.
-LABEL = (
-    *("truelabel", "truelabels", "trueclass", "ytrue", "groundtruth", "truth", "actual", "label", "labels"),
-    *("target", "targets", "y", "ytest", "true", "gt", "class"),
-)
-PREDICTED = ("predlabel", "predictedlabel", "predictedclass", "ypred", "pred", "preds", "predicted", "prediction")
-ID = ("id", "ids", "imageid", "sampleid", "exampleid", "path", "file", "filename", "image")
-ROW_NUMBER = ("", "index", "idx", "unnamed0", "indexlevel0")
-_CONFIDENCE = ("confidence", "conf", "maxprob", "maxprobability")
-_STEMS: dict[str, Kind | None] = {
-    **dict.fromkeys(("logits", "logit", "logprobs", "logprob"), "logits"),
-    **dict.fromkeys(("probabilities", "probability", "probs", "proba", "prob", "softmax", "p"), "probabilities"),
-    **dict.fromkeys(("scores", "score", "outputs", "output", "predictions", "preds", "pred", "class", "column")),
-}
-# Such as prob_cat, P(cat), y_prob_3 and logit3, but not plane.
-_STEMMED = re.compile(rf"(?:y_?)?({'|'.join(_STEMS).replace('logp', 'log_?p')})(?:[\s_.:(\[]+(.+?)[)\]]?|(\d+))?", re.I)
-
-
-class ScoreSettings(Settings):
-    values: Kind | Literal["auto"]
-    columns: OneOrMore[Name] | None
-    label: Name | None
-    predicted: Name | None
-    confidence: Name | None
-    id: Name | None
-    classes: list[Name] | UserPath | None
-    positive: Name | None
-    calibration: Share
-    calibrators: ZeroOrMore[CalibratorName]
-
-    def is_header(self, cell: str) -> bool:
-        given = {key(name) for name in (self.label, self.predicted, self.confidence, self.id) if name}
-        stemmed = (match := _STEMMED.fullmatch(cell)) and (key(match[1]) != "class")  # That may be a label.
-        return key(cell) in {*LABEL, *PREDICTED, *ID, *_CONFIDENCE, *given} or bool(stemmed)
+from calib_lightning.base.errors import UserError, listed
+from calib_lightning.scoring.classes import POLARITY, header_names, places_of, spellings_of
+from calib_lightning.scoring.headers import ANSWER, CONFIDENCE, ID, ROW_NUMBER, TRUTH, is_summary, key, parse
+from calib_lightning.scoring.labels import Labels
+from calib_lightning.scoring.settings import ScoreSettings
+from calib_lightning.scoring.table import Table, is_integer
 
 
 @dataclass(frozen=True)
-class Values:
-    """The columns of numbers: one for each class, the positive class's alone, or the confidence in `predicted`."""
+class Columns:
+    table: Table
+    all: list[str]
+    labels: Labels
+    given: list[str]  # score.classes
+    settings: ScoreSettings
 
-    columns: list[str]
-    predicted: str | None = None
+    @cached_property
+    def numeric(self) -> list[str]:
+        return list(filter(self.table.is_numeric, self.all))
 
-    @property
-    def named_as(self) -> Kind | None:
-        """What their headers say that they hold."""
-        return "probabilities" if self.predicted else _STEMS.get(_parts(self.columns[0])[0])
+    @cached_property
+    def named_as_classes(self) -> list[str]:
+        """Those whose whole header is a label, or in `score.classes`."""
+        places = places_of([*self.labels.distinct, *self.given], self.numeric)
+        return [self.numeric[place] for place in sorted(set(places) - {-1})]
 
-    @property
-    def classes(self) -> list[str]:
-        """What their headers say of the classes."""
-        stems, names = zip(*map(_parts, self.columns), strict=True)
-        if set(stems) == {"column"}:  # The file has no header.
-            return [str(place) for place in range(len(names))]
-        return list(map(as_name, names if len(set(stems)) == 1 else self.columns))
+    @cached_property
+    def plain(self) -> list[str]:
+        """Those of numbers whose header is a class's name, or a word with no meaning for us."""
+        known = {*ID, *ROW_NUMBER, *CONFIDENCE[0], *ANSWER[0], *TRUTH[0], key(self.settings.id or "")}
+        named = set(self.named_as_classes)
+        return [each for each in self.numeric if each in named or not (key(each) in known or parse(each).kind)]
 
+    @cached_property
+    def possible_classes(self) -> list[str]:
+        """The plain ones, less those that are whole numbers or all alike, as a fold or a learning rate is."""
 
-def _parts(column: str) -> tuple[str, str]:
-    """`prob_cat` → its stem and its class."""
-    match = _STEMMED.fullmatch(column)
-    return (key(match[1]), match[2] or match[3] or "") if match else ("", column)
+        def varies(column: str) -> bool:
+            values = self.table.sample(column)
+            return self.table.has_fractions(column) and (len(values) < 3 or np.nanmin(values) < np.nanmax(values))
 
+        named = set(self.named_as_classes)
+        return [each for each in self.plain if each in named or varies(each)]
 
-def find_values(table: Table, taken: set[str | None], labels: pd.Categorical, settings: ScoreSettings) -> Values:
-    """`taken` are the columns of labels and ids."""
-    if settings.columns:
-        return Values([column for pattern in settings.columns for column in _matching(table, pattern)])
-    table = Table(table.path, table.cells.drop(columns=list(taken - {None})))
-    # Where the truth is in another file, a column of labels in this one holds the answers.
-    predicted = table.find((*PREDICTED, "label"), settings.predicted, "score.predicted")
-    confidence = table.find(_CONFIDENCE, settings.confidence, "score.confidence")
-    others = [each for each in table.columns if each not in (predicted, confidence) and key(each) not in ROW_NUMBER]
-    families: dict[str, list[str]] = {stem: [] for stem in (*_STEMS, "")}
-    for column in others:
-        families[_parts(column)[0]].append(column)
-    bare = [column for column in families.pop("") if table.is_numeric(column)]
-    family = next((each for each in families.values() if len(each) > 1), None)
-    single = next((each[0] for each in families.values() if each and table.is_numeric(each[0])), None)
+    @cached_property
+    def families(self) -> list[list[str]]:
+        """Of several columns that share a stem, or that are headed by numbers."""
+        stems: dict[str, list[str]] = {}
+        for column in self.numeric:
+            if (header := parse(column)).name and (header.stem or is_integer(column)):
+                stems.setdefault(header.stem, []).append(column)
+        return [family for each in stems.values() if len(family := self.without_summaries(each)) > 1]
 
-    if family and not (settings.predicted or settings.confidence):
-        return Values(family)
-    if predicted and confidence:
-        return Values([confidence], predicted)
-    if len(bare) > 1 and (named := _one_for_each_class(table, bare, labels)):
-        return Values(named)
-    if single:
-        # No binary classifier is less than half sure of its answer, so a lower value is the positive class's.
-        of_the_answer = predicted and (len(labels.categories) > 2 or table.numbers([single]).min() >= 0.5)
-        return Values([single], predicted if of_the_answer else None)
-    raise UserError(
-        f"cannot tell which of the columns {listed(table.columns)} of {table.path} hold the predictions: "
-        "set score.columns=[…], or score.predicted= and score.confidence="
-    )
+    @cached_property
+    def other_families(self) -> list[list[str]]:
+        """Of those with a stem that we do not know, before a number or a class's name: `resnet_0, resnet_1`."""
+        ends = {name.casefold() for name in (*self.labels.distinct, *self.given, *POLARITY) if not is_integer(name)}
 
+        def stem(header: str) -> str:
+            cuts = (cut for cut in range(len(header)) if header[cut:].casefold() in ends or header[cut:].isdecimal())
+            return header[: next(cuts, 0)]
 
-def _one_for_each_class(table: Table, columns: list[str], labels: pd.Categorical) -> list[str] | None:
-    """Those of `columns` that are plainly the classes', though their headers have no stem that says so."""
-    names = {name.casefold() for name in labels.categories}
-    numbered = [column for column in columns if column.isdigit()]
-    if len(numbered) > 1:
-        return numbered
-    for chosen in (columns, [column for column in columns if as_name(column).casefold() in names]):
-        if len(chosen) > 1 and (abs(table.numbers(chosen).sum(axis=1) - 1) < 0.02).mean() > 0.5:
-            return chosen
-    return columns if len(columns) == len(names) else None
+        stems = [each for each, count in Counter(map(stem, self.possible_classes)).items() if each and count > 1]
+        return [[c for c in self.possible_classes if c.startswith(s) and not is_summary(c[len(s) :])] for s in stems]
 
+    @cached_property
+    def answer(self) -> str | None:
+        if self.settings.predicted is not None:
+            return self.table.named(self.settings.predicted, "score.predicted")
+        return self.table.with_role(ANSWER, "score.predicted", (c for c in self.all if not self.table.has_fractions(c)))
 
-def _matching(table: Table, pattern: str) -> list[str]:
-    found = [column for column in table.columns if fnmatchcase(column.casefold(), pattern.casefold())]
-    return found if "*" in pattern and found else [table.find((), pattern, "score.columns") or pattern]
+    @cached_property
+    def confidence(self) -> str | None:
+        if self.settings.confidence is not None:
+            return self.table.named(self.settings.confidence, "score.confidence")
+        return self.table.with_role(CONFIDENCE, "score.confidence", self.all)
+
+    def matching(self, patterns: list[str]) -> list[str]:
+        """Those that `score.columns` names."""
+        columns = []
+        for pattern in patterns:
+            found = [
+                each for each in self.numeric if "*" in pattern and fnmatchcase(each.casefold(), pattern.casefold())
+            ]
+            found = self.without_summaries([each for each in found if key(each) not in (*ID, *ROW_NUMBER)])
+            columns += found or [self.table.named(pattern, "score.columns")]
+        if len(set(columns)) < len(columns) or not set(columns) <= set(self.all):
+            raise UserError(f"score.columns takes a column twice, or that of the labels: {listed(columns)}")
+        return columns
+
+    def without_summaries(self, columns: list[str]) -> list[str]:
+        """Less those such as `logit_max`, unless a class has that name."""
+        classes = {key(name) for name in (*self.labels.distinct, *self.given)}
+        names = {key(parse(each).name) for each in columns}
+        classes |= {name for name, others in (("true", {"false"}), ("top1", {"top0", "top2"})) if names & others}
+        return [
+            each
+            for each in columns
+            if key(name := parse(each).name) in classes or not (parse(each).stem and is_summary(name))
+        ]
+
+    def share_named_by(self, columns: list[str]) -> float:
+        """Of the classes, by these headers."""
+        names = self.given or self.labels.distinct
+        return max(float(np.mean(np.array(way) >= 0)) for way in spellings_of(names, header_names(columns, names)))

@@ -1,45 +1,75 @@
 """Whether a file's numbers are logits or probabilities. It is decided once, for the whole file."""
 
+from dataclasses import replace
+from typing import Literal
+
 import numpy as np
 from scipy.special import log_softmax
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.scoring.columns import Kind, Values
+from calib_lightning.inputs.blocks import blocks
+from calib_lightning.scoring.headers import Kind, parse
 from calib_lightning.scoring.table import Table
 
 _WHOLE = {"probabilities": 1, "percent": 100}
-_FLOAT_NOISE = 1e-6
+_NOISE = 1e-3  # Beyond [0, 1]. It comes from float16, or from a constant that was added to keep logarithms finite.
 _ASK = "set score.values=logits, probabilities or percent"
 
 
-def read_values(table: Table, found: Values, declared: Kind | None) -> tuple[np.ndarray, Kind]:
-    """Log-probabilities [N, K], and what the file held. K is 2 for a positive class's column, and 1 for an answer's."""
-    values = table.numbers(found.columns)
-    kind = declared or _decide(table, values, found.named_as)
-    is_binary = values.shape[1] == 1 and not found.predicted
+def of_classes(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+    """Log-probabilities [N, K], and what the file held. K is 2 for the positive class's column alone."""
+    pooled, kind = _log_probs(table, columns, declared)
+    for cells in table.members[1:]:
+        np.logaddexp(pooled, _log_probs(replace(table, cells=cells), columns, kind)[0], out=pooled)
+    return np.subtract(pooled, np.log(len(table.members) or 1), out=pooled), kind
+
+
+def of_answers(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+    """The probabilities [N, columns] of a few classes, and what the file held."""
+    values = table.numbers(columns)
+    best = values.max(axis=1, keepdims=True)
+    if "logits" in (declared, parse(columns[0]).kind) and declared not in _WHOLE:
+        raise UserError(
+            "an answer's confidence must be a probability or a percentage: logits need a column for each class"
+        )
+    kind = _decide(table, best, "probabilities") if declared == "auto" else declared
+    _require_shares(table, best, kind)
+    return np.clip(values / _WHOLE[kind], 0, 1), kind
+
+
+def _log_probs(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+    """It works in place, since the values may be most of the memory."""
+    values = table.numbers(columns)
+    kind = _decide(table, values, parse(columns[0]).kind) if declared == "auto" else declared
     if kind == "logits":
-        if found.predicted:
-            raise UserError("score.values=logits: a confidence is a probability, or a percentage")
-        logits = np.pad(values, ((0, 0), (1, 0))) if is_binary else values
+        logits = np.pad(values, ((0, 0), (1, 0))) if len(columns) == 1 else values
         if len(bad := np.flatnonzero(logits.max(axis=1) == -np.inf)):
             raise UserError(f"{table.row(bad[0])} gives every class a logit of −∞")
-        return log_softmax(logits, axis=1), kind
+        for rows in blocks(*logits.shape):
+            logits[rows] = log_softmax(logits[rows], axis=1)
+        return logits, kind
 
+    _require_shares(table, values, kind)
+    values /= _WHOLE[kind]
+    probs = np.clip(values, 0, 1, out=values)
+    probs = np.hstack([1 - probs, probs]) if len(columns) == 1 else probs
+    probs /= probs.sum(axis=1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return np.log(probs, out=probs), kind
+
+
+def _require_shares(table: Table, values: np.ndarray, kind: Kind) -> None:
     if len(bad := np.flatnonzero(~_are_shares(values, _WHOLE[kind]))):
         row = values[bad[0]]
         what = (
-            f"values from {row.min():g} to {row.max():g} that sum to {row.sum():g}" if len(row) > 1 else f"{row[0]:g}"
+            f"values from {row.min():g} to {row.max():g} that sum to {row.sum():g}" if row[1:].size else f"{row[0]:g}"
         )
         raise UserError(f"{table.row(bad[0])} has {what}, which cannot be {kind}: mend it, or {_ASK}")
-    probs = np.clip(values / _WHOLE[kind], 0, 1)
-    probs = np.hstack([1 - probs, probs]) if is_binary else probs
-    with np.errstate(divide="ignore"):
-        return np.log(probs if found.predicted else probs / probs.sum(axis=1, keepdims=True)), kind
 
 
 def _are_shares(values: np.ndarray, whole: float) -> np.ndarray:
     """For each row, whether it could be probabilities that were rounded as this file's seem to be."""
-    inside = (values.min(axis=1) >= -_FLOAT_NOISE) & (values.max(axis=1) <= whole * (1 + _FLOAT_NOISE))
+    inside = (values.min(axis=1) >= -_NOISE) & (values.max(axis=1) <= whole * (1 + _NOISE))
     if values.shape[1] == 1:
         return inside
     first = values[:100] / whole

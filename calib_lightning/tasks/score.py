@@ -1,6 +1,7 @@
 """`task=score file=F`: metrics and a report for predictions that were made elsewhere."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.settings import CalibratorName, Settings, UserPath
 from calib_lightning.data.sampling import set_aside, stratified_order
+from calib_lightning.inputs.blocks import blocks
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
-from calib_lightning.scoring.columns import ScoreSettings
 from calib_lightning.scoring.predictions import Predictions, read_predictions
+from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import About, Record
@@ -45,6 +47,13 @@ def run(config: DictConfig) -> None:
     asked = [key for key in overridden() if key.startswith(("score.calibrators", "abstention."))]
     if asked and not request.score.calibration:
         raise UserError(f"{asked[0]} needs rows to be fitted on: set score.calibration, such as to 0.3")
+    with ExitStack() as stack:
+        folder = _record_predictions(request, stack)  # The file's values are gone by the time of the report.
+        publish(folder, request.report, request.abstention)
+
+
+def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
+    """Returns their folder, which stays locked until the `stack` closes."""
     found = read_predictions(request.file, request.labels, request.score)
     log.info("%s", found.reading)
 
@@ -52,7 +61,7 @@ def run(config: DictConfig) -> None:
     parts = zip((CLEAN, VALIDATION, HOLDOUT), set_aside(order, request.score.calibration, "score"), strict=True)
     splits = {condition: np.sort(rows) for condition, rows in parts if len(rows)}
     inputs = digest(found.log_probs, found.labels)
-    warnings = [_NO_NLL.format(found.impossible)] if found.impossible else []
+    warnings = found.warnings + ([_NO_NLL.format(found.impossible)] if found.impossible else [])
     info = PredictorInfo("model", digest(inputs, splits[CLEAN]), warnings=warnings)
     variants: list[_Variant] = [(info, found.log_probs, {})]
     if VALIDATION in splits:
@@ -60,16 +69,17 @@ def run(config: DictConfig) -> None:
 
     default = Path("outputs", f"score-{re.sub(r'[^A-Za-z0-9]+', '_', request.file.stem)}-{inputs[:8]}").absolute()
     folder = RunFolder(request.out or default)
-    with folder.claimed("task=score", inputs, request.model_dump(mode="json", exclude={"out"})):
-        for each, log_probs, _ in variants:
-            for condition, rows in splits.items():
-                folder.records.save(each, _record(condition, inputs, rows, log_probs[rows], found.labels[rows]))
-        kept = f" {len(order) - len(splits[CLEAN]):,} rows are kept for fitting." if VALIDATION in splits else ""
-        about = About(f"Calibration of {request.file.name}", found.reading + kept, found.classes, "score.calibration")
-        folder.records.describe(about)
-        folder.records.write("calibrators", {each.name: state for each, _, state in variants if state})
-        folder.records.register([each for each, _, _ in variants], alone=True)
-        publish(folder, request.report, request.abstention)
+    stack.enter_context(folder.claimed("task=score", inputs, request.model_dump(mode="json", exclude={"out"})))
+    for each, log_probs, _ in variants:
+        for condition, rows in splits.items():
+            own = log_probs if len(rows) == len(log_probs) else log_probs[rows]
+            folder.records.save(each, _record(condition, inputs, rows, own, found.labels[rows]))
+    kept = f" {len(order) - len(splits[CLEAN]):,} rows are kept for fitting." if VALIDATION in splits else ""
+    about = About(f"Calibration of {request.file.name}", found.reading + kept, found.classes, "score.calibration")
+    folder.records.describe(about)
+    folder.records.write("calibrators", {each.name: state for each, _, state in variants if state})
+    folder.records.register([each for each, _, _ in variants], alone=True)
+    return folder
 
 
 def _calibrators(settings: ScoreSettings, found: Predictions) -> list[CalibratorName]:
@@ -96,7 +106,8 @@ def _calibrated(info: PredictorInfo, kind: CalibratorName, found: Predictions, r
 
 
 def _record(condition: Condition, inputs: str, rows: np.ndarray, log_probs: np.ndarray, labels: np.ndarray) -> Record:
-    probs = np.exp(log_probs)
-    scores = {"one_minus_confidence": 1 - probs.max(axis=1).round(14)}  # Rounded, so that ties in the file stay ties.
-    scores |= {"entropy": entr(probs).sum(axis=1)} if probs.shape[1] > 1 else {}
+    # Rounded, so that ties in the file stay ties.
+    scores = {"one_minus_confidence": 1 - np.exp(log_probs.max(axis=1)).round(14)}
+    if log_probs.shape[1] > 1:
+        scores["entropy"] = np.concatenate([entr(np.exp(log_probs[some])).sum(1) for some in blocks(*log_probs.shape)])
     return Record(condition, inputs, rows, labels, log_probs, scores, {})
