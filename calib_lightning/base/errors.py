@@ -1,6 +1,8 @@
 """Errors that the command line reports."""
 
 import difflib
+import errno
+import os
 import re
 import shlex
 import signal
@@ -67,3 +69,17 @@ def as_typed(key: str, value: str | Sequence[str]) -> str:
         return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
 
     return shlex.quote(f"{key}={quoted(value) if isinstance(value, str) else '[' + ','.join(map(quoted, value)) + ']'}")
+
+
+def storage_error(error: BaseException | None, path: object = None) -> UserError | None:
+    """One line, if the disk is to blame for `error` or for one that led to it. Some libraries give only its text."""
+    while error is not None and not isinstance(error, UserError):
+        in_text = re.search(r"os error (\d+)|\[Errno (\d+)\]", str(error))
+        code = getattr(error, "errno", None) or (in_text and int(in_text[1] or in_text[2]))
+        where = path or getattr(error, "filename", None) or "a file"
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return UserError(f"cannot write {where}: {os.strerror(code)}. Make room, and the same command goes on")
+        if code in (errno.EROFS, errno.EACCES, errno.EPERM) or (path and isinstance(error, OSError) and code):
+            return UserError(f"cannot {'write' if path else 'use'} {where}: {os.strerror(code)}")
+        error = error.__cause__ or error.__context__
+    return None

@@ -70,7 +70,6 @@ class TensorWriter:
             file = f"{digest(sorted(self._waiting))}.safetensors"
             with replacing(self._folder / file) as partial:
                 save_file(self._waiting, partial)
-                partial.chmod(self._folder.stat().st_mode & 0o666)  # The library would let only its owner read it.
             self._files |= dict.fromkeys(self._waiting, file)
             self._waiting = {}
 

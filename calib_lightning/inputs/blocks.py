@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-_VALUES = 2**21
+_VALUES = 2**19
 
 
 def blocks(count: int, width: int) -> Iterator[slice]:

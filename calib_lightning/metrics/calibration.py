@@ -56,7 +56,7 @@ def mce(gaps: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def classwise_ece(probs: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The mean over classes of the equal-width ECE of that class's probability (Kull et al. 2019)."""
     (rows, classes), total = probs.shape, np.zeros(len(counts))
-    for some in blocks(classes, max(rows // 4, BINS * len(counts))):
+    for some in blocks(classes, max(rows // 2, BINS * len(counts) // 4)):
         residuals = probs[:, some] - (labels[:, None] == np.arange(classes)[some])
         # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
         above = probs[:, some] > _EDGES[0]

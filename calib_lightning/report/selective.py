@@ -61,11 +61,10 @@ def _measure(
     return measure
 
 
-def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
-    """By score. They are NaN where no validation rows were kept."""
-    if validation := records.find(predictor, VALIDATION):
-        return {score: risk_coverage(validation, score).best_threshold() for score in validation.uncertainties}
-    return dict.fromkeys(records.load(predictor, CLEAN).uncertainties, np.nan)
+def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float] | None:
+    """By score, if any validation rows were kept."""
+    validation = records.find(predictor, VALIDATION)
+    return validation and {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
 
 
 def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
@@ -74,6 +73,7 @@ def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFra
     for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
         thresholds = _chosen_thresholds(records, predictor)
         for record in labelled_records(records, predictor):
+            thresholds = thresholds or dict.fromkeys(record.uncertainties, np.nan)  # The clean one comes first.
             start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
             for score in filter(record.uncertainties.__contains__, thresholds):
                 threshold = thresholds[score]
@@ -90,7 +90,7 @@ def own_score(record: Record) -> str:
 
 def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
     score = own_score(record)
-    return Scored(record, score, _chosen_thresholds(records, predictor)[score])
+    return Scored(record, score, (_chosen_thresholds(records, predictor) or {}).get(score, np.nan))
 
 
 def _showcase(table: pd.DataFrame) -> list[Condition]:

@@ -64,7 +64,7 @@ def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
 def _draw_answers(axes: Axes, scored: Scored) -> None:
     record, shown = scored.record, _thinned(len(scored.record.ids))
     uncertainty, right = record.uncertainties[scored.score][shown], record.correct[shown]
-    probability = np.exp(record.log_probs[shown].max(axis=1))
+    probability = np.exp(record.log_probs.max(axis=1)[shown])
     dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
     dots(uncertainty[right], probability[right], ".", color="#999999", label="right")
     dots(uncertainty[~right], probability[~right], "x", color="#CC3311", label="wrong")

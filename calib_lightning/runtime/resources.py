@@ -1,5 +1,7 @@
 """How much memory there is, and where downloads are kept."""
 
+import ctypes
+import platform
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +26,12 @@ def free_memory(device: "torch.device") -> int:
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
         return min(free, int(limit) - psutil.Process().memory_info().rss)
     return free
+
+
+def release_memory() -> None:
+    """Hands back what has been freed in small pieces, which a large array could not reuse."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(size: float) -> str:

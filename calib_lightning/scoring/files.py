@@ -18,6 +18,7 @@ from python_calamine import CalamineError
 
 from calib_lightning.base.errors import UserError, as_typed, listed, one_line
 from calib_lightning.inputs import limits
+from calib_lightning.runtime.resources import release_memory
 from calib_lightning.scoring.arrays import side_by_side
 from calib_lightning.scoring.headers import UNNAMED
 from calib_lightning.scoring.settings import ScoreSettings
@@ -34,6 +35,7 @@ _UNREADABLE = (
     pa.ArrowException,
     CalamineError,
 )
+_COLUMNS_AT_ONCE = 100  # Each takes buffers of its own while it is read.
 _Arrays = Iterator[tuple[str, Any]]
 
 
@@ -47,6 +49,7 @@ def read_table(path: Path, settings: ScoreSettings, rows: int | None = None) -> 
         raise
     except _UNREADABLE as error:
         raise UserError(f"cannot read {path}: {one_line(error):.300}") from error
+    release_memory()
     if table.cells.empty:
         raise UserError(f"{path} has no rows")
     if len(twice := table.cells.columns[table.cells.columns.duplicated()]):
@@ -119,7 +122,12 @@ def _parquet(path: Path) -> _Arrays:
     groups = (metadata.row_group(index) for index in range(metadata.num_row_groups))
     values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
     limits.check_table(path, metadata.num_rows, values)
-    return _arrow(path, pq.read_table(path))
+    with pq.ParquetFile(path) as file:
+        names = file.schema_arrow.names
+        if len(set(names)) < len(names):
+            raise UserError(f"{path} has two columns of one name")
+        for start in range(0, len(names), _COLUMNS_AT_ONCE):
+            yield from _arrow(path, file.read(names[start : start + _COLUMNS_AT_ONCE], use_threads=False))
 
 
 def _json(path: Path, lines: bool) -> _Arrays:

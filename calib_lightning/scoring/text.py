@@ -21,7 +21,7 @@ from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.scoring.table import Table
 
 _DELIMITERS = "\t;|, "  # The comma comes late, since it may be a decimal mark.
-_ROWS_SEEN, _BLOCK, _CELLS_AT_ONCE = 60, 2**20, 2**22
+_ROWS_SEEN, _BLOCK, _CELLS_AT_ONCE = 60, 2**20, 2**21
 _NUMBER = re.compile(r"\s*[+-]?(\d+[.,]?\d*|\.\d+)(e[+-]?\d+)?\s*", re.IGNORECASE)
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*(e[+-]?\d+)?%?", re.IGNORECASE)
 

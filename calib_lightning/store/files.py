@@ -4,11 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib_lightning.base.errors import UserError
+from safetensors import SafetensorError
+
+from calib_lightning.base.errors import UserError, storage_error
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,17 +28,24 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then becomes `path` in one step.
 
     It lies beside `path`, since a rename is atomic only within one file system. Its name is fixed, so what a killed
-    process leaves there is overwritten by the next; the run folder's lock keeps two writers apart.
+    process leaves there is removed by the next; the run folder's lock keeps two writers apart.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # It may be a link, which must not be written through.
+        partial.touch(exist_ok=False)
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)  # safetensors would let only the owner read it.
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise storage_error(error, path) or error from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file, save_file
 
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.corruption_names import ALL
@@ -171,7 +171,7 @@ class Records:
 def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:
     metadata = {"record": json.dumps({"format": format_of("record"), **header})}
     with replacing(path) as partial:
-        partial.write_bytes(save({name: np.ascontiguousarray(array) for name, array in arrays.items()}, metadata))
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
 
 
 def _load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from omegaconf import DictConfig
 from scipy.special import entr
 
@@ -18,6 +19,7 @@ from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
+from calib_lightning.runtime.resources import release_memory
 from calib_lightning.scoring.predictions import Predictions, read_predictions
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
@@ -56,6 +58,8 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
     """Returns their folder, which stays locked until the `stack` closes."""
     found = read_predictions(request.file, request.labels, request.score)
     log.info("%s", found.reading)
+    pyarrow.default_memory_pool().release_unused()
+    release_memory()
 
     order = stratified_order(found.strata, derive_seed(request.seed, "score"))
     parts = zip((CLEAN, VALIDATION, HOLDOUT), set_aside(order, request.score.calibration, "score"), strict=True)
