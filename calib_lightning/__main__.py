@@ -10,7 +10,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from calib_lightning.base.errors import Crash, UserError
+from calib_lightning.base.errors import Crash, UserError, one_line_if_storage_fails
+from calib_lightning.base.presets import CONF
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.dispatch import dispatch
 from calib_lightning.launch.ranks import under_torchrun
@@ -25,12 +26,13 @@ def _leave(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-@hydra.main(version_base="1.3", config_path="pkg://calib_lightning.conf", config_name="config")
+@hydra.main(version_base="1.3", config_path=str(CONF), config_name="config")
 def _run(config: DictConfig) -> object:
     typed = HydraConfig.get()
     job = Invocation(config, list(typed.overrides.task), typed.mode == RunMode.MULTIRUN)
     try:
-        return dispatch(job)
+        with one_line_if_storage_fails():
+            return dispatch(job)
     except (Crash, *command_line.USERS_TO_FIX) as error:
         if job.in_sweep:
             raise
@@ -54,7 +56,9 @@ def main() -> None:
         if under_torchrun() and {"-m", "--multirun"}.intersection(sys.argv[1:]):
             raise UserError("torchrun starts one job: for a sweep, leave it out and set trainer.devices=")
         command_line.check_config_dir(sys.argv[1:])
-        _run()
+        sys.argv[1:] = command_line.on_the_runs_groups(sys.argv[1:])
+        with command_line.lazy_help_allowed(), one_line_if_storage_fails():
+            _run()
     except command_line.USERS_TO_FIX as error:
         _leave(command_line.explain(error), 2)
     except KeyboardInterrupt:

@@ -32,7 +32,9 @@ def check_predictor(predictor: nn.Module, pixels: Tensor | None = None) -> None:
         BrokenContract: With the first rule that it breaks. It is both an `AssertionError` and a `ValueError`.
     """
     with seeded(0), torch.inference_mode(False):
-        subject = as_predictor(predictor, None, None, None)
+        subject = as_predictor(
+            predictor if isinstance(predictor, Predictor) else Predictor([predictor]), None, None, None
+        )
         pixels = (_noise_for(subject) if pixels is None else pixels).detach().to(device_of(subject))
         if pixels.ndim != 4 or len(pixels) < 2 or not pixels.is_floating_point():
             raise UserError("pixels must be two or more images, as floats [N, C, H, W] in [0, 1]")

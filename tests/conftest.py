@@ -20,7 +20,7 @@ torch.cpu._is_avx512_bf16_supported = lambda: False  # So that precision=auto is
 
 def _parsed_once(repository, config_path, load=ConfigRepository.load_config, known={}):  # noqa: B006
     """Hydra would parse each of its files and ours again for every command. A --config-dir may change meanwhile."""
-    if any(source.scheme() == "file" for source in repository.get_sources()):
+    if any(source.provider == "command-line" for source in repository.get_sources()):
         return load(repository, config_path)
     if config_path not in known:
         known[config_path] = load(repository, config_path)

@@ -42,7 +42,7 @@ def skip_figures(patch, figures=False):
     if not figures:
         patch.setattr(Gallery, "draw", lambda *_: [])
     elif figures == "built":
-        patch.setattr(Figure, "savefig", lambda _, target, **__: isinstance(target, Path) and target.touch())
+        patch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 def info(name, digest="", **fields):

@@ -58,7 +58,7 @@ def fog(*severities):
 def test_three_seeds_and_a_failed_one(calib, tmp_path):
     for seed, accuracy in enumerate((0.90, 0.92, 0.94)):
         write_run(tmp_path / f"sweep/{seed}", seed, {"sgd": accuracy})
-    RunFolder(tmp_path / "sweep/3").write_config({"seed": 3})
+    RunFolder(tmp_path / "sweep/3").write_config({"seed": 3, IMAGES_KEY: "0"})
     SweepFolder(tmp_path / "sweep").note_failure(Failure(["seed=3"], "the loss turned <b>NaN", "", "x"))
     calib("task=report", "runs=sweep")
     assert rows(tmp_path / "sweep").loc["sgd", ["accuracy", "accuracy_std", "seeds"]].tolist() == [0.92, 0.02, 3]

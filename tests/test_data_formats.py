@@ -17,7 +17,7 @@ from helpers import random_images, request, write_folders, write_parquet
 from PIL import Image
 from torchvision import datasets
 
-from calib_lightning.data import parquet
+from calib_lightning.data import encoded
 from calib_lightning.data.catalogue import read_parts
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.splits import make_splits
@@ -163,12 +163,20 @@ def test_parquet_labels(tmp_path):
 
 
 def test_large_parquet_is_mapped_from_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_LARGEST_IN_MEMORY", 0)
+    monkeypatch.setattr(encoded, "_LARGEST_IN_MEMORY", 0)
     parts = two_parts()
     write_hub(tmp_path / "set", parts)
     for _ in range(2):
         assert_holds(read("parquet", tmp_path / "set")["train"], *parts[0])
-    assert len(list(tmp_path.glob("cache/**/*.arrow"))) == 2
+    assert len(list(tmp_path.glob("cache/**/*.arrow"))) == 1  # The test part has not been asked for.
+
+
+def test_a_spawned_worker_gets_no_copy_of_a_parquet_part(tmp_path):
+    parts = two_parts()
+    write_hub(tmp_path / "set", parts)
+    source = read("parquet", tmp_path / "set")["train"]
+    assert source.images.nbytes / 4 > len(pickle.dumps(source))
+    assert_holds(pickle.loads(pickle.dumps(source)), *parts[0])
 
 
 def test_folders_as_people_keep_them(tmp_path):
@@ -219,6 +227,14 @@ def test_a_download_tries_each_mirror_and_happens_once(tmp_path, monkeypatch, se
     assert_holds(read("mnist", "null")["train"], *parts[0])
     shutil.rmtree(tmp_path / "served")
     assert_holds(read("mnist", "null")["test"], *parts[1])
+
+
+def test_a_failed_download_names_the_first_mirror_and_every_error(monkeypatch, server):
+    monkeypatch.setattr(datasets.MNIST, "mirrors", [server + "first/", server + "last/"])
+    with pytest.raises(
+        ValueError, match=r"first/train\S* HTTP Error 404.*last/train\S* HTTP Error 404.* Put \S*first/"
+    ):
+        read("mnist", "null")
 
 
 def test_a_failed_download_says_what_to_put_where(tmp_path, monkeypatch, server):

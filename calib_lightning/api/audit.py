@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -10,7 +11,7 @@ from torch.utils.data import Dataset
 
 from calib_lightning.api.calibrate import fit_on
 from calib_lightning.api.presets import preset
-from calib_lightning.api.subjects import device_of, normalised, read_images
+from calib_lightning.api.subjects import device_of, look_at, normalised, read_images
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings
@@ -20,6 +21,7 @@ from calib_lightning.data.images import Images
 from calib_lightning.data.splits import split
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
+from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
@@ -62,7 +64,7 @@ def audit(
     Args:
         model: A module from pixels in [0, 1] to logits. A copy is tested, on the model's device.
         dataset: Pairs of an image and a label. The images are of one size, not normalised, and rounded to 8 bits.
-        out: The report's folder. Called again with the same data, it computes only what is missing there.
+        out: The report's folder. Called again with the same data and model, it computes only what is missing there.
         mean, std: The model's normalisation, which comes after corruptions and attacks.
         corruption, attack: One value of the command line's, or several.
         budgets: In pixel units of [0, 1]. By default, each attack's own.
@@ -84,18 +86,19 @@ def audit(
     eval_sets = [*clean_sets(splits), *corrupted_sets(request.corruption, request.data, splits)]
     attacks = request.attack.chosen(len(splits.test))
     plan = Plan(splits.test, eval_sets, attacks, request.attack, InferenceSettings(batch_size))
+    warnings = look_at(predictor, splits.test, bool(attacks))
 
     run, title = RunFolder(Path(out).expanduser().absolute()), f"Calibration of {type(model).__name__}"
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
-        run.records.describe(
-            About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
-        )
-        record(list(_variants(predictor, splits.validation, batch_size)), plan, run.records)
+        about = About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
+        run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
+        function = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
+        record(list(_variants(predictor, function, splits.validation, batch_size)), plan, run.records)
         return publish(run, request.report, request.abstention)
 
 
-def _variants(predictor: Predictor, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
-    info = PredictorInfo("pretrained", weights_digest(predictor), {"members": 1})
+def _variants(predictor: Predictor, function: str, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
+    info = PredictorInfo("pretrained", function, {"members": 1})
     yield NamedPredictor(info, predictor)
     if len(validation):
         found = fit_on(predictor, validation, CALIBRATORS["temperature"], batch_size)

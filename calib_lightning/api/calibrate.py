@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from calib_lightning.api.subjects import Statistics, as_predictor, device_of, read_images
+from calib_lightning.api.subjects import Statistics, as_predictor, device_of, look_at, read_images
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.seeding import seeded
 from calib_lightning.contracts import Calibrator
@@ -48,8 +48,9 @@ def calibrate(
     with seeded(0), torch.inference_mode(False):
         plain = as_predictor(model, mean, std, None).calibrated(nn.Identity())
         images = read_images(data, limit, device_of(plain), {"the model": plain})
+        found = look_at(plain, images, is_attacked=False)
         fitted = fit_on(plain, images, chosen, batch_size)
-    for warning in fitted.warnings:
+    for warning in (*found, *fitted.warnings):
         warnings.warn(warning, stacklevel=2)
     return plain.calibrated(fitted.module.to(images.device))
 

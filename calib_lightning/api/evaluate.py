@@ -14,7 +14,7 @@ from calib_lightning.api import arguments
 from calib_lightning.api.arguments import Budgets, Choices
 from calib_lightning.api.presets import preset
 from calib_lightning.api.results import MADE_BY, Results
-from calib_lightning.api.subjects import Statistics, as_predictor, device_of, read_images
+from calib_lightning.api.subjects import Statistics, as_predictor, device_of, look_at, read_images
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError, expecting
 from calib_lightning.base.hashing import digest
@@ -27,6 +27,7 @@ from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
+from calib_lightning.models.behaviour import behaviour
 from calib_lightning.models.network import weights_digest
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.custom_metrics import measure_custom
@@ -111,13 +112,14 @@ def evaluate(
             arguments.uncertainty_scores(scores),
         )
         own_metrics = arguments.own_metrics(metrics, len(test.source.classes))
+        warnings = {name: look_at(predictor, test, bool(plan.attacks)) for name, predictor in subjects.items()}
         _try_scores(subjects, plan)
         if out is not None:
             RunFolder(Path(out).expanduser().absolute()).refuse_other_inputs(MADE_BY, test.fingerprint)
 
         records = MemoryRecords()
         records.describe(_about(list(subjects), test))
-        record([_named(name, predictor) for name, predictor in subjects.items()], plan, records)
+        record([_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records)
         every = (each for predictor in records.predictors() for each in labelled_records(records, predictor))
         measure_custom(records, every if own_metrics else (), own_metrics, resamples)
         results = Results(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
@@ -150,10 +152,13 @@ def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
                 predictor.scored_by({name: score}).predict(to_unit(next(plan.test.first(3).batches(3))))
 
 
-def _named(name: str, predictor: Predictor) -> NamedPredictor:
-    # Two models may have the same weights and still differ, so the name is part of the digest.
-    identity, metadata = digest(name, weights_digest(predictor)), {"members": float(predictor.members.count)}
-    info = PredictorInfo(name, identity, metadata, passes=predictor.passes, is_baseline=name in BASELINE_NAMES)
+def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -> NamedPredictor:
+    # Two models may have the same weights and still differ, so the name and the answers are part of the digest.
+    answers = behaviour(predictor, test.preprocessing.shape, test.device)
+    identity, metadata = digest(name, weights_digest(predictor), answers), {"members": float(predictor.members.count)}
+    info = PredictorInfo(
+        name, identity, metadata, warnings, passes=predictor.passes, is_baseline=name in BASELINE_NAMES
+    )
     return NamedPredictor(replace(info, method="custom", key=f"given_{file_name(name)}"), predictor)
 
 
@@ -161,4 +166,4 @@ def _about(names: list[str], test: Images) -> About:
     classes, shape = test.source.classes, test.preprocessing.shape
     title = f"Calibration of {names[0] if len(names) == 1 else f'{len(names)} predictors'}"
     subtitle = f"{len(test):,} test images of {'×'.join(map(str, shape))} in {len(classes):,} classes."
-    return About(title, subtitle, classes, "", shape)
+    return About(title, subtitle, classes, "", shape, classes_setting="labels")

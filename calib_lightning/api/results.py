@@ -9,9 +9,9 @@ import pandas as pd
 
 from calib_lightning.api.presets import preset
 from calib_lightning.base.validation import checked
-from calib_lightning.report.results import attack_records, score
+from calib_lightning.report.doubts import predictor_warnings
+from calib_lightning.report.results import score
 from calib_lightning.report.settings import ReportSettings
-from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.store.memory import MemoryRecords
 from calib_lightning.store.run import RunFolder
 
@@ -23,17 +23,13 @@ class Results:
 
     Attributes:
         table: A row for each predictor and condition, with the columns of results.csv.
-        warnings: Signs that an attack was too weak, so that a predictor is less robust than the table says.
+        warnings: Reasons to doubt the table, such as an attack that was too weak or classes in another order.
     """
 
     def __init__(self, records: MemoryRecords, inputs: str, resamples: int, config: dict[str, Any]) -> None:
         self._records, self._inputs, self._resamples, self._config = records, inputs, resamples, config
         self.table: pd.DataFrame = score(records, resamples)
-        self.warnings: list[str] = [
-            f"{each.name}: {warning}"
-            for each in records.predictors()
-            for warning in attack_warnings(attack_records(records, each))
-        ]
+        self.warnings: list[str] = [f"{name}: {warning}" for name, warning in predictor_warnings(records)]
 
     def __repr__(self) -> str:
         return repr(self.table[["predictor", "shift", "severity", "attack", "epsilon", "n", "accuracy", "nll", "ece"]])

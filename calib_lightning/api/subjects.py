@@ -1,12 +1,13 @@
 """From a caller's models and data to predictors and images, with each tried on the other before any work."""
 
-import copy
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe, expecting
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.data.datasets import Data, read_dataset
@@ -15,8 +16,10 @@ from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.data.sources import ArraySource
 from calib_lightning.models.method_network import MethodNetwork
-from calib_lightning.models.network import Network, networks_in, refuse_probabilities
-from calib_lightning.predictors.members import Members
+from calib_lightning.models.network import Network, networks_in
+from calib_lightning.models.outputs import refuse_probabilities
+from calib_lightning.models.probe import RANDOM, RANDOM_UNDER_ATTACK, is_random, probe
+from calib_lightning.predictors.members import Members, run_at_once
 from calib_lightning.predictors.predictor import Predictor
 
 Statistics = float | Sequence[float] | Tensor
@@ -45,14 +48,22 @@ def as_predictor(
     device = torch.empty(0, device=device or device_of(model)).device
     normalises = mean is not None or std is not None
     if not isinstance(model, Predictor) or type(model).forward not in (Predictor.forward, Bundled.forward):
-        model = Predictor([nn.Sequential(model) if isinstance(model, Predictor) else model])
+        model, normalises = Predictor([nn.Sequential(model) if isinstance(model, Predictor) else model]), True
     elif normalises or not all(_is_ready(tensor, device) for tensor in chain(model.parameters(), model.buffers())):
-        model = copy.deepcopy(model)
-    for members in [each for each in model.modules() if isinstance(each, Members)] if normalises else ():
+        model = copy_model(model)
+    for members in _outermost_members(model) if normalises else ():
         for index, member in enumerate(members):
             if not isinstance(member, Predictor) and not networks_in(member):
                 members[index] = normalised(member, mean, std)
     return model.float().to(device).eval()
+
+
+def _outermost_members(predictor: Predictor) -> list[Members]:
+    """Its own, and those of the predictors among them."""
+    inner = (
+        each for member in predictor.members if isinstance(member, Predictor) for each in _outermost_members(member)
+    )
+    return [predictor.members, *inner]
 
 
 def _is_ready(tensor: Tensor, device: torch.device) -> bool:
@@ -64,8 +75,10 @@ def read_images(
 ) -> Images:
     """The images, in an order whose every prefix is stratified. Each predictor must take them, and their labels."""
     pixels, labels = read_dataset(data, limit, rounded)
-    probe = to_unit(torch.from_numpy(pixels[:3]).to(device))
-    counts = {name: count_classes(name, predictor, probe) for name, predictor in predictors.items()}
+    few = to_unit(torch.from_numpy(pixels[:3]).to(device))
+    for network in (each for predictor in predictors.values() for each in networks_in(predictor)):
+        network.classes = network.classes or int(labels.max()) + 1
+    counts = {name: count_classes(name, predictor, few) for name, predictor in predictors.items()}
     if len(set(counts.values())) > 1:
         raise UserError(f"the models differ in their number of classes: {counts}")
     (classes,) = set(counts.values())
@@ -81,10 +94,22 @@ def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
     """Refuses a predictor whose members do not give logits for these pixels."""
     with expecting(f"{name} must take pixels {list(pixels.shape)} to logits [N, classes], for two classes or more"):
         for member, _ in predictor.leaves():
-            logits = member(pixels.clone())
+            logits = run_at_once(member, pixels.clone())
             axes = (2, 3) if any(isinstance(each, MethodNetwork) for each in member.modules()) else (2,)
             is_batch = isinstance(logits, Tensor) and logits.ndim in axes and len(logits) == len(pixels)
             if not is_batch or logits.shape[-1] < 2:
                 raise UserError(f"it gave {describe(logits)}")
             refuse_probabilities(logits)
         return predictor(pixels.clone()).shape[1]
+
+
+def look_at(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
+    """Refuses a predictor that cannot be tested soundly, and returns warnings. Draws of one model are tried once."""
+    pixels, warnings = to_unit(next(test.first(3).batches(3))), []
+    for member in {repr(member): member for member, _ in predictor.leaves()}.values():
+        if not isinstance(member, MethodNetwork) and not (isinstance(member, Network) and member.is_built_in):
+            (found := probe(member, pixels)).require_logits()
+            warnings += found.warnings + [RANDOM] * is_random(partial(run_at_once, member), pixels)
+    if is_attacked and RANDOM in warnings:
+        raise UserError(f"{RANDOM_UNDER_ATTACK}, or leave the attacks out")
+    return list(dict.fromkeys(warnings))

@@ -83,3 +83,13 @@ def storage_error(error: BaseException | None, path: object = None) -> UserError
             return UserError(f"cannot {'write' if path else 'use'} {where}: {os.strerror(code)}")
         error = error.__cause__ or error.__context__
     return None
+
+
+@contextmanager
+def one_line_if_storage_fails() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (found := storage_error(error)) is None:
+            raise
+        raise found from error

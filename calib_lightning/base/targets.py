@@ -31,11 +31,15 @@ def label_of(target: str) -> str:
     return target.replace(":", ".").rpartition(".")[2].lower()
 
 
+def targets_in(value: object) -> list[str]:
+    """Every `_target_` in these settings, at any depth."""
+    own = [str(value[TARGET])] if isinstance(value, Mapping) and TARGET in value else []
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return [*own, *(target for each in inner for target in targets_in(each))]
+
+
 def names_code(value: object) -> bool:
-    """Whether there is a `_target_` anywhere in these settings."""
-    if isinstance(value, Mapping):
-        return TARGET in value or any(map(names_code, value.values()))
-    return isinstance(value, list) and any(map(names_code, value))
+    return bool(targets_in(value))
 
 
 def instantiate(config: Any) -> Any:

@@ -72,6 +72,8 @@ class Bundled(Predictor):
 
 
 def _checked(pixels: Tensor) -> Tensor:
-    if pixels.ndim != 4 or not pixels.is_floating_point() or not ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all():
+    """A compiled or exported graph cannot branch on values, so there only the shape and type are checked."""
+    in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
+    if pixels.ndim != 4 or not pixels.is_floating_point() or not in_range:
         raise UserError("a predictor takes floats [N, C, H, W] in [0, 1], and normalises them itself")
     return pixels

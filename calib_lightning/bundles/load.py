@@ -118,6 +118,7 @@ class _Builder:
             )
         network = model.without_weights().network(spec.outputs, [0] * spec.channels, [1] * spec.channels)
         if spec.added_dropout:
+            network.heads = network.heads if spec.dropout_before is None else [spec.dropout_before]
             network.add_dropout(spec.added_dropout)
         if spec.method:
             network = MethodNetwork(spec.method, network, spec.method_seed or 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -43,12 +42,12 @@ def save_bundles(
             continue
         spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, preprocessing).tolist()
         about = {"name": info.name, "digest": info.digest, "facts": info.metadata, "classes": classes}
-        made_of = {"frame": asdict(preprocessing), "files": writer.finish(), "check": check, "predictor": spec}
+        made_of = {"frame": preprocessing.stored(), "files": writer.finish(), "check": check, "predictor": spec}
         write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
     _remove_renamed(folder, [info for info, _ in predictors])
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
         needed = {file for path in folder.glob(f"*/{MANIFEST}") for file in read_manifest(path.parent).files}
-        for path in (folder / SHARED).glob("*.safetensors"):
+        for path in (folder / SHARED).glob("[0-9a-f]" * 16 + ".safetensors"):
             if path.name not in needed:
                 path.unlink()
 

@@ -1,15 +1,15 @@
 """From draws of a LightningModule's weights to a predictor."""
 
-import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.seeding import seeded
-from calib_lightning.posteriors.batchnorm import refresh_batchnorm
+from calib_lightning.posteriors.batchnorm import refresh_batchnorm, resting_layers
 from calib_lightning.predictors.members import Members, with_weights
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
@@ -22,17 +22,23 @@ def predictor_from(
     loader: Iterable[Any],
     count: int,
     seed: int,
+    frozen: Collection[str] | None,
 ) -> Predictor:
-    """The names in `draws` start from `submodule`. Members share the weights that the draws leave out."""
+    """The names in `draws` start from `submodule`. Members share the weights that the draws leave out.
+
+    `frozen` are the module's BatchNorm layers that rested in training. None takes those that its `train()` leaves.
+    """
     if count < 1:
         raise UserError(f"members must be at least 1; got {count}")
-    network, template, members = _network_in(module, submodule), copy.deepcopy(module), Members()
+    network, template, members = _network_in(module, submodule), copy_model(module), Members()
+    frozen = resting_layers(copy_model(module).train()) if frozen is None else frozen
+    frozen = [name.removeprefix(f"{network}.") for name in frozen if name.startswith(f"{network}.".lstrip("."))]
     loader = list(loader) if isinstance(loader, Iterator) else loader  # Every member needs all of it.
     for weights in progress(draws, "Drawing members", total=count, unit="member"):
         drawn = with_weights(template, {f"{submodule}.{name}".lstrip("."): value for name, value in weights.items()})
         members.append(drawn.get_submodule(network))
         with seeded(seed):  # A loader that shuffles or augments gives each member the same images.
-            refresh_batchnorm(members[-1], _inputs(loader, module))
+            refresh_batchnorm(members[-1], _inputs(loader, module), frozen)
     return Predictor(members)
 
 

@@ -8,6 +8,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.callbacks.draws import predictor_from
+from calib_lightning.posteriors.batchnorm import resting_layers
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import SwagMoments, check_sizes
 from calib_lightning.predictors.predictor import Predictor
@@ -63,6 +64,7 @@ class SWAG(Callback):
         self._restored: dict[str, Any] | None = None
         self._steps = 0  # Optimiser steps since collection began.
         self._step_before_batch = 0
+        self._frozen: list[str] | None = None  # The BatchNorm layers that rested when collection began.
 
     @property
     def moments(self) -> SwagMoments:
@@ -74,7 +76,7 @@ class SWAG(Callback):
     def predictor(
         self, module: LightningModule, loader: Iterable[Any], members: int = 30, scale: float = 0.5, seed: int = 0
     ) -> Predictor:
-        """Draws members from the posterior, and refreshes the BatchNorm statistics of each.
+        """Draws members from the posterior, and refreshes the BatchNorm statistics of each that moved in training.
 
         Args:
             module: The module that was trained. It stays as it is. If it has no `forward`, its one network is used.
@@ -87,7 +89,7 @@ class SWAG(Callback):
             A `Predictor` on the module's device.
         """
         draws = self.moments.samples(scale, range(seed * members, (seed + 1) * members))
-        return predictor_from(module, self._submodule, draws, loader, members, seed)
+        return predictor_from(module, self._submodule, draws, loader, members, seed, self._frozen)
 
     @property
     def state_key(self) -> str:
@@ -104,7 +106,7 @@ class SWAG(Callback):
             raise UserError(f"start={self._start} is a share of max_epochs, which is not set: give a number of epochs")
         select_parameters(pl_module.get_submodule(self._submodule), self._patterns)
         if trainer.global_step == 0:  # A new Trainer: what an earlier fit collected belongs to another trajectory.
-            self._moments, self._steps = None, 0
+            self._moments, self._steps, self._frozen = None, 0, None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A checkpoint is read before the model is on its device, so its moments wait until now.
@@ -149,12 +151,15 @@ class SWAG(Callback):
         if due and trainer.is_global_zero:
             self._moments = self._moments or self._new_moments(pl_module, self._patterns)
             self._moments.update()
+            self._frozen = resting_layers(pl_module) if self._frozen is None else self._frozen
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "moments": self._moments.state_dict() if self._moments else self._restored}
+        moments = self._moments.state_dict() if self._moments else self._restored
+        return {"steps": self._steps, "moments": moments, "frozen": self._frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steps, self._restored, self._moments = state_dict["steps"], state_dict["moments"], None
+        self._frozen = state_dict.get("frozen")
 
     def _first_epoch(self, trainer: Trainer) -> int:
         return first_epoch(self._start, trainer.max_epochs or 0)

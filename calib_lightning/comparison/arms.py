@@ -69,17 +69,26 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[G
     arms: dict[str, dict[str, Arm]] = defaultdict(dict)
     replicates: dict[Arm, dict[tuple[int, str], Replicate]] = defaultdict(dict)
     titles: dict[str, str] = {}
+    contents: dict[str, str] = {}
+
+    def told_apart(name: str, content: str | None) -> str:
+        """Files may differ under the same names and sizes. A run of format 1 does not say."""
+        return name if content is None or contents.setdefault(name, content) == content else digest(name, content)
+
     for run in runs:
-        config, about = run.read_config(), run.records.about()
+        config, about, identity = run.read_config(), run.records.about(), run.records.identity()
         for info in run.records.variants():
             clean, shape = run.records.load(info, CLEAN), "×".join(map(str, about.shape[1:]))
-            titles[clean.inputs] = f"{config['data']['name']}, {len(clean.ids):,} test images of {shape}"
-            recipe = about.recipe | ({IMAGES_KEY: config[IMAGES_KEY][:6]} if IMAGES_KEY in config else {})
+            images = told_apart(clean.inputs, identity.test_content)
+            titles[images] = f"{config['data']['name']}, {len(clean.ids):,} test images of {shape}"
+            recipe = dict(about.recipe)
+            if IMAGES_KEY in config:
+                recipe[IMAGES_KEY] = told_apart(config[IMAGES_KEY], identity.training_content)[:6]
             weights = " ".join(str(recipe.pop(key, "")) for key in _WEIGHTS_FILE) if info.is_named else ""
             settings = {f"method.{key}": value for key, value in info.settings.items()}
             if info.is_named:  # Other methods may have been given the same name.
                 settings = {"method": info.method} | settings
-            arm = arms[clean.inputs].setdefault(digest(info.name, recipe, settings), Arm(info, recipe, settings))
+            arm = arms[images].setdefault(digest(info.name, recipe, settings), Arm(info, recipe, settings))
             key = (0, info.digest) if "made_by" in config else (config["seed"], weights)
             replicates[arm][key] = _more_tested(replicates[arm].get(key), Replicate(run, info))
     for arm, found in replicates.items():

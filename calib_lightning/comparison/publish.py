@@ -16,13 +16,14 @@ from calib_lightning.comparison.tables import cost_table, suite_tables
 from calib_lightning.report.drawing import figure_style, users_palette
 from calib_lightning.report.exports import as_csv, as_latex, as_markdown
 from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.page import Section, each_once, remove_stale, render
+from calib_lightning.report.page import Section, each_once, render
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import print_table
 from calib_lightning.runtime.console import log
 from calib_lightning.store.conditions import file_name
 from calib_lightning.store.files import write_table, write_text
+from calib_lightning.store.owned import OwnedFiles
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.sweep import SweepFolder
 
@@ -99,14 +100,13 @@ def _section(
 
 
 def _export(sections: dict[str, Section], folder: Path) -> None:
-    written = []
+    files = OwnedFiles(folder)
     for name, section in sections.items():
         for index, table in enumerate(section.tables):
             what = f"_{_file_name(re.split(',| on ', table.title)[0])}" if index else ""
             for suffix, export in _EXPORTS.items():
-                written.append(f"{name}{what}.{suffix}")
-                write_text(folder / written[-1], export(table))
-    remove_stale(folder, written)
+                files.write(f"{name}{what}.{suffix}", export(table).encode(errors="backslashreplace"))
+    files.remove_stale()
 
 
 def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:
@@ -116,5 +116,6 @@ def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:
             yield f"the means on {suite.name} leave out runs that lack some of its conditions: of {', '.join(absent)}"
         if suite.left_out:
             yield f"the means on {suite.name} leave out {suite.left_out} conditions that only some runs have"
-    own = ((arm.label, warning) for arm in group.arms for each in arm.seeds.values() for warning in each.info.warnings)
+    runs = ((arm.label, each) for arm in group.arms for each in arm.seeds.values())
+    own = ((label, text) for label, each in runs for text in (*each.run.records.about().warnings, *each.info.warnings))
     yield from each_once(own, len(group.arms))

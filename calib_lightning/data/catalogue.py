@@ -12,8 +12,9 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import Name, Settings, Share, UserPath
 from calib_lightning.data.arrays import read_cifar, read_digits, read_idx
 from calib_lightning.data.classes import as_imagenet, class_names, has_wordnet_ids, in_order_of
+from calib_lightning.data.depth import PixelRange
 from calib_lightning.data.download import download
-from calib_lightning.data.folders import read_folders
+from calib_lightning.data.folders import HOW_TO_SORT, FolderLayout, read_folders
 from calib_lightning.data.parquet import read_parquet
 from calib_lightning.data.sources import DatasetParts
 from calib_lightning.inputs import limits
@@ -27,6 +28,9 @@ class Location(Settings):
     root: UserPath | None = None
     image_column: str | None = None
     label_column: str | None = None
+    layout: Literal["auto", "plain"] = "plain"
+    train_folder: Name | None = None
+    test_folder: Name | None = None
 
 
 class DataSettings(Location):
@@ -47,6 +51,8 @@ class DataSettings(Location):
     classes: list[Name] | UserPath | None = None
     calibration: Share | None = None
     skip_damaged: bool = False
+    resize: Literal["crop", "squash"] = "crop"
+    pixel_range: PixelRange | Literal["auto"] | None = None
 
     @property
     def is_audit(self) -> bool:
@@ -91,6 +97,11 @@ def find_images(location: Location, key: str = "data") -> DatasetParts:
 def read_parts(settings: DataSettings) -> DatasetParts:
     """The data of a run, with its classes in the order of the model's outputs."""
     dataset = find_images(settings)
+    names = class_names(dataset)
+    if settings.classes is None and not (names[1:] or names[0].isdecimal() or has_wordnet_ids(dataset)):
+        raise UserError(
+            f"{settings.root} has one class, {names[0]!r}, and a classifier needs two or more: {HOW_TO_SORT}"
+        )
     if settings.classes is not None:
         dataset = in_order_of(dataset, read_classes(settings.classes, "data.classes"))
     elif settings.name == "imagenet" or (settings.is_audit and has_wordnet_ids(dataset)):
@@ -115,4 +126,5 @@ def _read_any(location: Location, root: Path, key: str) -> DatasetParts | None:
                 return dataset
     if location.name != "folder" and (dataset := read_parquet(root, location.image_column, location.label_column, key)):
         return dataset
-    return read_folders(root) if location.name != "parquet" and root.is_dir() else None
+    layout = FolderLayout(location.layout == "plain", location.train_folder, location.test_folder)
+    return read_folders(root, layout) if location.name != "parquet" and root.is_dir() else None

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.data.depth import SIXTEEN_BITS, Values, is_deep
 from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.runtime.console import progress
@@ -30,9 +31,12 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
         raise UserError(f"there is nothing to test: limit is {limit}")
     count, items = _items(data, limit)
     images: list[Tensor] = []
+    deep: Values | None = None
     labels, room = [], free_memory(torch.device("cpu")) / 3  # They are copied twice.
     for row, item in progress(items, "Reading images", unit="image", total=count):
         image, label = _checked(item, row)
+        if isinstance(item[0], Image.Image) and is_deep(item[0]):
+            deep = Values.of(item[0]) | deep
         if images and image.shape != images[0].shape:
             shapes = f"{list(image.shape)}, and the first {list(images[0].shape)}"
             raise UserError(f"item {row} has the shape {shapes}: resize them")
@@ -44,6 +48,10 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
         labels.append(label)
     if not images:
         raise UserError("there is nothing to test: the data set has no items")
+    if deep and deep.usual_range() != SIXTEEN_BITS:
+        raise UserError(
+            f"the images have values from {deep.low:g} to {deep.high:g}, not 16 bits: give tensors in [0, 1]"
+        )
     is_float = any(image.is_floating_point() for image in images)
     return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
 
@@ -73,6 +81,8 @@ def _checked(item: Any, row: int) -> tuple[Tensor, int]:
     if label != int(label):
         raise UserError(f"item {row} has the label {float(label):g}, which is no class's number")
     if isinstance(image, Image.Image):
+        if image.mode == "F":
+            raise UserError(f"item {row} is an image of floats, whose range is unknown: give tensors in [0, 1]")
         image = Preprocessing(1 if image.mode == "L" else 3, image.height, image.width).fit(image)
     image = torch.as_tensor(image).detach().cpu()
     if image.ndim != 3 or len(image) not in (1, 3):

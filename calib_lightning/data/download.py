@@ -31,7 +31,7 @@ def download(name: str, key: str) -> Path:
         with FileLock(folder.with_suffix(".lock")):  # Jobs that start together download once.
             failure = None if (folder / file).exists() else _fetch(mirrors, md5, folder / file)
         if failure:
-            missing = " ".join(urls[-1] for other, _, urls in files if not (folder / other).exists())
+            missing = " ".join(urls[0] for other, _, urls in files if not (folder / other).exists())
             raise UserError(
                 f"could not download {name} ({failure}). Put {missing} into {folder}, or pass {key}.root= for a copy"
             )
@@ -39,8 +39,8 @@ def download(name: str, key: str) -> Path:
 
 
 def _fetch(mirrors: list[str], md5: str, path: Path) -> str | None:
-    """Returns the last failure if no mirror works. Only a whole, verified file gets the final name."""
-    failure = None
+    """Returns every mirror's failure if none works. Only a whole, verified file gets the final name."""
+    failures = []
     for url in mirrors:
         log.info("Downloading %s", url)
         try:
@@ -49,5 +49,5 @@ def _fetch(mirrors: list[str], md5: str, path: Path) -> str | None:
                 (Path(scratch) / path.name).replace(path)
             return None
         except (OSError, RuntimeError, http.client.HTTPException) as error:
-            failure = one_line(error)
-    return failure
+            failures.append(f"{url}: {one_line(error)}")
+    return "; ".join(failures)

@@ -1,14 +1,14 @@
 """A split's images in batches, from memory or streamed through workers. Both ways give the same bytes."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import torch
+from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
@@ -38,6 +38,13 @@ def require_pixels(changed: object, pixels: Tensor) -> Tensor:
     if not -0.5 <= low <= high <= 1.5:
         raise UserError(f"it gave values from {low:.3g} to {high:.3g}: clamp them, and leave normalising to the model")
     return changed.as_subclass(Tensor).float()
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    min_area: float
+    seed: int
+    squash: bool  # Whether it is cut from the image once that is square, so that it can reach all of it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +83,11 @@ class Images:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, asdict(self.preprocessing))
+        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, self.preprocessing.stored())
+
+    @cached_property
+    def contents(self) -> np.ndarray:
+        return self.source.contents(self.rows)
 
     @property
     def _ready(self) -> np.ndarray | None:
@@ -112,12 +123,10 @@ class Images:
         positions = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])
         return (pixels.index_select(0, batch) for batch in positions)
 
-    def stream(self, batches: Sequence[Tensor], min_crop_area: float | None = None, seed: int = 0) -> Iterator[Tensor]:
-        workers = min(8, (os.cpu_count() or 1) - 1) if self.workers is None else self.workers
+    def stream(self, batches: Sequence[Tensor], crop: RandomCrop | None = None) -> Iterator[Tensor]:
+        workers = min(8, cpu_count() - 1) if self.workers is None else self.workers
         loader = DataLoader(
-            _Decoder(
-                self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, min_crop_area, seed
-            ),
+            _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, crop),
             batch_size=None,
             num_workers=workers if len(batches) > 4 else 0,
             pin_memory=self.device.type == "cuda",
@@ -126,7 +135,7 @@ class Images:
         for pixels in loader:
             if isinstance(pixels, UserError):
                 raise pixels
-            yield pixels.to(self.device, non_blocking=True)
+            yield pixels.to(self.device, non_blocking=self.device.type == "cuda")  # Elsewhere it can corrupt them.
 
     def _in_order(self, size: int) -> Sequence[Tensor]:
         return torch.arange(len(self)).split(size) if len(self) else ()
@@ -137,8 +146,7 @@ class _Decoder(Dataset):
     source: Source
     batches: list[np.ndarray]
     preprocessing: Preprocessing
-    min_crop_area: float | None
-    seed: int
+    crop: RandomCrop | None
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -150,6 +158,7 @@ class _Decoder(Dataset):
             return error  # Raised in a worker, its message would come back inside a traceback.
 
     def _read(self, row: int) -> Tensor:
-        if self.min_crop_area is None:
+        if (crop := self.crop) is None:
             return self.preprocessing.read(self.source, row)
-        return self.preprocessing.read_random_crop(self.source, row, self.min_crop_area, derive_seed(self.seed, row))
+        seed = derive_seed(crop.seed, row)
+        return self.preprocessing.read_random_crop(self.source, row, crop.min_area, seed, crop.squash)

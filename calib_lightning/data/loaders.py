@@ -10,7 +10,7 @@ from torch import Tensor
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.contracts import Transform
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.images import Images, RandomCrop, to_unit
 from calib_lightning.runtime import distributed
 
 _MOVED_AT_ONCE = 2**21  # Pixels.
@@ -71,7 +71,7 @@ class TrainingLoader:
         if settings.min_crop_area is None:
             stream = self.images.read(batches)
         else:
-            stream = self.images.stream(batches, settings.min_crop_area, crop)
+            stream = self.images.stream(batches, RandomCrop(settings.min_crop_area, crop, settings.resize == "squash"))
         moves = self._moves(torch.Generator(device).manual_seed(augment))
         for pixels, batch_labels in zip(stream, labels, strict=True):
             pixels = to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels)

@@ -7,17 +7,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
 from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.base.hashing import digest
+from calib_lightning.data.encoded import EncodedSource
 from calib_lightning.data.folders import PART_NAMES
-from calib_lightning.data.sources import DatasetParts, EncodedSource
-from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.resources import cache_folder
+from calib_lightning.data.sources import DatasetParts
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
-_LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
 
 
 def read_parquet(root: Path, image_column: str | None, label_column: str | None, key: str) -> DatasetParts | None:
@@ -46,8 +42,8 @@ def read_parquet(root: Path, image_column: str | None, label_column: str | None,
             if unknown := [row for row, value in enumerate(column) if value not in index]:
                 raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
             numbers = {value: number for number, value in enumerate(index)}
-            images = _read_images(shards[part], image_column)
-            dataset[part] = EncodedSource(np.array([numbers[v] for v in column]), list(index.values()), images, origin)
+            numbered = np.array([numbers[value] for value in column])
+            dataset[part] = EncodedSource(numbered, list(index.values()), shards[part], image_column, origin)
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
     return dataset
@@ -92,25 +88,3 @@ def _class_index(schema: pa.Schema, column: str, values: set[object]) -> dict[ob
     if names := metadata.get("info", {}).get("features", {}).get(column, {}).get("names"):
         return dict(enumerate(names))
     return {value: str(value) for value in sorted(v for v in values if isinstance(v, int | str) and v not in (-1, ""))}
-
-
-def _read_images(files: list[Path], column: str) -> pa.ChunkedArray:
-    def chunks(path: Path) -> list[pa.Array]:
-        images = pq.read_table(path, columns=[column])[0]
-        return [(c.field("bytes") if pa.types.is_struct(c.type) else c).cast(pa.large_binary()) for c in images.chunks]
-
-    if sum(path.stat().st_size for path in files) <= _LARGEST_IN_MEMORY:
-        return pa.chunked_array([chunk for path in files for chunk in chunks(path)])
-
-    # Parquet cannot give one row without decoding thousands, so a large set is unpacked once into a mapped file.
-    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    unpacked = cache_folder() / "parquet" / f"{digest(identity, column)}.arrow"
-    unpacked.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(unpacked.with_suffix(".lock")):
-        if not unpacked.exists():
-            partial = unpacked.with_suffix(".partial")
-            with pa.ipc.new_file(str(partial), pa.schema({"image": pa.large_binary()})) as writer:
-                for path in progress(files, f"Unpacking into {unpacked.parent}", unit="file"):
-                    writer.write_table(pa.table({"image": pa.chunked_array(chunks(path))}))
-            partial.replace(unpacked)
-    return pa.ipc.open_file(pa.memory_map(str(unpacked))).read_all()[0]

@@ -1,17 +1,18 @@
 """Bringing every image of a set to one shape."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
 from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.data.depth import SIXTEEN_BITS, is_deep, to_eight_bits
 from calib_lightning.data.sources import Source
 from calib_lightning.inputs import limits
 
@@ -28,8 +29,6 @@ def opened(source: Source, row: int) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             if max(image.size) > limits.ASPECT * min(image.size):
                 raise ValueError(f"one side is more than {limits.ASPECT} times the other")
-            if image.mode == "F":
-                raise ValueError("its pixels are floats, whose range is unknown")
             yield image
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         reasons = {
@@ -50,6 +49,12 @@ class Preprocessing:
     crop: float = 1.0
     interpolation: str = "bilinear"
     squash: bool = False  # Whether the resize gives up the aspect ratio.
+    pixel_range: Sequence[float] | None = None  # Black and white, in an image of more than 8 bits.
+
+    def stored(self) -> dict[str, Any]:
+        """With no `pixel_range` where it is that of 16 bits, which is what its absence means."""
+        is_usual = tuple(self.pixel_range or SIXTEEN_BITS) == SIXTEEN_BITS
+        return {name: value for name, value in asdict(self).items() if name != "pixel_range" or not is_usual}
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -70,18 +75,19 @@ class Preprocessing:
             image = functional.center_crop(image, self.shape[1:])
         return functional.pil_to_tensor(image)
 
-    def read_random_crop(self, source: Source, row: int, min_area: float, seed: int) -> Tensor:
-        """ImageNet's usual training crop of one image, uint8 [C, H, W]."""
+    def read_random_crop(self, source: Source, row: int, min_area: float, seed: int, squash: bool = False) -> Tensor:
+        """ImageNet's usual training crop of one image, uint8 [C, H, W]. With `squash`, that is made square first."""
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
         with opened(source, row) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return functional.pil_to_tensor(crop(self._plain(image)))
+            image = self._plain(image)
+            return functional.pil_to_tensor(crop(image.resize((max(image.size),) * 2) if squash else image))
 
     def _plain(self, image: Image.Image) -> Image.Image:
         """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if is_deep(image):
+            image = to_eight_bits(image, self.pixel_range)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("L" if self.channels == 1 else "RGB")

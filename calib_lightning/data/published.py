@@ -1,11 +1,11 @@
 """The published corrupted sets: CIFAR-10-C's and CIFAR-100-C's arrays, and ImageNet-C's folders."""
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.data.folders import images_by_class
+from calib_lightning.data.listing import images_by_class
 from calib_lightning.data.sources import ArraySource, FileSource, Source
 from calib_lightning.inputs.corruption_names import SEVERITIES
 
@@ -21,6 +21,15 @@ def read_published(root: Path, name: str, severity: int, classes: list[str]) -> 
     if folder is None:
         raise UserError(f"{root} has neither {name}.npy nor a folder {name}/")
     return _from_folder(folder / str(severity), classes)
+
+
+def same_order(published: Source, clean: Source) -> bool:
+    """Whether each row is a copy of the clean set's, as far as the labels and any file names show."""
+    if isinstance(published, FileSource) and isinstance(clean, FileSource):
+        ours, theirs = ([PurePosixPath(file).stem for file in each.files] for each in (published, clean))
+        if ours != theirs and set(ours) & set(theirs):
+            return False
+    return np.array_equal(published.labels, clean.labels)
 
 
 def _map(path: Path) -> np.ndarray:

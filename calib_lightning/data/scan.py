@@ -1,22 +1,27 @@
-"""A first look at every image: which cannot be read, and what shape the others have."""
+"""A first look at every image: which cannot be read, and what shape and values the others have."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
-from PIL import ExifTags
+from PIL import ExifTags, Image
+from pydantic import TypeAdapter
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
+from calib_lightning.data.depth import UNKNOWN_RANGE, Values, is_deep
 from calib_lightning.data.preprocessing import DamagedImage, opened
 from calib_lightning.data.sources import ArraySource, Source
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.runtime.resources import cache_folder
 
-_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B"}
+_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
 _CACHED_FROM = 20_000  # Images. A set this large is decoded once, and not again for each command.
+_DARK = 16  # Of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
 
 
 @dataclass(frozen=True)
@@ -24,25 +29,27 @@ class Scan:
     channels: int
     size: tuple[int, int] | None  # The height and width, if all agree.
     damaged: dict[int, str]  # A sentence for each such row.
+    aspect: float = 1  # The median of the long side over the short one.
+    deep: Values | None = None  # Of the images with more than 8 bits.
 
     def readable(self, rows: np.ndarray) -> np.ndarray:
         return rows[~np.isin(rows, list(self.damaged))]
 
 
-def scan(source: Source, rows: np.ndarray) -> Scan:
+def scan(source: Source, rows: np.ndarray, floats: bool = True) -> Scan:
+    """Without `floats`, an image of them counts as one that cannot be read."""
     if isinstance(source, ArraySource):
         return Scan(source.pixels.shape[1], source.pixels.shape[2:], {})
+    contents = source.contents(rows)
     if len(rows) < _CACHED_FROM:
-        return _decode_all(source, rows)
-    path = cache_folder() / "surveys" / f"{digest(source.name(rows[0]), source.fingerprint(rows))}.json"
-    try:
-        known = json.loads(path.read_bytes())
-        return Scan(known["channels"], known["size"] and tuple(known["size"]), {})
-    except (OSError, ValueError):
-        found = _decode_all(source, rows)
-    if not found.damaged:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(found)))
+        return _decode_all(source, rows, floats)
+    path, form = cache_folder() / "scans" / f"{digest(contents, floats)}.json", TypeAdapter(Scan)
+    with suppress(OSError, ValueError):
+        return form.validate_json(path.read_bytes())
+    if not (found := _decode_all(source, rows, floats)).damaged:
+        with suppress(OSError):  # It only saves time.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(form.dump_json(found))
     return found
 
 
@@ -55,31 +62,47 @@ def report_damage(damaged: list[str], skip: bool) -> None:
         raise UserError(f"{damaged[0]}{more}. data.skip_damaged=true leaves such files out")
 
 
-def _decode_all(source: Source, rows: np.ndarray) -> Scan:
-    modes, sizes, damaged = set(), set(), {}
+def _decode_all(source: Source, rows: np.ndarray, floats: bool) -> Scan:
+    modes, sizes, deep, brightest, damaged = set(), [], [], [], {}
 
-    def decode(batch: np.ndarray) -> int:
+    def decode(row: int) -> None:
+        with opened(source, row) as image:
+            if image.mode == "F" and not floats:
+                raise ValueError(UNKNOWN_RANGE)
+            is_cut, sideways = _loses_lower_byte(image), image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+            mode, size = image.mode, image.size if sideways else (image.height, image.width)
+            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
+            image.load()
+            deep.extend([Values.of(image)] if is_deep(image) else [])
+            brightest.extend([np.asarray(image.convert("RGB")).max()] if is_cut else [])
+        modes.add(mode)
+        sizes.append(size)
+
+    def decode_some(batch: np.ndarray) -> int:
         for row in batch.tolist():
             try:
-                mode, size = _decode(source, row)
-                modes.add(mode)
-                sizes.add(size)
+                decode(row)
             except DamagedImage as error:
                 damaged[row] = str(error)
         return len(batch)
 
     with ThreadPoolExecutor() as threads, progress(None, "Checking images", total=len(rows), unit="image") as bar:
-        for done in threads.map(decode, np.array_split(rows, len(rows) // 64 + 1)):
+        for done in threads.map(decode_some, np.array_split(rows, len(rows) // 64 + 1)):
             bar.update(done)
-    size = sizes.pop() if len(sizes) == 1 else None
-    return Scan(1 if modes <= _GREY_MODES else 3, size, dict(sorted(damaged.items())))
+    if len(brightest) == len(sizes) > 0 and max(brightest) < _DARK:
+        raise UserError(
+            f"images such as {source.name(rows[0])} have colours of 16 bits, of which only the upper 8 can be read, "
+            "and those are nearly black: save them with 8 bits"
+        )
+    return Scan(
+        1 if modes <= _GREY_MODES else 3,
+        sizes[0] if len(set(sizes)) == 1 else None,
+        dict(sorted(damaged.items())),
+        float(np.median([max(size) / min(size) for size in sizes] or 1)),
+        reduce(or_, deep) if deep else None,
+    )
 
 
-def _decode(source: Source, row: int) -> tuple[str, tuple[int, int]]:
-    """The image's mode, and its height and width when upright."""
-    with opened(source, row) as image:
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
-        found = image.mode, image.size if sideways else (image.height, image.width)
-        image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
-        image.load()
-    return found
+def _loses_lower_byte(image: Image.Image) -> bool:
+    """Pillow has no mode for colours of 16 bits."""
+    return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))

@@ -1,17 +1,21 @@
 """Labelled images as they are stored, before any is chosen or resized."""
 
-import io
+import os
+import time
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute
 from PIL import Image
 
 from calib_lightning.base.hashing import digest
+from calib_lightning.data.contents import UNSETTLED, content_digests
 from calib_lightning.runtime.console import progress
+
+_UNKNOWN = -2
+_SETTLING_NS = 2 * 10**9  # The coarsest clock of a common file system.
 
 
 @dataclass
@@ -24,7 +28,11 @@ class Source(ABC):
 
     @abstractmethod
     def fingerprint(self, rows: np.ndarray) -> str:
-        """A digest of these images that is the same wherever the data set is kept."""
+        """A quick digest of these images that is the same wherever the data set is kept. Runs are named by it."""
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        """A digest of each image's bytes, int64 [N]. Empty where the `fingerprint` has all of them in it already."""
+        return np.zeros(0, np.int64)
 
     def name(self, row: int) -> str:
         return f"row {row}"
@@ -59,30 +67,36 @@ class FileSource(Source):
         return Image.open(self.root / self.files[row])
 
     def fingerprint(self, rows: np.ndarray) -> str:
-        # Names and sizes only: reading all of ImageNet to start a run would take an hour.
-        files = progress([self.files[row] for row in rows], "Checking files", unit="file")
-        return digest([(file, self._size(file)) for file in files])
+        sizes = self._stats(rows)[0].tolist()
+        return digest([(self.files[row], size if size >= 0 else None) for row, size in zip(rows, sizes, strict=True)])
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        if len(new := rows[~self._is_read[rows]]):
+            self._contents[new] = content_digests(str(self.root.resolve()), new, self._stats(new)[1], self._bytes)
+            self._is_read[new] = True
+        return self._contents[rows]
 
     def name(self, row: int) -> str:
         return str(self.root / self.files[row])
 
-    def _size(self, file: str) -> int | None:
+    def __post_init__(self) -> None:
+        self._contents, self._is_read = np.zeros(len(self.files), np.int64), np.zeros(len(self.files), bool)
+        self._known = np.full((2, len(self.files)), _UNKNOWN)
+
+    def _stats(self, rows: np.ndarray) -> np.ndarray:
+        """Each file's size, or −1, and its stamp: [2, N]."""
+        settled = time.time_ns() - _SETTLING_NS
+        for row in progress(rows[self._known[0, rows] == _UNKNOWN].tolist(), "Checking files", unit="file"):
+            try:
+                stat, name = os.stat(f"{self.root}/{self.files[row]}"), zlib.crc32(os.fsencode(self.files[row]))  # noqa: PTH116
+                stamp = hash((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+                self._known[:, row] = stat.st_size, stamp if stat.st_ctime_ns < settled else UNSETTLED
+            except OSError:  # Such as a broken link, which is named when it is read.
+                self._known[:, row] = -1, UNSETTLED
+        return self._known[:, rows]
+
+    def _bytes(self, row: int) -> bytes:
         try:
-            return (self.root / file).stat().st_size
-        except OSError:  # Such as a broken link, which is named when it is read.
-            return None
-
-
-@dataclass
-class EncodedSource(Source):
-    images: pa.ChunkedArray  # The bytes of an image file for each row.
-    origin: str
-
-    def open(self, row: int) -> Image.Image:
-        return Image.open(io.BytesIO(self.images[row].as_py() or b""))
-
-    def fingerprint(self, rows: np.ndarray) -> str:
-        return digest(pa.compute.binary_length(self.images).to_numpy()[rows])
-
-    def name(self, row: int) -> str:
-        return f"row {row} of {self.origin}"
+            return (self.root / self.files[row]).read_bytes()
+        except OSError:
+            return b""

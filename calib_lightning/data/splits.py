@@ -1,23 +1,24 @@
 """Dividing a data set into training, validation, holdout and test images."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import torch
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import UserError, listed
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.data.catalogue import DataSettings, read_parts
+from calib_lightning.data.framing import choose_preprocessing, losses
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
 from calib_lightning.data.scan import Scan, report_damage, scan
 from calib_lightning.data.sources import DatasetParts, FileSource, Source, testing_part
 from calib_lightning.inputs.resize import Resize
 from calib_lightning.runtime.console import log
 
-_SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
 _Part = tuple[Source, np.ndarray]  # A split's rows. Lists of them are in the order of the fields of Splits.
 
 
@@ -29,6 +30,8 @@ class Splits:
     test: Images
     classes: list[str]
     parts: DatasetParts  # All the stored images, of which the splits are rows.
+    test_rows: np.ndarray  # Before `data.limit_test`.
+    warnings: list[str]
 
     @property
     def training_fingerprint(self) -> str:
@@ -38,19 +41,36 @@ class Splits:
         labels = self.test.source.labels
         return digest(self.test.source.fingerprint(np.arange(len(labels))), labels, self.classes)
 
+    @cached_property
+    def training_content(self) -> str:
+        """Of what the files hold that `training_fingerprint` knows by name and size."""
+        if len(self.train):
+            return digest(self.train.contents, self.validation.contents)
+        return digest(self.test.source.contents(np.arange(len(self.test.source.labels))))
+
+    @cached_property
+    def test_content(self) -> str:
+        """Of all the test images, whatever `data.limit_test` is."""
+        source, rows = self.test.source, np.sort(self.test_rows)
+        return digest(source.fingerprint(rows), source.contents(rows), rows, source.labels[rows])
+
     @property
     def division(self) -> str:
         """A digest of which stored image is in which split, whatever size a model reads them at."""
         parts = (self.train, self.validation, self.holdout)
-        return digest(
-            self.classes, *(digest(each.source.fingerprint(each.rows), each.rows, each.labels) for each in parts)
+        each_part = (
+            digest(each.source.fingerprint(each.rows), each.contents, each.rows, each.labels) for each in parts
         )
+        return digest(self.classes, *each_part)
 
     @property
     def description(self) -> str:
         sizes = (f"{len(part):,} {name}" for name, part in vars(self).items() if isinstance(part, Images) and len(part))
         shape = "×".join(map(str, self.test.preprocessing.shape))
-        return f"Images of {shape} in {len(self.classes):,} classes: {', '.join(sizes)}."
+        bounds = self.test.preprocessing.pixel_range
+        depth = f" Values from {bounds[0]:g} to {bounds[1]:g} are read as black to white." if bounds else ""
+        classes = f"{len(self.classes):,} classes ({listed(self.classes, 4)})"
+        return f"Images of {shape} in {classes}: {', '.join(sizes)}.{depth}"
 
     def table(self) -> pd.DataFrame:
         """splits.csv: each stored image by its path, or by its row in its part, with its split and its class."""
@@ -88,9 +108,11 @@ def make_splits(settings: DataSettings, device: torch.device, resize: Resize | N
 def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, resize: Resize) -> Splits:
     """Every chosen image is decoded once here, so that all the damaged ones are known before any work."""
     parts = _for_audit(dataset, settings) if settings.is_audit else _for_training(dataset, settings)
-    scans = [scan(*part) for part in parts]
+    (test_source, test_rows), floats = parts[-1], settings.pixel_range is not None
+    parts[-1] = test_source, test_rows[: settings.limit_test]
+    scans = [scan(*part, floats) for part in parts]
     report_damage([sentence for each in scans for sentence in each.damaged.values()], settings.skip_damaged)
-    preprocessing = _choose_preprocessing(settings, scans[-1] if settings.is_audit else scans[0], resize)
+    preprocessing = choose_preprocessing(settings, scans, resize)
     if settings.shift >= min(preprocessing.height, preprocessing.width) and not settings.is_audit:
         raise UserError(
             f"data.shift={settings.shift} moves a {preprocessing.height}×{preprocessing.width} image out of its frame"
@@ -102,7 +124,16 @@ def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, r
         return Images(source, found.readable(rows), preprocessing, device, settings.resident_gb * 1e9, settings.workers)
 
     train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, scans, strict=True))
-    return Splits(train, validation, holdout, test, test.source.classes, dataset)
+    warnings = [*losses(preprocessing, scans[-1]), *_repeats(test, [train, validation, holdout])]
+    return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings)
+
+
+def _repeats(test: Images, others: list[Images]) -> Iterator[str]:
+    if len(again := np.flatnonzero(np.isin(test.contents, np.concatenate([each.contents for each in others])))):
+        yield (
+            f"{len(again):,} of the {len(test):,} test images are also among those for training or calibration, such "
+            f"as {test.source.name(test.rows[again[0]])}: the results flatter the model"
+        )
 
 
 def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
@@ -127,7 +158,7 @@ def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
         )
     if unseen := [source.classes[label] for label in np.setdiff1d(test_source.labels, present)]:
         log.warning("%d classes have test images but no training image, such as '%s'", len(unseen), unseen[0])
-    return [(source, train), (source, validation), (source, holdout), (test_source, test[: settings.limit_test])]
+    return [(source, train), (source, validation), (source, holdout), (test_source, test)]
 
 
 def _for_audit(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
@@ -135,17 +166,4 @@ def _for_audit(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
     test, validation, holdout = set_aside(
         order_for_testing(source, settings.split_seed), settings.calibration or 0, "data"
     )
-    return [(source, rows) for rows in (test[:0], validation, holdout, test[: settings.limit_test])]
-
-
-def _choose_preprocessing(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing:
-    """Images of one modest size keep it. Others take the model's."""
-    channels, size = (3, None) if settings.name == "imagenet" else (found.channels, found.size)
-    if settings.is_audit and not (settings.image_size or resize.size):  # A guess would only seem to test the model.
-        if size is None:
-            raise UserError("the images differ in size: give model.image_size=, as the model was trained with it")
-        return Preprocessing(channels, *size)
-    side = settings.image_size or resize.size or _SIZE_FOR_ANY_MODEL
-    if size is not None and settings.image_size is None and max(size) <= max(side, _SIZE_FOR_ANY_MODEL):
-        return Preprocessing(channels, *size)
-    return Preprocessing(channels, side, side, resize.crop, resize.interpolation, resize.squash)
+    return [(source, rows) for rows in (test[:0], validation, holdout, test)]

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.inference import chunk_size
@@ -25,10 +26,19 @@ class EvaluationSet:
     load: Callable[[], Images]
     change: Callable[[Tensor, Tensor], Tensor] = lambda pixels, ids: pixels  # The shift, if there is one.
     notes: dict[str, str] = field(default_factory=dict)
+    content: str | None = (
+        None  # For images from outside `data=`: of what their files hold, which `inputs` may not show.
+    )
 
     @classmethod
     def plain(cls, condition: Condition, images: Images) -> Self:
         return cls(condition, images.fingerprint, len(images), lambda: images)
+
+    @classmethod
+    def of_files(cls, condition: Condition, images: Images, load: Callable[[], Images]) -> Self:
+        """`load` gives these `images` anew."""
+        content = digest(images.contents) if len(images.contents) else None
+        return cls(condition, images.fingerprint, len(images), load, content=content)
 
     def chunks(self, images: Images) -> Iterator[Tensor]:
         """[N, C, H, W], as bytes or floats. A chunk's size depends on their shape and device, not on a batch size."""

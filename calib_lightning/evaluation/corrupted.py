@@ -16,7 +16,7 @@ from calib_lightning.corruptions.constants import Constants, constants_for
 from calib_lightning.corruptions.frost import photograph_files, read_photograph
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_bytes
-from calib_lightning.data.published import read_published
+from calib_lightning.data.published import read_published, same_order
 from calib_lightning.data.sampling import order_for_testing, set_aside
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
@@ -94,17 +94,25 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
             splits.test, source=source, rows=rows, preprocessing=replace(splits.test.preprocessing, crop=1.0)
         )
 
-    eval_sets, sizes = [], {}
+    eval_sets, sizes, in_order = [], {}, True
     for name, severity in progress(settings.chosen(), "Checking published files", unit="set"):
         images = load(name, severity)
         sizes[f"{name}/{severity}"] = len(images.source.labels)
+        in_order &= same_order(images.source, splits.test.source)
         condition = Condition(name, severity, source="published")
-        eval_sets.append(EvaluationSet(condition, images.fingerprint, len(images), partial(load, name, severity)))
+        eval_sets.append(EvaluationSet.of_files(condition, images, partial(load, name, severity)))
     short, full = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
     if sizes[short] < sizes[full]:
         raise UserError(f"{short} in {settings.root} has {sizes[short]} images, but {full} has {sizes[full]}")
+    if data.calibration and not in_order:
+        raise UserError(
+            f"the images in {settings.root} are not in the order of the clean ones, so the copies of those that "
+            "data.calibration keeps cannot be left out: give the test set in its published order, or drop that setting"
+        )
     if sizes[full] != (stored := len(splits.test.source.labels)):
         log.warning(
             "the published files hold %d images and the clean test set %d: they are not the same", sizes[full], stored
         )
+    elif not in_order:
+        log.warning("the published images are not in the order of the clean ones, so a limit takes other ones of each")
     return eval_sets

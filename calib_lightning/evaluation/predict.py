@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.predictors.members import passes_of
+from calib_lightning.predictors.members import passes_of, run_at_once
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
 
@@ -35,7 +35,7 @@ def predict(
         outputs = []
         with inference.autocast(pixels.device):
             for batch in inference.batches(member, pixels):
-                outputs.append(member(batch))
+                outputs.append(run_at_once(member, batch))
                 bar.update(len(batch) * passes_of(member))
         return torch.cat(outputs).float()
 

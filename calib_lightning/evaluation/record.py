@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from calib_lightning.evaluation.attacked import record_attacks
+from calib_lightning.evaluation.identity import by_content
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.shifted import record_sets
+from calib_lightning.runtime import distributed
 from calib_lightning.store.records import Records
 
 
 def record(predictors: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
     """Adds to `records` each predictor's outputs under every condition of the plan that they lack."""
     scored = [replace(each, predictor=each.predictor.scored_by(plan.scores)) for each in predictors]
-    record_sets(scored, plan.eval_sets, records, plan.inference)
+    record_sets(
+        scored, distributed.rank_zero_first(lambda: by_content(plan.eval_sets, records)), records, plan.inference
+    )
     record_attacks(scored, plan, records)

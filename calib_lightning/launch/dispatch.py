@@ -1,10 +1,13 @@
 """Running a task in this process, or in workers."""
 
+from dataclasses import replace
+
 from omegaconf import OmegaConf
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.launch import devices, ranks
 from calib_lightning.launch.workers import run_workers
+from calib_lightning.tasks.config import escaped
 from calib_lightning.tasks.invocation import Invocation
 
 _ON_DEVICES = ("study", "train", "evaluate", "explain", "ensemble")
@@ -26,7 +29,10 @@ def dispatch(job: Invocation) -> object:
     if here[0].size == 1 and not job.in_sweep:
         return job.run()
 
-    OmegaConf.resolve(job.config)
+    # Resolved here, where Hydra's own resolvers work. What is then left of "${" is text.
+    values = OmegaConf.to_container(job.config, resolve=True)
+    job = replace(job, config=OmegaConf.create(escaped(values)))
+    trainer = job.config.trainer
     if started or not job.in_sweep:
         return run_workers(job, here, devices.visible_gpus(request.accelerator))
     with devices.claim(request) as gpus:

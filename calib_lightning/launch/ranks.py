@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from calib_lightning.base.errors import UserError
 
+_INTERACTIVE = ("bash", "zsh", "sh", "interactive")  # Job names. `srun -n4 --pty bash` starts one shell, not four.
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -27,6 +29,8 @@ def started_by_a_launcher() -> RankInfo | None:
     """This process's place, if torchrun or srun has started one for each device."""
     if under_torchrun():
         return RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
+    if os.environ.get("SLURM_JOB_NAME") in _INTERACTIVE:
+        return None
     tasks, nodes = (int(os.environ.get(f"SLURM_STEP_NUM_{name}", 1)) for name in ("TASKS", "NODES"))
     return RankInfo(int(os.environ["SLURM_PROCID"]), tasks, tasks // nodes) if tasks > nodes else None
 

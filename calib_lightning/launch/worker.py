@@ -9,6 +9,7 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
+from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.launch.allocator import keep_memory
 from calib_lightning.launch.devices import visible_gpus
 from calib_lightning.launch.ranks import RankInfo
@@ -19,6 +20,7 @@ from calib_lightning.tasks.invocation import Invocation
 
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
 _PATIENCE = timedelta(days=30)
+_STEP_PATIENCE = timedelta(hours=6)  # In training, the others wait while the first saves what may be 16 GB.
 
 
 def work(job: Invocation, info: RankInfo, environment: dict[str, str], folder: Path, on_one_node: bool) -> None:
@@ -63,8 +65,14 @@ def _run(job: Invocation, info: RankInfo, meeting_place: Path | None) -> object:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # On one node, nothing need listen on the network.
     backend = "nccl" if visible_gpus(job.config.trainer.accelerator) and torch.cuda.is_available() else "gloo"
     rendezvous = f"file://{meeting_place / 'store'}" if meeting_place else "env://"
-    dist.init_process_group(backend, rendezvous, rank=info.rank, world_size=info.size)
-    distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    try:
+        dist.init_process_group(backend, rendezvous, _STEP_PATIENCE, info.size, info.rank)
+        distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+    except RuntimeError as error:
+        raise UserError(
+            f"the ranks could not connect ({one_line(error):.300}). Where a host's name resolves to 127.0.0.1, set "
+            "GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0"
+        ) from error
     show_messages()
     # The others stay until the first has written the report, since a launcher may take a rank's exit for the job's.
     result = distributed.broadcast(job.run())

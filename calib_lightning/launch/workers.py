@@ -63,7 +63,7 @@ def _cause(folder: Path, statuses: dict[int, int | None]) -> BaseException:
     for rank, status in statuses.items():
         if status and not (folder / f"{rank}.outcome").exists():
             how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            why = ", as when memory runs out" * (status == -signal.SIGKILL)
+            why = ", as when memory runs out" * (-status == getattr(signal, "SIGKILL", None))  # Windows has none.
             return Crash(f"the process of rank {rank} {how}{why}. The same command goes on from its last checkpoint")
     outcomes = sorted(folder.glob("*.outcome"), key=lambda path: path.stat().st_mtime_ns)
     errors = [each for path in outcomes if isinstance(each := pickle.loads(path.read_bytes()), Exception)]

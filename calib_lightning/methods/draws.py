@@ -44,10 +44,11 @@ class BatchNormImages:
     job: Job
     images: Images
     network: nn.Module  # After adversarial training the statistics must be those of images attacked on this.
+    frozen: list[str]  # The layers whose statistics did not move in training.
 
     def refresh(self, member: nn.Module) -> dict[str, Tensor]:
         with self.job.inference.autocast(self.images.device):
-            return refresh_batchnorm(member, self._batches())
+            return refresh_batchnorm(member, self._batches(), self.frozen)
 
     def _batches(self) -> Iterator[Tensor]:
         if self.job.options.pgd_budget:
@@ -135,6 +136,7 @@ class Sampler:
             self.diagonal_scale,
             len(self.batchnorm.images),
             self.stream,
+            *self.batchnorm.frozen,
         )
 
     def _path(self, scale: float) -> Path:

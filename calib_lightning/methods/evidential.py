@@ -1,6 +1,5 @@
 """Evidential learning (Sensoy et al. 2018), and binary evidential learning (Pautsch et al. 2023)."""
 
-import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Literal
@@ -8,6 +7,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import nn
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage
@@ -53,7 +53,7 @@ class _Evidential(Method):
         return baseline_stage(job, name=self.name, learner=Learner(lambda: self._network(job), job.seed, module))
 
     def _network(self, job: Job) -> nn.Module:
-        return copy.deepcopy(job.network)
+        return copy_model(job.network)
 
     def _readout(self) -> Dirichlet | OneVsRest:
         return Dirichlet(self.evidence)

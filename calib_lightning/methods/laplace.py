@@ -24,6 +24,7 @@ from calib_lightning.methods.fitted import (
     validation_nll,
 )
 from calib_lightning.methods.method import Method
+from calib_lightning.models.network import in_network, last_linear
 from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
 from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
@@ -110,14 +111,14 @@ class Laplace(Method):
         if self.name not in wanted:
             return
         posterior, plain = self._posterior(job, trained), validation_nll(job, base.validation)
-        origin = digest(trained.digest, self.layers, self.members, job.seed)
+        origin = digest(trained.digest, self._covered(job), self.members, job.seed)
 
         def draw(precision: float, stream: str = "member") -> Predictor:
             # BatchNorm keeps its statistics: the curvature was taken with them fixed.
             offloader, network = Offloader(job.trainers.device, job.run.checkpoints), trained.network
             seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
             members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
-            if self.layers == "last":
+            if self.layers == "last" and len(self._layers(job)) == 1:
                 return Predictor(sharing_features(list(members), self._layers(job)[0], job.probe()))
             return Predictor(Members(offloader.place(member, network) for member in members))
 
@@ -150,10 +151,16 @@ class Laplace(Method):
         return []
 
     def _layers(self, job: Job) -> list[str]:
-        kinds = nn.Linear if self.layers == "last" else (nn.Linear, nn.Conv2d)
-        if not (names := [name for name, module in job.network.named_modules() if isinstance(module, kinds)]):
-            raise UserError(f"method.layers={self.layers} needs a model with a linear layer")
-        return names[-1:] if self.layers == "last" else names
+        heads = [in_network(name) for name in job.network.heads]
+        layers = (name for name, module in job.network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
+        if not (names := [name for name in layers if self.layers == "all" or name in heads]):
+            raise UserError(f"method.layers={self.layers} needs a model whose head is a linear layer or a convolution")
+        return names
+
+    def _covered(self, job: Job) -> str | list[str]:
+        """For digests. `last` stands for the last linear layer."""
+        is_usual = self.layers == "all" or job.network.heads == [last_linear(job.network.backbone)]
+        return self.layers if is_usual else job.network.heads
 
     def _posterior(self, job: Job, trained: Trained) -> KroneckerGaussian:
         def fit() -> dict[str, Any]:
@@ -167,6 +174,6 @@ class Laplace(Method):
                     f"laplace-torch could not fit method.layers={self.layers}: {one_line(error)}"
                 ) from error
 
-        factors = cached(fitted_path(job, "curvature", digest(trained.digest, self.layers)), fit)
+        factors = cached(fitted_path(job, "curvature", digest(trained.digest, self._covered(job))), fit)
         mean = {name: trained.network.get_parameter(name).detach() for name in factors["eigenvalues"]}
         return KroneckerGaussian(mean, factors["eigenvalues"], factors["eigenvectors"])

@@ -1,6 +1,5 @@
 """MC dropout (Gal and Ghahramani 2016). Its baseline is the same network with dropout off."""
 
-import copy
 from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
@@ -8,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 from torch import nn
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
@@ -76,7 +76,7 @@ class McDropout(Method):
 
     def _stage(self, job: Job) -> Stage:
         def initial() -> nn.Module:
-            network = copy.deepcopy(job.network)
+            network = copy_model(job.network)
             if self._added_at(job):
                 network.add_dropout(self.dropout or _ADDED_RATE)
             return network

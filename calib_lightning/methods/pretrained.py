@@ -1,10 +1,11 @@
 """A model as it comes, with no training: to measure it, calibrate it, or make it a member of an ensemble."""
 
-import copy
 from collections.abc import Iterator
 from typing import Literal
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
+from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import weights_digest
@@ -41,11 +42,15 @@ class Pretrained(Method):
         """There is nothing to train."""
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        identity = job.inference.identity(weights_digest(job.network))
-        info = PredictorInfo(self.name, identity, {"members": 1}, [_SEEN] * (not job.data.is_audit))
-        yield validated(job, info, Predictor(Members([copy.deepcopy(job.network).to(job.trainers.device)])))
+        network = copy_model(job.network).requires_grad_(False).eval().to(job.trainers.device)
+        function = function_digest(
+            network, weights_digest(network), job.run.records, job.splits.test, job.inference.identity
+        )
+        info = PredictorInfo(
+            self.name, job.inference.identity(function), {"members": 1}, [_SEEN] * (not job.data.is_audit)
+        )
+        yield validated(job, info, Predictor(Members([network])))
 
     def _blank_head(self, job: Job) -> bool:
         """A ViT's new head starts from zero, so it does not depend on the seed."""
-        head = job.network.head()
-        return head is not None and not job.network.backbone.get_submodule(head).get_parameter("weight").any()
+        return any(not job.network.backbone.get_submodule(head).weight.any() for head in job.network.heads)  # type: ignore[operator]

@@ -4,7 +4,6 @@ trunk (constant rate) ─┬─ baseline    follows the scheduler to its end
                        └─ collection  ends at the collection rate, then feeds every collector
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -12,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import OneOrMore, Share
@@ -24,6 +24,7 @@ from calib_lightning.methods.footprint import Footprint, check_footprint
 from calib_lightning.methods.method import Method, OverAnyClassifier
 from calib_lightning.models.method_network import make_method
 from calib_lightning.models.network import in_network
+from calib_lightning.posteriors.batchnorm import unmoved_layers
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
@@ -113,7 +114,7 @@ class Swag(OverAnyClassifier):
 
         covered = job.network.backbone
         if job.custom and not job.custom.keeps_network:
-            covered = make_method(job.custom.config, copy.deepcopy(job.network), job.seed)
+            covered = make_method(job.custom.config, copy_model(job.network), job.seed)
 
         def size(collector: _Collector) -> int:
             return sum(p.nbytes for p in select_parameters(covered, collector.parameters).values())
@@ -152,7 +153,8 @@ class Swag(OverAnyClassifier):
         averaged = {in_network(name): mean for name, mean in posteriors["swa"].sample(0, 0).items()}
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
-        images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network)
+        frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
+        images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network, frozen)
         shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:

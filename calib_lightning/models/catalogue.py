@@ -1,7 +1,10 @@
 """The values of `model=`: each one's settings, and how they become a network."""
 
+import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from dataclasses import fields
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt
@@ -46,6 +49,7 @@ class _Architecture(Settings):
         if not isinstance(self, Custom):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         network = Network(backbone, mean, std, input_spec.size, input_spec.interpolation)
+        network.classes = classes
         model = self.without_weights().model_dump(mode="json", by_alias=True)
         network.recipe = {"model": model, "outputs": classes, "channels": len(mean)}
         return network
@@ -124,17 +128,41 @@ class _WithArguments(_Architecture):
     def backbone(self, classes: int, channels: int) -> nn.Module:
         model = self.construct_backbone(classes, channels)
         if self.weights:
-            load_weights(model, self.weights, self.weights_prefix)
+            load_weights(
+                model, self.weights, self.weights_prefix, lambda other: self.construct_backbone(other, channels)
+            )
         return model
 
     def without_weights(self) -> Self:
         return self.model_copy(update={"weights": None, "weights_prefix": None})
 
 
+def _timm_name(name: str) -> str:
+    """timm knows its own repositories on the Hub without asking there."""
+    import timm
+
+    own = re.sub(r"^(hf[-_]hub:)?timm/", "", name)
+    return own if ":" not in name or (timm.is_model(own) and "@" not in own) else name
+
+
+@cache
+def _described(name: str) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
+    """The preprocessing, the architecture and its arguments, for `hf-hub:` or `local-dir:` and a repository."""
+    from timm.models import _hub
+
+    source, _, place = _timm_name(name).partition(":")
+    read = {"hf-hub": _hub.load_model_config_from_hf, "local-dir": _hub.load_model_config_from_path}
+    try:
+        return read[source.replace("_", "-")](place) if place else None  # type: ignore[operator]
+    except Exception as error:  # The Hub client's network errors share no base class.
+        raise UserError(f"model.name={name}: timm could not read its config.json: {one_line(error)}") from error
+
+
 class Timm(_WithArguments):
     kind: Literal["timm"]
     name: str
     pretrained: bool
+    resize_by: str | None = None  # For a bundle: the interpolation of a model that was described on the Hub.
 
     @property
     def label(self) -> str:
@@ -143,8 +171,11 @@ class Timm(_WithArguments):
     def _config(self) -> "PretrainedCfg":
         import timm
 
+        if described := _described(self.name):
+            known = {field.name for field in fields(timm.models.PretrainedCfg)}
+            return timm.models.PretrainedCfg(**{key: value for key, value in described[0].items() if key in known})
         try:
-            config = timm.models.get_pretrained_cfg(self.name.removeprefix("timm/"))
+            config = timm.models.get_pretrained_cfg(_timm_name(self.name))
         except RuntimeError as error:
             raise UserError(f"model.name={self.name}: {one_line(error)}") from error
         if config is None:
@@ -155,21 +186,26 @@ class Timm(_WithArguments):
         config = self._config()
         size = self.image_size or config.input_size[-1]
         squash = config.crop_mode == "squash"
-        return InputSpec(size, config.crop_pct, config.interpolation, squash, config.mean, config.std)
+        return InputSpec(size, config.crop_pct, self.resize_by or config.interpolation, squash, config.mean, config.std)
 
     def without_weights(self) -> Self:
         kept = {key: value for key, value in super().without_weights() if key not in _TIMM_LOADS_FROM}
+        if described := _described(self.name):  # A bundle must not need that description again.
+            _, architecture, arguments = described
+            spec = self.input_spec()
+            kept = arguments | kept | {"name": architecture, "image_size": spec.size, "resize_by": spec.interpolation}
         return self.model_validate(kept | {"pretrained": False})
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         import timm
 
         arguments = instantiate(self.model_extra) if names_code(self.model_extra) else dict(self.model_extra or {})
+        arguments.setdefault("num_classes", classes)
         if self.image_size and self._config().fixed_input_size:
             arguments["img_size"] = self.image_size
         try:
             pretrained = self.pretrained and not self.weights
-            return timm.create_model(self.name.removeprefix("timm/"), pretrained, num_classes=classes, **arguments)
+            return timm.create_model(_timm_name(self.name), pretrained, **arguments)
         except Exception as error:  # Bad arguments, or any of the Hub client's network errors.
             raise UserError(f"timm could not make {self.name}: {one_line(error)}") from error
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.resize import Resize
+from calib_lightning.models.outputs import as_logits
 from calib_lightning.runtime import work
 
 
@@ -44,12 +44,19 @@ class Network(nn.Module):
         self.size = size
         self.interpolation = interpolation
         self._parameter_count = sum(parameter.numel() for parameter in backbone.parameters())
+        self.classes: int | None = None  # If known, it tells the logits from the backbone's other outputs.
+        self.heads = [name for name in [last_linear(backbone)] if name is not None]  # Until a probe finds others.
         self.recipe: dict[str, Any] = {}  # What builds this architecture again. The catalogue fills it in.
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        work.count(len(pixels), self._parameter_count)
+        return as_logits(self.outputs(pixels), self.classes)
+
+    def outputs(self, pixels: Tensor) -> object:
+        """Whatever the backbone returns."""
+        if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
+            work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
             pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.
@@ -66,25 +73,20 @@ class Network(nn.Module):
         return self.kind not in ("timm", "custom")
 
     def head(self) -> str | None:
-        """The name, within the backbone, of the last linear layer."""
-        return last_linear(self.backbone)
+        """The name, within the backbone, of the last of the layers that make the logits."""
+        return self.heads[-1] if self.heads else None
 
     def add_dropout(self, rate: float) -> None:
-        """Before the last linear layer."""
+        """Before the head."""
         head = in_network(self.head())
+        place = {} if self.head() == last_linear(self.backbone) else {"dropout_before": self.head()}
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
-        self.recipe = self.recipe | {"added_dropout": rate}
+        self.recipe = self.recipe | {"added_dropout": rate} | place
 
 
 def in_network(name: str | None) -> str:
     """A Network's name for what its backbone calls `name`. The empty name is the backbone itself."""
     return f"backbone.{name}" if name else "backbone"
-
-
-def refuse_probabilities(outputs: Tensor) -> None:
-    """A second softmax would make any model look underconfident."""
-    if (outputs >= 0).all() and (outputs.sum(-1) - 1).abs().max() < 1e-6:
-        raise UserError("the model returns probabilities, and must return logits: take its softmax off")
 
 
 def last_linear(model: nn.Module) -> str | None:
@@ -113,4 +115,5 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_digest(module: nn.Module) -> str:
-    return digest(*(tensor.cpu().numpy() for tensor in module.state_dict().values() if isinstance(tensor, Tensor)))
+    tensors = (each.cpu() for each in module.state_dict().values() if isinstance(each, Tensor))
+    return digest(*((each.float() if each.dtype == torch.bfloat16 else each).numpy() for each in tensors))

@@ -1,6 +1,5 @@
 """Kronecker factors of the Gauss–Newton matrix, from laplace-torch."""
 
-import copy
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-_EXACT_UP_TO = 10  # Classes. The exact matrix takes a backward pass for each.
+from calib_lightning.base.copying import copy_model
+
+# Classes. The exact matrix takes a backward pass for each: through many layers, or through the last alone.
+_EXACT_UP_TO, _LAST_LAYER_EXACT_UP_TO = 10, 100
+_Factors = dict[str, dict[str, list[Tensor]]]
 
 
 def factor_sizes(layer: nn.Module) -> tuple[int, int]:
@@ -32,23 +35,25 @@ class _Loader:
 
 def fit_curvature(
     network: nn.Module, layers: Sequence[str], batches: Iterable[tuple[Tensor, Tensor]], images: int, classes: int
-) -> dict[str, dict[str, list[Tensor]]]:
+) -> _Factors:
     """The `eigenvalues` and `eigenvectors` of a KroneckerGaussian, for the cross-entropy summed over `images`.
 
     Beyond one layer and ten classes, labels drawn from the model stand in for the sum over classes. That is unbiased.
     """
+    if classes > _LAST_LAYER_EXACT_UP_TO and len(layers) == 1 and (found := _of_head(network, layers[0], batches)):
+        return found
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About its own use of torch.jit.
         from laplace import KronLaplace
         from laplace.curvature import CurvlinopsGGN
         from laplace.utils import KronDecomposed
 
     # It covers the trainable parameters, and flattens them with `view`.
-    model = copy.deepcopy(network).eval().requires_grad_(False)
+    model = copy_model(network).eval().requires_grad_(False)
     for name in layers:
         for parameter in model.get_submodule(name).parameters(recurse=False):
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
             parameter.requires_grad_()
-    sampled = len(layers) > 1 and classes > _EXACT_UP_TO
+    sampled = classes > (_EXACT_UP_TO if len(layers) > 1 else _LAST_LAYER_EXACT_UP_TO)
     laplace = KronLaplace(model, "classification", backend=CurvlinopsGGN, backend_kwargs={"stochastic": sampled})
     laplace.fit(cast(DataLoader, _Loader(batches, range(images))))
     assert isinstance(laplace.H, KronDecomposed)
@@ -56,4 +61,27 @@ def fit_curvature(
     return {
         part: {name: [tensor.cpu() for tensor in factors] for name, factors in zip(names, found, strict=True)}
         for part, found in (("eigenvalues", laplace.H.eigenvalues), ("eigenvectors", laplace.H.eigenvectors))
+    }
+
+
+@torch.no_grad()
+def _of_head(network: nn.Module, name: str, batches: Iterable[tuple[Tensor, Tensor]]) -> _Factors | None:
+    """In closed form, G = Σ diag(p) − p pᵀ and A = mean(x xᵀ). None unless that linear layer's output is the logits."""
+    if not isinstance(head := network.get_submodule(name), nn.Linear):
+        return None
+    at_outputs, at_inputs = (head.weight.new_zeros(side, side) for side in head.weight.shape)
+    seen: dict[str, Tensor] = {}
+    count = 0
+    with head.register_forward_hook(lambda _, inputs, outputs: seen.update(inputs=inputs[0], outputs=outputs.clone())):
+        for pixels, _ in batches:
+            if not torch.equal(logits := network(pixels), seen["outputs"]):
+                return None
+            probs, count = logits.softmax(1), count + len(pixels)
+            at_outputs.addmm_(probs.T, probs, alpha=-1).diagonal().add_(probs.sum(0))
+            at_inputs.addmm_(seen["inputs"].T, seen["inputs"])
+    both = [torch.linalg.eigh(each.cpu()) for each in (at_outputs, at_inputs / count)]
+    factors = {f"{name}.weight": both} | ({} if head.bias is None else {f"{name}.bias": both[:1]})
+    return {
+        "eigenvalues": {key: [each.eigenvalues.clamp(min=0) for each in own] for key, own in factors.items()},
+        "eigenvectors": {key: [each.eigenvectors for each in own] for key, own in factors.items()},
     }

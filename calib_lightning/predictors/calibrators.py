@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from calib_lightning.base.errors import UserError, describe, expecting
 from calib_lightning.contracts import Calibrator
 from calib_lightning.inputs import limits
-from calib_lightning.models.network import refuse_probabilities
+from calib_lightning.models.outputs import refuse_probabilities
 from calib_lightning.predictors.affine import Affine, choose_precision, fit_affine
 from calib_lightning.predictors.temperature import Temperature, fit_temperature
 

@@ -1,8 +1,9 @@
 """A predictor's members, of which there may be more than fit in memory."""
 
-import copy
+import os
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.models.method_network import MethodNetwork
+from calib_lightning.models.outputs import as_logits
 from calib_lightning.runtime.resources import free_memory
 
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
@@ -22,7 +25,7 @@ Run = Callable[[nn.Module, Tensor], Tensor]
 
 
 def run_at_once(module: nn.Module, pixels: Tensor) -> Tensor:
-    return module(pixels)
+    return module(pixels) if isinstance(module, _InputOf) else as_logits(module(pixels))
 
 
 def by_member(outputs: Tensor) -> Tensor:
@@ -110,7 +113,7 @@ def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
     parameters = {id(parameter): parameter for parameter in own.values()}
     for name, value in weights.items():
         parameters[id(own[name])] = nn.Parameter(torch.empty_like(own[name]).copy_(value), requires_grad=False)
-    return copy.deepcopy(network, parameters)
+    return copy_model(network, parameters)
 
 
 class OnDisk(nn.Module):
@@ -119,11 +122,15 @@ class OnDisk(nn.Module):
     def __init__(self, network: nn.Module, tensors: dict[str, Tensor], folder: Path) -> None:
         super().__init__()
         self.network = network
-        # The mapping outlives the file's name, so nothing is left behind however the process ends.
-        with tempfile.NamedTemporaryFile(dir=folder, prefix=".member") as file:
-            torch.save(tensors, file)
-            file.flush()
-            self.tensors = torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
+        descriptor, name = tempfile.mkstemp(dir=folder, prefix=".member")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                torch.save(tensors, file)
+            self.tensors = torch.load(name, map_location="cpu", weights_only=True, mmap=True)
+        finally:
+            # The mapping outlives the file's name, so nothing is left however the process ends. Windows keeps both.
+            with suppress(PermissionError):
+                Path(name).unlink()
 
     def forward(self, pixels: Tensor) -> Tensor:
         return functional_call(self.network, {name: t.to(pixels.device) for name, t in self.tensors.items()}, pixels)

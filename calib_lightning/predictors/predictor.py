@@ -3,21 +3,23 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe
 from calib_lightning.contracts import Score
 from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
+_NEEDS_MODULES = "a Predictor needs an nn.Module, or a list of them"
+
 
 def _recomputed(member: nn.Module, pixels: Tensor) -> Tensor:
     """The member runs again in the backward pass, so only one member's activations are ever held."""
-    return checkpoint(member, pixels, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(run_at_once, member, pixels, use_reentrant=False, preserve_rng_state=False)
 
 
 class Predictor(nn.Module):
@@ -97,10 +99,16 @@ class Predictor(nn.Module):
 def _copied(models: nn.Module | Iterable[nn.Module]) -> Members:
     is_several = isinstance(models, Iterable) and not isinstance(models, nn.Sequential)
     # Each is copied as it comes, since a generator may load other weights into one module.
-    copies: list[Any] = [copy.deepcopy(model) for model in (models if is_several else [models])]  # type: ignore[union-attr]
-    if not copies or not all(isinstance(model, nn.Module) for model in copies):
-        raise UserError("a Predictor needs an nn.Module, or a list of them")
+    copies = [_member(model) for model in (models if is_several else [models])]  # type: ignore[union-attr]
+    if not copies:
+        raise UserError(_NEEDS_MODULES)
     return Members(copies)
+
+
+def _member(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UserError(_NEEDS_MODULES)
+    return copy_model(model)
 
 
 def _scored(name: str, score: Score, logits: Tensor) -> Tensor:

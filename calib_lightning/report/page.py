@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import jinja2
 
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table
-from calib_lightning.store.files import write_text
 
 
 @dataclass(frozen=True)
@@ -26,16 +24,6 @@ class Section:
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     note: str = ""
-
-
-def remove_stale(folder: Path, current: list[str]) -> None:
-    """Remove what an earlier report wrote and this one does not, as it may show old results. Other files stay."""
-    index = folder / ".drawn"
-    stale = set(index.read_text().split()).difference(current) if index.exists() else set()
-    for path in folder.glob("*"):
-        if path.name in stale:
-            path.unlink()
-    write_text(index, "\n".join(current))
 
 
 def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:

@@ -11,12 +11,13 @@ from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.abstention import abstention_section, guarantees_table
 from calib_lightning.report.attacked import attack_section, attack_tables
 from calib_lightning.report.corrupted import corruption_section, means_tables
+from calib_lightning.report.doubts import predictor_warnings
 from calib_lightning.report.drawing import figure_style, users_palette
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.guarantees import AbstentionSettings, Guarantee, fit_guarantees, observe, shortfalls
 from calib_lightning.report.outliers import outlier_section, score_outliers
 from calib_lightning.report.page import Section, each_once, render
-from calib_lightning.report.results import attack_records, clean_rows, score
+from calib_lightning.report.results import clean_rows, score
 from calib_lightning.report.robustness import Benchmark, benchmarks, summary_table
 from calib_lightning.report.saliency import saliency_section
 from calib_lightning.report.sections import clean_section, custom_shift_section, training_section
@@ -25,12 +26,11 @@ from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.timings import timings
-from calib_lightning.report.worst_case import attack_warnings
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
-from calib_lightning.store.run import RunFolder
+from calib_lightning.store.run import RunFolder, is_users
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def publish(
     run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False
 ) -> pd.DataFrame:
     """Writes the run's tables, figures and page, and prints the main tables. Returns the rows of results.csv."""
+    run.refuse_users_files()
     found, predictors = _Findings.of(run.records, settings, abstention), in_order(run.records.predictors())
     _write_tables(run, found)
     for predictor in predictors:
@@ -102,7 +103,10 @@ def _write_tables(run: RunFolder, found: _Findings) -> None:
         run.summary("timings"): timings(run.records),
     }
     for path, table in tables.items():
-        if table is None:
+        if is_users(path):
+            if table is not None:
+                log.warning("%s is not ours, so it stays as it is: move it away to get this run's table", path)
+        elif table is None:
             path.unlink(missing_ok=True)  # It would describe predictors that are no longer current.
         else:
             write_table(path, table)
@@ -147,10 +151,6 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
 
 
 def _warnings(records: Records, guarantees: dict[str, Guarantee], abstention: AbstentionSettings) -> list[str]:
-    predictors = in_order(records.predictors())
-    own = [
-        (each.name, warning)
-        for each in predictors
-        for warning in (*each.warnings, *attack_warnings(attack_records(records, each)))
-    ]
-    return each_once([*own, *shortfalls(guarantees, abstention, records.about().holdout_setting)], len(predictors))
+    about = records.about()
+    own = [*predictor_warnings(records), *shortfalls(guarantees, abstention, about.holdout_setting)]
+    return [*about.warnings, *each_once(own, len(records.predictors()))]

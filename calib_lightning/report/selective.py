@@ -61,10 +61,11 @@ def _measure(
     return measure
 
 
-def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float] | None:
+def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
     """By score, if any validation rows were kept."""
-    validation = records.find(predictor, VALIDATION)
-    return validation and {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
+    if (validation := records.find(predictor, VALIDATION)) is None:
+        return {}
+    return {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
 
 
 def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
@@ -90,7 +91,7 @@ def own_score(record: Record) -> str:
 
 def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
     score = own_score(record)
-    return Scored(record, score, (_chosen_thresholds(records, predictor) or {}).get(score, np.nan))
+    return Scored(record, score, _chosen_thresholds(records, predictor).get(score, np.nan))
 
 
 def _showcase(table: pd.DataFrame) -> list[Condition]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from tqdm import tqdm
 if TYPE_CHECKING:  # The launcher needs this module, and is quicker to start without torch.
     import torch
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def free_memory(device: "torch.device") -> int:
@@ -23,9 +24,19 @@ def free_memory(device: "torch.device") -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        return min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free
+    return min([free, *(limit - psutil.Process().memory_info().rss for limit in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[int]:
+    """Of this process's control group and of those above it, as a container or Slurm sets them."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            if (path := root / folder / name).exists() and (limit := path.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def release_memory() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationError, model_serializer
+from pydantic import Field, ValidationError, model_serializer, model_validator
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import LogitScoreName, Settings
@@ -14,6 +14,7 @@ from calib_lightning.store.files import check_format, format_of, write_text
 
 MANIFEST = "bundle.json"
 State = dict[str, str]  # Each tensor's digest, by its name in a module.
+_OF_FORMAT_2 = ("dropout_before", "method", "method_seed")
 
 
 class NetworkSpec(Settings):
@@ -21,14 +22,20 @@ class NetworkSpec(Settings):
     outputs: int
     channels: int
     added_dropout: float | None = None
+    dropout_before: str | None = None  # The layer, if it is not the last linear one.
     masks: dict[str, int] = Field(default_factory=dict)  # The seed of each dropout layer whose mask is fixed.
     state: State
     method: dict[str, Any] | None = None  # A user's own, with its arguments, if the network predicts through it.
     method_seed: int | None = None
 
     @model_serializer(mode="wrap")
-    def _without_absent_method(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if self.method or not key.startswith("method")}
+    def _as_format_1_if_possible(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None or key not in _OF_FORMAT_2}
+
+    @property
+    def needs_format_2(self) -> bool:
+        is_new = self.method or self.dropout_before is not None or self.model.get("resize_by")
+        return bool(is_new or names_code([*self.model.values()]))
 
 
 class DrawsSpec(Settings):
@@ -89,6 +96,12 @@ class Manifest(Settings):
     check: list[float]  # Its probabilities for a test pattern.
     predictor: PredictorSpec
 
+    @model_validator(mode="after")
+    def _a_name_for_each_class(self) -> Self:
+        if len(self.classes) != len(self.check):
+            raise ValueError(f"it names {len(self.classes)} classes, and its model has {len(self.check)}")
+        return self
+
 
 def read_manifest(bundle: Path) -> Manifest:
     path = bundle / MANIFEST
@@ -101,13 +114,20 @@ def read_manifest(bundle: Path) -> Manifest:
         check_format(document.pop("format", None) if isinstance(document, dict) else None, path, "bundle")
         return Manifest.model_validate(document)
     except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
-        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
+        causes = (
+            [each["msg"] for each in error.errors() if each["type"] == "value_error"]
+            if isinstance(error, ValidationError)
+            else []
+        )
+        why = "".join(f" ({cause.removeprefix('Value error, ')})" for cause in causes[:1])
+        raise UserError(f"{path} is cut short or damaged{why}: copy the bundle again") from error
 
 
 def write_manifest(bundle: Path, manifest: Manifest) -> None:
     """In format 1 if that can hold it, so that an older release that serves it can still load it."""
-    needs_new = any(each.method or names_code([*each.model.values()]) for each in manifest.predictor.networks())
+    needs_new = any(each.needs_format_2 for each in manifest.predictor.networks())
     needs_new |= manifest.abstention is not None and manifest.abstention.score in get_args(LogitScoreName)
+    needs_new |= "pixel_range" in manifest.frame
     document = {"format": format_of("bundle") if needs_new else 1, **manifest.model_dump()}
     write_text(bundle / MANIFEST, json.dumps(document, indent=1, ensure_ascii=False))
 

@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,17 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def refuse_links_out(folder: Path, parts: Iterable[str]) -> None:
+    """Refuses a link to a folder elsewhere, among these `parts` of it or in them. A link to a file is only replaced."""
+    for part in (folder / each for each in parts):
+        inner = (Path(parent, name) for parent, names, _ in os.walk(part) for name in names)
+        for link in filter(Path.is_symlink, chain([part], inner)):
+            if not link.resolve().is_relative_to(folder.resolve()):
+                raise UserError(
+                    f"{link} is a link to {link.resolve()}, and nothing is written outside {folder}: replace it"
+                )
 
 
 def write_text(path: Path, text: str) -> None:

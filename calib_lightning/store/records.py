@@ -1,9 +1,10 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
 import json
-import shutil
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.runtime import distributed
 from calib_lightning.store.conditions import Condition
 from calib_lightning.store.files import check_format, damaged, format_of, read_json, replacing, write_json
+from calib_lightning.store.identity import Identity
 from calib_lightning.store.predictors import PredictorInfo
 
 _SALIENCY = "saliency/maps.safetensors"
+_OF_A_TEST_SET = ("predictors", "variants", "summaries")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class About:
     holdout_setting: str  # The one to raise for more holdout rows.
     shape: Sequence[int] = ()  # Of an image, if there are any.
     recipe: dict[str, Any] = field(default_factory=dict)  # The training settings, but for the seed and `method.*`.
+    warnings: list[str] = field(default_factory=list)  # About the data or the model, and so about every predictor.
+    classes_setting: str = ""  # The one that puts the classes in the order of a model's outputs, if they may not be.
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,26 @@ class Records:
 
     def read(self, name: str) -> Any:
         """The content of `<name>.json`, or None if there is none."""
-        path = self.path / f"{name}.json"
+        path = self._document(name)
         return read_json(path, name) if path.exists() else None
 
     def write(self, name: str, content: Any) -> None:
         if distributed.is_first():
-            write_json(self.path / f"{name}.json", name, content)
+            write_json(self._document(name), name, content)
+
+    def identity(self) -> Identity:
+        try:
+            return Identity(**self.read("identity") or {})
+        except TypeError as error:
+            raise damaged(self._document("identity")) from error
+
+    @contextmanager
+    def updating_identity(self) -> Iterator[Identity]:
+        """It is written if it has changed."""
+        yield (identity := self.identity())
+        if asdict(identity) != self.read("identity"):
+            self.write("identity", asdict(identity))
+            vars(self).pop("_tested", None)
 
     def describe(self, about: About) -> None:
         self.write("about", asdict(about))
@@ -103,7 +122,12 @@ class Records:
     def clear(self) -> None:
         """Removes the index, and the records of every predictor in it."""
         for predictor in self.variants():
-            shutil.rmtree(self._folder(predictor), ignore_errors=True)
+            folder = self._folder(predictor)
+            for path in (*folder.glob("*.safetensors"), *folder.glob("examples/*.png")):
+                path.unlink()
+            for path in (folder / "examples", folder):
+                with suppress(OSError):  # It is not there, or the user has put something into it.
+                    path.rmdir()
         self.register([], alone=True)
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
@@ -159,10 +183,26 @@ class Records:
         return (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
 
     def _example(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
-        return (self._folder(predictor) if predictor else self.path) / "examples" / f"{condition.key}.png"
+        return (self._folder(predictor) if predictor else self._tested) / "examples" / f"{condition.key}.png"
 
     def _folder(self, predictor: PredictorInfo) -> Path:
-        return self.path / f"{predictor.file_name}-{predictor.digest}"
+        return self._inside(self._tested, f"{predictor.file_name}-{predictor.digest}")
+
+    def _document(self, name: str) -> Path:
+        return (self._tested if name in _OF_A_TEST_SET else self.path) / f"{name}.json"
+
+    @cached_property
+    def _tested(self) -> Path:
+        """Where the records of the current test set are. Those of others stay, and come back with their images."""
+        identity = self.identity()
+        is_first = identity.test_set in (None, identity.first_test_set)
+        return self.path if is_first else self._inside(self.path / "test_sets", str(identity.test_set))
+
+    def _inside(self, folder: Path, name: str) -> Path:
+        """The name comes from a file, which may be anybody's."""
+        if Path(name).name != name or name == "..":
+            raise damaged(self.path)
+        return folder / name
 
     def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
         return self._folder(predictor) / f"{condition.key}.safetensors"

@@ -1,5 +1,6 @@
 """Where things are in a run folder."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,11 +13,30 @@ from filelock import FileLock, Timeout
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
-from calib_lightning.store.files import check_format, format_of, write_text
+from calib_lightning.store.files import check_format, format_of, refuse_links_out, write_text
 from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
 SUMMARIES = ("corruptions", "ood", "selective", "abstention", "timings")  # Tables beside results.csv.
+# How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
+_BEGINNINGS = {
+    "results.csv": "predictorshiftseverityattackepsilonthreatn",
+    "corruptions.csv": "sourceconstantscorruptionpredictor",
+    "ood.csv": "predictorshiftscorepositiveninnout",
+    **dict.fromkeys(("selective.csv", "abstention.csv"), "predictorshiftseverityattackepsilonthreatstepssource"),
+    "timings.csv": "stagesecondsimagesimagespersecond",
+    "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
+    "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
+}
+_KEYS_OF_OURS = ({"made_by", "inputs"}, {IMAGES_KEY})  # In config.yaml.
+
+
+def is_users(path: Path) -> bool:
+    """Whether a file with the name of one of a run's tables or its report is there, and is not one that we wrote."""
+    if not path.is_file():
+        return path.exists()
+    with path.open("rb") as file:
+        return not re.sub(rb"[^a-z]", b"", file.read(400)).startswith(_BEGINNINGS[path.name].encode())
 
 
 @dataclass(frozen=True)
@@ -59,6 +79,14 @@ class RunFolder:
     def figures(self) -> Path:
         return self.path / "figures"
 
+    def has_checkpoints(self) -> bool:
+        return any(self.checkpoints.glob("*.ckpt"))
+
+    def refuse_users_files(self) -> None:
+        """Where no report can do without ours."""
+        for path in filter(is_users, (self.results, self.report)):
+            raise UserError(f"{path} was not written by calib_lightning, and would be replaced: move it away")
+
     def has_something_to_lose(self) -> bool:
         """Whether it holds a run that got anywhere. A stranger's files where ours would go are refused."""
         paths = [self.checkpoints, self.records.path, self.results, self.report, self.figures, self.bundles]
@@ -67,6 +95,7 @@ class RunFolder:
         ]
         if self.config.exists():
             self.read_config()
+            self.refuse_users_files()
             return bool(self.checkpoints in outputs or self.results in outputs or self.records.predictors())
         if outputs:
             raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
@@ -80,6 +109,8 @@ class RunFolder:
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
         check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
+        if not any(keys <= config.keys() for keys in _KEYS_OF_OURS):
+            raise UserError(f"{self.config} was not written by calib_lightning")
         return config
 
     def read_study(self) -> dict[str, Any]:
@@ -102,8 +133,11 @@ class RunFolder:
         if not distributed.is_first():  # It holds the lock for the whole job.
             yield
             return
+        refuse_links_out(self.path, ("records", "bundles", "figures", "logs", "checkpoints/fitted"))
         lock = FileLock(self.path / ".lock")
         try:
+            if Path(lock.lock_file).is_symlink():
+                Path(lock.lock_file).unlink()
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
         except Timeout:

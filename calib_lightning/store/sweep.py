@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
-from calib_lightning.store.files import read_json, write_json
+from calib_lightning.store.files import read_json, refuse_links_out, write_json
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class SweepFolder:
         return sorted(notes, key=lambda failure: failure.overrides)
 
     def note_failure(self, failure: Failure) -> None:
+        refuse_links_out(self.path, ["failed"])
         write_json(self._note(failure.overrides), "failure", asdict(failure))
 
     def forget_failure(self, overrides: list[str]) -> None:
@@ -38,6 +39,7 @@ class SweepFolder:
 
     def claim(self) -> None:
         """For a comparison, which replaces an earlier one's files and nobody else's."""
+        refuse_links_out(self.path, ("figures", "tables"))
         mark = self.path / ".comparison.json"
         if mark.exists():
             read_json(mark, "comparison")

@@ -6,48 +6,60 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.base.validation import checked
+from calib_lightning.data.classes import has_wordnet_ids
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import tuning_set
+from calib_lightning.models.behaviour import fixed_images
 from calib_lightning.models.catalogue import Custom
-from calib_lightning.models.network import Network, refuse_probabilities
+from calib_lightning.models.network import Network, last_linear
+from calib_lightning.models.outputs import refuse_probabilities
+from calib_lightning.models.probe import RANDOM, check_training_mode, is_random, probe
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.overrides import HARDWARE
-from calib_lightning.tasks.settings import DATA_NOT_TRAINING, RunSettings
+from calib_lightning.tasks.settings import DATA_NOT_TRAINING, UNTRAINED, RunSettings, name_imports
 from calib_lightning.training.custom import CustomMethod
 from calib_lightning.training.fit import quieten_lightning
 from calib_lightning.training.job import Job
 from calib_lightning.training.trainer import TrainerFactory
 
-_UNTRAINED = ("pretrained", "selected_ensemble")
+_SEEN = (
+    "the pretrained weights have probably seen the validation and holdout images, which come from ImageNet's training "
+    "set: calibrators then err towards confidence, and the guarantees do not hold"
+)
 
 
-def prepare(settings: RunSettings) -> tuple[TrainerFactory, Splits]:
+def prepare(settings: RunSettings, try_objects: bool = False) -> tuple[TrainerFactory, Splits]:
+    """With `try_objects`, those that `trainer.*` names are built now, and not only once training needs them."""
     quieten_lightning()
-    trainers = TrainerFactory(settings.trainer)
-    if settings.data.is_audit and settings.method.name not in _UNTRAINED:
+    trainers = TrainerFactory(settings.trainer, try_objects)
+    if settings.data.is_audit and settings.method.name not in UNTRAINED:
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
     return trainers, make_splits(settings.data, trainers.device, settings.model.input_spec())
 
 
-def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits) -> Job:
+def assemble(
+    settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits, trains: bool = False
+) -> Job:
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    is_split = distributed.size() > 1 and settings.method.name not in _UNTRAINED
+    is_split = distributed.size() > 1 and settings.method.name not in UNTRAINED
     if is_split and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * distributed.size():
         raise UserError(
             f"data.batch_size is split over the {distributed.size()} devices, and each needs 2 images or more"
         )
-    new_network = partial(_network, settings, splits, _normalisation(settings, splits))
+    heads: list[str] = []  # All of the job's networks share this list.
+    new_network = partial(_network, settings, splits, _normalisation(settings, splits), heads)
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> NamedPredictor:
         data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
@@ -56,6 +68,12 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
             return other.method.entry(job, predictor)
 
     network = new_network(len(splits.classes), settings.seed)
+    pixels = fixed_images(splits.test.preprocessing.shape, torch.device("cpu"))
+    warnings = [
+        *splits.warnings,
+        *_look_at(network, pixels, settings, trains),
+        *[_SEEN] * _was_pretrained_on(settings, splits),
+    ]
     custom = None
     if config := settings.method.custom_class:
         custom = CustomMethod.tried_on(config, network, to_unit(next(splits.train.batches(3))), len(splits.classes))
@@ -76,7 +94,35 @@ def assemble(settings: RunSettings, run: RunFolder, trainers: TrainerFactory, sp
         baseline=settings.baseline,
         name=settings.name,
         custom=custom,
+        is_random=RANDOM in warnings,
+        warnings=warnings,
     )
+
+
+def _look_at(network: Network, pixels: Tensor, settings: RunSettings, trains: bool) -> list[str]:
+    """Finds its heads, refuses what cannot be tested soundly, and returns warnings."""
+    if network.is_built_in:
+        return []
+    found = probe(network, pixels)
+    network.heads[:] = found.heads
+    if settings.method.name == "pretrained":
+        found.require_logits()
+    if trains:
+        check_training_mode(network, pixels, network.classes or 0)
+    return found.warnings + [RANDOM] * is_random(network, pixels)
+
+
+def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
+    """Whether the model has published weights, and images of ImageNet's training set back its guarantees."""
+    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED
+    return is_published and (settings.data.name == "imagenet" or has_wordnet_ids(splits.parts))
+
+
+def keep_trained_heads(settings: RunSettings, job: Job) -> None:
+    """Where training has depended on which layer is the head, that stays. Format 1 took the last linear one."""
+    if (settings.method.name == "mc_dropout" or settings.optimizer.head_lr_factor != 1) and job.run.has_checkpoints():
+        stored, usual = job.run.records.identity().heads, last_linear(job.network.backbone)
+        job.network.heads[:] = [usual] * (usual is not None) if stored is None else stored  # type: ignore[list-item]
 
 
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
@@ -86,10 +132,13 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
     for group, values in (changes | {"trainer": host.trainer.model_dump(include=HARDWARE)}).items():
         stored[group] |= values
     settings = checked(RunSettings, stored)
+    name_imports(settings, run.path)
     trainers, splits = prepare(settings)
-    if splits.training_fingerprint != images:
+    content = run.records.identity().training_content
+    if splits.training_fingerprint != images or content not in (None, splits.training_content):
         raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")
-    return settings, assemble(settings, run, trainers, splits)
+    keep_trained_heads(settings, job := assemble(settings, run, trainers, splits))
+    return settings, job
 
 
 def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
@@ -108,11 +157,18 @@ def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[floa
 
 
 def _network(
-    settings: RunSettings, splits: Splits, statistics: tuple[Sequence[float], Sequence[float]], outputs: int, seed: int
+    settings: RunSettings,
+    splits: Splits,
+    statistics: tuple[Sequence[float], Sequence[float]],
+    heads: list[str],
+    outputs: int,
+    seed: int,
 ) -> Network:
     """Initial weights, tried once on blank images."""
     torch.manual_seed(derive_seed(seed, "weights"))
     network = settings.model.network(outputs, *statistics)
+    heads[:] = heads or network.heads
+    network.heads = heads
     shape, expected = (2, *splits.train.preprocessing.shape), (2, outputs)
     try:
         with torch.no_grad():

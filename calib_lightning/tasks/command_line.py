@@ -4,21 +4,23 @@ import argparse
 import re
 import traceback
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from calib_lightning.base.errors import Crash, UserError, one_line, suggest
-from calib_lightning.tasks.help import BUILT_IN
+from calib_lightning.base.errors import Crash, UserError, one_line, storage_error, suggest
+from calib_lightning.base.presets import CONF
 
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
 _PATH_OVERRIDE = re.compile(
-    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|[\w.]+\.(?:root|weights|frost_photographs|transfer_from)))=(.+)",
+    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|[\w.]+\.(?:root|weights|frost_photographs|transfer_from|train_folder|test_folder)))=(.+)",
     re.DOTALL,
 )
 _PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
@@ -33,13 +35,40 @@ def quote_paths(argument: str) -> str:
     key, value = match.groups()
 
     def quoted(path: str) -> str:
-        return QuotedString(path, Quote.single).with_quotes()
+        braced = re.match(r".*\$\{[^/]*", path)  # An interpolation, unless something has that very name.
+        is_literal = braced and Path(braced[0]).expanduser().exists()
+        return QuotedString(path.replace("${", r"\${") if is_literal else path, Quote.single).with_quotes()
 
     if key == "runs" and value.startswith("[") and value.endswith("]") and not Path(value).exists():
         return f"{key}=[{','.join(quoted(path.strip()) for path in value[1:-1].split(','))}]"
     if key != "out" and "," in value and all(Path(path).exists() for path in value.split(",")):
         return f"{key}={','.join(map(quoted, value.split(',')))}"  # A sweep over paths.
     return f"{key}={quoted(value)}"
+
+
+def on_the_runs_groups(arguments: list[str]) -> list[str]:
+    """Hydra knows only the default options' keys. Those of the run of `run=` are marked as ones that may be new."""
+    stored: list[Any] = []
+    for override in OverridesParser.create().parse_overrides([each for each in arguments if each.startswith("run=")]):
+        for run in override.sweep_iterator() if override.is_choice_sweep() else [override.value()]:
+            path = Path(str(getattr(run, "text", run)).replace(r"\${", "${")).expanduser() / "config.yaml"
+            with suppress(OSError, yaml.YAMLError):  # The fault is named when the run is opened.
+                stored.append(yaml.safe_load(path.read_bytes()))
+    known = {key for config in stored for key in _keys(config, "") if "." in key}
+    return [f"++{each}" if each.partition("=")[0] in known else each for each in arguments]
+
+
+@contextmanager
+def lazy_help_allowed() -> Iterator[None]:
+    """From Python 3.14, argparse checks that each help is a string, and one of Hydra 1.3's is made when shown."""
+    if (check := getattr(argparse._ActionsContainer, "_check_help", None)) is None:
+        yield
+        return
+    argparse._ActionsContainer._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        argparse._ActionsContainer._check_help = check  # type: ignore[attr-defined]
 
 
 def check_config_dir(arguments: list[str]) -> None:
@@ -52,7 +81,7 @@ def check_config_dir(arguments: list[str]) -> None:
     if not folder.is_dir():
         raise UserError(f"--config-dir {folder} is not a folder")
     for path in sorted(folder.glob("*/*.yaml")):
-        if (BUILT_IN / path.relative_to(folder)).exists():
+        if (CONF / path.relative_to(folder)).exists():
             raise UserError(f"{path} has the name of a built-in config and would be ignored: rename it")
         is_chosen = path.parent.name == "experiment" and f"+experiment={path.stem}" in arguments
         if is_chosen and not re.match(rb"\s*#\s*@package\s", path.read_bytes()):
@@ -87,16 +116,19 @@ def reportable(error: Exception) -> UserError | Crash:
         return UserError(explain(error))
     if isinstance(error, Crash):
         return error
+    if found := storage_error(error):
+        return found
     return Crash(f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error)))
 
 
-def _built_in_keys() -> list[str]:
-    def keys(node: Any, prefix: str) -> Iterator[str]:
-        for name, value in node.items() if isinstance(node, dict) else ():
-            yield prefix + name
-            yield from keys(value, f"{prefix}{name}.")
+def _keys(node: Any, prefix: str) -> Iterator[str]:
+    for name, value in node.items() if isinstance(node, dict) else ():
+        yield f"{prefix}{name}"
+        yield from _keys(value, f"{prefix}{name}.")
 
-    found = list(keys(yaml.safe_load((BUILT_IN / "config.yaml").read_bytes()), ""))
-    for path in BUILT_IN.glob("*/*.yaml"):
-        found += [path.parent.name, *keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
+
+def _built_in_keys() -> list[str]:
+    found = list(_keys(yaml.safe_load((CONF / "config.yaml").read_bytes()), ""))
+    for path in CONF.glob("*/*.yaml"):
+        found += [path.parent.name, *_keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
     return found

@@ -21,3 +21,12 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
+
+
+def escaped(value: Any) -> Any:
+    """So that OmegaConf takes no text in it for an interpolation."""
+    if isinstance(value, dict | list):
+        return (
+            {key: escaped(each) for key, each in value.items()} if isinstance(value, dict) else [*map(escaped, value)]
+        )
+    return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -27,6 +27,8 @@ def run(config: DictConfig) -> None:
     project, entity = request.logger.project, request.logger.entity
     if not is_logged_in():
         path = (request.out or Path("outputs")) / "dashboard.json"
+        if path.exists() and b'"panelBankConfig"' not in path.read_bytes():
+            raise UserError(f"{path} exists and was not written by task=dashboard: choose another out=")
         write_text(path, dashboard(entity or "", project)._to_model().spec.model_dump_json(by_alias=True, indent=1))
         log.warning("W&B is offline, so only the layout was written, to %s. Run this again after `wandb login`", path)
         return

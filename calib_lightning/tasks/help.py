@@ -3,14 +3,14 @@
 import re
 import textwrap
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-BUILT_IN = Path(str(resources.files("calib_lightning.conf").joinpath("config.yaml"))).parent
+from calib_lightning.base.presets import CONF
+
 _LINE = re.compile(r"( *)(\w+):[^#]*(?:# (.*))?")
 _MEANING_COLUMN, _WIDTH = 42, 120
 
@@ -43,11 +43,11 @@ def meaning_of(key: str, known: dict[str, str]) -> str:
 def meanings(choices: dict[str, Any]) -> dict[str, str]:
     """By dotted key. Where the options of a group differ on a key, the chosen one's comment counts."""
     found: dict[str, str] = {}
-    chosen = [path for group, option in choices.items() for path in _lineage(BUILT_IN / group / f"{option}.yaml")]
-    for path in [BUILT_IN / "config.yaml", *chosen, *sorted(BUILT_IN.glob("*/*.yaml"))]:
+    chosen = [path for group, option in choices.items() for path in _lineage(CONF / group / f"{option}.yaml")]
+    for path in [CONF / "config.yaml", *chosen, *sorted(CONF.glob("*/*.yaml"))]:
         if path.parent.name == "experiment":
             continue
-        for key, comment in _comments(path, [] if path.parent == BUILT_IN else [path.parent.name]):
+        for key, comment in _comments(path, [] if path.parent == CONF else [path.parent.name]):
             found = {key: comment, _in_any_selection(key): comment} | found
     return found
 

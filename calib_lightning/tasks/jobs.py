@@ -1,6 +1,5 @@
 """From a request to a job in a locked run folder, with every check that can come before the work."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,24 +9,26 @@ import numpy as np
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
-from calib_lightning.base.validation import checked
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import corrupted_sets
+from calib_lightning.evaluation.identity import turn_to_test_set
 from calib_lightning.evaluation.outliers import outlier_sets
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
+from calib_lightning.models.probe import RANDOM_UNDER_ATTACK
 from calib_lightning.predictors.scores import LOGIT_SCORES
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.files import write_table
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
-from calib_lightning.tasks.assembly import assemble, prepare, reopen
+from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare, reopen
+from calib_lightning.tasks.identity import RunIdentity
 from calib_lightning.tasks.invocation import in_sweep
-from calib_lightning.tasks.settings import Request, RunSettings
+from calib_lightning.tasks.settings import Request
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
 
@@ -36,34 +37,42 @@ from calib_lightning.training.job import Job
 def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
     with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
-        trainers, splits = prepare(request)
+        trainers, splits = prepare(request, request.trains and request.run is None)
         distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
-        run = RunFolder(distributed.broadcast(_folder(request, splits)))
-        _refuse_another_run(run, request, splits)
-        job = replace(assemble(request, run, trainers, splits), on_epoch=tracker.log_epochs)
+        job = assemble(request, RunFolder(request.run or _parent(request)), trainers, splits, request.trains)
+        identity = RunIdentity(request, job)
+        run = RunFolder(distributed.broadcast(_folder(identity)))
+        identity.require(run)
+        job = replace(job, run=run, on_epoch=tracker.log_epochs)
+        keep_trained_heads(request, job)
         plan = _plan(request, job)
         distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
         request.method.check(job)
-        if request.task in ("study", "train"):
+        if request.trains and request.run is None:  # A stored run's are built only if something is left to train.
             job.check_custom_parts()
         with run.locked():
-            distributed.rank_zero_first(lambda: _begin(run, request, splits))
+            distributed.rank_zero_first(lambda: _begin(identity, job))
             with tracker.following(run):
                 yield job, plan
 
 
-def _begin(run: RunFolder, request: Request, splits: Splits) -> None:
+def _begin(identity: RunIdentity, job: Job) -> None:
+    request, run, splits = identity.request, job.run, job.splits
     if not distributed.is_first():
         if not run.config.exists():
             raise UserError(
                 f"rank {distributed.rank()} cannot see {run.path}: put out= on a file system that all nodes share"
             )
         return
-    _refuse_another_run(run, request, splits)  # Another job may have claimed the folder while this one waited.
+    identity.require(run)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
-    run.records.describe(_about(request, splits))
+    warnings = [*job.warnings, *identity.note(run)]
+    turn_to_test_set(run.records, splits)
+    run.records.describe(replace(_about(request, splits), warnings=warnings))
     _write_splits(run, splits)
     log.info("%s", splits.description)
+    for warning in warnings:
+        log.warning("%s", warning)
     log.info("Run folder: %s", run.path)
 
 
@@ -93,7 +102,10 @@ def _about(request: Request, splits: Splits) -> About:
     recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:
         recipe["speed.eval_precision"] = request.speed.eval_precision
-    return About(title, training + splits.description, splits.classes, setting, splits.test.preprocessing.shape, recipe)
+    about = About(
+        title, training + splits.description, splits.classes, setting, splits.test.preprocessing.shape, recipe
+    )
+    return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
 
 
 def _plan(request: Request, job: Job) -> Plan:
@@ -104,6 +116,8 @@ def _plan(request: Request, job: Job) -> Plan:
     eval_sets += outlier_sets(request.ood, request.data, job.splits)
     asked: set[str] = {*request.uncertainty_scores, request.abstention.score}
     scores, attacks = {name: score for name, score in LOGIT_SCORES.items() if name in asked}, attack.chosen(len(test))
+    if attacks and job.is_random:
+        raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
     return Plan(
         test, eval_sets, attacks, attack, job.inference, scores, _transfer_source(request, job) if attacks else None
     )
@@ -137,32 +151,14 @@ def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
     return Source(entry.info.digest, entry.predictor)
 
 
-def _folder(request: Request, splits: Splits) -> Path:
-    if request.run:
-        return request.run
-    if request.out and not in_sweep():
-        return request.out
-    model = re.sub(r"[^\w.]+", "_", request.model.label)
-    identity = digest(request.training_settings(), splits.training_fingerprint)[:8]
-    name = f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{identity}"
-    return _parent(request) / name
+def _folder(identity: RunIdentity) -> Path:
+    request = identity.request
+    if request.run or (request.out and not in_sweep()):
+        return request.run or _parent(request)
+    names = identity.default_names()
+    usual = _parent(request) / next(names)
+    return _parent(request) / next(names) if identity.differences(RunFolder(usual)) else usual
 
 
 def _parent(request: Request) -> Path:
     return request.out or Path("outputs").absolute()
-
-
-def _refuse_another_run(run: RunFolder, request: Request, splits: Splits) -> None:
-    if not run.has_something_to_lose():
-        return
-    stored = run.read_study()
-    same_images = stored.pop(IMAGES_KEY, None) == splits.training_fingerprint
-    before, now = checked(RunSettings, stored).training_settings(), request.training_settings()
-    changes = [
-        f"{key} was {before.get(key)} and is now {now.get(key)}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
-    if changes or not same_images:
-        listed = "; ".join(changes) or "the training images differ"
-        raise UserError(f"{run.path} holds a run with other training settings ({listed}): choose another out=")

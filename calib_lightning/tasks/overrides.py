@@ -36,5 +36,12 @@ def with_stored(values: dict[str, Any], stored: dict[str, Any], groups: Sequence
     merged["trainer"] = merged["trainer"] | {key: values["trainer"][key] for key in HARDWARE}
     for group, *keys in (key.split(".") for key in overridden()):
         if group in groups:
-            merged[group] = merged[group] | {keys[0]: values[group][keys[0]]} if keys else values[group]
+            merged[group] = _with_typed(merged[group], values[group], keys)
     return merged
+
+
+def _with_typed(stored: Any, typed: Any, keys: list[str]) -> Any:
+    """`stored`, with what `typed` has at the end of the path `keys`."""
+    if not keys or not isinstance(stored, dict) or not isinstance(typed, dict) or keys[0] not in typed:
+        return typed
+    return stored | {keys[0]: _with_typed(stored.get(keys[0]), typed[keys[0]], keys[1:])}

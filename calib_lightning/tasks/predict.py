@@ -1,6 +1,8 @@
 """`task=predict bundle=DIR input=PATH`: labels for a file or a folder of images."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,8 +15,10 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
-from calib_lightning.data.folders import images_under
+from calib_lightning.data.depth import PixelRange
+from calib_lightning.data.framing import losses
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.listing import images_under
 from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import FileSource
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
@@ -31,6 +35,7 @@ class _Reading(Settings):
     model_config = ConfigDict(extra="ignore")
 
     skip_damaged: bool
+    pixel_range: PixelRange | Literal["auto"] | None
     eval_batch_size: PositiveInt | None
     workers: NonNegativeInt | None
 
@@ -67,7 +72,11 @@ def run(config: DictConfig) -> None:
     report_damage(list(found.damaged.values()), request.data.skip_damaged and len(found.damaged) < len(rows))
 
     predictor = load(request.bundle, device=device, trust_code=request.trust_code)
-    images = Images(source, found.readable(rows), predictor.preprocessing, device, 0, request.data.workers)
+    preprocessing, asked = predictor.preprocessing, request.data.pixel_range
+    preprocessing = replace(preprocessing, pixel_range=asked) if isinstance(asked, tuple) else preprocessing
+    for warning in losses(preprocessing, found):
+        log.warning("%s", warning)
+    images = Images(source, found.readable(rows), preprocessing, device, 0, request.data.workers)
     table = _label(predictor, images, request)
     write_table(out, table)
     log.info("%s images, of which it abstains on %s: %s", f"{len(table):,}", f"{table['abstain'].sum():,}", out)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import LogitScoreName, Name, Settings, UserPath, ZeroOrMore
-from calib_lightning.base.targets import TARGET, label_of
+from calib_lightning.base.targets import TARGET, label_of, targets_in
 from calib_lightning.base.validation import checked
 from calib_lightning.bundles.tensors import SHARED
 from calib_lightning.data.catalogue import DataSettings, Location
@@ -20,6 +20,7 @@ from calib_lightning.methods.method import Method
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.settings import ReportSettings
+from calib_lightning.runtime.console import log
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import flatten, plain
 from calib_lightning.tasks.invocation import overridden
@@ -34,7 +35,9 @@ from calib_lightning.training.trainer import TrainerSettings
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
 _FROM_THE_RUN = (*TRAINING_GROUPS, "name", "uncertainty_scores", "speed", "corruption", "attack", "ood", "abstention")
 # The images themselves are compared by digest, so the data may move.
-DATA_NOT_TRAINING = {"root", "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range"}
+DATA_NOT_TRAINING = {*WHERE_DATA_IS, "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+UNTRAINED = ("pretrained", "selected_ensemble")  # Methods.
 _LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
@@ -107,6 +110,10 @@ class Request(RunSettings):
     bundles: bool
     explain: ExplainSettings
 
+    @property
+    def trains(self) -> bool:
+        return self.task in ("study", "train") and self.method.name not in UNTRAINED
+
     @model_validator(mode="before")
     @classmethod
     def _without_other_tasks(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +135,16 @@ def read_request(config: DictConfig) -> Request:
     if "experiment" in overridden():
         raise UserError("give run= or +experiment=, not both: a run has its own settings")
     stored = RunFolder(Path(values["run"]).expanduser()).read_study()
-    return checked(Request, with_stored(values, stored, _FROM_THE_RUN))
+    request = checked(Request, with_stored(values, stored, _FROM_THE_RUN))
+    name_imports(request, request.run, request.trains)
+    return request
+
+
+def name_imports(settings: RunSettings, run: Path | None, trains: bool = False) -> None:
+    """Says which code a stored run names, before it is imported."""
+    stored, groups = settings.stored(), TRAINING_GROUPS if trains else ("model", "method")
+    if targets := dict.fromkeys(targets_in([stored[group] for group in groups])):
+        log.info("Importing %s, which %s names.", ", ".join(targets), run)
 
 
 def _as_it_is(values: dict[str, Any]) -> dict[str, Any]:

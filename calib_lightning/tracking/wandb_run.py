@@ -10,7 +10,7 @@ import wandb
 
 from calib_lightning.base.errors import one_line
 from calib_lightning.runtime.console import log
-from calib_lightning.store.run import SUMMARIES, RunFolder
+from calib_lightning.store.run import SUMMARIES, RunFolder, is_users
 from calib_lightning.tracking.series import AXES, clean_summary, series
 from calib_lightning.tracking.settings import Wandb
 
@@ -27,7 +27,8 @@ class WandbRun:
         folder.mkdir(parents=True, exist_ok=True)
         options: dict[str, Any] = settings.model_dump(include={"project", "entity", "group", "tags"})
         options |= {"name": name, "job_type": task, "config": config, "dir": folder, "reinit": "create_new"}
-        options["settings"] = wandb.Settings(console="off", quiet=True, finish_timeout=_SECONDS_TO_FINISH)
+        patience = {"finish_timeout": _SECONDS_TO_FINISH, "finish_timeout_raises": True}  # Or it would seem sent.
+        options["settings"] = wandb.Settings(console="off", quiet=True, **patience)  # type: ignore[arg-type]
         if wandb.setup().settings.mode == "online" and not is_logged_in():
             options["mode"] = "offline"
         try:
@@ -58,7 +59,7 @@ class WandbRun:
             self._run.define_metric(f"{section}/*", step_metric=axis)
         for point in series(results):
             self._run.log(point)
-        tables = [path for path in (run.results, *map(run.summary, SUMMARIES)) if path.exists()]
+        tables = [path for path in (run.results, *map(run.summary, SUMMARIES)) if path.exists() and not is_users(path)]
         media: dict[str, Any] = {f"tables/{path.stem}": wandb.Table(dataframe=pd.read_csv(path)) for path in tables}
         media |= {f"figures/{path.stem}": wandb.Image(str(path)) for path in sorted(run.figures.glob("*.png"))}
         self._run.log(media)

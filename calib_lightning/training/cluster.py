@@ -5,7 +5,9 @@ import signal
 from typing import Any
 
 from pytorch_lightning import Callback
+from pytorch_lightning.plugins import TorchSyncBatchNorm
 from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from torch import nn
 
 from calib_lightning.runtime import distributed
 
@@ -22,6 +24,19 @@ class _DieOnSigterm(Callback):
 
     def on_train_start(self, *_: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class SyncBatchNorm(TorchSyncBatchNorm):
+    """torch's own conversion would drop the activation that timm keeps inside a BatchNorm layer."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        from timm.layers import convert_sync_batchnorm  # It takes seconds to import.
+
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Evaluation builds the model again from its checkpoint."""
+        return model
 
 
 def cluster_arguments() -> dict[str, list[Any]]:

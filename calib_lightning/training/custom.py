@@ -1,6 +1,5 @@
 """A user's own training method: making it, and holding it to its contract."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +9,12 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe, expecting
 from calib_lightning.base.targets import TARGET, bind
 from calib_lightning.models.method_network import make_method
-from calib_lightning.models.network import Network, refuse_probabilities
+from calib_lightning.models.network import Network
+from calib_lightning.models.outputs import refuse_probabilities
 from calib_lightning.training.classifier import Classifier, Recipe
 
 _STEPS_TO_MOVE = 100  # Batches. Accumulated gradients and float16's first overflows both delay the first step.
@@ -30,7 +31,7 @@ class CustomMethod:
 
     @classmethod
     def tried_on(cls, config: dict[str, Any], network: Network, pixels: Tensor, classes: int) -> Self:
-        name, network = f"method.{TARGET}={config[TARGET]}", copy.deepcopy(network)
+        name, network = f"method.{TARGET}={config[TARGET]}", copy_model(network)
         expected, layers = f"{name} must be a subclass of calib_lightning.Classifier", _layers(network)
         if inspect.isclass(target := bind(config, "method").func) and not issubclass(target, Classifier):
             raise UserError(expected)

@@ -5,7 +5,8 @@ launches them all at once. `torch.cuda.make_graphed_callables` does that too, bu
 statistics and dropout's generator, so that a resumed run would differ, and it hands each gradient to autograd in turn.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ class GraphedStep:
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
         self._pixels, self._forward, self._backward = pixels.clone(), torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.random.fork_rng([pixels.device]), torch.cuda.stream(stream):
+        with torch.random.fork_rng([pixels.device]), torch.cuda.stream(stream), _casting_anew():
             for _ in range(_WARM_UP_STEPS):  # Libraries choose their kernels and allocate, which a graph cannot hold.
                 _backward(outputs := self._eager(self._pixels), torch.zeros_like(outputs))
             module.zero_grad()
@@ -57,6 +58,18 @@ class GraphedStep:
         self._outputs, self._gradients = outputs.detach(), {each: each.grad for each in module.parameters()}
         for buffer, before in buffers:
             buffer.copy_(before)
+
+
+@contextmanager
+def _casting_anew() -> Iterator[None]:
+    """With autocast's cache, the weights' casts would be left out of the graph, which would replay stale ones."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _backward(outputs: Tensor, upstream: Tensor) -> None:

@@ -1,6 +1,5 @@
 """One model on one data set, trained in stages that branch from each other."""
 
-import copy
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,16 +9,19 @@ from typing import Any
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import MissingTraining, UserError
+from calib_lightning.base.copying import copy_model
+from calib_lightning.base.errors import MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.models.network import Network, weights_digest
+from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
@@ -56,6 +58,8 @@ class Job:
     baseline: str  # The name of the predictor that plain training gives.
     name: str | None  # What the user calls the run's own predictor.
     custom: CustomMethod | None  # The user's own training method.
+    is_random: bool  # Whether the model answers the same image differently from call to call.
+    warnings: list[str]  # About the data and the model.
     on_epoch: Callable[[str, History], None] = lambda stage, history: None
 
     @property
@@ -76,7 +80,7 @@ class Job:
         if self.options.transform:
             self.options.make_transform(self.probe())
         if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):
-            optimizer = self.optimizer.build(copy.deepcopy(self.network), fused=False)
+            optimizer = self.optimizer.build(copy_model(self.network), fused=False)
             if isinstance(self.scheduler, CustomScheduler):
                 self.scheduler.build(optimizer)
 
@@ -88,6 +92,8 @@ class Job:
         if not self.finished(stage):
             self._fit(stage, callbacks())
             gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
+            if self.has_foreign_code:
+                distributed.rank_zero_first(lambda: self.trained(stage))  # Which notes how it behaves.
         checkpoint, records = load_checkpoint(self.checkpoint(stage)), self.run.records
         records.write("training", (records.read("training") or {}) | {stage.name: stage.own(checkpoint["history"])})
         for name, work in work_in(checkpoint["callbacks"]).items():
@@ -100,20 +106,48 @@ class Job:
             )
         checkpoint = load_checkpoint(self.checkpoint(stage))
         network = self._restored(self.learner(stage), checkpoint["state_dict"])
-        weights = self.inference.identity(weights_digest(network))
         seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
-        return Trained(network, weights, checkpoint["callbacks"], seconds)
+        return Trained(network, self.inference.identity(self._unchanged(network)), checkpoint["callbacks"], seconds)
 
-    def _restored(self, learner: Learner, state: dict[str, Tensor]) -> nn.Module:
+    def untrained(self, learner: Learner) -> nn.Module:
+        """With the layers that it has after training."""
         network = learner.initial()
         if self.custom and not self.custom.keeps_network:
             assert isinstance(network, Network)
-            network = MethodNetwork(self.custom.config, network, learner.seed)
-            network.backbone.load_state_dict(state)
-        else:
-            network.load_state_dict(
-                {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
-            )
+            return MethodNetwork(self.custom.config, network, learner.seed)
+        return network
+
+    @property
+    def has_foreign_code(self) -> bool:
+        """Whether it predicts through code that may change between two commands."""
+        return not self.network.is_built_in or bool(self.custom and not self.custom.keeps_network)
+
+    def _unchanged(self, network: nn.Module) -> str:
+        """The digest of its weights. It must compute with them what it did before."""
+        weights, test = weights_digest(network), self.splits.test
+        if not self.has_foreign_code or self.is_random:
+            return weights
+        if function_digest(network, weights, self.run.records, test, self.inference.identity) != weights:
+            raise self._changed("with the same weights, it gives other outputs")
+        return weights
+
+    def _changed(self, how: str) -> UserError:
+        return UserError(
+            f"the model's code has changed since {self.run.path} was trained ({how}): "
+            "restore it, or train again with another out= in place of this folder"
+        )
+
+    def _restored(self, learner: Learner, state: dict[str, Tensor]) -> nn.Module:
+        network = self.untrained(learner)
+        try:
+            if isinstance(network, MethodNetwork):
+                network.backbone.load_state_dict(state)
+            else:
+                network.load_state_dict(
+                    {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
+                )
+        except RuntimeError as error:
+            raise self._changed(f"{one_line(error):.300}") from error
         network.requires_grad_(False).eval().to(self.trainers.device)
         if isinstance(network, MethodNetwork):
             network.measure(self.probe())
@@ -127,12 +161,14 @@ class Job:
         elif stage.parent:
             self.train(stage.parent)
             start = self.checkpoint(stage.parent)
+        if self.has_foreign_code:  # So that it does not go on as another model.
+            self._unchanged(self.untrained(self.learner(stage)).eval().to(self.trainers.device))
         fit(self, stage, callbacks, start)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
 
     def learner(self, stage: Stage) -> Learner:
-        return stage.learner or Learner(lambda: copy.deepcopy(self.network), self.seed)
+        return stage.learner or Learner(lambda: copy_model(self.network), self.seed)
 
     def checkpoint(self, stage: Stage) -> Path:
         return self.run.checkpoints / f"{stage.name}.ckpt"

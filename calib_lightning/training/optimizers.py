@@ -24,9 +24,7 @@ class _Optimizer(Settings):
 
     def groups(self, network: nn.Module) -> list[dict[str, Any]]:
         """The trainable parameters, each group with the factor by which it multiplies the scheduled rate."""
-        heads = [
-            each.backbone.get_submodule(head) for each in networks_in(network) if (head := each.head()) is not None
-        ]
+        heads = [each.backbone.get_submodule(head) for each in networks_in(network) for head in each.heads]
         in_head = {parameter for head in heads for parameter in head.parameters()}
         by_factor: dict[float, list[nn.Parameter]] = {}
         for parameter in network.parameters():

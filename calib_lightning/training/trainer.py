@@ -13,10 +13,10 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from calib_lightning.base.errors import UserError, one_line, suggest
 from calib_lightning.base.settings import Settings
-from calib_lightning.base.targets import instantiate
+from calib_lightning.base.targets import instantiate, names_code
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.precision import resolved
-from calib_lightning.training.cluster import cluster_arguments
+from calib_lightning.training.cluster import SyncBatchNorm, cluster_arguments
 
 _IN_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
 _REFUSED = {
@@ -62,16 +62,18 @@ class TrainerSettings(Settings):
 class TrainerFactory:
     """Makes Trainers from the user's arguments. It tries them out at once, so that a bad one fails before any work."""
 
-    def __init__(self, settings: TrainerSettings) -> None:
+    def __init__(self, settings: TrainerSettings, try_objects: bool = True) -> None:
+        """Without `try_objects`, no `_target_` among the arguments is built until a Trainer has to train."""
+        plain = {key: value for key, value in settings.model_dump().items() if not names_code(value)}
         self.settings = settings
         self.max_epochs = settings.max_epochs
         self._precision = "32-true"  # Until the device is known.
         try:
-            device = self(logger=False).strategy.root_device
+            device = self._made(plain, logger=False).strategy.root_device
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             self._precision = resolved(str(settings.precision), device)
-            self._probe = self(logger=False)
+            self._probe = self(logger=False) if try_objects else self._made(plain, logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {one_line(error)}") from error
         strategy = self._probe.strategy
@@ -83,8 +85,13 @@ class TrainerFactory:
 
     def __call__(self, first: Sequence[Callback] = (), **ours: Any) -> Trainer:
         """Our arguments win, but lists of callbacks and plugins are joined. Those `first` go before the user's."""
+        return self._made(instantiate(self.settings.model_dump()), first, **ours)
+
+    def _made(self, given: dict[str, Any], first: Sequence[Callback] = (), **ours: Any) -> Trainer:
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
-        arguments |= instantiate(self.settings.model_dump()) | {"precision": self._precision}
+        arguments |= given | {"precision": self._precision}
+        if arguments.get("sync_batchnorm"):
+            ours["plugins"] = [*ours.get("plugins", []), SyncBatchNorm()]
         cluster = cluster_arguments()
         for name in ("callbacks", "plugins"):
             theirs = arguments.get(name) or []

@@ -1,9 +1,14 @@
 # Class folders. Every other data set starts from these settings.
 name: folder         # Which data set: set it with data=.
 root: null           # A copy that you have: torchvision's files, IDX, Parquet or class folders.
+layout: auto         # auto finds parts such as seg_train/, and asks if in doubt. plain takes all but train/, test/ and val/ for classes.
+train_folder: null   # The folder in the root that holds the training images' class folders. null finds it.
+test_folder: null    # The same for the test images.
 image_column: null   # The column of images in a Parquet file. null takes the only one.
 label_column: null   # The column of labels in a Parquet file. null takes label, labels or fine_label.
 image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
+resize: crop         # How an image gets its shape: crop keeps its centre, and squash all of it.
+pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them.
 classes: null        # The model's outputs in order: a list, or a file of names. null sorts those of the data.
 skip_damaged: false  # Leave out the images that cannot be read.
 
