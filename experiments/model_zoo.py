@@ -2,8 +2,8 @@
 
     python experiments/model_zoo.py
 
-Each starts from a weights file for 1,000 classes, trains on a few digits under SWAG, is attacked, and has its bundle loaded.
-Last-layer Laplace is then fitted to its head. It writes results/model_zoo.csv.
+Each starts from a weights file for 1,000 classes, trains on a few digits under SWAG, is attacked, and has its
+bundle loaded. Last-layer Laplace is then fitted to its head. It writes results/model_zoo.csv.
 """
 
 import logging

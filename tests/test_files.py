@@ -131,7 +131,7 @@ def test_a_full_disk_gets_one_line_and_the_same_command_goes_on(calib, refusal, 
         [],
     )
     try:
-        for size in (100, 10_000, 38_000):
+        for size in (100, 10_000, 35_000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
             lines.append(refusal(*SGD, "data.limit_test=359", "out=run"))
     finally:

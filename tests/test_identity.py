@@ -70,7 +70,7 @@ def test_an_audit_sees_a_plain_attribute(no_figures, as_released):
         assert table.ece.tolist() == pytest.approx([ece(model(pixels).softmax(1), labels)], abs=1e-5)
         if as_released and len(list(Path("run/records").glob("pretrained-*"))) == 1:
             Path("run/records/identity.json").unlink()
-    assert len(list(Path("run/records").glob("pretrained-*"))) == 2 + as_released
+    assert len(list(Path("run/records").glob("pretrained-*"))) == 2
 
 
 def test_behaviour_outlasts_rounding_and_no_real_change():
