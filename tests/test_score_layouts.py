@@ -147,6 +147,11 @@ def test_a_headers_name_beats_its_place():
         read(named.assign(label=LABELS), classes=["dog", "cats", "birds"])
 
 
+def test_any_space_within_a_name_is_a_space():
+    found = read("true_label,pred_label,confidence\nsea\u00a0lion,sea lion,0.9\ncat,sea  lion,0.8\ncat,cat,0.7\n")
+    assert (found.classes, found.labels.tolist()) == (["cat", "sea lion"], [0, 1, 0])
+
+
 def test_rankings():
     ranks = np.argsort(-PROBS)
     values = table(np.take_along_axis(PROBS, ranks, 1), "prob_{}", label=LABELS)

@@ -52,10 +52,10 @@ class Bundled(Predictor):
         return to_unit(torch.stack(list(map(framed, images))).to(next(self.buffers()).device))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return super().forward(_checked(pixels))
+        return super().forward(self._checked(pixels))
 
     def predict(self, pixels: Tensor) -> Prediction:
-        return super().predict(_checked(pixels))
+        return super().predict(self._checked(pixels))
 
     def abstains(self, prediction: Prediction) -> Tensor:
         """Which answers to defer, [N], so that the others keep the guaranteed risk."""
@@ -70,10 +70,11 @@ class Bundled(Predictor):
             raise UserError("this bundle has no threshold for sets: its report says why none could be guaranteed")
         return prediction.log_probs >= self.abstention.set_threshold
 
-
-def _checked(pixels: Tensor) -> Tensor:
-    """A compiled or exported graph cannot branch on values, so there only the shape and type are checked."""
-    in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
-    if pixels.ndim != 4 or not pixels.is_floating_point() or not in_range:
-        raise UserError("a predictor takes floats [N, C, H, W] in [0, 1], and normalises them itself")
-    return pixels
+    def _checked(self, pixels: Tensor) -> Tensor:
+        """A compiled or exported graph cannot branch on values, so there only the shape and type are checked."""
+        if self.frozen_backbone and pixels.ndim == 2:  # Features, from a predictor that this is a member of.
+            return pixels
+        in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
+        if pixels.ndim != 4 or not pixels.is_floating_point() or not in_range:
+            raise UserError("a predictor takes floats [N, C, H, W] in [0, 1], and normalises them itself")
+        return pixels

@@ -3,8 +3,9 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.catalogue import ModelSettings
+from calib_lightning.models.frozen import FrozenBackbone, LinearProbe
+from calib_lightning.models.lora import add_lora
 from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.models.network import Network, SideBySide, in_network, stored_tensors
 from calib_lightning.posteriors.gaussian import LowRankGaussian
@@ -26,7 +29,7 @@ from calib_lightning.predictors.dropout import with_masks
 from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.bundles import DrawsSpec, NetworkSpec, PredictorSpec, State, read_manifest
+from calib_lightning.store.bundles import DrawsSpec, FrozenSpec, NetworkSpec, PredictorSpec, State, read_manifest
 
 _TOLERANCE = 0.02  # Of a probability. Devices differ by far less, and other weights or layers by far more.
 
@@ -69,6 +72,7 @@ class _Builder:
     trust_code: bool
     # The first network of each architecture. Later ones share the tensors that they have in common with it.
     _first: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
+    _frozen: dict[str, FrozenBackbone] = field(default_factory=dict)
 
     def predictor(self, spec: PredictorSpec) -> Predictor:
         if isinstance(spec.members, DrawsSpec):
@@ -116,7 +120,14 @@ class _Builder:
                 f"this bundle's model is made by calling {code or 'code that its arguments name'}: "
                 "if you trust it, pass trust_code=True (trust_code=true on the command line)"
             )
-        network = model.without_weights().network(spec.outputs, [0] * spec.channels, [1] * spec.channels)
+        make = partial(model.without_weights().network, mean=[0] * spec.channels, std=[1] * spec.channels)
+        if spec.frozen:
+            network: Network = LinearProbe(self._frozen_backbone(spec.frozen, make), spec.frozen.features, spec.outputs)
+        else:
+            network = make(spec.outputs)
+        if spec.lora:
+            network.heads = list(spec.lora.heads)
+            add_lora(network, spec.lora.rank)
         if spec.added_dropout:
             network.heads = network.heads if spec.dropout_before is None else [spec.dropout_before]
             network.add_dropout(spec.added_dropout)
@@ -126,3 +137,14 @@ class _Builder:
         if isinstance(network, MethodNetwork):
             network.measure(self.probe)
         return network
+
+    def _frozen_backbone(self, spec: FrozenSpec, make: Callable[[int], Network]) -> FrozenBackbone:
+        if (key := spec.model_dump_json()) not in self._frozen:
+            network = make(spec.outputs)
+            network.heads = list(spec.heads)
+            frozen = FrozenBackbone(network)
+            if odd := frozen.tensors().keys() ^ spec.state.keys():
+                raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
+            network.load_state_dict(self.tensors.get(spec.state), strict=False)
+            self._frozen[key] = frozen.to(self.probe.device)
+        return self._frozen[key]

@@ -103,4 +103,7 @@ def _member(member: nn.Module, writer: TensorWriter) -> list[NetworkSpec] | Pred
 
 def _network(network: nn.Module, tensors: Mapping[str, Tensor], writer: TensorWriter) -> NetworkSpec:
     assert isinstance(network, Network)
-    return NetworkSpec(**network.recipe, masks=mask_seeds(network), state=writer.put(tensors))
+    recipe = network.recipe
+    if frozen := network.frozen_backbone:
+        recipe = recipe | {"frozen": recipe["frozen"] | {"state": writer.put(frozen.tensors())}}
+    return NetworkSpec(**recipe, masks=mask_seeds(network), state=writer.put(tensors))

@@ -20,7 +20,7 @@ from calib_lightning.runtime.resources import cache_folder
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
-_CACHED_FROM = 20_000  # Images. A set this large is decoded once, and not again for each command.
+_CACHED_FROM = 1_000  # Images. A set this large is decoded once, and not again for each command.
 _DARK = 16  # Of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
 
 

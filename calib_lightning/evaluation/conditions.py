@@ -24,7 +24,7 @@ class EvaluationSet:
     inputs: str  # A digest of all that decides the pixels.
     size: int
     load: Callable[[], Images]
-    change: Callable[[Tensor, Tensor], Tensor] = lambda pixels, ids: pixels  # The shift, if there is one.
+    change: Callable[[Tensor, Tensor], Tensor] | None = None  # The shift, from pixels and their ids.
     notes: dict[str, str] = field(default_factory=dict)
     content: str | None = (
         None  # For images from outside `data=`: of what their files hold, which `inputs` may not show.
@@ -43,7 +43,8 @@ class EvaluationSet:
     def chunks(self, images: Images) -> Iterator[Tensor]:
         """[N, C, H, W], as bytes or floats. A chunk's size depends on their shape and device, not on a batch size."""
         size = chunk_size(images)
-        yield from map(self.change, images.batches(size), torch.from_numpy(images.rows).split(size))
+        chunks, ids = images.batches(size), torch.from_numpy(images.rows).split(size)
+        return chunks if self.change is None else map(self.change, chunks, ids)
 
 
 def clean_sets(splits: Splits) -> list[EvaluationSet]:

@@ -11,7 +11,8 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.models.behaviour import agree, behaviour
+from calib_lightning.models.behaviour import agree, behaviour, behaviour_in
+from calib_lightning.models.frozen import shared_backbone
 from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import log
@@ -30,7 +31,8 @@ def function_digest(
 
     `recorded_as` takes that digest to the one that its records are kept under.
     """
-    now = behaviour(model, test.preprocessing.shape, test.device)
+    shape, frozen = test.preprocessing.shape, shared_backbone([model])
+    now = behaviour_in(model(frozen.fixed_features(shape)).detach()) if frozen else behaviour(model, shape, test.device)
     with records.updating_identity() as identity:
         known = identity.behaviours.setdefault(weights, [[]])  # The first is empty until a model gives its records.
         if not any(agree(now, each) for each in known):

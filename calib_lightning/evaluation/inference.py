@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
+from calib_lightning.models.frozen import FrozenBackbone
 from calib_lightning.models.network import networks_in
 from calib_lightning.runtime.precision import Precision, resolved
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
 _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
+_FROZEN_CPU_BATCH = 8  # A large model's activations then stay in the processor's cache.
 
 
 def chunk_size(images: Images) -> int:
@@ -29,11 +31,13 @@ class InferenceSettings:
     def batch_for(self, member: nn.Module, shape: tuple[int, ...], device: torch.device) -> int:
         """For images of a `shape` [C, H, W]. With few small ones, a GPU would wait for its next instruction."""
         if self.batch_size or device.type == "cpu":
-            return self.batch_size or _BATCH
+            return self.batch_size or (_FROZEN_CPU_BATCH if isinstance(member, FrozenBackbone) else _BATCH)
         pixels = max([shape[1] * shape[2], *((network.size or 0) ** 2 for network in networks_in(member))])
         return max(_BATCH, _GPU_BATCH_PIXELS // pixels)
 
     def batches(self, member: nn.Module, pixels: Tensor) -> tuple[Tensor, ...]:
+        if pixels.ndim == 2:  # Features, which cost a head next to nothing.
+            return (pixels,)
         return pixels.split(self.batch_for(member, pixels.shape[1:], pixels.device))
 
     def autocast(self, device: torch.device) -> torch.autocast:

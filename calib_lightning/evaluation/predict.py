@@ -14,7 +14,8 @@ from calib_lightning.predictors.readouts import Prediction
 
 def count_passes(predictors: Iterable[Predictor]) -> int:
     """The forward passes that one image takes."""
-    return sum({predictor.members: predictor.passes for predictor in predictors}.values())
+    once = {each.frozen_backbone.digest if each.frozen_backbone else each.members: each.passes for each in predictors}
+    return sum(once.values())
 
 
 @torch.no_grad()
@@ -28,6 +29,7 @@ def predict(
     """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
 
     A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
+    Heads on one frozen backbone share its pass, or the chunks may be its features.
     Uncertainties `per_class` are as large as the probabilities, so they are kept only if asked for.
     """
 
@@ -36,16 +38,21 @@ def predict(
         with inference.autocast(pixels.device):
             for batch in inference.batches(member, pixels):
                 outputs.append(run_at_once(member, batch))
-                bar.update(len(batch) * passes_of(member))
+                bar.update(len(batch) * passes_of(member) * (batch.ndim > 2))
         return torch.cat(outputs).float()
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
     for pixels in chunks:
-        members = None
+        members, features = None, {}
+        bar.update(len(pixels) * (pixels.ndim == 2))
         for predictor, so_far in zip(predictors, parts, strict=True):
             if predictor.members is not members:
-                members = predictor.members
-                outputs, logits = predictor.run_members(pixels, run)
+                members, inputs = predictor.members, pixels
+                if (frozen := predictor.frozen_backbone) and pixels.ndim > 2:
+                    if frozen.digest not in features:
+                        features[frozen.digest] = run(frozen, pixels)
+                    inputs = features[frozen.digest]
+                outputs, logits = predictor.run_members(inputs, run)
             part = predictor.read_out(outputs, logits)
             kept = _on_cpu(part.per_class) if per_class else {}
             so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))

@@ -9,10 +9,12 @@ from tqdm import tqdm
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.evaluation.shards import save_joined
+from calib_lightning.models.frozen import shared_backbone
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
@@ -67,11 +69,14 @@ def _evaluate_shard(
 ) -> Iterator[Record]:
     if not len(images := eval_set.load().shard()):
         return
+    if eval_set.change is None and records.outlast_the_process:
+        images = inputs_for(shared_backbone(entry.predictor for entry in entries), images, inference)
 
     def chunks() -> Iterator[Tensor]:
         for index, chunk in enumerate(eval_set.chunks(images)):
             if index == 0 and not eval_set.condition.is_split:
-                records.save_example(eval_set.condition, to_bytes(chunk[0]).cpu().numpy())
+                first = chunk[0] if chunk.ndim > 2 else images.preprocessing.read(images.source, images.rows[0])
+                records.save_example(eval_set.condition, to_bytes(first).cpu().numpy())
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels

@@ -9,13 +9,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.models.frozen import shared_backbone
 from calib_lightning.models.network import networks_in
 from calib_lightning.predictors.readouts import Readout
 
 
+def _backbones(member: nn.Module) -> list[nn.Module]:
+    """Those that see the pixels."""
+    networks = (each.frozen_backbone.network if each.frozen_backbone else each for each in networks_in(member))
+    return [each.backbone for each in networks][: 1 if shared_backbone([member]) else None]
+
+
 def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
     """`name` once checked; or a ViT's last block's input norm; or the last layer that gives a feature map."""
-    backbone = networks_in(member)[0].backbone
+    backbone = _backbones(member)[0]
     modules = dict(backbone.named_modules())
     if name is not None:
         if name not in modules:
@@ -23,10 +30,10 @@ def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
             raise UserError(f"explain.layer={name}: the model has no such module; it has {parts}")
         return name
     # Not the block's output: only the class token goes on from there, so the patches' gradients would all be zero.
-    if hasattr(backbone, "num_prefix_tokens"):
-        norms = [name for name in modules if re.fullmatch(r"blocks\.\d+\.norm1", name)]
-        if norms:
-            return norms[-1]
+    is_timm_vit, is_theirs = hasattr(backbone, "num_prefix_tokens"), networks_in(member)[0].kind == "transformers"
+    pattern = r"blocks\.\d+\.norm1" if is_timm_vit else r".*\.\d+\.(norm1|layer_norm1|layernorm_before)"
+    if (is_timm_vit or is_theirs) and (norms := [name for name in modules if re.fullmatch(pattern, name)]):
+        return norms[-1]
 
     maps: list[str] = []
 
@@ -52,7 +59,7 @@ def grad_cam(member: nn.Module, readout: Readout, layer: str, pixels: Tensor, cl
 
     If the member is several networks side by side, their channels count together.
     """
-    backbones, seen = [network.backbone for network in networks_in(member)], []
+    backbones, seen = _backbones(member), []
 
     def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
         seen.append(output.detach().requires_grad_())
@@ -61,7 +68,8 @@ def grad_cam(member: nn.Module, readout: Readout, layer: str, pixels: Tensor, cl
     with ExitStack() as hooks, torch.enable_grad():
         for backbone in backbones:
             hooks.enter_context(backbone.get_submodule(layer).register_forward_hook(cut))
-        score = readout.logits(member(pixels)).gather(1, classes[:, None]).sum()
+        frozen = shared_backbone([member])
+        score = readout.logits(member(frozen(pixels) if frozen else pixels)).gather(1, classes[:, None]).sum()
     if not seen:
         raise UserError(f"explain.layer={layer} does not run in the model's forward pass")
     last = seen[len(seen) // len(backbones) - 1 :: len(seen) // len(backbones)]  # Each network's last use of the layer.
@@ -83,7 +91,9 @@ def _as_map(tensor: Tensor, backbone: nn.Module, layer: str) -> Tensor:
     if tensor.ndim == 4:
         return tensor
     if tensor.ndim == 3:
-        patches = tensor[:, getattr(backbone, "num_prefix_tokens", 0) :]
+        beyond_a_square = tensor.shape[1] - math.isqrt(tensor.shape[1]) ** 2
+        is_theirs = any(hasattr(each, "base_model_prefix") for each in (backbone, *backbone.children()))
+        patches = tensor[:, getattr(backbone, "num_prefix_tokens", beyond_a_square * is_theirs) :]
         if (side := math.isqrt(patches.shape[1])) ** 2 == patches.shape[1]:
             return patches.mT.unflatten(2, (side, side))
     raise UserError(

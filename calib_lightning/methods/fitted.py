@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
@@ -48,9 +47,8 @@ def validated(
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     if not len(images := job.splits.validation):
         return torch.empty(0, len(job.splits.classes))
-    chunks = map(to_unit, job.tuning.chunks(images))
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
-        (prediction,) = predict([predictor], chunks, job.inference, bar)
+        (prediction,) = predict([predictor], job.tuning_chunks(), job.inference, bar)
     return prediction.log_probs
 
 

@@ -14,7 +14,7 @@ from calib_lightning.training.job import Job
 
 _REMEDY = (
     "lower method.rank, set method.half_precision=true or (on a GPU) method.offload=true, "
-    "cover fewer weights with method.parameters=[…] (such as the last blocks and the head), "
+    "cover fewer weights with model.finetune=lora or method.parameters=[…] (such as the last blocks and the head), "
     "or collect fewer posteriors (one method.batch_size, or method=swag)"
 )
 
@@ -31,9 +31,10 @@ class Footprint:
 def check_footprint(job: Job, footprint: Footprint) -> None:
     """Activations are not counted: they depend on the batch size, and a lack of room for them shows at once."""
     weights = sum(parameter.nbytes for parameter in job.network.parameters())
-    saved = weights * (1 + job.optimizer.state_vectors)
+    trained = sum(parameter.nbytes for parameter in job.network.parameters() if parameter.requires_grad)
+    saved = weights + trained * job.optimizer.state_vectors
     offloaded = 0 if job.trainers.device.type == "cpu" else footprint.offloaded
-    memory, have_memory = footprint.posterior - offloaded + saved + weights, free_memory(job.trainers.device)
+    memory, have_memory = footprint.posterior - offloaded + saved + trained, free_memory(job.trainers.device)
     # Three stages, the last with the posterior and twice over while it is replaced. Later, members may spill,
     # and the bundles hold the posterior again.
     largest = saved + footprint.posterior

@@ -153,6 +153,8 @@ class Laplace(Method):
     def _layers(self, job: Job) -> list[str]:
         heads = [in_network(name) for name in job.network.heads]
         layers = (name for name, module in job.network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
+        if "lora" in job.network.recipe:
+            layers = (name for name in layers if job.network.get_parameter(f"{name}.weight").requires_grad)
         if not (names := [name for name in layers if self.layers == "all" or name in heads]):
             raise UserError(f"method.layers={self.layers} needs a model whose head is a linear layer or a convolution")
         return names
@@ -164,7 +166,7 @@ class Laplace(Method):
 
     def _posterior(self, job: Job, trained: Trained) -> KroneckerGaussian:
         def fit() -> dict[str, Any]:
-            images = job.splits.train
+            images = job.training_inputs
             batches = _TrainingImages(job, OrderedLoader(images, job.data.batch_size), trained.network)
             torch.manual_seed(derive_seed(job.seed, "curvature"))
             try:

@@ -154,7 +154,7 @@ class Swag(OverAnyClassifier):
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
-        images = BatchNormImages(job, job.splits.train.first(self.batchnorm_images), trained.network, frozen)
+        images = BatchNormImages(job, job.training_inputs.first(self.batchnorm_images), trained.network, frozen)
         shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:

@@ -1,6 +1,7 @@
 """A few numbers that tell one function from another, and that rounding on another machine hardly moves."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -31,13 +32,21 @@ def _folded(values: Tensor) -> Tensor:
 @torch.no_grad()
 def behaviour(model: nn.Module, shape: Sequence[int], device: torch.device) -> list[float]:
     """From its float32 answers to fixed images."""
-    tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    with seeded(0), without_tf32():
+        return behaviour_in(model(fixed_images(shape, device)))
+
+
+def behaviour_in(answers: Tensor) -> list[float]:
+    return _folded(answers.flatten(1).cpu().nan_to_num(0, 0, 0)).flatten().tolist()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
-        with seeded(0):
-            answers = model(fixed_images(shape, device)).flatten(1).cpu()
+        yield
     finally:
-        torch.backends.cudnn.allow_tf32 = tf32
-    return _folded(answers.nan_to_num(0, 0, 0)).flatten().tolist()
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def summary_of(tensors: Iterable[Tensor]) -> list[float]:

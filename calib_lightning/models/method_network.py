@@ -26,6 +26,7 @@ class MethodNetwork(Network):
     def __init__(self, config: dict[str, Any], network: Network, seed: int) -> None:
         super().__init__(make_method(config, network, seed), [0], [1], network.size)
         self.recipe = network.recipe | {"method": config, "method_seed": seed}
+        vars(self)["frozen_backbone"] = network.frozen_backbone
         self.members = self.passes = 1  # Until `measure` has counted them.
 
     @property
@@ -33,7 +34,7 @@ class MethodNetwork(Network):
         return "custom"
 
     def forward(self, pixels: Tensor) -> Tensor:
-        logits = self.backbone.member_logits(pixels)  # type: ignore[operator]
+        logits = self.backbone.member_logits(self.inputs(pixels))  # type: ignore[operator]
         return logits[0] if len(logits) == 1 else logits.movedim(0, 1)
 
     @torch.no_grad()

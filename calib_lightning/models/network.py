@@ -1,17 +1,21 @@
 """A classifier of raw pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.resize import Resize
 from calib_lightning.models.outputs import as_logits
 from calib_lightning.runtime import work
+
+if TYPE_CHECKING:
+    from calib_lightning.models.frozen import FrozenBackbone
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Network(nn.Module):
 
     mean: Tensor
     std: Tensor
+    frozen_backbone: "FrozenBackbone | None" = None  # If it has one, it also takes that one's features [N, D].
+    freezes_batchnorm = False
 
     def __init__(
         self,
@@ -53,6 +59,16 @@ class Network(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         return as_logits(self.outputs(pixels), self.classes)
 
+    def inputs(self, pixels: Tensor) -> Tensor:
+        """What its trained part takes."""
+        return pixels if self.frozen_backbone is None or pixels.ndim == 2 else self.frozen_backbone(pixels)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules() if self.freezes_batchnorm else ():
+            layer.training &= not isinstance(layer, _BatchNorm)
+        return self
+
     def outputs(self, pixels: Tensor) -> object:
         """Whatever the backbone returns."""
         if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
@@ -70,7 +86,7 @@ class Network(nn.Module):
     @property
     def is_built_in(self) -> bool:
         """Whether its architecture is ours, and so known to use every parameter in the same way at every step."""
-        return self.kind not in ("timm", "custom")
+        return self.kind not in ("timm", "transformers", "custom") and not self.recipe.keys() & {"lora", "frozen"}
 
     def head(self) -> str | None:
         """The name, within the backbone, of the last of the layers that make the logits."""
@@ -100,6 +116,10 @@ class SideBySide(nn.ModuleList):
     def forward(self, pixels: Tensor) -> Tensor:
         return torch.cat([network(pixels) for network in self], dim=1)
 
+    @property
+    def frozen_backbone(self) -> "FrozenBackbone | None":
+        return self[0].frozen_backbone  # type: ignore[return-value]
+
 
 def networks_in(module: nn.Module) -> list[Network]:
     """The outermost ones, each once."""
@@ -115,5 +135,8 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_digest(module: nn.Module) -> str:
-    tensors = (each.cpu() for each in module.state_dict().values() if isinstance(each, Tensor))
-    return digest(*((each.float() if each.dtype == torch.bfloat16 else each).numpy() for each in tensors))
+    return tensors_digest(each for each in module.state_dict().values() if isinstance(each, Tensor))
+
+
+def tensors_digest(tensors: Iterable[Tensor]) -> str:
+    return digest(*((each.float() if each.dtype == torch.bfloat16 else each).numpy(force=True) for each in tensors))

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from calib_lightning.base.copying import copy_model
+from calib_lightning.models.frozen import FrozenBackbone, shared_backbone
 from calib_lightning.models.method_network import MethodNetwork
+from calib_lightning.models.network import networks_in
 from calib_lightning.models.outputs import as_logits
 from calib_lightning.runtime.resources import free_memory
 
@@ -67,6 +69,10 @@ class _FirstOf(nn.Sequential):
     def forward(self, pixels: Tensor) -> Tensor:
         return super().forward(pixels)[:, 0]
 
+    @property
+    def frozen_backbone(self) -> FrozenBackbone | None:
+        return shared_backbone(self)
+
 
 class _InputOf(nn.Module):
     """Pixels → what one layer of a network receives."""
@@ -113,7 +119,8 @@ def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
     parameters = {id(parameter): parameter for parameter in own.values()}
     for name, value in weights.items():
         parameters[id(own[name])] = nn.Parameter(torch.empty_like(own[name]).copy_(value), requires_grad=False)
-    return copy_model(network, parameters)
+    frozen = (each.frozen_backbone for each in networks_in(network) if each.frozen_backbone)
+    return copy_model(network, parameters | {id(each): each for each in frozen})
 
 
 class OnDisk(nn.Module):
@@ -134,6 +141,10 @@ class OnDisk(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return functional_call(self.network, {name: t.to(pixels.device) for name, t in self.tensors.items()}, pixels)
+
+    @property
+    def frozen_backbone(self) -> FrozenBackbone | None:
+        return shared_backbone([self.network])
 
 
 class Offloader:

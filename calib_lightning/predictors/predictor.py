@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe
 from calib_lightning.contracts import Score
+from calib_lightning.models.frozen import shared_backbone
 from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
@@ -37,6 +38,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.members = members if isinstance(members, Members) else _copied(members)
         self.readout = readout or SoftmaxMean()
+        self.frozen_backbone = shared_backbone(self.members)  # If they are all heads on one, it runs once for them all.
         self.scores: dict[str, Score] = {}  # Beyond those of the readout.
         self.requires_grad_(False).eval()
 
@@ -45,6 +47,8 @@ class Predictor(nn.Module):
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.frozen_backbone:
+            return self.readout(self.members(self._inputs(pixels)))
         if pixels.requires_grad and self.members.passes > 1:
             return self.readout(self.members(pixels, _recomputed))
         return self.readout(self.members(pixels))
@@ -56,11 +60,14 @@ class Predictor(nn.Module):
     @property
     def passes(self) -> int:
         """The forward passes that one image takes."""
+        if self.frozen_backbone:
+            return 1
         inner = [member.passes for member in self.members if isinstance(member, Predictor)]
         return sum(inner) + len(self.members) - len(inner) if inner else self.members.passes
 
     def run_members(self, pixels: Tensor, run: Run = run_at_once) -> tuple[Tensor, Tensor]:
         """The members' outputs, and the logits of its `leaves`. A member that is a predictor outputs no raw logits."""
+        pixels = self._inputs(pixels, run)
         if not any(isinstance(member, Predictor) for member in self.members):
             outputs = self.members(pixels, run)
             return outputs, self.readout.logits(outputs.float())
@@ -94,6 +101,10 @@ class Predictor(nn.Module):
         """Each member with the readout of its outputs. One that is itself a predictor gives its own members."""
         for member in self.members:
             yield from member.leaves() if isinstance(member, Predictor) else [(member, self.readout)]
+
+    def _inputs(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+        """What the members take. With a frozen backbone, its features [N, D] may be given in the first place."""
+        return run(self.frozen_backbone, pixels) if self.frozen_backbone and pixels.ndim > 2 else pixels
 
 
 def _copied(models: nn.Module | Iterable[nn.Module]) -> Members:

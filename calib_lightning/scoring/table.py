@@ -20,8 +20,8 @@ _SAMPLE = 200  # Rows that show what kind of column it is.
 
 
 def as_name(cell: object) -> str:
-    """The same for `3`, `3.0` and ` 3`."""
-    text = unicodedata.normalize("NFC", str(cell).strip())
+    """The same for `3`, `3.0` and ` 3`, and for any kind of space between two words."""
+    text = unicodedata.normalize("NFC", " ".join(str(cell).split()))
     return str(int(whole[1])) if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 

@@ -14,7 +14,21 @@ from calib_lightning.store.files import check_format, format_of, write_text
 
 MANIFEST = "bundle.json"
 State = dict[str, str]  # Each tensor's digest, by its name in a module.
-_OF_FORMAT_2 = ("dropout_before", "method", "method_seed")
+_OF_FORMAT_2 = ("dropout_before", "method", "method_seed", "lora", "frozen")
+
+
+class LoraSpec(Settings):
+    rank: int
+    heads: list[str]  # They are trained whole.
+
+
+class FrozenSpec(Settings):
+    """The backbone under a linear head."""
+
+    outputs: int  # Of its own heads, whose inputs are the features.
+    heads: list[str]
+    features: int
+    state: State
 
 
 class NetworkSpec(Settings):
@@ -27,6 +41,8 @@ class NetworkSpec(Settings):
     state: State
     method: dict[str, Any] | None = None  # A user's own, with its arguments, if the network predicts through it.
     method_seed: int | None = None
+    lora: LoraSpec | None = None
+    frozen: FrozenSpec | None = None
 
     @model_serializer(mode="wrap")
     def _as_format_1_if_possible(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
@@ -35,6 +51,7 @@ class NetworkSpec(Settings):
     @property
     def needs_format_2(self) -> bool:
         is_new = self.method or self.dropout_before is not None or self.model.get("resize_by")
+        is_new = is_new or self.lora or self.frozen or self.model.get("kind") == "transformers"
         return bool(is_new or names_code([*self.model.values()]))
 
 
@@ -66,6 +83,9 @@ class PredictorSpec(Settings):
     def states(self) -> Iterator[State]:
         """Every tensor that it names."""
         yield self.calibrator
+        yield from {
+            tuple(each.frozen.state.values()): each.frozen.state for each in self.networks() if each.frozen
+        }.values()
         if isinstance(self.members, DrawsSpec):
             yield from (self.members.network.state, self.members.posterior, *self.members.batchnorm)
             return

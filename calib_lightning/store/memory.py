@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from calib_lightning.store.records import Record, Records
 @dataclass(frozen=True)
 class MemoryRecords(Records):
     path: Path = Path()
+    outlast_the_process: ClassVar[bool] = False
     _documents: dict[str, Any] = field(default_factory=dict)
     _records: dict[Path, dict[Condition, Record]] = field(default_factory=lambda: defaultdict(dict))
     _examples: list[tuple[Condition, np.ndarray, PredictorInfo | None]] = field(default_factory=list)

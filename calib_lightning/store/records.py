@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
@@ -66,6 +66,7 @@ class Records:
     """A folder of records for each predictor and digest, and an index of the predictors that are current."""
 
     path: Path
+    outlast_the_process: ClassVar[bool] = True  # If not, nothing else may be cached on disk either.
 
     def read(self, name: str) -> Any:
         """The content of `<name>.json`, or None if there is none."""

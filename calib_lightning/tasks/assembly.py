@@ -1,29 +1,21 @@
 """From settings to a job: its images, its network, and its access to other runs."""
 
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base.errors import UserError
 from calib_lightning.base.validation import checked
 from calib_lightning.data.classes import has_wordnet_ids
-from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits, make_splits
+from calib_lightning.evaluation.features import sample_inputs
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import tuning_set
-from calib_lightning.models.behaviour import fixed_images
-from calib_lightning.models.catalogue import Custom
-from calib_lightning.models.network import Network, last_linear
-from calib_lightning.models.outputs import refuse_probabilities
-from calib_lightning.models.probe import RANDOM, check_training_mode, is_random, probe
+from calib_lightning.models.network import last_linear
+from calib_lightning.models.probe import RANDOM
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
+from calib_lightning.tasks.networks import NetworkFactory
 from calib_lightning.tasks.overrides import HARDWARE
 from calib_lightning.tasks.settings import DATA_NOT_TRAINING, UNTRAINED, RunSettings, name_imports
 from calib_lightning.training.custom import CustomMethod
@@ -58,8 +50,7 @@ def assemble(
         raise UserError(
             f"data.batch_size is split over the {distributed.size()} devices, and each needs 2 images or more"
         )
-    heads: list[str] = []  # All of the job's networks share this list.
-    new_network = partial(_network, settings, splits, _normalisation(settings, splits), heads)
+    new_network = NetworkFactory(settings, splits, trains)
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> NamedPredictor:
         data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
@@ -67,16 +58,11 @@ def assemble(
         with job.run.locked():
             return other.method.entry(job, predictor)
 
-    network = new_network(len(splits.classes), settings.seed)
-    pixels = fixed_images(splits.test.preprocessing.shape, torch.device("cpu"))
-    warnings = [
-        *splits.warnings,
-        *_look_at(network, pixels, settings, trains),
-        *[_SEEN] * _was_pretrained_on(settings, splits),
-    ]
+    network = new_network.first
+    warnings = [*splits.warnings, *new_network.warnings, *[_SEEN] * _was_pretrained_on(settings, splits)]
     custom = None
     if config := settings.method.custom_class:
-        custom = CustomMethod.tried_on(config, network, to_unit(next(splits.train.batches(3))), len(splits.classes))
+        custom = CustomMethod.tried_on(config, network, sample_inputs(network, splits.train, 3), len(splits.classes))
     return Job(
         run=run,
         data=settings.data,
@@ -97,19 +83,6 @@ def assemble(
         is_random=RANDOM in warnings,
         warnings=warnings,
     )
-
-
-def _look_at(network: Network, pixels: Tensor, settings: RunSettings, trains: bool) -> list[str]:
-    """Finds its heads, refuses what cannot be tested soundly, and returns warnings."""
-    if network.is_built_in:
-        return []
-    found = probe(network, pixels)
-    network.heads[:] = found.heads
-    if settings.method.name == "pretrained":
-        found.require_logits()
-    if trains:
-        check_training_mode(network, pixels, network.classes or 0)
-    return found.warnings + [RANDOM] * is_random(network, pixels)
 
 
 def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
@@ -139,47 +112,3 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
         raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")
     keep_trained_heads(settings, job := assemble(settings, run, trainers, splits))
     return settings, job
-
-
-def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
-    """The model's own. Only for one that starts from nothing can it be measured."""
-    model, input_spec = settings.model, settings.model.input_spec()
-    if input_spec.mean and input_spec.std:
-        return input_spec.mean, input_spec.std
-    if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
-        raise UserError(
-            "give model.mean= and model.std=, as the model was trained with them: "
-            "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
-        )
-    if settings.data.is_audit:
-        raise UserError(f"model={model.kind} has no weights to test: give run=, or model=timm, vit or custom")
-    return splits.channel_statistics()
-
-
-def _network(
-    settings: RunSettings,
-    splits: Splits,
-    statistics: tuple[Sequence[float], Sequence[float]],
-    heads: list[str],
-    outputs: int,
-    seed: int,
-) -> Network:
-    """Initial weights, tried once on blank images."""
-    torch.manual_seed(derive_seed(seed, "weights"))
-    network = settings.model.network(outputs, *statistics)
-    heads[:] = heads or network.heads
-    network.heads = heads
-    shape, expected = (2, *splits.train.preprocessing.shape), (2, outputs)
-    try:
-        with torch.no_grad():
-            logits = network.eval()(torch.zeros(shape))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
-    if (found := tuple(getattr(logits, "shape", ()))) != expected:
-        what = f"shape {found}" if found else f"a {type(logits).__name__}"
-        hint = "; if the data lacks some of its classes, data.classes lists them all" * (found[1:] > expected[1:])
-        raise UserError(
-            f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}{hint}"
-        )
-    refuse_probabilities(logits)
-    return network

@@ -82,8 +82,10 @@ class RunIdentity:
     def _initial_weights(self) -> list[float] | None:
         """Those that another seed leaves as they are, and so were loaded. They matter only to a task that trains."""
         job = self.job
-        if not self.request.trains or job.network.kind not in ("vit", "timm", "custom"):
+        if not self.request.trains or job.network.kind not in ("vit", "timm", "transformers", "custom"):
             return None
+        if frozen := job.network.frozen_backbone:
+            return summary_of(each for name, each in frozen.tensors().items() if name not in ("mean", "std"))
         own, other = job.network.state_dict(), job.new_network(len(job.splits.classes), job.seed + 1).state_dict()
         names = (name for name, each in own.items() if isinstance(each, torch.Tensor) and name not in ("mean", "std"))
         return summary_of(own[name] for name in names if torch.equal(own[name], other[name]))

@@ -15,6 +15,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 
 from calib_lightning.base.errors import STOPPED, UserError, one_line
 from calib_lightning.data.loaders import OrderedLoader, TrainingLoader
+from calib_lightning.models.frozen import LinearProbe
 from calib_lightning.models.method_network import make_method
 from calib_lightning.models.network import networks_in
 from calib_lightning.runtime import distributed
@@ -33,17 +34,23 @@ from calib_lightning.training.timing import Timekeeper
 if TYPE_CHECKING:
     from calib_lightning.training.job import Job
 
+_STANDARDISED_BY = 50_000  # Training images.
+
 
 def fit(job: "Job", stage: Stage, callbacks: Sequence[Callback], start: Path | None) -> None:
     """Trains the stage from the checkpoint `start`, or else from its initial weights."""
-    learner, images, path = job.learner(stage), job.splits.validation, job.checkpoint(stage)
+    learner, images, path = job.learner(stage), job.validation_inputs, job.checkpoint(stage)
     network = learner.initial().train()
+    augmentation = job.data
+    for probe in (each for each in networks_in(network) if isinstance(each, LinearProbe)):
+        probe.standardise_by(next(job.training_inputs.batches(_STANDARDISED_BY)))
+        augmentation = job.data.model_copy(update={"flip": False, "shift": 0, "min_crop_area": None})
     module = make_method(job.custom.config, network, learner.seed) if job.custom else learner.module(network)
     loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
     module._recipe = Recipe(job.options, loss, partial(_optimizer, job))
     module._log_hyperparams = False  # A method's would hold its network.
     transform = job.options.make_transform(job.probe()) if job.options.transform else None
-    training = TrainingLoader(job.splits.train, job.data, learner.seed, transform=transform)
+    training = TrainingLoader(job.training_inputs, augmentation, learner.seed, transform=transform)
     # A rank with no image would leave the others waiting for it.
     validation = OrderedLoader(
         images.shard() if len(images) >= distributed.size() else images,

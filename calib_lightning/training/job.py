@@ -1,21 +1,24 @@
 """One model on one data set, trained in stages that branch from each other."""
 
 import gc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.images import to_unit
+from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.loaders import TrainingLoader
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.features import inputs_for, sample_inputs
 from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor
@@ -23,9 +26,10 @@ from calib_lightning.models.method_network import MethodNetwork
 from calib_lightning.models.network import Network, weights_digest
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
+from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
-from calib_lightning.store.timings import set_timing
+from calib_lightning.store.timings import add_timing, set_timing
 from calib_lightning.training.custom import CustomMethod
 from calib_lightning.training.fit import fit
 from calib_lightning.training.history import History
@@ -71,8 +75,45 @@ class Job:
         return InferenceSettings(self.data.eval_batch_size, self.speed.evaluation(self.trainers.settings.precision))
 
     def probe(self) -> Tensor:
-        """Two images to try a network on."""
-        return to_unit(next(self.splits.train.batches(2)))
+        """A few images to try a network on, as it takes them."""
+        return sample_inputs(self.network, self.splits.train, 2)
+
+    @cached_property
+    def training_inputs(self) -> Images:
+        """The training images, or their features if the network has a frozen backbone."""
+        return self._as_trained_on(self.splits.train)
+
+    @cached_property
+    def validation_inputs(self) -> Images:
+        return self._as_trained_on(self.splits.validation)
+
+    def tuning_chunks(self) -> Iterable[Tensor]:
+        """The images of `tuning`, as the network takes them."""
+        if self.network.frozen_backbone:
+            return [self._tuning_features]
+        return map(to_unit, self.tuning.chunks(self.splits.validation))
+
+    @cached_property
+    def _tuning_features(self) -> Tensor:
+        frozen, images, inference = self.network.frozen_backbone, self.splits.validation, self.inference
+        assert frozen is not None
+        if self.tuning.change is None:
+            return next(inputs_for(frozen, images, inference).batches(len(images)))
+        batches = (batch for chunk in self.tuning.chunks(images) for batch in inference.batches(frozen, chunk))
+        with inference.autocast(images.device):
+            return torch.cat([frozen(to_unit(batch)) for batch in batches])
+
+    def _as_trained_on(self, images: Images) -> Images:
+        precision = SpeedSettings().evaluation(self.trainers.settings.precision)
+        return inputs_for(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
+
+    def _compute_features(self) -> None:
+        """Each rank computes its share, and then finds the others' in the cache."""
+        stopwatch = Stopwatch()
+        for images in (self.training_inputs, self.validation_inputs):
+            _ = images.shard().resident
+        add_timing(self.run.records, "features", stopwatch.lap())
+        distributed.broadcast(None)
 
     def check_custom_parts(self) -> None:
         """Tries the user's own loss, transform, optimiser and scheduler, before any training."""
@@ -132,8 +173,9 @@ class Job:
         return weights
 
     def _changed(self, how: str) -> UserError:
+        what = "code or frozen backbone" if self.network.frozen_backbone else "code"
         return UserError(
-            f"the model's code has changed since {self.run.path} was trained ({how}): "
+            f"the model's {what} has changed since {self.run.path} was trained ({how}): "
             "restore it, or train again with another out= in place of this folder"
         )
 
@@ -163,6 +205,8 @@ class Job:
             start = self.checkpoint(stage.parent)
         if self.has_foreign_code:  # So that it does not go on as another model.
             self._unchanged(self.untrained(self.learner(stage)).eval().to(self.trainers.device))
+        if self.network.frozen_backbone:
+            self._compute_features()
         fit(self, stage, callbacks, start)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")

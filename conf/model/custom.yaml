@@ -8,3 +8,5 @@ mean: null               # The normalisation's mean for each channel. null measu
 std: null                # The normalisation's standard deviation for each channel.
 weights: null            # A file to load: safetensors, a state dict or a Lightning checkpoint.
 weights_prefix: null     # Which of several models in that file, such as state_dict.ema.
+finetune: null           # What is trained: all, head or lora. null is all.
+lora_rank: null          # The rank of LoRA's updates. null is 8.

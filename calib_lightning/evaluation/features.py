@@ -1,0 +1,127 @@
+"""A frozen backbone's features of images as they are. Each image goes through it once, whichever run asks."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+from torch import Tensor
+
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import digest
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.sources import ArraySource
+from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.models.behaviour import agree, behaviour_in
+from calib_lightning.models.frozen import FrozenBackbone
+from calib_lightning.models.network import Network
+from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.precision import resolved
+from calib_lightning.runtime.resources import cache_folder
+
+_FORMAT = 1
+_IN_A_FILE = 512  # Images. It is the most that a stop can lose.
+
+
+@dataclass(frozen=True, eq=False)
+class Features(Images):
+    """Images whose batches are their features, float32 [N, D]."""
+
+    backbone: FrozenBackbone
+    inference: InferenceSettings
+
+    @cached_property
+    def resident(self) -> Tensor:
+        keys, first, place = np.unique(_keys(self), return_index=True, return_inverse=True)
+        fixed, shape = self.backbone.fixed_features(self.preprocessing.shape), self.preprocessing.stored()
+        precision = resolved(self.inference.precision, self.device)
+        folder = cache_folder() / "features" / digest(_FORMAT, self.backbone.digest, shape, precision, self.device.type)
+        cache, found = _Cache(folder, behaviour_in(fixed)), np.zeros((len(keys), fixed.shape[1]), np.float32)
+        missing, done = np.flatnonzero(~cache.fill(keys, found)), 0
+        for features in self._computed(self.rows[first[missing]]):
+            some, done = missing[done : done + len(features)], done + len(features)
+            found[some] = features
+            cache.add(keys[some], features)
+        return torch.from_numpy(found[place]).to(self.device)
+
+    @torch.no_grad()
+    def _computed(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """A file's worth at a time."""
+        if not len(rows):
+            return
+        images, parts = replace(_as_images(self), rows=rows, resident_bytes=0), []
+        size = self.inference.batch_for(self.backbone, self.preprocessing.shape, self.device)
+        with progress(None, "Computing features", total=len(rows), unit="image") as bar:
+            for index, pixels in enumerate(images.batches(size), 1):
+                with self.inference.autocast(self.device):
+                    parts.append(self.backbone(to_unit(pixels)).cpu().numpy())
+                if not np.isfinite(parts[-1]).all():
+                    raise UserError("the frozen backbone gave features that are not finite: check its weights")
+                bar.update(len(pixels))
+                if size * len(parts) >= _IN_A_FILE or size * index >= len(rows):
+                    yield np.concatenate(parts)
+                    parts.clear()
+
+
+def inputs_for(backbone: FrozenBackbone | None, images: Images, inference: InferenceSettings) -> Images:
+    """The images as a network takes them that has this frozen backbone, or none."""
+    return images if backbone is None else Features(**_fields(images), backbone=backbone, inference=inference)
+
+
+def sample_inputs(network: Network, images: Images, count: int) -> Tensor:
+    """A few of the images or, for a head on a frozen backbone, as many features that cost no pass."""
+    if network.frozen_backbone:
+        return network.frozen_backbone.fixed_features(images.preprocessing.shape)[:count]
+    return to_unit(next(images.batches(count)))
+
+
+def _fields(images: Images) -> dict:
+    return {field.name: getattr(images, field.name) for field in fields(Images)}
+
+
+def _as_images(features: Features) -> Images:
+    return Images(**_fields(features))
+
+
+def _keys(images: Images) -> np.ndarray:
+    """int64 [N], by content, so that an image is known under any name and in any split."""
+    if not isinstance(images.source, ArraySource):
+        return images.contents
+    pixels = images.source.pixels
+    each = (hashlib.sha256(pixels[row].tobytes() + str(pixels.shape[1:]).encode()).digest()[:8] for row in images.rows)
+    return np.frombuffer(b"".join(each), "<i8")
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """Files that are only ever added, so that jobs can share them. It saves time, so no failure of it stops a job."""
+
+    folder: Path
+    behaviour: list[float]  # The same weights may have run through other code.
+
+    def fill(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Sets the rows of `features` that it has, and returns which those are."""
+        index, known = pd.Index(keys), np.zeros(len(keys), bool)
+        for path in sorted(self.folder.glob("*.safetensors")):
+            with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
+                rows = index.get_indexer(file.get_tensor("keys"))
+                if (rows >= 0).any() and agree(self.behaviour, json.loads(file.metadata()["behaviour"])):
+                    features[rows[rows >= 0]], known[rows[rows >= 0]] = file.get_tensor("features")[rows >= 0], True
+        return known
+
+    def add(self, keys: np.ndarray, features: np.ndarray) -> None:
+        content = save({"keys": keys, "features": features}, {"behaviour": json.dumps(self.behaviour)})
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+                (partial := Path(scratch, "partial")).write_bytes(content)
+                partial.replace(self.folder / f"{digest(keys, self.behaviour)}.safetensors")
