@@ -12,21 +12,22 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study    # What to do: study, train, evaluate, explain, ensemble, report, dashboard, score, predict or export.
+task: study    # What to do: study, train, evaluate, explain, ensemble, report, dashboard, score, predict, export or calibrate.
 seed: 0        # Decides initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 name: null     # What the run's own predictor is called in tables, figures and bundles. It can change later.
 out: null      # The run folder; under -m, the parent of run folders. null names one in outputs/.
 run: null      # An existing run folder, which supplies the data, model and method.
 runs: null     # For task=report and task=ensemble: a run folder, a folder of them, or a list.
 bundles: true  # Save each predictor under bundles/, to load or to ship.
+test_sets: {}  # Further labelled test sets, each as +test_sets.NAME=PATH: class folders, a table or Parquet.
 
 members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # For task=ensemble: best takes them by validation NLL, and greedy whichever lowers the ensemble's most.
 
-bundle: null       # For task=predict and task=export: a folder under a run's bundles/, or an exported one.
-input: null        # For task=predict: an image, or a folder of them.
+bundle: null       # For task=predict, export and calibrate: a folder under a run's bundles/, or an exported one.
+input: null        # For task=predict: an image, or a folder of them. For task=calibrate: labelled images.
 threshold: null    # For task=predict: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
-trust_code: false  # For task=predict: allow a bundle of your own model or method to import and call the code that it names.
+trust_code: false  # Allow a bundle of your own model or method to import and call the code that it names.
 
 file: null    # For task=score: CSV, Excel, Parquet, JSON lines, .npz, .npy or .pt.
 labels: null  # For task=score: a second file, if the true labels are not in the first.
@@ -67,12 +68,13 @@ training:  # Options that go with any method.
   mixup_alpha: 0          # Above 0, blend pairs of images by a weight from Beta(α, α), such as 0.2.
   augmix: false           # Augment with AugMix.
   augmix_consistency: 12  # The weight of AugMix's Jensen–Shannon loss. 0 trains on one view instead of three.
+  class_weights: null     # For class imbalance: balanced, or a weight for each class. The probabilities are corrected for them.
   loss: null              # Your own loss, as +training.loss._target_=, from (logits, labels) to their mean.
   transform: null         # Your own augmentation of a batch of pixels, as +training.transform._target_=
 
 corruption:  # For all that corruption= selects.
   severities: null         # From 1 to 5, such as [1,5]. null is each selection's own.
-  limit: null              # Corrupt only this many of the test images.
+  limit: null              # Corrupt only this many of the test images. auto keeps them to a third of the data.
   root: null               # Read CIFAR-10-C, CIFAR-100-C or ImageNet-C from here, and generate nothing.
   seed: 0                  # Decides the noise of each corrupted image.
   constants: auto          # Whose strengths to use: cifar's or imagenet's. auto is cifar up to a short side of 84 pixels.
@@ -80,7 +82,7 @@ corruption:  # For all that corruption= selects.
 
 attack:  # For all that attack= selects.
   budgets: null         # In pixel units of [0, 1], such as [2/255,8/255]. null is each attack's own.
-  limit: null           # Attack this many of the test images. null is each attack's own.
+  limit: null           # Attack this many of the test images. null is each attack's own, and auto few enough to be quick.
   threats: [white_box]  # What the attacker knows: white_box, transfer, one_member or fresh_draws.
   transfer_from: null   # The run folder that transfer attacks are made on. null is this run's baseline.
   batch_size: 100       # Images attacked at once.
@@ -128,7 +130,7 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|export]
+        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|export|calibrate]
               [group=option] [key=value] [+experiment=NAME]
 
       Add options to see their settings, as in `calib method=laplace attack=cw --help`.

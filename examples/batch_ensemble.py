@@ -19,6 +19,11 @@ class RankOne(nn.Module):
         self.r = nn.Parameter(1 + 0.5 * torch.randn(size, inputs))
         self.s = nn.Parameter(1 + 0.5 * torch.randn(size, outputs))
 
+    @property
+    def weight(self) -> Tensor:
+        """Some models ask a layer's weight for its dtype."""
+        return self.layer.weight
+
     def forward(self, features: Tensor) -> Tensor:
         """The batch holds the first member's images, then the second's, and so on."""
         return self.scaled(self.layer(self.scaled(features, self.r)), self.s)
@@ -41,7 +46,7 @@ class BatchEnsemble(Classifier):
 
     def member_logits(self, pixels: Tensor) -> Tensor:
         """[M, N, K]. Evaluation averages their probabilities, and records how much they disagree."""
-        return self.network(pixels.repeat(self.size, 1, 1, 1)).float().unflatten(0, (self.size, -1))
+        return self.network(torch.cat([pixels] * self.size)).float().unflatten(0, (self.size, -1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.member_logits(pixels).log_softmax(-1).logsumexp(0)

@@ -143,3 +143,22 @@ def write_parquet(path, pixels, labels, names=None, label_column="label", **colu
         table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(table, path)
+
+
+CLASSES = ["cat", "dog", "sea lion"]
+
+
+def write_table(folder, count=150, seed=0, classes=CLASSES, noise=60, size=16):
+    """Images whose colour tells their class, three to a patient, and labels.csv. Returns its rows."""
+    generator = np.random.default_rng(seed)
+    labels = (np.arange(count) // 3) % len(classes)
+    colours = 90 + 60 * np.eye(4, 3)[labels] + generator.normal(0, noise / 3, (count, 3))
+    pixels = (colours[..., None, None] + generator.normal(0, noise, (count, 3, size, size))).clip(0, 255)
+    (folder / "images").mkdir(parents=True)
+    for row, image in enumerate(pixels.astype(np.uint8)):
+        to_pil(image).save(folder / f"images/{row:04}.png")
+    rows = pd.DataFrame({"path": [f"images/{row:04}.png" for row in range(count)], "label": np.array(classes)[labels]})
+    rows["patient"] = [f"p{seed}-{row // 3}" for row in range(count)]
+    rows["camera"] = np.array(["old", "new"])[np.arange(count) % 2]
+    rows.to_csv(folder / "labels.csv", index=False)
+    return rows

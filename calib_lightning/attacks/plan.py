@@ -29,7 +29,7 @@ class AttackSettings(Selection):
     __pydantic_extra__: dict[str, _AnyAttack]
 
     budgets: OneOrMore[Budget] | None
-    limit: PositiveInt | None
+    limit: PositiveInt | Literal["auto"] | None
     threats: OneOrMore[Threat]
     transfer_from: UserPath | None
     batch_size: PositiveInt
@@ -39,7 +39,7 @@ class AttackSettings(Selection):
         """Each attack and budget once. Where selections overlap, the one with more images wins."""
         plans: dict[tuple[str, int, float], Planned] = {}
         for attack in self.__pydantic_extra__.values():
-            images = min(self.limit or attack.limit or available, available)
+            images = min((None if self.limit == "auto" else self.limit) or attack.limit or available, available)
             for budget in self.budgets or attack.budgets:
                 attack.check(budget)
                 key = attack.kind, attack.iterations, budget

@@ -3,19 +3,31 @@
 import re
 from pathlib import Path
 
+from torch import nn
+
 from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.tensors import TensorReader, TensorWriter
 from calib_lightning.runtime.console import progress
-from calib_lightning.store.bundles import read_manifest, write_manifest
+from calib_lightning.store.bundles import Manifest, read_manifest, write_manifest
 
 
 def export(bundle: Path, out: Path) -> None:
-    """It takes only the tensors that this predictor uses. The manifest comes last, so half a copy is no bundle."""
-    manifest = read_manifest(bundle)
-    reader = TensorReader(bundle, manifest.files)
+    """It takes only the tensors that this predictor uses."""
+    copy_bundle(bundle, read_manifest(bundle), out)
+
+
+def require_empty(out: Path) -> None:
+    """But for the tensors of a copy that was cut short."""
     if out.is_file() or any(not re.fullmatch(r"[0-9a-f]{16}\.safetensors", path.name) for path in out.glob("[!.]*")):
         raise UserError(f"{out} is not empty: choose another out=")
-    writer = TensorWriter(out)
-    for state in progress(list(manifest.predictor.states()), "Exporting", unit="part"):
+
+
+def copy_bundle(bundle: Path, manifest: Manifest, out: Path, calibrator: nn.Module | None = None) -> None:
+    """With this `manifest`, and perhaps another calibrator. The manifest comes last, so half a copy is no bundle."""
+    reader, writer, spec = TensorReader(bundle, manifest.files), TensorWriter(out), manifest.predictor
+    require_empty(out)
+    for state in progress(list(spec.states())[calibrator is not None :], "Exporting", unit="part"):
         writer.put(reader.get(state))
-    write_manifest(out, manifest.model_copy(update={"files": writer.finish()}))
+    if calibrator is not None:
+        spec = spec.model_copy(update={"calibrator": writer.put(calibrator.state_dict())})
+    write_manifest(out, manifest.model_copy(update={"files": writer.finish(), "predictor": spec}))

@@ -37,7 +37,10 @@ class _Weights:
         self._index, self._resamples = pd.Index(ids), resamples
         self._known = {digest(ids): image_weights(len(ids), resamples)}
 
-    def of(self, ids: np.ndarray) -> np.ndarray:
+    def of(self, ids: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+        """The images of a group share theirs."""
+        if groups is not None:
+            return image_weights(groups.max() + 1, self._resamples)[groups]
         if (key := digest(ids)) not in self._known:
             rows, whole = self._index.get_indexer(ids), next(iter(self._known.values()))
             # Published files may hold other images than the clean test set.
@@ -55,12 +58,23 @@ def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
     weights = _Weights(_load(replicates[0][2], CLEAN).ids, resamples)
     scores: dict[Test, Scores] = defaultdict(lambda: defaultdict(dict))
 
+    stores, known = [each.run.records for *_, each in replicates], {}  # type: ignore[var-annotated]
+
+    def groups_of(record: Record) -> np.ndarray | None:
+        """From the first run that has any for these images, since all must get the same weights."""
+        if (test := _test(record)) not in known:
+            found = (each.attributes(record.condition) for each in stores)
+            fitting = (each for each in found if not record.condition.is_test_set or each.inputs == record.inputs)
+            known[test] = next((each.groups_of(record.ids) for each in fitting if each.groups), None)
+        return known[test]
+
     bar = progress(replicates, "Comparing", unit="predictor")
     for (arm, seed, replicate), own in zip(bar, conditions, strict=True):
-        for _, alike in groupby(_records(replicate, own, shared), lambda record: digest(record.ids)):
-            while batch := [(_test(r), r.ids, image_terms(r.log_probs, r.labels)) for r in islice(alike, _AT_ONCE)]:
-                tests, ids, terms = zip(*batch, strict=True)
-                for test, values in zip(tests, resampled(terms, weights.of(ids[0])), strict=True):
+        described = ((each, (each.ids, groups_of(each))) for each in _records(replicate, own, shared))
+        for _, alike in groupby(described, lambda pair: digest(*pair[1])):
+            while batch := [(_test(r), of, image_terms(r.log_probs, r.labels)) for r, of in islice(alike, _AT_ONCE)]:
+                tests, images, terms = zip(*batch, strict=True)
+                for test, values in zip(tests, resampled(terms, weights.of(*images[0])), strict=True):
                     scores[test][arm][seed] = values
     return dict(scores)
 

@@ -1,15 +1,55 @@
 """Numbering a data set's classes as a model's outputs are numbered."""
 
+import re
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import UserError, listed, suggest
 from calib_lightning.data.sources import DatasetParts
+from calib_lightning.tables.table import as_name
 
 
 def class_names(dataset: DatasetParts) -> list[str]:
     return next(iter(dataset.values())).classes
+
+
+def folded(name: str) -> str:
+    """The same for `Sea lion` and `sea_lion`."""
+    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+
+
+def match_names(names: list[str], classes: list[str]) -> list[int]:
+    """Each name's place among the `classes`, or −1. A class such as `tench, Tinca tinca` answers to either part."""
+    alike, synonyms = defaultdict(list), defaultdict(list)
+    for place, each in enumerate(classes):
+        alike[folded(as_name(each))].append(place)
+        for synonym in set(map(folded, each.split(", "))):
+            synonyms[synonym].append(place)
+    exact = {name: place for place, name in enumerate(classes)}
+
+    def place_of(name: str) -> int:
+        found = alike[folded(as_name(name))] or synonyms[folded(name)]
+        return exact.get(name, found[0] if len(found) == 1 else -1)
+
+    return list(map(place_of, names))
+
+
+def as_the_model_has_them(dataset: DatasetParts, labels: list[str], must_fit: bool) -> DatasetParts:
+    """With the classes of a model whose outputs have these `labels`. If the data has others, it stays as it is."""
+    names, counts = class_names(dataset), Counter(labels)
+    classes = [f"{label} ({place})" if counts[label] > 1 else label for place, label in enumerate(labels)]
+    places = match_names(names, classes)
+    if must_fit and max(places) < 0 and all(name.isdecimal() and int(name) < len(labels) for name in names):
+        places = list(map(int, names))
+    if must_fit and -1 in places:
+        unknown = names[places.index(-1)]
+        raise UserError(
+            f"the data has the class {unknown!r}, and the model's labels are {listed(classes, 4)}: rename it, or list "
+            f"the data's names for all of the model's outputs in data.classes{suggest(unknown, classes)}"
+        )
+    return _relabelled(dataset, places, classes) if must_fit or sorted(places) == [*range(len(labels))] else dataset
 
 
 def in_order_of(dataset: DatasetParts, classes: list[str]) -> DatasetParts:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.data.classes import folded
 from calib_lightning.data.listing import has_images, images_by_class, loose_images, subfolders
 from calib_lightning.data.sources import DatasetParts, FileSource
 from calib_lightning.runtime.console import log
@@ -19,7 +20,7 @@ PART_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("val", "valid", "validation"), "validation"),
 }
-_PART_WORDS = PART_NAMES | dict.fromkeys(("eval", "evaluation", "dev"), "validation")  # Within a longer name too.
+PART_WORDS = PART_NAMES | dict.fromkeys(("eval", "evaluation", "dev"), "validation")  # Within a longer name too.
 HOW_TO_SORT = (
     "move each image into a folder that is named for its class. For ImageNet's validation images, Kaggle's "
     "LOC_val_solution.csv has those names, or torchvision.datasets.ImageNet(root, 'val') sorts the original archives"
@@ -75,10 +76,6 @@ def read_folders(root: Path, layout: FolderLayout) -> DatasetParts | None:
 
 def _spellings(parts: list[list[str]]) -> dict[str, str]:
     """`Cat` in one part and `cat` in another are one class, spelt as in the first. Side by side, they are two."""
-
-    def folded(name: str) -> str:
-        return re.sub(r"[\s_-]+", " ", name.strip().casefold())
-
     if any(len(set(map(folded, names))) < len(names) for names in parts):
         return {name: name for names in parts for name in names}
     first: dict[str, str] = {}
@@ -163,7 +160,7 @@ def _named_parts(children: list[Path], layout: FolderLayout) -> _Parts:
 
 def _part_word(folder: Path) -> str | None:
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", folder.name)
-    parts = {_PART_WORDS.get(re.sub(r"(set|data)$", "", word.lower())) for word in words} - {None}
+    parts = {PART_WORDS.get(re.sub(r"(set|data)$", "", word.lower())) for word in words} - {None}
     return parts.pop() if len(parts) == 1 else None
 
 

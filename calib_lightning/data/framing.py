@@ -13,6 +13,7 @@ from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.scan import Scan
 from calib_lightning.inputs.resize import Resize
 
+AskedRange = Sequence[float] | Literal["auto"] | None  # `data.pixel_range`
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
 _LONG = 1.9  # A long side over a short one, beyond any usual photograph's.
 
@@ -28,7 +29,7 @@ def choose_preprocessing(settings: DataSettings, scans: list[Scan], resize: Resi
     )
 
 
-def pixel_range(asked: Sequence[float] | Literal["auto"] | None, scans: list[Scan]) -> Sequence[float] | None:
+def pixel_range(asked: AskedRange, scans: list[Scan]) -> Sequence[float] | None:
     """None if no image has more than 8 bits."""
     if asked is None or not (values := [each.deep for each in scans if each.deep]):
         return None

@@ -81,6 +81,15 @@ class Images:
     def labels(self) -> np.ndarray:
         return self.source.labels[self.rows]
 
+    @property
+    def groups(self) -> np.ndarray | None:
+        return None if self.source.groups is None else self.source.groups[self.rows]
+
+    @property
+    def independent(self) -> int:
+        """How many groups there are, or else images."""
+        return len(self) if self.groups is None else len(set(self.groups))
+
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.source.fingerprint(self.rows), self.rows, self.labels, self.preprocessing.stored())

@@ -2,8 +2,10 @@
 
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -126,3 +128,41 @@ def images_by_class(folder: Path) -> dict[str, list[str]]:
             )
     _name_unread(folder, others)
     return found
+
+
+def is_image_name(name: str) -> bool:
+    return _suffix(name.strip().rpartition("/")[2]) in _EXTENSIONS
+
+
+class FileFinder:
+    """From a path as a table has it to that of its file, relative to `root` where it can be, and whether it exists.
+
+    It may have Windows' separators or letter case, other code points for its accents, or no suffix.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._entries = root, cache(self._list)
+
+    def __call__(self, typed: str) -> tuple[str, bool]:
+        path = Path(os.path.normpath(os.path.expanduser(typed.replace("\\", "/"))))  # noqa: PTH111
+        path = path.relative_to(self._root) if path.is_relative_to(self._root) else path
+        if os.path.isfile(self._root / path):  # noqa: PTH113
+            return path.as_posix(), True
+        found = Path(path.anchor)
+        for part in path.relative_to(path.anchor).parts:
+            names = self._entries(self._root / found).get(_plain(part), [])
+            found /= names[0] if len(names) == 1 else part
+        return found.as_posix(), os.path.isfile(self._root / found)  # noqa: PTH113
+
+    @staticmethod
+    def _list(folder: Path) -> dict[str, list[str]]:
+        entries = defaultdict(list)
+        with suppress(OSError, ValueError):
+            for name in os.listdir(folder):  # noqa: PTH208
+                for spelling in (name, name.rpartition(".")[0]) if is_image_name(name) else (name,):
+                    entries[_plain(spelling)].append(name)
+        return entries
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

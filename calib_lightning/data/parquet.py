@@ -2,31 +2,36 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.data.columns import Columns
 from calib_lightning.data.encoded import EncodedSource
 from calib_lightning.data.folders import PART_NAMES
 from calib_lightning.data.sources import DatasetParts
+from calib_lightning.tables.table import Table
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 
-def read_parquet(root: Path, image_column: str | None, label_column: str | None, key: str) -> DatasetParts | None:
+def read_parquet(root: Path, columns: Columns, key: str) -> DatasetParts | None:
     shards = _find_shards(root)
     if not shards:
         return None
     try:
         schema = pq.read_schema(next(iter(shards.values()))[0])
+        columns = columns.among(schema.names)
         image_column = _choose(
-            schema, f"{key}.image_column", image_column, [f.name for f in schema if _holds_bytes(f.type)]
+            schema, f"{key}.image_column", columns.image, [f.name for f in schema if _holds_bytes(f.type)]
         )
         label_column = _choose(
-            schema, f"{key}.label_column", label_column, [n for n in schema.names if n in _LABEL_COLUMNS]
+            schema, f"{key}.label_column", columns.label, [n for n in schema.names if n in _LABEL_COLUMNS]
         )
         labels = {
             part: pa.chunked_array([c for f in files for c in pq.read_table(f, columns=[label_column])[0].chunks])
@@ -43,10 +48,29 @@ def read_parquet(root: Path, image_column: str | None, label_column: str | None,
                 raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
             numbers = {value: number for number, value in enumerate(index)}
             numbered = np.array([numbers[value] for value in column])
-            dataset[part] = EncodedSource(numbered, list(index.values()), shards[part], image_column, origin)
+            described = _described(shards[part], schema, columns)
+            dataset[part] = EncodedSource(
+                numbered, list(index.values()), shards[part], image_column, origin, **described
+            )
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
     return dataset
+
+
+def holds_images(path: Path) -> bool:
+    """Whether it is a Parquet file with a column of bytes."""
+    with suppress(pa.ArrowException, OSError):
+        return path.suffix == ".parquet" and any(_holds_bytes(field.type) for field in pq.read_schema(path))
+    return False
+
+
+def _described(files: list[Path], schema: pa.Schema, columns: Columns) -> dict[str, Any]:
+    if not columns.group and not columns.slices:
+        return {}
+    plain = [field.name for field in schema if not _holds_bytes(field.type)]
+    cells = pa.concat_tables(pq.read_table(file, columns=plain) for file in files).to_pandas()
+    table = Table(files[0], cells.set_axis(range(1, len(cells) + 1)))
+    return {"groups": columns.groups_in(table), "slices": columns.slices_in(table)}
 
 
 def _find_shards(root: Path) -> dict[str, list[Path]]:

@@ -1,5 +1,8 @@
 """Seeded, stratified orders of rows."""
 
+from dataclasses import dataclass
+from typing import Self
+
 import numpy as np
 
 from calib_lightning.base.errors import UserError
@@ -34,3 +37,35 @@ def set_aside(rows: np.ndarray, share: float, key: str) -> tuple[np.ndarray, np.
         raise UserError(f"{key}.calibration={share:g} of {len(rows)} examples leaves a part with none")
     test, validation, holdout = np.split(rows, [len(rows) - 2 * half, len(rows) - half])
     return test, validation, holdout
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Rows that are yet to be divided into splits. Its length counts units: groups, or else single images."""
+
+    rows: np.ndarray
+    units: np.ndarray  # For each row, its unit's place in a stratified order of them.
+
+    @classmethod
+    def of(cls, source: Source, rows: np.ndarray, seed: int) -> Self:
+        if source.groups is None:
+            return cls(rows, np.arange(len(rows)))
+        groups, labels = np.unique(source.groups[rows], return_inverse=True)[1], source.labels[rows]
+        # A group stands for its rarest class, since that is the one that a split may come to lack.
+        rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
+        strata = labels[rarest_first[np.unique(groups[rarest_first], return_index=True)[1]]]
+        return cls(rows, stratified_order(strata, derive_seed(seed, "groups")).argsort()[groups])
+
+    def __len__(self) -> int:
+        return int(self.units.max(initial=-1)) + 1
+
+    def first(self, images: int | None) -> Self:
+        return type(self)(self.rows[:images], np.unique(self.units[:images], return_inverse=True)[1])
+
+    def take_last(self, units: int) -> tuple[Self, np.ndarray]:
+        """What is left, and the rows that are taken."""
+        kept = self.units < len(self) - units
+        return type(self)(self.rows[kept], self.units[kept]), self.rows[~kept]
+
+    def rows_of(self, units: np.ndarray) -> np.ndarray:
+        return self.rows[np.isin(self.units, units)]

@@ -4,7 +4,7 @@ import os
 import time
 import zlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,9 @@ _SETTLING_NS = 2 * 10**9  # The coarsest clock of a common file system.
 class Source(ABC):
     labels: np.ndarray  # [N], indices into `classes`
     classes: list[str]
+    _: KW_ONLY
+    groups: np.ndarray | None = None  # [N] names. Images of one group, such as a patient's, are not independent.
+    slices: dict[str, np.ndarray] = field(default_factory=dict)  # By column, [N] values to break the results down by.
 
     @abstractmethod
     def open(self, row: int) -> Image.Image: ...
@@ -39,7 +42,7 @@ class Source(ABC):
 
 
 DatasetParts = dict[str, Source]
-"""A data set's parts by name: `train`, and `test` or `validation` where it has them."""
+"""A data set's parts by name: `train`, and `test`, `validation` or `holdout` where it has them."""
 
 
 def testing_part(dataset: DatasetParts) -> Source:

@@ -1,7 +1,7 @@
-"""Dividing a data set into training, validation, holdout and test images."""
+"""A data set as training, validation, holdout and test images."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,17 +9,14 @@ import pandas as pd
 import torch
 
 from calib_lightning.base.errors import UserError, listed
-from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base.hashing import digest
 from calib_lightning.data.catalogue import DataSettings, read_parts
-from calib_lightning.data.framing import choose_preprocessing, losses
+from calib_lightning.data.division import divide
+from calib_lightning.data.framing import AskedRange, choose_preprocessing, losses, pixel_range
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.sampling import order_for_testing, set_aside, stratified_order
 from calib_lightning.data.scan import Scan, report_damage, scan
-from calib_lightning.data.sources import DatasetParts, FileSource, Source, testing_part
+from calib_lightning.data.sources import DatasetParts, FileSource, Source
 from calib_lightning.inputs.resize import Resize
-from calib_lightning.runtime.console import log
-
-_Part = tuple[Source, np.ndarray]  # A split's rows. Lists of them are in the order of the fields of Splits.
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,12 @@ class Splits:
             return digest(self.train.fingerprint, self.validation.fingerprint, self.classes)
         labels = self.test.source.labels
         return digest(self.test.source.fingerprint(np.arange(len(labels))), labels, self.classes)
+
+    @property
+    def undivided_fingerprint(self) -> str:
+        """Of the images for training, however many of them the holdout takes."""
+        source = self.train.source
+        return digest(source.fingerprint(np.arange(len(source.labels))), source.labels, self.validation.fingerprint)
 
     @cached_property
     def training_content(self) -> str:
@@ -65,7 +68,11 @@ class Splits:
 
     @property
     def description(self) -> str:
-        sizes = (f"{len(part):,} {name}" for name, part in vars(self).items() if isinstance(part, Images) and len(part))
+        sizes = (
+            f"{len(part):,} {name}" + ("" if part.groups is None else f" in {part.independent:,} groups")
+            for name, part in vars(self).items()
+            if isinstance(part, Images) and len(part)
+        )
         shape = "×".join(map(str, self.test.preprocessing.shape))
         bounds = self.test.preprocessing.pixel_range
         depth = f" Values from {bounds[0]:g} to {bounds[1]:g} are read as black to white." if bounds else ""
@@ -84,7 +91,8 @@ class Splits:
             where: dict[str, object] = (
                 {"path": [*map(source.name, rows)]} if isinstance(source, FileSource) else {"part": part, "row": rows}
             )
-            tables.append(pd.DataFrame(where | {"split": split, "label": labels}))
+            groups = {} if source.groups is None else {"group": source.groups}
+            tables.append(pd.DataFrame(where | {"split": split, "label": labels} | groups))
         return pd.concat(tables)
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
@@ -96,18 +104,16 @@ class Splits:
         return mean.tolist(), (mean_square - mean**2).clamp(min=1e-4).sqrt().tolist()
 
 
-def _take_last(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    cut = max(len(rows) - count, 0)
-    return rows[:cut], rows[cut:]
-
-
-def make_splits(settings: DataSettings, device: torch.device, resize: Resize | None = None) -> Splits:
-    return split(read_parts(settings), settings, device, resize or Resize())
+def make_splits(
+    settings: DataSettings, device: torch.device, resize: Resize | None = None, labels: Sequence[str] = ()
+) -> Splits:
+    """`labels` are the names of the model's outputs, if it has any."""
+    return split(read_parts(settings, labels), settings, device, resize or Resize())
 
 
 def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, resize: Resize) -> Splits:
     """Every chosen image is decoded once here, so that all the damaged ones are known before any work."""
-    parts = _for_audit(dataset, settings) if settings.is_audit else _for_training(dataset, settings)
+    parts = divide(dataset, settings)
     (test_source, test_rows), floats = parts[-1], settings.pixel_range is not None
     parts[-1] = test_source, test_rows[: settings.limit_test]
     scans = [scan(*part, floats) for part in parts]
@@ -124,46 +130,40 @@ def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, r
         return Images(source, found.readable(rows), preprocessing, device, settings.resident_gb * 1e9, settings.workers)
 
     train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, scans, strict=True))
-    warnings = [*losses(preprocessing, scans[-1]), *_repeats(test, [train, validation, holdout])]
+    warnings = [*losses(preprocessing, scans[-1]), *repeats(test, [train, validation, holdout])]
+    labels = np.concatenate([each.labels for each in (train, validation, holdout, test)])
+    for name, each in {"training": train, "validation": validation, "holdout": holdout, "test": test}.items():
+        warnings += lacking(name, each, labels)
     return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings)
 
 
-def _repeats(test: Images, others: list[Images]) -> Iterator[str]:
+def like(
+    model: Images, source: Source, rows: np.ndarray, asked: AskedRange, skip_damaged: bool
+) -> tuple[Images, list[str]]:
+    """Other images, checked and brought to the shape of the `model` ones, with warnings of what that loses."""
+    found, own = scan(source, rows, asked is not None), model.preprocessing
+    report_damage(list(found.damaged.values()), skip_damaged and len(found.damaged) < len(rows))
+    preprocessing = replace(own, pixel_range=own.pixel_range or pixel_range(asked, [found]))
+    images = replace(model, source=source, rows=found.readable(rows), preprocessing=preprocessing)
+    return images, list(losses(preprocessing, found))
+
+
+def repeats(test: Images, others: list[Images]) -> Iterator[str]:
+    """Warnings of test images, and groups of them, that a model has been fitted on."""
+    flatter = "the results flatter the model"
     if len(again := np.flatnonzero(np.isin(test.contents, np.concatenate([each.contents for each in others])))):
         yield (
             f"{len(again):,} of the {len(test):,} test images are also among those for training or calibration, such "
-            f"as {test.source.name(test.rows[again[0]])}: the results flatter the model"
+            f"as {test.source.name(test.rows[again[0]])}: {flatter}"
         )
+    known = {group for each in others if each.groups is not None for group in each.groups}
+    if test.groups is not None and (shared := sorted(known.intersection(test.groups))):
+        yield f"{len(shared):,} of the test groups are also among those for training, such as {shared[0]!r}: {flatter}"
 
 
-def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
-    source = dataset["train"]
-    rows = stratified_order(source.labels, derive_seed(settings.split_seed, "train"))
-    test_source = testing_part(dataset)
-    if test_source is source:
-        rows, test = _take_last(rows, max(1, round(settings.test * len(rows))))
-    else:
-        test = order_for_testing(test_source, settings.split_seed)
-    if len(dataset) == 3:
-        log.warning("the data's own validation part is not used: ours comes out of its training part")
-
-    rows = rows[: settings.limit_train]
-    rest, validation = _take_last(rows, max(1, round(settings.validation * len(rows))))
-    train, holdout = _take_last(rest, round(settings.holdout * len(rows)))
-    present = np.unique(source.labels[train])
-    if len(present) < len(np.unique(source.labels)):
-        raise UserError(
-            f"the {len(train)} images left for training miss some of the {len(source.classes)} classes: "
-            "raise data.limit_train, or lower data.validation and data.holdout"
-        )
-    if unseen := [source.classes[label] for label in np.setdiff1d(test_source.labels, present)]:
-        log.warning("%d classes have test images but no training image, such as '%s'", len(unseen), unseen[0])
-    return [(source, train), (source, validation), (source, holdout), (test_source, test)]
-
-
-def _for_audit(dataset: DatasetParts, settings: DataSettings) -> list[_Part]:
-    source = testing_part(dataset)
-    test, validation, holdout = set_aside(
-        order_for_testing(source, settings.split_seed), settings.calibration or 0, "data"
-    )
-    return [(source, rows) for rows in (test[:0], validation, holdout, test)]
+def lacking(split: str, images: Images, labels: np.ndarray) -> Iterator[str]:
+    """A warning, if a split that has any images has none of some classes among these `labels`."""
+    present = np.unique(labels)
+    if len(images) and len(absent := np.setdiff1d(present, images.labels)):
+        names = listed((images.source.classes[label] for label in absent), 4)
+        yield f"the {split} split has no image of {len(absent):,} of the {len(present):,} classes: {names}"

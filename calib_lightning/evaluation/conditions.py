@@ -1,9 +1,10 @@
 """The images of one condition."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.inference import chunk_size
+from calib_lightning.store.attributes import Attributes
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
 
 _VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
@@ -29,6 +31,7 @@ class EvaluationSet:
     content: str | None = (
         None  # For images from outside `data=`: of what their files hold, which `inputs` may not show.
     )
+    attributes: Attributes | None = None
 
     @classmethod
     def plain(cls, condition: Condition, images: Images) -> Self:
@@ -50,4 +53,19 @@ class EvaluationSet:
 def clean_sets(splits: Splits) -> list[EvaluationSet]:
     """The test images as they are, then those that abstention is fitted on."""
     parts = {CLEAN: splits.test, VALIDATION: splits.validation.first(_VALIDATION_IMAGES), HOLDOUT: splits.holdout}
-    return [EvaluationSet.plain(condition, images) for condition, images in parts.items() if len(images)]
+    # Of every test image, since a predictor's records may be from another `data.limit_test`.
+    described = {CLEAN: replace(splits.test, rows=splits.test_rows), HOLDOUT: splits.holdout}
+    return [
+        replace(EvaluationSet.plain(condition, images), attributes=attributes_of(described.get(condition)))
+        for condition, images in parts.items()
+        if len(images)
+    ]
+
+
+def attributes_of(images: Images | None) -> Attributes | None:
+    """None if they have neither groups nor slices."""
+    if images is None or (images.groups is None and not images.source.slices):
+        return None
+    groups = None if images.groups is None else np.unique(images.groups, return_inverse=True)[1].tolist()
+    slices = {name: values[images.rows].tolist() for name, values in images.source.slices.items()}
+    return Attributes(images.rows.tolist(), groups, slices)

@@ -38,11 +38,16 @@ class CorruptionSettings(Selection):
     __pydantic_extra__: dict[str, _Choice]
 
     severities: _Severities | None
-    limit: PositiveInt | None
+    limit: PositiveInt | Literal["auto"] | None
     root: UserPath | None
     seed: NonNegativeInt
     constants: Constants | Literal["auto"]
     frost_photographs: UserPath | None
+
+    @property
+    def images(self) -> int | None:
+        """How many to corrupt, at most. A plan has replaced `auto` by then."""
+        return None if self.limit == "auto" else self.limit
 
     def chosen(self) -> list[tuple[str, int]]:
         """Each corruption and severity once, in the benchmark's order."""
@@ -60,7 +65,7 @@ def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Spl
     if not settings.chosen():
         return []
     if settings.root is None:
-        return list(generated_sets(settings, splits.test.first(settings.limit)))
+        return list(generated_sets(settings, splits.test.first(settings.images)))
     return _published(settings, data, splits)
 
 
@@ -88,7 +93,7 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
         source = read_published(settings.root, name, severity, splits.classes)
         # Without the copies of the images that an audit fits its calibrators on.
         rows = set_aside(order_for_testing(source, data.split_seed), data.calibration or 0, "data")[0]
-        rows = rows[: data.limit_test][: settings.limit]
+        rows = rows[: data.limit_test][: settings.images]
         # They were cropped before they were corrupted, so they are never cropped again.
         return replace(
             splits.test, source=source, rows=rows, preprocessing=replace(splits.test.preprocessing, crop=1.0)

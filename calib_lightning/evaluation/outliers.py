@@ -7,11 +7,9 @@ from functools import partial
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.catalogue import DataSettings, Location, find_images
-from calib_lightning.data.framing import pixel_range
 from calib_lightning.data.sampling import order_for_testing
-from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import testing_part
-from calib_lightning.data.splits import Splits
+from calib_lightning.data.splits import Splits, like
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.store.conditions import Condition
 
@@ -25,10 +23,6 @@ def outlier_sets(sets: dict[str, Location], data: DataSettings, splits: Splits) 
             raise UserError(f"ood.{name} is the data that the model was trained on")
         source = testing_part(find_images(location, f"ood.{name}"))
         rows = order_for_testing(source, data.split_seed)[: data.limit_test]
-        found = scan(source, rows, data.pixel_range is not None)
-        report_damage(list(found.damaged.values()), data.skip_damaged)
-        own = splits.test.preprocessing
-        preprocessing = replace(own, pixel_range=own.pixel_range or pixel_range(data.pixel_range, [found]))
-        images = replace(splits.test, source=source, rows=found.readable(rows), preprocessing=preprocessing)
+        images, _ = like(splits.test, source, rows, data.pixel_range, data.skip_damaged)
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
         yield EvaluationSet.of_files(Condition(f"ood_{name}", source="ood"), images, partial(replace, images))

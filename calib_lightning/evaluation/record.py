@@ -14,7 +14,7 @@ from calib_lightning.store.records import Records
 def record(predictors: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
     """Adds to `records` each predictor's outputs under every condition of the plan that they lack."""
     scored = [replace(each, predictor=each.predictor.scored_by(plan.scores)) for each in predictors]
-    record_sets(
-        scored, distributed.rank_zero_first(lambda: by_content(plan.eval_sets, records)), records, plan.inference
-    )
+    eval_sets = distributed.rank_zero_first(lambda: by_content(plan.eval_sets, records))
+    records.describe_images({e.condition: e.attributes and replace(e.attributes, inputs=e.inputs) for e in eval_sets})
+    record_sets(scored, eval_sets, records, plan.inference)
     record_attacks(scored, plan, records)

@@ -55,6 +55,8 @@ def record_sets(
 
 
 def _stage(condition: Condition) -> str:
+    if condition.is_test_set:
+        return "test sets"
     return (
         "outliers" if condition.is_outlier else "corruptions" if condition.severity or condition.is_custom else "clean"
     )

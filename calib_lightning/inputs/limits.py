@@ -10,6 +10,7 @@ ASPECT = 100  # An image's long side over its short one.
 ROWS = 10_000_000  # Of predictions.
 VALUES = 120_000_000  # Rows times columns of predictions. ImageNet's validation set has 50 million.
 TEXT_BYTES = 2_000_000_000
+SLICES = 200  # Values in one column of slices.
 DIRICHLET_CLASSES = 200
 
 

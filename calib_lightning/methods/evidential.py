@@ -34,7 +34,7 @@ class _Evidential(Method):
 
     def check(self, job: Job) -> None:
         super().check(job)
-        for option in ("loss", "label_smoothing", "focal_gamma"):
+        for option in ("loss", "label_smoothing", "focal_gamma", "class_weights"):
             if getattr(job.options, option):
                 raise UserError(f"training.{option} changes the cross-entropy, and method={self.name} has another loss")
 

@@ -14,42 +14,57 @@ _PLAIN_UP_TO = 50_000  # Rows.
 _SUBSET, _RESAMPLES_OF_A_SUBSET = 20_000, 100
 
 
-def resample(groups: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """Bootstrap counts [B, N], a few resamples at a time. Each group of rows is resampled within itself."""
-    draw = _cached if sum(groups) * resamples <= _COUNTS_CACHED else _draw
-    return (counts.astype(np.float64) for counts in draw(tuple(groups), resamples, seed))
+def resample(strata: list[int], resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Bootstrap counts [B, N], a few resamples at a time. Each stratum of rows is resampled within itself."""
+    draw = _cached if sum(strata) * resamples <= _COUNTS_CACHED else _draw
+    return (counts.astype(np.float64) for counts in draw(tuple(strata), resamples, seed))
 
 
 @lru_cache(maxsize=2)
-def _cached(groups: tuple[int, ...], resamples: int, seed: int) -> list[np.ndarray]:
+def _cached(strata: tuple[int, ...], resamples: int, seed: int) -> list[np.ndarray]:
     """Most records of a study are of one size, and so get the same counts."""
-    return list(_draw(groups, resamples, seed))
+    return list(_draw(strata, resamples, seed))
 
 
-def _draw(groups: tuple[int, ...], resamples: int, seed: int) -> Iterator[np.ndarray]:
+def _draw(strata: tuple[int, ...], resamples: int, seed: int) -> Iterator[np.ndarray]:
     generator = np.random.default_rng(seed)
-    rows = sum(groups)
+    rows = sum(strata)
     at_once = max(1, _COUNTS_AT_ONCE // rows)
     for done in range(0, resamples, at_once):
         batch = min(at_once, resamples - done)
-        starts = np.cumsum([0, *groups[:-1]]) + np.arange(batch)[:, None] * rows
-        picks = [generator.integers(size, size=(batch, size)) + starts[:, [i]] for i, size in enumerate(groups)]
+        starts = np.cumsum([0, *strata[:-1]]) + np.arange(batch)[:, None] * rows
+        picks = [generator.integers(size, size=(batch, size)) + starts[:, [i]] for i, size in enumerate(strata)]
         yield np.bincount(np.hstack(picks).ravel(), minlength=batch * rows).reshape(batch, rows).astype(np.uint8)
 
 
-def bootstrap(measure: Measure, groups: list[int], resamples: int, seed: int = 0) -> dict[str, float]:
-    """The metrics, then `<metric>_low` and `<metric>_high` unless `resamples` is 0."""
-    return _with_intervals(_estimate(measure, sum(groups)), map(measure, resample(groups, resamples, seed)))
+def _resample_groups(strata: list[int], groups: np.ndarray, resamples: int, seed: int) -> Iterator[np.ndarray]:
+    """Each row counts as often as its group is drawn, so the totals differ from one resample to the next."""
+    codes = [np.unique(each, return_inverse=True)[1] for each in np.split(groups, np.cumsum(strata[:-1], dtype=int))]
+    sizes = [int(each.max()) + 1 for each in codes]
+    units = np.concatenate([each + start for each, start in zip(codes, np.cumsum([0, *sizes[:-1]]), strict=True)])
+    step = max(1, _COUNTS_AT_ONCE // len(units))
+    for counts in resample(sizes, resamples, seed) if sum(sizes) > 1 else ():
+        yield from (counts[start : start + step].take(units, 1) for start in range(0, len(counts), step))
 
 
-def bootstrap_rows(on_rows: Callable[[Rows], Measure], rows: int, resamples: int, seed: int = 0) -> dict[str, float]:
-    """The same for one group, at a cost that stops growing with it. `on_rows` gives the measure of some of the rows.
+def bootstrap(
+    measure: Measure, strata: list[int], resamples: int, seed: int = 0, groups: np.ndarray | None = None
+) -> dict[str, float]:
+    """The metrics, then `<metric>_low` and `<metric>_high` unless `resamples` is 0. `groups` [N] are drawn whole."""
+    counts = resample(strata, resamples, seed) if groups is None else _resample_groups(strata, groups, resamples, seed)
+    return _with_intervals(_estimate(measure, sum(strata)), map(measure, counts))
+
+
+def bootstrap_rows(
+    on_rows: Callable[[Rows], Measure], rows: int, resamples: int, seed: int = 0, groups: np.ndarray | None = None
+) -> dict[str, float]:
+    """The same for one stratum, at a cost that stops growing with it. `on_rows` gives the measure of some of the rows.
 
     Many rows get the bag of little bootstraps (Kleiner et al. 2014): resamples of full size from small subsets, whose
     spread about their own centre stands in for the spread about the estimate.
     """
-    if rows <= _PLAIN_UP_TO or not resamples:
-        return bootstrap(on_rows(slice(None)), [rows], resamples, seed)
+    if rows <= _PLAIN_UP_TO or not resamples or groups is not None:
+        return bootstrap(on_rows(slice(None)), [rows], resamples, seed, groups)
     generator, estimates = np.random.default_rng(seed), _estimate(on_rows(slice(None)), rows)
     # Drawn once, since in each subset they fall on other rows.
     counts = generator.multinomial(rows, np.full(_SUBSET, 1 / _SUBSET), _RESAMPLES_OF_A_SUBSET).astype(np.float64)

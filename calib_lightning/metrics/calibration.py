@@ -24,12 +24,11 @@ def equal_width_ends(confidence: np.ndarray) -> np.ndarray:
 def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The row after the last of each bin, [B, BINS]. Bins end at quantiles; equal confidences share a bin."""
     resamples, rows = counts.shape
-    total, before = counts[0].sum(), np.arange(resamples)[:, None]
-    ranks = np.ceil(np.arange(1, BINS + 1) * total / BINS)
-    # Every resample has the same total, so one running sum serves the whole batch.
-    quantile_rows = (
-        np.searchsorted(counts.astype(np.int64).cumsum(), (before * total + ranks).astype(np.int64)) - before * rows
-    )
+    totals = counts.sum(axis=1, keepdims=True)
+    # One running sum serves the whole batch.
+    ranks = totals.cumsum(axis=0) - totals + np.ceil(np.arange(1, BINS + 1) * totals / BINS)
+    places = np.searchsorted(counts.astype(np.int64).cumsum(), ranks.astype(np.int64))
+    quantile_rows = places - rows * np.arange(resamples)[:, None]
     return np.searchsorted(confidence, confidence[quantile_rows], side="right")
 
 
@@ -43,7 +42,7 @@ def bin_sums(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
     return sums
 
 
-def ece(gaps: np.ndarray, total: float) -> np.ndarray:
+def ece(gaps: np.ndarray, total: float | np.ndarray) -> np.ndarray:
     """Expected calibration error of the top label, from each bin's sum of confidence − correct."""
     return np.abs(gaps).sum(axis=1) / total
 
@@ -65,7 +64,7 @@ def classwise_ece(probs: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> 
         upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, above.shape[1] * BINS))
         lowest = counts @ np.where(above, 0, residuals)
         total += np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)
-    return total / (counts[0].sum() * classes)
+    return total / (counts.sum(axis=1) * classes)
 
 
 def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -78,7 +77,8 @@ def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) 
     cell = np.minimum((confidence * _GRID).astype(int), _GRID - 1)
     on_grid = sparse.csr_array(((confidence - correct) / counts[0].sum(), (np.arange(rows), cell)), shape=(rows, _GRID))
     # The grid limits the precision to about 1e-4, so float32 loses nothing here and halves the time.
-    spectrum = fft.dct(np.ascontiguousarray(counts @ on_grid, dtype=np.float32))
+    sums = counts @ on_grid * (counts[0].sum() / counts.sum(axis=1, keepdims=True))
+    spectrum = fft.dct(np.ascontiguousarray(sums, dtype=np.float32))
     decay = (-0.5 * (np.pi * np.arange(_GRID)) ** 2).astype(np.float32)
 
     def error(sigma: np.ndarray) -> np.ndarray:

@@ -21,11 +21,16 @@ def _curves(in_distribution: np.ndarray, outliers: np.ndarray) -> dict[str, np.n
 
 
 def detection(
-    in_distribution: np.ndarray, outliers: np.ndarray, resamples: int = 1000, seed: int = 0
+    in_distribution: np.ndarray,
+    outliers: np.ndarray,
+    resamples: int = 1000,
+    seed: int = 0,
+    groups: np.ndarray | None = None,
 ) -> dict[str, float]:
     """AUROC, AUPR (average precision) and FPR95 of two sets of uncertainties, with 95% bootstrap intervals.
 
     FPR95 is the share of outliers accepted at the lowest threshold that accepts 95% of the in-distribution images.
+    Those may have `groups`.
     """
     levels, level = np.unique(np.concatenate([in_distribution, outliers]), return_inverse=True)
 
@@ -35,4 +40,5 @@ def detection(
         totals = np.bincount(cells.ravel(), counts.ravel(), 2 * len(levels) * len(counts))
         return _curves(*totals.reshape(len(counts), 2, -1).swapaxes(0, 1))
 
-    return bootstrap(measure, [len(in_distribution), len(outliers)], resamples, seed)
+    every = None if groups is None else np.concatenate([groups, np.arange(len(outliers))])
+    return bootstrap(measure, [len(in_distribution), len(outliers)], resamples, seed, every)

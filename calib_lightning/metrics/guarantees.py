@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtr, bdtrc, ndtri
+from scipy.special import bdtr, bdtrc, bdtrin, ndtri
 
 from calib_lightning.metrics.selective import RiskCoverage
 
 _CANDIDATES = 200
+_ERRORS_ALLOWED = 3
 _POWER = 0.8  # The chance that the number of rows which we advise will be enough.
 
 
@@ -23,6 +24,22 @@ class CertifiedThreshold:
 def _fewest_rows(success: float, confidence: float) -> int:
     """The shortest run of successes that shows, with this confidence, that their rate is above `success`."""
     return math.ceil(math.log1p(-confidence) / math.log(success))
+
+
+def best_risk(rows: int, confidence: float) -> float:
+    """The lowest risk that this many held-out rows can guarantee: if all are accepted, and none is wrong."""
+    return -math.expm1(math.log1p(-confidence) / rows)
+
+
+def holdout_sizes(risk: float, confidence: float) -> tuple[int, int]:
+    """The fewest held-out rows that guarantee the risk with no error among them, and with up to three."""
+    return _fewest_rows(1 - risk, confidence), math.ceil(bdtrin(_ERRORS_ALLOWED, 1 - confidence, risk))
+
+
+def one_of_each(groups: np.ndarray, seed: int) -> np.ndarray:
+    """The place of one random row of each group. Unlike all the rows, those are independent."""
+    shuffled = np.random.default_rng(seed).permutation(len(groups))
+    return np.sort(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
 
 
 def _margins(accepted: np.ndarray, errors: np.ndarray, risk: float) -> np.ndarray:

@@ -36,7 +36,7 @@ class Outcomes:
             probs[rows], answers[rows] = np.exp(log_probs).round(14), log_probs.argmax(axis=1)
         confidence = probs.max(axis=1)
         order = np.argsort(confidence, kind="stable")
-        for columns in blocks(probs.shape[1], len(probs)):
+        for columns in blocks(logits.shape[1], len(probs)):
             probs[:, columns] = probs[order, columns]
         return cls(confidence[order], (answers == labels)[order].astype(float), nll[order], probs, labels[order], order)
 

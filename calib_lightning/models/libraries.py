@@ -1,7 +1,7 @@
 """`model=timm` and `model=transformers`. Both libraries take seconds to import, so only their models do."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -43,7 +43,7 @@ def _described(name: str) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
         raise UserError(f"model.name={name}: timm could not read its config.json: {one_line(error)}") from error
 
 
-class Timm(WithArguments, Pretrainable):
+class Timm(Pretrainable, WithArguments):
     kind: Literal["timm"]
     name: str
     pretrained: bool
@@ -99,7 +99,7 @@ def _absolute_if_a_folder(name: str) -> str:
     return str(folder.absolute()) if ((folder := Path(name).expanduser()) / "config.json").is_file() else name
 
 
-class Transformers(WithArguments, Pretrainable):
+class Transformers(Pretrainable, WithArguments):
     kind: Literal["transformers"]
     name: Annotated[str, AfterValidator(_absolute_if_a_folder)]
     pretrained: bool
@@ -119,10 +119,10 @@ class Transformers(WithArguments, Pretrainable):
 
     def input_spec(self) -> InputSpec:
         own = {key: value for key, value in self._description().preprocessing.items() if key != "is_bgr"}
-        return InputSpec(**own | {"size": self.image_size or own["size"]})
+        return replace(InputSpec(**own), size=self.image_size or own["size"])
 
     def without_weights(self) -> Self:
-        described = vars(self._description()) | {"labels": []}
+        described = vars(replace(self._description(), labels=[]))
         changes = {"name": self.label, "pretrained": False, "described": described}
         return super().without_weights().model_copy(update=changes)
 

@@ -30,9 +30,9 @@ def add_lora(network: Network, rank: int) -> Network:
 
 
 def _targets(network: Network) -> list[str]:
-    """The attention's projections or, in a model with no attention, every linear and ungrouped convolutional layer."""
+    """The attention's projections or, where there are none, every linear and ungrouped convolutional layer."""
     modules = {name: each for name, each in network.backbone.named_modules() if name not in network.heads}
-    # torch's own attention reads its projections' weights without calling them, so peft adapts it as a whole.
+    # torch's own attention reads its projections' weights without calling them, so an update would go unused.
     whole = [name for name, each in modules.items() if isinstance(each, nn.MultiheadAttention)]
     layers = [
         name
@@ -41,4 +41,4 @@ def _targets(network: Network) -> list[str]:
         if name.rpartition(".")[0] not in whole
     ]
     attention = tuple(f"{name}." for name, each in modules.items() if re.search("Attention|Attn", type(each).__name__))
-    return [*whole, *(name for name in layers if name.startswith(attention))] or layers
+    return [name for name in layers if name.startswith(attention)] or layers

@@ -43,6 +43,11 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
         f"Promised: a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and sets that hold "
         f"the right class at a rate of {settings.set_coverage:g} {sets}."
     )
+    if grouped := next((each for each in guarantees.values() if each.is_by_group), None):
+        caption += (
+            f" Images of one group are not independent, so this rests on one random image of each of the holdout's "
+            f"{grouped.holdout:,} groups, and is promised for a random image of a new group."
+        )
     header = ["Predictor", "Score", "Threshold", "Risk", "Accepted", "Set coverage", "Set size"]
     return Table("Guarantees on clean test images", caption, header, body)
 

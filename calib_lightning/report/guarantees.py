@@ -1,19 +1,28 @@
 """Abstention and prediction sets with a guarantee: what was promised, and what each condition made of it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
 from pydantic import Field
 
+from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.settings import Settings
-from calib_lightning.metrics.guarantees import CertifiedThreshold, risk_threshold, set_threshold
-from calib_lightning.metrics.reliability import clopper_pearson
+from calib_lightning.metrics.guarantees import (
+    CertifiedThreshold,
+    best_risk,
+    holdout_sizes,
+    one_of_each,
+    risk_threshold,
+    set_threshold,
+)
+from calib_lightning.metrics.reliability import rate_interval
 from calib_lightning.report.results import labelled_records
 from calib_lightning.report.selective import risk_coverage
 from calib_lightning.report.style import in_order
+from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Abstention
 from calib_lightning.store.conditions import HOLDOUT, VALIDATION
 from calib_lightning.store.predictors import PredictorInfo
@@ -37,6 +46,7 @@ class Guarantee:
 
     score: str
     holdout: int  # The number of images behind them.
+    is_by_group: bool  # Whether those are one of each group.
     answers: CertifiedThreshold
     sets: CertifiedThreshold
 
@@ -46,20 +56,42 @@ class Guarantee:
         return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
 
 
-def fit_guarantee(validation: Record, holdout: Record, settings: AbstentionSettings) -> Guarantee:
+def announce_best_risk(count: int, are_groups: bool, settings: AbstentionSettings, remedy: str) -> None:
+    """Before any work, what a holdout of this many images or groups can support."""
+    best, unit = best_risk(count, settings.confidence), "groups" if are_groups else "images"
+    sentence = (
+        f"holdout of {count:,} {unit}{', of which one random image each counts,' * are_groups} can guarantee a risk of "
+        f"{best:.3g} at best, with confidence {settings.confidence:g}"
+    )
+    if best <= settings.risk:
+        log.info("The %s.", sentence)
+    else:
+        fewest = holdout_sizes(settings.risk, settings.confidence)[0]
+        log.warning("the %s. A risk of %g needs %s or more: %s", sentence, settings.risk, f"{fewest:,}", remedy)
+
+
+def fit_guarantee(
+    validation: Record, holdout: Record, settings: AbstentionSettings, groups: np.ndarray | None = None
+) -> Guarantee:
+    """`groups` are those of the holdout's images. Which of each counts depends on no predictor's answers."""
+    if groups is not None:
+        rows = one_of_each(groups, derive_seed(0, "guarantee", digest(holdout.ids)))
+        kept = {name: getattr(holdout, name)[rows] for name in ("ids", "labels", "log_probs")}
+        holdout = replace(holdout, **kept, uncertainties={name: u[rows] for name, u in holdout.uncertainties.items()})
     is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
     score = settings.score if is_recorded else _EVERY_PREDICTOR_HAS
     curves = risk_coverage(validation, score), risk_coverage(holdout, score)
     sets = CertifiedThreshold()
     if holdout.has_every_class:
         sets = set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence)
-    return Guarantee(score, len(holdout.ids), risk_threshold(*curves, settings.risk, settings.confidence), sets)
+    answers = risk_threshold(*curves, settings.risk, settings.confidence)
+    return Guarantee(score, len(holdout.ids), groups is not None, answers, sets)
 
 
 def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, Guarantee]:
     """By predictor. There are none under `data.holdout=0`."""
     return {
-        predictor.name: fit_guarantee(records.load(predictor, VALIDATION), holdout, settings)
+        predictor.name: fit_guarantee(records.load(predictor, VALIDATION), holdout, settings, records.groups(holdout))
         for predictor in in_order(records.predictors())
         if (holdout := records.find(predictor, HOLDOUT))
     }
@@ -70,7 +102,8 @@ def shortfalls(guarantees: dict[str, Guarantee], settings: AbstentionSettings, s
     needs = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
     about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
     for name, guarantee in guarantees.items():
-        remedy = f"holdout images, and there are {guarantee.holdout:,}: raise {share}"
+        unit = "groups" if guarantee.is_by_group else "images"
+        remedy = f"holdout {unit}, and there are {guarantee.holdout:,}: raise {share}"
         if guarantee.score != settings.score:
             yield name, f"it has no {settings.score}, so it abstains by {guarantee.score}"
         if guarantee.answers.rows_needed:
@@ -84,7 +117,7 @@ def shortfalls(guarantees: dict[str, Guarantee], settings: AbstentionSettings, s
 def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
     """abstention.csv: a row for each predictor and condition."""
     rows = [
-        _row(predictor, record, guarantees[predictor.name], settings)
+        _row(predictor, record, records.groups(record), guarantees[predictor.name], settings)
         for predictor in in_order(records.predictors())
         if predictor.name in guarantees
         for record in labelled_records(records, predictor)
@@ -93,7 +126,11 @@ def observe(records: Records, guarantees: dict[str, Guarantee], settings: Absten
 
 
 def _row(
-    predictor: PredictorInfo, record: Record, guarantee: Guarantee, settings: AbstentionSettings
+    predictor: PredictorInfo,
+    record: Record,
+    groups: np.ndarray | None,
+    guarantee: Guarantee,
+    settings: AbstentionSettings,
 ) -> dict[str, Any]:
     row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": guarantee.score}
     answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
@@ -102,7 +139,7 @@ def _row(
         answers |= {"threshold": threshold, "promised_risk": settings.risk, "coverage": accepted.mean()}
         if accepted.any():
             wrong = ~record.correct[accepted]
-            low, high = clopper_pearson(wrong.sum(), len(wrong))
+            low, high = rate_interval(wrong, None if groups is None else groups[accepted])
             answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
     sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
     if (threshold := guarantee.sets.threshold) is not None:

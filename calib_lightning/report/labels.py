@@ -4,6 +4,7 @@ from calib_lightning.store.conditions import Condition
 
 TITLES = {
     "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
     "nll": "NLL",
     "ece": "ECE",
     "mce": "MCE",

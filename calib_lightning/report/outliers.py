@@ -27,7 +27,9 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
             rows.append(
                 {"predictor": predictor.name, "shift": condition.shift, "score": score, "positive": "in_distribution"}
                 | {"n_in": len(clean.ids), "n_out": len(outliers.ids)}
-                | detection(clean.uncertainties[score], outliers.uncertainties[score], resamples)
+                | detection(
+                    clean.uncertainties[score], outliers.uncertainties[score], resamples, groups=records.groups(clean)
+                )
             )
     return pd.DataFrame(rows) if rows else None
 

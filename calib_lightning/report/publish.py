@@ -10,6 +10,8 @@ import pandas as pd
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.report.abstention import abstention_section, guarantees_table
 from calib_lightning.report.attacked import attack_section, attack_tables
+from calib_lightning.report.breakdown import Breakdown
+from calib_lightning.report.classes import classes_section
 from calib_lightning.report.corrupted import corruption_section, means_tables
 from calib_lightning.report.doubts import predictor_warnings
 from calib_lightning.report.drawing import figure_style, users_palette
@@ -20,9 +22,10 @@ from calib_lightning.report.page import Section, each_once, render
 from calib_lightning.report.results import clean_rows, score
 from calib_lightning.report.robustness import Benchmark, benchmarks, summary_table
 from calib_lightning.report.saliency import saliency_section
-from calib_lightning.report.sections import clean_section, custom_shift_section, training_section
+from calib_lightning.report.sections import clean_section, training_section
 from calib_lightning.report.selective import score_selection, selective_section
 from calib_lightning.report.settings import ReportSettings
+from calib_lightning.report.sites import custom_shift_section, further_sets_section, shift_tables, shift_warnings
 from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.report.timings import timings
@@ -31,6 +34,8 @@ from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
 from calib_lightning.store.run import RunFolder, is_users
+
+_NOTABLE = 0.01  # A gap between the accuracy and the balanced one.
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class _Findings:
     selection: pd.DataFrame
     guarantees: dict[str, Guarantee]
     observed: pd.DataFrame | None
+    breakdown: Breakdown
+    own: str  # The predictor that is shown where there is room for one.
 
     @classmethod
     def of(cls, records: Records, settings: ReportSettings, abstention: AbstentionSettings) -> Self:
@@ -54,6 +61,8 @@ class _Findings:
             score_selection(records, abstention.risk, settings.resamples),
             guarantees,
             observe(records, guarantees, abstention),
+            Breakdown.of(records, settings.resamples),
+            in_order(records.predictors())[-1].base_name,
         )
 
 
@@ -75,9 +84,9 @@ def publish(
     for predictor in predictors:
         if guarantee := found.guarantees.get(predictor.name):
             set_abstention(run.bundles / predictor.name, predictor.digest, guarantee.stored(abstention))
-    warnings = _warnings(run.records, found.guarantees, abstention)
+    warnings = _warnings(run.records, found, abstention)
     if not quiet:
-        _print(found, abstention, warnings)
+        _print(run.records, found, abstention, warnings)
 
     about, gallery = run.records.about(), Gallery(run.figures, settings)
     with figure_style(settings.style):
@@ -101,7 +110,7 @@ def _write_tables(run: RunFolder, found: _Findings) -> None:
         run.summary("selective"): found.selection,
         run.summary("abstention"): found.observed,
         run.summary("timings"): timings(run.records),
-    }
+    } | {run.summary(name): table for name, table in vars(found.breakdown).items()}
     for path, table in tables.items():
         if is_users(path):
             if table is not None:
@@ -117,8 +126,10 @@ def _sections(
 ) -> list[Section]:
     results = found.results
     makers = [partial(clean_section, run, results, gallery, styles)]
+    makers.append(partial(further_sets_section, run.records, results, gallery, styles))
+    makers.append(partial(classes_section, found.breakdown, found.own, gallery))
     makers += [partial(corruption_section, run, results, each, gallery, styles) for each in found.benchmarks]
-    makers.append(partial(custom_shift_section, run, results))
+    makers.append(partial(custom_shift_section, run.records, results))
     if found.detection is not None:
         makers.append(partial(outlier_section, found.detection))
     if (results["attack"] != "none").any():
@@ -131,11 +142,15 @@ def _sections(
     return [section for section in sections if section.tables or section.pictures]
 
 
-def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]) -> None:
+def _print(records: Records, found: _Findings, abstention: AbstentionSettings, warnings: list[str]) -> None:
     rows = clean_rows(found.results)
     title = f"Clean test images (n = {', '.join(f'{n:,}' for n in rows['n'].unique())})"
     intervals = ", with 95% intervals" if "nll_low" in rows else ""
-    print_table(metrics_table(title + intervals, "", rows, HEADLINE))
+    is_uneven = ((rows["balanced_accuracy"] - rows["accuracy"]).abs() > _NOTABLE).any()
+    metrics = HEADLINE + ["balanced_accuracy"] * bool(is_uneven)
+    print_table(metrics_table(title + intervals, "", rows, metrics))
+    for table in shift_tables(records, found.results, "test_set", metrics).values():
+        print_table(replace(table, title=f"Test set {table.title}. {table.caption}"))
     for benchmark in found.benchmarks:
         print_table(next(means_tables(benchmark)))
     for table in islice(attack_tables(found.results), 1):
@@ -150,7 +165,8 @@ def _print(found: _Findings, abstention: AbstentionSettings, warnings: list[str]
         log.warning("%s", warning)
 
 
-def _warnings(records: Records, guarantees: dict[str, Guarantee], abstention: AbstentionSettings) -> list[str]:
+def _warnings(records: Records, found: _Findings, abstention: AbstentionSettings) -> list[str]:
     about = records.about()
-    own = [*predictor_warnings(records), *shortfalls(guarantees, abstention, about.holdout_setting)]
-    return [*about.warnings, *each_once(own, len(records.predictors()))]
+    own = [*predictor_warnings(records), *shortfalls(found.guarantees, abstention, about.holdout_setting)]
+    shifted = shift_warnings(records, found.results, found.breakdown.per_class, found.observed, found.own)
+    return [*about.warnings, *shifted, *each_once(own, len(records.predictors()))]

@@ -1,18 +1,16 @@
-"""The report's sections on the clean test images, on users' own shifts, and on the training."""
+"""The report's sections on the clean test images and on the training."""
 
 import pandas as pd
 
-from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.covariance import covariance_figure
 from calib_lightning.report.curves import training_curves
 from calib_lightning.report.custom_metrics import custom_metrics
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.intervals import interval_figure
-from calib_lightning.report.labels import condition_label
 from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_diagram
-from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
+from calib_lightning.report.results import clean_rows, load_outcomes
 from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
 from calib_lightning.report.timings import timings, timings_table
@@ -20,7 +18,7 @@ from calib_lightning.store.conditions import CLEAN
 from calib_lightning.store.run import RunFolder
 
 _INTERVALS = (
-    "Small figures are 95% bootstrap intervals over test images; they leave out the variation between training runs. "
+    "Small figures are 95% bootstrap intervals over {}; they leave out the variation between training runs. "
     "NLL is in nats. ECE is that of the top label, in 15 equal-width bins."
 )
 _ESTIMATORS = "Every estimator of calibration error reads high on few images, so compare them at the same n."
@@ -48,9 +46,9 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
         [
             metrics_table(
                 "Results",
-                _INTERVALS,
+                _INTERVALS.format("test images" if run.records.attributes(CLEAN).groups is None else "whole groups"),
                 rows,
-                ["accuracy", "nll", "ece", "brier", "confidence", *custom_metrics(run.records)],
+                ["accuracy", "nll", "ece", "brier", "confidence", "balanced_accuracy", *custom_metrics(run.records)],
             ),
             metrics_table("Other measures", _ESTIMATORS, rows, estimators),
         ],
@@ -60,21 +58,6 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
             *gallery.draw("reliability_modified", lambda: modified_diagram(panels, styles), MODIFIED),
         ],
     )
-
-
-def custom_shift_section(run: RunFolder, results: pd.DataFrame) -> Section:
-    """A table for each shift that is a user's own."""
-    metrics, shifted = [*HEADLINE, "confidence", *custom_metrics(run.records)], results[results["source"] == "custom"]
-    tables = [
-        metrics_table(
-            condition_label(condition_of(next(rows.itertuples()))),
-            f"On {rows['n'].max():,} images.",
-            rows.set_index("predictor"),
-            metrics,
-        )
-        for _, rows in shifted.groupby(["shift", "severity"], sort=False)
-    ]
-    return Section("Other shifts", tables)
 
 
 def training_section(run: RunFolder, gallery: Gallery) -> Section:

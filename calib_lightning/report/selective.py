@@ -79,7 +79,10 @@ def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFra
             for score in filter(record.uncertainties.__contains__, thresholds):
                 threshold = thresholds[score]
                 measure = partial(_measure, record.uncertainties[score], record.correct, threshold, risk)
-                found = bootstrap_rows(measure, len(record.ids), resamples if record.condition == CLEAN else 0)
+                times = resamples if record.condition == CLEAN else 0
+                found = bootstrap_rows(
+                    measure, len(record.ids), times, groups=records.groups(record) if times else None
+                )
                 rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
     return pd.DataFrame(rows)
 

@@ -14,7 +14,7 @@ from calib_lightning.runtime import distributed
 from calib_lightning.store.records import Record, Records
 
 _FILE = "summaries"
-_VERSION = 1  # Raise it when a metric or an interval changes, so that stored ones are not reused.
+_VERSION = 2  # Raise it when a metric or an interval changes, so that stored ones are not reused.
 _THREADS = 8  # Each holds a record and some 100 MB of resamples.
 
 
@@ -41,9 +41,10 @@ class Summaries:
     def _one(self, record: Record) -> tuple[Record, dict[str, float]]:
         if record.condition.is_outlier:
             return record, {}
-        key = digest(_VERSION, self._resamples, record.log_probs, record.labels)
+        groups = self._records.groups(record)
+        key = digest(_VERSION, self._resamples, record.log_probs, record.labels, groups)
         found = self._stored.get(key) or summarise(
-            Outcomes.from_logits(record.log_probs, record.labels), self._resamples
+            Outcomes.from_logits(record.log_probs, record.labels), self._resamples, groups=groups
         )
         self._used[key] = found
         return record, found

@@ -9,7 +9,7 @@ from calib_lightning.scoring.classes import Classes
 from calib_lightning.scoring.labels import Labels
 from calib_lightning.scoring.layout import Layout
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table, is_integer
+from calib_lightning.tables.table import Table, is_integer
 
 
 def named_classes(table: Table, layout: Layout, classes: set[str], given: list[str] | None) -> np.ndarray:

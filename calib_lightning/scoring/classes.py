@@ -8,9 +8,9 @@ from os.path import commonprefix
 import numpy as np
 
 from calib_lightning.base.errors import UserError, as_typed, listed
-from calib_lightning.scoring.headers import key, parse
 from calib_lightning.scoring.labels import Labels
-from calib_lightning.scoring.table import as_name, is_integer
+from calib_lightning.tables.headers import key, parse
+from calib_lightning.tables.table import as_name, is_integer
 
 _NEGATIVE_AND_POSITIVE = [
     *(("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes")),

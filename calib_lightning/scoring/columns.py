@@ -9,10 +9,10 @@ import numpy as np
 
 from calib_lightning.base.errors import UserError, listed
 from calib_lightning.scoring.classes import POLARITY, header_names, places_of, spellings_of
-from calib_lightning.scoring.headers import ANSWER, CONFIDENCE, ID, ROW_NUMBER, TRUTH, is_summary, key, parse
 from calib_lightning.scoring.labels import Labels
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table, is_integer
+from calib_lightning.tables.headers import ANSWER, CONFIDENCE, ID, ROW_NUMBER, TRUTH, is_summary, key, parse
+from calib_lightning.tables.table import Table, is_integer
 
 
 @dataclass(frozen=True)

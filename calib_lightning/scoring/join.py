@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.base.errors import UserError, as_typed, listed
-from calib_lightning.scoring.headers import ID, ROW_NUMBER, UNNAMED, key
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table, as_name, is_integer
+from calib_lightning.tables.headers import ID, ROW_NUMBER, UNNAMED, key
+from calib_lightning.tables.table import Table, as_name, is_integer
 
 _Pairs = list[tuple[str, str]]  # A column of the predictions, and the one of the labels that holds the same ids.
 

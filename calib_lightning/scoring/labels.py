@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.base.errors import UserError, listed
-from calib_lightning.scoring.headers import ID, ROW_NUMBER, TRUTH, has_role, key, parse
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table, as_name, is_integer
+from calib_lightning.tables.headers import ID, ROW_NUMBER, TRUTH, has_role, key, parse
+from calib_lightning.tables.table import Table, as_name, is_integer
 
 
 @dataclass(frozen=True)

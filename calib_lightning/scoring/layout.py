@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from calib_lightning.base.errors import as_typed
-from calib_lightning.scoring.headers import numbered_families
-from calib_lightning.scoring.table import Table, is_integer
+from calib_lightning.tables.headers import numbered_families
+from calib_lightning.tables.table import Table, is_integer
 
 _MOST_TO_TYPE = 12  # Columns. More are suggested as a pattern.
 

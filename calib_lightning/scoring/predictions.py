@@ -13,15 +13,15 @@ from calib_lightning.inputs.class_order import better_order
 from calib_lightning.scoring import answers
 from calib_lightning.scoring.classes import Classes, match_classes, two_classes
 from calib_lightning.scoring.columns import Columns
-from calib_lightning.scoring.files import read_table
-from calib_lightning.scoring.headers import ANSWER, key, numbered_families, parse
 from calib_lightning.scoring.join import join, settle_headers
 from calib_lightning.scoring.labels import Labels, find_labels
 from calib_lightning.scoring.layout import Layout
 from calib_lightning.scoring.search import find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table, as_name
 from calib_lightning.scoring.values import of_answers, of_classes
+from calib_lightning.tables.files import read_table
+from calib_lightning.tables.headers import ANSWER, key, numbered_families, parse
+from calib_lightning.tables.table import Table, as_name
 
 _ROUNDING = 0.011  # Of a probability that is written with two decimals.
 
@@ -44,8 +44,8 @@ class Predictions:
 
 def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettings) -> Predictions:
     given = None if settings.classes is None else [*map(as_name, read_classes(settings.classes, "score.classes"))]
-    second = read_table(labels_file, settings) if labels_file else None
-    table = read_table(file, settings, None if second is None else len(second))
+    second = read_table(labels_file, settings.reading) if labels_file else None
+    table = read_table(file, settings.reading, None if second is None else len(second))
     if second is not None:
         table, second = settle_headers(table, second, settings)
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from calib_lightning.base.errors import UserError, listed
 from calib_lightning.scoring.columns import Columns
-from calib_lightning.scoring.headers import ANSWER, UNNAMED, key, numbered_families, parse
 from calib_lightning.scoring.layout import Layout, are_sorted, with_ranking
-from calib_lightning.scoring.table import Table, is_integer
+from calib_lightning.tables.headers import ANSWER, UNNAMED, key, numbered_families, parse
+from calib_lightning.tables.table import Table, is_integer
 
 _ENOUGH_ROWS = 20  # To take what all of them do for no accident.
 _ROUNDING, _EXACTLY = 0.02, 1e-4  # How nearly probabilities add up to 1.

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from calib_lightning.base.settings import CalibratorName, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
-from calib_lightning.scoring.headers import Kind, is_known, key
+from calib_lightning.tables.headers import Kind
+from calib_lightning.tables.options import ReadOptions
 
 
 class ScoreSettings(Settings):
@@ -23,7 +24,7 @@ class ScoreSettings(Settings):
     sheet: Name | None = None
     member_axis: Literal[0, 1, 2] | None = None
 
-    def is_header(self, cell: str) -> bool:
-        """Whether a cell is a column's name, which tells the header from a title above it."""
-        given = (self.label, self.predicted, self.confidence, self.id)
-        return is_known(cell) or key(cell) in {key(name) for name in given if name}
+    @property
+    def reading(self) -> ReadOptions:
+        named = (self.label, self.predicted, self.confidence, self.id)
+        return ReadOptions("score", named, self.sheet, self.header, self.member_axis)

@@ -81,7 +81,7 @@ class PredictorSpec(Settings):
             yield from member.networks() if isinstance(member, PredictorSpec) else member
 
     def states(self) -> Iterator[State]:
-        """Every tensor that it names."""
+        """Every tensor that it names, beginning with its own calibrator's."""
         yield self.calibrator
         yield from {
             tuple(each.frozen.state.values()): each.frozen.state for each in self.networks() if each.frozen

@@ -16,7 +16,7 @@ class Condition:
     epsilon: float = 0.0
     threat: str = "none"
     steps: int = 0  # Of an attack.
-    source: str = "none"  # Of a shift: "generated", "published", "custom", "ood" for outliers, or "split".
+    source: str = "none"  # Of a shift: "generated", "published", "custom", "test_set", "ood" for outliers, or "split".
     constants: str = "none"  # Of a generated corruption: "cifar" or "imagenet".
 
     @property
@@ -26,7 +26,12 @@ class Condition:
     @property
     def is_custom(self) -> bool:
         """Whether the shift is a user's own, and so no part of the corruption benchmark."""
-        return self.source == "custom"
+        return self.source in ("custom", "test_set")
+
+    @property
+    def is_test_set(self) -> bool:
+        """Whether it is one of `test_sets`."""
+        return self.source == "test_set"
 
     @property
     def is_split(self) -> bool:

@@ -1,7 +1,7 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,13 +16,14 @@ from safetensors.numpy import load_file, save_file
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.runtime import distributed
-from calib_lightning.store.conditions import Condition
+from calib_lightning.store.attributes import Attributes
+from calib_lightning.store.conditions import CLEAN, Condition
 from calib_lightning.store.files import check_format, damaged, format_of, read_json, replacing, write_json
 from calib_lightning.store.identity import Identity
 from calib_lightning.store.predictors import PredictorInfo
 
 _SALIENCY = "saliency/maps.safetensors"
-_OF_A_TEST_SET = ("predictors", "variants", "summaries")
+_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,8 @@ class Records:
         yield (identity := self.identity())
         if asdict(identity) != self.read("identity"):
             self.write("identity", asdict(identity))
-            vars(self).pop("_tested", None)
+            for name in ("_tested", "_attributes"):
+                vars(self).pop(name, None)
 
     def describe(self, about: About) -> None:
         self.write("about", asdict(about))
@@ -98,6 +100,25 @@ class Records:
         if (content := self.read("about")) is None:
             raise damaged(self.path / "about.json")
         return About(**content)
+
+    def attributes(self, condition: Condition) -> Attributes:
+        """Of the images that a condition is made of."""
+        is_made_of_clean = condition.attack != "none" or condition.source == "generated"
+        return self._attributes.get((CLEAN if is_made_of_clean else condition).key, Attributes())
+
+    def groups(self, record: Record) -> np.ndarray | None:
+        """Each image's group's number, [N], if they have groups."""
+        return self.attributes(record.condition).groups_of(record.ids)
+
+    def describe_images(self, described: Mapping[Condition, Attributes | None]) -> None:
+        every = self._attributes | {condition.key: each for condition, each in described.items()}
+        if (kept := {key: each for key, each in every.items() if each}) != self._attributes:
+            self.write("attributes", {key: vars(each) for key, each in kept.items()})
+            vars(self)["_attributes"] = kept
+
+    @cached_property
+    def _attributes(self) -> dict[str, Attributes]:
+        return {key: Attributes(**each) for key, each in (self.read("attributes") or {}).items()}
 
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo.from_stored(entry) for entry in self.read("predictors") or []]
@@ -181,7 +202,11 @@ class Records:
         return _load(path)[1] if path.exists() else None
 
     def _conditions(self, predictor: PredictorInfo) -> Iterable[Condition]:
-        return (Condition(**_header(path)["condition"]) for path in self._folder(predictor).glob("[!.]*.safetensors"))
+        """But for a further test set whose name now stands for other images."""
+        for header in map(_header, self._folder(predictor).glob("[!.]*.safetensors")):
+            condition = Condition(**header["condition"])
+            if not condition.is_test_set or header["inputs"] == self.attributes(condition).inputs:
+                yield condition
 
     def _example(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
         return (self._folder(predictor) if predictor else self._tested) / "examples" / f"{condition.key}.png"

@@ -17,13 +17,17 @@ from calib_lightning.store.files import check_format, format_of, refuse_links_ou
 from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
-SUMMARIES = ("corruptions", "ood", "selective", "abstention", "timings")  # Tables beside results.csv.
+# Tables beside results.csv.
+SUMMARIES = ("corruptions", "ood", "selective", "abstention", "timings", "per_class", "slices", "confusion")
 # How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
 _BEGINNINGS = {
     "results.csv": "predictorshiftseverityattackepsilonthreatn",
     "corruptions.csv": "sourceconstantscorruptionpredictor",
     "ood.csv": "predictorshiftscorepositiveninnout",
     **dict.fromkeys(("selective.csv", "abstention.csv"), "predictorshiftseverityattackepsilonthreatstepssource"),
+    "per_class.csv": "predictorshiftclassnaccuracynllece",
+    "slices.csv": "predictorshiftcolumnvaluenaccuracynllece",
+    "confusion.csv": "predictorshiftclasspredictednsharesharelow",
     "timings.csv": "stagesecondsimagesimagespersecond",
     "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
     "contentwidthdevicewidthinitialscalelinkreliconhrefdata",

@@ -37,7 +37,9 @@ def prepare(settings: RunSettings, try_objects: bool = False) -> tuple[TrainerFa
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
-    return trainers, make_splits(settings.data, trainers.device, settings.model.input_spec())
+    return trainers, make_splits(
+        settings.data, trainers.device, settings.model.input_spec(), settings.model.class_names()
+    )
 
 
 def assemble(

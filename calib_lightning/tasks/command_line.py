@@ -20,11 +20,14 @@ from calib_lightning.base.presets import CONF
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
 
 _PATH_OVERRIDE = re.compile(
-    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|[\w.]+\.(?:root|weights|frost_photographs|transfer_from|train_folder|test_folder)))=(.+)",
+    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|test_sets\.[^=]+"
+    r"|[\w.]+\.(?:root|weights|frost_photographs|transfer_from|(?:train|test|image)_folder)))=(.+)",
     re.DOTALL,
 )
 _PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
-_FREE_TEXT = re.compile(r"(name(?==(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL)  # name=a,b is a sweep.
+_FREE_TEXT = re.compile(
+    r"((?:name|data\.sheet|data\.\w+_column)(?==(?!false$|\$\{)(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL
+)  # name=a,b is a sweep.
 
 
 def quote_paths(argument: str) -> str:

@@ -17,12 +17,21 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.targets import TARGET, bind, targets_in
 from calib_lightning.base.validation import checked
+from calib_lightning.data.splits import Splits
 from calib_lightning.models.behaviour import agree, summary_of
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.settings import Request, RunSettings
 from calib_lightning.training.job import Job
 
 _OTHER_IMAGES, _OTHER_WEIGHTS = "the training images differ", "the weights that the model starts from differ"
+
+
+def usual_name(request: Request, splits: Splits) -> str:
+    """Of a run's folder. Where the holdout follows the risk, another risk leads to the same folder."""
+    is_sized = request.data.holdout == "auto" and not request.data.is_audit
+    images = splits.undivided_fingerprint if is_sized else splits.training_fingerprint
+    model, settings = re.sub(r"[^\w.]+", "_", request.model.label), digest(request.training_settings(), images)[:8]
+    return f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{settings}"
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,8 @@ class RunIdentity:
 
     def default_names(self) -> Iterator[str]:
         """The second is for files that have changed under the same names."""
-        request, splits = self.request, self.job.splits
-        model = re.sub(r"[^\w.]+", "_", request.model.label)
-        settings = digest(request.training_settings(), splits.training_fingerprint)[:8]
-        yield (name := f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{settings}")
+        splits = self.job.splits
+        yield (name := usual_name(self.request, splits))
         yield f"{name}-{digest(splits.training_content, [round(each, 3) for each in self._initial_weights or ()])[:4]}"
 
     def differences(self, run: RunFolder) -> list[str]:

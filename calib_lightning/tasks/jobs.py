@@ -10,24 +10,20 @@ import numpy as np
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.attacker import Source
-from calib_lightning.evaluation.conditions import clean_sets
-from calib_lightning.evaluation.corrupted import corrupted_sets
 from calib_lightning.evaluation.identity import turn_to_test_set
-from calib_lightning.evaluation.outliers import outlier_sets
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
-from calib_lightning.models.probe import RANDOM_UNDER_ATTACK
-from calib_lightning.predictors.scores import LOGIT_SCORES
+from calib_lightning.report.guarantees import announce_best_risk
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.files import write_table
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
-from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare, reopen
-from calib_lightning.tasks.identity import RunIdentity
+from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare
+from calib_lightning.tasks.identity import RunIdentity, usual_name
 from calib_lightning.tasks.invocation import in_sweep
+from calib_lightning.tasks.plan import make_plan
 from calib_lightning.tasks.settings import Request
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
@@ -38,6 +34,8 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
     """The job, and what to evaluate it under."""
     with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
         trainers, splits = prepare(request, request.trains and request.run is None)
+        if (sized := _with_stored_holdout(request, splits)) is not request:
+            request, (trainers, splits) = sized, prepare(sized)
         distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
         job = assemble(request, RunFolder(request.run or _parent(request)), trainers, splits, request.trains)
         identity = RunIdentity(request, job)
@@ -45,7 +43,7 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
         identity.require(run)
         job = replace(job, run=run, on_epoch=tracker.log_epochs)
         keep_trained_heads(request, job)
-        plan = _plan(request, job)
+        plan = make_plan(request, job)
         distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
         request.method.check(job)
         if request.trains and request.run is None:  # A stored run's are built only if something is left to train.
@@ -73,6 +71,9 @@ def _begin(identity: RunIdentity, job: Job) -> None:
     log.info("%s", splits.description)
     for warning in warnings:
         log.warning("%s", warning)
+    if len(holdout := splits.holdout):
+        setting = "data.calibration" if request.data.is_audit else "data.holdout"
+        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, f"raise {setting}")
     log.info("Run folder: %s", run.path)
 
 
@@ -108,47 +109,15 @@ def _about(request: Request, splits: Splits) -> About:
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
 
 
-def _plan(request: Request, job: Job) -> Plan:
-    test, attack = job.splits.test, request.attack
-    if request.task == "train":
-        return Plan(test, [], [], attack, job.inference)
-    eval_sets = [*clean_sets(job.splits), *corrupted_sets(request.corruption, request.data, job.splits)]
-    eval_sets += outlier_sets(request.ood, request.data, job.splits)
-    asked: set[str] = {*request.uncertainty_scores, request.abstention.score}
-    scores, attacks = {name: score for name, score in LOGIT_SCORES.items() if name in asked}, attack.chosen(len(test))
-    if attacks and job.is_random:
-        raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
-    return Plan(
-        test, eval_sets, attacks, attack, job.inference, scores, _transfer_source(request, job) if attacks else None
-    )
-
-
-def _transfer_source(request: Request, job: Job) -> Source | None:
-    """None if there is no transfer attack, or if it is made on this run's baseline, which is not trained yet."""
-    attack = request.attack
-    if "transfer" not in attack.threats:
-        if attack.transfer_from:
-            raise UserError("attack.transfer_from needs transfer among attack.threats")
-    elif attack.transfer_from:
-        return _predictor_of(RunFolder(attack.transfer_from), request, job)
-    elif job.baseline not in request.method.predictor_names(job.baseline):
-        raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
-    elif job.baseline not in request.method.wanted(job):
-        raise UserError(f"transfer attacks need {job.baseline} among method.predictors, or attack.transfer_from=")
-    return None
-
-
-def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
-    """Another run's first predictor, which is its baseline if it has one, on this job's device."""
-    settings, source = reopen(other, request, {})
-    if (source.splits.classes, source.splits.test.preprocessing.shape) != (
-        job.splits.classes,
-        job.splits.test.preprocessing.shape,
-    ):
-        raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
-    with other.locked():
-        entry = distributed.rank_zero_first(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
-    return Source(entry.info.digest, entry.predictor)
+def _with_stored_holdout(request: Request, splits: Splits) -> Request:
+    """`data.holdout=auto` keeps the size that it has in the run's folder, whatever the risk is now."""
+    if request.data.holdout != "auto" or request.run is not None:
+        return request
+    run = RunFolder(_parent(request) / ("" if request.out and not in_sweep() else usual_name(request, splits)))
+    sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
+    if sizes is None or tuple(sizes) == request.data.holdout_range:
+        return request
+    return request.model_copy(update={"data": request.data.model_copy(update={"holdout_range": tuple(sizes)})})
 
 
 def _folder(identity: RunIdentity) -> Path:

@@ -2,20 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 import torch
 from omegaconf import DictConfig
-from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
-from calib_lightning.data.depth import PixelRange
 from calib_lightning.data.framing import losses
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.listing import images_under
@@ -27,31 +24,9 @@ from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import read_manifest
 from calib_lightning.store.files import write_table
 from calib_lightning.tasks.overrides import own_settings
+from calib_lightning.tasks.serving import Hardware, Reading
 
 _COLUMNS = ["path", "label", "confidence", "uncertainty", "abstain"]
-
-
-class _Reading(Settings):
-    model_config = ConfigDict(extra="ignore")
-
-    skip_damaged: bool
-    pixel_range: PixelRange | Literal["auto"] | None
-    eval_batch_size: PositiveInt | None
-    workers: NonNegativeInt | None
-
-
-class _Hardware(Settings):
-    model_config = ConfigDict(extra="ignore")
-
-    accelerator: str
-
-    def device(self) -> torch.device:
-        found = torch.accelerator.current_accelerator(check_available=True)
-        if self.accelerator == "cpu" or (self.accelerator == "auto" and found is None):
-            return torch.device("cpu")
-        if found is None or self.accelerator not in ("auto", "gpu", found.type):
-            raise UserError(f"trainer.accelerator={self.accelerator} is not available here")
-        return found
 
 
 class _Request(Settings):
@@ -60,8 +35,8 @@ class _Request(Settings):
     out: UserPath | None
     threshold: float | None
     trust_code: bool
-    data: _Reading
-    trainer: _Hardware
+    data: Reading
+    trainer: Hardware
 
 
 def run(config: DictConfig) -> None:

@@ -1,7 +1,7 @@
 """All the settings of a run, and which of them make it that run."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from omegaconf import DictConfig
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
@@ -14,9 +14,11 @@ from calib_lightning.base.validation import checked
 from calib_lightning.bundles.tensors import SHARED
 from calib_lightning.data.catalogue import DataSettings, Location
 from calib_lightning.evaluation.corrupted import CorruptionSettings
+from calib_lightning.evaluation.sites import TestSets
 from calib_lightning.explain.saliency import ExplainSettings
 from calib_lightning.methods import MethodSettings
 from calib_lightning.methods.method import Method
+from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.settings import ReportSettings
@@ -33,10 +35,12 @@ from calib_lightning.training.speed import SpeedSettings
 from calib_lightning.training.trainer import TrainerSettings
 
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
-_FROM_THE_RUN = (*TRAINING_GROUPS, "name", "uncertainty_scores", "speed", "corruption", "attack", "ood", "abstention")
+_FROM_THE_RUN: tuple[str, ...] = (*TRAINING_GROUPS, "name", "uncertainty_scores", "speed", "abstention")
+_FROM_THE_RUN += ("corruption", "attack", "ood", "test_sets")
 # The images themselves are compared by digest, so the data may move.
-WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range"}
+WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
 DATA_NOT_TRAINING = {*WHERE_DATA_IS, "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+DATA_NOT_TRAINING |= {"slice_columns"}
 UNTRAINED = ("pretrained", "selected_ensemble")  # Methods.
 _LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
 _OF_OTHER_TASKS = {
@@ -71,10 +75,18 @@ class RunSettings(Settings):
     corruption: CorruptionSettings
     attack: AttackSettings
     ood: dict[str, Location]
+    test_sets: TestSets = Field(default_factory=dict)
     uncertainty_scores: ZeroOrMore[LogitScoreName] = Field(default_factory=list)
     abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
+
+    @model_validator(mode="after")
+    def _holdout_is_sized(self) -> Self:
+        if self.data.holdout == "auto" and self.data.holdout_range is None:
+            sizes = holdout_sizes(self.abstention.risk, self.abstention.confidence)
+            vars(self)["data"] = self.data.model_copy(update={"holdout_range": sizes})
+        return self
 
     @property
     def baseline(self) -> str:
@@ -86,7 +98,9 @@ class RunSettings(Settings):
         return flatten(
             {
                 "seed": self.seed,
-                "data": self.data.model_dump(mode="json", exclude=DATA_NOT_TRAINING, exclude_defaults=True),
+                "data": self.data.model_dump(
+                    mode="json", exclude={*DATA_NOT_TRAINING, "holdout_range"}, exclude_defaults=True
+                ),
                 "model": self.model.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "method": self.method.training_settings(),
                 "optimizer": self.optimizer.model_dump(mode="json", by_alias=True, exclude_defaults=True),

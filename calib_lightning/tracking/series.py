@@ -24,8 +24,12 @@ def _named(section: str, rows: pd.DataFrame) -> dict[str, float]:
     return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in HEADLINE for name in rows.index}
 
 
-def clean_summary(results: pd.DataFrame) -> dict[str, float]:
-    return _named("clean", clean_rows(results))
+def summary(results: pd.DataFrame) -> dict[str, float]:
+    """The clean images, and each further test set."""
+    found = _named("clean", clean_rows(results))
+    for name, rows in results[results["source"] == "test_set"].groupby("shift"):
+        found |= _named(f"test_sets/{name}", rows.set_index("predictor"))
+    return found
 
 
 def series(results: pd.DataFrame) -> Iterator[dict[str, float]]:

@@ -11,7 +11,7 @@ import wandb
 from calib_lightning.base.errors import one_line
 from calib_lightning.runtime.console import log
 from calib_lightning.store.run import SUMMARIES, RunFolder, is_users
-from calib_lightning.tracking.series import AXES, clean_summary, series
+from calib_lightning.tracking.series import AXES, series, summary
 from calib_lightning.tracking.settings import Wandb
 
 _SECONDS_TO_FINISH = 600  # By default it waits for ever for a service that is down, and holds the GPU meanwhile.
@@ -54,7 +54,7 @@ class WandbRun:
         if not run.results.exists():
             return
         results = pd.read_csv(run.results)
-        self._run.summary.update(clean_summary(results))
+        self._run.summary.update(summary(results))
         for section, axis in AXES.items():
             self._run.define_metric(f"{section}/*", step_metric=axis)
         for point in series(results):

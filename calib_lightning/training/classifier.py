@@ -12,7 +12,7 @@ from torch.nn import functional
 from calib_lightning.base.errors import UserError
 from calib_lightning.contracts import Loss
 from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
-from calib_lightning.training.losses import focal_loss
+from calib_lightning.training.losses import class_weighted_loss, focal_loss
 from calib_lightning.training.options import TrainingOptions
 
 Batch = tuple[Tensor, Tensor]
@@ -25,6 +25,7 @@ class Recipe:
     options: TrainingOptions = field(default_factory=TrainingOptions)
     loss: Loss | None = None
     optimizer: Callable[["Classifier"], torch.optim.Optimizer] | None = None
+    class_weights: Tensor | None = None
     step_seed: int = 0
     used: set[str] = field(default_factory=set)  # Which of the methods that apply `options` have been called.
 
@@ -54,11 +55,14 @@ class Classifier(LightningModule):
         return self(pixels)[None]
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The batch's mean cross-entropy, or what `training.loss`, `.label_smoothing` or `.focal_gamma` make of it."""
+        """The batch's mean cross-entropy, or what `training.*` makes of it, such as with class weights."""
         recipe = self._recipe
         recipe.used.add("loss")
         if recipe.loss is not None:
             return recipe.loss(logits, labels)
+        if recipe.class_weights is not None:
+            smoothing, gamma = recipe.options.label_smoothing, recipe.options.focal_gamma
+            return class_weighted_loss(logits, labels, recipe.class_weights.to(logits), smoothing, gamma)
         if recipe.options.focal_gamma:
             return focal_loss(logits, labels, recipe.options.focal_gamma)
         return functional.cross_entropy(logits, labels, label_smoothing=recipe.options.label_smoothing)

@@ -19,7 +19,7 @@ from calib_lightning.training.classifier import Classifier, Recipe
 
 _STEPS_TO_MOVE = 100  # Batches. Accumulated gradients and float16's first overflows both delay the first step.
 _APPLIED_BY = {
-    "loss": ("loss", "label_smoothing", "focal_gamma"),
+    "loss": ("loss", "label_smoothing", "focal_gamma", "class_weights"),
     "training_loss": ("pgd_budget", "mixup_alpha", "augmix"),
 }
 
@@ -42,8 +42,9 @@ class CustomMethod:
         with expecting(f"{name} must have training_step(self, batch, batch_idx)"):
             signature = inspect.signature(method.training_step)
             signature.bind(*["batch", "batch_idx"][: max(1, len(signature.parameters))])
+        inputs = "the features [N, D] of model.finetune=head" if network.frozen_backbone else "N images"
         with (
-            expecting(f"{name} must take N images to logits [N, K], and in member_logits to [M, N, K]"),
+            expecting(f"{name} must take {inputs} to logits [N, K], and in member_logits to [M, N, K]"),
             torch.no_grad(),
         ):
             logits, shape = method.eval().to(pixels.device).member_logits(pixels), (len(pixels), classes)

@@ -47,7 +47,7 @@ def fit(job: "Job", stage: Stage, callbacks: Sequence[Callback], start: Path | N
         augmentation = job.data.model_copy(update={"flip": False, "shift": 0, "min_crop_area": None})
     module = make_method(job.custom.config, network, learner.seed) if job.custom else learner.module(network)
     loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
-    module._recipe = Recipe(job.options, loss, partial(_optimizer, job))
+    module._recipe = Recipe(job.options, loss, partial(_optimizer, job), job.class_weights)
     module._log_hyperparams = False  # A method's would hold its network.
     transform = job.options.make_transform(job.probe()) if job.options.transform else None
     training = TrainingLoader(job.training_inputs, augmentation, learner.seed, transform=transform)

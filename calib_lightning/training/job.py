@@ -74,6 +74,11 @@ class Job:
     def inference(self) -> InferenceSettings:
         return InferenceSettings(self.data.eval_batch_size, self.speed.evaluation(self.trainers.settings.precision))
 
+    @property
+    def class_weights(self) -> Tensor | None:
+        weights = self.options.weights_of_classes(self.splits.train.labels, self.splits.classes)
+        return None if weights is None else weights.to(self.trainers.device)
+
     def probe(self) -> Tensor:
         """A few images to try a network on, as it takes them."""
         return sample_inputs(self.network, self.splits.train, 2)
@@ -116,8 +121,9 @@ class Job:
         distributed.broadcast(None)
 
     def check_custom_parts(self) -> None:
-        """Tries the user's own loss, transform, optimiser and scheduler, before any training."""
+        """Tries the user's own loss, class weights, transform, optimiser and scheduler, before any training."""
         self.options.make_loss(len(self.splits.classes), self.trainers.device)
+        _ = self.class_weights
         if self.options.transform:
             self.options.make_transform(self.probe())
         if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):

@@ -8,11 +8,24 @@ from torch.nn import functional
 _LARGEST_LOG_ALPHA = 20.0  # Beyond it the KL's terms cancel to noise even in float64. The other loss still acts there.
 
 
-def focal_loss(logits: Tensor, labels: Tensor, gamma: float) -> Tensor:
+def focal_loss(logits: Tensor, labels: Tensor, gamma: float, weights: Tensor | None = None) -> Tensor:
     """−(1 − p)^γ log p of the right class (Lin et al. 2017)."""
     nll = functional.cross_entropy(logits, labels, reduction="none")
     # The floor keeps the gradient finite at p = 1 for γ < 1.
-    return ((-torch.expm1(-nll)).clamp(min=1e-12) ** gamma * nll).mean()
+    losses = (-torch.expm1(-nll)).clamp(min=1e-12) ** gamma * nll
+    return (losses if weights is None else losses * weights[labels]).mean()
+
+
+def class_weighted_loss(logits: Tensor, labels: Tensor, weights: Tensor, smoothing: float, gamma: float) -> Tensor:
+    """Each image's loss times its class's weight w, with the shift that this causes undone.
+
+    Weighted training learns probabilities in proportion to w · p. So the loss is taken of logits + log w, and the
+    logits themselves come to give p.
+    """
+    shifted = logits + weights.log()
+    if gamma:
+        return focal_loss(shifted, labels, gamma, weights)
+    return functional.cross_entropy(shifted, labels, weights, reduction="none", label_smoothing=smoothing).mean()
 
 
 def evidential_loss(log_alpha: Tensor, labels: Tensor, kl_weight: float) -> Tensor:

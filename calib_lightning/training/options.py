@@ -1,15 +1,16 @@
 """`training.*`: options that combine with any method. PGD adversarial training is from Madry et al. 2018."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import Budget
 from calib_lightning.attacks.gradient import Pgd
-from calib_lightning.base.errors import UserError, describe, expecting
+from calib_lightning.base.errors import UserError, describe, expecting, listed
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.base.seeding import seeded
 from calib_lightning.base.settings import Settings, Share
@@ -26,6 +27,7 @@ class TrainingOptions(Settings):
     mixup_alpha: NonNegativeFloat = 0
     augmix: bool = False
     augmix_consistency: NonNegativeFloat = 12
+    class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
     loss: Target | None = None
     transform: Target | None = None
 
@@ -33,6 +35,10 @@ class TrainingOptions(Settings):
     def _compatible(self) -> Self:
         if len(losses := [name for name in ("loss", "label_smoothing", "focal_gamma") if getattr(self, name)]) > 1:
             raise ValueError(f"{' and '.join(losses)} each replace the cross-entropy: choose one")
+        if self.class_weights and self.loss:
+            raise ValueError(
+                "class_weights needs each image's loss, and your own loss gives only their mean: choose one"
+            )
         if self.pgd_budget and self.mixup_alpha:
             raise ValueError("pgd_budget needs one right label to attack, and mixup_alpha gives two: choose one")
         if self.pgd_budget and self.augmix and self.augmix_consistency:
@@ -48,6 +54,18 @@ class TrainingOptions(Settings):
         return Pgd(
             kind="pgd", budgets=[self.pgd_budget], limit=None, steps=self.pgd_steps, step_size=2.5 / self.pgd_steps
         )
+
+    def weights_of_classes(self, labels: np.ndarray, classes: list[str]) -> Tensor | None:
+        """[K], with a mean of 1 over the training `labels`, which leaves the learning rate its meaning."""
+        if self.class_weights is None:
+            return None
+        counts = np.bincount(labels, minlength=len(classes))
+        weights = 1 / np.maximum(counts, 1) if self.class_weights == "balanced" else np.array(self.class_weights)
+        if len(weights) != len(classes):
+            raise UserError(
+                f"training.class_weights has {len(weights)} weights, for the {len(classes)} classes {listed(classes)}"
+            )
+        return torch.from_numpy(weights / weights[labels].mean()).float()
 
     def make_loss(self, classes: int, device: torch.device) -> Loss | None:
         """The user's own, once it has been tried."""

@@ -1,11 +1,16 @@
 # Class folders. Every other data set starts from these settings.
 name: folder         # Which data set: set it with data=.
-root: null           # A copy that you have: torchvision's files, IDX, Parquet or class folders.
+root: null           # A copy that you have: torchvision's files, IDX, Parquet, class folders or, for csv, a table.
 layout: auto         # auto finds parts such as seg_train/, and asks if in doubt. plain takes all but train/, test/ and val/ for classes.
 train_folder: null   # The folder in the root that holds the training images' class folders. null finds it.
 test_folder: null    # The same for the test images.
-image_column: null   # The column of images in a Parquet file. null takes the only one.
-label_column: null   # The column of labels in a Parquet file. null takes label, labels or fine_label.
+image_column: null   # The column of images in Parquet, or of their files in a table. null takes the only one.
+label_column: null   # The column of labels. null finds it by its header, such as label.
+split_column: null   # A table's column of train, validation, holdout and test. null takes one named split, and false none.
+group_column: null   # The column of groups, such as patients. No group is divided between splits.
+slice_columns: []    # Columns to break the results down by, such as [camera,sex].
+sheet: null          # Which sheet of a workbook that has several.
+image_folder: null   # The folder that a table's paths start from. null is the table's own.
 image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
 resize: crop         # How an image gets its shape: crop keeps its centre, and squash all of it.
 pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them.
@@ -15,7 +20,7 @@ skip_damaged: false  # Leave out the images that cannot be read.
 limit_train: null  # Use this many training images: a seeded, stratified sample, taken before the two splits below.
 limit_test: null   # Use this many test images.
 validation: 0.1    # The share of the training set on which calibrators and scales are chosen.
-holdout: 0.05      # The share that is kept for abstention's guarantees alone.
+holdout: 0.05      # The share that is kept for abstention's guarantees alone. auto sizes it for abstention.risk.
 test: 0.2          # The share for testing, if the data has no test part of its own.
 calibration: null  # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
 split_seed: 0      # Decides which image goes into which split.

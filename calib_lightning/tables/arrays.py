@@ -8,8 +8,8 @@ import pandas as pd
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.inputs import limits
-from calib_lightning.scoring.headers import TRUTH, UNNAMED, has_role
-from calib_lightning.scoring.table import Table
+from calib_lightning.tables.headers import TRUTH, UNNAMED, has_role
+from calib_lightning.tables.table import Table
 
 
 def side_by_side(path: Path, arrays: dict[str, Any], rows: int | None, member_axis: int | None) -> Table:

@@ -16,9 +16,9 @@ import pandas as pd
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.inputs import limits
-from calib_lightning.scoring.headers import UNNAMED
-from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table
+from calib_lightning.tables.headers import UNNAMED
+from calib_lightning.tables.options import ReadOptions
+from calib_lightning.tables.table import Table
 
 _DELIMITERS = "\t;|, "  # The comma comes late, since it may be a decimal mark.
 _ROWS_SEEN, _BLOCK, _CELLS_AT_ONCE = 60, 2**20, 2**21
@@ -34,7 +34,7 @@ class _Layout:
     skip: int  # The rows above the first of data.
 
 
-def read_text(path: Path, file: IO[bytes], settings: ScoreSettings) -> Table:
+def read_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
     encoding, lines = _survey(path, file)
     text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
     text.seek(0)
@@ -42,13 +42,13 @@ def read_text(path: Path, file: IO[bytes], settings: ScoreSettings) -> Table:
         raise UserError(f"{path} is not text, and its name does not end as another format's does, such as in .npy")
     text.seek(0)
     csv.field_size_limit(2**31 - 1)  # Under the wrong delimiter, a line of 50,000 numbers is one field.
-    if (layout := _layout(first := list(islice(text, _ROWS_SEEN)), settings)) is None:
+    if (layout := _layout(first := list(islice(text, _ROWS_SEEN)), options)) is None:
         return Table(path, pd.DataFrame())
     limits.check_table(path, lines - layout.skip, (lines - layout.skip) * layout.width)
     text.seek(0)
     # Only for speed: a table reads both marks in cells that are still text.
     decimal = "," if layout.delimiter != "," and re.search(r"\d,\d", first[-1]) else "."
-    cells = _cells(path, text, layout, decimal)
+    cells = _cells(path, text, layout, decimal, options.as_text)
     header = layout.header or [f"{UNNAMED}_{place}" if layout.width > 1 else UNNAMED for place in range(layout.width)]
     unused = [place for place, name in enumerate(header) if not name and cells[place].isna().all()]
     return Table(path, cells.drop(columns=unused).rename(columns=dict(enumerate(header))), bool(layout.header))
@@ -65,13 +65,14 @@ def _survey(path: Path, file: IO[bytes]) -> tuple[str, int]:
     return ftfy.guess_bytes(b"".join(telling))[1], lines
 
 
-def _cells(path: Path, text: IO[str], layout: _Layout, decimal: str) -> pd.DataFrame:
-    width, options = layout.width, {"skip_blank_lines": False, "keep_default_na": False, "na_values": [""]}
-    options |= {"skipinitialspace": True, "dtype_backend": "numpy_nullable", "decimal": decimal, "low_memory": False}
+def _cells(path: Path, text: IO[str], layout: _Layout, decimal: str, as_text: bool) -> pd.DataFrame:
+    width, arguments = layout.width, {"skip_blank_lines": False, "keep_default_na": False, "na_values": [""]}
+    arguments |= {"skipinitialspace": True, "dtype_backend": "numpy_nullable", "decimal": decimal, "low_memory": False}
+    arguments |= {"dtype": "string"} if as_text else {}
     # One column more than the header has, so that a row with a stray delimiter shows there and shifts nothing.
-    options |= {"names": range(width + 1), "skiprows": layout.skip, "chunksize": _CELLS_AT_ONCE // width}
+    arguments |= {"names": range(width + 1), "skiprows": layout.skip, "chunksize": _CELLS_AT_ONCE // width}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About joining columns that are empty.
-        cells = pd.concat(pd.read_csv(text, sep=layout.delimiter, **options))
+        cells = pd.concat(pd.read_csv(text, sep=layout.delimiter, **arguments))
     if not isinstance(cells.index, pd.RangeIndex):
         raise UserError(f"row {layout.skip + 1} of {path} has more cells than the header's {width}")
     cells.index += layout.skip + 1
@@ -80,7 +81,7 @@ def _cells(path: Path, text: IO[str], layout: _Layout, decimal: str) -> pd.DataF
     return cells.dropna(how="all") if cells[0].hasnans else cells
 
 
-def _layout(lines: list[str], settings: ScoreSettings) -> _Layout | None:
+def _layout(lines: list[str], options: ReadOptions) -> _Layout | None:
     """None if the lines are blank."""
     for delimiter in (each for each in _DELIMITERS if any(each in line for line in lines)):
         rows = _filled_rows(lines, delimiter)
@@ -90,14 +91,14 @@ def _layout(lines: list[str], settings: ScoreSettings) -> _Layout | None:
             continue
         full = [place for place, row in rows.items() if len(row) >= width]
         headers = (place for place in full if not any(map(_FRACTION.fullmatch, rows[place])))
-        start = next((place for place in headers if any(map(settings.is_header, rows[place]))), full[0])
+        start = next((place for place in headers if any(map(options.is_header, rows[place]))), full[0])
         # pandas names the columns of an array 0, 1, 2 and so on.
-        is_pandas = rows[start] == [str(place) for place in range(width)] and settings.header is None
-        if not _all_numbers(rows[start]) or is_pandas or (settings.header and start == min(rows)):
+        is_pandas = rows[start] == [str(place) for place in range(width)] and options.header is None
+        if not _all_numbers(rows[start]) or is_pandas or (options.header and start == min(rows)):
             return _Layout(delimiter, rows[start], len(rows[start]), start + 1)
         if start == min(rows):  # Else this would be one column of decimal commas, under its header.
             return _Layout(delimiter, None, width, start)
-    return _one_column(_filled_rows(lines, "\t"), settings.is_header, bool(settings.header))
+    return _one_column(_filled_rows(lines, "\t"), options.is_header, bool(options.header))
 
 
 def _one_column(rows: dict[int, list[str]], is_header: Callable[[str], bool], has_header: bool) -> _Layout | None:

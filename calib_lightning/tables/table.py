@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.base.errors import UserError, as_typed, listed
-from calib_lightning.scoring.headers import Role, key
+from calib_lightning.tables.headers import Role, key
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0*)?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>"}
@@ -25,6 +25,10 @@ def as_name(cell: object) -> str:
     return str(int(whole[1])) if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
 
 
+def is_missing(name: str) -> bool:
+    return name.casefold() in _MISSING
+
+
 def is_integer(name: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]+", name))
 
@@ -35,6 +39,7 @@ class Table:
     cells: pd.DataFrame  # Its index counts rows from 1, as a spreadsheet would show the file.
     has_header: bool = True
     members: Sequence[pd.DataFrame] = ()  # For arrays with three axes, the cells with each member's values in turn.
+    group: str = "score"  # Of the settings that messages name.
     _samples: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -113,9 +118,7 @@ class Table:
         """A word for a missing value, such as NA, is a name only if it is among the `classes`."""
         codes, cells = pd.factorize(self.cells[column])
         names = map(as_name, cells.tolist())
-        found = pd.Categorical(
-            [None if name.casefold() in _MISSING and name not in classes else name for name in names]
-        )
+        found = pd.Categorical([None if is_missing(name) and name not in classes else name for name in names])
         if len(bad := np.flatnonzero((found := found.take(codes, allow_fill=True)).isna())):
             raise self._unreadable(bad[0], column, "value", len(bad))
         return found
@@ -124,7 +127,7 @@ class Table:
         cell = self.cells[column].iloc[place]
         what = "is empty or NaN" if pd.isna(cell) else f"is {str(cell)!r:.40}"
         others = f", and {rows - 1:,} more rows have a gap" if rows > 1 else ""
-        hint = ". If that is a class, list it in score.classes" * (wanted == "value" and not pd.isna(cell))
+        hint = f". If that is a class, list it in {self.group}.classes" * (wanted == "value" and not pd.isna(cell))
         return UserError(f"{self.row(place)} has no {wanted} in column {column!r}: it {what}{others}{hint}")
 
 

@@ -1,4 +1,4 @@
-"""Each format that predictions come in, as a table."""
+"""Each format that a table comes in."""
 
 import csv
 import gzip
@@ -7,6 +7,7 @@ import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ from python_calamine import CalamineError
 from calib_lightning.base.errors import UserError, as_typed, listed, one_line
 from calib_lightning.inputs import limits
 from calib_lightning.runtime.resources import release_memory
-from calib_lightning.scoring.arrays import side_by_side
-from calib_lightning.scoring.headers import UNNAMED
-from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.table import Table
-from calib_lightning.scoring.text import read_text
+from calib_lightning.tables.arrays import side_by_side
+from calib_lightning.tables.headers import UNNAMED
+from calib_lightning.tables.options import ReadOptions
+from calib_lightning.tables.table import Table
+from calib_lightning.tables.text import read_text
 
 _UNREADABLE = (
     ValueError,
@@ -39,12 +40,12 @@ _COLUMNS_AT_ONCE = 100  # Each takes buffers of its own while it is read.
 _Arrays = Iterator[tuple[str, Any]]
 
 
-def read_table(path: Path, settings: ScoreSettings, rows: int | None = None) -> Table:
+def read_table(path: Path, options: ReadOptions, rows: int | None = None) -> Table:
     """`rows` is how many there should be, which tells them from the members in an array with three axes."""
     if not path.is_file():
         raise UserError(f"{path} is not a file")
     try:
-        table = _read(path, settings, rows)
+        table = _read(path, options, rows)
     except UserError:
         raise
     except _UNREADABLE as error:
@@ -54,10 +55,10 @@ def read_table(path: Path, settings: ScoreSettings, rows: int | None = None) -> 
         raise UserError(f"{path} has no rows")
     if len(twice := table.cells.columns[table.cells.columns.duplicated()]):
         raise UserError(f"{path} has more than one column named {listed(twice)}")
-    return table
+    return replace(table, group=options.group)
 
 
-def _read(path: Path, settings: ScoreSettings, rows: int | None) -> Table:
+def _read(path: Path, options: ReadOptions, rows: int | None) -> Table:
     name = path.name.lower()
     match Path(name.removesuffix(".gz")).suffix:
         case ".npy" | ".npz":
@@ -69,13 +70,13 @@ def _read(path: Path, settings: ScoreSettings, rows: int | None) -> Table:
         case ".json" | ".jsonl" | ".ndjson" as suffix:
             arrays = _json(path, suffix != ".json")
         case ".xlsx" | ".xlsm" | ".xls" | ".ods":
-            return read_text(path, io.BytesIO(_sheet(path, settings.sheet).encode()), settings)
+            return read_text(path, io.BytesIO(_sheet(path, options).encode()), options)
         case ".pkl" | ".pickle" | ".zip":
             raise UserError(f"{path} is a pickle or an archive: give a CSV, Excel, Parquet, JSON, NumPy or torch file")
         case _:
             with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
-                return read_text(path, file, settings)  # type: ignore[arg-type]
-    return side_by_side(path, dict(arrays), rows, settings.member_axis)
+                return read_text(path, file, options)  # type: ignore[arg-type]
+    return side_by_side(path, dict(arrays), rows, options.member_axis)
 
 
 def _check_bytes(path: Path, most: int) -> None:
@@ -132,8 +133,8 @@ def _parquet(path: Path) -> _Arrays:
 
 def _json(path: Path, lines: bool) -> _Arrays:
     _check_bytes(path, limits.TEXT_BYTES)
-    options = {"dtype": False, "convert_axes": False, "precise_float": True}
-    cells = pd.read_json(path, lines=lines, encoding="utf-8-sig", **options)
+    arguments = {"dtype": False, "convert_axes": False, "precise_float": True}
+    cells = pd.read_json(path, lines=lines, encoding="utf-8-sig", **arguments)
     return _arrow(path, pa.Table.from_pandas(cells, preserve_index=False))
 
 
@@ -151,13 +152,13 @@ def _arrow(path: Path, table: pa.Table) -> _Arrays:
         yield name, values.to_numpy(zero_copy_only=False).reshape(shape) if len(shape) > 1 else column.to_pandas()
 
 
-def _sheet(path: Path, name: str | None) -> str:
+def _sheet(path: Path, options: ReadOptions) -> str:
     """As text, so that titles and blank rows are passed over as in any other."""
     _check_bytes(path, limits.TEXT_BYTES)
     sheets = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False, engine="calamine")
-    filled = {title: cells for title, cells in sheets.items() if not cells.empty}
+    name, filled = options.sheet, {title: cells for title, cells in sheets.items() if not cells.empty}
     if len(filled) > 1 and name not in filled:
-        choices = " or ".join(as_typed("score.sheet", title) for title in filled)
+        choices = " or ".join(as_typed(f"{options.group}.sheet", title) for title in filled)
         raise UserError(f"{path} has {len(filled)} sheets: choose with {choices}")
     cells = filled[name] if name in filled else next(iter(filled.values()), pd.DataFrame())
     return cells.to_csv(sep="\t", header=False, index=False)

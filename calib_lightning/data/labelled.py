@@ -1,0 +1,57 @@
+"""Further labelled images for a model whose classes are settled: class folders, a table or Parquet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from calib_lightning.base.errors import UserError, listed, suggest
+from calib_lightning.data.classes import match_names
+from calib_lightning.data.folders import FolderLayout, read_folders
+from calib_lightning.data.image_table import ImageTable
+from calib_lightning.data.parquet import holds_images, read_parquet
+from calib_lightning.data.sampling import order_for_testing
+from calib_lightning.data.sources import DatasetParts, Source
+from calib_lightning.runtime.console import log
+
+
+@dataclass(frozen=True)
+class Labelled:
+    source: Source  # Its labels are the model's.
+    rows: np.ndarray  # Those of a class that the model has, in a seeded, stratified order.
+    warnings: list[str]
+
+
+def read_labelled(table: ImageTable, classes: list[str], parts: Sequence[str], seed: int, setting: str) -> Labelled:
+    """The first of the `parts` that is at `table.path`, whatever its format. Classes are matched by name."""
+    dataset = _read(table, setting)
+    part = next(each for each in parts if each in dataset)
+    if len(dataset) > 1:
+        log.warning("%s has %s images, and only the %s ones are used", table.path, " and ".join(dataset), part)
+    source = dataset[part]
+    labels = np.array(match_names(source.classes, classes))[source.labels]
+    unknown = [source.classes[each] for each in np.unique(source.labels[labels < 0])]
+    if (labels < 0).all():
+        raise UserError(
+            f"{setting} has the classes {listed(unknown, 4)}, and the model {listed(classes, 4)}: none match"
+        )
+    rows, warnings = order_for_testing(source, seed), []
+    if unknown:
+        warnings.append(
+            f"the model has no class {listed(unknown)}, so {(labels < 0).sum():,} of the {len(labels):,} images are "
+            f"left out, though it would get them all wrong{suggest(unknown[0], classes)}"
+        )
+    return Labelled(replace(source, labels=labels, classes=classes), rows[labels[rows] >= 0], warnings)
+
+
+def _read(table: ImageTable, setting: str) -> DatasetParts:
+    path: Path = table.path
+    if not path.exists():
+        raise UserError(f"{setting}={path} does not exist")
+    if path.is_file() and not holds_images(path):
+        return table.read()
+    folders = read_folders(path, FolderLayout(is_plain=False)) if path.is_dir() else None
+    if not (dataset := folders or read_parquet(path, table.columns, "data")):
+        raise UserError(f"{setting}: found no labelled images in {path}: give class folders, a table or Parquet files")
+    return dataset

@@ -1,0 +1,1 @@
+"""Tables as people and spreadsheets save them, in any usual format."""

@@ -1,0 +1,82 @@
+"""From a request to all that its predictors are tested under."""
+
+from calib_lightning.attacks.plan import AttackSettings
+from calib_lightning.base.errors import UserError
+from calib_lightning.evaluation.attacker import Source
+from calib_lightning.evaluation.conditions import clean_sets
+from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
+from calib_lightning.evaluation.outliers import outlier_sets
+from calib_lightning.evaluation.plan import Plan
+from calib_lightning.evaluation.sites import further_test_sets
+from calib_lightning.models.probe import RANDOM_UNDER_ATTACK
+from calib_lightning.predictors.scores import LOGIT_SCORES
+from calib_lightning.runtime import distributed
+from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.assembly import reopen
+from calib_lightning.tasks.settings import Request
+from calib_lightning.training.job import Job
+
+_AUTO_SHARE, _FEWEST_IMAGES = 1 / 3, 4
+_PASSES_OF_A_STEP, _PASSES_TO_SCORE = 3, 2  # For each attacked image, as the time of forward passes.
+
+
+def make_plan(request: Request, job: Job) -> Plan:
+    """Every file that it needs is checked now, before any work."""
+    test, (corruption, attack) = job.splits.test, _with_limits(request, job)
+    if request.task == "train":
+        return Plan(test, [], [], attack, job.inference)
+    eval_sets = [*clean_sets(job.splits), *further_test_sets(request.test_sets, request.data, job.splits)]
+    eval_sets += corrupted_sets(corruption, request.data, job.splits)
+    eval_sets += outlier_sets(request.ood, request.data, job.splits)
+    asked: set[str] = {*request.uncertainty_scores, request.abstention.score}
+    scores, attacks = {name: score for name, score in LOGIT_SCORES.items() if name in asked}, attack.chosen(len(test))
+    if attacks and job.is_random:
+        raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
+    return Plan(
+        test, eval_sets, attacks, attack, job.inference, scores, _transfer_source(request, job) if attacks else None
+    )
+
+
+def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, AttackSettings]:
+    """`auto` gives the corruptions, and the attacks, each a share of the passes that the data's own images take."""
+    corruption, attack, splits = request.corruption, request.attack, job.splits
+    passes = _AUTO_SHARE * sum(map(len, (splits.train, splits.validation, splits.holdout, splits.test)))
+
+    def limit(cost: int) -> dict[str, int]:
+        return {"limit": max(_FEWEST_IMAGES, int(passes / max(cost, 1)))}
+
+    if corruption.limit == "auto":
+        corruption = corruption.model_copy(update=limit(len(corruption.chosen())))
+    if attack.limit == "auto":
+        predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators))
+        cost = sum(_PASSES_OF_A_STEP * each.attack.iterations + _PASSES_TO_SCORE for each in attack.chosen(1))
+        attack = attack.model_copy(update=limit(predictors * cost))
+    return corruption, attack
+
+
+def _transfer_source(request: Request, job: Job) -> Source | None:
+    """None if there is no transfer attack, or if it is made on this run's baseline, which is not trained yet."""
+    attack = request.attack
+    if "transfer" not in attack.threats:
+        if attack.transfer_from:
+            raise UserError("attack.transfer_from needs transfer among attack.threats")
+    elif attack.transfer_from:
+        return _predictor_of(RunFolder(attack.transfer_from), request, job)
+    elif job.baseline not in request.method.predictor_names(job.baseline):
+        raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
+    elif job.baseline not in request.method.wanted(job):
+        raise UserError(f"transfer attacks need {job.baseline} among method.predictors, or attack.transfer_from=")
+    return None
+
+
+def _predictor_of(other: RunFolder, request: Request, job: Job) -> Source:
+    """Another run's first predictor, which is its baseline if it has one, on this job's device."""
+    settings, source = reopen(other, request, {})
+    if (source.splits.classes, source.splits.test.preprocessing.shape) != (
+        job.splits.classes,
+        job.splits.test.preprocessing.shape,
+    ):
+        raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
+    with other.locked():
+        entry = distributed.rank_zero_first(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
+    return Source(entry.info.digest, entry.predictor)
