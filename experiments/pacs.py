@@ -2,8 +2,8 @@
 
     python experiments/pacs.py PACS OUT [setting=value ...]
 
-PACS has the layout <domain>/<class>/. All images of the other three domains make the run's data, of which a twentieth is
-its own test set, and the held-out domain is a further test set. It writes results/pacs.csv, unless settings are added.
+PACS has the layout <domain>/<class>/. All images of the other three domains make the run's data, of which a twentieth
+is its own test set, and the held-out domain is a further test set. With no settings, it writes results/pacs.csv.
 """
 
 import subprocess
