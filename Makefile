@@ -7,9 +7,8 @@ CIFAR := $(if $(DATA),--data "$(DATA)")
 
 .PHONY: run test lint bench
 
-# Ten members in place of thirty, so that it takes a few minutes on a laptop.
 run: $(VENV)/.installed
-	$(BIN)/python -m calib_lightning $(or $(ARGS),method.members=10)
+	$(BIN)/python -m calib_lightning $(or $(ARGS),+experiment=demo)
 
 test: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(or $(ARGS),--numprocesses=logical --maxprocesses=4 --dist=loadfile)
@@ -33,7 +32,7 @@ bench: $(BENCH_VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev,autoattack,laplace,slurm]"
+	$(BIN)/python -m pip install --editable ".[dev,autoattack,laplace,onnx,slurm]"
 	touch $@
 
 $(BENCH_VENV)/.installed: pyproject.toml experiments/benchmarks/peers.txt

@@ -26,7 +26,7 @@ selection: best  # For task=ensemble: best takes them by validation NLL, and gre
 
 bundle: null       # For task=predict, export and calibrate: a folder under a run's bundles/, or an exported one.
 input: null        # For task=predict: an image, or a folder of them. For task=calibrate: labelled images.
-threshold: null    # For task=predict: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
+threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # Allow a bundle of your own model or method to import and call the code that it names.
 
 file: null    # For task=score: CSV, Excel, Parquet, JSON lines, .npz, .npy or .pt.
@@ -109,6 +109,7 @@ report:  # For reports and comparisons.
   corruptions: null    # Those that get a reliability diagram of their own. null is the worst calibrated.
   baseline: null       # The predictor that a comparison takes differences from. null is sgd or adam, trained alike.
   figures: true        # false leaves the figures out, which is most of a report's time.
+  images: true         # false leaves every image of the data out of the page and the figures. A run remembers it.
   formats: [png, pdf]  # The formats of the files under figures/: png, pdf or svg.
   style: []            # matplotlib styles, by name or file. They go on top of your matplotlibrc.
 

@@ -23,6 +23,7 @@ from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
 from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
 from calib_lightning.inputs.resize import Resize
@@ -30,6 +31,7 @@ from calib_lightning.models.network import weights_digest
 from calib_lightning.predictors.calibrators import CALIBRATORS
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.guarantees import AbstentionSettings
+from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.store.predictors import PredictorInfo
@@ -94,6 +96,7 @@ def audit(
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
         function = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
         record(list(_variants(predictor, function, splits.validation, batch_size)), plan, run.records)
+        keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records))
         return publish(run, request.report, request.abstention)
 
 

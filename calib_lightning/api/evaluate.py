@@ -25,12 +25,14 @@ from calib_lightning.data.datasets import Data
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
 from calib_lightning.models.behaviour import behaviour
 from calib_lightning.models.network import weights_digest
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.custom_metrics import measure_custom
+from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.results import labelled_records
 from calib_lightning.runtime.precision import Precision
 from calib_lightning.store.conditions import CLEAN, file_name
@@ -122,6 +124,7 @@ def evaluate(
         record([_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records)
         every = (each for predictor in records.predictors() for each in labelled_records(records, predictor))
         measure_custom(records, every if own_metrics else (), own_metrics, resamples)
+        keep_mistaken(records, plan.eval_sets, wanted_thumbnails(records))
         results = Results(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
     if out is not None:
         results.report(out)

@@ -40,6 +40,7 @@ class Results:
         *,
         formats: Sequence[str] = ("png", "pdf"),
         style: str | Sequence[str] = (),
+        images: bool = True,
     ) -> Path:
         """Writes a report, with its tables, figures and records.
 
@@ -47,6 +48,7 @@ class Results:
             out: A folder. It may hold an earlier report of `evaluate` on the same images, which is replaced.
             formats: Of the files under `figures/`: any of "png", "pdf" and "svg".
             style: A matplotlib style's name or file, or several. Whatever is set in `rcParams` counts too.
+            images: False leaves every image of the data out of the page and the figures.
 
         Returns:
             The path of report.html.
@@ -55,7 +57,7 @@ class Results:
         from calib_lightning.report.guarantees import AbstentionSettings
         from calib_lightning.report.publish import publish
 
-        given = {"resamples": self._resamples, "formats": formats, "style": style}
+        given = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}
         settings, run = checked(ReportSettings, preset("report") | given), RunFolder(Path(out).expanduser().absolute())
         with run.claimed(MADE_BY, self._inputs, self._config):
             run.records.clear()

@@ -41,6 +41,11 @@ class Bundled(Predictor):
         if self.abstention and self.abstention.score in LOGIT_SCORES:
             self.scores = {self.abstention.score: LOGIT_SCORES[self.abstention.score]}
 
+    @property
+    def score(self) -> str:
+        """The name of the uncertainty that it abstains by."""
+        return self.abstention.score if self.abstention else "one_minus_confidence"
+
     def read(self, *images: Image.Image | str | os.PathLike[str]) -> Tensor:
         """Pixels [N, C, H, W] on its device, resized and cropped as the study's test images were."""
 

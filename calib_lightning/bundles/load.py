@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.base.targets import TARGET, names_code
+from calib_lightning.base.targets import TARGET
 from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data.preprocessing import Preprocessing
@@ -114,7 +114,7 @@ class _Builder:
 
     def _blank(self, spec: NetworkSpec) -> Network:
         model: ModelSettings = TypeAdapter(ModelSettings).validate_python(spec.model)
-        if (spec.method or names_code(spec.model)) and not self.trust_code:
+        if spec.names_code and not self.trust_code:
             code = " and ".join(each[TARGET] for each in (spec.model, spec.method or {}) if TARGET in each)
             raise UserError(
                 f"this bundle's model is made by calling {code or 'code that its arguments name'}: "

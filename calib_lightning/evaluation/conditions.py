@@ -54,17 +54,17 @@ def clean_sets(splits: Splits) -> list[EvaluationSet]:
     """The test images as they are, then those that abstention is fitted on."""
     parts = {CLEAN: splits.test, VALIDATION: splits.validation.first(_VALIDATION_IMAGES), HOLDOUT: splits.holdout}
     # Of every test image, since a predictor's records may be from another `data.limit_test`.
-    described = {CLEAN: replace(splits.test, rows=splits.test_rows), HOLDOUT: splits.holdout}
+    described = parts | {CLEAN: replace(splits.test, rows=splits.test_rows)}
     return [
-        replace(EvaluationSet.plain(condition, images), attributes=attributes_of(described.get(condition)))
+        replace(EvaluationSet.plain(condition, images), attributes=attributes_of(described[condition]))
         for condition, images in parts.items()
         if len(images)
     ]
 
 
-def attributes_of(images: Images | None) -> Attributes | None:
+def attributes_of(images: Images) -> Attributes | None:
     """None if they have neither groups nor slices."""
-    if images is None or (images.groups is None and not images.source.slices):
+    if images.groups is None and not images.source.slices:
         return None
     groups = None if images.groups is None else np.unique(images.groups, return_inverse=True)[1].tolist()
     slices = {name: values[images.rows].tolist() for name, values in images.source.slices.items()}

@@ -126,6 +126,7 @@ def _scored(name: str, score: Score, logits: Tensor) -> Tensor:
     values = score(logits.clone())
     if getattr(values, "shape", None) != logits.shape[1:2]:
         raise UserError(f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe(values)}")
-    if (values := torch.as_tensor(values).float()).isnan().any() and logits.isfinite().all():
+    values = torch.as_tensor(values).float()
+    if not torch.compiler.is_compiling() and values.isnan().any() and logits.isfinite().all():
         raise UserError(f"the score {name} gave NaN")
     return values

@@ -88,6 +88,8 @@ def _pictures(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: S
         if last in own
     }
     yield from gallery.draw("attack_uncertainty", lambda: uncertainty_histograms(by_attack, styles), _HISTOGRAMS)
+    if not gallery.settings.images:
+        return
     found = {
         title: (run.records.example(own[last].condition, predictors[last]), own[last])
         for title, own in by_attack.items()

@@ -39,7 +39,7 @@ def corruption_section(
     for name, pools, caption in _diagrams(benchmark, gallery.settings.corruptions):
         diagram = partial(_diagram, run, benchmark, pools, styles)
         pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
-    if sheet := _examples(run, benchmark):
+    if gallery.settings.images and (sheet := _examples(run, benchmark)):
         examples = partial(example_sheet, run.records.example(CLEAN), sheet)
         pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
     tables = list(_tables(benchmark, styles))

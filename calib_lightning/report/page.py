@@ -18,12 +18,27 @@ class Picture:
     files: list[str]  # Under figures/.
 
 
+@dataclass(frozen=True)
+class Thumbnail:
+    source: str | None  # A data URL, if the image is to be had.
+    answer: str
+    place: str  # Its path, or its row.
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    caption: str
+    thumbnails: list[Thumbnail]
+
+
 @dataclass
 class Section:
     title: str
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
     note: str = ""
+    sheets: list[Sheet] = field(default_factory=list)
 
 
 def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:

@@ -31,5 +31,6 @@ class ReportSettings(Settings):
     corruptions: OneOrMore[Annotated[str, AfterValidator(_a_corruption)]] | None
     baseline: Name | None = None
     figures: bool = True
+    images: bool = True
     formats: ZeroOrMore[Literal["png", "pdf", "svg"]] = Field(default=["png", "pdf"])
     style: ZeroOrMore[Annotated[str, AfterValidator(_a_style)]] = Field(default_factory=list)

@@ -16,6 +16,7 @@ from calib_lightning.report.results import condition_of, load_outcomes
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
 from calib_lightning.store.conditions import Condition, file_name
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import Records
 
 _NOTE = "Nothing is fitted on these images: calibrators and thresholds are those of the run's own data."
@@ -51,21 +52,26 @@ def further_sets_section(records: Records, results: pd.DataFrame, gallery: Galle
 
 
 def shift_warnings(
-    records: Records, results: pd.DataFrame, per_class: pd.DataFrame | None, observed: pd.DataFrame | None, own: str
+    records: Records,
+    results: pd.DataFrame,
+    per_class: pd.DataFrame | None,
+    observed: pd.DataFrame | None,
+    shown: PredictorInfo,
 ) -> Iterator[str]:
-    """For each further test set: doubts about its images, and where the predictor `own` does clearly worse on it."""
+    """For each further test set: doubts about its images, and where the predictor `shown` does clearly worse."""
+    own = shown.base_name
     calibrated = {each.name: each.calibrator for each in records.predictors() if each.base_name == own != each.name}
     for shift, rows in results[results["source"] == "test_set"].groupby("shift", sort=False):
         found = list(records.attributes(condition_of(next(rows.itertuples()))).warnings)
         found += _harmful_calibrators(rows.set_index("predictor"), own, calibrated)
         if per_class is not None:
-            found += _fallen_classes(per_class[per_class["predictor"] == own], str(shift), own)
+            found += _fallen_classes(per_class[per_class["predictor"] == shown.name], str(shift), shown.name)
         if observed is not None:
             broken = observed[(observed["shift"] == shift) & (observed["risk_low"] > observed["promised_risk"])]
             found += (
                 f"{row.predictor} errs on {row.risk:.3f} of the answers that it accepts, against a promise of "
-                f"{row.promised_risk:g}: task=calibrate fits its threshold on labelled images from there"
-                for row in broken[broken["predictor"].isin([own, *calibrated])].itertuples()
+                f"{row.promised_risk:g}"
+                for row in broken[broken["predictor"] == shown.name].itertuples()
             )
         yield from (f"{shift}: {sentence}" for sentence in found)
 

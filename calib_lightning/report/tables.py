@@ -86,7 +86,7 @@ def print_table(table: Table) -> None:
         title=Text(title, "italic"), title_justify="left", box=rich.box.SIMPLE_HEAD, min_width=width
     )
     for heading in table.header:
-        shown.add_column(Text(textwrap.fill(heading, NAME_WIDTH)))
+        shown.add_column(Text("\n".join(textwrap.fill(line, NAME_WIDTH) for line in heading.split("\n"))))
     for name, cells in table.rows.items():
         texts = (Text.assemble(textwrap.fill(c.text, NAME_WIDTH), (f" {c.interval}".rstrip(), "dim")) for c in cells)
         shown.add_row(Text(textwrap.fill(name, NAME_WIDTH)), *texts)

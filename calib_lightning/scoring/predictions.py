@@ -20,7 +20,7 @@ from calib_lightning.scoring.search import find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.scoring.values import of_answers, of_classes
 from calib_lightning.tables.files import read_table
-from calib_lightning.tables.headers import ANSWER, key, numbered_families, parse
+from calib_lightning.tables.headers import ANSWER, ID, key, numbered_families, parse
 from calib_lightning.tables.table import Table, as_name
 
 _ROUNDING = 0.011  # Of a probability that is written with two decimals.
@@ -35,6 +35,7 @@ class Predictions:
     reading: str  # How the file was understood, for the user to check.
     impossible: str | None = None  # Names the rows that give their true class a probability of 0.
     warnings: list[str] = field(default_factory=list)
+    ids: np.ndarray | None = None  # [N], if the file has a column of them.
 
     def of_true_class(self) -> np.ndarray:
         """Each row's probability. Where only the answer's is known, that one."""
@@ -62,7 +63,9 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     found, used = _Reader(table, labels, given, settings).agreed(layouts), {*layouts[0].columns, *layouts[0].answers}
     unused = [each for each in free if each not in used and repr(each) not in origin]
     rest = f" Passed over: {listed(unused, 6)}." if unused else ""
-    return replace(found, reading=f"{len(table):,} rows. {found.reading}. True labels: {origin}.{rest}")
+    named = [each for each in table.columns if key(each) in (ID if settings.id is None else [key(settings.id)])]
+    ids = table.cells[named[0]].to_numpy(copy=True) if named else None
+    return replace(found, reading=f"{len(table):,} rows. {found.reading}. True labels: {origin}.{rest}", ids=ids)
 
 
 def _words(table: Table, given: list[str] | None, settings: ScoreSettings) -> set[str]:

@@ -49,6 +49,11 @@ class NetworkSpec(Settings):
         return {key: value for key, value in dump(self).items() if value is not None or key not in _OF_FORMAT_2}
 
     @property
+    def names_code(self) -> bool:
+        """Whether loading it imports and calls something."""
+        return bool(self.method) or names_code(self.model)
+
+    @property
     def needs_format_2(self) -> bool:
         is_new = self.method or self.dropout_before is not None or self.model.get("resize_by")
         is_new = is_new or self.lora or self.frozen or self.model.get("kind") == "transformers"

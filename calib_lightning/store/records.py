@@ -1,5 +1,6 @@
 """Records: all that a report needs, with no model and no checkpoint."""
 
+import base64
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ from calib_lightning.store.identity import Identity
 from calib_lightning.store.predictors import PredictorInfo
 
 _SALIENCY = "saliency/maps.safetensors"
-_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes")
+_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken")
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,20 @@ class Records:
     @cached_property
     def _attributes(self) -> dict[str, Attributes]:
         return {key: Attributes(**each) for key, each in (self.read("attributes") or {}).items()}
+
+    def keep_mistaken(self, condition: Condition, names: dict[int, str], thumbnails: dict[int, bytes]) -> None:
+        """By id, the paths of the images that some predictor gets wrong, and JPEG files of those to show."""
+        encoded = {row: base64.b64encode(content).decode() for row, content in thumbnails.items()}
+        own = {"names": list(names.items()), "thumbnails": list(encoded.items())}
+        self.write("mistaken", (self.read("mistaken") or {}) | {condition.key: own})
+
+    def image_names(self, condition: Condition) -> dict[int, str]:
+        return dict((self.read("mistaken") or {}).get(condition.key, {}).get("names", []))
+
+    def thumbnails(self, condition: Condition) -> dict[int, str]:
+        """As data URLs."""
+        stored = (self.read("mistaken") or {}).get(condition.key, {}).get("thumbnails", [])
+        return {row: f"data:image/jpeg;base64,{content}" for row, content in stored}
 
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo.from_stored(entry) for entry in self.read("predictors") or []]

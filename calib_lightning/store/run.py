@@ -18,7 +18,17 @@ from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
 # Tables beside results.csv.
-SUMMARIES = ("corruptions", "ood", "selective", "abstention", "timings", "per_class", "slices", "confusion")
+SUMMARIES: tuple[str, ...] = (
+    "corruptions",
+    "ood",
+    "selective",
+    "abstention",
+    "timings",
+    "per_class",
+    "slices",
+    "confusion",
+)
+SUMMARIES += ("mistakes", "label_errors")
 # How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
 _BEGINNINGS = {
     "results.csv": "predictorshiftseverityattackepsilonthreatn",
@@ -28,6 +38,8 @@ _BEGINNINGS = {
     "per_class.csv": "predictorshiftclassnaccuracynllece",
     "slices.csv": "predictorshiftcolumnvaluenaccuracynllece",
     "confusion.csv": "predictorshiftclasspredictednsharesharelow",
+    **dict.fromkeys(("mistakes.csv", "label_errors.csv"), "predictorshiftrowpathlabelpredictedconfidence"),
+    "summary.json": "madebycaliblightning",
     "timings.csv": "stagesecondsimagesimagespersecond",
     "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
     "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
@@ -78,6 +90,10 @@ class RunFolder:
     @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    @property
+    def verdict(self) -> Path:
+        return self.path / "summary.json"
 
     @property
     def figures(self) -> Path:

@@ -6,8 +6,10 @@ from omegaconf import DictConfig
 
 from calib_lightning.bundles.save import save_bundles
 from calib_lightning.evaluation.attacker import Source
+from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.evaluation.record import record
+from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
 from calib_lightning.tasks.jobs import open_job
@@ -30,6 +32,8 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.file_name == job.baseline)
     record(entries, replace(plan, transfer_source=plan.transfer_source or next(baselines, None)), job.run.records)
     if distributed.is_first():
+        pictured = wanted_thumbnails(job.run.records) if request.report.images else {}
+        keep_mistaken(job.run.records, plan.eval_sets, pictured)
         publish(job.run, request.report, request.abstention)
     (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
     return own.metadata.get("validation_nll")

@@ -34,6 +34,8 @@ def with_stored(values: dict[str, Any], stored: dict[str, Any], groups: Sequence
     merged = values | {group: stored[group] for group in groups if group in stored}
     # A run goes on wherever it is now, not on the hardware where it began.
     merged["trainer"] = merged["trainer"] | {key: values["trainer"][key] for key in HARDWARE}
+    if "report" in stored and "report.images" not in overridden():  # Private images stay out until they are asked for.
+        merged["report"] = merged["report"] | {"images": stored["report"].get("images", True)}
     for group, *keys in (key.split(".") for key in overridden()):
         if group in groups:
             merged[group] = _with_typed(merged[group], values[group], keys)

@@ -24,7 +24,7 @@ from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import read_manifest
 from calib_lightning.store.files import write_table
 from calib_lightning.tasks.overrides import own_settings
-from calib_lightning.tasks.serving import Hardware, Reading
+from calib_lightning.tasks.serving import Hardware, Reading, threshold_for
 
 _COLUMNS = ["path", "label", "confidence", "uncertainty", "abstain"]
 
@@ -80,16 +80,7 @@ def _files(path: Path) -> FileSource:
 
 
 def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFrame:
-    guarantee, threshold = predictor.abstention, request.threshold
-    score = guarantee.score if guarantee else "one_minus_confidence"
-    if threshold is not None and threshold < 0 and score not in predictor.scores:
-        raise UserError(f"threshold={threshold:g} would defer every answer, since {score} is never negative")
-    if threshold is None and guarantee and guarantee.threshold is not None:
-        threshold = guarantee.threshold
-        log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, guarantee.risk)
-    elif threshold is None:
-        log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
-
+    score, threshold = predictor.score, threshold_for(predictor, request.threshold)
     parts = []
     with progress(None, "Predicting", total=len(images) * predictor.passes, unit="pass") as bar:
         for pixels in images.batches(chunk_size(images)):

@@ -53,11 +53,12 @@ def run(config: DictConfig) -> None:
         raise UserError(f"report.baseline={baseline} is no predictor of {evaluated[0].path}")
 
     # A comparison needs none of the runs' own reports, which take far longer to make than it does.
-    changed = any(key.startswith(("abstention.", "report.corruptions")) for key in overridden())
+    changed = any(key.startswith(("abstention.", "report.corruptions", "report.images")) for key in overridden())
     for folder in evaluated:
         if not out or changed or not (folder.report.exists() and folder.results.exists()):
             own = checked(_Request, with_stored(values, folder.read_config(), ["abstention"]))
             with folder.locked():
+                _remember_images(folder, own.report.images)
                 publish(folder, own.report, own.abstention)
     if out:
         warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
@@ -65,6 +66,12 @@ def run(config: DictConfig) -> None:
             why = "it is no study" if folder in evaluated else "it has not been evaluated"
             warnings.append(f"{folder.path.name} is left out: {why}")
         compare(studies, out, request.report, warnings)
+
+
+def _remember_images(folder: RunFolder, images: bool) -> None:
+    config = folder.read_config()
+    if config.get("report", {}).get("images", True) != images:
+        folder.write_config(config | {"report": config.get("report", {}) | {"images": images}})
 
 
 def _comparison_folder(request: _Request, folders: list[RunFolder]) -> SweepFolder | None:

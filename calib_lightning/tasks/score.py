@@ -78,6 +78,10 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
         for condition, rows in splits.items():
             own = log_probs if len(rows) == len(log_probs) else log_probs[rows]
             folder.records.save(each, _record(condition, inputs, rows, own, found.labels[rows]))
+    is_wrong = np.any([log_probs.argmax(axis=1) != found.labels for _, log_probs, _ in variants], axis=0)
+    for condition, rows in splits.items():
+        names = {} if found.ids is None else {row: str(found.ids[row]) for row in rows[is_wrong[rows]].tolist()}
+        folder.records.keep_mistaken(condition, names, {})
     kept = f" {len(order) - len(splits[CLEAN]):,} rows are kept for fitting." if VALIDATION in splits else ""
     about = About(f"Calibration of {request.file.name}", found.reading + kept, found.classes, "score.calibration")
     folder.records.describe(about)

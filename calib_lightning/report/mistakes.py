@@ -1,0 +1,103 @@
+"""One predictor's mistakes, and the labels that are probably wrong: two tables, and the report's thumbnails."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from calib_lightning.metrics.label_errors import probably_mislabelled
+from calib_lightning.report.page import Section, Sheet, Thumbnail
+from calib_lightning.report.recommendation import recommend
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
+
+_SHOWN, _CONFUSIONS, _OF_A_CONFUSION = 12, 3, 6
+_COLUMNS = ["predictor", "shift", "row", "path", "label", "predicted", "confidence", "label_probability"]
+_NOTE = "Of {}. mistakes.csv has them all, and label_errors.csv ranks them by how likely the label is to be at fault."
+_SUSPECTS = (
+    "The model is as sure of another class as it usually is of that class's own images. Check these by eye: a weak "
+    "model accuses good labels. Validation and holdout images are among them; training images cannot be judged."
+)
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    """Each table's `row` counts from 0 in its set's own order."""
+
+    predictor: str
+    tested: pd.DataFrame  # mistakes.csv: on the test images and the further sets, the most confident first.
+    suspects: pd.DataFrame  # label_errors.csv: on every image that was not trained on, the likeliest fault first.
+    conditions: dict[str, Condition]  # By `shift`.
+
+    @classmethod
+    def of(cls, records: Records, predictor: PredictorInfo) -> Self:
+        sets = [CLEAN, *(each for each in records.conditions(predictor) if each.is_test_set), VALIDATION, HOLDOUT]
+        classes, tables = np.array(records.about().classes, object), []
+        for record in filter(None, (records.find(predictor, each) for each in sets)):
+            table = _wrong_answers(record, classes).assign(predictor=predictor.name, shift=record.condition.shift)
+            names = records.image_names(record.condition)
+            tables.append(table.assign(path=[names.get(row, "") for row in table["row"].tolist()]))
+        every = pd.concat(tables, ignore_index=True).sort_values(["shift", "row"])
+        tested = every[~every["shift"].isin([VALIDATION.shift, HOLDOUT.shift])]
+        suspects = every.assign(margin=every["confidence"] - every["label_probability"]).dropna(subset="margin")
+        return cls(
+            predictor.name,
+            tested[_COLUMNS].sort_values("confidence", ascending=False, kind="stable"),
+            suspects[[*_COLUMNS, "margin", "probably_wrong"]].sort_values("margin", ascending=False, kind="stable"),
+            {each.shift: each for each in sets},
+        )
+
+    def selections(self) -> Iterator[tuple[str, str, pd.DataFrame]]:
+        """What the page shows: a title, a caption and rows."""
+        yield "The most confident mistakes", "", self.tested.head(_SHOWN)
+        pairs = self.tested[self.tested["label"] != ""].groupby(["label", "predicted"], sort=False)
+        counts = pairs.size().sort_values(ascending=False, kind="stable")
+        for (label, answer), count in counts[counts > 1].head(_CONFUSIONS).items():
+            title = f"A common confusion: {label} taken for {answer}, {count:,} times"
+            yield title, "", pairs.get_group((label, answer)).head(_OF_A_CONFUSION)
+        flagged = self.suspects[self.suspects["probably_wrong"]]
+        yield f"Labels that may be wrong: {len(flagged):,}", _SUSPECTS, flagged.head(_SHOWN)
+
+    def pictured(self) -> dict[Condition, list[int]]:
+        """The images that the page wants thumbnails of."""
+        shown = pd.concat([rows for *_, rows in self.selections()])
+        return {
+            self.conditions[str(shift)]: sorted(set(rows["row"].tolist())) for shift, rows in shown.groupby("shift")
+        }
+
+
+def _wrong_answers(record: Record, classes: np.ndarray) -> pd.DataFrame:
+    wrong = np.flatnonzero(~record.correct)
+    table = pd.DataFrame(
+        {"row": record.ids[wrong], "confidence": np.exp(record.log_probs.max(axis=1)[wrong], dtype=float)}
+    )
+    if not record.has_every_class:
+        return table.assign(label="", predicted="", label_probability=np.nan, probably_wrong=False)
+    return table.assign(
+        label=classes[record.labels[wrong]],
+        predicted=classes[record.log_probs.argmax(axis=1)[wrong]],
+        label_probability=np.exp(record.log_probs[wrong, record.labels[wrong]], dtype=float),
+        probably_wrong=probably_mislabelled(record.log_probs, record.labels)[wrong],
+    )
+
+
+def mistakes_section(records: Records, mistakes: Mistakes, with_images: bool) -> Section:
+    pictures = {shift: records.thumbnails(each) if with_images else {} for shift, each in mistakes.conditions.items()}
+
+    def thumbnail(row: pd.Series) -> Thumbnail:
+        answer = f"{row['label']} → {row['predicted']}, " * bool(row["label"]) + f"{row['confidence']:.1%} sure"
+        place = f"{row['shift']}: " * (row["shift"] != "clean") + (row["path"] or f"row {row['row']}")
+        return Thumbnail(pictures[row["shift"]].get(row["row"]), answer, place)
+
+    shown = ((title, caption, rows) for title, caption, rows in mistakes.selections() if len(rows))
+    sheets = [Sheet(title, caption, [thumbnail(row) for _, row in rows.iterrows()]) for title, caption, rows in shown]
+    note = _NOTE.format(mistakes.predictor) + " An arrow leads from the label to the answer."
+    return Section("Mistakes", note=note, sheets=sheets)
+
+
+def wanted_thumbnails(records: Records) -> dict[Condition, list[int]]:
+    """The ids of the images that a report of these records would show."""
+    return Mistakes.of(records, recommend(records).predictor).pictured()

@@ -1,0 +1,65 @@
+"""The command that a verdict ends with."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from calib_lightning.base.errors import as_typed
+from calib_lightning.report.findings import Findings
+from calib_lightning.report.operating_point import OperatingPoint
+from calib_lightning.store.bundles import Manifest, current_manifest
+from calib_lightning.store.run import RunFolder
+
+_UNSET = (("values", "auto"), ("by_row", False))  # Of `score.*`, beside null.
+
+
+def next_step(run: RunFolder, found: Findings, point: OperatingPoint) -> tuple[str, str] | None:
+    """What it is for, and the command."""
+    config, predictor = run.read_config(), found.recommendation.predictor
+    if manifest := current_manifest(run.bundles / predictor.name, predictor.digest):
+        return _for_a_bundle(run.bundles / predictor.name, manifest, config, found, point)
+    if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
+        files = (_path(key, config[key]) for key in ("file", "labels") if config[key])
+        words = ["calib task=score", *files, *_typed(config["score"]), "score.calibration=0.3"]
+        return "To fit a calibrator and a threshold", " ".join(words)
+    if "made_by" not in config:
+        return "To save it as a bundle", f"calib task=evaluate {_path('run', run.path)}"
+    if found.guarantees:
+        risk = config["abstention"]["risk"] * (0.5 if point.guaranteed else 1.5) if "abstention" in config else 0.1
+        return (
+            "To try another risk",
+            f"calib task=report {_path('runs', run.path)} abstention.risk={min(risk, 0.5):.2g}",
+        )
+    return None
+
+
+def _for_a_bundle(
+    bundle: Path, manifest: Manifest, config: dict[str, Any], found: Findings, point: OperatingPoint
+) -> tuple[str, str]:
+    given = _path("bundle", bundle) + " trust_code=true" * any(
+        each.names_code for each in manifest.predictor.networks()
+    )
+    if found.observed is not None:
+        own = found.observed[(found.observed["predictor"] == manifest.name) & (found.observed["source"] == "test_set")]
+        for site in own.loc[own["risk_low"] > own["promised_risk"], "shift"]:
+            if path := config.get("test_sets", {}).get(site):
+                columns = {key: config["data"][key] for key in ("image_column", "label_column", "group_column")}
+                typed = [
+                    as_typed(f"data.{key}", name) for key, name in columns.items() if name and Path(path).is_file()
+                ]
+                words = ["calib task=calibrate", given, _path("input", path), *typed, _path("out", f"for_{site}")]
+                return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
+    threshold = "" if point.guaranteed or point.threshold is None else f" threshold={point.threshold:g}"
+    return "To ship it", f"calib task=export {given}{threshold} out=model.onnx"
+
+
+def _path(key: str, path: Path | str) -> str:
+    path = Path(path).absolute()
+    return shlex.quote(f"{key}={path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
+
+
+def _typed(settings: dict[str, Any]) -> Iterator[str]:
+    for key, value in settings.items():
+        if value is not None and (key, value) not in _UNSET and not key.startswith("calibrat"):
+            yield as_typed(f"score.{key}", value) if isinstance(value, str | list) else f"score.{key}={value}".lower()
