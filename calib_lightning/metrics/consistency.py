@@ -7,6 +7,7 @@ from scipy.stats import rankdata
 
 from calib_lightning.metrics.calibration import BINS
 
+LEVEL = 0.05
 _DRAWS = 1999
 _CELLS = 8 * BINS  # Rows of nearly one confidence are drawn together, so the cost does not grow with their number.
 
@@ -14,8 +15,7 @@ _CELLS = 8 * BINS  # Rows of nearly one confidence are drawn together, so the co
 @dataclass(frozen=True)
 class Consistency:
     gap: float  # Mean confidence minus accuracy.
-    chance: float  # The size of gap that a calibrated model stays within, 95 times in 100.
-    gap_p_value: float
+    chance: float  # The largest gap that would not by itself reject calibration at the LEVEL.
     p_value: float  # Of the gap and the ECE together.
 
 
@@ -31,5 +31,7 @@ def consistency(confidence: np.ndarray, correct: np.ndarray, seed: int = 0) -> C
     gaps = (expected - np.vstack([right, drawn])).reshape(-1, BINS, _CELLS // BINS).sum(axis=2) / len(confidence)
     statistics = np.stack([np.abs(gaps.sum(axis=1)), np.abs(gaps).sum(axis=1)]).round(12)
     each = rankdata(-statistics, "max", axis=1) / len(gaps)
-    joint = float(np.mean(each.min(axis=0) <= each[:, 0].min()))
-    return Consistency(float(gaps[0].sum()), float(np.quantile(statistics[0, 1:], 0.95)), float(each[0, 0]), joint)
+    smaller = each.min(axis=0)
+    joint = rankdata(smaller, "max") / len(gaps)
+    passing = each[0] >= smaller[joint > LEVEL].min()
+    return Consistency(float(gaps[0].sum()), float(statistics[0, passing].max()), float(joint[0]))

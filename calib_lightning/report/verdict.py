@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from calib_lightning.metrics.consistency import consistency
+from calib_lightning.metrics.consistency import LEVEL, consistency
 from calib_lightning.metrics.guarantees import one_of_each
 from calib_lightning.report import weak_spots
 from calib_lightning.report.findings import Findings
@@ -22,7 +22,6 @@ from calib_lightning.store.files import format_of
 from calib_lightning.store.records import Record
 from calib_lightning.store.run import RunFolder
 
-_LEVEL = 0.05
 _TOO_COARSE = 0.03  # If chance gives a larger gap between confidence and accuracy, finding none says little.
 _Finding = Literal["overconfident", "underconfident", "miscalibrated", "calibrated", "too few images"]
 
@@ -41,11 +40,11 @@ class CalibrationTest:
         rows = np.arange(len(record.ids)) if groups is None else one_of_each(groups, 0)
         found = consistency(np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64), record.correct[rows])
         finding: _Finding = "too few images" if found.chance > _TOO_COARSE else "calibrated"
-        if found.p_value <= _LEVEL:
+        if found.p_value <= LEVEL:
             one_way: _Finding = "overconfident" if found.gap > 0 else "underconfident"
-            finding = one_way if found.gap_p_value <= _LEVEL else "miscalibrated"
+            finding = one_way if round(abs(found.gap), 12) > found.chance else "miscalibrated"
         opening = {
-            "miscalibrated": "It is too sure at some levels of confidence and too unsure at others, though on average",
+            "miscalibrated": "It is miscalibrated at some levels of confidence, though on average",
             "calibrated": "We find no sign that it is over- or underconfident:",
             "too few images": "There are too few images to tell whether it is over- or underconfident:",
         }.get(finding, f"It is {finding}:")
