@@ -67,8 +67,8 @@ def test_the_manuals_snippet_gives_the_labels_of_predict(calib, capsys, monkeypa
     Path("new").mkdir()
     for row, shape in enumerate([(12, 12), (17, 40), (33, 14), (9, 9), (25, 26)] * 6):
         to_pil(random_images(1, 1, (3, 2, 3), row)[0][0]).resize(shape).save(f"new/{row:02}.png")
-    calib("task=export", "bundle=run/bundles/sgd", "threshold=0.1", "out=model.onnx")
-    calib("task=predict", "bundle=run/bundles/sgd", "threshold=0.1", "input=new", "out=labels.csv")
+    calib("task=export", "bundle=run/bundles/sgd", "threshold=0.4", "out=model.onnx")
+    calib("task=predict", "bundle=run/bundles/sgd", "threshold=0.4", "input=new", "out=labels.csv")
     expected = pd.read_csv("labels.csv")
 
     (snippet,) = re.findall(

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from helpers import (
     CLASSES,
     TRAINING,
     checkpoint,
+    in_a_new_process,
     job_in,
     random_images,
     request,
@@ -172,6 +174,14 @@ def test_each_image_goes_through_the_backbone_once(calib, home, study, passes):
     table = evaluate({"both": Predictor(bundles)}, list(zip(pixels, record.labels, strict=True)), resamples=0).table
     assert table.nll[0] == pytest.approx(results(Path("both")).set_index("predictor").nll["ensemble"], abs=1e-4)
     assert not Path("cache").exists()
+
+
+def test_two_ranks_share_the_features_and_train_the_same_head(calib, study):
+    own = [*study("dinov2", "head"), *METHODS["swagbm"], "data.group_column=patient", "data.slice_columns=camera"]
+    assert in_a_new_process(*own, "trainer.devices=2", "out=two") == 0
+    calib(*own, "out=one")
+    assert results(Path("two")).nll.tolist() == pytest.approx(results(Path("one")).nll.tolist(), abs=1e-3)
+    assert pd.read_csv("two/timings.csv").images.sum() < 100 and Path("two/slices.csv").exists()
 
 
 def test_features_are_not_reused_for_other_images_weights_or_code(calib, refusal, home, study, passes, monkeypatch):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy.special import expit, log_softmax
 from scipy.stats import binom
-from sklearn.metrics import balanced_accuracy_score
 
 from calib_lightning.metrics.detection import detection
 from calib_lightning.metrics.outcomes import Outcomes
@@ -35,12 +34,6 @@ def test_resamples_of_different_sizes_are_measured_as_the_sets_that_they_stand_f
     for place, rows in enumerate(np.arange(90).repeat(each) for each in counts):
         expected = summarise(Outcomes.from_logits(log_probs[rows], labels[rows]), 0)
         assert {name: values[place] for name, values in found.items()} == pytest.approx(expected, abs=1e-5)
-
-
-def test_balanced_accuracy():
-    log_probs, labels = predictions(300)
-    found = summarise(Outcomes.from_logits(log_probs, labels), 0)["balanced_accuracy"]
-    assert found == pytest.approx(balanced_accuracy_score(labels, log_probs.argmax(1)))
 
 
 def test_copies_of_an_image_narrow_no_interval():

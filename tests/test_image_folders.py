@@ -219,7 +219,7 @@ def test_long_images_get_a_warning_and_can_be_kept_whole():
     assert (
         "drops 75% of each: a run with data.resize=squash" in cropped.warnings[0] and cropped.test.resident.max() < 64
     )
-    assert not whole.warnings and (whole.test.resident[..., 0] == 255).all()
+    assert not any("crop" in each for each in whole.warnings) and (whole.test.resident[..., 0] == 255).all()
     (crops,) = whole.test.stream([torch.arange(4)], RandomCrop(0.95, 0, True))
     assert (crops[..., 0] == 255).all() and (crops[..., -1] < 64).all()
 

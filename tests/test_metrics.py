@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from scipy import special, stats
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
 from calib_lightning.metrics import bootstrap
 from calib_lightning.metrics.outcomes import Outcomes
@@ -107,6 +107,7 @@ def test_every_metric_matches_its_definition(seed):
         "augrc": (1 - roc_auc_score(correct, confidence)) * correct.var()
         + (1 - correct.mean()) ** 2 / 2,  # Traub et al.
         "confidence": confidence.mean(),
+        "balanced_accuracy": balanced_accuracy_score(labels, probs.argmax(1)),
         "ece_equal_mass": ece(confidence, correct, quantiles),
         "ece_classwise": np.mean([ece(probs[:, k], onehot[:, k], edges) for k in range(4)]),
     }

@@ -39,7 +39,7 @@ def assert_same_tables(folder, name, tolerance=1e-6):
     assert "results.csv" in tables
     for table in tables:
         ours, theirs = pd.read_csv(folder / table), pd.read_csv(PINNED / "runs" / name / table)
-        pd.testing.assert_frame_equal(ours, theirs, atol=tolerance, rtol=tolerance)
+        pd.testing.assert_frame_equal(ours.iloc[:, : theirs.shape[1]], theirs, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)

@@ -89,8 +89,8 @@ def test_a_holdout_that_pretrained_weights_have_seen_gets_a_warning(tmp_path):
     write_folders(Path("set"), *random_images(20, 2), ["n01440764", "n01443537"])
     torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")
     command = ["data=imagenet", "data.root=set", "model=timm", "model.name=test_resnet", "model.weights=w.pt"]
-    assert "guarantees do not hold" in job_in(tmp_path, *command)[1].warnings[0]
-    assert not job_in(tmp_path, *command[:-1], "model.pretrained=false")[1].warnings
+    assert "guarantees do not hold" in job_in(tmp_path, *command)[1].warnings[-1]
+    assert "guarantees" not in str(job_in(tmp_path, *command[:-1], "model.pretrained=false")[1].warnings)
 
 
 def test_published_rows_in_another_order_cannot_be_kept_from_calibration():

@@ -167,7 +167,9 @@ def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
 def test_every_config_composes(path):
     group = path.parent.name
     name = ["model.name=resnet18"]
-    needed = {"timm": name, "finetune": name, "custom": [f"{group}._target_=a.B"]}.get(path.stem, [])
+    needed = {"timm": name, "transformers": name, "finetune": name, "custom": [f"{group}._target_=a.B"]}.get(
+        path.stem, []
+    )
     settings = request(f"{'+' * (group == 'experiment')}{group}={path.stem}", *needed)
     if group in ("data", "method", "optimizer", "scheduler"):
         assert getattr(settings, group).name == path.stem

@@ -148,7 +148,10 @@ def test_a_headers_name_beats_its_place():
 
 
 def test_any_space_within_a_name_is_a_space():
-    found = read("true_label,pred_label,confidence\nsea\u00a0lion,sea lion,0.9\ncat,sea  lion,0.8\ncat,cat,0.7\n")
+    Path("f.csv").write_text(
+        "true_label,pred_label,confidence\nsea\u00a0lion,sea lion,0.9\ncat,sea  lion,0.8\ncat,cat,0.7\n", "utf-8"
+    )
+    found = read("f.csv")
     assert (found.classes, found.labels.tolist()) == (["cat", "sea lion"], [0, 1, 0])
 
 

@@ -81,7 +81,8 @@ def test_a_report_is_rebuilt_without_checkpoints(calib, drawn, tmp_path):
         (study / name).unlink()
     calib("task=report", f"runs={study}", "report.resamples=20", figures=True)
     for path in [original / "results.csv", original / "report.html", *(original / "figures").iterdir()]:
-        assert (study / path.relative_to(original)).read_bytes() == path.read_bytes()
+        moved = path.read_bytes().replace(f"bundle={original}".encode(), b"bundle=run")  # In the verdict's command.
+        assert (study / path.relative_to(original)).read_bytes() == moved
 
 
 def test_a_folder_of_runs_gets_the_reports_that_are_missing(calib, study, original):

@@ -130,7 +130,7 @@ def into_a_log(*arguments):
 def test_with_no_login_it_goes_offline(tmp_path):
     """The service's address is a closed port of this machine, in case that ever stops being so."""
     environment = {"HOME": str(tmp_path), "NETRC": str(tmp_path / "none"), "WANDB_BASE_URL": "http://127.0.0.1:9"}
-    command = *TINY, "task=train", "method=sgd", "logger=wandb", "out=run"
+    command = *TINY, "task=train", "method=sgd", "data.holdout=0.3", "logger=wandb", "out=run"
     assert status_of(start(into_a_log, *command, WANDB_MODE=None, WANDB_API_KEY=None, **environment)) == 0
     assert "wandb sync" in (printed := (tmp_path / "log").read_text()) and "warning" not in printed
     assert len(offline_runs(tmp_path)) == 1

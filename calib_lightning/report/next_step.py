@@ -9,6 +9,7 @@ from calib_lightning.base.errors import as_typed
 from calib_lightning.report.findings import Findings
 from calib_lightning.report.operating_point import OperatingPoint
 from calib_lightning.store.bundles import Manifest, current_manifest
+from calib_lightning.store.conditions import Condition
 from calib_lightning.store.run import RunFolder
 
 _UNSET = (("values", "auto"), ("by_row", False))  # Of `score.*`, beside null.
@@ -18,7 +19,7 @@ def next_step(run: RunFolder, found: Findings, point: OperatingPoint) -> tuple[s
     """What it is for, and the command."""
     config, predictor = run.read_config(), found.recommendation.predictor
     if manifest := current_manifest(run.bundles / predictor.name, predictor.digest):
-        return _for_a_bundle(run.bundles / predictor.name, manifest, config, found, point)
+        return _for_a_bundle(run, manifest, found, point)
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
         files = (_path(key, config[key]) for key in ("file", "labels") if config[key])
         words = ["calib task=score", *files, *_typed(config["score"]), "score.calibration=0.3"]
@@ -34,9 +35,8 @@ def next_step(run: RunFolder, found: Findings, point: OperatingPoint) -> tuple[s
     return None
 
 
-def _for_a_bundle(
-    bundle: Path, manifest: Manifest, config: dict[str, Any], found: Findings, point: OperatingPoint
-) -> tuple[str, str]:
+def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: OperatingPoint) -> tuple[str, str]:
+    bundle, config, records = run.bundles / manifest.name, run.read_config(), run.records
     given = _path("bundle", bundle) + " trust_code=true" * any(
         each.names_code for each in manifest.predictor.networks()
     )
@@ -44,10 +44,9 @@ def _for_a_bundle(
         own = found.observed[(found.observed["predictor"] == manifest.name) & (found.observed["source"] == "test_set")]
         for site in own.loc[own["risk_low"] > own["promised_risk"], "shift"]:
             if path := config.get("test_sets", {}).get(site):
-                columns = {key: config["data"][key] for key in ("image_column", "label_column", "group_column")}
-                typed = [
-                    as_typed(f"data.{key}", name) for key, name in columns.items() if name and Path(path).is_file()
-                ]
+                has_groups = records.attributes(Condition(site, source="test_set")).groups is not None
+                keys = ["image_column", "label_column"] * Path(path).is_file() + ["group_column"] * has_groups
+                typed = [as_typed(f"data.{key}", name) for key in keys if (name := config["data"][key])]
                 words = ["calib task=calibrate", given, _path("input", path), *typed, _path("out", f"for_{site}")]
                 return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
     threshold = "" if point.guaranteed or point.threshold is None else f" threshold={point.threshold:g}"

@@ -66,7 +66,9 @@ def score(records: Records, resamples: int) -> pd.DataFrame:
                 bar.update(bar.n < total)  # The worst cases over attacks are not counted.
     summaries.save()
     table = pd.DataFrame(rows)
-    return table[[*table.columns.drop(_LAST_COLUMNS), *_LAST_COLUMNS]]
+    # After them, so that the columns of format 1 keep their places.
+    last = [*_LAST_COLUMNS, *table.filter(regex="^balanced_accuracy(_low|_high)?$")]
+    return table[[*table.columns.drop(last), *last]]
 
 
 def _row(predictor: str, record: Record, metrics: dict[str, float]) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
             by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
             by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
     panels = {title: {name: by_mass[name] for name in names} for title, names in styles.by_calibrator(by_mass).items()}
-    estimators = ["ece_equal_mass", "ece_classwise", "ece_smooth", "mce", "aurc"]
+    estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
     return Section(
         "Clean images",
         [
@@ -48,7 +48,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
                 "Results",
                 _INTERVALS.format("test images" if run.records.attributes(CLEAN).groups is None else "whole groups"),
                 rows,
-                ["accuracy", "nll", "ece", "brier", "confidence", "balanced_accuracy", *custom_metrics(run.records)],
+                ["accuracy", "nll", "ece", "confidence", "balanced_accuracy", *custom_metrics(run.records)],
             ),
             metrics_table("Other measures", _ESTIMATORS, rows, estimators),
         ],

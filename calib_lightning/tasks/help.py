@@ -22,9 +22,9 @@ def describe_settings(config: DictConfig) -> str:
 
 
 def _lines(values: Any, prefix: str, known: dict[str, str]) -> Iterator[str]:
-    for name, value in sorted(values.items(), key=lambda item: isinstance(item[1], dict)):
+    for name, value in sorted(values.items(), key=lambda item: isinstance(item[1], dict) and bool(item[1])):
         key = prefix + name
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (value or prefix or key not in known):
             if value and not prefix:
                 yield f"\n[{key}] {known.get(key, '')}".rstrip()
             yield from _lines(value, f"{key}.", known)
