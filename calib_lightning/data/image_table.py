@@ -66,7 +66,7 @@ class ImageTable:
             )
         self._report_faults(rows, root)
         used = {"images": image, "labels": label, "splits": split, "groups": columns.group}
-        log.info("%s: %s.", self.path.name, ", ".join(f"{what} from {name!r}" for what, name in used.items() if name))
+        log.info("%s: %s.", self.path, ", ".join(f"{what} from {name!r}" for what, name in used.items() if name))
         for header in (each for each in table.columns if key(each) in _LIKE_GROUPS and not columns.group):
             hint = as_typed("data.group_column", header)
             log.warning("images that share a value of %r count as independent: %s keeps them together", header, hint)

@@ -16,7 +16,7 @@ from calib_lightning.store.records import Record, Records
 
 _SHOWN, _CONFUSIONS, _OF_A_CONFUSION = 12, 3, 6
 _COLUMNS = ["predictor", "shift", "row", "path", "label", "predicted", "confidence", "label_probability"]
-_NOTE = "Of {}. mistakes.csv has them all, and label_errors.csv ranks them by how likely the label is to be at fault."
+_NOTE = "Of {}. mistakes.csv has them all, and label_errors.csv ranks the labels that may be at fault."
 _SUSPECTS = (
     "The model is as sure of another class as it usually is of that class's own images. Check these by eye: a weak "
     "model accuses good labels. Validation and holdout images are among them; training images cannot be judged."
@@ -29,7 +29,7 @@ class Mistakes:
 
     predictor: str
     tested: pd.DataFrame  # mistakes.csv: on the test images and the further sets, the most confident first.
-    suspects: pd.DataFrame  # label_errors.csv: on every image that was not trained on, the likeliest fault first.
+    suspects: pd.DataFrame  # label_errors.csv: on the data's own images but for training's, the likeliest fault first.
     conditions: dict[str, Condition]  # By `shift`.
 
     @classmethod
@@ -42,7 +42,10 @@ class Mistakes:
             tables.append(table.assign(path=[names.get(row, "") for row in table["row"].tolist()]))
         every = pd.concat(tables, ignore_index=True).sort_values(["shift", "row"])
         tested = every[~every["shift"].isin([VALIDATION.shift, HOLDOUT.shift])]
-        suspects = every.assign(margin=every["confidence"] - every["label_probability"]).dropna(subset="margin")
+        own = every[
+            every["shift"].isin([CLEAN.shift, VALIDATION.shift, HOLDOUT.shift])
+        ]  # Under a shift it is no judge.
+        suspects = own.assign(margin=own["confidence"] - own["label_probability"]).dropna(subset="margin")
         return cls(
             predictor.name,
             tested[_COLUMNS].sort_values("confidence", ascending=False, kind="stable"),

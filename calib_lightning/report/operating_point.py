@@ -46,7 +46,8 @@ def operating_point(
         if validation is None:
             sentence = "There is no threshold for deferring, since no images were kept back to choose one."
     elif threshold == math.inf:
-        sentence = f"It need defer nothing for a risk of {100 * settings.risk:.3g}%{errs} of the test images."
+        opening = "It" if is_guaranteed else "By the validation images it"
+        sentence = f"{opening} need defer nothing for a risk of {100 * settings.risk:.3g}%{errs} of the test images."
     else:
         sentence = f"Deferring where {score} is above {threshold:.3g}, it answers {accepted.mean():.1%} of the test"
         sentence += f" images{errs}{' of those' * bool(errs)}."

@@ -98,7 +98,8 @@ def _about(request: Request, splits: Splits) -> About:
     if isinstance(method, SelectedEnsemble | Pretrained):
         training = ""
     setting = "data.calibration" if request.data.is_audit else "data.holdout"
-    title = f"Calibration of {subject} on {request.data.name}"
+    data = request.data
+    title = f"Calibration of {subject} on {data.root.name if data.root and data.name == 'csv' else data.name}"
     own = request.training_settings().items()
     recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:
