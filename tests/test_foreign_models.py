@@ -313,3 +313,22 @@ def test_torch_exports_a_bundle(bundle):
     predictor = load(PINNED / "runs" / bundle)
     exported = torch.export.export(predictor, (pixels(),), dynamic_shapes=[{0: torch.export.Dim("images")}])
     torch.testing.assert_close(exported.module()(IMAGES), predictor(IMAGES))
+
+
+class Versioned(nn.Sequential):
+    """It insists on the version of its state, as torchvision's MNASNet does."""
+
+    def __init__(self, num_classes):
+        super().__init__(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(32 * 32, num_classes))
+
+    def _load_from_state_dict(self, state, prefix, metadata, *others):
+        if metadata.get("version") is None:
+            raise ValueError("no version")
+        super()._load_from_state_dict(state, prefix, metadata, *others)
+
+
+def test_a_model_that_wants_the_version_of_its_state(calib):
+    torch.save(dict(Versioned(10).state_dict()), "w.pt")
+    model = ["model=custom", "model._target_=test_foreign_models.Versioned", "model.mean=[0]", "model.std=[1]"]
+    calib(*TRAINING, *model, "model.weights=w.pt", "method=swa", "report.resamples=0", "out=run")
+    assert load("run/bundles/swa", trust_code=True)(torch.rand(2, 1, 32, 32)).shape == (2, 10)

@@ -1,7 +1,9 @@
-"""Copying models, some of which `copy.deepcopy` cannot."""
+"""Copying models and their tensors, which for some models takes more than the usual call."""
 
 import copy
 import pickle
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -24,6 +26,13 @@ def copy_model(model: _M, replaced: dict[int, Any] | None = None) -> _M:
         values = (value for each in layers.values() for name, value in vars(each).items() if name not in _TORCHS_OWN)
         shared = {id(value): value for value in values if not _can_copy(value, dict(layers))}
         return copy.deepcopy(model, shared | (replaced or {}))
+
+
+def load_tensors(model: "nn.Module", state: Mapping[str, Any], strict: bool = True) -> None:
+    """`load_state_dict` for tensors in the model's present layout. Some modules refuse a dict that names no version."""
+    versioned = OrderedDict(state)
+    versioned._metadata = getattr(model.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
+    model.load_state_dict(versioned, strict)
 
 
 def _can_copy(value: object, known: dict[int, Any]) -> bool:

@@ -12,6 +12,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
+from calib_lightning.base.copying import load_tensors
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.targets import TARGET
 from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
@@ -109,7 +110,7 @@ class _Builder:
             raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
         new = self.tensors.get({name: tensor for name, tensor in spec.state.items() if known.get(name) != tensor})
         network = with_weights(first, {name: new.pop(name) for name, _ in first.named_parameters() if name in new})
-        network.load_state_dict(new, strict=False)
+        load_tensors(network, new, strict=False)
         return network, self._first.setdefault(architecture, (network, spec.state))[0]
 
     def _blank(self, spec: NetworkSpec) -> Network:
@@ -145,6 +146,6 @@ class _Builder:
             frozen = FrozenBackbone(network)
             if odd := frozen.tensors().keys() ^ spec.state.keys():
                 raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
-            network.load_state_dict(self.tensors.get(spec.state), strict=False)
+            load_tensors(network, self.tensors.get(spec.state), strict=False)
             self._frozen[key] = frozen.to(self.probe.device)
         return self._frozen[key]

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from calib_lightning.base.copying import load_tensors
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.models.network import last_linear
 
@@ -55,8 +56,12 @@ def load_weights(
     state = {names.get(name, name): tensor for name, tensor in state.items() if name.partition(".")[0] in modules}
     kept = [*_new_head(model, state, for_classes), *own.keys() - names.values()]
     try:
-        model.load_state_dict(state | {name: own[name] for name in kept})
-    except RuntimeError as error:
+        state |= {name: own[name] for name in kept}
+        if state.keys() == own.keys():
+            load_tensors(model, state)
+        else:  # Its modules may know an older layout.
+            model.load_state_dict(state)
+    except (RuntimeError, ValueError) as error:
         raise UserError(f"model.weights={path} does not fit the model: {one_line(error):.400}") from error
 
 

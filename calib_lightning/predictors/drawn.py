@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from calib_lightning.base.copying import load_tensors
 from calib_lightning.models.folding import find_folds, fold
 from calib_lightning.models.network import Network, in_network
 from calib_lightning.posteriors.gaussian import LowRankGaussian
@@ -36,7 +37,7 @@ class Draws:
         for index, weights in enumerate(progress(draws, title, total=len(self.seeds), unit="member")):
             member = with_weights(network, {in_network(name): value for name, value in weights.items()})
             found.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
-            member.load_state_dict(found[-1], strict=False)
+            load_tensors(member, found[-1], strict=False)
             members.append(offloader.place(fold(member, folds), template))
         return Drawn(members, self, found)
 

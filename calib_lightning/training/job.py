@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
-from calib_lightning.base.copying import copy_model
+from calib_lightning.base.copying import copy_model, load_tensors
 from calib_lightning.base.errors import MissingTraining, UserError, one_line
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_unit
@@ -189,10 +189,10 @@ class Job:
         network = self.untrained(learner)
         try:
             if isinstance(network, MethodNetwork):
-                network.backbone.load_state_dict(state)
+                load_tensors(network.backbone, state)
             else:
-                network.load_state_dict(
-                    {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
+                load_tensors(
+                    network, {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
                 )
         except RuntimeError as error:
             raise self._changed(f"{one_line(error):.300}") from error
