@@ -1,4 +1,6 @@
 import math
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,3 +69,15 @@ def test_a_new_process_draws_the_same_members_without_fitting(calib, tmp_path):
     next(tmp_path.glob("run/records/laplace-*/clean.safetensors")).unlink()
     assert status_of(start(unable_to_fit, "task=evaluate", "run=run")) == 0
     np.testing.assert_allclose(np.exp(stored(tmp_path / "run", "laplace").log_probs), np.exp(before), atol=1e-6)
+
+
+def test_a_linear_head_needs_no_library(calib, refusal, monkeypatch):
+    study = [*TINY, "trainer.max_epochs=1", "method=laplace", "method.members=2", "method.prior_precision=50"]
+    calib(*study, "out=with")
+    monkeypatch.setitem(sys.modules, "laplace", None)
+    calib(*study, "out=without")
+    ours, theirs = (torch.load(next(Path(each).glob("checkpoints/fitted/curvature*"))) for each in ("without", "with"))
+    for name, factors in theirs["eigenvalues"].items():
+        products = (torch.outer(*each) if len(each) == 2 else each[0] for each in (ours["eigenvalues"][name], factors))
+        torch.testing.assert_close(*products, atol=1e-2, rtol=1e-3)
+    assert "pip install laplace-torch" in refusal(*study, "method.layers=all", "out=all")

@@ -44,7 +44,8 @@ def drawn(rows, classes, seed=0):
 
 @pytest.mark.parametrize("rows", [100, 10_000])
 def test_a_calibrated_model_is_accused_one_time_in_twenty(rows):
-    models, trials = (drawn(rows, 4, seed) for seed in range(300)), 300
+    trials = 400
+    models = (drawn(rows, 4, seed) for seed in range(trials))
     findings = [CalibrationTest.of(record(log_softmax(z, 1), labels)).finding for z, labels in models]
     quiet = findings.count("too few images" if rows == 100 else "calibrated")
     print(f"{rows} images: it fires in {1 - quiet / trials:.1%} of {trials} simulations")

@@ -58,7 +58,10 @@ class Features(Images):
         """A file's worth at a time."""
         if not len(rows):
             return
-        images, parts = replace(_as_images(self), rows=rows, resident_bytes=0), []
+        workers = (
+            0 if self.workers is None and len(rows) < _IN_A_FILE else self.workers
+        )  # One may take seconds to start.
+        images, parts = replace(_as_images(self), rows=rows, resident_bytes=0, workers=workers), []
         size = self.inference.batch_for(self.backbone, self.preprocessing.shape, self.device)
         with progress(None, "Computing features", total=len(rows), unit="image") as bar:
             for index, pixels in enumerate(images.batches(size), 1):

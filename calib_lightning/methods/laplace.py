@@ -1,6 +1,5 @@
 """The KFAC Laplace approximation (Ritter et al. 2018; Daxberger et al. 2021) around the baseline's weights."""
 
-import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +24,7 @@ from calib_lightning.methods.fitted import (
 )
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import in_network, last_linear
-from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature
+from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature, library_fault
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
 from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
 from calib_lightning.predictors.predictor import Predictor
@@ -86,13 +85,14 @@ class Laplace(Method):
 
     def check(self, job: Job) -> None:
         super().check(job)
-        if importlib.util.find_spec("laplace") is None:
-            raise UserError("method=laplace needs the laplace extra: pip install laplace-torch")
+        first, *others = (job.network.get_submodule(name) for name in self._layers(job))
+        if (others or not isinstance(first, nn.Linear)) and (fault := library_fault()):
+            raise UserError(f"beyond one linear layer, method=laplace needs the laplace extra ({fault})")
         if job.options.focal_gamma:
             raise UserError(
                 "method=laplace takes the curvature of a likelihood, which training.focal_gamma's loss is not"
             )
-        sides = [side for name in self._layers(job) for side in factor_sizes(job.network.get_submodule(name))]
+        sides = [side for layer in (first, *others) for side in factor_sizes(layer)]
         needed, free = _COPIES_OF_FACTORS * 4 * sum(side**2 for side in sides), free_memory(job.trainers.device)
         if needed > free:
             remedy = "set method.layers=last" if self.layers == "all" else "use a model with a narrower last layer"

@@ -1,5 +1,6 @@
 """Kronecker factors of the Gauss–Newton matrix, from laplace-torch."""
 
+import importlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,21 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from calib_lightning.base.copying import copy_model
+from calib_lightning.base.errors import one_line
 
 # Classes. The exact matrix takes a backward pass for each: through many layers, or through the last alone.
 _EXACT_UP_TO, _LAST_LAYER_EXACT_UP_TO = 10, 100
 _Factors = dict[str, dict[str, list[Tensor]]]
+
+
+def library_fault() -> str | None:
+    """Why laplace-torch cannot be used, if it cannot. What it depends on needs torch.jit, which torch 2.16 lacks."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            importlib.import_module("laplace")
+    except (ImportError, AttributeError) as error:
+        return f"{one_line(error)}: pip install laplace-torch 'torch<2.15'"
+    return None
 
 
 def factor_sizes(layer: nn.Module) -> tuple[int, int]:
@@ -40,12 +52,14 @@ def fit_curvature(
 
     Beyond one layer and ten classes, labels drawn from the model stand in for the sum over classes. That is unbiased.
     """
-    if classes > _LAST_LAYER_EXACT_UP_TO and len(layers) == 1 and (found := _of_head(network, layers[0], batches)):
+    wants_closed_form = len(layers) == 1 and (classes > _LAST_LAYER_EXACT_UP_TO or library_fault())
+    if wants_closed_form and (found := _of_head(network, layers[0], batches)):
         return found
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # About its own use of torch.jit.
-        from laplace import KronLaplace
-        from laplace.curvature import CurvlinopsGGN
-        from laplace.utils import KronDecomposed
+    if fault := library_fault():
+        raise ValueError(fault)
+    from laplace import KronLaplace
+    from laplace.curvature import CurvlinopsGGN
+    from laplace.utils import KronDecomposed
 
     # It covers the trainable parameters, and flattens them with `view`.
     model = copy_model(network).eval().requires_grad_(False)
