@@ -206,6 +206,7 @@ def test_features_are_not_reused_for_other_images_weights_or_code(calib, refusal
     [
         "model=timm model.name=test_vit model.pretrained=false model.image_size=32",
         "model=timm model.name=test_resnet model.pretrained=false model.image_size=32 +model.zero_init_last=false",
+        "model=timm model.name=eva02_tiny_patch14_224 model.pretrained=false model.image_size=28 +model.depth=1",
         "model=custom model._target_=test_finetuning.Attending",
     ],
 )
@@ -220,7 +221,11 @@ def test_lora_moves_nothing_but_its_updates_and_the_head(calib, model):
     }
     head = {f"{job.network.head()}.{each}" for each in ("weight", "bias")}
     assert head < moved and all("lora_" in name for name in moved - head)
-    assert set(load("run/bundles/swagbm", trust_code=True).members.draws.posterior.layout) == moved
+    bundle = load("run/bundles/swagbm", trust_code=True)
+    assert set(bundle.members.draws.posterior.layout) == moved
+    assert torch.allclose(
+        bundle(job.probe()), bundle(job.probe().requires_grad_()), atol=1e-5
+    )  # No shortcut skips them.
 
 
 class Attending(nn.Module):

@@ -128,7 +128,7 @@ class _Builder:
             network = make(spec.outputs)
         if spec.lora:
             network.heads = list(spec.lora.heads)
-            add_lora(network, spec.lora.rank)
+            add_lora(network, spec.lora.rank, self.probe)
         if spec.added_dropout:
             network.heads = network.heads if spec.dropout_before is None else [spec.dropout_before]
             network.add_dropout(spec.added_dropout)

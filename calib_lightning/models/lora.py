@@ -1,8 +1,10 @@
 """`model.finetune=lora`: low-rank updates W = W₀ + BA of a frozen network (Hu et al. 2022), through peft."""
 
 import re
+from contextlib import ExitStack
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.models.network import Network
@@ -10,11 +12,14 @@ from calib_lightning.models.network import Network
 _UPDATE_SCALE = 2  # α / r
 
 
-def add_lora(network: Network, rank: int) -> Network:
-    """Changes the network so that only its head and its updates are trained. B starts at zero."""
+def add_lora(network: Network, rank: int, pixels: Tensor) -> Network:
+    """Changes the network so that only its head and its updates are trained. B starts at zero.
+
+    It is tried on the `pixels`.
+    """
     from peft import LoraConfig, inject_adapter_in_model  # It takes seconds to import.
 
-    if not (targets := _targets(network)):
+    if not (targets := _targets(network, pixels)):
         raise UserError("model.finetune=lora needs a model with linear or convolutional layers before its head")
     pattern = "|".join(map(re.escape, targets))  # A list would match every name that ends in one of them.
     try:
@@ -22,6 +27,8 @@ def add_lora(network: Network, rank: int) -> Network:
         inject_adapter_in_model(config, network.backbone)
     except ValueError as error:
         raise UserError(f"peft could not add LoRA to this model: {one_line(error):.300}") from error
+    for layer in (each for each in network.modules() if isinstance(each, nn.TransformerEncoderLayer)):
+        layer.register_forward_pre_hook(_no_shortcut)
     for head in network.heads:
         network.backbone.get_submodule(head).requires_grad_()
     network.freezes_batchnorm = True
@@ -29,16 +36,21 @@ def add_lora(network: Network, rank: int) -> Network:
     return network.eval()
 
 
-def _targets(network: Network) -> list[str]:
-    """The attention's projections or, where there are none, every linear and ungrouped convolutional layer."""
-    modules = {name: each for name, each in network.backbone.named_modules() if name not in network.heads}
-    # torch's own attention reads its projections' weights without calling them, so an update would go unused.
-    whole = [name for name, each in modules.items() if isinstance(each, nn.MultiheadAttention)]
-    layers = [
-        name
-        for name, each in modules.items()
-        if isinstance(each, nn.Linear | nn.Conv2d) and getattr(each, "groups", 1) == 1
-        if name.rpartition(".")[0] not in whole
-    ]
+def _targets(network: Network, pixels: Tensor) -> list[str]:
+    """The attention's projections or, where there are none, every linear and ungrouped convolutional layer.
+
+    Only layers that are called count. Some models read a layer's weight instead, and would never see its update.
+    """
+    modules, called = dict(network.backbone.named_modules()), set()
+    with ExitStack() as hooks, torch.no_grad():
+        for each in modules.values():
+            if isinstance(each, nn.Linear | nn.Conv2d) and getattr(each, "groups", 1) == 1:
+                hooks.enter_context(each.register_forward_pre_hook(lambda layer, _: called.add(layer)))
+        network.eval()(pixels.to(network.mean.device))
+    layers = [name for name, each in modules.items() if each in called and name not in network.heads]
     attention = tuple(f"{name}." for name, each in modules.items() if re.search("Attention|Attn", type(each).__name__))
     return [name for name in layers if name.startswith(attention)] or layers
+
+
+def _no_shortcut(*_: object) -> None:
+    """Unless it has a hook, torch's TransformerEncoderLayer evaluates by a shortcut that reads the weights."""

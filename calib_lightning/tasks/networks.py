@@ -45,7 +45,7 @@ class NetworkFactory:
         if self._finetuning.finetune != "lora":
             return network
         torch.manual_seed(derive_seed(seed, "lora"))
-        return add_lora(network, self._finetuning.lora_rank)
+        return add_lora(network, self._finetuning.lora_rank, torch.zeros(1, *self._shape))
 
     def _whole(self, outputs: int, seed: int) -> Network:
         """Initial weights, tried once on blank images."""
