@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from calib_lightning.metrics.calibration import BINS
 
@@ -30,8 +29,13 @@ def consistency(confidence: np.ndarray, correct: np.ndarray, seed: int = 0) -> C
     drawn = np.random.default_rng(seed).binomial(sizes, (expected / np.maximum(sizes, 1)).clip(0, 1), (_DRAWS, _CELLS))
     gaps = (expected - np.vstack([right, drawn])).reshape(-1, BINS, _CELLS // BINS).sum(axis=2) / len(confidence)
     statistics = np.stack([np.abs(gaps.sum(axis=1)), np.abs(gaps).sum(axis=1)]).round(12)
-    each = rankdata(-statistics, "max", axis=1) / len(gaps)
+    each = np.stack([_share_up_to(-row) for row in statistics])
     smaller = each.min(axis=0)
-    joint = rankdata(smaller, "max") / len(gaps)
+    joint = _share_up_to(smaller)
     passing = each[0] >= smaller[joint > LEVEL].min()
     return Consistency(float(gaps[0].sum()), float(statistics[0, passing].max()), float(joint[0]))
+
+
+def _share_up_to(values: np.ndarray) -> np.ndarray:
+    """For each value, the share of them all that are no larger."""
+    return np.searchsorted(np.sort(values), values, side="right") / len(values)

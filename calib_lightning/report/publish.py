@@ -28,6 +28,7 @@ from calib_lightning.report.timings import timings
 from calib_lightning.report.verdict import Verdict
 from calib_lightning.report.verdict_figure import CAPTION, verdict_figure
 from calib_lightning.runtime.console import log, progress
+from calib_lightning.runtime.resources import release_memory
 from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
@@ -50,6 +51,7 @@ def publish(
     else:
         write_text(run.verdict, verdict.as_json())
 
+    release_memory()
     about, gallery = run.records.about(), Gallery(run.figures, settings)
     with figure_style(settings.style):
         styles = Styles({each.name: each for each in predictors}, palette=users_palette())

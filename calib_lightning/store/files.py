@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -71,7 +72,9 @@ def as_text(cell: Any) -> Any:
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
-    text = {name: column.map(as_text) for name, column in table.items() if column.dtype.kind == "O"}
+    text = {
+        name: column.map(lru_cache(typed=True)(as_text)) for name, column in table.items() if column.dtype.kind == "O"
+    }
     table = table.assign(**text).rename(columns=as_text)
     write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
 
