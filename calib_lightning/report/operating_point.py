@@ -27,10 +27,8 @@ def operating_point(
 ) -> OperatingPoint:
     """The guaranteed threshold or, failing that, the loosest that meets the risk on the validation images."""
     clean, validation = records.load(predictor, CLEAN), records.find(predictor, VALIDATION)
-    score, threshold = (
-        guarantee.score if guarantee else "one_minus_confidence",
-        guarantee and guarantee.answers.threshold,
-    )
+    score = guarantee.score if guarantee else "one_minus_confidence"
+    threshold = guarantee.answers.threshold if guarantee else None
     is_guaranteed = threshold is not None
     if threshold is None and validation is not None:
         curve = risk_coverage(validation, score)

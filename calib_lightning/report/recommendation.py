@@ -40,8 +40,8 @@ def recommend(records: Records) -> Recommendation:
     alike = [each for each in candidates if nll[each.name] - nll[best.name] <= _noise(found[each.name], own, records)]
     cheapest = min(alike, key=lambda each: (_passes(each), each is not best, nll[each.name]))
 
-    sentence = f"We recommend {best.name}{_cost(best)}: of {len(candidates)} predictors, it has the best NLL"
-    sentence += f"{' for its cost' * bool(best.passes)} on {len(own.ids):,} validation images."
+    sentence = f"We recommend {best.name}{_cost(best)}: of {len(candidates)} predictors, it has the best expected NLL"
+    sentence += f"{' for its cost' * bool(best.passes)}, by {len(own.ids):,} validation images."
     if cheapest is not best:
         sentence += f" The cheapest within noise of it is {cheapest.name}{_cost(cheapest)}."
     elif len(alike) == len(candidates):
