@@ -28,7 +28,7 @@ from calib_lightning.report.timings import timings
 from calib_lightning.report.verdict import Verdict
 from calib_lightning.report.verdict_figure import CAPTION, verdict_figure
 from calib_lightning.runtime.console import log, progress
-from calib_lightning.runtime.resources import release_memory
+from calib_lightning.runtime.heap import release_memory
 from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records

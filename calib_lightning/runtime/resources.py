@@ -1,7 +1,5 @@
 """How much memory there is, and where downloads are kept."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,12 +35,6 @@ def _memory_limits() -> Iterator[int]:
         for folder in (own := Path(group.lstrip("/")), *own.parents):
             if (path := root / folder / name).exists() and (limit := path.read_text().strip()).isdigit():
                 yield int(limit)
-
-
-def release_memory() -> None:
-    """Hands back what has been freed in small pieces, which a large array could not reuse."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(size: float) -> str:

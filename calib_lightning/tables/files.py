@@ -19,7 +19,7 @@ from python_calamine import CalamineError
 
 from calib_lightning.base.errors import UserError, as_typed, listed, one_line
 from calib_lightning.inputs import limits
-from calib_lightning.runtime.resources import release_memory
+from calib_lightning.runtime.heap import release_memory
 from calib_lightning.tables.arrays import side_by_side
 from calib_lightning.tables.headers import UNNAMED
 from calib_lightning.tables.options import ReadOptions

@@ -19,7 +19,7 @@ from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
-from calib_lightning.runtime.resources import release_memory
+from calib_lightning.runtime.heap import release_memory
 from calib_lightning.scoring.predictions import Predictions, read_predictions
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
