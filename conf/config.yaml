@@ -12,7 +12,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study    # What to do: study, train, evaluate, explain, ensemble, report, dashboard, score, predict, export or calibrate.
+task: study    # What to do: study, train, evaluate, explain, ensemble, report, dashboard, score, predict, monitor, export or calibrate.
 seed: 0        # Decides initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 name: null     # What the run's own predictor is called in tables, figures and bundles. It can change later.
 out: null      # The run folder; under -m, the parent of run folders. null names one in outputs/.
@@ -24,10 +24,14 @@ test_sets: {}  # Further labelled test sets, each as +test_sets.NAME=PATH: class
 members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # For task=ensemble: best takes them by validation NLL, and greedy whichever lowers the ensemble's most.
 
-bundle: null       # For task=predict, export and calibrate: a folder under a run's bundles/, or an exported one.
-input: null        # For task=predict: an image, or a folder of them. For task=calibrate: labelled images.
+bundle: null       # For task=predict, monitor, export and calibrate: a folder under a run's bundles/, or an exported one.
+input: null        # For task=predict and monitor: an image, or a folder of them. For task=calibrate: labelled images.
 threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # Allow a bundle of your own model or method to import and call the code that it names.
+unknown_rate: 0.05  # For task=predict and monitor: the share of images like the holdout's that may be marked unknown.
+monitor:  # For task=monitor.
+  false_alarm_rate: 0.05  # The chance of finding drift in images like those that the guarantee was made on.
+  to_label: null          # How many random images to list for labelling. null is enough for the bundle's risk.
 
 file: null    # For task=score: CSV, Excel, Parquet, JSON lines, .npz, .npy or .pt.
 labels: null  # For task=score: a second file, if the true labels are not in the first.
@@ -88,14 +92,17 @@ attack:  # For all that attack= selects.
   batch_size: 100       # Images attacked at once.
   seed: 0               # Decides the random starts.
 
-uncertainty_scores: []  # Scores of the logits to record beside the others: energy and max_logit.
+tta: null               # flip adds predictors that average each image with its mirror image.
+adapt: false            # Add predictors that adapt to each set of test images, with no labels. Under task=predict, adapt to input=.
+uncertainty_scores: []  # Scores to record beside the others: energy, max_logit, max_logit_pnorm, mahalanobis and novelty.
 
 abstention:  # Fitted on data.holdout, and promised only for images like those.
   risk: 0.05                   # The error allowed among accepted answers.
   confidence: 0.95             # How sure to be that the risk holds.
-  score: one_minus_confidence  # The uncertainty to abstain by. Also entropy, mutual_information, spread, vacuity, energy, max_logit.
+  score: one_minus_confidence  # The uncertainty to abstain by. Also entropy, mutual_information, spread, vacuity, or any of uncertainty_scores.
   set_coverage: 0.9            # The share of prediction sets that must hold the right class.
   set_confidence: 0.95         # How sure to be of that coverage. null promises it only on average over holdout splits.
+  per_class: false             # Promise that coverage for the images of each class, and not only for all together.
 
 explain:  # For task=explain.
   predictor: null  # Whose saliency maps to draw. null is the method's own.
@@ -131,7 +138,7 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|export|calibrate]
+        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|monitor|export|calibrate]
               [group=option] [key=value] [+experiment=NAME]
 
       Add options to see their settings, as in `calib method=laplace attack=cw --help`.

@@ -67,7 +67,16 @@ def test_predict_labels_and_abstains_as_the_study_did(calib, run, tmp_path):
     calib("task=export", f"bundle={run / 'bundles/swagbm+temperature'}", "out=alone")
     calib("task=predict", "bundle=alone", f"input={run.parent / 'test'}", "out=labels")
     table, record = pd.read_csv("labels/predictions.csv"), stored(run, "swagbm+temperature")
-    assert list(table) == ["path", "label", "confidence", "uncertainty", "abstain"]
+    assert list(table) == [
+        "path",
+        "label",
+        "confidence",
+        "uncertainty",
+        "abstain",
+        "unknown",
+        *(f"prob_{each}" for each in sorted(CLASSES)),
+    ]
+    np.testing.assert_allclose(table.filter(like="prob_").iloc[record.ids], np.exp(record.log_probs), atol=1e-6)
     table, texts = table.iloc[record.ids], ["<b>", "'=1+1", "café $x^$"]
     assert table.label.tolist() == [texts[label] for label in record.log_probs.argmax(1)] and "'=1+1" in set(
         table.label
@@ -179,7 +188,10 @@ def test_ensembles_of_runs_and_of_members_on_disk_stand_alone(calib, tmp_path, m
 
 def test_weights_that_no_bundle_needs_are_removed(calib, tmp_path):
     study = [*TINY, "method=laplace", "method.members=2", "method.calibrators=[]", "report.resamples=0", "out=run"]
+    files = []
     for precision in (10, 100):
         calib(*study, f"method.prior_precision={precision}")
-    assert len(list(tmp_path.glob("run/bundles/_shared/*"))) == 2
+        files.append(set(tmp_path.glob("run/bundles/_shared/*")))
+    assert len(files[0]) == len(files[1]) and files[0] != files[1]
+    assert load("run/bundles/laplace").reference is not None
     assert len(load("run/bundles/laplace").members) == 2

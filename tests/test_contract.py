@@ -11,7 +11,11 @@ from calib_lightning.bundles.export import export
 from calib_lightning.bundles.save import save_bundles
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.preprocessing import Preprocessing
+from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.explain.saliency import ExplainSettings, saliency
+from calib_lightning.monitoring.assessment import assess
+from calib_lightning.monitoring.reference import Reference
+from calib_lightning.monitoring.sample import Sample
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.testing import check_predictor
 
@@ -134,6 +138,32 @@ def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_pat
             vars(loaded.predict(pixels)), vars(predictors[name].predict(pixels)), atol=1e-6, rtol=0
         )
         assert loaded.members.passes == predictors[name].members.passes
+
+
+def test_it_is_monitored_and_every_member_adapts(trained, tmp_path):
+    predictors, _, reopen = trained
+    predictor, splits, plain = list(predictors.values())[-1], reopen()[1].splits, InferenceSettings()
+    reference = Reference.fit(predictor, splits.train, splits.validation, splits.holdout, plain)
+    save_bundles(
+        tmp_path, [(PredictorInfo("it", "it"), predictor)], Preprocessing(1, 32, 32), splits.classes, {"it": reference}
+    )
+    loaded, faint = load(tmp_path / "it", trust_code=True), 0.3 + 0.3 * to_unit(next(splits.test.batches(60)))
+    before, adapted = (
+        predictor(faint),
+        assess(predictor, reference, Sample.of(predictor, [faint], plain), plain).adapted(),
+    )
+    moved = (adapted.run_members(faint).logits - predictor.run_members(faint).logits).abs().amax((1, 2))
+    has_batchnorm = any("BatchNorm" in type(each).__name__ for each in predictor.modules())
+    assert (moved > 0).tolist() == [has_batchnorm] * len(moved) and torch.equal(predictor(faint), before)
+    torch.testing.assert_close(loaded.adapted(faint)(faint).exp(), adapted(faint).exp(), atol=0.01, rtol=0)
+    check_predictor(adapted, faint[:4])
+
+
+def test_it_averages_over_mirror_images(trained):
+    predictors, pixels, _ = trained
+    plain = list(predictors.values())[-1].calibrated(torch.nn.Identity())
+    check_predictor(mirroring := plain.mirroring(), pixels)
+    torch.testing.assert_close(mirroring(pixels).exp(), (plain(pixels).exp() + plain(pixels.flip(3)).exp()) / 2)
 
 
 def test_it_has_saliency_maps(trained):

@@ -25,10 +25,17 @@ KINDS = {
     "swagbm+temperature": [*SWAGBM, *TWO, "abstention.score=mutual_information"],
     "ensemble": [*TINY, "method=ensemble", "method.members=2", "abstention.score=spread"],
     "laplace": [*TINY, "method=laplace", "method.members=2", "method.prior_precision=10", "abstention.score=energy"],
-    "mc_dropout": [*TINY, "method=mc_dropout", "method.members=2"],
+    "mc_dropout+flip": [*TINY, "method=mc_dropout", "method.members=2", "tta=flip", "abstention.score=novelty"],
     "binary_evidential": [*TINY, "method=binary_evidential", "abstention.score=vacuity"],
     "swag": [*TIMM, "method=swag", *TWO, "model.finetune=head", "model.image_size=48"],  # It enlarges its input.
-    "swag_diag": [*TIMM, "method=swag_diag", *TWO, "model.finetune=lora", "model.image_size=16"],
+    "swag_diag": [
+        *TIMM,
+        "method=swag_diag",
+        *TWO,
+        "model.finetune=lora",
+        "model.image_size=16",
+        "abstention.score=max_logit_pnorm",
+    ],
 }
 
 

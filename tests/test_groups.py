@@ -85,7 +85,7 @@ def test_the_guarantee_fails_no_more_often_than_it_allows():
             threshold = guarantee.answers.threshold
             broken = threshold is not None and risks[scores.searchsorted(threshold) - 1] > SETTINGS.risk
             outcomes.append(
-                [threshold is not None, broken, coverages[right.searchsorted(guarantee.sets.threshold)] < 0.9]
+                [threshold is not None, broken, coverages[right.searchsorted(guarantee.set_threshold)] < 0.9]
             )
     by_group, by_image = np.reshape(outcomes, (trials, 2, 3)).mean(0)
     print(f"given, risk broken, sets broken: {by_group} by group, and {by_image} as if images were independent")

@@ -44,7 +44,9 @@ OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
 # Of a class or a column, which YAML may read as a number or a truth value.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 CalibratorName = Literal["temperature", "vector", "dirichlet"]
-LogitScoreName = Literal["energy", "max_logit"]
+FittedScoreName = Literal["max_logit_pnorm", "mahalanobis", "novelty"]
+ScoreName = Literal["energy", "max_logit", FittedScoreName]  # Those that are recorded only if they are asked for.
+Rate = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]

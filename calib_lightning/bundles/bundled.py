@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,12 +12,21 @@ from PIL import Image
 from torch import Tensor
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import FittedScoreName
+from calib_lightning.bundles.reference_file import required
+from calib_lightning.contracts import Score
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import FileSource
+from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.monitoring.assessment import assess
+from calib_lightning.monitoring.reference import Reference
+from calib_lightning.monitoring.sample import Sample, random_order, sample_size
+from calib_lightning.predictors.features import FeatureScore
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest, Prediction, SoftmaxMean
 from calib_lightning.predictors.scores import LOGIT_SCORES
+from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Manifest
 
 READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
@@ -31,15 +42,23 @@ def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Ten
     return predictor(pattern(preprocessing, next(predictor.buffers()).device))[0].exp().cpu()
 
 
+def scores_named(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
+    """Those among the `names` that no readout gives."""
+    scores: dict[str, Score | FeatureScore] = {name: score for name, score in LOGIT_SCORES.items() if name in names}
+    for name in filter(names.__contains__, get_args(FittedScoreName)):
+        scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
+    return scores
+
+
 class Bundled(Predictor):
     """A predictor that also knows its classes, its preprocessing and its thresholds."""
 
-    def __init__(self, predictor: Predictor, manifest: Manifest) -> None:
+    def __init__(self, predictor: Predictor, manifest: Manifest, reference: Reference | None) -> None:
         super().__init__(predictor.members, predictor.readout)
         self.classes, self.abstention = manifest.classes, manifest.abstention
         self.preprocessing = Preprocessing(**manifest.frame)
-        if self.abstention and self.abstention.score in LOGIT_SCORES:
-            self.scores = {self.abstention.score: LOGIT_SCORES[self.abstention.score]}
+        self.reference = reference
+        self.scores = scores_named([self.score], reference)
 
     @property
     def score(self) -> str:
@@ -73,7 +92,27 @@ class Bundled(Predictor):
         """Which classes are in each conformal prediction set, [N, K]."""
         if self.abstention is None or self.abstention.set_threshold is None:
             raise UserError("this bundle has no threshold for sets: its report says why none could be guaranteed")
-        return prediction.log_probs >= self.abstention.set_threshold
+        thresholds = torch.tensor(self.abstention.set_threshold, dtype=torch.float64)
+        return prediction.log_probs >= thresholds.float().to(prediction.log_probs.device)
+
+    @torch.no_grad()
+    def unknown(self, pixels: Tensor, rate: float = 0.05) -> Tensor:
+        """Which images seem to be of no class that it knows, [N]. Up to this `rate` of ordinary ones are among them."""
+        reference = required(self.reference, "unknown")
+        if not 0 < rate < 1 or (threshold := reference.unknown_threshold(rate)) is None:
+            raise UserError(
+                f"the rate must be under 1, and the held-out images allow none below 1/{len(reference.known) + 1}"
+            )
+        scored = self.scored_by(scores_named(["novelty"], reference))
+        return scored.predict(self._checked(pixels)).uncertainties["novelty"] > threshold
+
+    def adapted(self, pixels: Tensor) -> Predictor:
+        """A predictor adapted to these unlabelled images, with no guarantee. If they show no shift, this one."""
+        reference, inference = required(self.reference, "adapting"), InferenceSettings()
+        rows = random_order(len(self._checked(pixels)))[: sample_size(self.preprocessing.shape)]
+        found = assess(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
+        log.info("%s", found.sentence)
+        return found.adapted() if found.changes else self
 
     def _checked(self, pixels: Tensor) -> Tensor:
         """A compiled or exported graph cannot branch on values, so there only the shape and type are checked."""

@@ -16,6 +16,7 @@ from calib_lightning.base.copying import load_tensors
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.targets import TARGET
 from calib_lightning.bundles.bundled import READOUTS, Bundled, answer_to_pattern, pattern
+from calib_lightning.bundles.reference_file import read_reference
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.catalogue import ModelSettings
@@ -49,10 +50,11 @@ def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
     folder, device = Path(bundle).expanduser(), torch.device(device)
     manifest = read_manifest(folder)
     tensors, offloader = TensorReader(folder, manifest.files), Offloader(device, Path(tempfile.gettempdir()))
+    reference = read_reference(folder, manifest.digest)
     try:
         with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
             builder = _Builder(tensors, offloader, pattern(Preprocessing(**manifest.frame), device), trust_code)
-            predictor = Bundled(builder.predictor(manifest.predictor), manifest)
+            predictor = Bundled(builder.predictor(manifest.predictor), manifest, reference)
         gap = (answer_to_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
         raise UserError(f"the parts of {folder} do not fit together: {one_line(error):.300}") from error
@@ -84,7 +86,7 @@ class _Builder:
             members = sharing_features(list(members), spec.differ_only_in, self.probe)
         readout = READOUTS[spec.readout](*filter(None, [spec.evidence]))
         readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.probe.device)
-        return Predictor(members, readout)
+        return Predictor(members.mirroring() if spec.mirrors else members, readout)
 
     def _draws(self, spec: DrawsSpec) -> Members:
         posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
@@ -106,8 +108,7 @@ class _Builder:
         """The network, and the one that it shares unchanged tensors with. The parameters `drawn` are set later."""
         architecture = spec.model_dump_json(exclude={"state", "masks"})
         first, known = self._first.get(architecture) or (self._blank(spec), {})
-        if odd := stored_tensors(first).keys() ^ (spec.state.keys() | drawn):
-            raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
+        _require_same(stored_tensors(first).keys(), spec.state.keys() | drawn)
         new = self.tensors.get({name: tensor for name, tensor in spec.state.items() if known.get(name) != tensor})
         network = with_weights(first, {name: new.pop(name) for name, _ in first.named_parameters() if name in new})
         load_tensors(network, new, strict=False)
@@ -144,8 +145,12 @@ class _Builder:
             network = make(spec.outputs)
             network.heads = list(spec.heads)
             frozen = FrozenBackbone(network)
-            if odd := frozen.tensors().keys() ^ spec.state.keys():
-                raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
+            _require_same(frozen.tensors().keys(), spec.state.keys())
             load_tensors(network, self.tensors.get(spec.state), strict=False)
             self._frozen[key] = frozen.to(self.probe.device)
         return self._frozen[key]
+
+
+def _require_same(expected: Set[str], stored: Set[str]) -> None:
+    if odd := expected ^ stored:
+        raise KeyError(f"the architecture and the weights disagree on {min(odd)}")

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
+from calib_lightning.bundles.reference_file import REFERENCE, reference_files, write_reference
 from calib_lightning.bundles.tensors import SHARED, TensorWriter
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.network import Network, in_network, networks_in, stored_tensors
+from calib_lightning.monitoring.reference import Reference
 from calib_lightning.predictors.drawn import Drawn
 from calib_lightning.predictors.dropout import mask_seeds
 from calib_lightning.predictors.members import OnDisk
@@ -34,10 +36,13 @@ def save_bundles(
     predictors: Sequence[tuple[PredictorInfo, Predictor]],
     preprocessing: Preprocessing,
     classes: list[str],
+    references: Mapping[str, Reference] | None = None,
 ) -> None:
-    """A bundle that is already current stays as it is. The report adds the thresholds."""
+    """A bundle that is already current stays as it is. `references` are by key. The report adds the thresholds."""
     writer = TensorWriter(folder / SHARED)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
+        if references and (reference := references.get(info.key)):
+            write_reference(folder / info.name, info.digest, reference, writer)
         if (known := current_manifest(folder / info.name, info.digest)) and writer.holds(known.files):
             continue
         spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, preprocessing).tolist()
@@ -46,10 +51,16 @@ def save_bundles(
         write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
     _remove_renamed(folder, [info for info, _ in predictors])
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
-        needed = {file for path in folder.glob(f"*/{MANIFEST}") for file in read_manifest(path.parent).files}
+        bundles = [path.parent for path in folder.glob(f"*/{MANIFEST}")]
+        needed = {file for each in bundles for file in (*read_manifest(each).files, *reference_files(each))}
         for path in (folder / SHARED).glob("[0-9a-f]" * 16 + ".safetensors"):
             if path.name not in needed:
                 path.unlink()
+
+
+def predates_references(folder: Path, info: PredictorInfo) -> bool:
+    """Whether the predictor has a current bundle from a release that stored no statistics for monitoring."""
+    return bool(current_manifest(folder / info.name, info.digest)) and not (folder / info.name / REFERENCE).exists()
 
 
 def _remove_renamed(folder: Path, current: list[PredictorInfo]) -> None:
@@ -60,6 +71,7 @@ def _remove_renamed(folder: Path, current: list[PredictorInfo]) -> None:
             manifest = read_manifest(bundle)
             if manifest.name == bundle.name and not bundle.samefile(homes.get(manifest.digest, bundle)):
                 (bundle / MANIFEST).unlink()
+                (bundle / REFERENCE).unlink(missing_ok=True)
                 bundle.rmdir()
 
 
@@ -72,6 +84,7 @@ def _predictor(predictor: Predictor, writer: TensorWriter) -> PredictorSpec:
             "readout": next(name for name, kind in READOUTS.items() if type(readout) is kind),
             "evidence": getattr(readout, "evidence", None),
             "calibrator": writer.put(readout.calibrator.state_dict()),
+            "mirrors": members.mirrors,
         }
     )
 

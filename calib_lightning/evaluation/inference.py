@@ -1,6 +1,7 @@
 """How images go through a network that is not learning: how many at once, and in which precision."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +11,12 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.models.frozen import FrozenBackbone
 from calib_lightning.models.network import networks_in
+from calib_lightning.predictors.members import run_at_once
 from calib_lightning.runtime.precision import Precision, resolved
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
 _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
-_FROZEN_CPU_BATCH = 8  # A large model's activations then stay in the processor's cache.
+_FROZEN_CPU_BATCH = 8
 
 
 def chunk_size(images: Images) -> int:
@@ -39,6 +41,15 @@ class InferenceSettings:
         if pixels.ndim == 2:  # Features, which cost a head next to nothing.
             return (pixels,)
         return pixels.split(self.batch_for(member, pixels.shape[1:], pixels.device))
+
+    def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
+        """The member's outputs in float32. `done` is told of each batch."""
+        outputs = []
+        with self.autocast(pixels.device):
+            for batch in self.batches(member, pixels):
+                outputs.append(run_at_once(member, batch))
+                done(batch)
+        return torch.cat(outputs).float()
 
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, torch.bfloat16, resolved(self.precision, device) == "bf16-mixed")

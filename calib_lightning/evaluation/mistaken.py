@@ -27,15 +27,15 @@ def keep_mistaken(
             if isinstance(source := images.source, FileSource):
                 found = filter(None, (records.find(each, condition) for each in records.predictors()))
                 wrong = {row for each in found for row in each.ids[~each.correct].tolist() if row < len(source.files)}
-                names = {row: _printable(source.files[row]) for row in sorted(wrong)}
-            records.keep_mistaken(condition, names, _thumbnails(images, pictured.get(condition, [])))
+                names = {row: printable(source.files[row]) for row in sorted(wrong)}
+            records.keep_mistaken(condition, names, thumbnails(images, pictured.get(condition, [])))
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return os.fsencode(name).decode(errors="replace")
 
 
-def _thumbnails(images: Images, ids: list[int]) -> dict[int, bytes]:
+def thumbnails(images: Images, ids: list[int]) -> dict[int, bytes]:
     """Of what the model saw. A small image is enlarged by a whole factor, so that its pixels stay sharp."""
     found = {}
     for row, pixels in zip(ids, replace(images, rows=np.array(ids, int), workers=0).batches(1), strict=True):

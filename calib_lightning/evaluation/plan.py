@@ -10,6 +10,7 @@ from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.conditions import Condition
 from calib_lightning.store.predictors import PredictorInfo
 
 
@@ -20,6 +21,12 @@ class NamedPredictor:
     info: PredictorInfo
     predictor: Predictor
     redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
+    # If it adapts: the predictor that answers on a set of test images, and what was changed for them.
+    adapt: Callable[[EvaluationSet], tuple[Predictor, str]] | None = None
+
+    def answers_on(self, condition: Condition) -> bool:
+        """One that adapts backs no guarantee, and is not adapted to outliers alone."""
+        return self.adapt is None or not (condition.is_split or condition.is_outlier)
 
 
 @dataclass(frozen=True)

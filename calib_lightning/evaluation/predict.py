@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.predictors.members import passes_of, run_at_once
+from calib_lightning.predictors.members import passes_of
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Prediction
 
@@ -34,14 +34,12 @@ def predict(
     """
 
     def run(member: nn.Module, pixels: Tensor) -> Tensor:
-        outputs = []
-        with inference.autocast(pixels.device):
-            for batch in inference.batches(member, pixels):
-                outputs.append(run_at_once(member, batch))
-                bar.update(len(batch) * passes_of(member) * (batch.ndim > 2))
-        return torch.cat(outputs).float()
+        return inference.run(
+            member, pixels, lambda batch: bar.update(len(batch) * passes_of(member) * (batch.ndim > 2))
+        )
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
+    with_features = any(each.needs_features for each in predictors)
     for pixels in chunks:
         members, features = None, {}
         bar.update(len(pixels) * (pixels.ndim == 2))
@@ -52,18 +50,18 @@ def predict(
                     if frozen.digest not in features:
                         features[frozen.digest] = run(frozen, pixels)
                     inputs = features[frozen.digest]
-                outputs, logits = predictor.run_members(inputs, run)
-            part = predictor.read_out(outputs, logits)
+                outputs = predictor.run_members(inputs, run, with_features)
+            part = predictor.read_out(outputs)
             kept = _on_cpu(part.per_class) if per_class else {}
             so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))
-    return [_joined(each) for each in parts]
+    return [joined(each) for each in parts]
 
 
 def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
-def _joined(parts: list[Prediction]) -> Prediction:
+def joined(parts: list[Prediction]) -> Prediction:
     return Prediction(
         torch.cat([part.log_probs for part in parts]),
         {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties},

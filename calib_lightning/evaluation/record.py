@@ -17,4 +17,4 @@ def record(predictors: Sequence[NamedPredictor], plan: Plan, records: Records) -
     eval_sets = distributed.rank_zero_first(lambda: by_content(plan.eval_sets, records))
     records.describe_images({e.condition: e.attributes and replace(e.attributes, inputs=e.inputs) for e in eval_sets})
     record_sets(scored, eval_sets, records, plan.inference)
-    record_attacks(scored, plan, records)
+    record_attacks([each for each in scored if each.adapt is None], plan, records)

@@ -15,6 +15,7 @@ from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.evaluation.shards import save_joined
 from calib_lightning.models.frozen import shared_backbone
+from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
@@ -35,12 +36,18 @@ def record_sets(
         [[records.has(e.info, each.condition, each.inputs, e.predictor.scores) for e in entries] for each in eval_sets]
     )
     work = [
-        (eval_set, [entry for entry, has in zip(entries, row, strict=True) if not has])
+        (
+            eval_set,
+            [
+                entry
+                for entry, has in zip(entries, row, strict=True)
+                if not has and entry.answers_on(eval_set.condition)
+            ],
+        )
         for eval_set, row in zip(eval_sets, done, strict=True)
     ]
     passes = sum(
-        len(range(eval_set.size)[distributed.shard(eval_set.size)]) * count_passes(entry.predictor for entry in waiting)
-        for eval_set, waiting in work
+        len(range(eval_set.size)[distributed.shard(eval_set.size)]) * _passes(waiting) for eval_set, waiting in work
     )
     stopwatch = Stopwatch()
     with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
@@ -52,6 +59,12 @@ def record_sets(
                 add_timing(records, _stage(eval_set.condition), stopwatch.lap())
             if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
                 records.register([entry.info for entry in entries])
+
+
+def _passes(entries: Sequence[NamedPredictor]) -> int:
+    """For one image, once all is adapted. A predictor that adapts may come to have members of its own."""
+    adapting = (each.predictor.passes for each in entries if each.adapt and not each.predictor.frozen_backbone)
+    return count_passes(each.predictor for each in entries) + sum(adapting)
 
 
 def _stage(condition: Condition) -> str:
@@ -83,10 +96,19 @@ def _evaluate_shard(
 
     labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels
     notes = eval_set.notes | {"precision": resolved(inference.precision, images.device)}
-    predictions = predict([entry.predictor for entry in entries], chunks(), inference, bar, eval_set.condition == CLEAN)
-    for entry, prediction in zip(entries, predictions, strict=True):
+    predictors, own_notes = zip(*(_answering(entry, eval_set) for entry in entries), strict=True)
+    predictions = predict(predictors, chunks(), inference, bar, eval_set.condition == CLEAN)
+    for entry, prediction, own in zip(entries, predictions, own_notes, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {eval_set.condition.key}")
         outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
         extras = {f"per_class.{name}": values.numpy() for name, values in prediction.per_class.items()}
-        yield Record(eval_set.condition, eval_set.inputs, images.rows, labels, *outputs, notes, extras)
+        yield Record(eval_set.condition, eval_set.inputs, images.rows, labels, *outputs, notes | own, extras)
+
+
+def _answering(entry: NamedPredictor, eval_set: EvaluationSet) -> tuple[Predictor, dict[str, str]]:
+    """The predictor for this set, with notes for its record."""
+    if entry.adapt is None:
+        return entry.predictor, {}
+    adapted, changes = entry.adapt(eval_set)
+    return adapted.scored_by(entry.predictor.scores), {"adaptation": changes}

@@ -11,7 +11,7 @@ from calib_lightning.tasks.config import escaped
 from calib_lightning.tasks.invocation import Invocation
 
 _ON_DEVICES = ("study", "train", "evaluate", "explain", "ensemble")
-_TASKS = (*_ON_DEVICES, "report", "dashboard", "score", "predict", "export", "calibrate")
+_TASKS = (*_ON_DEVICES, "report", "dashboard", "score", "predict", "monitor", "export", "calibrate")
 
 
 def dispatch(job: Invocation) -> object:

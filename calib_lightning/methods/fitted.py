@@ -48,7 +48,7 @@ def predict_validation(job: Job, predictor: Predictor) -> Tensor:
     if not len(images := job.splits.validation):
         return torch.empty(0, len(job.splits.classes))
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
-        (prediction,) = predict([predictor], job.tuning_chunks(), job.inference, bar)
+        (prediction,) = predict([predictor], job.tuning_chunks(predictor.members.mirrors), job.inference, bar)
     return prediction.log_probs
 
 

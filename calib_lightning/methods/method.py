@@ -15,10 +15,11 @@ from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import TuneOn
 from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.fitted import Fitted, validation_nll
+from calib_lightning.methods.mirrored import mirrored
 from calib_lightning.predictors.calibrators import check_calibrators
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.predictors import BASELINE_NAMES, PredictorInfo
+from calib_lightning.store.predictors import ADAPT, BASELINE_NAMES, PredictorInfo
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 from calib_lightning.training.schedules import Schedule
@@ -93,7 +94,8 @@ class Method(Settings, ABC):
 
     def shown_names(self, job: Job) -> dict[str, str]:
         """Every name that a report of this run can show, with the predictor that it is or is a variant of."""
-        own, suffixes = self.own(job), ["", *(f"+{kind}" for kind in self.calibrators)]
+        own, calibrators = self.own(job), ["", *(f"+{kind}" for kind in [*self.calibrators, *[ADAPT] * job.adapt])]
+        suffixes = [tta + kind for tta in ["", *[f"+{job.tta}"] * bool(job.tta)] for kind in calibrators]
         shown = [
             ((job.name if job.name and key == own else key) + suffix, key)
             for key in self.predictor_names(job.baseline)
@@ -107,14 +109,14 @@ class Method(Settings, ABC):
         return dict(shown)
 
     def entries(self, job: Job, only: str | None = None) -> list[NamedPredictor]:
-        """Each wanted predictor, or `only` one, followed by its calibrated variants."""
+        """Each wanted predictor, or `only` one, followed by its calibrated variants and those with `tta`."""
         stopwatch, chosen, own = Stopwatch(), self._narrowed(only) if only else self, self.own(job)
         entries = distributed.rank_zero_first(
             lambda: [entry for fitted in chosen.fit(job) for entry in self._variants(job, fitted)]
         )
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
-        return [replace(e, info=_named(e.info, job.name)) if job.name and e.info.key == own else e for e in entries]
+        return [replace(each, info=_named(each.info, own, job.name)) for each in entries]
 
     def fit_one(self, job: Job, name: str) -> Fitted:
         return next(self._narrowed(name).fit(job))
@@ -139,6 +141,12 @@ class Method(Settings, ABC):
             variant=variant,
             is_baseline=self.is_baseline(job, name),
         )
+        yield from self._with_calibrators(job, replace(fitted, info=info), tuned)
+        if job.tta:
+            yield from self._with_calibrators(job, mirrored(job, replace(fitted, info=info)), tuned)
+
+    def _with_calibrators(self, job: Job, fitted: Fitted, tuned: dict[str, Any]) -> Iterator[NamedPredictor]:
+        info = fitted.info
         if not len(job.splits.validation):  # An audit that keeps no image back.
             yield NamedPredictor(info, fitted.predictor)
             return
@@ -148,8 +156,11 @@ class Method(Settings, ABC):
             yield calibrate(job, replace(fitted, info=replace(info, settings=tuned)), kind)
 
 
-def _named(info: PredictorInfo, name: str) -> PredictorInfo:
-    """Weights that were trained elsewhere become a baseline by taking the name of one."""
+def _named(info: PredictorInfo, own: str, name: str | None) -> PredictorInfo:
+    """The variants of the predictor `own` get the `name`. Weights from elsewhere become a baseline by taking one's."""
+    if name is None or info.key != own + (tta := f"+{info.tta}" * bool(info.tta)):
+        return info
+    name += tta
     return replace(info.named(name), is_baseline=info.is_baseline or (name in BASELINE_NAMES and not info.calibrator))
 
 

@@ -99,3 +99,11 @@ def set_threshold(
     if not enough.any():
         return CertifiedThreshold(rows_needed=fewest)
     return CertifiedThreshold(float(np.sort(log_probs[ranks - 1, labels])[::-1][enough.argmax()]))
+
+
+def class_set_thresholds(
+    log_probs: np.ndarray, labels: np.ndarray, coverage: float, confidence: float | None
+) -> list[CertifiedThreshold]:
+    """A `set_threshold` for each class from its own rows, so that the promise holds within each (Vovk 2012)."""
+    own = (log_probs[labels == label, label, None] for label in range(log_probs.shape[1]))
+    return [set_threshold(each, np.zeros(len(each), int), coverage, confidence) for each in own]

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from torch import fx, nn
+import torch
+from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from calib_lightning.models.network import Network
@@ -35,9 +36,23 @@ def _is_plain(module: nn.Module) -> bool:
     return not has_hooks and getattr(module, "track_running_stats", True)
 
 
+class FoldedBatchNorm(nn.Identity):
+    """Stands where a BatchNorm layer was. What reaches it is centred on that layer's `bias`, and scaled by `weight`."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        ones = torch.ones_like(norm.get_buffer("running_var"))
+        self.register_buffer("weight", norm.weight.detach().clone() if norm.affine else ones, persistent=False)
+        self.register_buffer("bias", norm.bias.detach().clone() if norm.affine else 0 * ones, persistent=False)
+
+
 def fold(network: Network, folds: Folds) -> Network:
     """Changes the layers of `network`, but none of their tensors, which it may share."""
     layers = dict(network.backbone.named_modules())
+    folded: dict[nn.Module, nn.Module] = {}
     for first, then in folds.items():
         convolution, norm = layers[first], layers[then]
         assert isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d)
@@ -45,8 +60,8 @@ def fold(network: Network, folds: Folds) -> Network:
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
             convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-    folded = {layers[then] for then in folds.values()}
+        folded[norm] = FoldedBatchNorm(norm)
     for name, module in list(network.named_modules(remove_duplicate=False)):
         if module in folded:
-            network.set_submodule(name, nn.Identity())
+            network.set_submodule(name, folded[module])
     return network

@@ -37,7 +37,7 @@ class FrozenBackbone(nn.Module):
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda own, inputs: seen.update({own: inputs[0]})))
             self.network.outputs(pixels)
-        return torch.cat([_pooled(seen[layer], layer).float() for layer in layers], 1)
+        return torch.cat([pooled(seen[layer], layer).float() for layer in layers], 1)
 
     def tensors(self) -> dict[str, Tensor]:
         """The network's, but for those of its own head, which change no feature."""
@@ -58,7 +58,7 @@ class FrozenBackbone(nn.Module):
         return self._fixed[tuple(shape)]
 
 
-def _pooled(inputs: Tensor, layer: nn.Module) -> Tensor:
+def pooled(inputs: Tensor, layer: nn.Module) -> Tensor:
     """A head may be applied at every place of a feature map, or to every token."""
     by_channel = inputs.movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs
     return by_channel.flatten(2).mean(2) if inputs.ndim > 2 else inputs

@@ -1,11 +1,12 @@
 """A predictor's members, of which there may be more than fit in memory."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,8 @@ def passes_of(member: nn.Module) -> int:
 class Members(nn.ModuleList):
     """Pixels [N, C, H, W] → each member's outputs [M, N, ·]. `run` makes each of the `passes` over the pixels."""
 
+    mirrors = False  # Whether a predictor also shows them each image's mirror image.
+
     @property
     def count(self) -> int:
         """M. It is more than the number of modules if a user's method has members of its own."""
@@ -61,6 +64,18 @@ class Members(nn.ModuleList):
 
     def first(self) -> "Members":
         return Members([self[0] if self.count == len(self) else _FirstOf(self[0])])
+
+    def mirroring(self) -> Self:
+        """The same modules, for a predictor that averages each image with its mirror image."""
+        members = copy.copy(self)
+        members.mirrors = True
+        return members
+
+    def replaced(self, change: Callable[[nn.Module], nn.Module]) -> Self:
+        """Members of the same kind, made of other modules."""
+        members = copy.copy(self)
+        members._modules = {name: change(member) for name, member in self._modules.items()}
+        return members
 
 
 class _FirstOf(nn.Sequential):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,18 @@ from torch.utils.checkpoint import checkpoint
 from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe
 from calib_lightning.contracts import Score
-from calib_lightning.models.frozen import shared_backbone
+from calib_lightning.models.frozen import FrozenBackbone, shared_backbone
+from calib_lightning.predictors.features import FeatureScore, FeatureTap
 from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
 _NEEDS_MODULES = "a Predictor needs an nn.Module, or a list of them"
+
+
+class MemberOutputs(NamedTuple):
+    outputs: Tensor  # [M, N, ·], as the readout takes them. A member that is a predictor gives log-probabilities.
+    logits: Tensor  # [L, N, K], of the predictor's `leaves`.
+    features: Tensor | None = None  # [N, D], if they were asked for.
 
 
 def _recomputed(member: nn.Module, pixels: Tensor) -> Tensor:
@@ -38,52 +46,66 @@ class Predictor(nn.Module):
         super().__init__()
         self.members = members if isinstance(members, Members) else _copied(members)
         self.readout = readout or SoftmaxMean()
-        self.frozen_backbone = shared_backbone(self.members)  # If they are all heads on one, it runs once for them all.
-        self.scores: dict[str, Score] = {}  # Beyond those of the readout.
+        self._backbone = shared_backbone(self.members)  # If they are all heads on one, it runs once for them all.
+        self.scores: dict[str, Score | FeatureScore] = {}  # Beyond those of the readout.
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> "Predictor":
         """Members are fixed: nothing may switch on their dropout or move their BatchNorm statistics."""
         return super().train(False)
 
+    @property
+    def frozen_backbone(self) -> FrozenBackbone | None:
+        """The one whose features it takes in place of pixels, if any. Features have no mirror image."""
+        return None if self.members.mirrors else self._backbone
+
     def forward(self, pixels: Tensor) -> Tensor:
-        if self.frozen_backbone:
-            return self.readout(self.members(self._inputs(pixels)))
-        if pixels.requires_grad and self.members.passes > 1:
-            return self.readout(self.members(pixels, _recomputed))
-        return self.readout(self.members(pixels))
+        recomputes = pixels.requires_grad and self.members.passes > 1 and not self._backbone
+        run = _recomputed if recomputes else run_at_once
+        return self.readout(torch.cat([self.members(self._inputs(view), run) for view in self._views(pixels)]))
 
     def predict(self, pixels: Tensor) -> Prediction:
         """The `log_probs` [N, K] of pixels [N, C, H, W], and their `uncertainties`, each [N], by name."""
-        return self.read_out(*self.run_members(pixels))
+        return self.read_out(self.run_members(pixels, with_features=self.needs_features))
+
+    @property
+    def needs_features(self) -> bool:
+        return any(isinstance(score, FeatureScore) for score in self.scores.values())
 
     @property
     def passes(self) -> int:
         """The forward passes that one image takes."""
-        if self.frozen_backbone:
-            return 1
         inner = [member.passes for member in self.members if isinstance(member, Predictor)]
-        return sum(inner) + len(self.members) - len(inner) if inner else self.members.passes
+        passes = sum(inner) + len(self.members) - len(inner) if inner else self.members.passes
+        return (1 if self._backbone else passes) * (1 + self.members.mirrors)
 
-    def run_members(self, pixels: Tensor, run: Run = run_at_once) -> tuple[Tensor, Tensor]:
-        """The members' outputs, and the logits of its `leaves`. A member that is a predictor outputs no raw logits."""
-        pixels = self._inputs(pixels, run)
+    def run_members(self, pixels: Tensor, run: Run = run_at_once, with_features: bool = False) -> MemberOutputs:
+        """All that `read_out` needs. A mirror image's outputs count as those of further members."""
+        views = [self._inputs(view, run) for view in self._views(pixels)]
+        tap = FeatureTap(run) if with_features and not self._backbone else None
+        outputs, logits = map(torch.cat, zip(*(self._run_view(view, tap or run) for view in views), strict=True))
+        return MemberOutputs(outputs, logits, tap.features if tap else views[0] if with_features else None)
+
+    def _run_view(self, inputs: Tensor, run: Run) -> tuple[Tensor, Tensor]:
         if not any(isinstance(member, Predictor) for member in self.members):
-            outputs = self.members(pixels, run)
+            outputs = self.members(inputs, run)
             return outputs, self.readout.logits(outputs.float())
         votes, logits = [], []
         for member in self.members:
             inner = member if isinstance(member, Predictor) else None
-            outputs, own = inner.run_members(pixels, run) if inner else [by_member(run(member, pixels))] * 2
+            outputs, own = inner.run_members(inputs, run)[:2] if inner else [by_member(run(member, inputs))] * 2
             votes.append(inner.readout(outputs)[None] if inner else outputs)
             logits.append(own)
         return torch.cat(votes), torch.cat(logits)
 
-    def read_out(self, outputs: Tensor, logits: Tensor) -> Prediction:
-        """From what `run_members` gives."""
-        prediction = self.readout.predict(outputs)
-        scores = {name: _scored(name, score, logits) for name, score in self.scores.items()}
+    def read_out(self, outputs: MemberOutputs) -> Prediction:
+        prediction = self.readout.predict(outputs.outputs)
+        scores = {name: _scored(name, score, outputs) for name, score in self.scores.items()}
         return replace(prediction, uncertainties=prediction.uncertainties | scores)
+
+    def mirroring(self) -> "Predictor":
+        """A predictor that shares all with this one, and averages each image with its mirror image."""
+        return self.scored_by({}, self.members.mirroring())
 
     def calibrated(self, calibrator: nn.Module) -> "Predictor":
         """A predictor that shares these members, with this calibrator in place of any other."""
@@ -91,7 +113,7 @@ class Predictor(nn.Module):
         readout.calibrator = calibrator
         return Predictor(self.members, readout)
 
-    def scored_by(self, scores: Mapping[str, Score], members: Members | None = None) -> "Predictor":
+    def scored_by(self, scores: Mapping[str, Score | FeatureScore], members: Members | None = None) -> "Predictor":
         """A predictor that shares this readout and these members, or has other `members`, and adds these scores."""
         predictor = Predictor(self.members if members is None else members, self.readout)
         predictor.scores = {**self.scores, **scores}
@@ -104,7 +126,10 @@ class Predictor(nn.Module):
 
     def _inputs(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
         """What the members take. With a frozen backbone, its features [N, D] may be given in the first place."""
-        return run(self.frozen_backbone, pixels) if self.frozen_backbone and pixels.ndim > 2 else pixels
+        return run(self._backbone, pixels) if self._backbone and pixels.ndim > 2 else pixels
+
+    def _views(self, pixels: Tensor) -> list[Tensor]:
+        return [pixels, pixels.flip(-1)] if self.members.mirrors else [pixels]
 
 
 def _copied(models: nn.Module | Iterable[nn.Module]) -> Members:
@@ -122,7 +147,11 @@ def _member(model: object) -> nn.Module:
     return copy_model(model)
 
 
-def _scored(name: str, score: Score, logits: Tensor) -> Tensor:
+def _scored(name: str, score: Score | FeatureScore, outputs: MemberOutputs) -> Tensor:
+    _, logits, features = outputs
+    if isinstance(score, FeatureScore):
+        assert features is not None
+        return score.score(logits, features)
     values = score(logits.clone())
     if getattr(values, "shape", None) != logits.shape[1:2]:
         raise UserError(f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe(values)}")

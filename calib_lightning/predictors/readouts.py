@@ -78,8 +78,8 @@ class _Evidential(Readout):
         return functional.softplus(outputs) if self.evidence == "exp" else functional.softplus(outputs).log1p()
 
     def own_uncertainties(self, outputs: Tensor) -> dict[str, Tensor]:
-        log_alpha = self.log_alpha(outputs[0])
-        return {"vacuity": (math.log(log_alpha.shape[-1]) - log_alpha.logsumexp(-1)).exp()}
+        log_alpha = self.log_alpha(outputs)
+        return {"vacuity": (math.log(log_alpha.shape[-1]) - log_alpha.logsumexp(-1)).exp().mean(0)}
 
 
 class Dirichlet(_Evidential):

@@ -26,5 +26,11 @@ def max_logit(logits: Tensor) -> Tensor:
     return -logits.mean(0).amax(-1)
 
 
+def max_logit_pnorm(logits: Tensor, p: int) -> Tensor:
+    """−max(z − z̄) / ‖z − z̄‖ₚ of the members' mean logits z (Cattelan and Silva 2024)."""
+    centred = logits.mean(0) - logits.mean((0, 2))[:, None]
+    return -centred.amax(-1) / torch.linalg.vector_norm(centred, p, -1).clamp(min=1e-12)
+
+
 LOGIT_SCORES: dict[str, Score] = {"energy": energy, "max_logit": max_logit}  # Recorded if they are asked for.
 ALWAYS_RECORDED = ("one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity")  # Where they exist.

@@ -34,21 +34,21 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
     body = {
         name: [
             Cell(guarantee.score.replace("_", " ")),
-            *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS)),
+            *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS, "lowest_class_coverage")),
         ]
         for name, guarantee in guarantees.items()
     }
     sets = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
     caption = (
         f"Promised: a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and sets that hold "
-        f"the right class at a rate of {settings.set_coverage:g} {sets}."
+        f"the right class at a rate of {settings.set_coverage:g}{', in each class,' * settings.per_class} {sets}."
     )
     if grouped := next((each for each in guarantees.values() if each.is_by_group), None):
         caption += (
             f" Images of one group are not independent, so this rests on one random image of each of the holdout's "
             f"{grouped.holdout:,} groups, and is promised for a random image of a new group."
         )
-    header = ["Predictor", "Score", "Threshold", "Risk", "Accepted", "Set coverage", "Set size"]
+    header = ["Predictor", "Score", "Threshold", "Risk", "Accepted", "Set coverage", "Set size", "Least covered class"]
     return Table("Guarantees on clean test images", caption, header, body)
 
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
+from calib_lightning.base.errors import listed
 from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.base.settings import Settings
+from calib_lightning.base.settings import Rate, ScoreName, Settings
 from calib_lightning.metrics.guarantees import (
     CertifiedThreshold,
     best_risk,
+    class_set_thresholds,
     holdout_sizes,
     one_of_each,
     risk_threshold,
@@ -28,16 +29,16 @@ from calib_lightning.store.conditions import HOLDOUT, VALIDATION
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import Record, Records
 
-_Rate = Annotated[float, Field(gt=0, lt=1)]
 _EVERY_PREDICTOR_HAS = "one_minus_confidence"
 
 
 class AbstentionSettings(Settings):
-    risk: _Rate
-    confidence: _Rate
-    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity", "energy", "max_logit"]
-    set_coverage: _Rate
-    set_confidence: _Rate | None
+    risk: Rate
+    confidence: Rate
+    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity", ScoreName]
+    set_coverage: Rate
+    set_confidence: Rate | None
+    per_class: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,18 @@ class Guarantee:
     holdout: int  # The number of images behind them.
     is_by_group: bool  # Whether those are one of each group.
     answers: CertifiedThreshold
-    sets: CertifiedThreshold
+    sets: list[CertifiedThreshold]  # One for all classes, or one for each.
+
+    @property
+    def set_threshold(self) -> float | list[float] | None:
+        """A log-probability. A class that has too few images for one of its own is in every set."""
+        if len(self.sets) == 1 or all(each.threshold is None for each in self.sets):
+            return self.sets[0].threshold
+        return [-np.inf if each.threshold is None else each.threshold for each in self.sets]
 
     def stored(self, settings: AbstentionSettings) -> Abstention:
-        thresholds = {"threshold": self.answers.threshold, "set_threshold": self.sets.threshold}
-        finite = {name: value and float(np.nan_to_num(value)) for name, value in thresholds.items()}  # For JSON.
+        thresholds = {"threshold": self.answers.threshold, "set_threshold": self.set_threshold}
+        finite = {name: value and np.nan_to_num(value).tolist() for name, value in thresholds.items()}  # For JSON.
         return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
 
 
@@ -81,9 +89,12 @@ def fit_guarantee(
     is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
     score = settings.score if is_recorded else _EVERY_PREDICTOR_HAS
     curves = risk_coverage(validation, score), risk_coverage(holdout, score)
-    sets = CertifiedThreshold()
+    sets, asked = (
+        [CertifiedThreshold()],
+        (holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence),
+    )
     if holdout.has_every_class:
-        sets = set_threshold(holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence)
+        sets = class_set_thresholds(*asked) if settings.per_class else [set_threshold(*asked)]
     answers = risk_threshold(*curves, settings.risk, settings.confidence)
     return Guarantee(score, len(holdout.ids), groups is not None, answers, sets)
 
@@ -97,7 +108,9 @@ def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, 
     }
 
 
-def shortfalls(guarantees: dict[str, Guarantee], settings: AbstentionSettings, share: str) -> Iterator[tuple[str, str]]:
+def shortfalls(
+    guarantees: dict[str, Guarantee], settings: AbstentionSettings, share: str, classes: list[str]
+) -> Iterator[tuple[str, str]]:
     """Each predictor with what was asked of it and could not be given. Those that lack images share one sentence."""
     needs = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
     about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
@@ -110,8 +123,13 @@ def shortfalls(guarantees: dict[str, Guarantee], settings: AbstentionSettings, s
             yield name, f"guaranteeing a risk of {settings.risk:g} needs about {about} {remedy}"
         elif guarantee.answers.threshold is None:
             yield name, f"no threshold reaches a risk of {settings.risk:g} on held-out images: raise abstention.risk"
-        if rows := guarantee.sets.rows_needed:
-            yield name, f"sets with a coverage of {settings.set_coverage:g} need at least {rows:,} {remedy}"
+        if lacking := {label: each.rows_needed for label, each in enumerate(guarantee.sets) if each.rows_needed}:
+            need = f"sets with a coverage of {settings.set_coverage:g} need at least {max(lacking.values()):,}"
+            if settings.per_class:
+                names = listed((classes[label] for label in lacking), 4)
+                outcome = "there are none" if guarantee.set_threshold is None else f"every set holds {names}"
+                remedy = f"holdout {unit} of each class, so {outcome}: raise {share}"
+            yield name, f"{need} {remedy}"
 
 
 def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
@@ -142,12 +160,16 @@ def _row(
             low, high = rate_interval(wrong, None if groups is None else groups[accepted])
             answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
     sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
-    if (threshold := guarantee.sets.threshold) is not None:
-        included = record.log_probs >= threshold
+    lowest = np.nan
+    if (thresholds := guarantee.set_threshold) is not None:
+        included = record.log_probs >= thresholds
+        covered = included[np.arange(len(included)), record.labels]
+        lowest = pd.Series(covered).groupby(record.labels).mean().min()
         sets = {
-            "set_threshold": np.exp(threshold),
+            "set_threshold": np.nan if isinstance(thresholds, list) else np.exp(thresholds),
             "promised_set_coverage": settings.set_coverage,
-            "set_coverage": included[np.arange(len(included)), record.labels].mean(),
+            "set_coverage": covered.mean(),
             "set_size": included.sum(axis=1).mean(),
         }
-    return row | answers | sets | {"holdout": guarantee.holdout, "holdout_needed": guarantee.answers.rows_needed}
+    holdout = {"holdout": guarantee.holdout, "holdout_needed": guarantee.answers.rows_needed}
+    return row | answers | sets | holdout | {"lowest_class_coverage": lowest}

@@ -21,23 +21,23 @@ def next_step(run: RunFolder, found: Findings, point: OperatingPoint) -> tuple[s
     if manifest := current_manifest(run.bundles / predictor.name, predictor.digest):
         return _for_a_bundle(run, manifest, found, point)
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
-        files = (_path(key, config[key]) for key in ("file", "labels") if config[key])
+        files = (typed_path(key, config[key]) for key in ("file", "labels") if config[key])
         words = ["calib task=score", *files, *_typed(config["score"]), "score.calibration=0.3"]
         return "To fit a calibrator and a threshold", " ".join(words)
     if "made_by" not in config:
-        return "To save it as a bundle", f"calib task=evaluate {_path('run', run.path)}"
+        return "To save it as a bundle", f"calib task=evaluate {typed_path('run', run.path)}"
     if found.guarantees:
         risk = config["abstention"]["risk"] * (0.5 if point.guaranteed else 1.5) if "abstention" in config else 0.1
         return (
             "To try another risk",
-            f"calib task=report {_path('runs', run.path)} abstention.risk={min(risk, 0.5):.2g}",
+            f"calib task=report {typed_path('runs', run.path)} abstention.risk={min(risk, 0.5):.2g}",
         )
     return None
 
 
 def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: OperatingPoint) -> tuple[str, str]:
     bundle, config, records = run.bundles / manifest.name, run.read_config(), run.records
-    given = _path("bundle", bundle) + " trust_code=true" * any(
+    given = typed_path("bundle", bundle) + " trust_code=true" * any(
         each.names_code for each in manifest.predictor.networks()
     )
     if found.observed is not None:
@@ -47,13 +47,19 @@ def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: Op
                 has_groups = records.attributes(Condition(site, source="test_set")).groups is not None
                 keys = ["image_column", "label_column"] * Path(path).is_file() + ["group_column"] * has_groups
                 typed = [as_typed(f"data.{key}", name) for key in keys if (name := config["data"][key])]
-                words = ["calib task=calibrate", given, _path("input", path), *typed, _path("out", f"for_{site}")]
+                words = [
+                    "calib task=calibrate",
+                    given,
+                    typed_path("input", path),
+                    *typed,
+                    typed_path("out", f"for_{site}"),
+                ]
                 return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
     threshold = "" if point.guaranteed or point.threshold is None else f" threshold={point.threshold:g}"
     return "To ship it", f"calib task=export {given}{threshold} out=model.onnx"
 
 
-def _path(key: str, path: Path | str) -> str:
+def typed_path(key: str, path: Path | str) -> str:
     path = Path(path).absolute()
     return shlex.quote(f"{key}={path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
 

@@ -5,6 +5,7 @@ from functools import partial
 import pandas as pd
 
 from calib_lightning.report.abstention import abstention_section
+from calib_lightning.report.adaptation import adaptation_section
 from calib_lightning.report.attacked import attack_section
 from calib_lightning.report.classes import classes_section
 from calib_lightning.report.corrupted import corruption_section
@@ -102,6 +103,7 @@ def _sections(
     makers.append(partial(classes_section, found.breakdown, found.recommendation.predictor.name, gallery))
     makers += [partial(corruption_section, run, results, each, gallery, styles) for each in found.benchmarks]
     makers.append(partial(custom_shift_section, run.records, results))
+    makers.append(partial(adaptation_section, results))
     if found.detection is not None:
         makers.append(partial(outlier_section, found.detection))
     if (results["attack"] != "none").any():
@@ -117,7 +119,10 @@ def _sections(
 
 def _warnings(records: Records, found: Findings, abstention: AbstentionSettings) -> list[str]:
     about = records.about()
-    own = [*predictor_warnings(records), *shortfalls(found.guarantees, abstention, about.holdout_setting)]
+    own = [
+        *predictor_warnings(records),
+        *shortfalls(found.guarantees, abstention, about.holdout_setting, about.classes),
+    ]
     shifted = shift_warnings(
         records, found.results, found.breakdown.per_class, found.observed, found.recommendation.predictor
     )

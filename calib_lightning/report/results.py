@@ -23,7 +23,11 @@ _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "
 
 def is_our_column(name: str) -> bool:
     """Whether results.csv has, or may have, a column of this name."""
-    ours = {"predictor", "n", "clean_accuracy", *vars(CLEAN), *_LAST_COLUMNS, *TITLES} - {"auroc", "aupr", "fpr95"}
+    ours = {"predictor", "n", "clean_accuracy", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *TITLES} - {
+        "auroc",
+        "aupr",
+        "fpr95",
+    }
     return name.removesuffix("_low").removesuffix("_high") in ours or name.startswith("auroc_")
 
 
@@ -67,7 +71,7 @@ def score(records: Records, resamples: int) -> pd.DataFrame:
     summaries.save()
     table = pd.DataFrame(rows)
     # After them, so that the columns of format 1 keep their places.
-    last = [*_LAST_COLUMNS, *table.filter(regex="^balanced_accuracy(_low|_high)?$")]
+    last = [*_LAST_COLUMNS, *table.filter(regex="^balanced_accuracy(_low|_high)?$"), *table.filter(["adaptation"])]
     return table[[*table.columns.drop(last), *last]]
 
 

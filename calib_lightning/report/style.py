@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from calib_lightning.base.hashing import derive_seed
-from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.predictors import ADAPT, PredictorInfo
 
 # Okabe and Ito's and Tol's colours, made for the common kinds of colour blindness, and a marker for print.
 _METHODS = {
@@ -23,11 +23,12 @@ _METHODS = {
     "evidential": ("#332288", "<"),
     "binary_evidential": ("#882255", ">"),
 }
-_CALIBRATORS = {
+_CALIBRATORS: dict[str, tuple[str, Any]] = {
     "": ("As trained", "-"),
     "temperature": ("With temperature scaling", "--"),
     "vector": ("With vector scaling", "-."),
     "dirichlet": ("With Dirichlet calibration", ":"),
+    ADAPT: ("Adapted to the test images", (0, (5, 1, 1, 1, 1, 1))),
 }
 _VARIANT_MARKERS = "P*X<>ph"
 # For methods that have no colour of their own, or whose colour is taken.
@@ -42,6 +43,7 @@ def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
         predictor.method,
         predictor.variant,
         predictor.base_name if predictor.is_named and predictor.method in methods else "",
+        predictor.tta,
         calibrators.index(predictor.calibrator) if predictor.calibrator in calibrators else len(calibrators),
     )
 
@@ -106,10 +108,10 @@ class Styles:
 
 
 def _family(predictor: PredictorInfo) -> str:
-    return predictor.base_name if predictor.is_named else predictor.method
+    return predictor.base_name if predictor.is_named else predictor.method + f"+{predictor.tta}" * bool(predictor.tta)
 
 
-def _calibrator(name: str) -> tuple[str, str]:
+def _calibrator(name: str) -> tuple[str, Any]:
     return _CALIBRATORS.get(name, (f"With {name}", "--"))
 
 

@@ -43,7 +43,7 @@ class Table:
     rows: dict[str, list[Cell]]
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     if pd.isna(value):
         return "n/a"
     return f"{value:.4f}" if abs(value) < 10 else f"{value:.2f}"
@@ -51,8 +51,8 @@ def _number(value: float) -> str:
 
 def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequence[str]) -> Table:
     def cell(row: pd.Series, metric: str) -> Cell:
-        bounds = [_number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
-        return Cell(_number(row[metric]), "–".join(bounds))
+        bounds = [number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
+        return Cell(number(row[metric]), "–".join(bounds))
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
     return Table(title, caption, ["Predictor", *(TITLES.get(metric, metric) for metric in metrics)], body)
@@ -72,7 +72,7 @@ def members_table(runs: Sequence[dict[str, Any]]) -> Table:
     body = {
         f"{place}. {PurePath(run['run']).name}": [
             Cell(run["predictor"], is_name=True),
-            Cell(_number(run["validation_nll"])),
+            Cell(number(run["validation_nll"])),
         ]
         for place, run in enumerate(runs, 1)
     }

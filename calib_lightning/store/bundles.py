@@ -3,18 +3,29 @@
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, ValidationError, model_serializer, model_validator
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import LogitScoreName, Settings
+from calib_lightning.base.settings import ScoreName, Settings
 from calib_lightning.base.targets import names_code
 from calib_lightning.store.files import check_format, format_of, write_text
 
 MANIFEST = "bundle.json"
 State = dict[str, str]  # Each tensor's digest, by its name in a module.
-_OF_FORMAT_2 = ("dropout_before", "method", "method_seed", "lora", "frozen")
+TensorFile = Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]
+
+
+class _Extended(Settings):
+    """Fields that format 1 lacks are left out while they have their defaults, so that its readers can still load it."""
+
+    of_format_2: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _as_format_1_if_possible(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        unset = {name for name in self.of_format_2 if getattr(self, name) is type(self).model_fields[name].default}
+        return {key: value for key, value in dump(self).items() if key not in unset}
 
 
 class LoraSpec(Settings):
@@ -31,7 +42,7 @@ class FrozenSpec(Settings):
     state: State
 
 
-class NetworkSpec(Settings):
+class NetworkSpec(_Extended):
     model: dict[str, Any]  # The group of settings, without its weights.
     outputs: int
     channels: int
@@ -44,9 +55,7 @@ class NetworkSpec(Settings):
     lora: LoraSpec | None = None
     frozen: FrozenSpec | None = None
 
-    @model_serializer(mode="wrap")
-    def _as_format_1_if_possible(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if value is not None or key not in _OF_FORMAT_2}
+    of_format_2 = ("dropout_before", "method", "method_seed", "lora", "frozen")
 
     @property
     def names_code(self) -> bool:
@@ -73,13 +82,16 @@ class DrawsSpec(Settings):
     batchnorm: list[State]
 
 
-class PredictorSpec(Settings):
+class PredictorSpec(_Extended):
     # A list of networks is one member, whose outputs are theirs end to end.
     members: "DrawsSpec | list[list[NetworkSpec] | PredictorSpec]"
     differ_only_in: str | None  # A layer, up to which the members share one pass.
     readout: Literal["softmax_mean", "dirichlet", "one_vs_rest"]
     evidence: Literal["exp", "softplus"] | None
     calibrator: State
+    mirrors: bool = False  # Whether it averages each image with its mirror image.
+
+    of_format_2 = ("mirrors",)
 
     def networks(self) -> Iterator[NetworkSpec]:
         for member in [[self.members.network]] if isinstance(self.members, DrawsSpec) else self.members:
@@ -98,16 +110,23 @@ class PredictorSpec(Settings):
             yield from member.states() if isinstance(member, PredictorSpec) else (each.state for each in member)
 
 
-class Abstention(Settings):
+class Abstention(_Extended):
     """A threshold is None if the holdout split could not guarantee one."""
 
     score: str
     threshold: float | None
     risk: float
     confidence: float
-    set_threshold: float | None  # A log-probability.
+    set_threshold: float | list[float] | None  # A log-probability, or one for each class.
     set_coverage: float
     set_confidence: float | None
+    per_class: bool = False
+
+    of_format_2 = ("per_class",)
+
+    @property
+    def needs_format_2(self) -> bool:
+        return self.per_class or self.score in get_args(ScoreName)
 
 
 class Manifest(Settings):
@@ -117,7 +136,7 @@ class Manifest(Settings):
     abstention: Abstention | None = None
     frame: dict[str, Any]  # The preprocessing.
     classes: list[str]
-    files: list[Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]]
+    files: list[TensorFile]
     check: list[float]  # Its probabilities for a test pattern.
     predictor: PredictorSpec
 
@@ -151,7 +170,7 @@ def read_manifest(bundle: Path) -> Manifest:
 def write_manifest(bundle: Path, manifest: Manifest) -> None:
     """In format 1 if that can hold it, so that an older release that serves it can still load it."""
     needs_new = any(each.needs_format_2 for each in manifest.predictor.networks())
-    needs_new |= manifest.abstention is not None and manifest.abstention.score in get_args(LogitScoreName)
+    needs_new |= manifest.predictor.mirrors or (manifest.abstention is not None and manifest.abstention.needs_format_2)
     needs_new |= "pixel_range" in manifest.frame
     document = {"format": format_of("bundle") if needs_new else 1, **manifest.model_dump()}
     write_text(bundle / MANIFEST, json.dumps(document, indent=1, ensure_ascii=False))

@@ -72,11 +72,21 @@ def as_text(cell: Any) -> Any:
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
+    write_rows(path, [table])
+
+
+def write_rows(path: Path, parts: Iterable["pd.DataFrame"]) -> None:
+    """A table that comes some rows at a time."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        for index, part in enumerate(parts):
+            _as_text(part).to_csv(file, header=index == 0, index=False, float_format="%.8g", lineterminator="\n")
+
+
+def _as_text(table: "pd.DataFrame") -> "pd.DataFrame":
     text = {
         name: column.map(lru_cache(typed=True)(as_text)) for name, column in table.items() if column.dtype.kind == "O"
     }
-    table = table.assign(**text).rename(columns=as_text)
-    write_text(path, table.to_csv(index=False, float_format="%.8g", lineterminator="\n"))
+    return table.assign(**text).rename(columns=as_text)
 
 
 def write_json(path: Path, name: str, content: Any) -> None:

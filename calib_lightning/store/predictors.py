@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 BASELINE_NAMES = ("sgd", "adam", "best_member")
+ADAPT = "adapt"
+DECLINED = "declined"  # In the column `adaptation`, where it found no shift.
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class PredictorInfo:
     variant: list[int] = field(default_factory=list)  # Tells a run's predictors of one method apart.
     calibrator: str = ""  # Such as "temperature".
     is_baseline: bool = False  # Whether others are measured against it.
+    tta: str = ""  # Its test-time augmentation, such as "flip". That is part of its name and its key.
     key: str = ""  # The name that it has without a calibrator and without `name=`, which its files are kept under.
 
     def __post_init__(self) -> None:
@@ -47,10 +50,21 @@ class PredictorInfo:
     def named(self, base_name: str) -> Self:
         return replace(self, name=base_name + self._suffix)
 
+    def augmented(self, tta: str, digest: str) -> Self:
+        """Of its variant with a test-time augmentation, which is never a baseline."""
+        return replace(
+            self, name=f"{self.name}+{tta}", key=f"{self.key}+{tta}", tta=tta, digest=digest, is_baseline=False
+        )
+
     def calibrated(self, calibrator: str, digest: str, metadata: dict[str, float], warnings: list[str]) -> Self:
         """Of its variant with a calibrator, which is never a baseline."""
         own = replace(self, name=f"{self.name}+{calibrator}", calibrator=calibrator, is_baseline=False)
         return replace(own, digest=digest, metadata=metadata, warnings=warnings)
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether it is fitted anew to each set of test images. That takes the place of a calibrator."""
+        return self.calibrator == ADAPT
 
     def stored(self) -> dict[str, Any]:
         return {"facts" if key == "metadata" else key: value for key, value in asdict(self).items()}

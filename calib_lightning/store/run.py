@@ -18,7 +18,7 @@ from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
 # Tables beside results.csv.
-SUMMARIES: tuple[str, ...] = (
+SUMMARIES = (
     "corruptions",
     "ood",
     "selective",
@@ -27,8 +27,9 @@ SUMMARIES: tuple[str, ...] = (
     "per_class",
     "slices",
     "confusion",
+    "mistakes",
+    "label_errors",
 )
-SUMMARIES += ("mistakes", "label_errors")
 # How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
 _BEGINNINGS = {
     "results.csv": "predictorshiftseverityattackepsilonthreatn",

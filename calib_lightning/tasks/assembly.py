@@ -81,6 +81,8 @@ def assemble(
         borrow=borrow,
         baseline=settings.baseline,
         name=settings.name,
+        tta=settings.tta,
+        adapt=settings.adapt,
         custom=custom,
         is_random=RANDOM in warnings,
         warnings=warnings,

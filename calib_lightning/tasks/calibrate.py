@@ -1,7 +1,7 @@
 """`task=calibrate bundle=B input=LABELLED out=NEW`: a calibrator and thresholds, fitted again on new images."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -11,11 +11,10 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import CalibratorName, Name, Settings, UserPath, ZeroOrMore
-from calib_lightning.bundles.bundled import Bundled, answer_to_pattern
+from calib_lightning.base.settings import CalibratorName, FittedScoreName, Name, Settings, UserPath, ZeroOrMore
+from calib_lightning.bundles.bundled import answer_to_pattern, scores_named
 from calib_lightning.bundles.export import copy_bundle, require_empty
 from calib_lightning.bundles.load import load
-from calib_lightning.contracts import Score
 from calib_lightning.data.columns import Columns
 from calib_lightning.data.depth import SIXTEEN_BITS
 from calib_lightning.data.image_table import ImageTable
@@ -26,13 +25,14 @@ from calib_lightning.data.sampling import Pool
 from calib_lightning.data.splits import lacking, like
 from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.predict import joined
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.metrics.summary import summarise
+from calib_lightning.monitoring.reference import FEWEST_TO_FIT, Reference
 from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration, check_calibrators
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.predictors.scores import LOGIT_SCORES
+from calib_lightning.predictors.predictor import MemberOutputs, Predictor
 from calib_lightning.report.guarantees import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.runtime.console import log, progress
@@ -45,7 +45,6 @@ from calib_lightning.tasks.serving import Hardware, Reading
 
 _MOST_HOLDOUT = 0.75  # Of the images. It gets half, or more if the risk needs them.
 _OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll"}
-_Outputs = tuple[torch.Tensor, torch.Tensor]  # Of `Predictor.run_members`.
 
 
 class _Labelled(Reading):
@@ -82,11 +81,15 @@ def run(config: DictConfig) -> None:
     kind, abstention = _calibrator(request, manifest), _abstention(request, manifest)
     fitting, holdout = _read(request, manifest, abstention)
     old = load(request.bundle, device=holdout.device, trust_code=request.trust_code)
-    scores: dict[str, Score] = {name: score for name, score in LOGIT_SCORES.items() if name == abstention.score}
-    inference = InferenceSettings(request.data.eval_batch_size)
+    inference, reference = InferenceSettings(request.data.eval_batch_size), None
+    if len(fitting) >= FEWEST_TO_FIT:
+        reference = Reference.fit(old, fitting.first(0), fitting, holdout, inference)
+    elif abstention.score in get_args(FittedScoreName):
+        raise UserError(f"abstention.score={abstention.score} needs {FEWEST_TO_FIT} images or more to be fitted on")
+    scores = scores_named([abstention.score], reference)
 
-    # The members' outputs are kept, so that each image is run once for the old calibrator and the new.
-    outputs = [_member_outputs(old, images, inference) for images in (fitting, holdout)]
+    # The members' outputs are kept, so that one pass serves the old calibrator and the new.
+    outputs = [_member_outputs(old.scored_by(scores), images, inference) for images in (fitting, holdout)]
     plain = old.calibrated(torch.nn.Identity())
     fitted = Calibration(torch.nn.Identity(), {}, [])
     if kind:
@@ -105,7 +108,7 @@ def run(config: DictConfig) -> None:
         "abstention": guarantee.stored(abstention),
         "check": answer_to_pattern(new, old.preprocessing).tolist(),
     }
-    copy_bundle(request.bundle, manifest.model_copy(update=changes), request.out, fitted.module)
+    copy_bundle(request.bundle, manifest.model_copy(update=changes), request.out, reference, fitted.module)
     _print({"before": _record(old, outputs[1], holdout), "after": held}, groups)
     if (threshold := guarantee.answers.threshold) is not None:
         share = (held.uncertainties[guarantee.score] <= threshold).mean()
@@ -114,7 +117,7 @@ def run(config: DictConfig) -> None:
         )
     for warning in (
         *fitted.warnings,
-        *(text for _, text in shortfalls({"": guarantee}, abstention, "the number in input=")),
+        *(text for _, text in shortfalls({"": guarantee}, abstention, "the number in input=", manifest.classes)),
     ):
         log.warning("%s", warning)
     log.info("Bundle: %s", request.out)
@@ -173,21 +176,18 @@ def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings)
 
 
 @torch.no_grad()
-def _member_outputs(predictor: Bundled, images: Images, inference: InferenceSettings) -> list[_Outputs]:
+def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSettings) -> list[MemberOutputs]:
     inputs = inputs_for(predictor.frozen_backbone, images, inference)
     size = inference.batch_for(predictor, images.preprocessing.shape, images.device)
     batches = progress(inputs.batches(size), "Predicting", total=-(-len(images) // size), unit="batch")
-    return [predictor.run_members(to_unit(batch)) for batch in batches]
+    return [predictor.run_members(to_unit(batch), with_features=predictor.needs_features) for batch in batches]
 
 
 @torch.no_grad()
-def _record(predictor: Predictor, outputs: list[_Outputs], images: Images) -> Record:
-    parts = [predictor.read_out(*each) for each in outputs]
-    scores = {
-        name: torch.cat([each.uncertainties[name] for each in parts]).cpu().numpy() for name in parts[0].uncertainties
-    }
-    log_probs = torch.cat([each.log_probs for each in parts]).cpu().numpy()
-    return Record(CLEAN, "", images.rows, images.labels, log_probs, scores, {})
+def _record(predictor: Predictor, outputs: list[MemberOutputs], images: Images) -> Record:
+    whole = joined([predictor.read_out(each) for each in outputs])
+    scores = {name: values.cpu().numpy() for name, values in whole.uncertainties.items()}
+    return Record(CLEAN, "", images.rows, images.labels, whole.log_probs.cpu().numpy(), scores, {})
 
 
 def _print(records: dict[str, Record], groups: np.ndarray | None) -> None:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
-from calib_lightning.bundles.save import save_bundles
+from calib_lightning.bundles.save import predates_references, save_bundles
 from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.mistaken import keep_mistaken
-from calib_lightning.evaluation.plan import Plan
+from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
+from calib_lightning.methods.monitored import fit_references, monitored
 from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
@@ -26,9 +27,11 @@ def run(config: DictConfig) -> float | None:
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries = request.method.entries(job)
+    references = fit_references(job, _needing_references(request, job, entries))
+    entries = list(monitored(job, entries, references, request.scores))
     if request.bundles and distributed.is_first():
-        predictors = [(entry.info, entry.predictor) for entry in entries]
-        save_bundles(job.run.bundles, predictors, job.splits.test.preprocessing, job.splits.classes)
+        predictors = [(entry.info, entry.predictor) for entry in entries if not entry.adapt]
+        save_bundles(job.run.bundles, predictors, job.splits.test.preprocessing, job.splits.classes, references)
     baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.file_name == job.baseline)
     record(entries, replace(plan, transfer_source=plan.transfer_source or next(baselines, None)), job.run.records)
     if distributed.is_first():
@@ -37,3 +40,15 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
         publish(job.run, request.report, request.abstention)
     (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
     return own.metadata.get("validation_nll")
+
+
+def _needing_references(request: Request, job: Job, entries: list[NamedPredictor]) -> list[NamedPredictor]:
+    """A finished study that is run again computes nothing, so its older bundles get theirs from task=evaluate."""
+    if request.needs_reference or not request.bundles:
+        return entries if request.needs_reference else []
+    keys = {
+        each.info.key
+        for each in entries
+        if request.task != "study" or not predates_references(job.run.bundles, each.info)
+    }
+    return [each for each in entries if each.info.key in keys]

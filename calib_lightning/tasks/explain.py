@@ -11,6 +11,7 @@ from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.record import record
 from calib_lightning.explain.saliency import saliency
+from calib_lightning.methods.monitored import fit_references, monitored
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
 from calib_lightning.tasks.jobs import open_job
@@ -27,7 +28,11 @@ def run(config: DictConfig) -> None:
         name = settings.predictor or job.name or request.method.own(job)
         if name not in shown:
             raise UserError(f"explain.predictor={name} is not one of {', '.join(shown)}")
-        entries = {each.info.name: each for each in request.method.entries(job, only=shown[name])}
+        family = request.method.entries(job, only=shown[name])
+        references = fit_references(job, family) if request.needs_reference else {}
+        entries = {
+            each.info.name: each for each in monitored(job, family, references, request.scores) if not each.adapt
+        }
         if name not in entries:
             raise UserError(f"explain.predictor={name} is not one of {', '.join(entries)}")
 

@@ -9,7 +9,7 @@ from calib_lightning.evaluation.outliers import outlier_sets
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.evaluation.sites import further_test_sets
 from calib_lightning.models.probe import RANDOM_UNDER_ATTACK
-from calib_lightning.predictors.scores import LOGIT_SCORES
+from calib_lightning.monitoring.reference import FEWEST_TO_FIT
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.assembly import reopen
@@ -28,13 +28,13 @@ def make_plan(request: Request, job: Job) -> Plan:
     eval_sets = [*clean_sets(job.splits), *further_test_sets(request.test_sets, request.data, job.splits)]
     eval_sets += corrupted_sets(corruption, request.data, job.splits)
     eval_sets += outlier_sets(request.ood, request.data, job.splits)
-    asked: set[str] = {*request.uncertainty_scores, request.abstention.score}
-    scores, attacks = {name: score for name, score in LOGIT_SCORES.items() if name in asked}, attack.chosen(len(test))
-    if attacks and job.is_random:
+    if request.needs_reference and len(job.splits.validation) < FEWEST_TO_FIT:
+        share = "data.calibration, such as to 0.3" if request.data.is_audit else "data.validation"
+        raise UserError(f"{request.needs_reference} needs {FEWEST_TO_FIT} or more validation images: raise {share}")
+    if (attacks := attack.chosen(len(test))) and job.is_random:
         raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
-    return Plan(
-        test, eval_sets, attacks, attack, job.inference, scores, _transfer_source(request, job) if attacks else None
-    )
+    source = _transfer_source(request, job) if attacks else None
+    return Plan(test, eval_sets, attacks, attack, job.inference, transfer_source=source)
 
 
 def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, AttackSettings]:
@@ -48,7 +48,7 @@ def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, Attack
     if corruption.limit == "auto":
         corruption = corruption.model_copy(update=limit(len(corruption.chosen())))
     if attack.limit == "auto":
-        predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators))
+        predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators)) * (3 if request.tta else 1)
         cost = sum(_PASSES_OF_A_STEP * each.attack.iterations + _PASSES_TO_SCORE for each in attack.chosen(1))
         attack = attack.model_copy(update=limit(predictors * cost))
     return corruption, attack

@@ -1,32 +1,41 @@
 """`task=predict bundle=DIR input=PATH`: labels for a file or a folder of images."""
 
+import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from omegaconf import DictConfig
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import Settings, UserPath
-from calib_lightning.bundles.bundled import Bundled
+from calib_lightning.base.settings import Rate, Settings, UserPath
+from calib_lightning.bundles.bundled import Bundled, scores_named
 from calib_lightning.bundles.load import load
-from calib_lightning.data.framing import losses
+from calib_lightning.bundles.reference_file import required
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.listing import images_under
-from calib_lightning.data.scan import report_damage, scan
-from calib_lightning.data.sources import FileSource
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
-from calib_lightning.evaluation.predict import predict
+from calib_lightning.evaluation.predict import count_passes, predict
+from calib_lightning.monitoring.assessment import FEWEST_IMAGES, assess
+from calib_lightning.monitoring.sample import Sample
+from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import log, progress
-from calib_lightning.store.bundles import read_manifest
-from calib_lightning.store.files import write_table
+from calib_lightning.store.bundles import Manifest, read_manifest
+from calib_lightning.store.files import write_rows
 from calib_lightning.tasks.overrides import own_settings
-from calib_lightning.tasks.serving import Hardware, Reading, threshold_for
+from calib_lightning.tasks.serving import (
+    Hardware,
+    Reading,
+    random_sample,
+    read_unlabelled,
+    threshold_for,
+    unknown_threshold,
+)
 
-_COLUMNS = ["path", "label", "confidence", "uncertainty", "abstain"]
+_OUR_HEADER = re.compile(rb"path,label,confidence,uncertainty,abstain(\n|\Z|,unknown,\"?prob_)")
 
 
 class _Request(Settings):
@@ -34,6 +43,8 @@ class _Request(Settings):
     input: UserPath
     out: UserPath | None
     threshold: float | None
+    unknown_rate: Rate
+    adapt: bool
     trust_code: bool
     data: Reading
     trainer: Hardware
@@ -41,52 +52,70 @@ class _Request(Settings):
 
 def run(config: DictConfig) -> None:
     request = own_settings(_Request, config)
-    out, source, device = _destination(request), _files(request.input), request.trainer.device()
-    rows = np.arange(len(source.files))
-    found = scan(source, rows)
-    report_damage(list(found.damaged.values()), request.data.skip_damaged and len(found.damaged) < len(rows))
+    manifest = read_manifest(request.bundle)
+    out, inference = _destination(request, manifest), InferenceSettings(request.data.eval_batch_size)
+    images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
+    bundle = load(request.bundle, device=images.device, trust_code=request.trust_code)
+    adapted = _adapted(bundle, images, inference) if request.adapt else None
+    counts: Counter[str] = Counter()
 
-    predictor = load(request.bundle, device=device, trust_code=request.trust_code)
-    preprocessing, asked = predictor.preprocessing, request.data.pixel_range
-    preprocessing = replace(preprocessing, pixel_range=asked) if isinstance(asked, tuple) else preprocessing
-    for warning in losses(preprocessing, found):
-        log.warning("%s", warning)
-    images = Images(source, found.readable(rows), preprocessing, device, 0, request.data.workers)
-    table = _label(predictor, images, request)
-    write_table(out, table)
-    log.info("%s images, of which it abstains on %s: %s", f"{len(table):,}", f"{table['abstain'].sum():,}", out)
+    def counted(table: pd.DataFrame) -> pd.DataFrame:
+        counts.update({name: int(table[name].sum()) for name in ("abstain", "unknown")})
+        return table
+
+    write_rows(out, map(counted, _tables(bundle, adapted, images, request, inference)))
+    unknown = f", and marks {counts['unknown']:,} unknown" * bool(counts["unknown"])
+    log.info("%s images, of which it abstains on %s%s: %s", f"{len(images):,}", f"{counts['abstain']:,}", unknown, out)
 
 
-def _destination(request: _Request) -> Path:
-    identity = digest(read_manifest(request.bundle).digest, str(request.input))[:8]
+def _destination(request: _Request, manifest: Manifest) -> Path:
+    identity = digest(manifest.digest, str(request.input), *["adapt"] * request.adapt)[:8]
     out = request.out or Path("outputs", f"predict-{identity}").absolute()
     out = out if out.suffix.lower() == ".csv" else out / "predictions.csv"
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        if out.exists() and out.read_bytes().partition(b"\n")[0] != ",".join(_COLUMNS).encode():
-            raise UserError(f"{out} exists and was not written by task=predict: choose another out=")
+        if out.exists():
+            with out.open("rb") as file:
+                if not _OUR_HEADER.match(file.read(100)):
+                    raise UserError(f"{out} exists and was not written by task=predict: choose another out=")
     except OSError as error:
         raise UserError(f"cannot write to {out}: {one_line(error)}") from error
     return out
 
 
-def _files(path: Path) -> FileSource:
-    if not path.exists():
-        raise UserError(f"input={path} does not exist")
-    root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
-    if not files:
-        raise UserError(f"found no images in {path}")
-    return FileSource(np.zeros(len(files), np.int64), [], root, files)
+def _adapted(bundle: Bundled, images: Images, inference: InferenceSettings) -> Predictor | None:
+    """None if adaptation declines."""
+    reference = required(bundle.reference, "adapt=true")
+    if len(images) < FEWEST_IMAGES:
+        log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_IMAGES)
+        return None
+    sample = replace(images, rows=images.rows[random_sample(images, 0)])
+    found = assess(bundle, reference, Sample.of(bundle, sample.batches(chunk_size(sample)), inference), inference)
+    log.info("%s", found.sentence)
+    return found.adapted().scored_by(bundle.scores) if found.changes else None
 
 
-def _label(predictor: Bundled, images: Images, request: _Request) -> pd.DataFrame:
-    score, threshold = predictor.score, threshold_for(predictor, request.threshold)
-    parts = []
-    with progress(None, "Predicting", total=len(images) * predictor.passes, unit="pass") as bar:
-        for pixels in images.batches(chunk_size(images)):
-            (answers,) = predict([predictor], [to_unit(pixels)], InferenceSettings(request.data.eval_batch_size), bar)
-            parts.append([*answers.log_probs.max(1), answers.uncertainties[score].double()])
-    log_confidence, labels, uncertainty = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
-    paths, names = list(map(images.source.name, images.rows)), [predictor.classes[label] for label in labels]
-    abstain = uncertainty > (np.inf if threshold is None else threshold)
-    return pd.DataFrame(dict(zip(_COLUMNS, (paths, names, np.exp(log_confidence), uncertainty, abstain), strict=True)))
+def _tables(
+    bundle: Bundled, adapted: Predictor | None, images: Images, request: _Request, inference: InferenceSettings
+) -> Iterator[pd.DataFrame]:
+    """What is unknown is judged with no adaptation, as its rate was set."""
+    threshold = threshold_for(bundle, request.threshold, is_adapted=adapted is not None)
+    strange = unknown_threshold(bundle.reference, request.unknown_rate)
+    plain = bundle.scored_by({} if strange is None else scores_named(["novelty"], bundle.reference))
+    predictors, size = [plain, *filter(None, [adapted])], chunk_size(images)
+    with progress(None, "Predicting", total=len(images) * count_passes(predictors), unit="pass") as bar:
+        for start, pixels in zip(range(0, len(images), size), images.batches(size), strict=True):
+            found = predict(predictors, [to_unit(pixels)], inference, bar)
+            probs, uncertainty = (
+                found[-1].log_probs.exp().numpy(),
+                found[-1].uncertainties[bundle.score].double().numpy(),
+            )
+            columns = {
+                "path": [*map(images.source.name, images.rows[start : start + size])],
+                "label": [bundle.classes[label] for label in found[-1].log_probs.argmax(1)],
+                "confidence": probs.max(axis=1),
+                "uncertainty": uncertainty,
+                "abstain": uncertainty > (np.inf if threshold is None else threshold),
+                "unknown": np.nan if strange is None else (found[0].uncertainties["novelty"] > strange).numpy(),
+            }
+            yield pd.DataFrame(columns).join(pd.DataFrame(probs, columns=bundle.classes).add_prefix("prob_"))

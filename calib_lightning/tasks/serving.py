@@ -1,15 +1,29 @@
 """What the tasks that take a bundle have in common."""
 
+import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import Settings
 from calib_lightning.bundles.bundled import Bundled
+from calib_lightning.bundles.reference_file import HOW_TO_GET
 from calib_lightning.data.depth import PixelRange
+from calib_lightning.data.framing import losses
+from calib_lightning.data.images import Images
+from calib_lightning.data.listing import images_under
+from calib_lightning.data.preprocessing import Preprocessing
+from calib_lightning.data.scan import report_damage, scan
+from calib_lightning.data.sources import FileSource
+from calib_lightning.monitoring.reference import Reference
+from calib_lightning.monitoring.sample import random_order, sample_size
 from calib_lightning.runtime.console import log
+from calib_lightning.store.bundles import Manifest
 
 
 class Reading(Settings):
@@ -35,14 +49,56 @@ class Hardware(Settings):
         return found
 
 
-def threshold_for(predictor: Bundled, typed: float | None) -> float | None:
+def threshold_for(predictor: Bundled, typed: float | None, is_adapted: bool = False) -> float | None:
     """The one that is typed, or else the bundle's own. None never abstains."""
     guarantee, score = predictor.abstention, predictor.score
     if typed is not None and typed < 0 and score not in predictor.scores:
         raise UserError(f"threshold={typed:g} would defer every answer, since {score} is never negative")
     if typed is None and guarantee and guarantee.threshold is not None:
-        log.info("Abstaining by %s, for a risk of %g on images like the holdout split's.", score, guarantee.risk)
+        promise = f"for a risk of {guarantee.risk:g} on images like the holdout split's"
+        log.info("Abstaining by %s, %s.", score, "with no guarantee once adapted" if is_adapted else promise)
         return guarantee.threshold
     if typed is None:
         log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
     return typed
+
+
+def read_unlabelled(
+    path: Path, manifest: Manifest, data: Reading, device: torch.device, without: Path | None = None
+) -> Images:
+    """An image, or all those under a folder but for its subfolder `without`. Each is checked now."""
+    if not path.exists():
+        raise UserError(f"input={path} does not exist")
+    root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
+    if not (files := [each for each in files if without is None or not (root / each).is_relative_to(without)]):
+        raise UserError(f"found no images in {path}")
+    source, rows = FileSource(np.zeros(len(files), np.int64), [], root, files), np.arange(len(files))
+    found, preprocessing = scan(source, rows), Preprocessing(**manifest.frame)
+    report_damage(list(found.damaged.values()), data.skip_damaged and len(found.damaged) < len(rows))
+    if isinstance(data.pixel_range, tuple):
+        preprocessing = replace(preprocessing, pixel_range=data.pixel_range)
+    for warning in losses(preprocessing, found):
+        log.warning("%s", warning)
+    return Images(source, found.readable(rows), preprocessing, device, 0, data.workers)
+
+
+def random_sample(images: Images, seed: int) -> np.ndarray:
+    """The places of those that drift is tested on and adaptation goes by."""
+    return random_order(len(images), seed)[: sample_size(images.preprocessing.shape)]
+
+
+def unknown_threshold(reference: Reference | None, rate: float) -> float | None:
+    """Of the novelty. If there can be none, a warning says why."""
+    if reference is None:
+        log.warning(
+            "no image is marked unknown, since the bundle lacks the statistics of its own images: %s", HOW_TO_GET
+        )
+        return None
+    if (threshold := reference.unknown_threshold(rate)) is None:
+        count = len(reference.known)
+        log.warning(
+            "no image is marked unknown, since %s held-out images allow no unknown_rate under %.3g",
+            f"{count:,}",
+            math.ceil(1000 / (count + 1)) / 1000,
+        )
+    return threshold

@@ -1,14 +1,14 @@
 """All the settings of a run, and which of them make it that run."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from omegaconf import DictConfig
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import LogitScoreName, Name, Settings, UserPath, ZeroOrMore
+from calib_lightning.base.settings import FittedScoreName, Name, ScoreName, Settings, UserPath, ZeroOrMore
 from calib_lightning.base.targets import TARGET, label_of, targets_in
 from calib_lightning.base.validation import checked
 from calib_lightning.bundles.tensors import SHARED
@@ -35,18 +35,19 @@ from calib_lightning.training.speed import SpeedSettings
 from calib_lightning.training.trainer import TrainerSettings
 
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
-_FROM_THE_RUN: tuple[str, ...] = (*TRAINING_GROUPS, "name", "uncertainty_scores", "speed", "abstention")
-_FROM_THE_RUN += ("corruption", "attack", "ood", "test_sets")
+_TESTED_UNDER = ("corruption", "attack", "ood", "test_sets")
+_FROM_THE_RUN = (*TRAINING_GROUPS, *_TESTED_UNDER, "name", "tta", "adapt", "uncertainty_scores", "speed", "abstention")
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
-DATA_NOT_TRAINING = {*WHERE_DATA_IS, "limit_test", "eval_batch_size", "resident_gb", "workers", "skip_damaged"}
-DATA_NOT_TRAINING |= {"slice_columns"}
+_HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+DATA_NOT_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
 UNTRAINED = ("pretrained", "selected_ensemble")  # Methods.
 _LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
-    **dict.fromkeys(("bundle", "input", "threshold", "trust_code"), "predict"),
+    **dict.fromkeys(("bundle", "input", "threshold", "trust_code", "unknown_rate"), "predict"),
+    "monitor": "monitor",
 }
 
 
@@ -76,7 +77,9 @@ class RunSettings(Settings):
     attack: AttackSettings
     ood: dict[str, Location]
     test_sets: TestSets = Field(default_factory=dict)
-    uncertainty_scores: ZeroOrMore[LogitScoreName] = Field(default_factory=list)
+    tta: Literal["flip"] | None = None
+    adapt: bool = False
+    uncertainty_scores: ZeroOrMore[ScoreName] = Field(default_factory=list)
     abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
@@ -92,6 +95,17 @@ class RunSettings(Settings):
     def baseline(self) -> str:
         """The name of the predictor that plain training gives: that of the user's class, or else the optimiser's."""
         return label_of(own[TARGET]) if (own := self.method.custom_class) else self.optimizer.label
+
+    @property
+    def scores(self) -> set[str]:
+        """The uncertainties that must be recorded."""
+        return {*self.uncertainty_scores, self.abstention.score}
+
+    @property
+    def needs_reference(self) -> str | None:
+        """The setting that cannot do without the statistics of the run's own images, if there is one."""
+        fitted = [f"the score {name}" for name in get_args(FittedScoreName) if name in self.scores]
+        return next(iter(["adapt=true"] * self.adapt + fitted), None)
 
     def training_settings(self) -> dict[str, Any]:
         """Those that decide the trained weights, by dotted key."""

@@ -61,6 +61,8 @@ class Job:
     ]  # Another run's predictor, by name and `method.*` settings.
     baseline: str  # The name of the predictor that plain training gives.
     name: str | None  # What the user calls the run's own predictor.
+    tta: str | None  # The test-time augmentation that each predictor also gets a variant with.
+    adapt: bool  # Whether each also gets one that adapts to the test images.
     custom: CustomMethod | None  # The user's own training method.
     is_random: bool  # Whether the model answers the same image differently from call to call.
     warnings: list[str]  # About the data and the model.
@@ -92,9 +94,9 @@ class Job:
     def validation_inputs(self) -> Images:
         return self._as_trained_on(self.splits.validation)
 
-    def tuning_chunks(self) -> Iterable[Tensor]:
-        """The images of `tuning`, as the network takes them."""
-        if self.network.frozen_backbone:
+    def tuning_chunks(self, as_pixels: bool = False) -> Iterable[Tensor]:
+        """The images of `tuning`, by default as the network takes them."""
+        if self.network.frozen_backbone and not as_pixels:
             return [self._tuning_features]
         return map(to_unit, self.tuning.chunks(self.splits.validation))
 

@@ -1,0 +1,60 @@
+"""reference.json: a bundle's statistics for monitoring. They are apart from its manifest, so older releases load it."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.settings import Settings
+from calib_lightning.bundles.tensors import TensorReader, TensorWriter
+from calib_lightning.monitoring.reference import Reference
+from calib_lightning.store.bundles import State, TensorFile
+from calib_lightning.store.files import read_json, write_json
+
+REFERENCE = "reference.json"
+HOW_TO_GET = "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
+
+
+class _Index(Settings):
+    predictor: str  # Its digest.
+    files: list[TensorFile]
+    state: State
+
+
+def write_reference(bundle: Path, digest: str, reference: Reference, writer: TensorWriter) -> None:
+    """For the predictor with this `digest`."""
+    index = _Index(predictor=digest, state=writer.put(reference.state()), files=writer.finish())
+    write_json(bundle / REFERENCE, "reference", index.model_dump())
+
+
+def read_reference(bundle: Path, digest: str) -> Reference | None:
+    """None if the bundle has none for the predictor with this `digest`."""
+    if (index := _read_index(bundle)) is None or index.predictor != digest:
+        return None
+    try:
+        return Reference.from_state(TensorReader(bundle, index.files).get(index.state))
+    except KeyError as error:
+        raise _damaged(bundle) from error
+
+
+def reference_files(bundle: Path) -> list[str]:
+    return index.files if (index := _read_index(bundle)) else []
+
+
+def required(reference: Reference | None, purpose: str) -> Reference:
+    if reference is None:
+        raise UserError(f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET}")
+    return reference
+
+
+def _read_index(bundle: Path) -> _Index | None:
+    if not (path := bundle / REFERENCE).exists():
+        return None
+    try:
+        return _Index.model_validate(read_json(path, "reference"))
+    except (ValidationError, KeyError, AttributeError) as error:
+        raise _damaged(bundle) from error
+
+
+def _damaged(bundle: Path) -> UserError:
+    return UserError(f"{bundle / REFERENCE} is cut short or damaged: copy the bundle again")

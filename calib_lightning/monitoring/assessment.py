@@ -1,0 +1,156 @@
+"""One look at unlabelled images: whether they have drifted, and the predictor adapted to them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from scipy.special import softmax
+from torch import Tensor, nn
+
+from calib_lightning.base.errors import UserError
+from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.monitoring.accuracy import Estimate
+from calib_lightning.monitoring.drift import Drift
+from calib_lightning.monitoring.reference import Reference
+from calib_lightning.monitoring.sample import Sample, in_batches, observe
+from calib_lightning.monitoring.shares import believed, estimate_shares, reweighted, total_variation
+from calib_lightning.predictors.affine import Affine
+from calib_lightning.predictors.members import run_at_once
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
+
+FEWEST_IMAGES = 30
+_ROUNDS, _SETTLED = 6, 0.02
+# Changed images mislead the estimate of the class shares. On corrupted validation images it erred by about this many
+# times the fall in confidence or, once BatchNorm was adapted, by up to this much.
+_ERROR_FOR_A_FALL, _ERROR_WHEN_ADAPTED = 3.5, 0.1
+_WIDEST_TEMPERATURE = 3
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """Of N images."""
+
+    reference: Reference
+    drift: Drift
+    before: np.ndarray  # [N, K], with the reference's temperature.
+    after: np.ndarray  # The same once BatchNorm is adapted, which may have changed nothing.
+    found_shares: np.ndarray  # [K], as estimated.
+    shares: np.ndarray  # [K], as far as that is believed.
+    members: Predictor  # That gave `after`, with no calibrator.
+
+    @property
+    def temperature(self) -> float:
+        """On top of the reference's: the one at which mean confidence equals the estimated accuracy of `after`."""
+        if not self.drift.changed:
+            return 1.0
+        target = self.reference.validated.estimate(self.after, self.shares, self.after.max(axis=1)).accuracy
+        log_probs, widest = np.log(self.after.clip(min=1e-300)), math.log(_WIDEST_TEMPERATURE)
+
+        def excess(log_temperature: float) -> float:
+            return softmax(log_probs / math.exp(log_temperature), axis=1).max(axis=1).mean() - target
+
+        return math.exp(
+            widest if excess(widest) >= 0 else -widest if excess(-widest) <= 0 else brentq(excess, -widest, widest)
+        )
+
+    def adapted(self) -> Predictor:
+        """With its own calibrator in place of any other: the two temperatures, and then the new prior."""
+        source, scale = self.reference.validated.shares, 1 / (self.reference.scores.temperature * self.temperature)
+        calibrator = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / source)))
+        return self.members.calibrated(calibrator.to(next(self.members.buffers()).device))
+
+    def estimate(self, answers: np.ndarray | None = None) -> Estimate:
+        """The accuracy with no adaptation. `answers` [N] are those of a calibrator that may change them."""
+        validated, answers = self.reference.validated, self.before.argmax(axis=1) if answers is None else answers
+        adapted = reweighted(self.after, self.shares, validated.shares)
+        return validated.estimate(self.before, self.shares, adapted[np.arange(len(answers)), answers])
+
+    @property
+    def changes(self) -> list[str]:
+        """What adaptation moves."""
+        moved = {
+            "BatchNorm": self.after is not self.before,
+            "prior": total_variation(self.shares, self.reference.validated.shares) > 0,
+            "temperature": bool(self.drift.changed),
+        }
+        return [name for name, has_moved in moved.items() if has_moved]
+
+    @property
+    def sentence(self) -> str:
+        """What adaptation did."""
+        if not self.changes:
+            return f"Adaptation declined: it found no shift (p = {self.drift.p_value:.2g})."
+        moved = total_variation(self.shares, self.reference.validated.shares)
+        described = {
+            "BatchNorm": "moved BatchNorm's statistics",
+            "prior": f"moved {moved:.0%} of the class prior",
+            "temperature": f"multiplied the temperature by {self.temperature:.2f}",
+        }
+        *others, last = (described[name] for name in self.changes)
+        return f"Adaptation {', '.join(others)}{' and ' * bool(others)}{last}, by {len(self.before):,} images."
+
+
+def require_enough(count: int) -> None:
+    if count < FEWEST_IMAGES:
+        raise UserError(
+            f"{count} image{'s' * (count != 1)} cannot show whether there is a shift: it takes at least {FEWEST_IMAGES}"
+        )
+
+
+@torch.no_grad()
+def assess(
+    predictor: Predictor,
+    reference: Reference,
+    sample: Sample,
+    inference: InferenceSettings,
+    false_alarm_rate: float = 0.05,
+) -> Assessment:
+    """The sample must be in a random order."""
+    require_enough(len(sample))
+    members, source = predictor.calibrated(nn.Identity()), reference.validated.shares
+    seen = observe(members, sample.inputs, inference)
+    before = after = reference.probabilities(seen.log_probs)
+    found, answers = estimate_shares(before, source), reference.groups.numpy()[before.argmax(axis=1)]
+    drift = reference.histograms.test(
+        reference.scalars(sample, seen), answers, reference.by_group(found), false_alarm_rate
+    )
+    if not drift.changed:
+        shares = found if drift.found else source
+    elif not reference.moments.exist:
+        shares = believed(found, source, len(sample), _ERROR_FOR_A_FALL * reference.validated.fall(before))
+    else:
+        # The first layers hardly depend on the classes, so they can adapt before the shares are known.
+        shares = source
+        for depth in progress([0.5] + [1] * _ROUNDS, "Adapting", unit="round", leave=False):
+            adapted, after = _renormalised(members, reference, sample.inputs, shares, depth, inference)
+            found = estimate_shares(after, source)
+            assumed, shares = shares, believed(found, source, len(sample), _ERROR_WHEN_ADAPTED)
+            if depth == 1 and total_variation(shares, assumed) < _SETTLED:
+                break
+        members = adapted
+    return Assessment(reference, drift, before, after, found, shares, members)
+
+
+def _renormalised(
+    predictor: Predictor,
+    reference: Reference,
+    inputs: Tensor,
+    shares: np.ndarray,
+    depth: float,
+    inference: InferenceSettings,
+) -> tuple[Predictor, np.ndarray]:
+    """A copy with BatchNorm adapted to images in these class shares, and its probabilities for them."""
+
+    def run(member: nn.Module, pixels: Tensor) -> Tensor:
+        with inference.autocast(pixels.device):
+            return run_at_once(member, pixels).float()
+
+    adapted, settle = reference.moments.adapting(predictor, torch.from_numpy(reference.by_group(shares)), depth)
+    log_probs = torch.cat(
+        [adapted.readout(adapted.run_members(batch, run).outputs).cpu() for batch in in_batches(inputs)]
+    )
+    settle()
+    return adapted, reference.probabilities(log_probs)

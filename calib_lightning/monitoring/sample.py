@@ -1,0 +1,85 @@
+"""Images that are held in memory, so that a predictor can go over them several times."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.hashing import derive_seed
+from calib_lightning.data.images import Images, to_unit
+from calib_lightning.evaluation.features import inputs_for
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
+from calib_lightning.monitoring.appearance import appearance
+from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.console import progress
+
+SAMPLE_SIZE = 2000  # More images would change no decision, and narrow no interval by much.
+_SAMPLE_VALUES, _BATCH_VALUES, _BATCH = 2**29, 2**23, 256
+
+
+def sample_size(shape: tuple[int, ...], most: int = SAMPLE_SIZE) -> int:
+    """How many images of this shape to hold: at most half a gigabyte of them."""
+    return min(most, _SAMPLE_VALUES // math.prod(shape))
+
+
+def random_order(count: int, seed: int = 0) -> np.ndarray:
+    """Files often come sorted by class or by day, and a sample must not."""
+    return np.random.default_rng(derive_seed(seed, "monitoring")).permutation(count)
+
+
+@dataclass(frozen=True)
+class Sample:
+    appearance: Tensor  # [N, 6], on the CPU
+    inputs: Tensor  # Pixels [N, C, H, W], as bytes or floats, or a frozen backbone's features [N, D].
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, predictor: Predictor, chunks: Iterable[Tensor], inference: InferenceSettings) -> Self:
+        frozen, looks, inputs = predictor.frozen_backbone, [], []
+        for pixels in chunks:
+            looks.append(appearance(to_unit(pixels)).cpu())
+            inputs.append(inference.run(frozen, to_unit(pixels)) if frozen else pixels)
+        return cls(torch.cat(looks), torch.cat(inputs))
+
+    @classmethod
+    def read(cls, predictor: Predictor, images: Images, inference: InferenceSettings) -> Self:
+        """Of stored images as they are, whose features may be in the cache."""
+        if (frozen := predictor.frozen_backbone) is None:
+            return cls.of(predictor, images.batches(chunk_size(images)), inference)
+        looks = [appearance(to_unit(pixels)).cpu() for pixels in images.batches(chunk_size(images))]
+        return cls(torch.cat(looks), next(inputs_for(frozen, images, inference).batches(len(images))))
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a predictor makes of N images, on the CPU."""
+
+    log_probs: Tensor  # [N, K]
+    logits: Tensor  # [M, N, K]
+    features: Tensor  # [N, D]
+
+
+def in_batches(inputs: Tensor) -> Iterable[Tensor]:
+    """Of a size that depends on no setting, since adaptation's statistics grow batch by batch."""
+    return map(to_unit, inputs.split(min(_BATCH, max(16, _BATCH_VALUES // inputs[0].numel()))))
+
+
+@torch.no_grad()
+def observe(predictor: Predictor, inputs: Tensor, inference: InferenceSettings) -> Observed:
+    parts = []
+    for batch in progress(in_batches(inputs), "Observing", unit="batch", leave=False):
+        outputs, logits, features = predictor.run_members(batch, inference.run, with_features=True)
+        assert features is not None
+        parts.append([each.float().cpu() for each in (predictor.readout(outputs), logits, features)])
+    log_probs, logits, features = (torch.cat(each, -2) for each in zip(*parts, strict=True))
+    if not log_probs.isfinite().all():
+        raise UserError("the model gave outputs that are not finite")
+    return Observed(log_probs, logits, features)

@@ -1,0 +1,117 @@
+"""The page of `task=monitor`."""
+
+import base64
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from calib_lightning.report.drawing import figure_style, font, legend_above, wrap
+from calib_lightning.report.gallery import Gallery
+from calib_lightning.report.monitored import DriftTest, Monitored
+from calib_lightning.report.page import Section, Sheet, Thumbnail, render
+from calib_lightning.report.settings import ReportSettings
+from calib_lightning.report.style import Styles
+from calib_lightning.report.tables import Cell, Table
+
+_NOW, _BEFORE = "#0072B2", "#999999"
+_MOST_CLASSES = 20
+_ESTIMATORS = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
+_ESTIMATE = (
+    "The estimate is the median of the three. Its interval allows for chance, and widens as they disagree and as "
+    "confidence falls. The dashed line is the accuracy in validation."
+)
+_STRANGEST = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
+_TESTS = (
+    "Each p-value is multiplied by the number of tests. The second is against the bundle's own images in the estimated "
+    "class shares, so it is small only if the images themselves have changed. "
+    "With no change, half of the images are above the median."
+)
+
+
+def monitor_page(
+    found: Monitored,
+    thumbnails: list[bytes | None],
+    next_step: tuple[str, str],
+    figures: Path,
+    settings: ReportSettings,
+    config: str,
+) -> str:
+    """`thumbnails` are JPEG files of the strangest images."""
+    gallery = Gallery(figures, settings)
+    with figure_style(settings.style):
+        estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE)
+        caption = f"The {_MOST_CLASSES} classes that have changed most. " * (len(found.class_shares) > _MOST_CLASSES)
+        shares = gallery.draw("class_shares", lambda: _shares_figure(found), caption + "monitor.json has every class.")
+    gallery.remove_stale()
+    tests = {name.capitalize(): _test_cells(test) for name, test in found.tests.items()}
+    sections = [
+        Section("The strangest images", sheets=[Sheet("", _STRANGEST, _sheet(found, thumbnails))]),
+        Section("Class shares", pictures=shares),
+        Section(
+            "Drift tests", [Table("", _TESTS, ["Test", "p-value", "Beyond class shares", "Above the median"], tests)]
+        ),
+    ]
+    sampled = f" The tests and estimates use a random {found.sampled:,} of them." * (found.sampled < found.images)
+    return render(
+        Styles({}),
+        title=f"Monitoring {found.predictor}",
+        subtitle=f"{found.images:,} unlabelled images.{sampled}",
+        summary=found.sentences,
+        next_step=next_step,
+        figures=estimate,
+        warnings=[],
+        sections=[each for each in sections if each.tables or each.pictures or each.sheets],
+        all_open=True,
+        config=config,
+    )
+
+
+def _sheet(found: Monitored, thumbnails: list[bytes | None]) -> list[Thumbnail]:
+    return [
+        Thumbnail(
+            f"data:image/jpeg;base64,{base64.b64encode(content).decode()}" if content else None,
+            f"{each.label}, {each.confidence:.0%} sure" + ", unknown" * bool(each.unknown),
+            each.path,
+        )
+        for each, content in zip(found.strangest, thumbnails, strict=True)
+    ]
+
+
+def _test_cells(test: DriftTest) -> list[Cell]:
+    p_values = (
+        "" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}" for p in (test.p_value, test.beyond_class_shares)
+    )
+    return [*map(Cell, p_values), Cell("" if test.above_median is None else f"{test.above_median:.0%}")]
+
+
+def _estimate_figure(found: Monitored) -> Figure:
+    axes = (figure := Figure(figsize=(5.2, 2.2))).subplots()
+    axes.axvline(found.reference_accuracy, color=_BEFORE, linestyle="--", linewidth=1)
+    axes.hlines(0, found.estimated_accuracy_low, found.estimated_accuracy_high, _NOW, linewidth=2)
+    axes.plot(found.estimated_accuracy, 0, "o", color=_NOW, markersize=7)
+    axes.plot([found.estimators[name] for name in _ESTIMATORS], [1, 2, 3], "o", color=_NOW, markerfacecolor="white")
+    axes.set_yticks(range(4), ["Estimate", *_ESTIMATORS.values()])
+    axes.set(ylim=(3.5, -0.5), xlabel="Accuracy")
+    axes.grid(True, axis="x")
+    return figure
+
+
+def _shares_figure(found: Monitored) -> Figure:
+    now, before = found.class_shares, found.reference_class_shares
+    most = set(sorted(now, key=lambda name: -abs(now[name] - before[name]))[:_MOST_CLASSES])
+    labels = [wrap(name) for name in now if name in most]
+    rows, lines = np.arange(len(labels)), 1 + max(label.count("\n") for label in labels)
+    axes = (figure := Figure(figsize=(7, 1.1 + (0.15 + font(0.15) * lines) * len(labels)))).subplots()
+    bars = {
+        title: axes.barh(rows + offset, [shares[name] for name in now if name in most], 0.38, color=colour)[0]
+        for title, shares, offset, colour in (
+            ("In validation", before, -0.2, _BEFORE),
+            ("Now, estimated", now, 0.2, _NOW),
+        )
+    }
+    axes.set_yticks(rows, labels)
+    axes.set(ylim=(len(labels) - 0.4, -0.6), xlabel="Share of the images")
+    axes.grid(True, axis="x")
+    legend_above(figure, bars)
+    return figure

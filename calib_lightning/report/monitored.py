@@ -1,0 +1,102 @@
+"""What `task=monitor` finds, as sentences and as monitor.json."""
+
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from calib_lightning.metrics.reliability import clopper_pearson
+from calib_lightning.store.files import format_of
+
+NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class DriftTest:
+    p_value: float  # Times the number of tests.
+    beyond_class_shares: float | None  # The same, against reference images in the new class shares.
+    above_median: float | None  # The share of new images above the median of those.
+
+
+@dataclass(frozen=True)
+class StrangeImage:
+    path: str
+    label: str
+    confidence: float
+    novelty: float
+    unknown: bool | None
+
+
+@dataclass(frozen=True)
+class Monitored:
+    """The fields are the keys of monitor.json."""
+
+    predictor: str
+    images: int
+    sampled: int  # Of them, for the tests and the estimates.
+    drift: bool
+    drift_p_value: float
+    false_alarm_rate: float
+    changed: list[str]  # The tests whose drift the class shares do not explain.
+    estimated_accuracy: float
+    estimated_accuracy_low: float
+    estimated_accuracy_high: float
+    estimators: dict[str, float]
+    class_shares: dict[str, float]
+    unknown_share: float | None
+    unknown_rate: float
+    reference_images: int
+    reference_accuracy: float
+    reference_class_shares: dict[str, float]
+    tests: dict[str, DriftTest]
+    strangest: list[StrangeImage]
+
+    @property
+    def sentences(self) -> list[str]:
+        return [each for each in (self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()) if each]
+
+    def as_json(self) -> str:
+        document = {
+            "made_by": "task=monitor",
+            "format": format_of("monitor"),
+            **asdict(self),
+            "sentences": self.sentences,
+        }
+        return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+
+    def _on_drift(self) -> str:
+        reference = f"the {self.reference_images:,} that the bundle was calibrated on"
+        test = f"a test that raises a false alarm at most {100 * self.false_alarm_rate:.3g}% of the time"
+        if not self.drift:
+            return f"No drift: {test} cannot tell these images from {reference}. It can miss a small shift."
+        how = "New class shares explain that, with no sign of a change in the images themselves."
+        if self.changed:
+            how = f"The largest changes are: {', '.join(map(self._change, self.changed[:_NAMED]))}."
+        return f"Drift: these images differ from {reference}, by {test}. {how} No guarantee holds for them."
+
+    def _change(self, name: str) -> str:
+        return f"{name} is {'higher' if (self.tests[name].above_median or 0) > 0.5 else 'lower'}"
+
+    def _on_accuracy(self) -> str:
+        return (
+            f"Its accuracy on them is about {self.estimated_accuracy:.0%} ({self.estimated_accuracy_low:.0%} to "
+            f"{self.estimated_accuracy_high:.0%}), against {self.reference_accuracy:.0%} in validation. {NO_GUARANTEE}"
+        )
+
+    def _on_shares(self) -> str:
+        if not self.drift:
+            return ""
+        name = max(self.class_shares, key=lambda each: self.class_shares[each] - self.reference_class_shares[each])
+        rise = f"from {self.reference_class_shares[name]:.0%} to about {self.class_shares[name]:.0%}"
+        doubt = " Changed images can mimic that." * bool(self.changed)
+        return f"The class that has grown most is {name}, {rise}.{doubt}"
+
+    def _on_unknown(self) -> str:
+        if self.unknown_share is None:
+            return ""
+        sentence = (
+            f"It marks {self.unknown_share:.1%} as unknown, against {100 * self.unknown_rate:.3g}% with no shift."
+        )
+        is_more = clopper_pearson(np.round(self.unknown_share * self.images), self.images)[0] > 2 * self.unknown_rate
+        return sentence + " If those are of new classes, its accuracy is lower than estimated." * bool(is_more)
