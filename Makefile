@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
-BENCH := $(BENCH_VENV)/bin/python experiments/benchmarks
-CIFAR := $(if $(DATA),--data "$(DATA)")
+BENCH_OUT ?= outputs/bench
+BENCHMARKS := kernels release corruptions posterior study training compiling growth attack_memory score comparison
+BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 .PHONY: run test lint bench
+.NOTPARALLEL:
 
 run: $(VENV)/.installed
 	$(BIN)/python -m calib_lightning $(or $(ARGS),+experiment=demo)
@@ -19,16 +21,22 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# DATA is a copy of CIFAR-10. Without it, the set is downloaded.
-bench: $(BENCH_VENV)/.installed
-	$(BENCH)/posterior.py
-	$(BENCH)/training.py $(CIFAR)
-	$(BENCH)/study.py $(CIFAR)
-	$(BENCH)/growth.py $(CIFAR)
-	$(BENCH)/corruptions.py $(ARGS)
-	$(BENCH)/attack_memory.py
-	$(BENCH)/score.py
-	$(BENCH)/comparison.py
+# It goes on from the last finished step. DATA is a copy of CIFAR-10; without it, the set is downloaded.
+bench: $(BENCH_LOGS)
+	@tail -n +1 $^
+
+$(BENCH_OUT)/gpu_tests.txt: | $(VENV)/.installed
+	mkdir -p $(@D)
+	$(BIN)/python -m pytest -q tests/test_gpu.py > $@.partial || { cat $@.partial; false; }
+	mv $@.partial $@
+
+$(BENCH_OUT)/corruptions.txt: OPTIONS = $(ARGS)
+$(BENCH_OUT)/comparison.txt: OPTIONS =
+$(BENCH_OUT)/%.txt: OPTIONS ?= $(if $(DATA),--data "$(DATA)")
+$(BENCH_OUT)/%.txt: | $(BENCH_VENV)/.installed
+	mkdir -p $(@D)
+	$(BENCH_VENV)/bin/python experiments/benchmarks/$*.py $(OPTIONS) > $@.partial
+	mv $@.partial $@
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

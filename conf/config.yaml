@@ -12,7 +12,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study    # What to do: study, train, evaluate, explain, ensemble, report, dashboard, score, predict, monitor, export or calibrate.
+task: study    # What to do: study, train, evaluate, explain, distill, ensemble, report, dashboard, score, predict, monitor, export or calibrate.
 seed: 0        # Decides initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 name: null     # What the run's own predictor is called in tables, figures and bundles. It can change later.
 out: null      # The run folder; under -m, the parent of run folders. null names one in outputs/.
@@ -60,9 +60,10 @@ trainer:  # Any other argument of Lightning's Trainer is added as +trainer.x=
   precision: auto    # auto is bf16-mixed where the hardware has bfloat16. 32-true is float32, for evaluation too.
 
 speed:  # These can change without training again.
-  eval_precision: null  # auto, bf16-mixed or 32-true. null follows trainer.precision. Attacks are always in float32.
-  graphs: auto          # Replay training steps on a GPU as CUDA graphs. auto leaves out timm and your own models and methods.
-  compile: false        # torch.compile the network for training.
+  eval_precision: null      # auto, bf16-mixed or 32-true. null follows trainer.precision. Attacks are always in float32.
+  graphs: auto              # Replay training steps on a GPU as CUDA graphs. auto leaves out timm and your own models and methods.
+  compile: false            # torch.compile the network for training.
+  compile_evaluation: auto  # The same for our own architectures on clean and shifted images. auto does from 3 million passes on a CPU.
 
 training:  # Options that go with any method.
   pgd_budget: 0           # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.
@@ -111,6 +112,11 @@ explain:  # For task=explain.
   budget: 4/255    # The budget of the PGD attack that is shown beside the clean images.
   steps: 10        # The steps of that attack.
 
+distill:  # For task=distill.
+  predictor: null  # The teacher. null is the method's own.
+  epochs: null     # The student's. null is three times the run's.
+  mixup_alpha: 1   # Teacher and student see pairs of images, blended by a weight from Beta(α, α). 0 blends none.
+
 report:  # For reports and comparisons.
   resamples: 1000      # Bootstrap resamples for the intervals. 0 leaves them out.
   corruptions: null    # Those that get a reliability diagram of their own. null is the worst calibrated.
@@ -138,7 +144,7 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|ensemble|report|dashboard|score|predict|monitor|export|calibrate]
+        calib [task=study|train|evaluate|explain|distill|ensemble|report|dashboard|score|predict|monitor|export|calibrate]
               [group=option] [key=value] [+experiment=NAME]
 
       Add options to see their settings, as in `calib method=laplace attack=cw --help`.

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import SWAGBM, TINY, results
 
+from calib_lightning.attacks.attack import Attack
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.report.worst_case import attack_columns, attack_warnings, worst_cases
 from calib_lightning.store.conditions import Condition
@@ -179,3 +180,15 @@ def test_a_warning_reaches_the_page(calib, run):
     records.save(baseline, replace(unharmed, condition=replace(unharmed.condition, epsilon=16 / 255)))
     calib("task=report", f"runs={run}", "report.resamples=0")
     assert "sgd: accuracy rises with the budget (PGD-10, white-box, 16/255)" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("attack", "calibrator", "attacks"),
+    [("fgsm", "temperature", 1), ("fgsm", "vector", 2), ("confidence", "temperature", 2)],
+)
+def test_only_a_variant_that_changes_the_aim_gets_an_attack_of_its_own(calib, monkeypatch, attack, calibrator, attacks):
+    calls, real = [], Attack.craft
+    monkeypatch.setattr(Attack, "craft", lambda self, model, *rest: calls.append(model) or real(self, model, *rest))
+    settings = [f"attack={attack}", "attack.budgets=2/255", "attack.limit=4", f"method.calibrators=[{calibrator}]"]
+    calib(*TINY, "method=sgd", "trainer.max_epochs=1", *settings, "report.resamples=0")
+    assert len(calls) == attacks

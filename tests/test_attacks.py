@@ -1,6 +1,7 @@
 """Attacks against closed forms and plain autograd."""
 
 import copy
+from collections import Counter
 
 import foolbox
 import pytest
@@ -14,6 +15,7 @@ from calib_lightning.attacks.gradient import Fgsm
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
+from calib_lightning.predictors import activations
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.temperature import Temperature
 
@@ -116,19 +118,20 @@ def test_our_objective_takes_the_steps_of_foolboxs_own():
     torch.testing.assert_close(craft(attack("fgsm"), predictor, pixels, labels, 0.03).candidates[0], theirs)
 
 
-def test_activations_kept_for_the_gradient_do_not_grow_with_the_members():
-    def kept(model):
-        sizes = {}
+def test_members_run_again_only_if_their_activations_do_not_fit(monkeypatch):
+    model, pixels, calls = average(6), torch.rand(8, 1, 32, 32, requires_grad=True), Counter()
+    for index, member in enumerate(model.members):
+        member.register_forward_pre_hook(lambda *_, index=index: calls.update([index]))
 
-        def note(tensor):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
+    def gradient(room):
+        calls.clear()
+        monkeypatch.setattr(activations, "_MOST_BYTES", room)
+        return torch.autograd.grad(model(pixels)[:, 0].sum(), pixels)[0], [calls[index] for index in range(6)]
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            model(torch.rand(8, 1, 32, 32, requires_grad=True))
-        return sum(sizes.values())
-
-    assert kept(average(30)) < 0.2 * kept(average(1))
+    (kept, once), (again, twice) = gradient(1e9), gradient(0)
+    assert (once, twice) == ([1] * 6, [1] + [2] * 5) and torch.equal(kept, again)
+    sizes = [gradient(room)[1].count(1) for room in (1e5, 3e5, 1e6, 3e6)]
+    assert sizes == sorted(sizes) and any(1 < size < 6 for size in sizes)
 
 
 @pytest.mark.parametrize("kind", KINDS)

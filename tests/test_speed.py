@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -15,6 +16,7 @@ from calib_lightning import load
 from calib_lightning.base.rng import standard_normal
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.loaders import TrainingLoader
+from calib_lightning.evaluation import inference
 from calib_lightning.models.folding import find_folds, fold
 from calib_lightning.models.network import Network
 from calib_lightning.models.preresnet import preresnet
@@ -213,3 +215,23 @@ def test_intervals_are_computed_once_and_alike_in_any_number_of_threads(calib, t
     calib("task=evaluate", "run=run", "report.resamples=30")
     assert (tmp_path / "run/results.csv").read_bytes() != table
     assert len(json.loads(kept.read_text())["summaries"]) == len(results(tmp_path / "run"))
+
+
+def test_one_graph_evaluates_every_member_and_a_failed_compiler_stops_nothing(calib, tmp_path, monkeypatch, capsys):
+    graphs, real = [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        if len(graphs) > 1:
+            raise OSError("no C++ compiler")
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
+    study = [*SWAGBM, "method.predictors=[swag,swagbm]", "data.eval_batch_size=25", "report.resamples=0"]
+    for out, compiles in (("eager", "auto"), ("compiled", True), ("failed", True)):
+        inference._compiled_call.cache_clear()
+        torch.compiler.reset()
+        calib(*study, f"speed.compile_evaluation={compiles}", f"out={out}")
+        pd.testing.assert_frame_equal(results(tmp_path / out), results(tmp_path / "eager"))
+    inference._compiled_call.cache_clear()
+    assert len(graphs) == 2 and capsys.readouterr().err.count("going on without compiling, which failed: no C++") == 1

@@ -190,3 +190,9 @@ def test_a_scored_file_gets_row_ids_and_a_next_command_that_works(calib):
     Path("out/summary.json").write_text("{}")
     calib(*shlex.split(verdict["next_command"])[1:], "out=out", "report.resamples=0")
     assert Path("out/summary.json").read_text() == "{}" and Path("out/abstention.csv").exists()
+
+
+def test_a_study_that_is_typed_again_keeps_its_images_private(calib):
+    for settings in (["report.images=false"], []):
+        calib(*TINY, "method=sgd", "trainer.max_epochs=1", "out=run", *settings)
+        assert "image/jpeg" not in Path("run/report.html").read_text()

@@ -65,6 +65,8 @@ class Attack(Settings, ABC):
     norm: ClassVar[Norm] = "linf"
     # If so, it looks for the smallest perturbation, and one search serves every budget.
     minimises: ClassVar[bool] = False
+    # If so, it aims at labels by a gradient that never fades, and one attack serves a predictor at every temperature.
+    serves_any_temperature: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -48,6 +48,8 @@ class _L2Ascent(_Ascent, foolbox.attacks.gradient_descent_base.L2BaseGradientDes
 
 
 class _Gradient(Attack):
+    serves_any_temperature: ClassVar[bool] = True
+
     def _ascend(
         self, ascent: _Ascent, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
     ) -> AttackResult:
@@ -100,6 +102,7 @@ class Confidence(_Projected):
     """PGD raises the loss, which it can do by spreading doubt. This puts all belief on one wrong class."""
 
     kind: Literal["confidence"]
+    serves_any_temperature: ClassVar[bool] = False  # It aims at the confidence, which a temperature changes.
 
     def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
         return log_odds(logits, logits.scatter(1, labels[:, None], -math.inf).argmax(1))

@@ -29,7 +29,7 @@ def _mix(words: Tensor) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _places(count: int, device: torch.device) -> Tensor:
-    return _mix(torch.arange(1, count + 1, dtype=torch.int32, device=device))
+    return _fold_bits(_mix(torch.arange(1, count + 1, dtype=torch.int32, device=device)), 16)
 
 
 def standard_normal(keys: Tensor, start: int, count: int) -> Tensor:
@@ -51,7 +51,8 @@ class PerSampleRNG:
         """int32, uniform on [0, 2^count)."""
         self._calls += 1
         keys = _mix(self._mixed_ids ^ (derive_seed(self._seed, self._calls) % 2**31))
-        words = _mix(keys[:, None] ^ _places(math.prod(shape), keys.device))
+        # This is `_mix(keys ^ places)`. Its first step distributes over xor, so each side has taken it already.
+        words = _fold_bits(_scramble(_fold_bits(keys, 16)[:, None] ^ _places(math.prod(shape), keys.device)), 16)
         return words.bitwise_and_((1 << count) - 1).view((len(keys), *shape))
 
     def uniform(self, low: float, high: float, *shape: int) -> Tensor:

@@ -37,11 +37,10 @@ class Decider(nn.Module):
     def metadata(self) -> dict[str, str]:
         """Each value is JSON."""
         frame, promise = self.predictor.preprocessing, self.predictor.abstention
-        resized = [math.floor(side / frame.crop) for side in frame.shape[1:]]
         values = {
             "format": _FORMAT,
             "classes": self.predictor.classes,
-            "resize": {"pixel_range": None} | frame.stored() | {"resized": resized},
+            "resize": {"pixel_range": None} | frame.stored() | {"resized": frame.resized},
             "score": self.predictor.score,
             "threshold": self.threshold,
             "guarantee": promise.model_dump(include={"risk", "confidence"})

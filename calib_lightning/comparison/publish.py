@@ -56,7 +56,8 @@ def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, w
 
     write_table(out.path / "comparison.csv", pd.concat(rows))
     _export(sections, out.path / "tables")
-    gallery.remove_stale()
+    with figure_style(settings.style):
+        gallery.finish()
     page = render(
         styles,
         title=f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}",

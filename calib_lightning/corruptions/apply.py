@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 _SMALLEST_SIDE, _LARGEST_SIDE = 8, 4096
 # Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.
-_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**25
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**25
 
 
 @torch.no_grad()

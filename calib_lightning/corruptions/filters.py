@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Edge = Literal["nearest", "mirror", "reflect"]  # As in SciPy: a a | a b c;  c b | a b c;  b a | a b c.
+_BAND = 32
 
 
 def truncate(pixels: Tensor) -> Tensor:
@@ -49,12 +50,20 @@ def _gaussian_matrix(length: int, sigma: float, radius: int, edge: Edge, device:
 
 
 def gaussian(pixels: Tensor, sigma: float, edge: Edge = "nearest", radius: int | None = None) -> Tensor:
-    """A Gaussian blur as one matrix product for each axis, which costs the same at any sigma."""
+    """A Gaussian blur as a matrix product for each axis."""
     radius = int(4 * sigma + 0.5) if radius is None else radius
     if radius == 0:
         return pixels.clone()
     rows, columns = (_gaussian_matrix(length, sigma, radius, edge, pixels.device) for length in pixels.shape[-2:])
-    return rows @ (pixels @ columns.T)
+    if not pixels.is_cpu or min(pixels.shape[-2:]) < 2 * (_BAND + 2 * radius):
+        return rows @ (pixels @ columns.T)
+    pixels = torch.cat([pixels[..., near] @ columns[own, near].T for own, near in _bands(len(columns), radius)], -1)
+    return torch.cat([rows[own, near] @ pixels[..., near, :] for own, near in _bands(len(rows), radius)], -2)
+
+
+def _bands(length: int, radius: int) -> list[tuple[slice, slice]]:
+    """Runs of pixels, each with those that it is blurred from. The rest of the matrix is zeros."""
+    return [(slice(at, at + _BAND), slice(max(0, at - radius), at + _BAND + radius)) for at in range(0, length, _BAND)]
 
 
 def correlate(pixels: Tensor, kernels: Tensor, top: int, left: int, edge: Edge) -> Tensor:

@@ -60,6 +60,11 @@ class Preprocessing:
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
+    @property
+    def resized(self) -> list[int]:
+        """The height and width before the crop."""
+        return [math.floor(side / self.crop) for side in self.shape[1:]]
+
     def read(self, source: Source, row: int) -> Tensor:
         """One image, uint8 [C, H, W]."""
         with opened(source, row) as image:
@@ -68,7 +73,7 @@ class Preprocessing:
     def fit(self, image: Image.Image) -> Tensor:
         image = self._plain(image)
         if image.size != (self.width, self.height):
-            sides = [math.floor(side / self.crop) for side in self.shape[1:]]
+            sides = self.resized
             image = functional.resize(
                 image, sides if self.squash else max(sides), InterpolationMode(self.interpolation)
             )

@@ -6,6 +6,7 @@ from itertools import groupby, product
 
 import numpy as np
 import torch
+from torch import nn
 
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.base.hashing import digest
@@ -15,6 +16,7 @@ from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.shards import save_joined
 from calib_lightning.evaluation.worst_case import WorstCase, worst_cases
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors.temperature import Temperature
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.work import Stopwatch
@@ -52,7 +54,7 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
         shards: list[Record] = []
         # In whole batches, since C&W and AutoAttack let a batch's images affect each other.
         if len(images := images.shard(settings.batch_size)):
-            found = [attacker.craft(planned, source, images) for source in scenario.sources]
+            found = [attacker.craft(planned, source, images) for source in _to_attack(planned, scenario.sources)]
             for worst in worst_cases(planned, defenders, found, images, plan.inference.batch_size):
                 if not shards and scenario.threat == "white_box":
                     records.save_example(condition, _contact_sheet(worst), family[0].info)
@@ -72,7 +74,7 @@ def _scenarios(
     family: list[NamedPredictor], settings: AttackSettings, other: Source | None
 ) -> Iterator[_ThreatScenario]:
     first, own = family[0], [entry.predictor for entry in family]
-    # A temperature changes the gradient but no label. Each variant therefore faces the attacks made on all of them.
+    # A calibrator changes the gradient, and must not seem to add robustness. So each faces the attacks made on any.
     whole = [Source(entry.info.digest, entry.predictor) for entry in family]
     threats = settings.threats
     if "white_box" in threats:
@@ -86,6 +88,13 @@ def _scenarios(
         yield _ThreatScenario("one_member", [member], lambda: own)
     if "fresh_draws" in threats and (redraw := first.redraw):
         yield _ThreatScenario("fresh_draws", whole, lambda: [each.scored_by({}, redraw().members) for each in own])
+
+
+def _to_attack(planned: Planned, sources: list[Source]) -> list[Source]:
+    """Of those that differ in their temperature alone, and so give the same labels, the first may stand for all."""
+    alike = [each for each in sources if isinstance(each.predictor.readout.calibrator, nn.Identity | Temperature)]
+    spared = {each.digest for each in alike[1:]} if planned.attack.serves_any_temperature else set()
+    return [each for each in sources if each.digest not in spared]
 
 
 def _record(condition: Condition, inputs: str, images: Images, planned: Planned, worst: WorstCase) -> Record:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.models.frozen import FrozenBackbone
-from calib_lightning.models.network import networks_in
+from calib_lightning.models.network import Network, networks_in
 from calib_lightning.predictors.members import run_at_once
+from calib_lightning.runtime.compiling import compiled
 from calib_lightning.runtime.precision import Precision, resolved
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
@@ -29,6 +31,7 @@ def chunk_size(images: Images) -> int:
 class InferenceSettings:
     batch_size: int | None = None
     precision: Precision = "32-true"
+    compiles: bool = False
 
     def batch_for(self, member: nn.Module, shape: tuple[int, ...], device: torch.device) -> int:
         """For images of a `shape` [C, H, W]. With few small ones, a GPU would wait for its next instruction."""
@@ -43,13 +46,22 @@ class InferenceSettings:
         return pixels.split(self.batch_for(member, pixels.shape[1:], pixels.device))
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
-        """The member's outputs in float32. `done` is told of each batch."""
-        outputs = []
+        """The member's outputs in float32. `done` is told of each batch. Only full ones are worth compiling for."""
+        outputs, size = [], self._compiles(member) and self.batch_for(member, pixels.shape[1:], pixels.device)
         with self.autocast(pixels.device):
             for batch in self.batches(member, pixels):
-                outputs.append(run_at_once(member, batch))
+                if isinstance(member, Network) and len(batch) == size:
+                    outputs.append(_compiled_call()(member.backbone, member.normalised(batch)))
+                else:
+                    outputs.append(run_at_once(member, batch))
                 done(batch)
         return torch.cat(outputs).float()
+
+    def _compiles(self, member: nn.Module) -> bool:
+        """Only our own architectures, and none with a hook, which the code compiled for another member would skip."""
+        if not (self.compiles and isinstance(member, Network) and member.is_built_in):
+            return False
+        return not any(each._forward_pre_hooks or each._forward_hooks for each in member.modules())
 
     def autocast(self, device: torch.device) -> torch.autocast:
         return torch.autocast(device.type, torch.bfloat16, resolved(self.precision, device) == "bf16-mixed")
@@ -57,3 +69,9 @@ class InferenceSettings:
     def identity(self, weights: str) -> str:
         """A digest of what these weights answer. `auto` is one setting, so that a run can move between machines."""
         return weights if self.precision == "32-true" else digest(weights, self.precision)
+
+
+@cache
+def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
+    """The weights are among its inputs, so one compilation serves all members of an architecture."""
+    return compiled(lambda backbone, inputs: backbone(inputs))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.contracts import Score
@@ -38,3 +39,4 @@ class Plan:
     inference: InferenceSettings
     scores: Mapping[str, Score] = field(default_factory=dict)  # Beyond each predictor's own.
     transfer_source: Source | None = None  # What transfer attacks are made on.
+    compiles: bool | Literal["auto"] = False  # For the `eval_sets`.

@@ -10,7 +10,7 @@ from calib_lightning.launch.workers import run_workers
 from calib_lightning.tasks.config import escaped
 from calib_lightning.tasks.invocation import Invocation
 
-_ON_DEVICES = ("study", "train", "evaluate", "explain", "ensemble")
+_ON_DEVICES = ("study", "train", "evaluate", "explain", "distill", "ensemble")
 _TASKS = (*_ON_DEVICES, "report", "dashboard", "score", "predict", "monitor", "export", "calibrate")
 
 

@@ -14,6 +14,7 @@ from calib_lightning.base.targets import TARGET
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import TuneOn
 from calib_lightning.methods.calibrators import calibrate
+from calib_lightning.methods.distilled import students
 from calib_lightning.methods.fitted import Fitted, validation_nll
 from calib_lightning.methods.mirrored import mirrored
 from calib_lightning.predictors.calibrators import check_calibrators
@@ -109,14 +110,23 @@ class Method(Settings, ABC):
         return dict(shown)
 
     def entries(self, job: Job, only: str | None = None) -> list[NamedPredictor]:
-        """Each wanted predictor, or `only` one, followed by its calibrated variants and those with `tta`."""
+        """Each wanted predictor and student, or `only` one, followed by its variants with calibrators and `tta`."""
         stopwatch, chosen, own = Stopwatch(), self._narrowed(only) if only else self, self.own(job)
         entries = distributed.rank_zero_first(
             lambda: [entry for fitted in chosen.fit(job) for entry in self._variants(job, fitted)]
         )
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
-        return [replace(each, info=_named(each.info, own, job.name)) for each in entries]
+        entries = [replace(each, info=_named(each.info, own, job.name)) for each in entries]
+        return entries if only else entries + distributed.rank_zero_first(lambda: self._students(job, entries))
+
+    def named(self, job: Job, name: str | None, setting: str) -> tuple[NamedPredictor, list[NamedPredictor]]:
+        """The predictor that a report shows under this name, by default the run's own, and all variants of it."""
+        shown, name = self.shown_names(job), name or job.name or self.own(job)
+        family = self.entries(job, only=shown[name]) if name in shown else []
+        if not (found := [each for each in family if each.info.name == name]):
+            raise UserError(f"{setting}={name} is not one of {', '.join([each.info.name for each in family] or shown)}")
+        return found[0], family
 
     def fit_one(self, job: Job, name: str) -> Fitted:
         return next(self._narrowed(name).fit(job))
@@ -125,13 +135,20 @@ class Method(Settings, ABC):
         """One predictor, with no calibrator."""
         return next(self._variants(job, self.fit_one(job, name)))
 
+    def _students(self, job: Job, teachers: list[NamedPredictor]) -> list[NamedPredictor]:
+        found = students(job, {each.info.file_name: each.info.name for each in teachers})
+        return [entry for fitted in found for entry in self._family(job, fitted, self._tuned(fitted.info.settings))]
+
+    def _tuned(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings if self.tune_on == "clean" else settings | {"tune_on": self.tune_on}
+
     def _narrowed(self, name: str) -> Self:
         return self.model_copy(update={"predictors": [name]})
 
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[NamedPredictor]:
         name, members = fitted.info.name, fitted.predictor.members
         settings, (method, variant) = self.settings_of(job, name), self.origin_of(name)
-        tuned = settings if self.tune_on == "clean" else settings | {"tune_on": self.tune_on}
+        tuned = self._tuned(settings)
         info = replace(
             fitted.info,
             metadata=fitted.info.metadata | ({"members": members.count} if members.count > len(members) else {}),
@@ -141,9 +158,13 @@ class Method(Settings, ABC):
             variant=variant,
             is_baseline=self.is_baseline(job, name),
         )
-        yield from self._with_calibrators(job, replace(fitted, info=info), tuned)
+        return self._family(job, replace(fitted, info=info), tuned)
+
+    def _family(self, job: Job, fitted: Fitted, tuned: dict[str, Any]) -> Iterator[NamedPredictor]:
+        """`tuned` are the settings of the calibrated variants."""
+        yield from self._with_calibrators(job, fitted, tuned)
         if job.tta:
-            yield from self._with_calibrators(job, mirrored(job, replace(fitted, info=info)), tuned)
+            yield from self._with_calibrators(job, mirrored(job, fitted), tuned)
 
     def _with_calibrators(self, job: Job, fitted: Fitted, tuned: dict[str, Any]) -> Iterator[NamedPredictor]:
         info = fitted.info

@@ -71,12 +71,16 @@ class Network(nn.Module):
 
     def outputs(self, pixels: Tensor) -> object:
         """Whatever the backbone returns."""
+        return self.backbone(self.normalised(pixels))
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """What the backbone takes. This counts as a pass."""
         if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
             work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
             pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.
-        return self.backbone((pixels - self.mean) / self.std)
+        return (pixels - self.mean) / self.std
 
     @property
     def kind(self) -> str:

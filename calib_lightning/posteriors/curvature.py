@@ -24,7 +24,7 @@ def library_fault() -> str | None:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             importlib.import_module("laplace")
     except (ImportError, AttributeError) as error:
-        return f"{one_line(error)}: pip install laplace-torch 'torch<2.15'"
+        return f"{one_line(error)}: pip install laplace-torch 'torch==2.14.*'"
     return None
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError, describe
 from calib_lightning.contracts import Score
 from calib_lightning.models.frozen import FrozenBackbone, shared_backbone
+from calib_lightning.predictors.activations import KeepingWhatFits
 from calib_lightning.predictors.features import FeatureScore, FeatureTap
 from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
@@ -24,11 +24,6 @@ class MemberOutputs(NamedTuple):
     outputs: Tensor  # [M, N, ·], as the readout takes them. A member that is a predictor gives log-probabilities.
     logits: Tensor  # [L, N, K], of the predictor's `leaves`.
     features: Tensor | None = None  # [N, D], if they were asked for.
-
-
-def _recomputed(member: nn.Module, pixels: Tensor) -> Tensor:
-    """The member runs again in the backward pass, so only one member's activations are ever held."""
-    return checkpoint(run_at_once, member, pixels, use_reentrant=False, preserve_rng_state=False)
 
 
 class Predictor(nn.Module):
@@ -60,8 +55,8 @@ class Predictor(nn.Module):
         return None if self.members.mirrors else self._backbone
 
     def forward(self, pixels: Tensor) -> Tensor:
-        recomputes = pixels.requires_grad and self.members.passes > 1 and not self._backbone
-        run = _recomputed if recomputes else run_at_once
+        holds_many = pixels.requires_grad and self.members.passes > 1 and not self._backbone
+        run = KeepingWhatFits(pixels.device) if holds_many else run_at_once
         return self.readout(torch.cat([self.members(self._inputs(view), run) for view in self._views(pixels)]))
 
     def predict(self, pixels: Tensor) -> Prediction:

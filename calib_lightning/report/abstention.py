@@ -112,5 +112,7 @@ def abstention_section(
     pooled = _pooled(observed)
     section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk, styles)
     shown = pooled.dropna(subset=list(_PANELS), how="all")
-    section.pictures += gallery.draw("abstention", lambda: _figure(shown, settings, styles), _FIGURE)
+    section.pictures += gallery.draw(
+        "abstention", lambda: _figure(shown, settings, styles), _FIGURE, settings.model_dump()
+    )
     return section

@@ -13,7 +13,8 @@ _PANELS = {
     "val_accuracy": "Validation accuracy",
 }
 # The collection has no method's colour, since its iterates are none of the predictors.
-_STAGES = {"trunk": "#999999", "collection": "#44AA99", "other members": "#CC79A7"}
+_STAGES = {"trunk": "#999999", "collection": "#44AA99", "other members": "#CC79A7", "student": "#117733"}
+_LABELS = {"member": "other members", "student": "student"}
 
 
 def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
@@ -22,9 +23,9 @@ def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
     lines = {}
     for axes, (key, title) in zip(grid, _PANELS.items(), strict=True):
         for stage, history in stages.items():
-            label = "other members" if stage.startswith("member_") else stage
+            label = _LABELS.get(stage.partition("_")[0], stage)
             shade = _STAGES.get(label, matplotlib.rcParams["text.color"])
-            joint = stages.get("trunk", [])[-1:] if stage != "trunk" else []
+            joint = stages.get("trunk", [])[-1:] if label not in ("trunk", "student") else []
             rows = [row for row in joint + history if key in row]
             (lines[label],) = axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-", color=shade)
         axes.set(title=title, xlabel="Epoch")

@@ -43,7 +43,7 @@ def monitor_page(
         estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE)
         caption = f"The {_MOST_CLASSES} classes that have changed most. " * (len(found.class_shares) > _MOST_CLASSES)
         shares = gallery.draw("class_shares", lambda: _shares_figure(found), caption + "monitor.json has every class.")
-    gallery.remove_stale()
+        gallery.finish()
     tests = {name.capitalize(): _test_cells(test) for name, test in found.tests.items()}
     sections = [
         Section("The strangest images", sheets=[Sheet("", _STRANGEST, _sheet(found, thumbnails))]),

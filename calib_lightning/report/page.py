@@ -9,13 +9,13 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table
 
 
-@dataclass(frozen=True)
+@dataclass
 class Picture:
     name: str
     caption: str
-    png: str  # In base64.
     width: int  # In CSS pixels.
-    files: list[str]  # Under figures/.
+    png: str = ""  # In base64.
+    files: list[str] = field(default_factory=list)  # Under figures/.
 
 
 @dataclass(frozen=True)

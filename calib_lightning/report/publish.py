@@ -53,13 +53,14 @@ def publish(
         write_text(run.verdict, verdict.as_json())
 
     release_memory()
-    about, gallery = run.records.about(), Gallery(run.figures, settings)
+    about = run.records.about()
     with figure_style(settings.style):
+        gallery = Gallery(run.figures, settings, run.records.state())
         styles = Styles({each.name: each for each in predictors}, palette=users_palette())
         caption = CAPTION.format(verdict.recommendation.predictor.name)
         figure = gallery.draw("verdict", lambda: verdict_figure(verdict), caption)
         sections = _sections(run, found, abstention, gallery, styles)
-    gallery.remove_stale()
+        gallery.finish()
     config = run.config.read_text(encoding="utf-8")
     head = {"title": about.title, "subtitle": about.subtitle, "warnings": warnings}
     opening = {"summary": verdict.sentences, "next_step": verdict.next_step, "figures": figure}
@@ -113,7 +114,7 @@ def _sections(
         makers.append(partial(abstention_section, found.guarantees, found.observed, abstention, gallery, styles))
     makers += [partial(saliency_section, run, gallery)] * gallery.settings.images
     makers.append(partial(training_section, run, gallery))
-    sections = [make() for make in progress(makers, "Drawing figures", unit="section")]
+    sections = [make() for make in progress(makers, "Making the report", unit="section")]
     return [section for section in sections if section.tables or section.pictures or section.sheets]
 
 

@@ -22,6 +22,7 @@ _METHODS = {
     "ensemble": ("#CC79A7", "h"),
     "evidential": ("#332288", "<"),
     "binary_evidential": ("#882255", ">"),
+    "distill": ("#117733", "*"),
 }
 _CALIBRATORS: dict[str, tuple[str, Any]] = {
     "": ("As trained", "-"),

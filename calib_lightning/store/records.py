@@ -24,6 +24,7 @@ from calib_lightning.store.identity import Identity
 from calib_lightning.store.predictors import PredictorInfo
 
 _SALIENCY = "saliency/maps.safetensors"
+_NOT_DRAWN = ("summaries", "timings", "wandb")
 _OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken")
 
 
@@ -78,6 +79,11 @@ class Records:
     def write(self, name: str, content: Any) -> None:
         if distributed.is_first():
             write_json(self._document(name), name, content)
+
+    def state(self) -> str:
+        """A digest that changes with any file here that a figure may show. Arrays count by size and time of change."""
+        files = (path for path in sorted(self.path.rglob("[!.]*")) if path.is_file() and path.stem not in _NOT_DRAWN)
+        return digest([(path.relative_to(self.path).as_posix(), _stamp(path)) for path in files])
 
     def identity(self) -> Identity:
         try:
@@ -247,6 +253,14 @@ class Records:
 
     def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
         return self._folder(predictor) / f"{condition.key}.safetensors"
+
+
+def _stamp(path: Path) -> object:
+    return (
+        digest(np.fromfile(path, np.uint8))
+        if path.suffix == ".json"
+        else (path.stat().st_size, path.stat().st_mtime_ns)
+    )
 
 
 def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:

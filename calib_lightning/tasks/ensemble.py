@@ -64,7 +64,7 @@ def run(config: DictConfig) -> float | None:
     method = {key: values["method"][key] for key in ("predictors", "calibrators")}
     method |= {"selection": search.selection, "tune_on": runs[0].method["tune_on"]}
     request = _request(RunFolder(runs[0].run), values, method={"name": "selected_ensemble", "runs": runs, **method})
-    with open_job(request) as (job, plan):
+    with open_job(request) as (request, job, plan):
         return evaluate_and_report(request, job, plan)
 
 

@@ -20,7 +20,7 @@ from calib_lightning.training.job import Job
 
 def run(config: DictConfig) -> float | None:
     request = read_request(config)
-    with open_job(request) as (job, plan):
+    with open_job(request) as (request, job, plan):
         return evaluate_and_report(request, job, plan)
 
 

@@ -23,24 +23,15 @@ def run(config: DictConfig) -> None:
     if request.run is None:
         raise UserError("task=explain needs run=, the folder of a trained run")
     settings = request.explain
-    with open_job(request) as (job, plan):
-        shown = request.method.shown_names(job)
-        name = settings.predictor or job.name or request.method.own(job)
-        if name not in shown:
-            raise UserError(f"explain.predictor={name} is not one of {', '.join(shown)}")
-        family = request.method.entries(job, only=shown[name])
+    with open_job(request) as (request, job, plan):
+        chosen, family = request.method.named(job, settings.predictor, "explain.predictor")
         references = fit_references(job, family) if request.needs_reference else {}
-        entries = {
-            each.info.name: each for each in monitored(job, family, references, request.scores) if not each.adapt
-        }
-        if name not in entries:
-            raise UserError(f"explain.predictor={name} is not one of {', '.join(entries)}")
-
-        record(list(entries.values()), replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
+        entries = [each for each in monitored(job, family, references, request.scores) if not each.adapt]
+        record(entries, replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
         if not distributed.is_first():
             return
         images = job.splits.test.first(settings.images)
         pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)
-        arrays = saliency(entries[name].predictor, pixels, labels, settings)
-        job.run.records.save_saliency(entries[name].info, arrays | {"budget": np.array([settings.budget])})
+        arrays = saliency(chosen.predictor, pixels, labels, settings)
+        job.run.records.save_saliency(chosen.info, arrays | {"budget": np.array([settings.budget])})
         publish(job.run, request.report, request.abstention)

@@ -22,7 +22,7 @@ from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare
 from calib_lightning.tasks.identity import RunIdentity, usual_name
-from calib_lightning.tasks.invocation import in_sweep
+from calib_lightning.tasks.invocation import in_sweep, overridden
 from calib_lightning.tasks.plan import make_plan
 from calib_lightning.tasks.settings import Request
 from calib_lightning.tracking.tracker import tracked
@@ -30,8 +30,8 @@ from calib_lightning.training.job import Job
 
 
 @contextmanager
-def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
-    """The job, and what to evaluate it under."""
+def open_job(request: Request) -> Iterator[tuple[Request, Job, Plan]]:
+    """The request with what its folder remembers, the job, and what to evaluate it under."""
     with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
         trainers, splits = prepare(request, request.trains and request.run is None)
         if (sized := _with_stored_holdout(request, splits)) is not request:
@@ -41,6 +41,7 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
         identity = RunIdentity(request, job)
         run = RunFolder(distributed.broadcast(_folder(identity)))
         identity.require(run)
+        request = _keeping_images_private(request, run)
         job = replace(job, run=run, on_epoch=tracker.log_epochs)
         keep_trained_heads(request, job)
         plan = make_plan(request, job)
@@ -49,13 +50,13 @@ def open_job(request: Request) -> Iterator[tuple[Job, Plan]]:
         if request.trains and request.run is None:  # A stored run's are built only if something is left to train.
             job.check_custom_parts()
         with run.locked():
-            distributed.rank_zero_first(lambda: _begin(identity, job))
+            distributed.rank_zero_first(lambda: _begin(request, identity, job))
             with tracker.following(run):
-                yield job, plan
+                yield request, job, plan
 
 
-def _begin(identity: RunIdentity, job: Job) -> None:
-    request, run, splits = identity.request, job.run, job.splits
+def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
+    run, splits = job.run, job.splits
     if not distributed.is_first():
         if not run.config.exists():
             raise UserError(
@@ -72,8 +73,8 @@ def _begin(identity: RunIdentity, job: Job) -> None:
     for warning in warnings:
         log.warning("%s", warning)
     if len(holdout := splits.holdout):
-        setting = "data.calibration" if request.data.is_audit else "data.holdout"
-        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, f"raise {setting}")
+        remedy = f"raise {_holdout_setting(request)}"
+        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, remedy)
     log.info("Run folder: %s", run.path)
 
 
@@ -97,8 +98,7 @@ def _about(request: Request, splits: Splits) -> About:
         subject = f"an ensemble of {len(method.runs)} runs"
     if isinstance(method, SelectedEnsemble | Pretrained):
         training = ""
-    setting = "data.calibration" if request.data.is_audit else "data.holdout"
-    data = request.data
+    data, setting = request.data, _holdout_setting(request)
     title = f"Calibration of {subject} on {data.root.name if data.root and data.name == 'csv' else data.name}"
     own = request.training_settings().items()
     recipe = {key: value for key, value in own if key != "seed" and not key.startswith("method.")}
@@ -108,6 +108,21 @@ def _about(request: Request, splits: Splits) -> About:
         title, training + splits.description, splits.classes, setting, splits.test.preprocessing.shape, recipe
     )
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
+
+
+def _holdout_setting(request: Request) -> str:
+    return "data.calibration" if request.data.is_audit else "data.holdout"
+
+
+def _keeping_images_private(request: Request, run: RunFolder) -> Request:
+    """A run that left its images out keeps to that until they are asked for, also when its command is typed again."""
+    if (
+        "report.images" in overridden()
+        or not run.config.exists()
+        or run.read_config().get("report", {}).get("images", True)
+    ):
+        return request
+    return request.model_copy(update={"report": request.report.model_copy(update={"images": False})})
 
 
 def _with_stored_holdout(request: Request, splits: Splits) -> Request:

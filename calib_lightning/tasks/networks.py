@@ -105,5 +105,7 @@ def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[floa
             "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
         )
     if settings.data.is_audit:
-        raise UserError(f"model={model.kind} has no weights to test: give run=, or model=timm, vit or custom")
+        raise UserError(
+            f"model={model.kind} has no weights to test: give run=, or model=timm, transformers, vit or custom"
+        )
     return splits.channel_statistics()

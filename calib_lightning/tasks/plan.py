@@ -34,7 +34,15 @@ def make_plan(request: Request, job: Job) -> Plan:
     if (attacks := attack.chosen(len(test))) and job.is_random:
         raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
     source = _transfer_source(request, job) if attacks else None
-    return Plan(test, eval_sets, attacks, attack, job.inference, transfer_source=source)
+    return Plan(
+        test,
+        eval_sets,
+        attacks,
+        attack,
+        job.inference,
+        transfer_source=source,
+        compiles=request.speed.compile_evaluation,
+    )
 
 
 def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, AttackSettings]:

@@ -17,6 +17,7 @@ from calib_lightning.evaluation.corrupted import CorruptionSettings
 from calib_lightning.evaluation.sites import TestSets
 from calib_lightning.explain.saliency import ExplainSettings
 from calib_lightning.methods import MethodSettings
+from calib_lightning.methods.distilled import DistillSettings
 from calib_lightning.methods.method import Method
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.models.catalogue import ModelSettings
@@ -137,6 +138,7 @@ class Request(RunSettings):
     runs: None
     bundles: bool
     explain: ExplainSettings
+    distill: DistillSettings
 
     @property
     def trains(self) -> bool:
@@ -156,6 +158,8 @@ def read_request(config: DictConfig) -> Request:
     for key in overridden():
         if task := _OF_OTHER_TASKS.get(key.partition(".")[0]):
             raise UserError(f"{key}= is for task={task}")
+        if key.partition(".")[0] == "distill" and values["task"] != "distill":
+            raise UserError(f"{key}= is for task=distill")
     if values["run"] is None:
         return checked(Request, _as_it_is(values) if values["task"] == "evaluate" else values)
     if values["out"] is not None:

@@ -9,6 +9,6 @@ from calib_lightning.tasks.settings import read_request
 
 def run(config: DictConfig) -> float | None:
     request = read_request(config)
-    with open_job(request) as (job, plan):
+    with open_job(request) as (request, job, plan):
         request.method.train(job)
         return evaluate_and_report(request, job, plan)

@@ -8,5 +8,5 @@ from calib_lightning.tasks.settings import read_request
 
 def run(config: DictConfig) -> None:
     request = read_request(config)
-    with open_job(request) as (job, _):
+    with open_job(request) as (request, job, _):
         request.method.train(job)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Literal
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from calib_lightning.base.settings import Settings
 from calib_lightning.models.network import networks_in
+from calib_lightning.runtime.compiling import compiled
 from calib_lightning.runtime.precision import Precision
 from calib_lightning.training.graphs import GraphedStep
 
@@ -19,6 +19,7 @@ class SpeedSettings(Settings):
     eval_precision: Precision | None = None
     graphs: bool | Literal["auto"] = "auto"
     compile: bool = False
+    compile_evaluation: bool | Literal["auto"] = "auto"
 
     def evaluation(self, training: int | str) -> Precision:
         """Its precision, after training in this one."""
@@ -41,7 +42,7 @@ class Accelerate(Callback):
         can_replay = pl_module.device.type == "cuda" and trainer.world_size == trainer.accumulate_grad_batches == 1
         for network in networks_in(pl_module):
             backbone, graphs = network.backbone, self._settings.graphs
-            fast: _Forward = torch.compile(backbone.forward) if self._settings.compile else backbone.forward
+            fast: _Forward = compiled(backbone.forward) if self._settings.compile else backbone.forward
             if can_replay and (network.is_built_in and not self._is_custom if graphs == "auto" else graphs):
                 fast = GraphedStep(backbone, fast)
             if fast != backbone.forward:

@@ -1,6 +1,7 @@
 """Peak memory of PGD through a model average, against the number of members, weights aside.
 
 It adds up every tensor that torch allocates and frees during the attack, so the weights and the interpreter are out.
+Members keep their activations while there is room, so it is measured with the usual room and with none.
 """
 
 import torch
@@ -9,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from calib_lightning.attacks.gradient import Pgd
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.models.catalogue import SmallCnn
+from calib_lightning.predictors import activations
 from calib_lightning.predictors.predictor import Predictor
 
 IMAGES = 100
@@ -27,6 +29,8 @@ def peak_bytes(members: int) -> int:
 
 
 if __name__ == "__main__":
-    few, many = peak_bytes(3), peak_bytes(30)
-    print(f"PGD on {IMAGES} images peaks at {few / 1e6:.1f} MB through 3 members and {many / 1e6:.1f} MB through 30")
-    print(f"{many / few:.2f}×")
+    for room in (activations._MOST_BYTES, 0):
+        activations._MOST_BYTES = room
+        few, many = peak_bytes(3) / 1e6, peak_bytes(30) / 1e6
+        print(f"With room for {room / 1e9:g} GB, PGD on {IMAGES} images peaks at", end=" ")
+        print(f"{few:.0f} MB through 3 members and {many:.0f} MB through 30")

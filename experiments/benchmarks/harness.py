@@ -3,9 +3,12 @@
 import argparse
 import logging
 import os
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -54,3 +57,14 @@ def seconds(work: Callable[[], object]) -> float:
     began = now()
     work()
     return now() - began
+
+
+def command(*arguments: object, cwd: Path | None = None) -> float:
+    """The seconds that Python takes with these arguments."""
+    run = partial(
+        subprocess.run, [sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, check=True
+    )
+    try:
+        return seconds(run)
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.stderr)

@@ -6,6 +6,7 @@ only its moments are timed. Both sides deliver 30 whole networks. Times are medi
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from harness import DEVICE, seconds, start
@@ -52,6 +53,10 @@ def main() -> None:
         theirs.update_wrapper(1)
 
     compare("One collection", median(ours.update, 5), median(lambda: theirs.update_wrapper(1), 5))
+    flat = torch.cat([each.flatten() for each in model.parameters()])
+    copy = partial(flat.clone().copy_, flat)
+    ratios = [seconds(ours.update) / seconds(copy) for _ in range(21)]
+    print(f"That is {statistics.median(ratios):.1f} times one copy_ of the weights")
     print(f"Its largest allocation: {largest_allocation(ours.update)} bytes")
     compare(
         f"{MEMBERS} draws",

@@ -6,15 +6,13 @@ a report with bootstrap intervals. The evaluation is the corrupted part, with it
 """
 
 import json
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 import torch
-from harness import PEER_WORKERS, PRECISIONS, job_for, seconds, start
+from harness import PEER_WORKERS, PRECISIONS, command, job_for, seconds, start
 
 from calib_lightning.report.results import clean_rows, score
 from calib_lightning.store.run import RunFolder
@@ -22,14 +20,6 @@ from calib_lightning.store.timings import read_timings
 
 JOB = ["method=swag", "method.predictors=[swag]", "method.calibrators=[]", "method.members=10", "trainer.max_epochs=20"]
 JOB += ["data.limit_test=500", "corruption=common", "attack=none"]
-
-
-def command(*arguments: object) -> float:
-    run = partial(subprocess.run, [sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True)
-    try:
-        return seconds(run)
-    except subprocess.CalledProcessError as error:
-        sys.exit(error.stderr)
 
 
 def peer(folder: Path, overrides: list[str]) -> dict[str, float]:
