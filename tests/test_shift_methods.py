@@ -203,6 +203,10 @@ def assessed(trained, pixels):
     return assess(*trained, Sample.of(trained[0], [pixels], PLAIN), PLAIN)
 
 
+def without_batchnorm(predictor, reference):
+    return predictor, replace(reference, moments=replace(reference.moments, moments=torch.zeros(2, 4, 0)))
+
+
 def accuracy(predictor, pixels, labels):
     return (predictor(pixels).argmax(1) == labels).float().mean().item()
 
@@ -247,7 +251,7 @@ def test_adaptation_mends_a_corruption_and_the_estimate_sees_the_damage(trained)
     pixels, labels = coloured(500, seed=3)
     tinted = pixels + torch.tensor([0.12, 0, 0])[:, None, None]
     found, before = assessed(trained, tinted), accuracy(trained[0], tinted, labels)
-    assert found.changes == ["BatchNorm", "temperature"] and "brightness" in found.drift.changed
+    assert found.changes[0] == "BatchNorm" and "prior" not in found.changes and "brightness" in found.drift.changed
     assert accuracy(found.adapted(), tinted, labels) > accuracy(trained[0], pixels, labels) - 0.02 > before + 0.2
     assert found.estimate().accuracy == pytest.approx(before, abs=0.05) and found.before.max(1).mean() > before + 0.2
     assert accuracy(trained[0], tinted, labels) == before
@@ -267,10 +271,8 @@ def test_it_declines_with_no_shift_and_moves_only_the_prior_for_new_shares(train
 
 
 def test_with_no_batchnorm_the_temperature_brings_confidence_to_the_estimate(trained):
-    predictor, reference = trained
-    without = replace(reference, moments=replace(reference.moments, moments=torch.zeros(2, 4, 0)))
     pixels = coloured(400, seed=6)[0]
-    found = assessed((predictor, without), pixels := pixels + 0.25 * torch.randn_like(pixels))
+    found = assessed(without_batchnorm(*trained), pixels := pixels + 0.25 * torch.randn_like(pixels))
     assert found.changes == ["temperature"]
     assert found.adapted()(pixels).exp().amax(1).mean().item() == pytest.approx(found.estimate().accuracy, abs=1e-4)
 
@@ -289,3 +291,14 @@ def test_the_statistics_stay_small_with_many_classes_and_members():
     state = Reference.fit(predictor, images, images.first(450), images.first(0), PLAIN).state()
     assert sum(each.nbytes for each in state.values()) < 1e6 and 20 < state["groups"].max() < 399
     assert [name for name, each in state.items() if {450, 2000} & set(each.shape)] == ["known"]
+
+
+def test_damage_that_looks_like_one_class_is_hedged_against(trained):
+    pixels, labels = coloured(300, seed=7)
+    ruined = 0.2 * (pixels - pixels.mean((2, 3), keepdim=True)) + coloured(300, [0], seed=8)[0].mean(
+        (2, 3), keepdim=True
+    )
+    found = assessed(without_batchnorm(*trained), ruined)
+    assert found.shares[0] > 0.9 and found.temperature >= 1 and "can mimic" in found.sentence
+    assert found.estimate().low < accuracy(trained[0], ruined, labels) < 0.4
+    assert found.adapted()(ruined).exp().min() > 0.01

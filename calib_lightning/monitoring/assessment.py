@@ -1,7 +1,8 @@
 """One look at unlabelled images: whether they have drifted, and the predictor adapted to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.monitoring.accuracy import Estimate
+from calib_lightning.monitoring.accuracy import Estimate, transported
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
 from calib_lightning.monitoring.sample import Sample, in_batches, observe
@@ -26,7 +27,20 @@ _ROUNDS, _SETTLED = 6, 0.02
 # Changed images mislead the estimate of the class shares. On corrupted validation images it erred by about this many
 # times the fall in confidence or, once BatchNorm was adapted, by up to this much.
 _ERROR_FOR_A_FALL, _ERROR_WHEN_ADAPTED = 3.5, 0.1
-_WIDEST_TEMPERATURE = 3
+_HOTTEST, _HEDGE = 3.0, 0.05
+
+
+class _Hedge(nn.Module):
+    """Gives a little of every probability back to the old class shares, which bounds the loss if the new are wrong."""
+
+    kept: Tensor
+
+    def __init__(self, shares: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("kept", torch.from_numpy(np.log(_HEDGE * shares)).float())
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return torch.logaddexp(log_probs + math.log1p(-_HEDGE), self.kept)
 
 
 @dataclass(frozen=True)
@@ -42,39 +56,51 @@ class Assessment:
     members: Predictor  # That gave `after`, with no calibrator.
 
     @property
+    def is_ambiguous(self) -> bool:
+        """Images that are damaged beyond recognition all look like a few classes, just as those classes alone would."""
+        return bool(self.drift.changed) and self._moved > 0
+
+    @cached_property
     def temperature(self) -> float:
-        """On top of the reference's: the one at which mean confidence equals the estimated accuracy of `after`."""
+        """On top of the reference's: it lowers the mean confidence of `after` to its estimated accuracy."""
         if not self.drift.changed:
             return 1.0
         target = self.reference.validated.estimate(self.after, self.shares, self.after.max(axis=1)).accuracy
-        log_probs, widest = np.log(self.after.clip(min=1e-300)), math.log(_WIDEST_TEMPERATURE)
+        log_probs = np.log(self.after.clip(min=1e-300))
 
-        def excess(log_temperature: float) -> float:
-            return softmax(log_probs / math.exp(log_temperature), axis=1).max(axis=1).mean() - target
+        def excess(temperature: float) -> float:
+            return softmax(log_probs / temperature, axis=1).max(axis=1).mean() - target
 
-        return math.exp(
-            widest if excess(widest) >= 0 else -widest if excess(-widest) <= 0 else brentq(excess, -widest, widest)
-        )
+        return 1.0 if excess(1) <= 0 else _HOTTEST if excess(_HOTTEST) >= 0 else brentq(excess, 1, _HOTTEST)
 
     def adapted(self) -> Predictor:
         """With its own calibrator in place of any other: the two temperatures, and then the new prior."""
         source, scale = self.reference.validated.shares, 1 / (self.reference.scores.temperature * self.temperature)
-        calibrator = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / source)))
+        prior = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / source)))
+        calibrator = nn.Sequential(prior, _Hedge(source)) if self.is_ambiguous else prior
         return self.members.calibrated(calibrator.to(next(self.members.buffers()).device))
 
     def estimate(self, answers: np.ndarray | None = None) -> Estimate:
         """The accuracy with no adaptation. `answers` [N] are those of a calibrator that may change them."""
         validated, answers = self.reference.validated, self.before.argmax(axis=1) if answers is None else answers
         adapted = reweighted(self.after, self.shares, validated.shares)
-        return validated.estimate(self.before, self.shares, adapted[np.arange(len(answers)), answers])
+        found = validated.estimate(self.before, self.shares, adapted[np.arange(len(answers)), answers])
+        if not self.is_ambiguous:
+            return found
+        with_old_shares = float(transported(self.before, validated.shares).mean())
+        return replace(found, low=min(found.low, max(0, with_old_shares - (found.high - found.low) / 2)))
+
+    @property
+    def _moved(self) -> float:
+        return total_variation(self.shares, self.reference.validated.shares)
 
     @property
     def changes(self) -> list[str]:
         """What adaptation moves."""
         moved = {
             "BatchNorm": self.after is not self.before,
-            "prior": total_variation(self.shares, self.reference.validated.shares) > 0,
-            "temperature": bool(self.drift.changed),
+            "prior": self._moved > 0,
+            "temperature": self.temperature > 1,
         }
         return [name for name, has_moved in moved.items() if has_moved]
 
@@ -82,15 +108,16 @@ class Assessment:
     def sentence(self) -> str:
         """What adaptation did."""
         if not self.changes:
-            return f"Adaptation declined: it found no shift (p = {self.drift.p_value:.2g})."
-        moved = total_variation(self.shares, self.reference.validated.shares)
+            why = "nothing to move for this shift" if self.drift.found else "no shift"
+            return f"Adaptation declined: it found {why} (p = {self.drift.p_value:.2g})."
         described = {
             "BatchNorm": "moved BatchNorm's statistics",
-            "prior": f"moved {moved:.0%} of the class prior",
+            "prior": f"moved {self._moved:.0%} of the class prior",
             "temperature": f"multiplied the temperature by {self.temperature:.2f}",
         }
         *others, last = (described[name] for name in self.changes)
-        return f"Adaptation {', '.join(others)}{' and ' * bool(others)}{last}, by {len(self.before):,} images."
+        doubt = " Badly damaged images can mimic new class shares, so look at some." * self.is_ambiguous
+        return f"Adaptation {', '.join(others)}{' and ' * bool(others)}{last}, by {len(self.before):,} images.{doubt}"
 
 
 def require_enough(count: int) -> None:

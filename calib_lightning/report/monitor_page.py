@@ -19,7 +19,8 @@ _MOST_CLASSES = 20
 _ESTIMATORS = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
 _ESTIMATE = (
     "The estimate is the median of the three. Its interval allows for chance, and widens as they disagree and as "
-    "confidence falls. The dashed line is the accuracy in validation."
+    "confidence falls. If both the images and the class shares seem new, it reaches down to the accuracy under the old "
+    "shares. The dashed line is the accuracy in validation."
 )
 _STRANGEST = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
 _TESTS = (

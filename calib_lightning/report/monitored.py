@@ -9,7 +9,7 @@ from calib_lightning.metrics.reliability import clopper_pearson
 from calib_lightning.store.files import format_of
 
 NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
-_NAMED = 3
+_NAMED, _NOTABLE = 3, 0.05
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,12 @@ class Monitored:
         )
 
     def _on_shares(self) -> str:
-        if not self.drift:
+        gains = {name: share - self.reference_class_shares[name] for name, share in self.class_shares.items()}
+        name = max(gains, key=gains.__getitem__)
+        if not self.drift or (self.changed and gains[name] < _NOTABLE):
             return ""
-        name = max(self.class_shares, key=lambda each: self.class_shares[each] - self.reference_class_shares[each])
         rise = f"from {self.reference_class_shares[name]:.0%} to about {self.class_shares[name]:.0%}"
-        doubt = " Changed images can mimic that." * bool(self.changed)
+        doubt = " Badly damaged images can mimic that." * bool(self.changed)
         return f"The class that has grown most is {name}, {rise}.{doubt}"
 
     def _on_unknown(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 BASELINE_NAMES = ("sgd", "adam", "best_member")
 ADAPT = "adapt"
-DECLINED = "declined"  # In the column `adaptation`, where it found no shift.
+DECLINED = "declined"  # In the column `adaptation`, where it moved nothing.
 
 
 @dataclass(frozen=True)

@@ -86,8 +86,8 @@ class Batches:
 
     def clean(self) -> Iterator[Row]:
         kinds = {"clean": 10, "one class": 1, "two classes": 2, "three classes": 3}
-        plans = [(kind, *each) for kind in kinds for each in ((50, 200), (1000, 10))]
-        for kind, size, count in [*plans, ("clean", 200, 500)]:
+        plans = [(kind, *each) for kind in list(kinds)[:3] for each in ((50, 200), (1000, 10))]
+        for kind, size, count in [*plans, ("three classes", 1000, 10), ("clean", 200, 300)]:
             for rows in (self.draw(size, kinds[kind], index, 1) for index in range(count)):
                 yield self.row(kind, rows, self.pixels(rows))
 

@@ -46,7 +46,7 @@ def held_out(images: pd.DataFrame, domain: str, out: Path, seed: int) -> Iterato
     assert bundle.reference is not None
     for kind, own in {"source": test, "held out": like(test, images[images["domain"] == domain])}.items():
         whole = Sample.read(bundle, own, INFERENCE)
-        plans = [(7, 1000, 1), (7, 200, 50), (2, 200, 10), (3, 200, 10)]
+        plans = [(7, 1000, 1), (7, 200, 20), (2, 200, 10), (3, 200, 10)]
         for classes, size in ((classes, size) for classes, size, count in plans for _ in range(count)):
             rows = generator.permutation(np.flatnonzero(np.isin(own.labels, generator.permutation(7)[:classes])))[:size]
             sample = Sample(whole.appearance[rows], whole.inputs[rows])
