@@ -192,6 +192,7 @@ def test_weights_that_no_bundle_needs_are_removed(calib, tmp_path):
     for precision in (10, 100):
         calib(*study, f"method.prior_precision={precision}")
         files.append(set(tmp_path.glob("run/bundles/_shared/*")))
-    assert len(files[0]) == len(files[1]) and files[0] != files[1]
+    named = "".join(path.read_text() for path in tmp_path.glob("run/bundles/*/*.json"))
+    assert files[0] - files[1] and all(path.name in named for path in files[1])
     assert load("run/bundles/laplace").reference is not None
     assert len(load("run/bundles/laplace").members) == 2

@@ -152,7 +152,7 @@ def test_real_runs_compare_as_their_own_results_say(calib, tmp_path):
     assert len(list(tmp_path.glob("sweep/figures/*.pdf"))) == 5
 
     timings = pd.read_csv(tmp_path / "sweep/sgd/timings.csv").set_index("stage")
-    assert list(timings.index) == ["train baseline", "fit", "clean", "corruptions", "attacks"]
+    assert list(timings.index) == ["train baseline", "fit", "reference", "clean", "corruptions", "attacks"]
     validation = len(stored(tmp_path / "sweep/sgd", "sgd", VALIDATION).ids)
     assert timings.images["train baseline"] == 4 * (9 * 16 + validation) and timings.images["corruptions"] == 2 * 60
     weights = load(tmp_path / "sweep/sgd/bundles/sgd").parameters()

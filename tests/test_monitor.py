@@ -179,7 +179,7 @@ def test_strange_images_are_shown_and_unknown(calib, root):
     assert "&lt;i&gt;cyan.png" in Path("watch/report.html").read_text()
     assert monitor(calib, root / "run/bundles/mine", ".")["images"] == 151  # Its own figures are no input.
     bundle = load(root / "run/bundles/mine")
-    assert bundle.unknown(bundle.read("new/<i>cyan.png", "new/0001.png"), rate=0.02).tolist() == [True, False]
+    assert bundle.unknown(bundle.read("new/<i>cyan.png", "new/0001.png")).tolist() == [True, False]
 
 
 def test_a_bundle_adapts_in_python(root):

@@ -31,7 +31,7 @@ class Gallery:
 
     def __init__(self, folder: Path, settings: ReportSettings, inputs: str | None = None) -> None:
         self.settings, self._files = settings, OwnedFiles(folder)
-        self._formats = list(dict.fromkeys(["png", *settings.formats]))  # The page needs the first.
+        self._formats: list[str] = [*dict.fromkeys(["png", *settings.formats])]  # The page needs the first.
         self._origin = inputs and digest(inputs, settings.model_dump(), repr(current_style()), _code())
         self._waiting: list[tuple[Picture, str, Figure]] = []
         self._known: dict[str, Any] = {}
