@@ -13,7 +13,7 @@ from training import tiled
 from calib_lightning.callbacks import SWAGBM
 from calib_lightning.methods.baseline import baseline_stage
 
-SKIPPED, STEPS = (20, 50) if DEVICE.type == "cuda" else (2, 3)
+SKIPPED, STEPS, SNAPSHOTS = (20, 50, 10) if DEVICE.type == "cuda" else (2, 4, 2)
 
 
 class Step(Callback):
@@ -25,7 +25,7 @@ def main() -> None:
     data, plan = start(__doc__), schedule(wait=SKIPPED - 1, warmup=1, active=STEPS, repeat=1)
     with tempfile.TemporaryDirectory() as folder, profile(schedule=plan) as profiler:
         job = tiled(folder, *data, "trainer.max_epochs=1", f"+trainer.limit_train_batches={SKIPPED + STEPS}")
-        job.train(baseline_stage(job), lambda: [SWAGBM(start=0), Step(profiler)])
+        job.train(baseline_stage(job), lambda: [SWAGBM(start=0, batch_size=SNAPSHOTS), Step(profiler)])
     spent = "self_device_time_total" if DEVICE.type == "cuda" else "self_cpu_time_total"
     print(f"{STEPS} steps", profiler.key_averages().table(sort_by=spent, row_limit=15), sep="\n")
 
