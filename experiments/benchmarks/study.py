@@ -29,7 +29,7 @@ def peer(folder: Path, overrides: list[str]) -> dict[str, float]:
     torch.save(
         {name: (images.resident, torch.from_numpy(images.labels)) for name, images in parts.items()}
         | {"mean": job.network.mean.flatten(), "std": job.network.std.flatten(), "widths": request.model.widths}
-        | {"rates": [schedule(epoch + 0.5) for epoch in range(request.trainer.max_epochs)]}
+        | {"rates": [schedule.rate(request.optimizer.lr, epoch + 0.5) for epoch in range(request.trainer.max_epochs)]}
         | {"members": request.method.members, "workers": PEER_WORKERS, "seed": request.seed},
         folder / "job.pt",
     )
