@@ -53,6 +53,7 @@ class TrainingLoader:
     seed: int
     epoch: int = 0
     transform: Transform | None = None  # It draws on the global generators, which are seeded for each epoch.
+    is_sharded: bool = True  # If not, every rank gets the whole of each batch.
 
     def __len__(self) -> int:
         return max(1, len(self.images) // self.settings.batch_size)
@@ -66,7 +67,7 @@ class TrainingLoader:
         settings, device = self.settings, self.images.device
         shuffle, crop, augment = (derive_seed(self.seed, use, self.epoch) for use in ("shuffle", "crop", "augment"))
         order = torch.randperm(len(self.images), generator=torch.Generator().manual_seed(shuffle))
-        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, distributed.shard(self.batch_size)]
+        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, self._shard]
         batches, labels = order.unbind(), torch.from_numpy(self.images.labels)[order].to(device)
         if settings.min_crop_area is None:
             stream = self.images.read(batches)
@@ -77,13 +78,17 @@ class TrainingLoader:
             pixels = to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels)
             yield pixels if self.transform is None else self.transform(pixels), batch_labels
 
+    @property
+    def _shard(self) -> slice:
+        return distributed.shard(self.batch_size) if self.is_sharded else slice(None)
+
     def _moves(self, generator: torch.Generator) -> Iterator[Tensor]:
         """This rank's share for each batch. Many are drawn at once, which leaves a step one kernel to launch."""
         (_, height, width), size = self.images.preprocessing.shape, self.batch_size
         batches = max(1, min(len(self), _MOVED_AT_ONCE // (size * height * width)))
         while True:
             places = draw_moves(batches * size, height, width, self.settings.flip, self.settings.shift, generator)
-            yield from places.unflatten(0, (batches, size))[:, distributed.shard(size)]
+            yield from places.unflatten(0, (batches, size))[:, self._shard]
 
 
 @dataclass

@@ -1,24 +1,20 @@
 """From a Gaussian over weights to a predictor: fixed, seeded members, each with BatchNorm statistics of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.methods.fitted import Fitted, predict_validation, tuned_path, validation_nll
-from calib_lightning.models.method_network import MethodNetwork
-from calib_lightning.posteriors.batchnorm import refresh_batchnorm
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.predictors.drawn import Draws
 from calib_lightning.predictors.members import Offloader
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
@@ -35,42 +31,6 @@ def search_scale(nll: Callable[[float], float], start: float) -> float:
         if best != start:
             break
     return best
-
-
-@dataclass(frozen=True)
-class BatchNormImages:
-    """Unaugmented training images, in batches no smaller than the training's."""
-
-    job: Job
-    images: Images
-    network: nn.Module  # After adversarial training the statistics must be those of images attacked on this.
-    frozen: list[str]  # The layers whose statistics did not move in training.
-
-    def refresh(self, member: nn.Module) -> dict[str, Tensor]:
-        with self.job.inference.autocast(self.images.device):
-            return refresh_batchnorm(member, self._batches(), self.frozen)
-
-    def _batches(self) -> Iterator[Tensor]:
-        if self.job.options.pgd_budget:
-            yield from (batch.to(self.images.device) for batch in self._attacked)
-        else:
-            yield from map(to_unit, self.images.read(self._positions))
-
-    @property
-    def _positions(self) -> tuple[Tensor, ...]:
-        return torch.arange(len(self.images)).tensor_split(max(1, len(self.images) // self.job.data.batch_size))
-
-    @cached_property
-    def _attacked(self) -> list[Tensor]:
-        labels, attacked = torch.from_numpy(self.images.labels).to(self.images.device), []
-        network = self.network.backbone if isinstance(self.network, MethodNetwork) else self.network
-        batches = progress(
-            self.images.read(self._positions), "Attacking BatchNorm's images", total=len(self._positions)
-        )
-        for index, (rows, pixels) in enumerate(zip(self._positions, batches, strict=True)):
-            seed = derive_seed(self.job.seed, "batchnorm", index)
-            attacked.append(self.job.options.inputs(network, to_unit(pixels), labels[rows], seed).cpu())
-        return attacked
 
 
 @dataclass(frozen=True)
@@ -137,6 +97,7 @@ class Sampler:
             len(self.batchnorm.images),
             self.stream,
             *self.batchnorm.frozen,
+            *["augmented"] * self.batchnorm.augment,
         )
 
     def _path(self, scale: float) -> Path:

@@ -17,8 +17,9 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import OneOrMore, Share
 from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, first_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
+from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.methods.covariance import record_covariance
-from calib_lightning.methods.draws import BatchNormImages, Sampler
+from calib_lightning.methods.draws import Sampler
 from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint
 from calib_lightning.methods.method import Method, OverAnyClassifier
@@ -63,12 +64,13 @@ class Swag(OverAnyClassifier):
     scale: NonNegativeFloat | Literal["auto"] | None
     diagonal_scale: NonNegativeFloat | None
     batchnorm_images: Annotated[int, Field(ge=2)] | None
+    batchnorm_augment: bool = False
     half_precision: bool = False
     offload: bool = False
 
     evaluation_settings: ClassVar[set[str]] = {
         *Method.evaluation_settings,
-        *("members", "scale", "diagonal_scale", "batchnorm_images", "offload"),
+        *("members", "scale", "diagonal_scale", "batchnorm_images", "batchnorm_augment", "offload"),
     }
 
     @model_validator(mode="after")
@@ -96,6 +98,8 @@ class Swag(OverAnyClassifier):
             "swag_diag": {"rank", "half_precision", "diagonal_scale"},
         }
         settings |= {"every": collector.every, "batch_size": collector.batch_size}
+        if not self.batchnorm_augment:  # So that it is pooled with runs whose records lack that setting.
+            del settings["batchnorm_augment"]
         return {key: value for key, value in settings.items() if key not in {"offload", *unused.get(name, ())}}
 
     def origin_of(self, name: str) -> tuple[str, list[int]]:
@@ -154,7 +158,8 @@ class Swag(OverAnyClassifier):
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
-        images = BatchNormImages(job, job.training_inputs.first(self.batchnorm_images), trained.network, frozen)
+        first = job.training_inputs.first(self.batchnorm_images)
+        images = BatchNormImages(job, first, trained.network, frozen, self.batchnorm_augment)
         shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:

@@ -12,6 +12,7 @@ from calib_lightning.base.targets import TARGET, bind, call
 from calib_lightning.base.validation import checked
 from calib_lightning.models.architecture import Architecture, Finetune, Finetuning, Pretrainable, Side, WithArguments
 from calib_lightning.models.cnn import mnist_cnn, small_cnn
+from calib_lightning.models.fast_cnn import fast_cnn
 from calib_lightning.models.libraries import Timm, Transformers
 from calib_lightning.models.network import InputSpec
 from calib_lightning.models.preresnet import preresnet
@@ -19,11 +20,11 @@ from calib_lightning.models.vgg import vgg16
 
 
 class SmallCnn(Architecture):
-    kind: Literal["cnn"]
+    kind: Literal["cnn", "fast_cnn"]
     widths: Annotated[list[PositiveInt], Field(min_length=1)]
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
-        return small_cnn(classes, channels, self.widths)
+        return (small_cnn if self.kind == "cnn" else fast_cnn)(classes, channels, self.widths)
 
 
 class MnistCnn(Architecture):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import nn
 
 
-def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
-    """Two convolutions for each width, then global average pooling, so that any image size fits."""
+def convolution_stages(channels: int, widths: Sequence[int]) -> nn.Module:
+    """Two convolutions for each width. Each stage halves the feature maps."""
     stages = []
     for before, width in zip([channels, *widths], widths, strict=False):
         stages.append(
@@ -21,9 +21,14 @@ def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Modu
                 nn.ReLU(inplace=True),
             )
         )
+    return nn.Sequential(*stages)
+
+
+def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
+    """Two convolutions for each width, then global average pooling, so that any image size fits."""
     return nn.Sequential(
         OrderedDict(
-            features=nn.Sequential(*stages),
+            features=convolution_stages(channels, widths),
             pool=nn.AdaptiveAvgPool2d(1),
             flatten=nn.Flatten(),
             head=nn.Linear(widths[-1], num_classes),

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.contracts import Loss
-from calib_lightning.training.augmentation import augmix, jensen_shannon, mixup
+from calib_lightning.training.augmentation import jensen_shannon, mixup
 from calib_lightning.training.losses import class_weighted_loss, focal_loss
 from calib_lightning.training.options import TrainingOptions
 
@@ -71,7 +71,9 @@ class Classifier(LightningModule):
         """The `loss` of a batch, with the mixup, AugMix or adversarial training that `training.*` asks for."""
         (pixels, labels), options = batch, self._recipe.options
         self._recipe.used.add("training_loss")
-        views = self._views(pixels, labels)
+        views = options.views(pixels)
+        if options.pgd_budget:
+            views = options.inputs(self, views[0], labels, self._recipe.step_seed)[None]
         if options.mixup_alpha:
             views, others, share = mixup(views, labels, options.mixup_alpha)
         outputs = self._outputs(views.flatten(0, 1)).unflatten(0, views.shape[:2])
@@ -109,10 +111,3 @@ class Classifier(LightningModule):
 
     def _logits(self, outputs: Tensor) -> Tensor:
         return outputs
-
-    def _views(self, pixels: Tensor, labels: Tensor) -> Tensor:
-        """[V, N, C, H, W]. The first is scored against the labels, and any others should agree with it."""
-        options = self._recipe.options
-        if options.augmix and options.augmix_consistency:
-            return torch.stack([pixels, augmix(pixels), augmix(pixels)])
-        return options.inputs(self, augmix(pixels) if options.augmix else pixels, labels, self._recipe.step_seed)[None]

@@ -17,6 +17,7 @@ from calib_lightning.base.settings import Settings, Share
 from calib_lightning.base.targets import Target, function_from
 from calib_lightning.contracts import Loss, Transform
 from calib_lightning.data.images import require_pixels
+from calib_lightning.training.augmentation import augmix
 
 
 class TrainingOptions(Settings):
@@ -91,6 +92,12 @@ class TrainingOptions(Settings):
             with expecting(f"training.transform._target_={self.transform.target} must take pixels in [0, 1] to pixels"):
                 require_pixels(transform(pixels.clone()), pixels)
         return transform
+
+    def views(self, pixels: Tensor) -> Tensor:
+        """[V, N, C, H, W], with any AugMix. The first is scored against the labels, and others should agree with it."""
+        if self.augmix and self.augmix_consistency:
+            return torch.stack([pixels, augmix(pixels), augmix(pixels)])
+        return (augmix(pixels) if self.augmix else pixels)[None]
 
     def inputs(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
         """`pixels`, attacked if training is adversarial. `network` gives logits."""

@@ -12,8 +12,9 @@ parameters: null       # Modules or glob patterns to cover, such as [blocks.11,n
 half_precision: false  # Keep the deviations in bfloat16.
 
 # These can change without training again.
-offload: false          # Keep the deviations off the GPU.
-members: 30             # Draws from the posterior, whose probabilities are averaged.
-scale: null             # Multiplies the covariance. null is 0.5, and 1 for swag_diag. auto picks it by validation NLL.
-diagonal_scale: null    # Multiplies the diagonal term alone. null follows scale.
-batchnorm_images: 1000  # Training images for each member's BatchNorm statistics. null is all.
+offload: false            # Keep the deviations off the GPU.
+members: 30               # Draws from the posterior, whose probabilities are averaged.
+scale: null               # Multiplies the covariance. null is 0.5, and 1 for swag_diag. auto picks it by validation NLL.
+diagonal_scale: null      # Multiplies the diagonal term alone. null follows scale.
+batchnorm_images: 1000    # Training images for each member's BatchNorm statistics. null is all.
+batchnorm_augment: false  # Augment those images as training does, such as with AugMix.

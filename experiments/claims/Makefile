@@ -15,7 +15,7 @@ root = $(if $($(1)),data.root="$($(1))")
 # The step is done when its command has succeeded. Its output goes to a log beside the runs.
 calib = @mkdir -p $(@D); echo calib $(1); $(PYTHON) -m calib_lightning $(1) >>$(basename $@).log 2>&1 && touch $@
 # A run remembers its last evaluation's settings, so each step gives all that it relies on.
-test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resamples=0 $(2))
+test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resamples=0 report.figures=false $(2))
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
@@ -24,40 +24,39 @@ analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 all: cifar10 overfit cw mnist vit search recommended
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
+# That collects for 2,226 steps, so 20 batches of 111 span the collection.
 
 C := $(OUT)/cifar10
-AVERAGES := swa,swag_diag,swag,swagbm_10_every_1
-SAMPLED := swag,swagbm_10_every_1
-VARIANTS := swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_5,swagbm_10_every_25,swagbm_10_every_50
-COLLECTORS := method.batch_size=[1,5,10,20] method.every=[1,5,25,50]
+SAMPLED := swag,swagbm_10_every_1,swagbm_111_every_1
+VARIANTS := swag_diag,swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_10
+COLLECTORS := method.batch_size=[1,5,10,20,111] method.every=[1,10]
 CLEAN := corruption=none attack=none
 SHIFTED := corruption=common corruption.limit=1000 attack=none
 CORRUPTED := $(SHIFTED) method.calibrators=[temperature]
+ODD_SEVERITIES := $(CORRUPTED) corruption.severities=[1,3,5]
 ATTACKED := corruption=none method.calibrators=[]
-LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[1/255,2/255] attack.pgd.steps=20
+LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[0.5/255,1/255] attack.pgd.steps=20
+on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) speed.compile=true $(call root,CIFAR10) \
+	seed=$* out=$(basename $@))
 
-cifar10: $(call each,cifar10,posteriors_linf laplace_linf)
+cifar10: $(call each,cifar10,variants laplace_linf)
 	$(analyse)
 
 $(C)/laplace-%.done:
-	$(call calib,task=train +experiment=cnn_cifar10_sgd method=laplace method.members=10 \
-		$(call root,CIFAR10) seed=$* out=$(basename $@))
+	$(call on_cifar10,sgd method=laplace method.members=10)
 $(C)/laplace_corrupted-%.done: $(C)/laplace-%.done
-	$(call test,laplace,$(CORRUPTED))
+	$(call test,laplace,$(ODD_SEVERITIES))
 $(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
 	$(call test,laplace,$(LINF))
 
 $(C)/posteriors-%.done:
-	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(COLLECTORS) method.predictors=[$(AVERAGES)] \
-		$(call root,CIFAR10) seed=$* out=$(basename $@))
+	$(call on_cifar10,swagbm $(COLLECTORS) method.predictors=[swa$(comma)$(SAMPLED)])
 $(C)/posteriors_corrupted-%.done: $(C)/posteriors-%.done
-	$(call test,posteriors,$(CORRUPTED) method.predictors=[$(AVERAGES)] method.scale=null)
-$(C)/posteriors_tuned-%.done: $(C)/posteriors_corrupted-%.done
-	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[$(SAMPLED)] method.scale=auto)
-$(C)/variants-%.done: $(C)/posteriors_tuned-%.done
-	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)] method.scale=null)
-$(C)/posteriors_linf-%.done: $(C)/variants-%.done
-	$(call test,posteriors,$(LINF) method.predictors=[$(AVERAGES)] method.scale=null)
+	$(call test,posteriors,$(ODD_SEVERITIES) method.predictors=[swa$(comma)$(SAMPLED)])
+$(C)/posteriors_linf-%.done: $(C)/posteriors_corrupted-%.done
+	$(call test,posteriors,$(LINF) method.predictors=[swa$(comma)$(SAMPLED)])
+$(C)/variants-%.done: $(C)/posteriors_linf-%.done
+	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)])
 
 # The same network on 5,000 of the training images, which it overfits.
 
