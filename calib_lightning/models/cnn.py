@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from torch import nn
 
 
-def convolution_stages(channels: int, widths: Sequence[int]) -> nn.Module:
-    """Two convolutions for each width. Each stage halves the feature maps."""
+def convolution_stages(channels: int, widths: Sequence[int], round_up: bool = True) -> nn.Module:
+    """Two convolutions for each width. Each stage halves the feature maps, and rounds an odd side up or down."""
     stages = []
     for before, width in zip([channels, *widths], widths, strict=False):
         stages.append(
             nn.Sequential(
                 nn.Conv2d(before, width, 3, padding=1, bias=False),
-                nn.MaxPool2d(2, ceil_mode=True),  # Pooling first leaves BatchNorm a quarter of the pixels.
+                nn.MaxPool2d(2, ceil_mode=round_up),  # Pooling first leaves BatchNorm a quarter of the pixels.
                 nn.BatchNorm2d(width),
                 nn.ReLU(inplace=True),
                 nn.Conv2d(width, width, 3, padding=1, bias=False),

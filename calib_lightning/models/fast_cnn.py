@@ -50,7 +50,7 @@ class ScaledMaxPool(nn.Module):
 def fast_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
     """Whitening, then two convolutions for each width. Each convolution starts by passing its input on unchanged."""
     whitening = Whitening(channels)
-    features = convolution_stages(len(whitening.filters), widths)
+    features = convolution_stages(len(whitening.filters), widths, round_up=False)  # A quarter less work at 32 pixels.
     for layer in (each for each in features.modules() if isinstance(each, nn.Conv2d)):
         nn.init.dirac_(layer.weight[: layer.in_channels])
     head = nn.Linear(widths[-1], num_classes)

@@ -36,8 +36,7 @@ CORRUPTED := $(SHIFTED) method.calibrators=[temperature]
 ODD_SEVERITIES := $(CORRUPTED) corruption.severities=[1,3,5]
 ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[0.5/255,1/255] attack.pgd.steps=20
-on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) speed.compile=true $(call root,CIFAR10) \
-	seed=$* out=$(basename $@))
+on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) $(call root,CIFAR10) seed=$* out=$(basename $@))
 
 cifar10: $(call each,cifar10,variants laplace_linf)
 	$(analyse)
