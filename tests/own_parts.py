@@ -133,6 +133,10 @@ def smoothing(amount):
     return lambda logits, labels: smoothed(logits, labels, amount)
 
 
+def darken(pixels):
+    return pixels / 2
+
+
 def blank(pixels):
     return torch.zeros_like(pixels)
 

@@ -29,6 +29,11 @@ METHODS = {
     "sgd": [*BASE, "method=sgd", "method.calibrators=[temperature,vector,dirichlet]"],
     "adam": [*BASE, "method=adam"],
     "swagbm": [*BASE, "trainer.max_epochs=4", "method.batch_size=4", "method.members=2", "method.batchnorm_images=32"],
+    "swag, fast CNN with AugMix": [
+        *BASE,
+        *("model=fast_cnn", "method=swag", "method.start=0", "method.members=2", "method.batchnorm_images=32"),
+        *("method.batchnorm_augment=true", "training.augmix=true", "training.mixup_alpha=0.2"),
+    ],
     "laplace": [*BASE, "method=laplace", "method.members=3", "method.prior_precision=100"],
     "laplace, all": [*BASE, "method=laplace", "method.members=3", "method.prior_precision=1e3", "method.layers=all"],
     "laplace, ViT": [*VIT, "method=laplace", "method.members=3", "method.prior_precision=1e3", "method.layers=all"],

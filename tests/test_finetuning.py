@@ -214,7 +214,7 @@ def test_lora_moves_nothing_but_its_updates_and_the_head(calib, model):
     own = [*TRAINING, *model.split(), "model.finetune=lora", "model.lora_rank=2", "optimizer=adam", *METHODS["swagbm"]]
     calib(*own, "report.resamples=0", "out=run")
     job, plain = (job_in(Path("run"), *own, *other)[1] for other in ([], ["model.finetune=all"]))
-    assert torch.allclose(job.network(job.probe()), plain.network(job.probe()), atol=1e-6)
+    assert torch.allclose(job.network(job.example_inputs()), plain.network(job.example_inputs()), atol=1e-6)
     before, after = job.network.state_dict(), checkpoint(Path("run"), "collection")["state_dict"]
     moved = {
         name.removeprefix("backbone.") for name in before if not torch.equal(before[name], after[f"network.{name}"])
@@ -224,7 +224,7 @@ def test_lora_moves_nothing_but_its_updates_and_the_head(calib, model):
     bundle = load("run/bundles/swagbm", trust_code=True)
     assert set(bundle.members.draws.posterior.layout) == moved
     assert torch.allclose(
-        bundle(job.probe()), bundle(job.probe().requires_grad_()), atol=1e-5
+        bundle(job.example_inputs()), bundle(job.example_inputs().requires_grad_()), atol=1e-5
     )  # No shortcut skips them.
 
 

@@ -23,8 +23,8 @@ from calib_lightning import Classifier, Predictor, audit, evaluate, load
 from calib_lightning.base.targets import call
 from calib_lightning.callbacks import SWAG
 from calib_lightning.metrics import nll
+from calib_lightning.models.inspection import inspect_model
 from calib_lightning.models.network import Network
-from calib_lightning.models.probe import probe
 from calib_lightning.models.weights import load_weights
 from calib_lightning.posteriors import curvature
 from calib_lightning.posteriors.kronecker import KroneckerGaussian
@@ -174,7 +174,7 @@ def test_the_callback_leaves_frozen_statistics_too():
 
 @pytest.mark.parametrize(("model", "heads"), [(Net, ["head"]), (ConvHead, ["2"]), (TwoHeads, ["head", "other"])])
 def test_the_head_is_what_makes_the_logits(model, heads, tmp_path):
-    assert probe(model().eval().requires_grad_(False), IMAGES[:2]).heads == heads
+    assert inspect_model(model().eval().requires_grad_(False), IMAGES[:2]).heads == heads
     torch.save(theirs := model(1000).state_dict(), tmp_path / "w.pt")
     load_weights(mine := model(), tmp_path / "w.pt", None, model)
     assert all(each.equal(theirs[name]) for name, each in mine.state_dict().items() if each.shape == theirs[name].shape)

@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 import torch
 from helpers import request
+from scipy.fft import dctn
 from timm.models.vision_transformer import VisionTransformer
 from torch.nn import functional
 
+from calib_lightning.models.fast_cnn import Whitening
 from calib_lightning.models.vit import load_transformers_weights
 
 
@@ -23,6 +26,7 @@ def test_published_parameter_counts(name, channels, count):
     "overrides",
     [
         "model=cnn",
+        "model=fast_cnn",
         "model=mnist_cnn",
         "model=vgg16",
         "model=vgg16bn",
@@ -43,6 +47,20 @@ def test_every_architecture_learns_from_grey_images_that_are_not_square(override
     functional.cross_entropy(logits, torch.arange(4)).backward()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
     assert next(network.parameters()).grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_whitening_gives_the_standardised_cosine_transform_of_each_patch(channels):
+    pixels = torch.rand(16, channels, 5, 6, generator=torch.Generator().manual_seed(0))
+    patches = pixels.unfold(2, 2, 1).unfold(3, 2, 1).permute(0, 2, 3, 1, 4, 5).double().numpy()
+    components = dctn(patches, axes=(3, 4, 5), norm="ortho").reshape(-1, 4 * channels)
+    expected = (components - components.mean(0)) / np.sqrt(components.var(0) + 1e-3)
+    found = Whitening(channels)(pixels).movedim(1, -1).flatten(0, 2)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_fast_cnn_refuses_images_that_its_stages_would_shrink_to_nothing(refusal):
+    assert "cannot take images of shape (1, 8, 8)" in refusal("model=fast_cnn", "data.image_size=8", "out=a")
 
 
 def transformers_state(width=8, patches=4, classes=5):

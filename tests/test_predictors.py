@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from calib_lightning.methods.draws import search_scale
+from calib_lightning.methods.sampler import search_scale
 from calib_lightning.models.cnn import small_cnn
 from calib_lightning.models.network import Network
 from calib_lightning.predictors import members

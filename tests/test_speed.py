@@ -82,7 +82,7 @@ def test_drawn_members_are_folded_unless_the_model_is_the_users(tmp_path):
         job.network.recipe["model"]["kind"] = kind
         predictor = method.entry(job, "swag").predictor
         assert sum(isinstance(layer, nn.BatchNorm2d) for layer in predictor.members[0].modules()) == norms
-        answers.append(predictor(job.probe()))
+        answers.append(predictor(job.example_inputs()))
     torch.testing.assert_close(*answers, atol=1e-5, rtol=0)
 
 

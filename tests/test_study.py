@@ -1,17 +1,21 @@
 """Whole studies through the command line."""
 
+import copy
 import gc
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import SWAGBM, TINY, checkpoint, metadata, random_images, request, results, stored, write_folders
+from helpers import SWAGBM, TINY, checkpoint, job_in, metadata, random_images, request, results, stored, write_folders
 from torch.nn import functional
 
+from calib_lightning import load
 from calib_lightning.data.splits import make_splits
+from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.posteriors import SwagMoments
 from calib_lightning.training.schedules import Schedule, SwagScheduler
 
@@ -150,6 +154,31 @@ def test_swa_is_the_mean_of_the_epochs_with_fresh_batchnorm(calib, tmp_path):
     expected = network.eval()(splits.test.resident / 255).log_softmax(1).detach()
     np.testing.assert_allclose(stored(tmp_path / "a", "swa").log_probs, expected, atol=1e-4)
     assert not (tmp_path / "a/checkpoints/baseline.ckpt").exists()
+
+
+def test_batchnorm_can_be_refreshed_on_images_as_training_augments_them(calib, tmp_path):
+    overrides = [*TINY, "method=swa", "method.predictors=[swa]", "method.batchnorm_images=48", "model=fast_cnn"]
+    overrides += ["data.flip=false", "data.shift=0", "+training.transform._target_=own_parts.darken", "out=a"]
+    splits = make_splits(request(*overrides).data, torch.device("cpu"))
+    (mean,), (std,) = splits.channel_statistics()
+    pixels = splits.train.resident[:48] / 255
+    for augment, seen in (("false", pixels), ("true", pixels / 2)):
+        calib(*overrides, f"method.batchnorm_augment={augment}")  # The folder would refuse a training setting.
+        (statistics,) = load(tmp_path / "a/bundles/swa").members.batchnorm
+        # The first component of a 2 × 2 patch is twice its mean.
+        expected = 2 * functional.avg_pool2d((seen - mean) / std, 2, 1).mean()
+        assert statistics["backbone.whitening.norm.running_mean"][0].item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_every_member_gets_the_same_augmented_images_and_no_generator_moves(tmp_path):
+    _, job = job_in(tmp_path, *TINY, "training.augmix=true", "training.mixup_alpha=1")
+    images = BatchNormImages(job, job.training_inputs.first(48), job.network, [], augment=True)
+    before = torch.get_rng_state()
+    first, second = (images.refresh(copy.deepcopy(job.network)) for _ in range(2))
+    assert torch.equal(before, torch.get_rng_state())
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    plain = replace(images, augment=False).refresh(copy.deepcopy(job.network))
+    assert not any(torch.equal(plain[name], first[name]) for name in first if "running" in name)
 
 
 def test_evaluation_settings_need_no_training(calib, study):

@@ -86,7 +86,7 @@ def _function(name: str, shift: Shift, test: Images, seed: int) -> EvaluationSet
 
     # What it makes of a few images stands for what it is, so that a comparison pools no two shifts of one name.
     few = test.first(3)
-    inputs = digest(test.fingerprint, change(next(few.batches(3)), torch.from_numpy(few.rows)).cpu().numpy())
+    inputs = digest(test.fingerprint, change(few.at_once(), torch.from_numpy(few.rows)).cpu().numpy())
     return EvaluationSet(Condition(name, source="custom"), inputs, len(test), lambda: test, change)
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from calib_lightning.api.calibrate import fit_on
 from calib_lightning.api.presets import preset
-from calib_lightning.api.subjects import device_of, look_at, normalised, read_images
+from calib_lightning.api.subjects import look_at, normalised, read_images
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings
@@ -27,7 +27,7 @@ from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
 from calib_lightning.inputs.resize import Resize
-from calib_lightning.models.network import weights_digest
+from calib_lightning.models.network import device_of, weights_digest
 from calib_lightning.predictors.calibrators import CALIBRATORS
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.guarantees import AbstentionSettings

@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import nn
 
-from calib_lightning.api.subjects import Statistics, as_predictor, device_of, look_at, read_images
+from calib_lightning.api.subjects import Statistics, as_predictor, look_at, read_images
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.seeding import seeded
 from calib_lightning.contracts import Calibrator
@@ -13,6 +13,7 @@ from calib_lightning.data.datasets import Data
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.predict import predict
+from calib_lightning.models.network import device_of
 from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress

@@ -14,7 +14,7 @@ from calib_lightning.api import arguments
 from calib_lightning.api.arguments import Budgets, Choices
 from calib_lightning.api.presets import preset
 from calib_lightning.api.results import MADE_BY, Results
-from calib_lightning.api.subjects import Statistics, as_predictor, device_of, look_at, read_images
+from calib_lightning.api.subjects import Statistics, as_predictor, look_at, read_images
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError, expecting
 from calib_lightning.base.hashing import digest
@@ -29,7 +29,7 @@ from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
 from calib_lightning.models.behaviour import behaviour
-from calib_lightning.models.network import weights_digest
+from calib_lightning.models.network import device_of, weights_digest
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.report.custom_metrics import measure_custom
 from calib_lightning.report.mistakes import wanted_thumbnails
@@ -152,7 +152,7 @@ def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
     for name, score in plan.scores.items():
         with expecting(f"the score {name} must take the members' logits [M, N, K] to a value for each image"):
             for predictor in subjects.values():
-                predictor.scored_by({name: score}).predict(to_unit(next(plan.test.first(3).batches(3))))
+                predictor.scored_by({name: score}).predict(to_unit(plan.test.first(3).at_once()))
 
 
 def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -> NamedPredictor:

@@ -15,19 +15,15 @@ from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.data.sources import ArraySource
+from calib_lightning.models.inspection import RANDOM, RANDOM_UNDER_ATTACK, inspect_model, is_random
 from calib_lightning.models.method_network import MethodNetwork
-from calib_lightning.models.network import Network, networks_in
+from calib_lightning.models.network import Network, device_of, networks_in
 from calib_lightning.models.outputs import refuse_probabilities
-from calib_lightning.models.probe import RANDOM, RANDOM_UNDER_ATTACK, is_random, probe
 from calib_lightning.predictors.members import Members, run_at_once
 from calib_lightning.predictors.predictor import Predictor
 
 Statistics = float | Sequence[float] | Tensor
 _RESIDENT_BYTES = 2e9
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None) -> Network:
@@ -105,10 +101,10 @@ def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
 
 def look_at(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
     """Refuses a predictor that cannot be tested soundly, and returns warnings. Draws of one model are tried once."""
-    pixels, warnings = to_unit(next(test.first(3).batches(3))), []
+    pixels, warnings = to_unit(test.first(3).at_once()), []
     for member in {repr(member): member for member, _ in predictor.leaves()}.values():
         if not isinstance(member, MethodNetwork) and not (isinstance(member, Network) and member.is_built_in):
-            (found := probe(member, pixels)).require_logits()
+            (found := inspect_model(member, pixels)).require_logits()
             warnings += found.warnings + [RANDOM] * is_random(partial(run_at_once, member), pixels)
     if is_attacked and RANDOM in warnings:
         raise UserError(f"{RANDOM_UNDER_ATTACK}, or leave the attacks out")

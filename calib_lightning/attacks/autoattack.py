@@ -36,6 +36,5 @@ class AutoAttack(Attack):
             suite.attacks_to_run.remove("apgd-t")
         with torch.random.fork_rng(devices=[pixels.device] if pixels.is_cuda else []):
             attacked, _ = suite.run_standard_evaluation(pixels, labels, batch_size=len(pixels))
-        return AttackResult(
-            [attacked], torch.zeros_like(labels, dtype=torch.bool)
-        )  # Its Square attack needs no gradient.
+        # Its Square attack needs no gradient.
+        return AttackResult([attacked], torch.zeros_like(labels, dtype=torch.bool))

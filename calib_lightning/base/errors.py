@@ -9,6 +9,7 @@ import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 
 STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
 
@@ -69,6 +70,12 @@ def as_typed(key: str, value: str | Sequence[str]) -> str:
         return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
 
     return shlex.quote(f"{key}={quoted(value) if isinstance(value, str) else '[' + ','.join(map(quoted, value)) + ']'}")
+
+
+def typed_path(key: str, path: Path | str) -> str:
+    """The same for a path, which is relative if it lies in the working directory."""
+    path = Path(path).absolute()
+    return shlex.quote(f"{key}={path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
 
 
 def storage_error(error: BaseException | None, path: object = None) -> UserError | None:

@@ -7,9 +7,10 @@ import numpy as np
 
 
 def digest(*parts: object) -> str:
-    """Sixteen hex digits that change when any part does. Parts are arrays or JSON values."""
+    """Sixteen hex digits that change when any part does. Parts are arrays, bytes or JSON values."""
     state = hashlib.sha256()
     for part in parts:
+        part = np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part
         if isinstance(part, np.ndarray):
             state.update(f"{part.dtype}{part.shape}".encode())
             state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)

@@ -2,9 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import torch
@@ -12,20 +10,17 @@ from PIL import Image
 from torch import Tensor
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import FittedScoreName
-from calib_lightning.bundles.reference_file import required
-from calib_lightning.contracts import Score
 from calib_lightning.data.images import to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import FileSource
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.models.network import device_of
 from calib_lightning.monitoring.assessment import assess
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, random_order, sample_size
-from calib_lightning.predictors.features import FeatureScore
+from calib_lightning.monitoring.sample import Sample, random_sample
+from calib_lightning.monitoring.scores import required, scores_named
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest, Prediction, SoftmaxMean
-from calib_lightning.predictors.scores import LOGIT_SCORES
 from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Manifest
 
@@ -39,15 +34,7 @@ def pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
 
 @torch.no_grad()
 def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
-    return predictor(pattern(preprocessing, next(predictor.buffers()).device))[0].exp().cpu()
-
-
-def scores_named(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
-    """Those among the `names` that no readout gives."""
-    scores: dict[str, Score | FeatureScore] = {name: score for name, score in LOGIT_SCORES.items() if name in names}
-    for name in filter(names.__contains__, get_args(FittedScoreName)):
-        scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
-    return scores
+    return predictor(pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
 
 
 class Bundled(Predictor):
@@ -73,7 +60,7 @@ class Bundled(Predictor):
                 return self.preprocessing.fit(image)
             return self.preprocessing.read(FileSource(np.zeros(1), [], Path(), [os.fspath(image)]), 0)
 
-        return to_unit(torch.stack(list(map(framed, images))).to(next(self.buffers()).device))
+        return to_unit(torch.stack(list(map(framed, images))).to(device_of(self)))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return super().forward(self._checked(pixels))
@@ -109,7 +96,7 @@ class Bundled(Predictor):
     def adapted(self, pixels: Tensor) -> Predictor:
         """A predictor adapted to these unlabelled images, with no guarantee. If they show no shift, this one."""
         reference, inference = required(self.reference, "adapting"), InferenceSettings()
-        rows = random_order(len(self._checked(pixels)))[: sample_size(self.preprocessing.shape)]
+        rows = random_sample(len(self._checked(pixels)), self.preprocessing.shape)
         found = assess(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
         log.info("%s", found.sentence)
         return found.adapted() if found.changes else self

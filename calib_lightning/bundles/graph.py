@@ -36,15 +36,15 @@ class Decider(nn.Module):
 
     def metadata(self) -> dict[str, str]:
         """Each value is JSON."""
-        frame, promise = self.predictor.preprocessing, self.predictor.abstention
+        preprocessing, guarantee = self.predictor.preprocessing, self.predictor.abstention
         values = {
             "format": _FORMAT,
             "classes": self.predictor.classes,
-            "resize": {"pixel_range": None} | frame.stored() | {"resized": frame.resized},
+            "resize": {"pixel_range": None} | preprocessing.stored() | {"resized": preprocessing.resized},
             "score": self.predictor.score,
             "threshold": self.threshold,
-            "guarantee": promise.model_dump(include={"risk", "confidence"})
-            if promise and self._is_guaranteed
+            "guarantee": guarantee.model_dump(include={"risk", "confidence"})
+            if guarantee and self._is_guaranteed
             else None,
         }
         return {name: json.dumps(value) for name, value in values.items()}

@@ -71,7 +71,7 @@ def load(bundle: str | os.PathLike[str], *, device: str | torch.device = "cpu", 
 class _Builder:
     tensors: TensorReader
     offloader: Offloader
-    probe: Tensor
+    example: Tensor
     trust_code: bool
     # The first network of each architecture. Later ones share the tensors that they have in common with it.
     _first: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
@@ -83,9 +83,9 @@ class _Builder:
         else:
             members = Members(self._member(each) for each in progress(spec.members, "Loading", unit="member"))
         if spec.differ_only_in:
-            members = sharing_features(list(members), spec.differ_only_in, self.probe)
+            members = sharing_features(list(members), spec.differ_only_in, self.example)
         readout = READOUTS[spec.readout](*filter(None, [spec.evidence]))
-        readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.probe.device)
+        readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.example.device)
         return Predictor(members.mirroring() if spec.mirrors else members, readout)
 
     def _draws(self, spec: DrawsSpec) -> Members:
@@ -129,15 +129,15 @@ class _Builder:
             network = make(spec.outputs)
         if spec.lora:
             network.heads = list(spec.lora.heads)
-            add_lora(network, spec.lora.rank, self.probe)
+            add_lora(network, spec.lora.rank, self.example)
         if spec.added_dropout:
             network.heads = network.heads if spec.dropout_before is None else [spec.dropout_before]
             network.add_dropout(spec.added_dropout)
         if spec.method:
             network = MethodNetwork(spec.method, network, spec.method_seed or 0)
-        network.requires_grad_(False).eval().to(self.probe.device)
+        network.requires_grad_(False).eval().to(self.example.device)
         if isinstance(network, MethodNetwork):
-            network.measure(self.probe)
+            network.measure(self.example)
         return network
 
     def _frozen_backbone(self, spec: FrozenSpec, make: Callable[[int], Network]) -> FrozenBackbone:
@@ -147,7 +147,7 @@ class _Builder:
             frozen = FrozenBackbone(network)
             _require_same(frozen.tensors().keys(), spec.state.keys())
             load_tensors(network, self.tensors.get(spec.state), strict=False)
-            self._frozen[key] = frozen.to(self.probe.device)
+            self._frozen[key] = frozen.to(self.example.device)
         return self._frozen[key]
 
 

@@ -12,7 +12,6 @@ from calib_lightning.store.bundles import State, TensorFile
 from calib_lightning.store.files import read_json, write_json
 
 REFERENCE = "reference.json"
-HOW_TO_GET = "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
 
 
 class _Index(Settings):
@@ -39,12 +38,6 @@ def read_reference(bundle: Path, digest: str) -> Reference | None:
 
 def reference_files(bundle: Path) -> list[str]:
     return index.files if (index := _read_index(bundle)) else []
-
-
-def required(reference: Reference | None, purpose: str) -> Reference:
-    if reference is None:
-        raise UserError(f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET}")
-    return reference
 
 
 def _read_index(bundle: Path) -> _Index | None:

@@ -1,8 +1,7 @@
 """Digests of what each image's file holds. Those of a large set are remembered, so that it is read only once."""
 
 import hashlib
-import os
-import tempfile
+import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from calib_lightning.base.hashing import digest
+from calib_lightning.runtime.cache import cache_folder, write_to_cache
 from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.resources import cache_folder
 
 _REMEMBERED_FROM = 200  # Images.
 UNSETTLED = 0  # The stamp of a file that is so new that another change might leave its times as they are.
@@ -36,9 +35,6 @@ def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Cal
             bar.update(done)
     if len(missing) and len(rows) >= _REMEMBERED_FROM:
         known = np.hstack([known, [stamps[missing], found[missing]]])
-        with suppress(OSError):  # It only saves time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                np.save(file, known[:, np.unique(known[0], return_index=True)[1]])
-            os.replace(file.name, path)  # noqa: PTH105
+        np.save(file := io.BytesIO(), known[:, np.unique(known[0], return_index=True)[1]])
+        write_to_cache(path, file.getvalue())
     return found

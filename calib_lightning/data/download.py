@@ -9,8 +9,8 @@ from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
 from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.runtime.cache import cache_folder
 from calib_lightning.runtime.console import log
-from calib_lightning.runtime.resources import cache_folder
 
 
 def _files(name: str) -> list[tuple[str, str, list[str]]]:

@@ -17,8 +17,8 @@ from calib_lightning.base.errors import UserError, one_line, storage_error
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.contents import content_digests
 from calib_lightning.data.sources import Source
+from calib_lightning.runtime.cache import cache_folder
 from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.resources import cache_folder
 
 _LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
 

@@ -122,6 +122,10 @@ class Images:
         """All images in order, uint8 [≤ size, C, H, W] on the device."""
         return self.read(self._in_order(size))
 
+    def at_once(self) -> Tensor:
+        """All images as one batch."""
+        return next(self.batches(len(self)))
+
     def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         """The images at each tensor of positions."""
         if (pixels := self.resident) is None and (ready := self._ready) is not None and ready.dtype != np.uint8:

@@ -15,8 +15,8 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.depth import UNKNOWN_RANGE, Values, is_deep
 from calib_lightning.data.preprocessing import DamagedImage, opened
 from calib_lightning.data.sources import ArraySource, Source
+from calib_lightning.runtime.cache import cache_folder, write_to_cache
 from calib_lightning.runtime.console import log, progress
-from calib_lightning.runtime.resources import cache_folder
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
@@ -47,9 +47,7 @@ def scan(source: Source, rows: np.ndarray, floats: bool = True) -> Scan:
     with suppress(OSError, ValueError):
         return form.validate_json(path.read_bytes())
     if not (found := _decode_all(source, rows, floats)).damaged:
-        with suppress(OSError):  # It only saves time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(form.dump_json(found))
+        write_to_cache(path, form.dump_json(found))
     return found
 
 

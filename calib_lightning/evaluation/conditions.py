@@ -28,9 +28,8 @@ class EvaluationSet:
     load: Callable[[], Images]
     change: Callable[[Tensor, Tensor], Tensor] | None = None  # The shift, from pixels and their ids.
     notes: dict[str, str] = field(default_factory=dict)
-    content: str | None = (
-        None  # For images from outside `data=`: of what their files hold, which `inputs` may not show.
-    )
+    # For images from outside `data=`: a digest of what their files hold, which `inputs` may not show.
+    content: str | None = None
     attributes: Attributes | None = None
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -24,9 +23,9 @@ from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.models.behaviour import agree, behaviour_in
 from calib_lightning.models.frozen import FrozenBackbone
 from calib_lightning.models.network import Network
+from calib_lightning.runtime.cache import cache_folder, write_to_cache
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
-from calib_lightning.runtime.resources import cache_folder
 
 _FORMAT = 1
 _IN_A_FILE = 512  # Images. It is the most that a stop can lose.
@@ -58,9 +57,8 @@ class Features(Images):
         """A file's worth at a time."""
         if not len(rows):
             return
-        workers = (
-            0 if self.workers is None and len(rows) < _IN_A_FILE else self.workers
-        )  # One may take seconds to start.
+        # A worker may take seconds to start.
+        workers = 0 if self.workers is None and len(rows) < _IN_A_FILE else self.workers
         images, parts = replace(_as_images(self), rows=rows, resident_bytes=0, workers=workers), []
         size = self.inference.batch_for(self.backbone, self.preprocessing.shape, self.device)
         with progress(None, "Computing features", total=len(rows), unit="image") as bar:
@@ -123,8 +121,4 @@ class _Cache:
 
     def add(self, keys: np.ndarray, features: np.ndarray) -> None:
         content = save({"keys": keys, "features": features}, {"behaviour": json.dumps(self.behaviour)})
-        with suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                (partial := Path(scratch, "partial")).write_bytes(content)
-                partial.replace(self.folder / f"{digest(keys, self.behaviour)}.safetensors")
+        write_to_cache(self.folder / f"{digest(keys, self.behaviour)}.safetensors", content)

@@ -50,7 +50,7 @@ def _gives_its_records(model: nn.Module, recorded_as: str, records: Records, tes
     stored = (records.find(each, CLEAN) for each in records.variants() if each.digest == recorded_as)
     if (record := next(stored, None)) is None or not _is_of(record, test):
         return True
-    pixels = to_unit(next(replace(test, rows=record.ids[:_TRIED_AGAIN]).batches(_TRIED_AGAIN)))
+    pixels = to_unit(replace(test, rows=record.ids[:_TRIED_AGAIN]).at_once())
     now = (model if isinstance(model, Predictor) else Predictor(Members([model])))(pixels).exp().cpu().numpy()
     gap = np.abs(now - np.exp(record.log_probs[:_TRIED_AGAIN])).max(axis=1).mean()
     return bool(gap <= _MEAN_GAP[record.notes.get("precision", "bf16-mixed")])

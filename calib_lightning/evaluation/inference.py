@@ -47,10 +47,11 @@ class InferenceSettings:
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
         """The member's outputs in float32. `done` is told of each batch. Only full ones are worth compiling for."""
-        outputs, size = [], self._compiles(member) and self.batch_for(member, pixels.shape[1:], pixels.device)
+        full = self.batch_for(member, pixels.shape[1:], pixels.device) if self._compiles(member) else None
+        outputs = []
         with self.autocast(pixels.device):
             for batch in self.batches(member, pixels):
-                if isinstance(member, Network) and len(batch) == size:
+                if isinstance(member, Network) and len(batch) == full:
                     outputs.append(_compiled_call()(member.backbone, member.normalised(batch)))
                 else:
                     outputs.append(run_at_once(member, batch))

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from omegaconf import ListConfig
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.runtime.resources import cache_folder
+from calib_lightning.runtime.cache import cache_folder
 
 _SECONDS_BETWEEN_TRIES = 0.25
 

@@ -40,7 +40,8 @@ class BatchNormImages:
             yield from (pixels for pixels, _ in self._batches())
 
     def _batches(self) -> Iterator[Batch]:
-        return self._augmented() if self.augment else self._plain()
+        has_pixels = self.job.network.frozen_backbone is None
+        return self._augmented() if self.augment and has_pixels else self._plain()
 
     @property
     def _count(self) -> int:
@@ -53,7 +54,7 @@ class BatchNormImages:
 
     def _augmented(self) -> Iterator[Batch]:
         options, seed = self.job.options, derive_seed(self.job.seed, "batchnorm augmentation")
-        transform = options.make_transform(self.job.probe())
+        transform = options.make_transform(self.job.example_inputs())
         for index, (pixels, labels) in enumerate(TrainingLoader(self.images, self.job.data, seed, is_sharded=False)):
             with seeded(derive_seed(seed, index)), torch.autocast(pixels.device.type, enabled=False):
                 views = options.views(pixels if transform is None else transform(pixels))
@@ -66,6 +67,6 @@ class BatchNormImages:
         network = self.network.backbone if isinstance(self.network, MethodNetwork) else self.network
         batches = progress(self._batches(), "Attacking BatchNorm's images", total=self._count)
         return [
-            self.job.options.inputs(network, pixels, labels, derive_seed(self.job.seed, "batchnorm", index)).cpu()
+            self.job.options.attacked(network, pixels, labels, derive_seed(self.job.seed, "batchnorm", index)).cpu()
             for index, (pixels, labels) in enumerate(batches)
         ]

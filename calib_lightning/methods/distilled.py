@@ -31,7 +31,7 @@ class DistillSettings(Settings):
     mixup_alpha: NonNegativeFloat
 
 
-class _Lesson(Settings):
+class _Distillation(Settings):
     """An entry of records/students.json."""
 
     teacher: PredictorInfo
@@ -46,14 +46,14 @@ class _Lesson(Settings):
 def distill(job: Job, teacher: NamedPredictor, settings: DistillSettings) -> None:
     """Does what is left of a student's training. It then takes the place of any earlier one of that teacher."""
     epochs = settings.epochs or _TIMES_THE_EPOCHS * job.trainers.max_epochs
-    lesson = _Lesson(teacher=teacher.info, epochs=epochs, mixup_alpha=settings.mixup_alpha)
+    distillation = _Distillation(teacher=teacher.info, epochs=epochs, mixup_alpha=settings.mixup_alpha)
     module = partial(Student, teacher=teacher.predictor, mixup_alpha=settings.mixup_alpha)
     _plain(job).train(
-        lesson.stage(job, Learner(partial(copy_model, job.network), derive_seed(job.seed, "student"), module))
+        distillation.stage(job, Learner(partial(copy_model, job.network), derive_seed(job.seed, "student"), module))
     )
     records = job.run.records
     records.write(
-        "students", (records.read("students") or {}) | {teacher.info.file_name: lesson.model_dump(mode="json")}
+        "students", (records.read("students") or {}) | {teacher.info.file_name: distillation.model_dump(mode="json")}
     )
     distributed.broadcast(None)  # The other ranks read that file next.
 
@@ -62,13 +62,14 @@ def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
     """`names` has what the run's predictors are called now, by their file names."""
     job = _plain(job)
     for key, stored in (job.run.records.read("students") or {}).items():
-        lesson = _Lesson.model_validate(stored)
-        trained, teacher = job.trained(lesson.stage(job)), lesson.teacher
+        distillation = _Distillation.model_validate(stored)
+        trained, teacher = job.trained(distillation.stage(job)), distillation.teacher
+        own = {"distill.epochs": distillation.epochs, "distill.mixup_alpha": distillation.mixup_alpha}
         info = PredictorInfo(
             names.get(key, teacher.name) + SUFFIX,
             trained.digest,
             {"members": 1},
-            settings=teacher.settings | {"distill.epochs": lesson.epochs, "distill.mixup_alpha": lesson.mixup_alpha},
+            settings=teacher.settings | own,
             passes=1,
             training_seconds=trained.seconds + (teacher.training_seconds or 0),
             method="distill",

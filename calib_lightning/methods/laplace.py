@@ -69,7 +69,7 @@ class _TrainingImages:
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index, (pixels, labels) in enumerate(progress(self.loader, "Fitting the curvature", leave=False)):
             seed = derive_seed(self.job.seed, "curvature", index)
-            yield self.job.options.inputs(self.network, pixels, labels, seed), labels
+            yield self.job.options.attacked(self.network, pixels, labels, seed), labels
 
 
 class Laplace(Method):
@@ -119,7 +119,7 @@ class Laplace(Method):
             seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
             members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
             if self.layers == "last" and len(self._layers(job)) == 1:
-                return Predictor(sharing_features(list(members), self._layers(job)[0], job.probe()))
+                return Predictor(sharing_features(list(members), self._layers(job)[0], job.example_inputs()))
             return Predictor(Members(offloader.place(member, network) for member in members))
 
         def tune() -> dict[str, Any]:

@@ -63,7 +63,7 @@ class McDropout(Method):
                 {name: derive_seed(job.seed, stream, index, name) for name in layers} for index in range(self.members)
             )
             members, head = [with_masks(trained.network, each) for each in seeds], self._added_at(job)
-            return Predictor(sharing_features(members, head, job.probe()) if head else Members(members))
+            return Predictor(sharing_features(members, head, job.example_inputs()) if head else Members(members))
 
         if self.name in wanted:
             identity = digest(trained.digest, self.name, self.members, job.seed)

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import groupby
 
 from calib_lightning.base.hashing import digest
-from calib_lightning.bundles.bundled import scores_named
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.plan import NamedPredictor
@@ -14,6 +13,7 @@ from calib_lightning.methods.fitted import fitted_path
 from calib_lightning.monitoring.assessment import FEWEST_IMAGES, assess
 from calib_lightning.monitoring.reference import FEWEST_TO_FIT, Reference
 from calib_lightning.monitoring.sample import Sample, sample_size
+from calib_lightning.monitoring.scores import scores_named
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.temperature import Temperature
 from calib_lightning.runtime import distributed

@@ -19,10 +19,10 @@ from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, fi
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.methods.covariance import record_covariance
-from calib_lightning.methods.draws import Sampler
 from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint
 from calib_lightning.methods.method import Method, OverAnyClassifier
+from calib_lightning.methods.sampler import Sampler
 from calib_lightning.models.method_network import make_method
 from calib_lightning.models.network import in_network
 from calib_lightning.posteriors.batchnorm import unmoved_layers

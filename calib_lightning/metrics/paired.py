@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from calib_lightning.metrics.calibration import BINS, equal_width_bins
+from calib_lightning.metrics.reliability import Z_95
 
 HEADLINE = ["accuracy", "nll", "ece"]  # In the order that `resampled` gives them.
 
@@ -66,7 +67,7 @@ def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Diff
     seeds, estimates = len(gaps), gaps[..., 0]
     if gaps.shape[-1] < 3:
         return Difference(estimates.mean(0), np.full(gaps.shape[1], np.nan), seeds)
-    margin = special.ndtri(0.975) * gaps[..., 1:].mean(0).std(-1, ddof=1)
+    margin = Z_95 * gaps[..., 1:].mean(0).std(-1, ddof=1)
     if seeds > 1:
         margin = np.hypot(margin, special.stdtrit(seeds - 1, 0.975) * estimates.std(0, ddof=1) / np.sqrt(seeds))
     return Difference(estimates.mean(0), margin, seeds)

@@ -7,6 +7,8 @@ from scipy.special import betaincinv, ndtri, stdtrit
 
 from calib_lightning.metrics.calibration import bin_sums, equal_mass_ends, equal_width_ends
 
+Z_95 = float(ndtri(0.975))  # Standard deviations on each side of a 95% interval.
+
 
 @dataclass(frozen=True)
 class Reliability:
@@ -42,7 +44,7 @@ def rate_interval(events: np.ndarray, groups: np.ndarray | None) -> tuple[np.nda
     rate, count, excess = events.mean(axis=0), len(sizes), np.zeros((len(sizes), *events.shape[1:]))
     np.add.at(excess, codes, events - rate)
     variance = np.square(excess).sum(axis=0) / len(events) ** 2 * count / max(count - 1, 1)
-    trials = rate * (1 - rate) / np.maximum(variance, 1e-12) * (ndtri(0.975) / stdtrit(max(count - 1, 1), 0.975)) ** 2
+    trials = rate * (1 - rate) / np.maximum(variance, 1e-12) * (Z_95 / stdtrit(max(count - 1, 1), 0.975)) ** 2
     trials = np.where(variance > 1e-12, np.minimum(trials, len(events)), count)
     return clopper_pearson(rate * trials, trials)
 

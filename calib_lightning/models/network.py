@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -51,7 +52,7 @@ class Network(nn.Module):
         self.interpolation = interpolation
         self._parameter_count = sum(parameter.numel() for parameter in backbone.parameters())
         self.classes: int | None = None  # If known, it tells the logits from the backbone's other outputs.
-        self.heads = [name for name in [last_linear(backbone)] if name is not None]  # Until a probe finds others.
+        self.heads = [name for name in [last_linear(backbone)] if name is not None]  # Until inspection finds others.
         self.recipe: dict[str, Any] = {}  # What builds this architecture again. The catalogue fills it in.
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
@@ -130,6 +131,10 @@ def networks_in(module: nn.Module) -> list[Network]:
     if isinstance(module, Network):
         return [module]
     return list(dict.fromkeys(network for child in module.children() for network in networks_in(child)))
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp
 
+from calib_lightning.metrics.reliability import Z_95
+
 _BLUR, _STEPS = 0.01, 100  # Of Sinkhorn's algorithm.
-_DEVIATIONS = 1.96
 _DOUBT = 0.5  # The share of the estimators' range, and of the fall in confidence, that an interval reaches out by.
 
 
@@ -58,7 +59,7 @@ class Validated:
         }
         found["atc"] = float((means["confidence"] > self.threshold).mean())  # Garg et al. 2022
         low, accuracy, high = sorted(found[name] for name in ("adapted", "cot", "atc"))
-        chance = _DEVIATIONS * math.sqrt(_variance(accuracy, len(probs)) + _variance(self.accuracy, self.count))
+        chance = Z_95 * math.sqrt(_variance(accuracy, len(probs)) + _variance(self.accuracy, self.count))
         reach = math.hypot(chance, _DOUBT * (high - low), _DOUBT * self.fall(probs))
         return Estimate(accuracy, max(0, accuracy - reach), min(1, accuracy + reach), found)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.models.network import device_of
 from calib_lightning.monitoring.accuracy import Estimate, transported
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
@@ -78,7 +79,7 @@ class Assessment:
         source, scale = self.reference.validated.shares, 1 / (self.reference.scores.temperature * self.temperature)
         prior = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / source)))
         calibrator = nn.Sequential(prior, _Hedge(source)) if self.is_ambiguous else prior
-        return self.members.calibrated(calibrator.to(next(self.members.buffers()).device))
+        return self.members.calibrated(calibrator.to(device_of(self.members)))
 
     def estimate(self, answers: np.ndarray | None = None) -> Estimate:
         """The accuracy with no adaptation. `answers` [N] are those of a calibrator that may change them."""

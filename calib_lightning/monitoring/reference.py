@@ -120,7 +120,7 @@ def _fit_classes(
     first = Predictor(Members([leaf]), readout)
     frozen = None if channels else first.frozen_backbone
     images = images.first(_MOST_CACHED if frozen else sample_size(images.preprocessing.shape))
-    inputs, labels = next(inputs_for(frozen, images, inference).batches(len(images))), torch.tensor(images.labels)
+    inputs, labels = inputs_for(frozen, images, inference).at_once(), torch.tensor(images.labels)
     features = observe(first, inputs, inference).features
 
     weights = sum(each.nbytes for each in chain(leaf.parameters(), frozen.tensors().values() if frozen else ()))

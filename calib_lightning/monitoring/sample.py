@@ -32,6 +32,11 @@ def random_order(count: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "monitoring")).permutation(count)
 
 
+def random_sample(count: int, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+    """The places, among `count` images of this shape, of those that drift is tested on and adaptation goes by."""
+    return random_order(count, seed)[: sample_size(shape)]
+
+
 @dataclass(frozen=True)
 class Sample:
     appearance: Tensor  # [N, 6], on the CPU
@@ -55,7 +60,7 @@ class Sample:
         if (frozen := predictor.frozen_backbone) is None:
             return cls.of(predictor, images.batches(chunk_size(images)), inference)
         looks = [appearance(to_unit(pixels)).cpu() for pixels in images.batches(chunk_size(images))]
-        return cls(torch.cat(looks), next(inputs_for(frozen, images, inference).batches(len(images))))
+        return cls(torch.cat(looks), inputs_for(frozen, images, inference).at_once())
 
 
 @dataclass(frozen=True)

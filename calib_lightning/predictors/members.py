@@ -118,13 +118,13 @@ class _SharingFeatures(Members):
 
 
 @torch.no_grad()
-def sharing_features(members: Sequence[nn.Module], head: str, probe: Tensor) -> Members:
+def sharing_features(members: Sequence[nn.Module], head: str, example: Tensor) -> Members:
     """Members that differ in the layer `head` alone, and so need only one pass up to it.
 
-    That holds unless the network goes on to change the layer's output, which the pixels `probe` reveal.
+    That holds unless the network goes on to change the layer's output, which the pixels `example` reveal.
     """
-    shared, whole = _SharingFeatures(members, head), members[0](probe)
-    short = shared(probe)[0]
+    shared, whole = _SharingFeatures(members, head), members[0](example)
+    short = shared(example)[0]
     return shared if short.shape == whole.shape and torch.allclose(short, whole, atol=1e-5) else Members(members)
 
 

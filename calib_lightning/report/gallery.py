@@ -1,7 +1,6 @@
 """The figures of one page: drawing those that are not on disk yet, and removing those that an earlier page left."""
 
 import base64
-import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -77,7 +76,7 @@ class Gallery:
 
 
 def _checksums(contents: dict[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(content).hexdigest()[:16] for name, content in contents.items()}
+    return {name: digest(content) for name, content in contents.items()}
 
 
 def _code() -> object:

@@ -42,9 +42,8 @@ class Mistakes:
             tables.append(table.assign(path=[names.get(row, "") for row in table["row"].tolist()]))
         every = pd.concat(tables, ignore_index=True).sort_values(["shift", "row"])
         tested = every[~every["shift"].isin([VALIDATION.shift, HOLDOUT.shift])]
-        own = every[
-            every["shift"].isin([CLEAN.shift, VALIDATION.shift, HOLDOUT.shift])
-        ]  # Under a shift it is no judge.
+        # Under a shift the model is no judge of labels.
+        own = every[every["shift"].isin([CLEAN.shift, VALIDATION.shift, HOLDOUT.shift])]
         suspects = own.assign(margin=own["confidence"] - own["label_probability"]).dropna(subset="margin")
         return cls(
             predictor.name,

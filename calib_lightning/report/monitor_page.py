@@ -1,6 +1,5 @@
 """The page of `task=monitor`."""
 
-import base64
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +61,7 @@ def monitor_page(
         next_step=next_step,
         figures=estimate,
         warnings=[],
-        sections=[each for each in sections if each.tables or each.pictures or each.sheets],
+        sections=sections,
         all_open=True,
         config=config,
     )
@@ -70,11 +69,7 @@ def monitor_page(
 
 def _sheet(found: Monitored, thumbnails: list[bytes | None]) -> list[Thumbnail]:
     return [
-        Thumbnail(
-            f"data:image/jpeg;base64,{base64.b64encode(content).decode()}" if content else None,
-            f"{each.label}, {each.confidence:.0%} sure" + ", unknown" * bool(each.unknown),
-            each.path,
-        )
+        Thumbnail(content, f"{each.label}, {each.confidence:.0%} sure" + ", unknown" * bool(each.unknown), each.path)
         for each, content in zip(found.strangest, thumbnails, strict=True)
     ]
 

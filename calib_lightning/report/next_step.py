@@ -1,11 +1,10 @@
 """The command that a verdict ends with."""
 
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from calib_lightning.base.errors import as_typed
+from calib_lightning.base.errors import as_typed, typed_path
 from calib_lightning.report.findings import Findings
 from calib_lightning.report.operating_point import OperatingPoint
 from calib_lightning.store.bundles import Manifest, current_manifest
@@ -57,11 +56,6 @@ def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: Op
                 return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
     threshold = "" if point.guaranteed or point.threshold is None else f" threshold={point.threshold:g}"
     return "To ship it", f"calib task=export {given}{threshold} out=model.onnx"
-
-
-def typed_path(key: str, path: Path | str) -> str:
-    path = Path(path).absolute()
-    return shlex.quote(f"{key}={path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
 
 
 def _typed(settings: dict[str, Any]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The one self-contained page."""
 
+import base64
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -20,9 +21,13 @@ class Picture:
 
 @dataclass(frozen=True)
 class Thumbnail:
-    source: str | None  # A data URL, if the image is to be had.
+    jpeg: bytes | None  # If the image is to be had.
     answer: str
     place: str  # Its path, or its row.
+
+    @property
+    def source(self) -> str | None:
+        return f"data:image/jpeg;base64,{base64.b64encode(self.jpeg).decode()}" if self.jpeg else None
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,9 @@ def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]
     ]
 
 
-def render(styles: Styles, **content: object) -> str:
+def render(styles: Styles, sections: Iterable[Section], **content: object) -> str:
+    """The page, without the sections that have nothing to show."""
+    shown = [each for each in sections if each.tables or each.pictures or each.sheets]
     loader = jinja2.PackageLoader("calib_lightning.report", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.get_template("page.html").render(styles=styles, **content)
+    return environment.get_template("page.html").render(styles=styles, sections=shown, **content)

@@ -114,8 +114,7 @@ def _sections(
         makers.append(partial(abstention_section, found.guarantees, found.observed, abstention, gallery, styles))
     makers += [partial(saliency_section, run, gallery)] * gallery.settings.images
     makers.append(partial(training_section, run, gallery))
-    sections = [make() for make in progress(makers, "Making the report", unit="section")]
-    return [section for section in sections if section.tables or section.pictures or section.sheets]
+    return [make() for make in progress(makers, "Making the report", unit="section")]
 
 
 def _warnings(records: Records, found: Findings, abstention: AbstentionSettings) -> list[str]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calib_lightning.metrics.reliability import Z_95
 from calib_lightning.report.style import in_order
 from calib_lightning.store.conditions import VALIDATION
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import Record, Records
 
 _PRICE_OF_DOUBLING = 1.01  # Twice the forward passes must lower the NLL by this factor.
-_DEVIATIONS = 1.96
 
 
 @dataclass(frozen=True)
@@ -74,4 +74,4 @@ def _noise(first: Record, second: Record, records: Records) -> float:
     """Half of the 95% interval of the difference in NLL."""
     gaps, groups = _losses(first) - _losses(second), records.groups(first)
     sums = np.bincount(np.arange(len(gaps)) if groups is None else groups, gaps - gaps.mean())
-    return _DEVIATIONS * math.sqrt(np.square(sums).sum() * len(sums) / max(len(sums) - 1, 1)) / len(gaps)
+    return Z_95 * math.sqrt(np.square(sums).sum() * len(sums) / max(len(sums) - 1, 1)) / len(gaps)

@@ -23,11 +23,8 @@ _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "
 
 def is_our_column(name: str) -> bool:
     """Whether results.csv has, or may have, a column of this name."""
-    ours = {"predictor", "n", "clean_accuracy", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *TITLES} - {
-        "auroc",
-        "aupr",
-        "fpr95",
-    }
+    measures = TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
+    ours = {"predictor", "n", "clean_accuracy", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
     return name.removesuffix("_low").removesuffix("_high") in ours or name.startswith("auroc_")
 
 

@@ -9,7 +9,7 @@ from calib_lightning.report.custom_metrics import custom_metrics
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.intervals import interval_figure
 from calib_lightning.report.page import Section
-from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_diagram
+from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_by_calibrator
 from calib_lightning.report.results import clean_rows, load_outcomes
 from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
@@ -33,13 +33,9 @@ _CURVES = "The iterates at the end of each epoch. Stages that share a trunk bran
 
 def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
     rows = clean_rows(results)
-    by_width, by_mass = {}, {}
-    for predictor in in_order(run.records.predictors()):
-        if predictor.name in rows.index:
-            outcomes = load_outcomes(run.records, predictor, CLEAN)
-            by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
-            by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
-    panels = {title: {name: by_mass[name] for name in names} for title, names in styles.by_calibrator(by_mass).items()}
+    tested = (each for each in in_order(run.records.predictors()) if each.name in rows.index)
+    outcomes = {each.name: load_outcomes(run.records, each, CLEAN) for each in tested}
+    by_width = {name: reliability(each.confidence, each.correct) for name, each in outcomes.items()}
     estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
     return Section(
         "Clean images",
@@ -55,7 +51,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
         [
             *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
             *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _CLASSIC),
-            *gallery.draw("reliability_modified", lambda: modified_diagram(panels, styles), MODIFIED),
+            *gallery.draw("reliability_modified", lambda: modified_by_calibrator(outcomes, styles), MODIFIED),
         ],
     )
 

@@ -1,17 +1,17 @@
 """The report's sections on further test sets and users' own shifts, and what goes wrong on them."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import pandas as pd
 
 from calib_lightning.base.errors import listed
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.custom_metrics import custom_metrics
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.labels import condition_label
 from calib_lightning.report.page import Section
-from calib_lightning.report.reliability import MODIFIED, modified_diagram
+from calib_lightning.report.reliability import MODIFIED, modified_by_calibrator
 from calib_lightning.report.results import condition_of, load_outcomes
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
@@ -42,12 +42,8 @@ def further_sets_section(records: Records, results: pd.DataFrame, gallery: Galle
         outcomes = {
             each.name: load_outcomes(records, each, condition) for each in predictors if each.name in table.rows
         }
-        curves = {name: reliability(each.confidence, each.correct, equal_mass=True) for name, each in outcomes.items()}
-        panels = {
-            title: {name: curves[name] for name in names} for title, names in styles.by_calibrator(curves).items()
-        }
         name, caption = f"reliability_on_{file_name(condition.shift)}", f"{condition.shift}. {MODIFIED}"
-        section.pictures += gallery.draw(name, lambda panels=panels: modified_diagram(panels, styles), caption)  # type: ignore[misc]
+        section.pictures += gallery.draw(name, partial(modified_by_calibrator, outcomes, styles), caption)
     return section
 
 

@@ -1,10 +1,9 @@
-"""How much memory there is, and where downloads are kept."""
+"""How much memory there is."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import platformdirs
 import psutil
 from tqdm import tqdm
 
@@ -39,7 +38,3 @@ def _memory_limits() -> Iterator[int]:
 
 def format_bytes(size: float) -> str:
     return tqdm.format_sizeof(size, suffix="B")
-
-
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("calib_lightning")

@@ -136,10 +136,9 @@ class Records:
     def image_names(self, condition: Condition) -> dict[int, str]:
         return dict((self.read("mistaken") or {}).get(condition.key, {}).get("names", []))
 
-    def thumbnails(self, condition: Condition) -> dict[int, str]:
-        """As data URLs."""
+    def thumbnails(self, condition: Condition) -> dict[int, bytes]:
         stored = (self.read("mistaken") or {}).get(condition.key, {}).get("thumbnails", [])
-        return {row: f"data:image/jpeg;base64,{content}" for row, content in stored}
+        return {row: base64.b64decode(content) for row, content in stored}
 
     def predictors(self) -> list[PredictorInfo]:
         return [PredictorInfo.from_stored(entry) for entry in self.read("predictors") or []]
@@ -256,11 +255,7 @@ class Records:
 
 
 def _stamp(path: Path) -> object:
-    return (
-        digest(np.fromfile(path, np.uint8))
-        if path.suffix == ".json"
-        else (path.stat().st_size, path.stat().st_mtime_ns)
-    )
+    return digest(path.read_bytes()) if path.suffix == ".json" else (path.stat().st_size, path.stat().st_mtime_ns)
 
 
 def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:

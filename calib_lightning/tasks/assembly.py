@@ -11,8 +11,8 @@ from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.features import sample_inputs
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.tuning import tuning_set
+from calib_lightning.models.inspection import RANDOM
 from calib_lightning.models.network import last_linear
-from calib_lightning.models.probe import RANDOM
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.networks import NetworkFactory

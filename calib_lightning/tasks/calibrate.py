@@ -12,15 +12,13 @@ from pydantic import ConfigDict, Field, NonNegativeInt
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import CalibratorName, FittedScoreName, Name, Settings, UserPath, ZeroOrMore
-from calib_lightning.bundles.bundled import answer_to_pattern, scores_named
+from calib_lightning.bundles.bundled import answer_to_pattern
 from calib_lightning.bundles.export import copy_bundle, require_empty
-from calib_lightning.bundles.load import load
 from calib_lightning.data.columns import Columns
 from calib_lightning.data.depth import SIXTEEN_BITS
 from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.labelled import read_labelled
-from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import Pool
 from calib_lightning.data.splits import lacking, like
 from calib_lightning.evaluation.features import inputs_for
@@ -31,6 +29,7 @@ from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.paired import HEADLINE
 from calib_lightning.metrics.summary import summarise
 from calib_lightning.monitoring.reference import FEWEST_TO_FIT, Reference
+from calib_lightning.monitoring.scores import scores_named
 from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration, check_calibrators
 from calib_lightning.predictors.predictor import MemberOutputs, Predictor
 from calib_lightning.report.guarantees import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
@@ -41,7 +40,7 @@ from calib_lightning.store.conditions import CLEAN
 from calib_lightning.store.records import Record
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import own_settings
-from calib_lightning.tasks.serving import Hardware, Reading
+from calib_lightning.tasks.serving import BundleRequest, Reading
 
 _MOST_HOLDOUT = 0.75  # Of the images. It gets half, or more if the risk needs them.
 _OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll"}
@@ -63,15 +62,11 @@ class _Method(Settings):
     calibrators: Annotated[ZeroOrMore[CalibratorName], Field(max_length=1)]
 
 
-class _Request(Settings):
-    bundle: UserPath
-    input: UserPath
+class _Request(BundleRequest):
     out: UserPath
-    trust_code: bool
     data: _Labelled
     method: _Method
     abstention: AbstentionSettings
-    trainer: Hardware
 
 
 def run(config: DictConfig) -> None:
@@ -80,7 +75,7 @@ def run(config: DictConfig) -> None:
     require_empty(request.out)
     kind, abstention = _calibrator(request, manifest), _abstention(request, manifest)
     fitting, holdout = _read(request, manifest, abstention)
-    old = load(request.bundle, device=holdout.device, trust_code=request.trust_code)
+    old = request.load_bundle()
     inference, reference = InferenceSettings(request.data.eval_batch_size), None
     if len(fitting) >= FEWEST_TO_FIT:
         reference = Reference.fit(old, fitting.first(0), fitting, holdout, inference)
@@ -151,9 +146,7 @@ def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings)
     found = read_labelled(table, classes, ("train", "validation", "holdout", "test"), data.split_seed, "input")
     if data.group_column and found.source.groups is None:
         raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")
-    preprocessing = Preprocessing(**manifest.frame)
-    if isinstance(data.pixel_range, tuple):
-        preprocessing = replace(preprocessing, pixel_range=data.pixel_range)
+    preprocessing = data.preprocessing(manifest)
     blank = Images(found.source, found.rows, preprocessing, request.trainer.device(), 0, data.workers)
     images, lost = like(blank, found.source, found.rows, preprocessing.pixel_range or SIXTEEN_BITS, data.skip_damaged)
 

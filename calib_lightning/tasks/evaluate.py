@@ -44,11 +44,9 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
 
 def _needing_references(request: Request, job: Job, entries: list[NamedPredictor]) -> list[NamedPredictor]:
     """A finished study that is run again computes nothing, so its older bundles get theirs from task=evaluate."""
-    if request.needs_reference or not request.bundles:
-        return entries if request.needs_reference else []
+    if request.needs_reference or (request.bundles and request.task != "study"):
+        return entries
     keys = {
-        each.info.key
-        for each in entries
-        if request.task != "study" or not predates_references(job.run.bundles, each.info)
+        each.info.key for each in entries if request.bundles and not predates_references(job.run.bundles, each.info)
     }
     return [each for each in entries if each.info.key in keys]

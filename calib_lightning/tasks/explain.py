@@ -31,7 +31,7 @@ def run(config: DictConfig) -> None:
         if not distributed.is_first():
             return
         images = job.splits.test.first(settings.images)
-        pixels, labels = to_unit(next(images.batches(len(images)))), torch.from_numpy(images.labels).to(images.device)
+        pixels, labels = to_unit(images.at_once()), torch.from_numpy(images.labels).to(images.device)
         arrays = saliency(chosen.predictor, pixels, labels, settings)
         job.run.records.save_saliency(chosen.info, arrays | {"budget": np.array([settings.budget])})
         publish(job.run, request.report, request.abstention)

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.splits import Splits
@@ -80,15 +78,11 @@ def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
 
 def _write_splits(run: RunFolder, splits: Splits) -> None:
     """A splits.csv that is not the one we last wrote is the user's, and stays."""
-
-    def content() -> str:
-        return digest(np.fromfile(run.splits, np.uint8))
-
-    if run.splits.exists() and content() != run.records.read("splits"):
+    if run.splits.exists() and digest(run.splits.read_bytes()) != run.records.read("splits"):
         log.warning("%s is not ours, so it stays as it is: move it away to get this run's splits", run.splits)
         return
     write_table(run.splits, splits.table())
-    run.records.write("splits", content())
+    run.records.write("splits", digest(run.splits.read_bytes()))
 
 
 def _about(request: Request, splits: Splits) -> About:

@@ -10,12 +10,11 @@ import yaml
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt, PositiveInt
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import UserError, typed_path
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Rate, Settings, UserPath
-from calib_lightning.bundles.bundled import Bundled, scores_named
-from calib_lightning.bundles.load import load
-from calib_lightning.bundles.reference_file import read_reference, required
+from calib_lightning.bundles.bundled import Bundled
+from calib_lightning.bundles.reference_file import read_reference
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
@@ -24,17 +23,17 @@ from calib_lightning.evaluation.predict import predict
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.monitoring.assessment import assess, require_enough
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, random_order
+from calib_lightning.monitoring.sample import Sample, random_order, random_sample
+from calib_lightning.monitoring.scores import required, scores_named
 from calib_lightning.report.monitor_page import monitor_page
 from calib_lightning.report.monitored import DriftTest, Monitored, StrangeImage
-from calib_lightning.report.next_step import typed_path
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.terminal import print_sentences
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import Manifest, read_manifest
 from calib_lightning.store.files import refuse_links_out, write_table, write_text
 from calib_lightning.tasks.overrides import own_settings
-from calib_lightning.tasks.serving import Hardware, Reading, random_sample, read_unlabelled, unknown_threshold
+from calib_lightning.tasks.serving import BundleRequest, Reading, read_unlabelled, unknown_threshold
 
 _STRANGEST = 18
 _TIMES_THE_HOLDOUT = 4  # Half of the labelled images are held out, and the threshold may accept only half of those.
@@ -47,16 +46,12 @@ class _Options(Settings):
     to_label: PositiveInt | None
 
 
-class _Request(Settings):
-    bundle: UserPath
-    input: UserPath
+class _Request(BundleRequest):
     out: UserPath | None
     unknown_rate: Rate
     monitor: _Options
     seed: NonNegativeInt
-    trust_code: bool
     data: Reading
-    trainer: Hardware
     report: ReportSettings
 
 
@@ -67,7 +62,7 @@ def run(config: DictConfig) -> None:
     out = _destination(request, manifest)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device(), out / "figures")
     require_enough(len(images))
-    bundle = load(request.bundle, device=images.device, trust_code=request.trust_code)
+    bundle = request.load_bundle()
     found, strangest = _monitor(bundle, manifest.name, reference, images, request)
 
     write_text(out / "monitor.json", found.as_json())
@@ -98,7 +93,7 @@ def _monitor(
     inference, rate = InferenceSettings(request.data.eval_batch_size), request.monitor.false_alarm_rate
     threshold = unknown_threshold(reference, request.unknown_rate)
     answers, confidence, novelty = _answers(bundle, images, inference)
-    places = random_sample(images, request.seed)
+    places = random_sample(len(images), images.preprocessing.shape, request.seed)
     sample = Sample.read(bundle, replace(images, rows=images.rows[places]), inference)
     found = assess(bundle, reference, sample, inference, rate)
     drift, estimate, strangest = found.drift, found.estimate(answers[places]), np.argsort(-novelty)[:_STRANGEST]
@@ -149,8 +144,9 @@ def _ask_for_labels(
     out: Path, images: Images, manifest: Manifest, request: _Request, has_drifted: bool
 ) -> tuple[str, str]:
     """Writes the table to fill in. It shows no answers, which would sway whoever labels. Returns the next step."""
-    table, promise = out / "to_label.csv", manifest.abstention
-    enough = _TIMES_THE_HOLDOUT * holdout_sizes(*(promise.risk, promise.confidence) if promise else _USUAL_GUARANTEE)[1]
+    table, guarantee = out / "to_label.csv", manifest.abstention
+    risk, confidence = (guarantee.risk, guarantee.confidence) if guarantee else _USUAL_GUARANTEE
+    enough = _TIMES_THE_HOLDOUT * holdout_sizes(risk, confidence)[1]
     rows = images.rows[random_order(len(images), request.seed)[: request.monitor.to_label or enough]]
     if table.exists() and not _UNFILLED.fullmatch(table.read_bytes()):
         log.warning("%s has been changed, so it stays as it is: move it away to get a new sample", table)
@@ -162,5 +158,5 @@ def _ask_for_labels(
         *(typed_path(*each) for each in paths.items()),
         *["trust_code=true"] * request.trust_code,
     ]
-    purpose = "To restore the guarantee" if has_drifted and promise else "To measure the accuracy and get a guarantee"
+    purpose = "To restore the guarantee" if has_drifted and guarantee else "To measure the accuracy and get a guarantee"
     return f"{purpose}, fill in the labels in {table.name} and run", " ".join(words)

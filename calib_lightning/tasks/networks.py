@@ -10,10 +10,10 @@ from calib_lightning.data.splits import Splits
 from calib_lightning.models.behaviour import fixed_images
 from calib_lightning.models.catalogue import Custom
 from calib_lightning.models.frozen import FrozenBackbone, LinearProbe
+from calib_lightning.models.inspection import RANDOM, check_training_mode, inspect_model, is_random
 from calib_lightning.models.lora import add_lora
 from calib_lightning.models.network import Network
 from calib_lightning.models.outputs import refuse_probabilities
-from calib_lightning.models.probe import RANDOM, check_training_mode, is_random, probe
 from calib_lightning.tasks.settings import RunSettings
 
 _ON_PIXELS = ("augmix", "mixup_alpha", "pgd_budget", "transform")  # Of `training.*`.
@@ -73,7 +73,7 @@ class NetworkFactory:
         if network.is_built_in:
             return []
         pixels = fixed_images(self._shape, torch.device("cpu"))
-        found = probe(network, pixels)
+        found = inspect_model(network, pixels)
         network.heads[:] = found.heads
         if as_it_is:
             found.require_logits()

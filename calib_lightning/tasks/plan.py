@@ -8,7 +8,7 @@ from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_s
 from calib_lightning.evaluation.outliers import outlier_sets
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.evaluation.sites import further_test_sets
-from calib_lightning.models.probe import RANDOM_UNDER_ATTACK
+from calib_lightning.models.inspection import RANDOM_UNDER_ATTACK
 from calib_lightning.monitoring.reference import FEWEST_TO_FIT
 from calib_lightning.runtime import distributed
 from calib_lightning.store.run import RunFolder

@@ -12,24 +12,22 @@ from omegaconf import DictConfig
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import Rate, Settings, UserPath
-from calib_lightning.bundles.bundled import Bundled, scores_named
-from calib_lightning.bundles.load import load
-from calib_lightning.bundles.reference_file import required
+from calib_lightning.base.settings import Rate, UserPath
+from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
 from calib_lightning.evaluation.predict import count_passes, predict
 from calib_lightning.monitoring.assessment import FEWEST_IMAGES, assess
-from calib_lightning.monitoring.sample import Sample
+from calib_lightning.monitoring.sample import Sample, random_sample
+from calib_lightning.monitoring.scores import required, scores_named
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import Manifest, read_manifest
 from calib_lightning.store.files import write_rows
 from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tasks.serving import (
-    Hardware,
+    BundleRequest,
     Reading,
-    random_sample,
     read_unlabelled,
     threshold_for,
     unknown_threshold,
@@ -38,16 +36,12 @@ from calib_lightning.tasks.serving import (
 _OUR_HEADER = re.compile(rb"path,label,confidence,uncertainty,abstain(\n|\Z|,unknown,\"?prob_)")
 
 
-class _Request(Settings):
-    bundle: UserPath
-    input: UserPath
+class _Request(BundleRequest):
     out: UserPath | None
     threshold: float | None
     unknown_rate: Rate
     adapt: bool
-    trust_code: bool
     data: Reading
-    trainer: Hardware
 
 
 def run(config: DictConfig) -> None:
@@ -55,7 +49,7 @@ def run(config: DictConfig) -> None:
     manifest = read_manifest(request.bundle)
     out, inference = _destination(request, manifest), InferenceSettings(request.data.eval_batch_size)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
-    bundle = load(request.bundle, device=images.device, trust_code=request.trust_code)
+    bundle = request.load_bundle()
     adapted = _adapted(bundle, images, inference) if request.adapt else None
     counts: Counter[str] = Counter()
 
@@ -89,7 +83,7 @@ def _adapted(bundle: Bundled, images: Images, inference: InferenceSettings) -> P
     if len(images) < FEWEST_IMAGES:
         log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_IMAGES)
         return None
-    sample = replace(images, rows=images.rows[random_sample(images, 0)])
+    sample = replace(images, rows=images.rows[random_sample(len(images), images.preprocessing.shape)])
     found = assess(bundle, reference, Sample.of(bundle, sample.batches(chunk_size(sample)), inference), inference)
     log.info("%s", found.sentence)
     return found.adapted().scored_by(bundle.scores) if found.changes else None

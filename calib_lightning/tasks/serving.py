@@ -10,9 +10,9 @@ import torch
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Settings
+from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
-from calib_lightning.bundles.reference_file import HOW_TO_GET
+from calib_lightning.bundles.load import load
 from calib_lightning.data.depth import PixelRange
 from calib_lightning.data.framing import losses
 from calib_lightning.data.images import Images
@@ -21,7 +21,7 @@ from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.scan import report_damage, scan
 from calib_lightning.data.sources import FileSource
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import random_order, sample_size
+from calib_lightning.monitoring.scores import HOW_TO_GET
 from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Manifest
 
@@ -33,6 +33,11 @@ class Reading(Settings):
     pixel_range: PixelRange | Literal["auto"] | None
     eval_batch_size: PositiveInt | None
     workers: NonNegativeInt | None
+
+    def preprocessing(self, manifest: Manifest) -> Preprocessing:
+        """The bundle's own, with any `pixel_range` that is typed."""
+        own = Preprocessing(**manifest.frame)
+        return replace(own, pixel_range=self.pixel_range) if isinstance(self.pixel_range, tuple) else own
 
 
 class Hardware(Settings):
@@ -47,6 +52,18 @@ class Hardware(Settings):
         if found is None or self.accelerator not in ("auto", "gpu", found.type):
             raise UserError(f"trainer.accelerator={self.accelerator} is not available here")
         return found
+
+
+class BundleRequest(Settings):
+    """The settings of every task that runs a bundle on `input=`."""
+
+    bundle: UserPath
+    input: UserPath
+    trust_code: bool
+    trainer: Hardware
+
+    def load_bundle(self) -> Bundled:
+        return load(self.bundle, device=self.trainer.device(), trust_code=self.trust_code)
 
 
 def threshold_for(predictor: Bundled, typed: float | None, is_adapted: bool = False) -> float | None:
@@ -73,18 +90,11 @@ def read_unlabelled(
     if not (files := [each for each in files if without is None or not (root / each).is_relative_to(without)]):
         raise UserError(f"found no images in {path}")
     source, rows = FileSource(np.zeros(len(files), np.int64), [], root, files), np.arange(len(files))
-    found, preprocessing = scan(source, rows), Preprocessing(**manifest.frame)
+    found, preprocessing = scan(source, rows), data.preprocessing(manifest)
     report_damage(list(found.damaged.values()), data.skip_damaged and len(found.damaged) < len(rows))
-    if isinstance(data.pixel_range, tuple):
-        preprocessing = replace(preprocessing, pixel_range=data.pixel_range)
     for warning in losses(preprocessing, found):
         log.warning("%s", warning)
     return Images(source, found.readable(rows), preprocessing, device, 0, data.workers)
-
-
-def random_sample(images: Images, seed: int) -> np.ndarray:
-    """The places of those that drift is tested on and adaptation goes by."""
-    return random_order(len(images), seed)[: sample_size(images.preprocessing.shape)]
 
 
 def unknown_threshold(reference: Reference | None, rate: float) -> float | None:

@@ -73,7 +73,7 @@ class Classifier(LightningModule):
         self._recipe.used.add("training_loss")
         views = options.views(pixels)
         if options.pgd_budget:
-            views = options.inputs(self, views[0], labels, self._recipe.step_seed)[None]
+            views = options.attacked(self, views[0], labels, self._recipe.step_seed)[None]
         if options.mixup_alpha:
             views, others, share = mixup(views, labels, options.mixup_alpha)
         outputs = self._outputs(views.flatten(0, 1)).unflatten(0, views.shape[:2])

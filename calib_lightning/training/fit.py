@@ -49,7 +49,7 @@ def fit(job: "Job", stage: Stage, callbacks: Sequence[Callback], start: Path | N
     loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
     module._recipe = Recipe(job.options, loss, partial(_optimizer, job), job.class_weights)
     module._log_hyperparams = False  # A method's would hold its network.
-    transform = job.options.make_transform(job.probe()) if job.options.transform else None
+    transform = job.options.make_transform(job.example_inputs()) if job.options.transform else None
     training = TrainingLoader(job.training_inputs, augmentation, learner.seed, transform=transform)
     # A rank with no image would leave the others waiting for it.
     validation = OrderedLoader(

@@ -56,9 +56,8 @@ class Job:
     seed: int
     tuning: EvaluationSet  # The validation images, as whatever is fitted after training sees them.
     new_network: Callable[[int, int], Network]  # Of the same architecture, from its number of outputs and a seed.
-    borrow: Callable[
-        [Path, str, dict[str, Any]], NamedPredictor
-    ]  # Another run's predictor, by name and `method.*` settings.
+    # Gives a predictor of another run, from its folder, its name and its `method.*` settings.
+    borrow: Callable[[Path, str, dict[str, Any]], NamedPredictor]
     baseline: str  # The name of the predictor that plain training gives.
     name: str | None  # What the user calls the run's own predictor.
     tta: str | None  # The test-time augmentation that each predictor also gets a variant with.
@@ -81,7 +80,7 @@ class Job:
         weights = self.options.weights_of_classes(self.splits.train.labels, self.splits.classes)
         return None if weights is None else weights.to(self.trainers.device)
 
-    def probe(self) -> Tensor:
+    def example_inputs(self) -> Tensor:
         """A few images to try a network on, as it takes them."""
         return sample_inputs(self.network, self.splits.train, 2)
 
@@ -105,7 +104,7 @@ class Job:
         frozen, images, inference = self.network.frozen_backbone, self.splits.validation, self.inference
         assert frozen is not None
         if self.tuning.change is None:
-            return next(inputs_for(frozen, images, inference).batches(len(images)))
+            return inputs_for(frozen, images, inference).at_once()
         batches = (batch for chunk in self.tuning.chunks(images) for batch in inference.batches(frozen, chunk))
         with inference.autocast(images.device):
             return torch.cat([frozen(to_unit(batch)) for batch in batches])
@@ -127,7 +126,7 @@ class Job:
         self.options.make_loss(len(self.splits.classes), self.trainers.device)
         _ = self.class_weights
         if self.options.transform:
-            self.options.make_transform(self.probe())
+            self.options.make_transform(self.example_inputs())
         if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):
             optimizer = self.optimizer.build(copy_model(self.network), fused=False)
             if isinstance(self.scheduler, CustomScheduler):
@@ -200,7 +199,7 @@ class Job:
             raise self._changed(f"{one_line(error):.300}") from error
         network.requires_grad_(False).eval().to(self.trainers.device)
         if isinstance(network, MethodNetwork):
-            network.measure(self.probe())
+            network.measure(self.example_inputs())
         return network
 
     def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:

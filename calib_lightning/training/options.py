@@ -99,7 +99,7 @@ class TrainingOptions(Settings):
             return torch.stack([pixels, augmix(pixels), augmix(pixels)])
         return (augmix(pixels) if self.augmix else pixels)[None]
 
-    def inputs(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
+    def attacked(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
         """`pixels`, attacked if training is adversarial. `network` gives logits."""
         if not self.pgd_budget:
             return pixels

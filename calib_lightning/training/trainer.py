@@ -73,14 +73,14 @@ class TrainerFactory:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             self._precision = resolved(str(settings.precision), device)
-            self._probe = self(logger=False) if try_objects else self._made(plain, logger=False)
+            self._trial = self(logger=False) if try_objects else self._made(plain, logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {one_line(error)}") from error
-        strategy = self._probe.strategy
+        strategy = self._trial.strategy
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
         if distributed.size() > 1 and not is_ddp:
             raise UserError("trainer.strategy: several devices need ddp, or one of its variants that start no process")
-        if not self._probe.limit_train_batches or self._probe.accumulate_grad_batches < 1:
+        if not self._trial.limit_train_batches or self._trial.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
     def __call__(self, first: Sequence[Callback] = (), **ours: Any) -> Trainer:
@@ -102,15 +102,15 @@ class TrainerFactory:
 
     @property
     def device(self) -> torch.device:
-        return self._probe.strategy.root_device
+        return self._trial.strategy.root_device
 
     @property
     def shows_progress(self) -> bool:
         return (self.settings.model_extra or {}).get("enable_progress_bar", True)
 
     def steps_per_epoch(self, batches: int) -> int:
-        limit = self._probe.limit_train_batches
+        limit = self._trial.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         if batches == 0:
             raise UserError(f"trainer.limit_train_batches={limit} leaves no batch")
-        return math.ceil(batches / self._probe.accumulate_grad_batches)
+        return math.ceil(batches / self._trial.accumulate_grad_batches)

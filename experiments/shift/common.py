@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from calib_lightning.base.validation import checked
-from calib_lightning.bundles.bundled import Bundled, scores_named
+from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.splits import Splits, make_splits
 from calib_lightning.evaluation.inference import InferenceSettings
@@ -19,6 +19,7 @@ from calib_lightning.metrics import accuracy, ece, nll
 from calib_lightning.metrics.detection import detection
 from calib_lightning.monitoring.assessment import Assessment
 from calib_lightning.monitoring.sample import Sample, in_batches
+from calib_lightning.monitoring.scores import scores_named
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.settings import RunSettings

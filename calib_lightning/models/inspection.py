@@ -27,7 +27,7 @@ _TRIES = 20  # Calls of a model that draws random numbers, before they count as 
 
 
 @dataclass(frozen=True)
-class Probe:
+class Inspection:
     heads: list[str]  # The layers that make the logits, by their names in the backbone.
     squash: str | None  # What its outputs have been through, if they are no logits.
 
@@ -41,7 +41,7 @@ class Probe:
             raise UserError(f"the model returns probabilities, and must return logits: take its {self.squash} off")
 
 
-def probe(model: nn.Module, pixels: Tensor) -> Probe:
+def inspect_model(model: nn.Module, pixels: Tensor) -> Inspection:
     """One pass in evaluation mode, which is then followed backwards from the outputs."""
     backbone = model.backbone if isinstance(model, Network) else model
     layers: dict[Any, str] = {}  # By the node that makes their output in autograd's graph.
@@ -64,7 +64,7 @@ def probe(model: nn.Module, pixels: Tensor) -> Probe:
         heads = [usual]
     low, high = outputs.detach().aminmax()
     squash = next((name for name, least in _SQUASHES.items() if name in steps and least <= low <= high <= 1), None)
-    return Probe(heads, squash and squash.lower())
+    return Inspection(heads, squash and squash.lower())
 
 
 def _weight_of(layer: nn.Module) -> Tensor | None:
