@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import SWAGBM, TINY, results
+from helpers import SWAGBM, TINY, request, results
 
 from calib_lightning.attacks.attack import Attack
 from calib_lightning.attacks.gradient import Pgd
+from calib_lightning.report.labels import budget_label
 from calib_lightning.report.worst_case import attack_columns, attack_warnings, worst_cases
 from calib_lightning.store.conditions import Condition
 from calib_lightning.store.records import Record
@@ -192,3 +193,9 @@ def test_only_a_variant_that_changes_the_aim_gets_an_attack_of_its_own(calib, mo
     settings = [f"attack={attack}", "attack.budgets=2/255", "attack.limit=4", f"method.calibrators=[{calibrator}]"]
     calib(*TINY, "method=sgd", "trainer.max_epochs=1", *settings, "report.resamples=0")
     assert len(calls) == attacks
+
+
+@pytest.mark.parametrize(("typed", "value"), [("8/255", 8 / 255), ("0.5/255", 0.5 / 255), ("0.1", 0.1)])
+def test_a_budget_is_read_and_shown_as_it_is_typed(typed, value):
+    assert request(f"attack.budgets={typed}").attack.budgets == [value]
+    assert budget_label(value) == typed

@@ -23,8 +23,11 @@ class BrokenAttack(UserError, RuntimeError):
 
 
 def _fraction(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.replace(" ", "").partition("/")
     try:
-        return float(Fraction(value.replace(" ", ""))) if isinstance(value, str) else value
+        return float(Fraction(numerator) / Fraction(denominator if slash else 1))
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"'{value}' is neither a number nor a fraction such as 8/255") from None
 

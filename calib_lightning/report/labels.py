@@ -40,9 +40,9 @@ _ATTACKS = {
 
 def budget_label(budget: float, norm: str = "linf") -> str:
     """`8/255` where that is how it would be typed."""
-    levels = round(budget * 255)
+    levels = round(budget * 255, 2)
     in_levels = norm == "linf" and levels > 0 and abs(budget * 255 - levels) < 1e-6 and round(budget, 3) != budget
-    return f"{levels}/255" if in_levels else f"{budget:g}"
+    return f"{levels:g}/255" if in_levels else f"{budget:g}"
 
 
 def series_label(attack: str, steps: int, threat: str) -> str:

@@ -1,1 +1,1 @@
-"""The run folder and the formats in it. docs/formats.md describes them."""
+"""The run folder and the formats in it. docs/run-folder.md describes them."""

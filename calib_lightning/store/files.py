@@ -17,7 +17,7 @@ from calib_lightning.base.errors import UserError, storage_error
 if TYPE_CHECKING:
     import pandas as pd
 
-# The newest format of each kind of file, where that is not 1. docs/formats.md says what changed.
+# The newest format of each kind of file, where that is not 1. docs/run-folder.md says what changed.
 _FORMATS = {"config": 2, "predictors": 2, "variants": 2, "bundle": 2}
 
 

@@ -53,7 +53,7 @@ class Record:
     log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/formats.md lists them.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
 
     @property
     def has_every_class(self) -> bool:
