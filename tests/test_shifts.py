@@ -18,7 +18,7 @@ from calib_lightning.evaluation import corrupted, inference
 from calib_lightning.evaluation.corrupted import corrupted_sets
 from calib_lightning.inputs.corruption_names import COMMON
 from calib_lightning.inputs.resize import Resize
-from calib_lightning.methods import draws
+from calib_lightning.methods import batchnorm_images
 from calib_lightning.report.robustness import benchmarks
 from calib_lightning.store.conditions import CLEAN, Condition
 from calib_lightning.store.run import RunFolder
@@ -86,7 +86,7 @@ def test_an_images_corruption_does_not_depend_on_batches_or_limits(monkeypatch):
 
 
 def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condition(evaluate, run, monkeypatch):
-    made, refreshed, alive, refresh = Counter(), [], [], draws.refresh_batchnorm
+    made, refreshed, alive, refresh = Counter(), [], [], batchnorm_images.refresh_batchnorm
 
     def counted(pixels, name, severity, *arguments, **options):
         assert not any(batch() is not None for batch in alive)  # Earlier conditions' images are gone.
@@ -97,7 +97,9 @@ def test_each_batch_and_member_is_made_once_and_an_interruption_loses_one_condit
         return batch
 
     monkeypatch.setattr(corrupted, "corrupt", counted)
-    monkeypatch.setattr(draws, "refresh_batchnorm", lambda *arguments: refreshed.append(1) or refresh(*arguments))
+    monkeypatch.setattr(
+        batchnorm_images, "refresh_batchnorm", lambda *arguments: refreshed.append(1) or refresh(*arguments)
+    )
     with pytest.raises(SystemExit, match="130"):
         evaluate("corruption=quick", "method.calibrators=[temperature]")
     table = evaluate(figures="built")
