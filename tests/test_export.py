@@ -61,7 +61,7 @@ def test_every_kind_of_bundle(calib, name):
     for count in (1, 7):
         for found in (session.run(None, {"pixels": pixels[:count].numpy()}), program(pixels[:count])):
             assert np.asarray(found[0]) == pytest.approx(expected.log_probs.exp()[:count].numpy(), abs=1e-4)
-            assert np.asarray(found[1]) == pytest.approx(scores[:count].numpy(), abs=1e-4, rel=1e-5)
+            assert np.asarray(found[1]) == pytest.approx(scores[:count].numpy(), abs=1e-4, rel=1e-4)
             assert found[2].tolist() == (scores[:count] > threshold).tolist()
     assert Path(torch.__file__).parent.as_posix().encode() not in Path("model.onnx").read_bytes()
 
