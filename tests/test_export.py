@@ -79,7 +79,7 @@ def test_the_manuals_snippet_gives_the_labels_of_predict(calib, capsys, monkeypa
     expected = pd.read_csv("labels.csv")
 
     (snippet,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/export.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/shipping.md").read_text(), re.DOTALL
     )
     Path("snippet.py").write_text(snippet)
     monkeypatch.setattr(sys, "argv", ["snippet.py", *expected.path])

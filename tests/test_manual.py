@@ -48,7 +48,7 @@ def test_the_page_on_extending(calib, tmp_path, monkeypatch):
 
 def test_the_example_experiment(calib, tmp_path, capsys):
     (tmp_path / "mine/experiment").mkdir(parents=True)
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/settings.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/command-line.md").read_text(), re.DOTALL)
     (tmp_path / "mine/experiment/wide.yaml").write_text(example)
     calib("--config-dir", "mine", "+experiment=wide", "--cfg", "job")
     config = yaml.safe_load(capsys.readouterr().out)
