@@ -92,7 +92,9 @@ def test_every_step_of_the_studies_composes():
     for step in (step for step in steps if "task=ensemble" not in step):
         # A step on a trained run takes its method from there.
         known = ["method=swagbm"] * any(each.startswith("run=") for each in step)
-        request(*known, *map(quote_paths, step))
+        # A sweep is composed with the first of each list of values.
+        first = [each.partition(",")[0] for each in step if each != "-m"] if "-m" in step else step
+        request(*known, *map(quote_paths, first))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/results/*_effects.csv")), ids=lambda path: path.stem)

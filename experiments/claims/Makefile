@@ -19,16 +19,16 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 overfit cw mnist vit search recommended
+.PHONY: all cifar10 batchnorm pacs overfit cw mnist vit search recommended
 .SECONDARY:
-all: cifar10 overfit cw mnist vit search recommended
+all: cifar10 batchnorm pacs overfit cw mnist vit search recommended
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 # That collects for 2,226 steps, so 20 batches of 111 span the collection.
 
 C := $(OUT)/cifar10
 SAMPLED := swag,swagbm_10_every_1,swagbm_111_every_1
-VARIANTS := swag_diag,swagbm_1_every_1,swagbm_5_every_1,swagbm_20_every_1,swagbm_10_every_10
+VARIANTS := swag_diag,swagbm_1_every_1,swagbm_10_every_10
 COLLECTORS := method.batch_size=[1,5,10,20,111] method.every=[1,10]
 CLEAN := corruption=none attack=none
 SHIFTED := corruption=common corruption.limit=1000 attack=none
@@ -38,7 +38,7 @@ ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[0.5/255,1/255] attack.pgd.steps=20
 on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) $(call root,CIFAR10) seed=$* out=$(basename $@))
 
-cifar10: $(call each,cifar10,variants laplace_linf)
+cifar10: $(call each,cifar10,variants laplace_100)
 	$(analyse)
 
 $(C)/laplace-%.done:
@@ -47,6 +47,8 @@ $(C)/laplace_corrupted-%.done: $(C)/laplace-%.done
 	$(call test,laplace,$(ODD_SEVERITIES))
 $(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
 	$(call test,laplace,$(LINF))
+$(C)/laplace_100-%.done: $(C)/laplace_linf-%.done
+	$(call test,laplace,$(ODD_SEVERITIES) method.predictors=laplace method.members=100)
 
 $(C)/posteriors-%.done:
 	$(call on_cifar10,swagbm $(COLLECTORS) method.predictors=[swa$(comma)$(SAMPLED)])
@@ -57,7 +59,39 @@ $(C)/posteriors_linf-%.done: $(C)/posteriors_corrupted-%.done
 $(C)/variants-%.done: $(C)/posteriors_linf-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[temperature] method.predictors=[$(VARIANTS)])
 
-# The same network on 5,000 of the training images, which it overfits.
+# Whether members should refresh BatchNorm on augmented images: one short run with AugMix, judged on validation images.
+
+B := $(OUT)/batchnorm
+ONE_VIEW := training.augmix=true training.augmix_consistency=0
+VALIDATED := $(CLEAN) method.calibrators=[] method.tune_on=corrupted
+
+batchnorm: $(B)/augmented-0.done
+	$(analyse)
+
+$(B)/augmix-%.done:
+	$(call on_cifar10,swagbm $(ONE_VIEW) trainer.max_epochs=8 data.limit_train=22500 data.validation=0.111 \
+		data.limit_test=10 method.predictors=[sgd$(comma)swa$(comma)swagbm])
+$(B)/plain-%.done: $(B)/augmix-%.done
+	$(call test,augmix,$(VALIDATED) method.batchnorm_augment=false)
+$(B)/augmented-%.done: $(B)/plain-%.done
+	$(call test,augmix,$(VALIDATED) method.batchnorm_augment=true)
+
+# The probe on PACS, with each domain held out in turn. PACS= names a folder with the layout <domain>/<class>/.
+
+D := $(OUT)/pacs
+DOMAINS := art_painting cartoon photo sketch
+
+pacs: $(DOMAINS:%=$(D)/%.done)
+	$(analyse)
+
+$(D)/tables.done:
+	$(PYTHON) experiments/claims/pacs_tables.py "$(PACS)" $(D) && touch $@
+$(D)/%.done: $(D)/tables.done
+	$(call calib,-m +experiment=probe data=csv data.root=$(D)/without_$*.csv +test_sets.held_out=$(D)/only_$*.csv \
+		data.test=0.05 data.holdout=0 method=swagbm$(comma)laplace$(comma)ensemble ++method.members=10 $(CLEAN) \
+		bundles=false report.resamples=0 report.figures=false seed=$(subst $() ,$(comma),$(SEEDS)) out=$(basename $@))
+
+# The small CNN on 5,000 of the training images, which it overfits.
 
 O := $(OUT)/overfit
 FEW := data.limit_train=6250 data.validation=0.2 data.batch_size=64 optimizer.lr=0.05 trainer.max_epochs=80
@@ -71,7 +105,7 @@ $(O)/posteriors-%.done:
 $(O)/tuned-%.done: $(O)/posteriors-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[swag$(comma)swagbm] method.scale=auto)
 
-# The same network's plain recipe, which C&W attacks and the recommended recipe is measured against.
+# The small CNN's plain recipe, which C&W attacks and the recommended recipe is measured against.
 
 P := $(OUT)/plain
 
@@ -126,7 +160,6 @@ $(V)/literal-%.done:
 
 S := $(OUT)/search
 TUNED := $(CLEAN) method.calibrators=[]
-ONE_VIEW := training.augmix=true training.augmix_consistency=0
 LATE := method.start=0.75 method.collection_lr=0.01
 recipe.plain := method.predictors=[sgd,swagbm]
 recipe.augmix := method.predictors=[sgd,swagbm] trainer.max_epochs=15 $(ONE_VIEW) $(LATE)

@@ -6,13 +6,13 @@ from itertools import product
 
 import numpy as np
 from evidence import (
-    BY_SEVERITY,
     ON_CLEAN,
     ON_CORRUPTED,
     Folders,
     Row,
     Study,
     Where,
+    at_severity,
     attacked,
     over_images_and_seeds,
     over_seeds,
@@ -25,35 +25,35 @@ from calib_lightning.posteriors.layout import positions
 from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.run import RunFolder
 
-SAMPLED = ("swag", "swagbm")
-RIVALS = ("sgd", "swa", "swag_diag", "laplace")
-OTHER_SIZES = [f"swagbm_{size}" for size in (1, 5, 20)]
-OTHER_INTERVALS = [f"swagbm_every_{every}" for every in (5, 25, 50)]
-LINF = [attacked(attack, levels / 255) for attack in ("fgsm", "pgd") for levels in (1, 2)]
+SPANNING = "swagbm_111"  # Its 20 batches span the whole collection, where the paper's span the last 200 steps.
+SAMPLED = ("swag", "swagbm", SPANNING)
+RIVALS = ("sgd", "swa", "laplace")
+OTHER_BATCHES = ("swagbm_1", "swagbm_every_10")  # These and swag_diag are tested on clean images only.
+ODD_SEVERITIES = [ON_CLEAN, *map(at_severity, (1, 3, 5))]
+LINF = [attacked(attack, levels / 255) for attack in ("fgsm", "pgd") for levels in (0.5, 1)]
 
 
 def name_of(arm: Arm) -> str:
-    """SWAGBM's batch size and interval are named only where they are not the paper's."""
+    """SWAGBM's batch size and interval are named only where they are not the paper's, and members if there are 100."""
     name = arm.predictor.replace("_10_every", "_every")
     base, plus, calibrator = name.partition("+")
-    return base.removesuffix("_every_1") + plus + calibrator + " (tuned)" * (arm.settings.get("method.scale") == "auto")
+    return base.removesuffix("_every_1") + "_100" * (arm.settings.get("method.members") == 100) + plus + calibrator
 
 
 def comparisons(study: Study) -> Iterator[Row]:
-    claim = study.claim
-    everywhere, overall = [*BY_SEVERITY, ON_CORRUPTED], [ON_CLEAN, ON_CORRUPTED]
+    claim, metrics = study.claim, ("accuracy", "ece", "nll")
+    everywhere, overall = [*ODD_SEVERITIES, ON_CORRUPTED], [ON_CLEAN, ON_CORRUPTED]
     yield from claim(1, product(SAMPLED, (*RIVALS, "sgd+temperature")), everywhere, "ece", "nll")
-    for how, places in (("+temperature", overall), (" (tuned)", [ON_CLEAN])):
-        yield from claim(1, [(name + how, "sgd+temperature") for name in SAMPLED], places, "ece", "nll")
-    for how, places in (("", overall), ("+temperature", overall), (" (tuned)", [ON_CLEAN])):
-        yield from claim(2, [(f"swagbm{how}", f"swag{how}")], places, "accuracy", "ece", "nll")
+    yield from claim(1, product(SAMPLED, ["swag_diag"]), [ON_CLEAN], "ece", "nll")
+    scaled = [f"{name}+temperature" for name in SAMPLED]
+    yield from claim(1, product(scaled, ("sgd+temperature", "swa+temperature")), overall, "ece", "nll")
+    yield from claim("laplace", product(("laplace", "laplace_100"), ("sgd", "sgd+temperature")), overall, *metrics)
     for how in ("", "+temperature"):
-        others = [(f"swagbm{how}", other + how) for other in OTHER_SIZES + OTHER_INTERVALS]
-        yield from claim(2, others, [ON_CLEAN], "ece", "nll")
-    yield from claim(3, product(SAMPLED, ["sgd"]), everywhere, "accuracy")
-    yield from claim(3, product(SAMPLED, ["swa"]), overall, "accuracy")
-    yield from claim(4, [*product(SAMPLED, ["sgd"]), ("swagbm", "swag")], LINF, "accuracy")
-    yield from claim(4, product(SAMPLED, ["swa"]), LINF, "accuracy")
+        pairs = [("swagbm", "swag"), (SPANNING, "swag"), (SPANNING, "swagbm")]
+        yield from claim(2, [(ours + how, theirs + how) for ours, theirs in pairs], overall, *metrics)
+        yield from claim(2, [(f"swagbm{how}", other + how) for other in OTHER_BATCHES], [ON_CLEAN], "ece", "nll")
+    yield from claim(3, product(SAMPLED, RIVALS), everywhere, "accuracy")
+    yield from claim(4, [*product(SAMPLED, RIVALS), *pairs], LINF, "accuracy")
 
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ def rank_correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def correlations(study: Study) -> Iterator[Row]:
-    """Over the paper's six methods, within each seed."""
+    """Over the six predictors that were tested under every condition, within each seed."""
 
     def scores(where: Where, metric: str, seed: int) -> np.ndarray:
         return np.stack([study.scores(name, where)[seed][metric] for name in (*RIVALS, *SAMPLED)])
@@ -100,21 +100,24 @@ def spreads(study: Study) -> Iterator[Row]:
 
     ratios = defaultdict(list)
     for replicate in study.arms["swagbm"].seeds.values():
-        batched, plain = posterior(replicate.run, 1, 10), posterior(replicate.run, "epoch", 1)
-        for parameter in batched.layout:
-            ours, theirs = spread_of(batched, parameter), spread_of(plain, parameter)
-            for what in ours:
-                ratios[parameter, what].append(np.log(ours[what] / theirs[what]))
-    for (parameter, what), logarithms in ratios.items():
-        row = {"claim": 8, "predictor": "swagbm", "against": "swag", "condition": parameter}
+        plain = posterior(replicate.run, "epoch", 1)
+        for name, batch_size in (("swagbm", 10), (SPANNING, 111)):
+            batched = posterior(replicate.run, 1, batch_size)
+            for parameter in batched.layout:
+                ours, theirs = spread_of(batched, parameter), spread_of(plain, parameter)
+                for what in ours:
+                    ratios[name, parameter, what].append(np.log(ours[what] / theirs[what]))
+    for (name, parameter, what), logarithms in ratios.items():
+        row = {"claim": 8, "predictor": name, "against": "swag", "condition": parameter}
         yield row | {"metric": f"log ratio of {what}"} | over_seeds(logarithms, "lower")
 
 
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
     study = Study([folders.runs / "cifar10"], name_of)
-    folders.write("cifar10_scores", study.levels([*BY_SEVERITY, ON_CORRUPTED, *LINF]))
+    folders.write("cifar10_scores", study.levels([*ODD_SEVERITIES, ON_CORRUPTED, *LINF]))
     folders.write("cifar10_fits", study.fits())
+    folders.write("cifar10_times", study.times())
     folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
 
 

@@ -1,10 +1,17 @@
-"""The SWAGBM paper's claims about calibration again, where the network overfits and plain SGD is overconfident."""
+"""The SWAGBM paper's claims about calibration again, where a small CNN overfits and plain SGD is overconfident."""
 
 from collections.abc import Iterator
 from itertools import product
 
-from cifar10 import SAMPLED, name_of
 from evidence import BY_SEVERITY, ON_CLEAN, ON_CORRUPTED, Folders, Row, Study
+
+from calib_lightning.comparison.arms import Arm
+
+SAMPLED = ("swag", "swagbm")
+
+
+def name_of(arm: Arm) -> str:
+    return arm.predictor + " (tuned)" * (arm.settings.get("method.scale") == "auto")
 
 
 def comparisons(study: Study) -> Iterator[Row]:
