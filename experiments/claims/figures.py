@@ -37,10 +37,11 @@ def covariance_figure(effects: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(7.5, 4.4))
     grid = figure.subplots(1, 2, sharey=True)
     for axes, (metric, both) in zip(grid, effects.groupby("metric", sort=False), strict=True):
-        for name, rows in both.groupby("predictor"):
+        for offset, (name, rows) in zip((-0.15, 0.15), both.groupby("predictor"), strict=True):
             low, ratio, high = np.exp(rows[["low", "effect", "high"]].to_numpy().T)
             style = look(name) | {"linestyle": "", "label": name}
-            axes.errorbar(ratio, rows["condition"], xerr=[ratio - low, high - ratio], **style)
+            axes.errorbar(ratio, np.arange(len(rows)) + offset, xerr=[ratio - low, high - ratio], **style)
+        axes.set_yticks(range(len(rows)), rows["condition"])
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.set(xlabel="Ratio to SWAG's", title=metric.split()[-1].capitalize())
     grid[0].invert_yaxis()
@@ -51,7 +52,7 @@ def covariance_figure(effects: pd.DataFrame) -> Figure:
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
     folders.draw("cifar10_severity", lambda: severity_figure(folders.read("cifar10_scores")))
-    folders.draw("cifar10_covariance", lambda: covariance_figure(folders.read("cifar10_effects").query("claim == 8")))
+    folders.draw("cifar10_covariance", lambda: covariance_figure(folders.read("cifar10_effects").query("claim == '8'")))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,41 @@
+"""After AugMix, should members refresh BatchNorm on plain or on augmented images? It reads validation images only."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from evidence import RESAMPLES, Folders, Row
+from search import held_out_nll, on_corrupted_validation
+
+from calib_lightning.metrics.paired import HEADLINE, difference, image_terms, image_weights, resampled
+from calib_lightning.store.conditions import VALIDATION
+from calib_lightning.store.run import RunFolder
+
+
+def rows(run: RunFolder) -> Iterator[Row]:
+    """A row with augmented images also has its NLL minus that with plain ones, and half of its 95% interval."""
+    with_plain_images: dict[tuple[str, str], np.ndarray] = {}
+    for predictor in run.records.variants():
+        record, is_augmented = run.records.load(predictor, VALIDATION), "batchnorm_augment" in predictor.settings
+        labels, weights = torch.from_numpy(record.labels), image_weights(len(record.labels), RESAMPLES)
+        corrupted = on_corrupted_validation(run, predictor, labels)
+        for condition, log_probs in (("clean", torch.from_numpy(record.log_probs)), ("corrupted", corrupted)):
+            (scores,) = resampled([image_terms(log_probs.numpy(), record.labels)], weights)
+            row = {"predictor": predictor.name, "batchnorm_augment": is_augmented, "condition": condition}
+            row |= dict(zip(HEADLINE, scores[:, 0], strict=True))
+            row["nll_with_temperature"] = held_out_nll("temperature", log_probs, labels)
+            if is_augmented:
+                found, nll = difference([scores], [with_plain_images[predictor.name, condition]]), HEADLINE.index("nll")
+                row |= {"nll_change": found.mean[nll], "nll_change_margin": found.margin[nll]}
+            else:
+                with_plain_images[predictor.name, condition] = scores
+            yield row
+
+
+def main() -> None:
+    folders = Folders.from_command_line(__doc__)
+    folders.write("batchnorm", rows(RunFolder(folders.runs / "batchnorm/augmix-0")))
+
+
+if __name__ == "__main__":
+    main()
