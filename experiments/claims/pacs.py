@@ -1,0 +1,51 @@
+"""The methods under a real shift: a linear probe that is trained on three domains of PACS, and tested on the fourth."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from evidence import Folders, Row, Study, Where, over_images_and_seeds
+
+DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
+METHODS = ("swa", "swag", "swagbm", "laplace", "ensemble")
+PAIRS = [("sgd+temperature", "sgd"), *product(METHODS, ("sgd", "sgd+temperature")), ("swagbm", "swag")]
+METRICS = ("accuracy", "nll", "ece")
+
+
+def held_out(domain: str) -> Where:
+    return Where(domain, lambda condition: condition.is_test_set)
+
+
+def over_domains(studies: dict[str, Study], ours: str, theirs: str, metric: str) -> Row:
+    """The mean effect on these four domains. Its interval covers images and seeds, but not other domains."""
+
+    def mean(name: str) -> np.ndarray:
+        by_seed = (study.scores(name, held_out(domain)).values() for domain, study in studies.items())
+        return np.mean([[scores[metric] for scores in each] for each in by_seed], axis=0)
+
+    found = over_images_and_seeds(list(mean(ours) - mean(theirs)), "higher" if metric == "accuracy" else "lower")
+    return {
+        "claim": "shift",
+        "predictor": ours,
+        "against": theirs,
+        "condition": "all domains",
+        "metric": metric,
+    } | found
+
+
+def comparisons(studies: dict[str, Study]) -> Iterator[Row]:
+    yield from (over_domains(studies, *pair, metric) for pair, metric in product(PAIRS, METRICS))
+    for domain, study in studies.items():
+        yield from study.claim("shift", PAIRS, [held_out(domain)], *METRICS)
+
+
+def main() -> None:
+    folders = Folders.from_command_line(__doc__)
+    studies = {domain: Study([folders.runs / "pacs" / domain], lambda arm: arm.predictor) for domain in DOMAINS}
+    folders.write("pacs_scores", (row for domain, study in studies.items() for row in study.levels([held_out(domain)])))
+    folders.write("pacs_fits", ({"domain": domain} | row for domain, study in studies.items() for row in study.fits()))
+    folders.write("pacs_effects", comparisons(studies))
+
+
+if __name__ == "__main__":
+    main()
