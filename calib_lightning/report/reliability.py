@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from calib_lightning.metrics.calibration import BINS
-from calib_lightning.metrics.outcomes import Outcomes
-from calib_lightning.metrics.reliability import Reliability, reliability
+from calib_lightning.metrics.reliability import Reliability
 from calib_lightning.report.drawing import font, legend_above, wrap
 from calib_lightning.report.style import Styles
 
@@ -100,8 +99,7 @@ def _label_confidence(axes: Axes, curves: Iterable[Reliability], narrow: bool) -
     axes.set_xlim(low, high)
 
 
-def modified_by_calibrator(outcomes: dict[str, Outcomes], styles: Styles) -> Figure:
+def modified_by_calibrator(curves: dict[str, Reliability], styles: Styles) -> Figure:
     """The modified diagram of these predictors, with a panel for each calibrator."""
-    curves = {name: reliability(each.confidence, each.correct, equal_mass=True) for name, each in outcomes.items()}
     panels = {title: {name: curves[name] for name in names} for title, names in styles.by_calibrator(curves).items()}
     return modified_diagram(panels, styles)

@@ -33,9 +33,12 @@ _CURVES = "The iterates at the end of each epoch. Stages that share a trunk bran
 
 def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
     rows = clean_rows(results)
-    tested = (each for each in in_order(run.records.predictors()) if each.name in rows.index)
-    outcomes = {each.name: load_outcomes(run.records, each, CLEAN) for each in tested}
-    by_width = {name: reliability(each.confidence, each.correct) for name, each in outcomes.items()}
+    by_width, by_mass = {}, {}
+    for predictor in in_order(run.records.predictors()):
+        if predictor.name in rows.index:
+            outcomes = load_outcomes(run.records, predictor, CLEAN)
+            by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
+            by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
     estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
     return Section(
         "Clean images",
@@ -51,7 +54,7 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
         [
             *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
             *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _CLASSIC),
-            *gallery.draw("reliability_modified", lambda: modified_by_calibrator(outcomes, styles), MODIFIED),
+            *gallery.draw("reliability_modified", lambda: modified_by_calibrator(by_mass, styles), MODIFIED),
         ],
     )
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from calib_lightning.base.errors import listed
 from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.custom_metrics import custom_metrics
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.labels import condition_label
@@ -39,11 +40,13 @@ def further_sets_section(records: Records, results: pd.DataFrame, gallery: Galle
     tables = shift_tables(records, results, "test_set", [*HEADLINE, "balanced_accuracy", "confidence"])
     section, predictors = Section("Further test sets", [*tables.values()], note=_NOTE), records.predictors()
     for condition, table in tables.items():
-        outcomes = {
-            each.name: load_outcomes(records, each, condition) for each in predictors if each.name in table.rows
-        }
+        curves = {}
+        for predictor in predictors:
+            if predictor.name in table.rows:
+                outcomes = load_outcomes(records, predictor, condition)
+                curves[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
         name, caption = f"reliability_on_{file_name(condition.shift)}", f"{condition.shift}. {MODIFIED}"
-        section.pictures += gallery.draw(name, partial(modified_by_calibrator, outcomes, styles), caption)
+        section.pictures += gallery.draw(name, partial(modified_by_calibrator, curves, styles), caption)
     return section
 
 

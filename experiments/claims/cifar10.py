@@ -48,8 +48,8 @@ def comparisons(study: Study) -> Iterator[Row]:
     scaled = [f"{name}+temperature" for name in SAMPLED]
     yield from claim(1, product(scaled, ("sgd+temperature", "swa+temperature")), overall, "ece", "nll")
     yield from claim("laplace", product(("laplace", "laplace_100"), ("sgd", "sgd+temperature")), overall, *metrics)
+    pairs = [("swagbm", "swag"), (SPANNING, "swag"), (SPANNING, "swagbm")]
     for how in ("", "+temperature"):
-        pairs = [("swagbm", "swag"), (SPANNING, "swag"), (SPANNING, "swagbm")]
         yield from claim(2, [(ours + how, theirs + how) for ours, theirs in pairs], overall, *metrics)
         yield from claim(2, [(f"swagbm{how}", other + how) for other in OTHER_BATCHES], [ON_CLEAN], "ece", "nll")
     yield from claim(3, product(SAMPLED, RIVALS), everywhere, "accuracy")
