@@ -73,6 +73,7 @@ training:  # Options that go with any method.
   mixup_alpha: 0          # Above 0, blend pairs of images by a weight from Beta(α, α), such as 0.2.
   augmix: false           # Augment with AugMix.
   augmix_consistency: 12  # The weight of AugMix's Jensen–Shannon loss. 0 trains on one view instead of three.
+  prime: 0                # The share of images that PRIME augments with random filters, warps and colour curves, such as 0.5.
   class_weights: null     # For class imbalance: balanced, or a weight for each class. The probabilities are corrected for them.
   loss: null              # Your own loss, as +training.loss._target_=, from (logits, labels) to their mean.
   transform: null         # Your own augmentation of a batch of pixels, as +training.transform._target_=

@@ -121,7 +121,7 @@ def test_what_cannot_be_done_is_refused(refusal, home, study):
     assert "needs weights for every layer" in refusal(*audit, f"model.name={home}/dinov2")
     assert "could not read its config.json" in refusal(*audit, "model.name=nobody/nothing")
     assert "did you mean drop_path_rate" in refusal(*study("dinov2", "all"), "+model.drop_path=0.1")
-    for option in ("augmix=true", "mixup_alpha=0.2", "pgd_budget=0.01"):
+    for option in ("augmix=true", "prime=1", "mixup_alpha=0.2", "pgd_budget=0.01"):
         assert "changes the pixels" in refusal(*study("dinov2", "head"), f"training.{option}")
 
 

@@ -122,7 +122,7 @@ def test_a_seed_names_the_same_draw_as_on_the_cpu(offload):
         ["method.offload=true", "method.half_precision=true", "attack.threats=[white_box,transfer,fresh_draws]"],
         ["method=laplace", "method.members=3"],
         ["method=mc_dropout", "method.members=3"],
-        ["method=ensemble", "method.members=2", "training.augmix=true"],
+        ["method=ensemble", "method.members=2", "training.augmix=true", "training.prime=0.5"],
         ["method=binary_evidential", "method.separate=true", "method.kl_weight=0.1"],
     ],
     ids=lambda method: method[0],

@@ -120,6 +120,7 @@ def test_augmix_changes_images_and_keeps_their_range(channels):
 def test_every_option_changes_the_training(calib, tmp_path):
     options = ["seed=0", "training.label_smoothing=0.1", "training.focal_gamma=2", "training.mixup_alpha=1"]
     options += ["training.augmix=true", "training.augmix=true training.augmix_consistency=0"]
+    options += ["training.prime=0.5", "training.prime=1", "training.prime=1 training.augmix=true"]
     losses = set()
     for index, option in enumerate(options):
         calib(*TINY, "task=train", "method=sgd", "trainer.max_epochs=1", *option.split(), f"out={index}")

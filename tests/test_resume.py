@@ -68,9 +68,9 @@ def test_every_epoch_is_an_exact_place_to_resume(calib, unbroken, tmp_path, monk
     assert_same(tmp_path / "run", unbroken)
 
 
-def test_mixup_augmix_and_the_annealed_kl_term_resume_exactly(calib, tmp_path):
+def test_augmentations_and_the_annealed_kl_term_resume_exactly(calib, tmp_path):
     study = [*TINY, "task=train", "trainer.max_epochs=3", "method=evidential", "method.kl_weight=1"]
-    study += ["training.mixup_alpha=1", "training.augmix=true"]
+    study += ["training.mixup_alpha=1", "training.augmix=true", "training.prime=0.5"]
     calib(*study, "out=unbroken")
     real_save = torch.save
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):

@@ -16,7 +16,7 @@ from calib_lightning.models.network import Network
 from calib_lightning.models.outputs import refuse_probabilities
 from calib_lightning.tasks.settings import RunSettings
 
-_ON_PIXELS = ("augmix", "mixup_alpha", "pgd_budget", "transform")  # Of `training.*`.
+_ON_PIXELS = ("augmix", "prime", "mixup_alpha", "pgd_budget", "transform")  # Of `training.*`.
 
 
 class NetworkFactory:

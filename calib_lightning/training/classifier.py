@@ -68,7 +68,7 @@ class Classifier(LightningModule):
         return functional.cross_entropy(logits, labels, label_smoothing=recipe.options.label_smoothing)
 
     def training_loss(self, batch: Batch) -> Tensor:
-        """The `loss` of a batch, with the mixup, AugMix or adversarial training that `training.*` asks for."""
+        """The `loss` of a batch, with the mixup, AugMix, PRIME or adversarial training that `training.*` asks for."""
         (pixels, labels), options = batch, self._recipe.options
         self._recipe.used.add("training_loss")
         views = options.views(pixels)

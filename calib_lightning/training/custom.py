@@ -20,7 +20,7 @@ from calib_lightning.training.classifier import Classifier, Recipe
 _STEPS_TO_MOVE = 100  # Batches. Accumulated gradients and float16's first overflows both delay the first step.
 _APPLIED_BY = {
     "loss": ("loss", "label_smoothing", "focal_gamma", "class_weights"),
-    "training_loss": ("pgd_budget", "mixup_alpha", "augmix"),
+    "training_loss": ("pgd_budget", "mixup_alpha", "augmix", "prime"),
 }
 
 

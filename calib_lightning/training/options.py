@@ -18,6 +18,7 @@ from calib_lightning.base.targets import Target, function_from
 from calib_lightning.contracts import Loss, Transform
 from calib_lightning.data.images import require_pixels
 from calib_lightning.training.augmentation import augmix
+from calib_lightning.training.prime import prime
 
 
 class TrainingOptions(Settings):
@@ -28,6 +29,7 @@ class TrainingOptions(Settings):
     mixup_alpha: NonNegativeFloat = 0
     augmix: bool = False
     augmix_consistency: NonNegativeFloat = 12
+    prime: Annotated[float, Field(ge=0, le=1)] = 0
     class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
     loss: Target | None = None
     transform: Target | None = None
@@ -94,10 +96,14 @@ class TrainingOptions(Settings):
         return transform
 
     def views(self, pixels: Tensor) -> Tensor:
-        """[V, N, C, H, W], with any AugMix. The first is scored against the labels, and others should agree with it."""
+        """[V, N, C, H, W], with any AugMix and PRIME. The first is scored, and others should agree with it."""
         if self.augmix and self.augmix_consistency:
-            return torch.stack([pixels, augmix(pixels), augmix(pixels)])
-        return (augmix(pixels) if self.augmix else pixels)[None]
+            return torch.stack([pixels, self._augmented(pixels), self._augmented(pixels)])
+        return self._augmented(pixels)[None]
+
+    def _augmented(self, pixels: Tensor) -> Tensor:
+        pixels = augmix(pixels) if self.augmix else pixels
+        return prime(pixels, self.prime) if self.prime else pixels
 
     def attacked(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
         """`pixels`, attacked if training is adversarial. `network` gives logits."""
