@@ -1,6 +1,7 @@
 """The analysis in experiments/claims/, its commands, and its committed verdicts."""
 
 import importlib
+import itertools
 import re
 import shlex
 import subprocess
@@ -10,13 +11,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY, request, results
+from helpers import TINY, random_images, request, results, write_parquet
 from scipy import stats
 
+from calib_lightning.data.catalogue import Location, find_images
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.tasks.command_line import quote_paths
 
 ROOT = Path(__file__).parents[1]
+VERDICTS = sorted(path for kind in ("effects", "goals") for path in ROOT.glob(f"experiments/results/*_{kind}.csv"))
 
 
 @pytest.fixture
@@ -71,6 +74,27 @@ def test_the_gain_from_deferring_is_selective_minus_plain_accuracy(script):
     assert script("mnist").selective_gain(correct, scores > 0.7)[0] == pytest.approx(expected)
 
 
+def test_the_ece_of_a_calibrated_model_is_its_mean_over_every_outcome(script):
+    confidence = np.array([0.31, 0.32, 0.55, 0.9, 0.91, 0.92, 0.93, 1.0])
+    bins, expected = np.ceil(confidence * 15).astype(int), 0
+    for correct in itertools.product([0, 1], repeat=len(confidence)):
+        chance = np.where(correct, confidence, 1 - confidence).prod()
+        expected += chance * np.abs(np.bincount(bins, confidence - correct)).sum() / len(confidence)
+    assert script("robust").calibrated_ece(confidence) == pytest.approx(expected)
+
+
+def test_the_search_judges_on_other_training_images_than_it_trains_on(script, tmp_path, monkeypatch):
+    pixels, labels = random_images(40, 2)
+    write_parquet(tmp_path / "cifar/train.parquet", pixels[:30], labels[:30])
+    write_parquet(tmp_path / "cifar/test.parquet", pixels[30:], labels[30:])
+    monkeypatch.setattr(script("search_images"), "SIZES", {"train": 20, "test": 10})
+    script("search_images").main(tmp_path / "out", tmp_path / "cifar")
+    parts = find_images(Location(name="parquet", root=tmp_path / "out"))
+    found = [(part.open(row).tobytes(), label) for part in parts.values() for row, label in enumerate(part.labels)]
+    expected = zip((image.transpose(1, 2, 0).tobytes() for image in pixels[:30]), labels[:30], strict=True)
+    assert len(parts["test"].labels) == 10 and sorted(found) == sorted(expected)
+
+
 def test_an_effect_is_the_mean_difference_of_the_runs_own_results(calib, script, tmp_path):
     for seed in (0, 1):
         calib(*TINY, "method=swa", "corruption=fog", "corruption.severities=[2,4]", f"seed={seed}", f"out=runs/{seed}")
@@ -89,7 +113,7 @@ def test_every_step_of_the_studies_composes():
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     steps = [shlex.split(step) for step in re.findall(r"-m calib_lightning (.*?) >>", printed.replace("\\\n", ""))]
     assert len(steps) > 20
-    for step in (step for step in steps if "task=ensemble" not in step):
+    for step in steps:
         # A step on a trained run takes its method from there.
         known = ["method=swagbm"] * any(each.startswith("run=") for each in step)
         # A sweep is composed with the first of each list of values.
@@ -97,7 +121,7 @@ def test_every_step_of_the_studies_composes():
         request(*known, *map(quote_paths, first))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/results/*_effects.csv")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", VERDICTS, ids=lambda path: path.stem)
 def test_committed_verdicts_follow_from_their_intervals(script, path):
     table = pd.read_csv(path)
     assert (table["seeds"] == 3).all()

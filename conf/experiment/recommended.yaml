@@ -1,6 +1,6 @@
 # @package _global_
 # AugMix, then vector scaling on corrupted validation images. Add your data=, model= and trainer.max_epochs=.
-# docs/results.md has the search that chose it.
+# corruption_robust does better in the search of docs/results.md.
 defaults:
   - override /method: sgd
 

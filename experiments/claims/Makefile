@@ -19,9 +19,9 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 batchnorm pacs overfit cw mnist vit search recommended
+.PHONY: all cifar10 batchnorm pacs overfit underfit cw mnist vit search robust
 .SECONDARY:
-all: cifar10 batchnorm pacs overfit cw mnist vit search recommended
+all: cifar10 batchnorm pacs overfit underfit cw mnist vit search robust
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 # That collects for 2,226 steps, so 20 batches of 111 span the collection.
@@ -38,7 +38,7 @@ ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[0.5/255,1/255] attack.pgd.steps=20
 on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) $(call root,CIFAR10) seed=$* out=$(basename $@))
 
-cifar10: $(call each,cifar10,variants laplace_100)
+cifar10: $(call each,cifar10,variants adapted)
 	$(analyse)
 
 $(C)/laplace-%.done:
@@ -49,6 +49,8 @@ $(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
 	$(call test,laplace,$(LINF))
 $(C)/laplace_100-%.done: $(C)/laplace_linf-%.done
 	$(call test,laplace,$(ODD_SEVERITIES) method.predictors=laplace method.members=100)
+$(C)/adapted-%.done: $(C)/laplace_100-%.done
+	$(call test,laplace,$(ODD_SEVERITIES) method.predictors=sgd adapt=true)
 
 $(C)/posteriors-%.done:
 	$(call on_cifar10,swagbm $(COLLECTORS) method.predictors=[swa$(comma)$(SAMPLED)])
@@ -105,10 +107,12 @@ $(O)/posteriors-%.done:
 $(O)/tuned-%.done: $(O)/posteriors-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[swag$(comma)swagbm] method.scale=auto)
 
-# The small CNN's plain recipe, which C&W attacks and the recommended recipe is measured against.
+# The small CNN on all of the training images, which it underfits. C&W attacks it too.
 
 P := $(OUT)/plain
 
+underfit: $(call each,plain,corrupted)
+	$(analyse)
 cw: $(call each,plain,cw)
 	$(analyse)
 
@@ -155,40 +159,45 @@ $(V)/posteriors-%.done:
 $(V)/literal-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
 
-# The search for the recommended recipe.
-# All but augmix_long are sized to train for at most twice as long as plain SWAGBM.
+# The search for a better recipe: short runs with one seed, judged under the four extra corruptions on training images
+# that they did not train on.
 
 S := $(OUT)/search
-TUNED := $(CLEAN) method.calibrators=[]
-LATE := method.start=0.75 method.collection_lr=0.01
-recipe.plain := method.predictors=[sgd,swagbm]
-recipe.augmix := method.predictors=[sgd,swagbm] trainer.max_epochs=15 $(ONE_VIEW) $(LATE)
-recipe.augmix_long := method.predictors=[sgd,swagbm] trainer.max_epochs=18 $(ONE_VIEW)
-recipe.augmix_three_views := method.predictors=swagbm trainer.max_epochs=5 training.augmix=true method.collection_lr=0.01
-recipe.augmix_half := method.predictors=swagbm trainer.max_epochs=7 $(ONE_VIEW) $(LATE)
-tune = $(call calib,task=evaluate run=$(@D)/$* bundles=false report.resamples=0 $(TUNED) method.tune_on=corrupted $(1))
+SHORT := trainer.max_epochs=8 data.root=$(S)/images data.validation=0.111
+EXTRA := corruption=[speckle_noise,gaussian_blur,spatter,saturate] corruption.severities=[2,4] corruption.limit=1000 \
+	attack=none method.calibrators=[temperature,vector] method.tune_on=corrupted
+BOTH := $(ONE_VIEW) training.prime=0.25
+recipe.plain := method=sgd
+recipe.augmix := $(ONE_VIEW)
+recipe.augmix_mixup := $(ONE_VIEW) training.mixup_alpha=0.2
+recipe.prime := training.prime=1
+recipe.half_prime := training.prime=0.5
+recipe.quarter_prime := training.prime=0.25
+recipe.augmix_half_prime := $(ONE_VIEW) training.prime=0.5
+recipe.augmix_quarter_prime := $(BOTH)
+# Other methods, with the best of those augmentations. SWAGBM is not adapted, which takes ten times as long.
+recipe.two_halves := $(BOTH) method=ensemble method.members=2 method.predictors=ensemble trainer.max_epochs=4
+recipe.posterior := $(BOTH) method=swagbm method.start=0.625 method.collection_lr=0.02 method.members=10 \
+	method.batchnorm_augment=true method.predictors=[swa,swagbm] adapt=false
 
-search: $(addprefix $(S)/,augmix-0.tuned augmix_long-0.tuned augmix_three_views-0.tuned two_augmix_half.done two_plain.done)
+search: $(patsubst recipe.%,$(S)/%.done,$(sort $(filter recipe.%,$(.VARIABLES))))
 	$(analyse)
 
-$(S)/%.trained:
-	$(call calib,task=train +experiment=cnn_cifar10_swagbm $(recipe.$(word 1,$(subst -, ,$*))) \
-		$(call root,CIFAR10) seed=$(word 2,$(subst -, ,$*)) out=$(basename $@))
-$(S)/%.published: $(S)/%.trained
-	$(call tune,method.scale=null)
-$(S)/%.tuned: $(S)/%.published
-	$(call tune,method.scale=auto)
-$(S)/two_%.done: $(S)/%-0.tuned $(S)/%-1.tuned
-	$(call calib,task=ensemble runs=[$(S)/$*-0$(comma)$(S)/$*-1] members=2 method.predictors=ensemble bundles=false \
-		report.resamples=0 $(TUNED) out=$(basename $@))
+$(S)/images.done:
+	$(PYTHON) experiments/claims/search_images.py $(S)/images $(CIFAR10) && touch $@
+$(S)/%.done: $(S)/images.done
+	$(call calib,+experiment=fast_cnn_cifar10_sgd $(SHORT) $(EXTRA) tta=flip adapt=true $(recipe.$*) bundles=false \
+		report.resamples=0 report.figures=false out=$(basename $@))
 
 # The search's winner, for as many epochs as fit in twice plain SWAGBM's time.
 
-R := $(OUT)/recommended
+R := $(OUT)/robust
 
-recommended: $(call each,recommended,recommended) $(call each,plain,corrupted)
+robust: $(call each,robust,tested) $(call each,cifar10,variants adapted)
 	$(analyse)
 
-$(R)/recommended-%.done:
-	$(call calib,+experiment=[cnn_cifar10_sgd$(comma)recommended] trainer.max_epochs=17 $(SHIFTED) bundles=false \
-		report.resamples=0 $(call root,CIFAR10) seed=$* out=$(basename $@))
+$(R)/recipe-%.done:
+	$(call calib,task=train +experiment=[fast_cnn_cifar10_sgd$(comma)corruption_robust] trainer.max_epochs=28 \
+		$(call root,CIFAR10) seed=$* out=$(basename $@))
+$(R)/tested-%.done: $(R)/recipe-%.done
+	$(call test,recipe,$(ODD_SEVERITIES))

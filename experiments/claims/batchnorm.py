@@ -5,11 +5,32 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from evidence import RESAMPLES, Folders, Row
-from search import held_out_nll, on_corrupted_validation
+from sklearn.model_selection import KFold
+from torch import Tensor
+from torch.nn.functional import nll_loss
 
 from calib_lightning.metrics.paired import HEADLINE, difference, image_terms, image_weights, resampled
+from calib_lightning.predictors.calibrators import CALIBRATORS
+from calib_lightning.store.checkpoints import load_checkpoint
 from calib_lightning.store.conditions import VALIDATION
+from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.run import RunFolder
+
+
+def nll_with_temperature(log_probs: Tensor, labels: Tensor) -> float:
+    """Cross-validated, since the NLL that a temperature was fitted to flatters it."""
+    total = 0.0
+    for seen, unseen in KFold(5, shuffle=True, random_state=0).split(labels):
+        calibrated = CALIBRATORS["temperature"].fit(log_probs[seen], labels[seen])(log_probs[unseen])
+        total += nll_loss(calibrated, labels[unseen], reduction="sum").item()
+    return total / len(labels)
+
+
+def on_corrupted_validation(run: RunFolder, predictor: PredictorInfo, labels: Tensor) -> Tensor:
+    """Its log-probabilities. A run caches those of each variant, and the NLL tells them apart."""
+    cached = (load_checkpoint(path) for path in (run.checkpoints / "fitted").glob(f"{predictor.name}-*.pt"))
+    outputs = (each["validation"] for each in cached if "validation" in each)
+    return next(each for each in outputs if abs(nll_loss(each, labels) - predictor.metadata["validation_nll"]) < 1e-5)
 
 
 def rows(run: RunFolder) -> Iterator[Row]:
@@ -23,7 +44,7 @@ def rows(run: RunFolder) -> Iterator[Row]:
             (scores,) = resampled([image_terms(log_probs.numpy(), record.labels)], weights)
             row = {"predictor": predictor.name, "batchnorm_augment": is_augmented, "condition": condition}
             row |= dict(zip(HEADLINE, scores[:, 0], strict=True))
-            row["nll_with_temperature"] = held_out_nll("temperature", log_probs, labels)
+            row["nll_with_temperature"] = nll_with_temperature(log_probs, labels)
             if is_augmented:
                 found, nll = difference([scores], [with_plain_images[predictor.name, condition]]), HEADLINE.index("nll")
                 row |= {"nll_change": found.mean[nll], "nll_change_margin": found.margin[nll]}

@@ -118,7 +118,10 @@ def main() -> None:
     folders.write("cifar10_scores", study.levels([*ODD_SEVERITIES, ON_CORRUPTED, *LINF]))
     folders.write("cifar10_fits", study.fits())
     folders.write("cifar10_times", study.times())
-    folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
+    effects = folders.write("cifar10_effects", [*comparisons(study), *correlations(study), *spreads(study)])
+    by_tensor = effects.query("claim == 8").groupby(["predictor", "metric"])
+    print("Ratios to SWAG's, over tensors:", np.exp(by_tensor["effect"].agg(["min", "max"])).round(2), sep="\n")
+    print(by_tensor["verdict"].value_counts().unstack(fill_value=0))
 
 
 if __name__ == "__main__":

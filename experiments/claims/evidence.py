@@ -55,6 +55,10 @@ def verdict(low: float, high: float, claimed: Claimed) -> str:
     return "holds" if (high < 0) == (claimed == "lower") else "does not hold"
 
 
+def better(metric: str) -> Claimed:
+    return "higher" if metric == "accuracy" else "lower"
+
+
 def judged(effect: float, margin: float, claimed: Claimed) -> Row:
     low, high = effect - margin, effect + margin
     return {"claimed": claimed, "effect": effect, "low": low, "high": high, "verdict": verdict(low, high, claimed)}
@@ -96,7 +100,7 @@ class Study:
         first, second = self.scores(ours, where), self.scores(theirs, where)
         if not (gaps := [first[seed][metric] - second[seed][metric] for seed in first if seed in second]):
             raise SystemExit(f"{ours} and {theirs} have no seed in common under: {where.name}")
-        found = over_images_and_seeds(gaps, "higher" if metric == "accuracy" else "lower")
+        found = over_images_and_seeds(gaps, better(metric))
         return {"predictor": ours, "against": theirs, "condition": where.name, "metric": metric} | found
 
     def claim(
@@ -141,8 +145,13 @@ class Folders:
         return cls(**vars(parser.parse_args()))
 
     def write(self, name: str, rows: Iterable[Row]) -> pd.DataFrame:
+        """It also prints the means over any seeds, which are what the manual quotes."""
         table = pd.DataFrame(rows)
         table.to_csv(self.tables / f"{name}.csv", index=False, float_format="%.4g")
+        if "seed" in table:
+            keys = [key for key in ("domain", "predictor", "condition", "threshold") if key in table]
+            means = table.drop(columns="seed").groupby(keys, sort=False).mean(numeric_only=True)
+            print(f"{name}, as means over seeds:", means.round(3).to_string(), sep="\n")
         return table
 
     def read(self, name: str) -> pd.DataFrame:

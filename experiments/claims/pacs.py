@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
-from evidence import Folders, Row, Study, Where, over_images_and_seeds
+from evidence import Folders, Row, Study, Where, better, over_images_and_seeds
+
+from calib_lightning.metrics.paired import HEADLINE
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 METHODS = ("swa", "swag", "swagbm", "laplace", "ensemble")
 PAIRS = [("sgd+temperature", "sgd"), *product(METHODS, ("sgd", "sgd+temperature")), ("swagbm", "swag")]
-METRICS = ("accuracy", "nll", "ece")
 
 
 def held_out(domain: str) -> Where:
@@ -23,7 +24,7 @@ def over_domains(studies: dict[str, Study], ours: str, theirs: str, metric: str)
         by_seed = (study.scores(name, held_out(domain)).values() for domain, study in studies.items())
         return np.mean([[scores[metric] for scores in each] for each in by_seed], axis=0)
 
-    found = over_images_and_seeds(list(mean(ours) - mean(theirs)), "higher" if metric == "accuracy" else "lower")
+    found = over_images_and_seeds(list(mean(ours) - mean(theirs)), better(metric))
     return {
         "claim": "shift",
         "predictor": ours,
@@ -34,9 +35,9 @@ def over_domains(studies: dict[str, Study], ours: str, theirs: str, metric: str)
 
 
 def comparisons(studies: dict[str, Study]) -> Iterator[Row]:
-    yield from (over_domains(studies, *pair, metric) for pair, metric in product(PAIRS, METRICS))
+    yield from (over_domains(studies, *pair, metric) for pair, metric in product(PAIRS, HEADLINE))
     for domain, study in studies.items():
-        yield from study.claim("shift", PAIRS, [held_out(domain)], *METRICS)
+        yield from study.claim("shift", PAIRS, [held_out(domain)], *HEADLINE)
 
 
 def main() -> None:
