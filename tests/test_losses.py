@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, checkpoint, results, write_parquet
+from helpers import TINY, checkpoint, job_in, results, write_parquet
 from scipy import special
 
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest
@@ -79,6 +79,36 @@ def test_binary_evidence(kind):
     assert prediction.uncertainties["vacuity"].item() == pytest.approx(0.2)
     classifier = module(BinaryEvidentialClassifier, readout=readout, kl_weight=0, kl_epochs=0)
     assert classifier.loss(outputs, FIRST).item() == pytest.approx(-math.log(0.8) - math.log(0.6))
+
+
+@pytest.mark.parametrize("kind", ["exp", "softplus"])
+def test_the_correct_evidence_term(kind):
+    """Vacuities of 0.3; and of 0.2 and 0.4, where the right answers have evidence of 7 and 2."""
+    own = {"kl_weight": 0, "kl_epochs": 0, "correct_evidence_weight": 0.5}
+    loss = module(EvidentialClassifier, readout=Dirichlet(kind), **own).loss(outputs_for([[5.0, 2, 0]], kind), FIRST)
+    assert loss.item() == pytest.approx(math.log(10 / 6) - 0.5 * 0.3 * math.log(5))
+    binary = module(BinaryEvidentialClassifier, readout=OneVsRest(kind), **own)
+    expected = -math.log(0.8 * 0.6) - 0.5 * (0.2 * math.log(7) + 0.4 * math.log(2))
+    assert binary.loss(outputs_for([[1.0, 7, 2, 1]], kind), FIRST).item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["exp", "softplus"])
+@pytest.mark.parametrize("output", [-200.0, -20.0, -15.0])
+@pytest.mark.parametrize("weight", [0, 1])
+def test_only_that_term_can_revive_an_answer_with_no_evidence(kind, output, weight):
+    outputs = torch.full((1, 2), output, requires_grad=True)
+    own = {"kl_weight": 0, "kl_epochs": 0, "correct_evidence_weight": weight}
+    module(BinaryEvidentialClassifier, readout=OneVsRest(kind), **own).loss(outputs, FIRST).backward()
+    assert outputs.grad[0].tolist() == pytest.approx([0, -weight], abs=1e-5)
+
+
+def test_that_term_tells_runs_apart_only_when_it_is_on(tmp_path):
+    for weight in (0, 1):
+        method, job = job_in(
+            tmp_path / str(weight), *TINY, "method=evidential", f"method.correct_evidence_weight={weight}"
+        )
+        for settings in (method.settings_of(job, "evidential"), method.training_settings()):
+            assert ("correct_evidence_weight" in settings) == bool(weight)
 
 
 @pytest.mark.parametrize("readout", [Dirichlet("exp"), Dirichlet("softplus"), OneVsRest("exp")])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import nn
@@ -28,6 +28,7 @@ class _Evidential(Method):
     evidence: Evidence
     kl_weight: NonNegativeFloat
     kl_epochs: NonNegativeInt
+    correct_evidence_weight: NonNegativeFloat = 0
 
     def predictor_names(self, baseline: str) -> list[str]:
         return [self.name]
@@ -37,6 +38,12 @@ class _Evidential(Method):
         for option in ("loss", "label_smoothing", "focal_gamma", "class_weights"):
             if getattr(job.options, option):
                 raise UserError(f"training.{option} changes the cross-entropy, and method={self.name} has another loss")
+
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        settings = super().settings_of(job, name)
+        if not self.correct_evidence_weight:  # So that it is pooled with runs whose records lack that setting.
+            del settings["correct_evidence_weight"]
+        return settings
 
     def train(self, job: Job) -> None:
         job.train(self._stage(job))
@@ -49,7 +56,8 @@ class _Evidential(Method):
         yield validated(job, info, Predictor(Members([trained.network]), self._readout()))
 
     def _stage(self, job: Job) -> Stage:
-        module = partial(self._module(), readout=self._readout(), kl_weight=self.kl_weight, kl_epochs=self.kl_epochs)
+        terms = self.model_dump(include={"kl_weight", "kl_epochs", "correct_evidence_weight"})
+        module = partial(self._module(), readout=self._readout(), **terms)
         return baseline_stage(job, name=self.name, learner=Learner(lambda: self._network(job), job.seed, module))
 
     def _network(self, job: Job) -> nn.Module:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from calib_lightning.predictors.scores import entropy, mutual_information
 
 Evidence = Literal["exp", "softplus"]
+_SOFTPLUS_TAIL = -20.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ class _Evidential(Readout):
     def __init__(self, evidence: Evidence) -> None:
         super().__init__()
         self.evidence = evidence
+
+    def log_evidence(self, outputs: Tensor) -> Tensor:
+        if self.evidence == "exp":
+            return outputs
+        # Far below zero the softplus is eᶻ, which would underflow.
+        above = outputs.clamp(min=_SOFTPLUS_TAIL)
+        return functional.softplus(above).log() + (outputs - above)
 
     def log_alpha(self, outputs: Tensor) -> Tensor:
         # log(eᶻ + 1) is the softplus itself, so exponential evidence never overflows.

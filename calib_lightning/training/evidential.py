@@ -5,15 +5,23 @@ from torch.nn import functional
 
 from calib_lightning.predictors.readouts import Dirichlet, OneVsRest
 from calib_lightning.training.classifier import Classifier
-from calib_lightning.training.losses import evidential_loss
+from calib_lightning.training.losses import correct_evidence_loss, evidential_loss
 
 
 class EvidentialClassifier(Classifier):
     """The KL term's weight rises linearly from 0, and reaches `kl_weight` after `kl_epochs`."""
 
-    def __init__(self, network: nn.Module, readout: Dirichlet | OneVsRest, kl_weight: float, kl_epochs: int) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        readout: Dirichlet | OneVsRest,
+        kl_weight: float,
+        kl_epochs: int,
+        correct_evidence_weight: float = 0,
+    ) -> None:
         super().__init__(network)
         self.readout, self._kl_weight, self._kl_epochs = readout, kl_weight, kl_epochs
+        self._correct_evidence_weight = correct_evidence_weight
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self._logits(self._outputs(pixels))
@@ -25,7 +33,12 @@ class EvidentialClassifier(Classifier):
         return self.readout.logits(outputs)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return evidential_loss(self.readout.log_alpha(outputs), labels, self._annealed_weight())
+        """Each row of `outputs` is one Dirichlet's."""
+        log_alpha = self.readout.log_alpha(outputs).view_as(outputs)
+        loss = evidential_loss(log_alpha, labels, self._annealed_weight())
+        if not self._correct_evidence_weight:
+            return loss
+        return loss + self._correct_evidence_weight * correct_evidence_loss(self.readout.log_evidence(outputs), labels)
 
     def _annealed_weight(self) -> float:
         return self._kl_weight * (min(1, self.current_epoch / self._kl_epochs) if self._kl_epochs else 1)
@@ -34,7 +47,5 @@ class EvidentialClassifier(Classifier):
 class BinaryEvidentialClassifier(EvidentialClassifier):
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The sum over the K yes/no classifiers, so that separate networks learn as if each were trained alone."""
-        log_alpha = self.readout.log_alpha(outputs)
-        classes = log_alpha.shape[1]
-        answers = functional.one_hot(labels, classes).flatten()
-        return classes * evidential_loss(log_alpha.flatten(0, 1), answers, self._annealed_weight())
+        classes = outputs.shape[1] // 2
+        return classes * super().loss(outputs.reshape(-1, 2), functional.one_hot(labels, classes).flatten())

@@ -37,3 +37,12 @@ def evidential_loss(log_alpha: Tensor, labels: Tensor, kl_weight: float) -> Tens
     misleading = (misleading.cpu() if misleading.is_mps else misleading).double().exp()  # Apple's GPUs lack float64.
     found, flat = (Dirichlet(alpha, validate_args=False) for alpha in (misleading, torch.ones_like(misleading)))
     return loss + kl_weight * kl_divergence(found, flat).mean().to(loss)
+
+
+def correct_evidence_loss(log_evidence: Tensor, labels: Tensor) -> Tensor:
+    """−u log e_y, from log e [N, K], with the vacuity u held constant (Pandey and Yu 2023).
+
+    Where the right class has no evidence, the evidential loss has no gradient to give it any. This term's is then −u.
+    """
+    strength = functional.softplus(log_evidence.detach()).logsumexp(1).exp()
+    return -(log_evidence.shape[1] / strength * log_evidence.gather(1, labels[:, None])[:, 0]).mean()
