@@ -64,6 +64,7 @@ speed:  # These can change without training again.
   graphs: auto              # Replay training steps on a GPU as CUDA graphs. auto leaves out timm and your own models and methods.
   compile: false            # torch.compile the network for training.
   compile_evaluation: auto  # The same for our own architectures on clean and shifted images. auto does from 3 million passes on a CPU.
+  fused_attention: true     # false trains with plain attention, which is faster for small images on a CPU with bfloat16.
 
 training:  # Options that go with any method.
   pgd_budget: 0           # Above 0, train on images attacked by L∞ PGD within this budget, such as 8/255.

@@ -200,6 +200,18 @@ def test_only_training_steps_are_compiled(calib, monkeypatch):
     assert batches == [16] * 9
 
 
+def test_plain_attention_trains_the_same_weights_with_no_fused_backward_pass(calib, tmp_path):
+    vit = "model=timm", "model.name=test_vit", "model.pretrained=false", "model.image_size=32"
+    training = "task=train", "method=sgd", "trainer.max_epochs=1", "data.limit_train=60", "trainer.precision=32-true"
+    weights = []
+    for fused in (True, False):
+        with torch.profiler.profile() as profile:
+            calib(*vit, *training, f"speed.fused_attention={fused}", f"out={fused}")
+        assert any("flash_attention_for_cpu_backward" in each.key for each in profile.key_averages()) == fused
+        weights.append(checkpoint(tmp_path / str(fused), "baseline")["state_dict"])
+    torch.testing.assert_close(*weights)
+
+
 def test_intervals_are_computed_once_and_alike_in_any_number_of_threads(calib, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     calib(*TINY, "method=sgd", "trainer.max_epochs=1", "corruption=fog", "out=run")

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from calib_lightning.base.settings import Settings
 from calib_lightning.models.network import networks_in
@@ -20,6 +21,7 @@ class SpeedSettings(Settings):
     graphs: bool | Literal["auto"] = "auto"
     compile: bool = False
     compile_evaluation: bool | Literal["auto"] = "auto"
+    fused_attention: bool = True
 
     def evaluation(self, training: int | str) -> Precision:
         """Its precision, after training in this one."""
@@ -43,6 +45,8 @@ class Accelerate(Callback):
         for network in networks_in(pl_module):
             backbone, graphs = network.backbone, self._settings.graphs
             fast: _Forward = compiled(backbone.forward) if self._settings.compile else backbone.forward
+            if not self._settings.fused_attention:
+                fast = sdpa_kernel(SDPBackend.MATH)(fast)
             if can_replay and (network.is_built_in and not self._is_custom if graphs == "auto" else graphs):
                 fast = GraphedStep(backbone, fast)
             if fast != backbone.forward:
