@@ -114,6 +114,15 @@ def test_a_classifier_keeps_its_own_preprocessing_and_labels(calib, home, name):
     assert (expected[rows] - expected[np.roll(rows, 1)]).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("setting", ["speed.compile=true", "speed.fused_attention=false"])
+def test_speed_settings_train_the_same_weights(calib, study, monkeypatch, setting):
+    monkeypatch.setattr(torch, "compile", lambda forward: forward)
+    training = *study("dinov2", "lora"), "task=train", "method=sgd", "trainer.max_epochs=1"
+    calib(*training, "out=plain")
+    calib(*training, setting, "out=fast")
+    torch.testing.assert_close(*(checkpoint(Path(run), "baseline")["state_dict"] for run in ("plain", "fast")))
+
+
 def test_what_cannot_be_done_is_refused(refusal, home, study):
     write_folders(Path("photos"), *random_images(4, 2), ["cat", "dgo"])
     audit = "task=evaluate", "model=transformers", "data=folder", "data.root=photos"

@@ -17,13 +17,13 @@ def compiled(function: Callable[..., _T]) -> Callable[..., _T]:
 
     current = torch.compile(function)
 
-    def call(*arguments: Any) -> _T:
+    def call(*arguments: Any, **named: Any) -> _T:
         nonlocal current
         try:
-            return current(*arguments)
+            return current(*arguments, **named)
         except BackendCompilerFailed as error:
             log.warning("going on without compiling, which failed: %.200s", one_line(error.inner_exception))
             current = function
-            return function(*arguments)
+            return function(*arguments, **named)
 
     return call

@@ -13,7 +13,7 @@ from calib_lightning.runtime.compiling import compiled
 from calib_lightning.runtime.precision import Precision
 from calib_lightning.training.graphs import GraphedStep
 
-_Forward = Callable[[Tensor], Tensor]
+_Forward = Callable[..., Tensor]
 
 
 class SpeedSettings(Settings):
@@ -59,4 +59,4 @@ class Accelerate(Callback):
 
 def _in_training(module: nn.Module, fast: _Forward) -> None:
     plain = module.forward
-    vars(module)["forward"] = lambda pixels: fast(pixels) if module.training else plain(pixels)
+    vars(module)["forward"] = lambda *inputs, **named: (fast if module.training else plain)(*inputs, **named)
