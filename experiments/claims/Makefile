@@ -19,9 +19,9 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 batchnorm pacs overfit underfit cw mnist vit search robust
+.PHONY: all cifar10 batchnorm pacs overfit underfit cw mnist binary vit lora search robust
 .SECONDARY:
-all: cifar10 batchnorm pacs overfit underfit cw mnist vit search robust
+all: cifar10 batchnorm pacs overfit underfit cw mnist binary vit lora search robust
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 # That collects for 2,226 steps, so 20 batches of 111 span the collection.
@@ -38,7 +38,7 @@ ATTACKED := corruption=none method.calibrators=[]
 LINF := $(ATTACKED) attack.limit=200 attack=[fgsm,pgd] attack.budgets=[0.5/255,1/255] attack.pgd.steps=20
 on_cifar10 = $(call calib,task=train +experiment=fast_cnn_cifar10_$(1) $(call root,CIFAR10) seed=$* out=$(basename $@))
 
-cifar10: $(call each,cifar10,variants adapted)
+cifar10: $(call each,cifar10,variants laplace_100)
 	$(analyse)
 
 $(C)/laplace-%.done:
@@ -49,8 +49,6 @@ $(C)/laplace_linf-%.done: $(C)/laplace_corrupted-%.done
 	$(call test,laplace,$(LINF))
 $(C)/laplace_100-%.done: $(C)/laplace_linf-%.done
 	$(call test,laplace,$(ODD_SEVERITIES) method.predictors=laplace method.members=100)
-$(C)/adapted-%.done: $(C)/laplace_100-%.done
-	$(call test,laplace,$(ODD_SEVERITIES) method.predictors=sgd adapt=true)
 
 $(C)/posteriors-%.done:
 	$(call on_cifar10,swagbm $(COLLECTORS) method.predictors=[swa$(comma)$(SAMPLED)])
@@ -142,6 +140,23 @@ $(M)/evidential-%.done:
 $(M)/binary_evidential-%.done:
 	$(call on_mnist,binary_evidential method.separate=false)
 
+# Its ten networks, as in the paper and with the term that keeps them from collapsing, under rising budgets.
+
+N := $(OUT)/binary
+ten_networks = $(call calib,+experiment=mnist_binary_evidential $(1) data.limit_train=6000 data.validation=0.167 \
+	data.holdout=0 data.batch_size=64 data.limit_test=2000 attack.budgets=[0.1$(comma)0.2$(comma)0.3] \
+	attack.limit=200 attack.pgd.steps=20 bundles=false report.resamples=0 report.figures=false $(call root,MNIST) \
+	seed=$* out=$(basename $@))
+
+binary: $(call each,binary,published regularised)
+	$(analyse)
+
+$(N)/published-%.done:
+	$(call ten_networks,name=published trainer.max_epochs=20 attack=pgd)
+$(N)/regularised-%.done:
+	$(call ten_networks,name=regularised trainer.max_epochs=5 method.evidence=exp method.correct_evidence_weight=1 \
+		attack.confidence.steps=20)
+
 # The pretrained ViT-B/16 on CIFAR-100. A run of vit/posteriors needs 10 GB of memory and 20 GB of disk,
 # so make them one at a time.
 
@@ -158,6 +173,23 @@ $(V)/posteriors-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_swagbm method.members=10 method.predictors=[adam$(comma)swa$(comma)swag$(comma)swagbm])
 $(V)/literal-%.done:
 	$(call on_cifar100,+experiment=vit_cifar100_adam optimizer.lr=0.01 optimizer.head_lr_factor=1 optimizer.decoupled=false)
+
+# LoRA on the pretrained DINOv2-S. Two epochs of collection would give SWAG two snapshots, so it takes one at every
+# tenth step.
+
+L := $(OUT)/lora
+DINO := model=transformers model.name=facebook/dinov2-small model.finetune=lora model.image_size=112 \
+	speed.fused_attention=false optimizer.lr=5e-4 trainer.max_epochs=4
+COLLECTED := method.start=0.5 method.members=10 method.batch_size=[1,10] method.every=[1,10] \
+	method.predictors=[adam,swa,swagbm_1_every_10,swagbm_10_every_1]
+
+lora: $(call each,lora,posteriors)
+	$(analyse)
+
+$(L)/posteriors-%.done:
+	$(call calib,+experiment=vit_cifar100_swagbm $(DINO) $(COLLECTED) data.limit_train=4000 data.validation=0.1 \
+		data.holdout=0 data.limit_test=1000 $(CLEAN) bundles=false report.resamples=0 report.figures=false \
+		$(call root,CIFAR100) seed=$* out=$(basename $@))
 
 # The search for a better recipe: short runs with one seed, judged under the four extra corruptions on training images
 # that they did not train on.
@@ -189,15 +221,20 @@ $(S)/%.done: $(S)/images.done
 	$(call calib,+experiment=fast_cnn_cifar10_sgd $(SHORT) $(EXTRA) tta=flip adapt=true $(recipe.$*) bundles=false \
 		report.resamples=0 report.figures=false out=$(basename $@))
 
-# The search's winner, for as many epochs as fit in twice plain SWAGBM's time.
+# The search's winner, for as many epochs as fit in twice the time of plain SWAGBM, which is trained here to time it.
 
 R := $(OUT)/robust
 
-robust: $(call each,robust,tested) $(call each,cifar10,variants adapted)
+robust: $(call each,robust,recipe_corrupted plain_corrupted)
 	$(analyse)
 
+$(R)/plain-%.done:
+	$(call on_cifar10,swagbm method.predictors=swagbm)
+$(R)/plain_corrupted-%.done: $(R)/plain-%.done
+	$(call test,plain,$(ODD_SEVERITIES) method.predictors=swagbm)
+
 $(R)/recipe-%.done:
-	$(call calib,task=train +experiment=[fast_cnn_cifar10_sgd$(comma)corruption_robust] trainer.max_epochs=28 \
+	$(call calib,task=train +experiment=[fast_cnn_cifar10_sgd$(comma)corruption_robust] trainer.max_epochs=21 \
 		$(call root,CIFAR10) seed=$* out=$(basename $@))
-$(R)/tested-%.done: $(R)/recipe-%.done
+$(R)/recipe_corrupted-%.done: $(R)/recipe-%.done
 	$(call test,recipe,$(ODD_SEVERITIES))

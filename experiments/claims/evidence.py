@@ -149,7 +149,7 @@ class Folders:
         table = pd.DataFrame(rows)
         table.to_csv(self.tables / f"{name}.csv", index=False, float_format="%.4g")
         if "seed" in table:
-            keys = [key for key in ("domain", "predictor", "condition", "threshold") if key in table]
+            keys = [key for key in ("domain", "predictor", "condition", "threshold", "epoch") if key in table]
             means = table.drop(columns="seed").groupby(keys, sort=False).mean(numeric_only=True)
             print(f"{name}, as means over seeds:", means.round(3).to_string(), sep="\n")
         return table

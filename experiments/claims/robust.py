@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from functools import reduce
 
-import cifar10
 import numpy as np
+from cifar10 import ODD_SEVERITIES
 from evidence import ON_CLEAN, ON_CORRUPTED, Claimed, Folders, Row, Study, Where, over_images_and_seeds, over_seeds
 
 from calib_lightning.comparison.arms import Arm, Replicate
 from calib_lightning.metrics.calibration import equal_width_bins
 
 PLAIN, SHIPPED, ADAPTED = "swagbm", "robust sgd+flip+temperature", "robust sgd+flip+adapt"
-PAIRS = [(SHIPPED, PLAIN), (ADAPTED, PLAIN), (SHIPPED, "robust sgd+temperature"), ("robust sgd+adapt", "sgd+adapt")]
+PAIRS = [(SHIPPED, PLAIN), (ADAPTED, PLAIN), (SHIPPED, "robust sgd+temperature"), (ADAPTED, SHIPPED)]
 
 
 def name_of(arm: Arm) -> str:
-    return f"robust {arm.predictor}" if arm.recipe.get("training.prime") else cifar10.name_of(arm)
+    return f"robust {arm.predictor}" if arm.recipe.get("training.prime") else arm.predictor
 
 
 def calibrated_ece(confidence: np.ndarray) -> float:
@@ -59,10 +59,9 @@ def goals(study: Study) -> Iterator[Row]:
 
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
-    study = Study([folders.runs / "cifar10", folders.runs / "robust"], name_of)
-    levels = study.levels([*cifar10.ODD_SEVERITIES, ON_CORRUPTED])
-    folders.write("robust_scores", (row for row in levels if row["predictor"].startswith("robust")))
-    folders.write("robust_times", (row for row in study.times() if row["predictor"] == SHIPPED))
+    study = Study([folders.runs / "robust"], name_of)
+    folders.write("robust_scores", study.levels([*ODD_SEVERITIES, ON_CORRUPTED]))
+    folders.write("robust_times", (row for row in study.times() if row["predictor"] in (PLAIN, SHIPPED)))
     folders.write("robust_effects", study.claim("robust", PAIRS, [ON_CLEAN, ON_CORRUPTED], "accuracy", "nll", "ece"))
     folders.write("robust_goals", goals(study))
 

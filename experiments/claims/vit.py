@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import product
 
-from cifar10 import SAMPLED
 from evidence import ON_CLEAN, Folders, Row, Study
 
 from calib_lightning.comparison.arms import Arm
@@ -14,7 +13,8 @@ def name_of(arm: Arm) -> str:
 
 
 def comparisons(study: Study) -> Iterator[Row]:
-    pairs = [*product(SAMPLED, ("adam", "swa", "adam+temperature")), ("swagbm", "swag"), ("adam", "adam (literal)")]
+    pairs = [*product(("swag", "swagbm"), ("adam", "swa", "adam+temperature")), ("swagbm", "swag")]
+    pairs.append(("adam", "adam (literal)"))
     return study.claim(6, pairs, [ON_CLEAN], "accuracy", "ece", "nll")
 
 

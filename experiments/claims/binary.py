@@ -1,0 +1,32 @@
+"""Whether deferring pays for the ten networks of binary evidential learning, as an attack's budget rises."""
+
+from collections.abc import Iterator
+
+from evidence import Folders, Row
+from mnist import deferrals, gains
+
+from calib_lightning.comparison.arms import Arm, group_runs
+from calib_lightning.store.checkpoints import load_checkpoint
+from calib_lightning.store.run import find_runs
+
+
+def epochs(arm: Arm) -> Iterator[Row]:
+    """They show how near training came to converging."""
+    for seed, replicate in sorted(arm.seeds.items()):
+        for each in load_checkpoint(replicate.run.checkpoints / "binary_evidential.ckpt")["history"]:
+            yield {"predictor": arm.predictor, "seed": seed} | {
+                key: each[key] for key in ("epoch", "val_nll", "val_accuracy")
+            }
+
+
+def main() -> None:
+    folders = Folders.from_command_line(__doc__)
+    (group,) = group_runs(find_runs(folders.runs / "binary"))
+    found = [each for arm in group.arms for each in deferrals(arm)]
+    folders.write("binary_scores", (row for row, _ in found))
+    folders.write("binary_effects", gains(found))
+    folders.write("binary_epochs", (row for arm in group.arms for row in epochs(arm)))
+
+
+if __name__ == "__main__":
+    main()
