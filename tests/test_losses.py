@@ -147,6 +147,17 @@ def test_augmix_changes_images_and_keeps_their_range(channels):
     assert (changed - pixels).abs().mean() > 0.02
 
 
+@pytest.mark.parametrize("option", [{"augmix": True}, {"prime": 1}])
+@pytest.mark.parametrize("seed", range(3))
+def test_mixed_precision_does_not_change_an_augmentation(option, seed):
+    views = []
+    for is_mixed in (False, True):
+        torch.manual_seed(seed)
+        with torch.autocast("cpu", torch.bfloat16, is_mixed):
+            views.append(TrainingOptions(**option).views(torch.rand(20, 3, 16, 16)))
+    assert torch.equal(*views)
+
+
 def test_every_option_changes_the_training(calib, tmp_path):
     options = ["seed=0", "training.label_smoothing=0.1", "training.focal_gamma=2", "training.mixup_alpha=1"]
     options += ["training.augmix=true", "training.augmix=true training.augmix_consistency=0"]

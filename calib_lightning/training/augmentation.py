@@ -15,7 +15,9 @@ _FEWEST_IMAGES, _FEWEST_PIXELS = 8, 2**15
 def augmix(pixels: Tensor) -> Tensor:
     """Images [N, C, H, W] in [0, 1], each blended with three augmented copies of itself."""
     sharing_a_chain = max(_FEWEST_IMAGES, _FEWEST_PIXELS // math.prod(pixels.shape[2:]))
-    return torch.cat([_AUGMIX(group) for group in pixels.split(sharing_a_chain)]).clamp_(0, 1)
+    # Under autocast, torchvision's rotations and shears round each pixel to 0 or 1.
+    with torch.autocast(pixels.device.type, enabled=False):
+        return torch.cat([_AUGMIX(group) for group in pixels.split(sharing_a_chain)]).clamp_(0, 1)
 
 
 def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, float]:

@@ -6,7 +6,7 @@ defaults:
 
 training:
   augmix: true
-  augmix_consistency: 0  # In the same time, more epochs of one view beat fewer of three.
+  augmix_consistency: 0  # One view of each image takes a third of the passes.
 method:
   calibrators: [vector]
   tune_on: corrupted
