@@ -84,7 +84,7 @@ def test_the_ece_of_a_calibrated_model_is_its_mean_over_every_outcome(script):
 
 
 def test_the_search_judges_on_other_training_images_than_it_trains_on(script, tmp_path, monkeypatch):
-    pixels, labels = random_images(40, 2)
+    pixels, labels = random_images(40, 10)
     write_parquet(tmp_path / "cifar/train.parquet", pixels[:30], labels[:30])
     write_parquet(tmp_path / "cifar/test.parquet", pixels[30:], labels[30:])
     monkeypatch.setattr(script("search_images"), "SIZES", {"train": 20, "test": 10})
