@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := kernels release corruptions posterior study training compiling growth attack_memory score comparison
+BENCHMARKS := kernels release corruptions posterior study training attention compiling growth attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 .PHONY: run test lint bench

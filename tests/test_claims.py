@@ -128,3 +128,16 @@ def test_committed_verdicts_follow_from_their_intervals(script, path):
     assert list(table["verdict"]) == list(
         map(script("evidence").verdict, table["low"], table["high"], table["claimed"])
     )
+
+
+def test_every_verdict_in_the_manual_is_a_row_of_a_committed_table(script):
+    table = pd.concat(map(pd.read_csv, VERDICTS), ignore_index=True)
+    rows = np.column_stack([table["measured"].fillna(table["effect"]), script("evidence").margins(table)])
+    marks = table["verdict"].map({"holds": "✓", "does not hold": "✗", "cannot tell": "?"})
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("−", "-")
+    quoted = re.findall(r"(-?[\d.]+)(%?)\s±\s([\d.]+)%?\s([✓✗?])", page)
+    assert len(quoted) > 100
+    for figure, percent, margin, mark in quoted:
+        scale, last_digit = 100 if percent else 1, 10.0 ** -len(figure.partition(".")[2])
+        is_close = np.abs(rows * scale - [float(figure), float(margin)]).max(axis=1) < 0.6 * last_digit
+        assert (is_close & (marks == mark)).any(), f"{figure}{percent} ± {margin} {mark}"

@@ -59,10 +59,20 @@ def test_synchronised_batchnorm_keeps_timms_activations():
     torch.testing.assert_close(synced(pixels), before)
 
 
-def test_a_graph_is_captured_with_no_cache_of_cast_weights(monkeypatch):
+@pytest.fixture
+def mock_cuda(monkeypatch):
     for name in ("Stream", "CUDAGraph", "current_stream", "stream", "graph"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.random, "fork_rng", mock.MagicMock())
+
+
+def test_a_graph_is_refused_for_a_model_that_returns_more_than_a_tensor(mock_cuda):
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"returns a dict: set speed\.graphs=false"):
+        GraphedStep(layer, lambda x: {"logits": layer(x)})(torch.ones(1, 2))
+
+
+def test_a_graph_is_captured_with_no_cache_of_cast_weights(mock_cuda):
     layer, seen = torch.nn.Linear(2, 2), []
     with torch.autocast("cpu", cache_enabled=True):
         GraphedStep(layer, lambda x: seen.append(torch.is_autocast_cache_enabled()) or layer(x))(torch.ones(1, 2))

@@ -56,6 +56,7 @@ class BatchNormImages:
         options, seed = self.job.options, derive_seed(self.job.seed, "batchnorm augmentation")
         transform = options.make_transform(self.job.example_inputs())
         for index, (pixels, labels) in enumerate(TrainingLoader(self.images, self.job.data, seed, is_sharded=False)):
+            # The user's transform runs outside autocast, as it does in training.
             with seeded(derive_seed(seed, index)), torch.autocast(pixels.device.type, enabled=False):
                 views = options.views(pixels if transform is None else transform(pixels))
                 if options.mixup_alpha:

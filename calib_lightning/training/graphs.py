@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from calib_lightning.base.errors import UserError, describe
+
 _WARM_UP_STEPS = 2
 
 
@@ -46,7 +48,12 @@ class GraphedStep:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.random.fork_rng([pixels.device]), torch.cuda.stream(stream), _casting_anew():
             for _ in range(_WARM_UP_STEPS):  # Libraries choose their kernels and allocate, which a graph cannot hold.
-                _backward(outputs := self._eager(self._pixels), torch.zeros_like(outputs))
+                if not isinstance(outputs := self._eager(self._pixels), Tensor):
+                    raise UserError(
+                        f"speed.graphs=true needs a model that returns one tensor, and this one returns "
+                        f"{describe(outputs)}: set speed.graphs=false"
+                    )
+                _backward(outputs, torch.zeros_like(outputs))
             module.zero_grad()
             self._upstream = torch.zeros_like(outputs)
             # A data loader's thread may pin memory meanwhile.

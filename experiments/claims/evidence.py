@@ -64,6 +64,10 @@ def judged(effect: float, margin: float, claimed: Claimed) -> Row:
     return {"claimed": claimed, "effect": effect, "low": low, "high": high, "verdict": verdict(low, high, claimed)}
 
 
+def margins(effects: pd.DataFrame) -> pd.Series:
+    return (effects["high"] - effects["low"]) / 2
+
+
 def over_images_and_seeds(effects: Sequence[np.ndarray], claimed: Claimed) -> Row:
     """From each seed's effect [1 + B]: on the test images, and then on each resample of them."""
     one_metric = np.stack(effects)[:, None]
@@ -145,13 +149,16 @@ class Folders:
         return cls(**vars(parser.parse_args()))
 
     def write(self, name: str, rows: Iterable[Row]) -> pd.DataFrame:
-        """It also prints the means over any seeds, which are what the manual quotes."""
+        """It also prints what the manual quotes: the means over any seeds, and any effects with their margins."""
         table = pd.DataFrame(rows)
         table.to_csv(self.tables / f"{name}.csv", index=False, float_format="%.4g")
         if "seed" in table:
             keys = [key for key in ("domain", "predictor", "condition", "threshold", "epoch") if key in table]
             means = table.drop(columns="seed").groupby(keys, sort=False).mean(numeric_only=True)
             print(f"{name}, as means over seeds:", means.round(3).to_string(), sep="\n")
+        if "effect" in table:
+            effects = table.drop(columns=["seeds", "claimed", "low", "high"]).assign(margin=margins(table))
+            print(f"{name}:", effects.round(3).to_string(index=False, na_rep=""), sep="\n")
         return table
 
     def read(self, name: str) -> pd.DataFrame:
