@@ -144,7 +144,7 @@ $(M)/binary_evidential-%.done:
 
 N := $(OUT)/binary
 ten_networks = $(call calib,+experiment=mnist_binary_evidential $(1) data.limit_train=6000 data.validation=0.167 \
-	data.holdout=0 data.batch_size=64 data.limit_test=2000 trainer.max_epochs=5 attack.budgets=[0.1$(comma)0.2$(comma)0.3] \
+	data.holdout=0 data.batch_size=64 data.limit_test=2000 trainer.max_epochs=20 attack.budgets=[0.1$(comma)0.2$(comma)0.3] \
 	attack.limit=200 attack.pgd.steps=20 bundles=false report.resamples=0 report.figures=false $(call root,MNIST) \
 	seed=$* out=$(basename $@))
 

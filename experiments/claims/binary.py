@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
+import pandas as pd
 from evidence import Folders, Row
 from mnist import deferrals, gains
 
 from calib_lightning.comparison.arms import Arm, group_runs
 from calib_lightning.store.checkpoints import load_checkpoint
+from calib_lightning.store.conditions import VALIDATION
 from calib_lightning.store.run import find_runs
+
+NO_EVIDENCE = 0.99  # A vacuity.
 
 
 def epochs(arm: Arm) -> Iterator[Row]:
@@ -19,12 +23,21 @@ def epochs(arm: Arm) -> Iterator[Row]:
             }
 
 
+def collapses(arm: Arm) -> Iterator[Row]:
+    """A class's network has collapsed if it has no evidence for most of the validation images that it wins."""
+    for seed, replicate in sorted(arm.seeds.items()):
+        record = replicate.run.records.load(replicate.info, VALIDATION)
+        vacuity = pd.Series(record.uncertainties["vacuity"]).groupby(record.log_probs.argmax(axis=1)).median()
+        yield {"predictor": arm.predictor, "seed": seed, "collapsed_networks": (vacuity > NO_EVIDENCE).sum()}
+
+
 def main() -> None:
     folders = Folders.from_command_line(__doc__)
     (group,) = group_runs(find_runs(folders.runs / "binary"))
     found = [each for arm in group.arms for each in deferrals(arm)]
     folders.write("binary_scores", (row for row, _ in found))
     folders.write("binary_effects", gains(found))
+    folders.write("binary_collapses", (row for arm in group.arms for row in collapses(arm)))
     folders.write("binary_epochs", (row for arm in group.arms for row in epochs(arm)))
 
 
