@@ -56,6 +56,29 @@ def test_a_temperature_that_the_data_cannot_settle():
     assert temperature == 1 and "no validation image is wrong" in warning
 
 
+@pytest.mark.parametrize("margin", [1e-4, 0.01, 0.1])
+def test_one_narrow_mistake_does_not_sharpen_the_temperature(margin):
+    logits = torch.tensor([[0.5, 0.0]] + [[3.0, 0.0]] * 8 + [[0.0, margin]])
+    temperature, warning = fit_temperature(logits, torch.zeros(10, dtype=int))
+    assert temperature == 1 and "too few validation images are wrong" in warning
+
+
+@pytest.mark.parametrize(("right", "wrong", "is_fitted"), [(6, 1, False), (9, 1, True), (6, 3, False), (30, 15, True)])
+def test_a_temperature_below_one_needs_a_wald_interval_that_excludes_zero(right, wrong, is_fitted):
+    log_odds, standard_error = math.log(right / wrong), math.sqrt(1 / right + 1 / wrong)
+    assert (log_odds > 1.96 * standard_error) == is_fitted
+    logits, labels = torch.tensor([[0.5, 0.0]] * (right + wrong)), torch.tensor([0] * right + [1] * wrong)
+    assert fit_temperature(logits, labels)[0] == pytest.approx(0.5 / log_odds if is_fitted else 1)
+
+
+def test_no_small_split_gives_a_calibrated_model_a_ruinous_temperature():
+    torch.manual_seed(0)
+    labels = torch.randint(3, (6000,))
+    logits = 2.6 * (torch.randn(6000, 3) + 2.6 * nn.functional.one_hot(labels))  # The classes' true log-odds.
+    lowest = min(fit_temperature(*split)[0] for split in zip(logits.split(15), labels.split(15), strict=True))
+    assert nn.functional.cross_entropy(logits / lowest, labels) < 1.5 * nn.functional.cross_entropy(logits, labels)
+
+
 @pytest.mark.parametrize(("best", "found"), [(0.5, 0.5), (4, 4), (0.13, 0.125), (1e6, 64), (1e-6, 2**-7)])
 def test_the_scale_search_finds_the_minimum(best, found):
     assert search_scale(lambda scale: math.log(scale / best) ** 2, 0.5) == found

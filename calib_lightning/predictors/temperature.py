@@ -6,6 +6,8 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor, nn
 
+from calib_lightning.metrics.reliability import Z_95
+
 _LOWEST, _HIGHEST = 0.01, 100.0
 
 
@@ -38,6 +40,18 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
 
     low, high = math.log(_LOWEST), math.log(_HIGHEST)
     if slope(low) < 0 < slope(high):
-        return math.exp(brentq(slope, low, high)), None
-    bound = _HIGHEST if slope(high) <= 0 else _LOWEST
-    return bound, f"the temperature hit its bound of {bound:g}: do not trust it"
+        temperature, warning = math.exp(brentq(slope, low, high)), None
+    else:
+        temperature = _HIGHEST if slope(high) <= 0 else _LOWEST
+        warning = f"the temperature hit its bound of {temperature:g}: do not trust it"
+    if temperature < 1 and _fisher_information(margins / temperature) < Z_95**2:
+        # The 95% interval of 1/T reaches zero. One narrow mistake gives a T as ruinous as none does.
+        return 1.0, "too few validation images are wrong to support a temperature below 1, so it stays at 1"
+    return temperature, warning
+
+
+def _fisher_information(logits: Tensor) -> float:
+    """What labels for `logits` [N, K] say about log T. At the fitted T, it is one over the variance of log T."""
+    probabilities = logits.softmax(1)
+    deviations = logits - (probabilities * logits).sum(1, keepdim=True)
+    return (probabilities * deviations.square()).sum().item()
