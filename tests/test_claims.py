@@ -124,7 +124,7 @@ def test_every_step_of_the_studies_composes():
 @pytest.mark.parametrize("path", VERDICTS, ids=lambda path: path.stem)
 def test_committed_verdicts_follow_from_their_intervals(script, path):
     table = pd.read_csv(path)
-    assert (table["seeds"] == (2 if path.stem == "binary_effects" else 3)).all()  # As docs/results.md says.
+    assert (table["seeds"] == 3).all()  # As docs/results.md says.
     assert list(table["verdict"]) == list(
         map(script("evidence").verdict, table["low"], table["high"], table["claimed"])
     )
