@@ -140,7 +140,7 @@ $(M)/evidential-%.done:
 $(M)/binary_evidential-%.done:
 	$(call on_mnist,binary_evidential method.separate=false)
 
-# Its ten networks, as in the paper and with the term that keeps them from collapsing, under rising budgets.
+# Its ten networks, as in the paper and with the two changes that keep them from collapsing, under rising budgets.
 
 N := $(OUT)/binary
 ten_networks = $(call calib,+experiment=mnist_binary_evidential $(1) data.limit_train=6000 data.validation=0.167 \
@@ -148,11 +148,13 @@ ten_networks = $(call calib,+experiment=mnist_binary_evidential $(1) data.limit_
 	attack.limit=200 attack.pgd.steps=20 bundles=false report.resamples=0 report.figures=false $(call root,MNIST) \
 	seed=$* out=$(basename $@))
 
-binary: $(call each,binary,published regularised)
+binary: $(call each,binary,published exponential regularised)
 	$(analyse)
 
 $(N)/published-%.done:
 	$(call ten_networks,name=published attack=pgd)
+$(N)/exponential-%.done:
+	$(call ten_networks,name=exponential method.evidence=exp attack=pgd)
 $(N)/regularised-%.done:
 	$(call ten_networks,name=regularised method.evidence=exp method.correct_evidence_weight=1 \
 		attack.confidence.steps=20)
