@@ -19,6 +19,7 @@ out: null      # The run folder; under -m, the parent of run folders. null names
 run: null      # An existing run folder, which supplies the data, model and method.
 runs: null     # For task=report and task=ensemble: a run folder, a folder of them, or a list.
 bundles: true  # Save each predictor under bundles/, to load or to ship.
+dry_run: auto  # true only tries every stage briefly, and says what each will take. auto does so first if a study needs over an hour.
 test_sets: {}  # Further labelled test sets, each as +test_sets.NAME=PATH: class folders, a table or Parquet.
 
 members: 5       # For task=ensemble: how many of the runs to take.
@@ -92,7 +93,7 @@ attack:  # For all that attack= selects.
   limit: null           # Attack this many of the test images. null is each attack's own, and auto few enough to be quick.
   threats: [white_box]  # What the attacker knows: white_box, transfer, one_member or fresh_draws.
   transfer_from: null   # The run folder that transfer attacks are made on. null is this run's baseline.
-  batch_size: 100       # Images attacked at once.
+  batch_size: 100       # Images attacked at once. Fewer go through the model at a time where memory is short.
   seed: 0               # Decides the random starts.
 
 tta: null               # flip adds predictors that average each image with its mirror image.

@@ -72,7 +72,7 @@ def test_a_run_resumes_exactly(calib, tmp_path):
         save(state, file)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointing, "WORK_PER_SAVE", 0)
         patch.setattr(torch, "save", stopping_save)
         calib(*study, "out=run")
     calib(*study, "out=run")

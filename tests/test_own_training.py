@@ -51,7 +51,7 @@ def test_overridden_hooks_break_neither_resuming_nor_the_schedule_nor_the_logs(c
     assert [row["twice_the_epoch"] for row in unbroken["history"]] == [0, 2, 4]
     assert min(row["train_loss"] for row in unbroken["history"]) > 1.66  # The least that its own smoothed loss can be.
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointing, "WORK_PER_SAVE", 0)
         patch.setattr(torch, "save", lambda state, file: sys.exit() if state["epoch"] else real_save(state, file))
         calib(*study, "out=run")
     calib(*study, "out=run")
@@ -124,7 +124,7 @@ def test_a_torch_scheduler_and_optimiser_resume_exactly(tmp_path, monkeypatch, s
     study += ["scheduler=custom", *f"scheduler._target_=torch.optim.lr_scheduler.{scheduler}".split()]
     unbroken, real_save = trained(tmp_path / "unbroken", *study), torch.save
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointing, "WORK_PER_SAVE", 0)
         patch.setattr(torch, "save", lambda state, file: sys.exit() if state["epoch"] else real_save(state, file))
         trained(tmp_path / "run", *study)
     assert trained(tmp_path / "run", *study)["history"] == unbroken["history"]

@@ -59,7 +59,7 @@ def test_every_epoch_is_an_exact_place_to_resume(calib, unbroken, tmp_path, monk
         real_save(content, file)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointing, "WORK_PER_SAVE", 0)
         patch.setattr(torch, "save", dying_save)
         for _ in range(10):
             with pytest.raises(SystemExit, match="137"):
@@ -74,7 +74,7 @@ def test_augmentations_and_the_annealed_kl_term_resume_exactly(calib, tmp_path):
     calib(*study, "out=unbroken")
     real_save = torch.save
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(checkpointing, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointing, "WORK_PER_SAVE", 0)
         patch.setattr(torch, "save", lambda state, file: sys.exit() if state["epoch"] else real_save(state, file))
         calib(*study, "out=run")
     assert checkpoint(tmp_path / "run", "evidential")["global_step"] == 9

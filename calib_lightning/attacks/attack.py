@@ -1,5 +1,6 @@
 """What every attack has in common, and the checks that none can skip."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.rng import PerSampleRNG
 from calib_lightning.base.settings import OneOrMore, Settings
+from calib_lightning.runtime.determinism import deterministic_if_possible
 
 Norm = Literal["linf", "l2", "l1", "l0"]
 ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -70,6 +72,8 @@ class Attack(Settings, ABC):
     minimises: ClassVar[bool] = False
     # If so, it aims at labels by a gradient that never fades, and one attack serves a predictor at every temperature.
     serves_any_temperature: ClassVar[bool] = False
+    # If so, what it finds for an image depends on the others of its batch, as by a shared rule for stopping.
+    couples_images: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -103,7 +107,9 @@ class Attack(Settings, ABC):
         if budget == 0 and not self.minimises:
             return AttackResult([], torch.zeros_like(labels, dtype=torch.bool))
         with torch.inference_mode(False), torch.enable_grad():
-            found = self._craft(model, pixels.clone(), labels.clone(), budget, rng)
+            found = deterministic_if_possible(
+                lambda: self._craft(model, pixels.clone(), labels.clone(), budget, copy.copy(rng))
+            )
         for candidate in found.candidates:
             inside = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
             if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):

@@ -49,6 +49,7 @@ class _L2Ascent(_Ascent, foolbox.attacks.gradient_descent_base.L2BaseGradientDes
 
 class _Gradient(Attack):
     serves_any_temperature: ClassVar[bool] = True
+    couples_images: ClassVar[bool] = False
 
     def _ascend(
         self, ascent: _Ascent, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG

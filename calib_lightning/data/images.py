@@ -105,10 +105,14 @@ class Images:
             return self.source.pixels
         return None
 
+    @property
+    def stays_on_device(self) -> bool:
+        return len(self) * math.prod(self.preprocessing.shape) <= self.resident_bytes
+
     @cached_property
     def resident(self) -> Tensor | None:
         """All the pixels, uint8 [N, C, H, W] on the device, if they are few enough."""
-        if len(self) * math.prod(self.preprocessing.shape) > self.resident_bytes:
+        if not self.stays_on_device:
             return None
         if (ready := self._ready) is not None:
             return torch.from_numpy(ready[self.rows]).to(self.device)

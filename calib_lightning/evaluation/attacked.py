@@ -52,8 +52,7 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
             return
         defenders = distributed.rank_zero_first(scenario.defenders)
         shards: list[Record] = []
-        # In whole batches, since C&W and AutoAttack let a batch's images affect each other.
-        if len(images := images.shard(settings.batch_size)):
+        if len(images := images.shard(_sharding_unit(planned, settings.batch_size))):
             found = [attacker.craft(planned, source, images) for source in _to_attack(planned, scenario.sources)]
             for worst in worst_cases(planned, defenders, found, images, plan.inference.batch_size):
                 if not shards and scenario.threat == "white_box":
@@ -68,6 +67,12 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
             run(planned, family, scenario)
         if not planned.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(other)
+
+
+def _sharding_unit(planned: Planned, batch_size: int) -> int:
+    """Ranks take whole batches of an attack that couples their images, unless that would leave one of them idle."""
+    has_a_batch_for_each = planned.images >= batch_size * distributed.size()
+    return batch_size if planned.attack.couples_images and has_a_batch_for_each else 1
 
 
 def _scenarios(

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from calib_lightning.attacks.attack import AttackResult
 from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.attacks.progress import counting_queries
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.data.images import Images
+from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.loaders import OrderedLoader
+from calib_lightning.predictors.activations import InPieces, activation_bytes
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.runtime.batching import fitting_batch, halved
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,30 @@ class Attacker:
         self._made = {key: found for key, found in self._made.items() if source and key[0] == source.digest}
 
     def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> AttackResult:
-        size, seed = self.settings.batch_size, derive_seed(self.settings.seed, "attack")
-        ids, parts = torch.from_numpy(images.rows).to(images.device).split(size), []
-        with counting_queries(predictor, plan.attack.kind, len(images) * plan.attack.iterations):
-            for (pixels, labels), batch_ids in zip(OrderedLoader(images, size), ids, strict=True):
-                found = plan.attack.craft(predictor, pixels, labels, plan.budget, PerSampleRNG(seed, batch_ids))
-                parts.append([tensor.cpu() for tensor in (found.zero_gradient, *found.candidates)])
+        attack, seed = plan.attack, derive_seed(self.settings.seed, "attack")
+        batch_size, parts = min(self.settings.batch_size, len(images)), []
+        member, _ = next(predictor.leaves())
+        bytes_per_image = activation_bytes(member, to_unit(next(images.batches(1)))[0])
+        at_once = fitting_batch(batch_size, bytes_per_image, images.device)
+
+        def attacked(pixels: Tensor, labels: Tensor, ids: Tensor) -> list[AttackResult]:
+            """Images that affect each other stay one batch to the attack, and only the model sees it in pieces."""
+            model = InPieces(predictor, at_once)
+            pieces = (each.split(batch_size if attack.couples_images else at_once) for each in (pixels, labels, ids))
+            return [
+                attack.craft(model, piece, piece_labels, plan.budget, PerSampleRNG(seed, piece_ids))
+                for piece, piece_labels, piece_ids in zip(*pieces, strict=True)
+            ]
+
+        ids = torch.from_numpy(images.rows).to(images.device).split(batch_size)
+        with counting_queries(predictor, attack.kind, len(images) * attack.iterations):
+            for (pixels, labels), batch_ids in zip(OrderedLoader(images, batch_size), ids, strict=True):
+                results = None
+                while results is None:
+                    try:
+                        results = attacked(pixels, labels, batch_ids)
+                    except RuntimeError as error:
+                        at_once = halved(at_once, error)
+                parts += [[tensor.cpu() for tensor in (each.zero_gradient, *each.candidates)] for each in results]
         zero_gradient, *candidates = map(torch.cat, zip(*parts, strict=True))
         return AttackResult(candidates, zero_gradient)

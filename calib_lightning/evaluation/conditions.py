@@ -12,6 +12,7 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.inference import chunk_size
+from calib_lightning.runtime.batching import in_fitting_batches
 from calib_lightning.store.attributes import Attributes
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
 
@@ -46,7 +47,14 @@ class EvaluationSet:
         """[N, C, H, W], as bytes or floats. A chunk's size depends on their shape and device, not on a batch size."""
         size = chunk_size(images)
         chunks, ids = images.batches(size), torch.from_numpy(images.rows).split(size)
-        return chunks if self.change is None else map(self.change, chunks, ids)
+        return chunks if self.change is None else map(self._shifted, chunks, ids)
+
+    def _shifted(self, pixels: Tensor, ids: Tensor) -> Tensor:
+        """An image's noise belongs to its id, so a chunk that has to be shifted in parts comes out the same."""
+        change = self.change
+        assert change is not None
+        parts = list(in_fitting_batches(lambda rows: change(pixels[rows], ids[rows]), len(ids), len(ids)))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def clean_sets(splits: Splits) -> list[EvaluationSet]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -39,17 +39,28 @@ class Features(Images):
     inference: InferenceSettings
 
     @cached_property
-    def resident(self) -> Tensor:
-        keys, first, place = np.unique(_keys(self), return_index=True, return_inverse=True)
+    def _cache(self) -> "_Cache":
         fixed, shape = self.backbone.fixed_features(self.preprocessing.shape), self.preprocessing.stored()
         precision = resolved(self.inference.precision, self.device)
         folder = cache_folder() / "features" / digest(_FORMAT, self.backbone.digest, shape, precision, self.device.type)
-        cache, found = _Cache(folder, behaviour_in(fixed)), np.zeros((len(keys), fixed.shape[1]), np.float32)
-        missing, done = np.flatnonzero(~cache.fill(keys, found)), 0
+        return _Cache(folder, behaviour_in(fixed))
+
+    def _from_cache(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns features [N, D] for the keys, and the places of those that the cache lacks, which are zero."""
+        features = np.zeros((len(keys), self.backbone.fixed_features(self.preprocessing.shape).shape[1]), np.float32)
+        return features, np.flatnonzero(~self._cache.fill(keys, features))
+
+    def count_uncached(self) -> int:
+        return len(self._from_cache(np.unique(_keys(self)))[1])
+
+    @cached_property
+    def resident(self) -> Tensor:
+        keys, first, place = np.unique(_keys(self), return_index=True, return_inverse=True)
+        (found, missing), done = self._from_cache(keys), 0
         for features in self._computed(self.rows[first[missing]]):
             some, done = missing[done : done + len(features)], done + len(features)
             found[some] = features
-            cache.add(keys[some], features)
+            self._cache.add(keys[some], features)
         return torch.from_numpy(found[place]).to(self.device)
 
     @torch.no_grad()
@@ -63,8 +74,7 @@ class Features(Images):
         size = self.inference.batch_for(self.backbone, self.preprocessing.shape, self.device)
         with progress(None, "Computing features", total=len(rows), unit="image") as bar:
             for index, pixels in enumerate(images.batches(size), 1):
-                with self.inference.autocast(self.device):
-                    parts.append(self.backbone(to_unit(pixels)).cpu().numpy())
+                parts.append(self.inference.run(self.backbone, to_unit(pixels)).cpu().numpy())
                 if not np.isfinite(parts[-1]).all():
                     raise UserError("the frozen backbone gave features that are not finite: check its weights")
                 bar.update(len(pixels))
@@ -76,6 +86,12 @@ class Features(Images):
 def inputs_for(backbone: FrozenBackbone | None, images: Images, inference: InferenceSettings) -> Images:
     """The images as a network takes them that has this frozen backbone, or none."""
     return images if backbone is None else Features(**_fields(images), backbone=backbone, inference=inference)
+
+
+def count_uncached(backbone: FrozenBackbone | None, parts: Iterable[Images], inference: InferenceSettings) -> int:
+    """Counts the images that would have to go through this frozen backbone, if there is one."""
+    inputs = (inputs_for(backbone, images, inference) for images in parts if len(images))
+    return sum(each.count_uncached() for each in inputs if isinstance(each, Features))
 
 
 def sample_inputs(network: Network, images: Images, count: int) -> Tensor:

@@ -12,13 +12,15 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.data.images import Images
 from calib_lightning.models.frozen import FrozenBackbone
 from calib_lightning.models.network import Network, networks_in
-from calib_lightning.predictors.members import run_at_once
+from calib_lightning.predictors.members import paged_in, run_at_once
+from calib_lightning.runtime.batching import fitting_batch, in_fitting_batches
 from calib_lightning.runtime.compiling import compiled
 from calib_lightning.runtime.precision import Precision, resolved
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
 _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
 _FROZEN_CPU_BATCH = 8
+_BYTES_PER_PIXEL = 768  # Three maps of 64 channels in float32 at the input's size, as in VGG. Most models need less.
 
 
 def chunk_size(images: Images) -> int:
@@ -34,29 +36,33 @@ class InferenceSettings:
     compiles: bool = False
 
     def batch_for(self, member: nn.Module, shape: tuple[int, ...], device: torch.device) -> int:
-        """For images of a `shape` [C, H, W]. With few small ones, a GPU would wait for its next instruction."""
-        if self.batch_size or device.type == "cpu":
-            return self.batch_size or (_FROZEN_CPU_BATCH if isinstance(member, FrozenBackbone) else _BATCH)
-        pixels = max([shape[1] * shape[2], *((network.size or 0) ** 2 for network in networks_in(member))])
-        return max(_BATCH, _GPU_BATCH_PIXELS // pixels)
-
-    def batches(self, member: nn.Module, pixels: Tensor) -> tuple[Tensor, ...]:
-        if pixels.ndim == 2:  # Features, which cost a head next to nothing.
-            return (pixels,)
-        return pixels.split(self.batch_for(member, pixels.shape[1:], pixels.device))
+        """Returns how many images of a `shape` [C, H, W] to take through the member at once."""
+        if self.batch_size:
+            return self.batch_size
+        pixels = max([math.prod(shape[1:]), *((network.size or 0) ** 2 for network in networks_in(member))])
+        if device.type == "cpu":
+            wanted = _FROZEN_CPU_BATCH if isinstance(member, FrozenBackbone) else _BATCH
+        else:  # With few small images, a GPU would wait for its next instruction.
+            wanted = max(_BATCH, _GPU_BATCH_PIXELS // pixels)
+        return fitting_batch(wanted, _BYTES_PER_PIXEL * pixels, device)
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
-        """The member's outputs in float32. `done` is told of each batch. Only full ones are worth compiling for."""
-        full = self.batch_for(member, pixels.shape[1:], pixels.device) if self._compiles(member) else None
-        outputs = []
-        with self.autocast(pixels.device):
-            for batch in self.batches(member, pixels):
-                if isinstance(member, Network) and len(batch) == full:
-                    outputs.append(_compiled_call()(member.backbone, member.normalised(batch)))
-                else:
-                    outputs.append(run_at_once(member, batch))
-                done(batch)
-        return torch.cat(outputs).float()
+        """Returns the member's outputs in float32, a batch at a time. `done` is told of each batch."""
+        are_features = pixels.ndim == 2  # They cost a head next to nothing.
+        size = len(pixels) if are_features else self.batch_for(member, pixels.shape[1:], pixels.device)
+        compiles = self._compiles(member)
+
+        def forward(rows: slice) -> Tensor:
+            batch = pixels[rows]
+            if compiles and isinstance(member, Network) and len(batch) == size:  # Only full ones repay compiling.
+                outputs = _compiled_call()(member.backbone, member.normalised(batch))
+            else:
+                outputs = run_at_once(member, batch)
+            done(batch)
+            return outputs
+
+        with self.autocast(pixels.device), paged_in(member, pixels.device):
+            return torch.cat(list(in_fitting_batches(forward, len(pixels), size))).float()
 
     def _compiles(self, member: nn.Module) -> bool:
         """Only our own architectures, and none with a hook, which the code compiled for another member would skip."""

@@ -40,3 +40,11 @@ class Plan:
     scores: Mapping[str, Score] = field(default_factory=dict)  # Beyond each predictor's own.
     transfer_source: Source | None = None  # What transfer attacks are made on.
     compiles: bool | Literal["auto"] = False  # For the `eval_sets`.
+
+    def distinct_attacks(self) -> list[Planned]:
+        """Returns those that need a search of their own. One search of a minimising attack serves all its budgets."""
+        searches = {
+            (each.name, each.attack.iterations, None if each.attack.minimises else each.budget): each
+            for each in self.attacks
+        }
+        return list(searches.values())

@@ -56,7 +56,7 @@ def record_sets(
                 bar.set_postfix_str(eval_set.condition.key, refresh=False)
                 shards = list(_evaluate_shard(waiting, eval_set, records, inference, bar))
                 save_joined(records, [entry.info for entry in waiting], shards)
-                add_timing(records, _stage(eval_set.condition), stopwatch.lap())
+                add_timing(records, stage_of(eval_set.condition), stopwatch.lap())
             if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
                 records.register([entry.info for entry in entries])
 
@@ -67,7 +67,8 @@ def _passes(entries: Sequence[NamedPredictor]) -> int:
     return count_passes(each.predictor for each in entries) + sum(adapting)
 
 
-def _stage(condition: Condition) -> str:
+def stage_of(condition: Condition) -> str:
+    """Names the row of `timings.csv` that the condition counts towards."""
     if condition.is_test_set:
         return "test sets"
     return (

@@ -10,7 +10,8 @@ from calib_lightning.launch.workers import run_workers
 from calib_lightning.tasks.config import escaped
 from calib_lightning.tasks.invocation import Invocation
 
-_ON_DEVICES = ("study", "train", "evaluate", "explain", "distill", "ensemble")
+_WITH_A_DRY_RUN = ("study", "train", "evaluate")
+_ON_DEVICES = (*_WITH_A_DRY_RUN, "explain", "distill", "ensemble")
 _TASKS = (*_ON_DEVICES, "report", "dashboard", "score", "predict", "monitor", "export", "calibrate")
 
 
@@ -21,6 +22,8 @@ def dispatch(job: Invocation) -> object:
     """
     if job.config.task not in _TASKS:
         raise UserError(f"task={job.config.task} is not one of {', '.join(_TASKS)}")
+    if job.config.dry_run is True and job.config.task not in _WITH_A_DRY_RUN:
+        raise UserError(f"task={job.config.task} has no dry run: that is for {', '.join(_WITH_A_DRY_RUN)}")
     if job.config.task not in _ON_DEVICES:
         return job.run()
     trainer, started = job.config.trainer, ranks.started_by_a_launcher()

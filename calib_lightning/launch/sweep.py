@@ -60,5 +60,5 @@ class Sweep(Callback):
         if failures:
             log.error("%d of the jobs failed. The same command does only what is missing.", len(failures))
             sys.exit(1)
-        if config.task == "study":
+        if config.task == "study" and config.dry_run is not True:
             log.info("To compare the runs: task=report runs=%s", folder.path)

@@ -39,8 +39,8 @@ class Baseline(OverAnyClassifier):
     def training_settings(self) -> dict[str, Any]:
         return {"name": "baseline"} | (self.custom_class or {})
 
-    def train(self, job: Job) -> None:
-        job.train(baseline_stage(job))
+    def stages(self, job: Job) -> list[Stage]:
+        return [baseline_stage(job)]
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         yield fit_baseline(job, job.trained(baseline_stage(job)))

@@ -9,6 +9,7 @@ from pydantic import Field
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.footprint import Footprint, weight_bytes
 from calib_lightning.methods.method import Method, OverAnyClassifier
 from calib_lightning.predictors.members import Members, Offloader
 from calib_lightning.predictors.predictor import Predictor
@@ -28,12 +29,14 @@ class DeepEnsemble(OverAnyClassifier):
     def predictor_names(self, baseline: str) -> list[str]:
         return [baseline, self.name]
 
-    def train(self, job: Job) -> None:
-        for stage in self._stages(job):
-            job.train(stage)
+    def passes_of(self, job: Job, name: str) -> int:
+        return self.members if name == self.name else 1
+
+    def footprint(self, job: Job) -> Footprint:
+        return Footprint(0, self.members * weight_bytes(job.network), 0)
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        wanted, (baseline, *others) = self.wanted(job), self._stages(job)
+        wanted, (baseline, *others) = self.wanted(job), self.stages(job)
         first = job.trained(baseline)
         if job.baseline in wanted:
             yield fit_baseline(job, first)
@@ -52,7 +55,7 @@ class DeepEnsemble(OverAnyClassifier):
         info = PredictorInfo(self.name, digest(digests), {"members": self.members}, training_seconds=seconds)
         yield validated(job, info, Predictor(Members(members)))
 
-    def _stages(self, job: Job) -> list[Stage]:
+    def stages(self, job: Job) -> list[Stage]:
         stages = [baseline_stage(job)]
         for number in range(2, self.members + 1) if self.name in self.wanted(job) else ():
             seed = derive_seed(job.seed, "ensemble", number)

@@ -45,8 +45,8 @@ class _Evidential(Method):
             del settings["correct_evidence_weight"]
         return settings
 
-    def train(self, job: Job) -> None:
-        job.train(self._stage(job))
+    def stages(self, job: Job) -> list[Stage]:
+        return [self._stage(job)]
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         trained = job.trained(self._stage(job))

@@ -2,16 +2,20 @@
 
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
+from torch import nn
 
+from calib_lightning.base.copying import copy_model
 from calib_lightning.base.errors import UserError
+from calib_lightning.predictors.activations import activation_bytes
 from calib_lightning.predictors.members import RESIDENT_SHARE
+from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
-from calib_lightning.runtime.resources import format_bytes, free_memory
+from calib_lightning.runtime.resources import format_bytes, free_memory, is_main_memory, nearest_existing
 from calib_lightning.training.job import Job
 
+_USABLE_SHARE = 0.8  # Of a device's free memory. The rest is for validation, libraries' workspaces and fragmentation.
 _REMEDY = (
     "lower method.rank, set method.half_precision=true or (on a GPU) method.offload=true, "
     "cover fewer weights with model.finetune=lora or method.parameters=[…] (such as the last blocks and the head), "
@@ -21,29 +25,66 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """What a method holds beside the network that it trains, in bytes."""
 
     posterior: float
     members: float
     offloaded: float  # The part of the posterior that is in main memory whatever the device.
 
+    def posterior_on(self, device: torch.device) -> float:
+        return self.posterior if is_main_memory(device) else self.posterior - self.offloaded
+
+    def resident_members(self, device: torch.device) -> float:
+        return min(self.members, RESIDENT_SHARE * free_memory(device))
+
+    def paged_members(self, device: torch.device) -> float:
+        """Returns the bytes that go to the disk. Every rank pages members of its own."""
+        return distributed.size() * max(0, self.members - self.resident_members(device))
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def crowds_the_device(job: Job, footprint: Footprint) -> bool:
+    """Tells whether a posterior on the device would leave too little room there for a training step."""
+    device = job.trainers.device
+    if is_main_memory(device):
+        return False
+    with job.inference.autocast(device):
+        per_image = activation_bytes(copy_model(job.network).eval().to(device), job.example_inputs()[0])
+    activations = per_image * job.options.view_count * job.data.batch_size / distributed.size()
+    return _training_bytes(job) + activations + footprint.posterior > _USABLE_SHARE * free_memory(device)
+
+
+def _checkpoint_bytes(job: Job) -> int:
+    """Returns those of the weights and the optimiser's state."""
+    return weight_bytes(job.network) + _gradient_bytes(job) * job.optimizer.state_vectors
+
+
+def _gradient_bytes(job: Job) -> int:
+    return sum(parameter.nbytes for parameter in job.network.parameters() if parameter.requires_grad)
+
+
+def _training_bytes(job: Job) -> int:
+    return _checkpoint_bytes(job) + _gradient_bytes(job)
+
 
 def check_footprint(job: Job, footprint: Footprint) -> None:
     """Activations are not counted: they depend on the batch size, and a lack of room for them shows at once."""
-    weights = sum(parameter.nbytes for parameter in job.network.parameters())
-    trained = sum(parameter.nbytes for parameter in job.network.parameters() if parameter.requires_grad)
-    saved = weights + trained * job.optimizer.state_vectors
-    offloaded = 0 if job.trainers.device.type == "cpu" else footprint.offloaded
-    memory, have_memory = footprint.posterior - offloaded + saved + trained, free_memory(job.trainers.device)
+    device, saved = job.trainers.device, _checkpoint_bytes(job)
+    offloaded = footprint.posterior - footprint.posterior_on(device)
+    memory, have_memory = footprint.posterior_on(device) + _training_bytes(job), free_memory(device)
     # Three stages, the last with the posterior and twice over while it is replaced. Later, members may spill,
     # and the bundles hold the posterior again.
-    largest = saved + footprint.posterior
-    spilled = max(0, footprint.members - RESIDENT_SHARE * have_memory)
-    disk = 2 * saved + largest + max(largest, spilled + weights + footprint.posterior)
+    largest, spilled = saved + footprint.posterior, footprint.paged_members(device)
+    disk = 2 * saved + largest + max(largest, spilled + weight_bytes(job.network) + footprint.posterior)
     written = sum(path.stat().st_size for path in job.run.checkpoints.glob("*.ckpt"))
-    have_disk = shutil.disk_usage(_nearest_existing(job.run.path)).free + written
+    have_disk = shutil.disk_usage(nearest_existing(job.run.path)).free + written
 
     needs_memory = f"{format_bytes(memory)} of {job.trainers.device.type} memory ({format_bytes(have_memory)} free)"
+    if offloaded:
+        needs_memory += f", {format_bytes(offloaded)} of main memory for the deviations,"
     needs_disk = f"{format_bytes(disk)} of disk ({format_bytes(have_disk)} free)"
     log.info(
         "Posterior: %s. With the model it needs %s and %s.", format_bytes(footprint.posterior), needs_memory, needs_disk
@@ -55,7 +96,3 @@ def check_footprint(job: Job, footprint: Footprint) -> None:
     if disk > have_disk:
         fewer = "lower method.members, " if spilled > largest else ""
         raise UserError(f"the run needs {needs_disk}: choose another out=, {fewer}{_REMEDY}")
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())

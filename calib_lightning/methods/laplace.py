@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -22,6 +22,7 @@ from calib_lightning.methods.fitted import (
     validated,
     validation_nll,
 )
+from calib_lightning.methods.footprint import Footprint, weight_bytes
 from calib_lightning.methods.method import Method
 from calib_lightning.models.network import in_network, last_linear
 from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature, library_fault
@@ -33,9 +34,10 @@ from calib_lightning.runtime.resources import format_bytes, free_memory
 from calib_lightning.store.checkpoints import cached
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
-from calib_lightning.training.stage import Trained
+from calib_lightning.training.stage import Stage, Trained
 
 PLAIN = 1e12  # A prior this firm leaves the weights as they are.
+_USUAL_TRIES = 12  # About as many precisions as the search below tries.
 _COPIES_OF_FACTORS = 6  # The sum so far, a batch's, the eigenvectors, and the solver's workspace.
 
 
@@ -100,8 +102,25 @@ class Laplace(Method):
                 f"the Kronecker factors need {format_bytes(needed)}, and {format_bytes(free)} is free: {remedy}"
             )
 
-    def train(self, job: Job) -> None:
-        job.train(baseline_stage(job))
+    def stages(self, job: Job) -> list[Stage]:
+        return [baseline_stage(job)]
+
+    def passes_of(self, job: Job, name: str) -> int:
+        return self.members if name == self.name and not self._shares_features(job) else 1
+
+    def fitting_passes(self, job: Job) -> int:
+        tries = _USUAL_TRIES if self.prior_precision == "auto" else 0
+        tuning = tries * len(job.splits.validation) * self.passes_of(job, self.name)
+        # Beyond the last layer, the curvature also takes backward passes.
+        curvature = len(job.splits.train) * (1 if self.layers == "last" else 3)
+        return super().fitting_passes(job) + tuning + curvature
+
+    def footprint(self, job: Job) -> Footprint:
+        layers = (job.network.get_submodule(name) for name in self._layers(job))
+        return Footprint(0, self.members * sum(map(weight_bytes, layers)), 0)
+
+    def for_dry_run(self, job: Job, steps: int) -> Self:
+        return self.with_members(2).model_copy(update={"prior_precision": PLAIN})
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted, trained = self.wanted(job), job.trained(baseline_stage(job))
@@ -118,7 +137,7 @@ class Laplace(Method):
             offloader, network = Offloader(job.trainers.device, job.run.checkpoints), trained.network
             seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
             members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
-            if self.layers == "last" and len(self._layers(job)) == 1:
+            if self._shares_features(job):
                 return Predictor(sharing_features(list(members), self._layers(job)[0], job.example_inputs()))
             return Predictor(Members(offloader.place(member, network) for member in members))
 
@@ -149,6 +168,9 @@ class Laplace(Method):
                 f"validation NLL {nll:.4f} is worse than the plain model's {plain:.4f}: try method.prior_precision=auto"
             ]
         return []
+
+    def _shares_features(self, job: Job) -> bool:
+        return self.layers == "last" and len(self._layers(job)) == 1
 
     def _layers(self, job: Job) -> list[str]:
         heads = [in_network(name) for name in job.network.heads]

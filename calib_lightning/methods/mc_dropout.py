@@ -49,8 +49,11 @@ class McDropout(Method):
                 "method=mc_dropout needs a model with an nn.Dropout layer, or a linear one to put it before"
             )
 
-    def train(self, job: Job) -> None:
-        job.train(self._stage(job))
+    def stages(self, job: Job) -> list[Stage]:
+        return [self._stage(job)]
+
+    def passes_of(self, job: Job, name: str) -> int:
+        return self.members if name == self.name and not self._added_at(job) else 1
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted, trained = self.wanted(job), job.trained(self._stage(job))

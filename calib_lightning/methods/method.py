@@ -16,6 +16,7 @@ from calib_lightning.evaluation.tuning import TuneOn
 from calib_lightning.methods.calibrators import calibrate
 from calib_lightning.methods.distilled import students
 from calib_lightning.methods.fitted import Fitted, validation_nll
+from calib_lightning.methods.footprint import Footprint
 from calib_lightning.methods.mirrored import mirrored
 from calib_lightning.predictors.calibrators import check_calibrators
 from calib_lightning.runtime import distributed
@@ -24,6 +25,7 @@ from calib_lightning.store.predictors import ADAPT, BASELINE_NAMES, PredictorInf
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 from calib_lightning.training.schedules import Schedule
+from calib_lightning.training.stage import Stage
 
 
 class Method(Settings, ABC):
@@ -42,18 +44,47 @@ class Method(Settings, ABC):
         """The names of its predictors. `baseline` is that of the one that plain training gives."""
 
     @abstractmethod
-    def train(self, job: Job) -> None:
-        """Do what is left of the training that the wanted predictors need."""
+    def stages(self, job: Job) -> list[Stage]:
+        """The training that the wanted predictors need, in order. Each stage brings its parent."""
 
     @abstractmethod
     def fit(self, job: Job) -> Iterator[Fitted]:
         """The wanted predictors, from finished training."""
 
+    def train(self, job: Job) -> None:
+        """Does what is left of its stages."""
+        for stage in self.stages(job):
+            job.train(stage)
+
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
         self.shown_names(job)
-        Schedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
+        self.check_schedule(job)
         check_calibrators(self.calibrators, len(job.splits.classes))
+
+    def check_schedule(self, job: Job) -> None:
+        """Refuses a job with too few epochs or steps for what is to happen in them."""
+        Schedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
+
+    def passes_of(self, job: Job, name: str) -> int:
+        """Says, before any training, how many forward passes a predictor will take for an image."""
+        return 1
+
+    def fitting_passes(self, job: Job) -> int:
+        """Says, before any training, about how many images will go through a network in `fit`."""
+        return len(job.splits.validation) * sum(self.passes_of(job, name) for name in self.wanted(job))
+
+    def footprint(self, job: Job) -> Footprint:
+        """Says what its posteriors and members will take."""
+        return Footprint(0, 0, 0)
+
+    def for_dry_run(self, job: Job, steps: int) -> Self:
+        """Returns the method with two members, to be trained for two epochs of so many `steps`."""
+        return self.with_members(2)
+
+    def with_members(self, most: int) -> Self:
+        members = getattr(self, "members", None) if "members" in type(self).model_fields else None
+        return self.model_copy(update={"members": min(most, members)}) if members else self
 
     def label(self, baseline: str) -> str:
         return self.name

@@ -14,6 +14,7 @@ from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 from calib_lightning.training.options import TrainingOptions
+from calib_lightning.training.stage import Stage
 
 _SEEN = (
     "if the model was trained on this data's training images, its calibrators and guarantees rest on images it has seen"
@@ -38,8 +39,8 @@ class Pretrained(Method):
                 "give model.weights=, list all of its classes in data.classes, or fine-tune it with another method"
             )
 
-    def train(self, job: Job) -> None:
-        """There is nothing to train."""
+    def stages(self, job: Job) -> list[Stage]:
+        return []
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         network = copy_model(job.network).requires_grad_(False).eval().to(job.trainers.device)

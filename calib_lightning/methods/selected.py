@@ -19,6 +19,7 @@ from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
+from calib_lightning.training.stage import Stage
 
 Selection = Literal["best", "greedy"]
 
@@ -69,8 +70,9 @@ class SelectedEnsemble(Method):
     def is_baseline(self, job: Job, name: str) -> bool:
         return name == "best_member"
 
-    def train(self, job: Job) -> None:
+    def stages(self, job: Job) -> list[Stage]:
         """There is nothing to train: the members are finished runs."""
+        return []
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         entries = [self._borrow(job, chosen) for chosen in self.runs]

@@ -20,12 +20,12 @@ from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.methods.covariance import record_covariance
 from calib_lightning.methods.fitted import Fitted
-from calib_lightning.methods.footprint import Footprint, check_footprint
+from calib_lightning.methods.footprint import Footprint, check_footprint, crowds_the_device
 from calib_lightning.methods.method import Method, OverAnyClassifier
 from calib_lightning.methods.sampler import Sampler
 from calib_lightning.models.method_network import make_method
 from calib_lightning.models.network import in_network
-from calib_lightning.posteriors.batchnorm import unmoved_layers
+from calib_lightning.posteriors.batchnorm import has_batchnorm, unmoved_layers
 from calib_lightning.posteriors.gaussian import LowRankGaussian
 from calib_lightning.posteriors.layout import select_parameters
 from calib_lightning.posteriors.moments import check_sizes, vectors_held
@@ -33,6 +33,8 @@ from calib_lightning.predictors.members import Offloader, with_weights
 from calib_lightning.training.job import Job
 from calib_lightning.training.schedules import Schedule
 from calib_lightning.training.stage import Stage
+
+_USUAL_TRIES = 4  # About as many draws of all members as the search for a scale takes.
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,11 @@ class _Collector:
     rank: int
     parameters: tuple[str, ...] | None
     half_precision: bool
-    offload: bool
 
-    def callback(self, job: Job, start: int) -> SWAGBM:
+    def callback(self, job: Job, start: int, offload: bool = False) -> SWAGBM:
         """It covers the whole of a user's method if that adds to the network, and otherwise the network's backbone."""
         is_whole = job.custom and not job.custom.keeps_network
-        return SWAGBM(start=start, submodule="" if is_whole else "network.backbone", **vars(self))
+        return SWAGBM(start=start, submodule="" if is_whole else "network.backbone", offload=offload, **vars(self))
 
 
 class Swag(OverAnyClassifier):
@@ -66,7 +67,7 @@ class Swag(OverAnyClassifier):
     batchnorm_images: Annotated[int, Field(ge=2)] | None
     batchnorm_augment: bool = False
     half_precision: bool = False
-    offload: bool = False
+    offload: bool | Literal["auto"] = False
 
     evaluation_settings: ClassVar[set[str]] = {
         *Method.evaluation_settings,
@@ -112,31 +113,60 @@ class Swag(OverAnyClassifier):
 
     def check(self, job: Job) -> None:
         super().check(job)
-        collectors = self._collectors(job)
-        if job.finished(self._collection_stage(job)):
-            return
+        if not job.finished(self._collection_stage(job)):
+            check_footprint(job, self.footprint(job))
 
-        covered = job.network.backbone
+    def check_schedule(self, job: Job) -> None:
+        super().check_schedule(job)
+        self._collectors(job)  # It refuses too few observations,
+        self._collection_stage(job)  # and this a warm-up that lasts into the collection.
+
+    def stages(self, job: Job) -> list[Stage]:
+        collection, wanted, stages = self._collection_stage(job), self.wanted(job), []
+        if job.baseline in wanted:
+            stages.append(baseline_stage(job, collection.parent))
+        if wanted != [job.baseline]:
+            stages.append(collection)
+        return stages
+
+    def passes_of(self, job: Job, name: str) -> int:
+        return 1 if name in (job.baseline, "swa") else self.members
+
+    def fitting_passes(self, job: Job) -> int:
+        drawn = sum(self.passes_of(job, name) for name in self.wanted(job) if name != job.baseline)
+        refreshing = drawn * len(job.splits.train.first(self.batchnorm_images)) if has_batchnorm(job.network) else 0
+        return (super().fitting_passes(job) + refreshing) * (_USUAL_TRIES if self.scale == "auto" else 1)
+
+    def footprint(self, job: Job) -> Footprint:
+        """With `offload=auto`, the deviations leave the device only if they would crowd out a training step."""
+        collectors, covered = self._collectors(job), job.network.backbone
         if job.custom and not job.custom.keeps_network:
             covered = make_method(job.custom.config, copy_model(job.network), job.seed)
-
-        def size(collector: _Collector) -> int:
-            return sum(p.nbytes for p in select_parameters(covered, collector.parameters).values())
-
-        held = {c: vectors_held(c.rank, c.batch_size, c.half_precision, c.offload) for c in collectors.values()}
-        posterior = sum(size(c) * sum(vectors) for c, vectors in held.items())
-        offloaded = sum(size(c) * vectors[1] for c, vectors in held.items())
+        sizes = {
+            collector: sum(each.nbytes for each in select_parameters(covered, collector.parameters).values())
+            for collector in collectors.values()
+        }
         sampled = [name for name in self.wanted(job) if name in collectors and name != "swa"]
-        members = self.members * sum(size(collectors[name]) for name in sampled)
-        check_footprint(job, Footprint(posterior, members, offloaded))
+        members = self.members * sum(sizes[collectors[name]] for name in sampled)
 
-    def train(self, job: Job) -> None:
-        collection, wanted = self._collection_stage(job), self.wanted(job)
-        if job.baseline in wanted:
-            job.train(baseline_stage(job, collection.parent))
-        if wanted != [job.baseline]:
-            collectors = dict.fromkeys(self._collectors(job).values())
-            job.train(collection, lambda: [collector.callback(job, self._start(job)) for collector in collectors])
+        def footprint(offload: bool) -> Footprint:
+            held = {each: vectors_held(each.rank, each.batch_size, each.half_precision, offload) for each in sizes}
+            posterior = sum(sizes[each] * (on + off) for each, (on, off) in held.items())
+            return Footprint(posterior, members, offloaded=sum(sizes[each] * off for each, (_, off) in held.items()))
+
+        if self.offload == "auto":
+            return footprint(offload=crowds_the_device(job, footprint(offload=False)))
+        return footprint(self.offload)
+
+    def for_dry_run(self, job: Job, steps: int) -> Self:
+        """It collects from the start, into one posterior of each kind, with the least rank."""
+        changes: dict[str, Any] = {"start": 0, "collection_lr": None, "rank": min(self.rank, 2), "every": ["epoch"]}
+        if self.name == "swagbm":
+            changes |= {"every": [1], "batch_size": [min(*self.batch_size, steps)]}
+        changes["predictors"] = list(dict.fromkeys(self.origin_of(name)[0] for name in self.wanted(job)))
+        changes["scale"] = None if self.scale == "auto" else self.scale
+        changes["offload"] = self.footprint(job).offloaded > 0
+        return self.with_members(2).model_copy(update=changes)
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         wanted = self.wanted(job)
@@ -191,7 +221,11 @@ class Swag(OverAnyClassifier):
         # A user's method may depend on the number of epochs, which the trunk's Trainer would give wrongly.
         shared = 0 if job.custom else job.scheduler.flat_epochs(schedule.span)
         trunk = Stage("trunk", schedule, shared) if shared else None
-        return Stage("collection", schedule, job.trainers.max_epochs, trunk)
+        return Stage("collection", schedule, job.trainers.max_epochs, trunk, collectors=lambda: self._callbacks(job))
+
+    def _callbacks(self, job: Job) -> list[SWAGBM]:
+        offload, collectors = self.footprint(job).offloaded > 0, dict.fromkeys(self._collectors(job).values())
+        return [collector.callback(job, self._start(job), offload) for collector in collectors]
 
     def _collectors(self, job: Job) -> dict[str, _Collector]:
         """The collector that each predictor reads. Equal ones are collected once."""
@@ -207,9 +241,7 @@ class Swag(OverAnyClassifier):
                     f"collecting after epoch {start} of {epochs} ({steps} steps each): "
                     f"raise trainer.max_epochs, or lower method.start{smaller}"
                 )
-            return _Collector(
-                every, batch_size, min(self.rank, observations), subset, self.half_precision, self.offload
-            )
+            return _Collector(every, batch_size, min(self.rank, observations), subset, self.half_precision)
 
         if self.name == "swagbm":
             plain = collector("swag", "epoch", 1)

@@ -42,11 +42,13 @@ def behaviour_in(answers: Tensor) -> list[float]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    """It uses torch's newer switch, since reading the older one raises once a user has set that."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        convolutions.fp32_precision = before
 
 
 def summary_of(tensors: Iterable[Tensor]) -> list[float]:

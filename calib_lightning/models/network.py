@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.resize import Resize
 from calib_lightning.models.outputs import as_logits
+from calib_lightning.models.resizing import resized
 from calib_lightning.runtime import work
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Network(nn.Module):
         if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
             work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
-            pixels = functional.interpolate(pixels, (self.size, self.size), mode=self.interpolation, antialias=True)
+            pixels = resized(pixels, self.size, self.interpolation)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.
         return (pixels - self.mean) / self.std
 

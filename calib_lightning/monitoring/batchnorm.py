@@ -131,21 +131,31 @@ def _measure(members: list[nn.Module], by_group: list[Tensor], inference: Infere
     for inputs in by_group:
         sums = [torch.zeros(3, width, device=inputs.device) for width in widths]
         for batch, member in zip(inputs.split(_BATCH), turns, strict=False):
-            with ExitStack() as hooks:
-                for layer, total in zip(_layers(member), sums, strict=True):
-                    hooks.enter_context(layer.register_forward_pre_hook(_adding_to(total)))
-                inference.run(member, to_unit(batch))
+            _add_moments(member, to_unit(batch), dict(zip(_layers(member), sums, strict=True)), inference)
         counts, *moments = torch.cat(sums, 1).cpu()
         found.append(torch.stack(moments) / counts.clamp(min=1))
     return torch.stack(found, 1)
 
 
-def _adding_to(total: Tensor) -> Callable[[nn.Module, tuple[Tensor, ...]], None]:
-    def hook(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        means, squares = _image_moments(inputs[0], *_units(layer))
-        total.add_(torch.stack([torch.ones_like(means), means, squares]).sum(1))
+def _add_moments(
+    member: nn.Module, pixels: Tensor, sums: dict[nn.Module, Tensor], inference: InferenceSettings
+) -> None:
+    """Adds to each layer's `sums` [3, C] the count, means and mean squares of what it receives from these images."""
+    of_this_pass: list[tuple[nn.Module, Tensor]] = []  # One that runs out of memory is done again, and must not count.
 
-    return hook
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        means, squares = _image_moments(inputs[0], *_units(layer))
+        of_this_pass.append((layer, torch.stack([torch.ones_like(means), means, squares]).sum(1)))
+
+    def add(_: Tensor) -> None:
+        for layer, moments in of_this_pass:
+            sums[layer].add_(moments)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(member.register_forward_pre_hook(lambda *_: of_this_pass.clear()))
+        for layer in sums:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        inference.run(member, pixels, add)
 
 
 class _Correction:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.images import Images
+from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.metrics.guarantees import one_of_each
@@ -21,6 +22,7 @@ from calib_lightning.monitoring.drift import Histograms
 from calib_lightning.monitoring.groups import FEWEST_IN_A_GROUP, group_classes
 from calib_lightning.monitoring.novelty import ClassGaussians, FittedScores
 from calib_lightning.monitoring.sample import Observed, Sample, observe, sample_size
+from calib_lightning.posteriors.batchnorm import has_batchnorm
 from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.temperature import fit_temperature
@@ -87,6 +89,14 @@ class Reference:
     @classmethod
     def from_state(cls, state: dict[str, Tensor]) -> Self:
         return _rebuilt(cls, state, "")
+
+
+def images_to_fit(network: nn.Module, splits: Splits) -> tuple[int, int]:
+    """Counts the images that `Reference.fit` takes through one member of a predictor, and through all of them."""
+    shape = splits.test.preprocessing.shape
+    by_class = min(len(splits.train) or len(splits.validation), sample_size(shape))
+    held_out = sum(min(len(each), sample_size(shape, _MOST_HELD_OUT)) for each in (splits.validation, splits.holdout))
+    return by_class * (2 if has_batchnorm(network) else 1), held_out
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,10 @@ def _layers(model: nn.Module) -> dict[str, _BatchNorm]:
     return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
 
 
+def has_batchnorm(model: nn.Module) -> bool:
+    return bool(_layers(model))
+
+
 def unmoved_layers(trained: nn.Module, initial: nn.Module) -> list[str]:
     """The names of the BatchNorm layers whose statistics training left as they were."""
     before = _layers(initial)

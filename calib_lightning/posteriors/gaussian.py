@@ -12,8 +12,10 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.base.rng import standard_normal
 from calib_lightning.posteriors.layout import Layout, positions, unflatten
+from calib_lightning.runtime.resources import free_memory
 
-_GROUP_VALUES = 2**27  # Of the draws that are made together: half a gigabyte.
+# Of the draws that are made together: half a gigabyte on a CPU, and a share of a GPU's free memory.
+_GROUP_VALUES, _GROUP_SHARE = 2**27, 0.2
 # Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.
 _CPU_BLOCK, _GPU_BLOCK = 2**17, 2**24
 
@@ -64,7 +66,9 @@ class LowRankGaussian:
             return
         if self.count < 2:
             raise UserError("a draw needs at least 2 observations, and the posterior has 1: collect for longer")
-        together = max(1, min(len(seeds), _GROUP_VALUES // len(self.mean)))
+        # Each group reads all the deviations, which on their way to a GPU is most of a draw's time.
+        values = _GROUP_VALUES if device.type == "cpu" else int(_GROUP_SHARE * free_memory(device)) // 4
+        together = max(1, min(len(seeds), values // len(self.mean)))
         room = self.mean.new_empty(together, len(self.mean), device=device)  # Fresh pages cost as much as the noise.
         for first in range(0, len(seeds), together):
             group = seeds[first : first + together]
@@ -77,7 +81,7 @@ class LowRankGaussian:
         keys = torch.tensor([derive_seed(int(seed)) % 2**31 for seed in seeds], dtype=torch.int32, device=device)
         # One z₂ for the whole network: it is all that correlates one layer with another.
         z2 = standard_normal(keys, -k, k).to(draws) * math.sqrt(scale / max(k - 1, 1))
-        width = max(1, (_CPU_BLOCK if draws.is_cpu else _GPU_BLOCK) // len(seeds))
+        width = max(1, _CPU_BLOCK // len(seeds) if draws.is_cpu else _GPU_BLOCK // (len(seeds) + k))
         for start in range(0, size, width):
             mean, std, deviations = (
                 t[..., start : start + width].to(draws) for t in (self.mean, self.std, self.deviations)

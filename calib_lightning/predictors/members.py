@@ -3,8 +3,8 @@
 import copy
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -160,6 +160,20 @@ class OnDisk(nn.Module):
     @property
     def frozen_backbone(self) -> FrozenBackbone | None:
         return shared_backbone([self.network])
+
+
+@contextmanager
+def paged_in(member: nn.Module, device: torch.device) -> Iterator[None]:
+    """Holds a member that is on disk on the device, so that it is copied there once for many batches."""
+    if not isinstance(member, OnDisk):
+        yield
+        return
+    mapped = member.tensors
+    member.tensors = {name: tensor.to(device) for name, tensor in mapped.items()}
+    try:
+        yield
+    finally:
+        member.tensors = mapped
 
 
 class Offloader:

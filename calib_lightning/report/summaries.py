@@ -18,6 +18,10 @@ _VERSION = 2  # Raise it when a metric or an interval changes, so that stored on
 _THREADS = 8  # Each holds a record and some 100 MB of resamples.
 
 
+def summary_threads() -> int:
+    return min(_THREADS, distributed.threads_or(cpu_count()))
+
+
 class Summaries:
     """Keyed by a record's own outputs, so a stored summary can never belong to other ones."""
 
@@ -30,9 +34,8 @@ class Summaries:
 
     def of(self, records: Iterable[Record]) -> Iterator[tuple[Record, dict[str, float]]]:
         """In order. Outliers have no labels, and so no metrics."""
-        threads = min(_THREADS, distributed.threads_or(cpu_count()))
         with threadpool_limits(1):
-            yield from Parallel(threads, "threading", return_as="generator")(map(delayed(self._one), records))
+            yield from Parallel(summary_threads(), "threading", return_as="generator")(map(delayed(self._one), records))
 
     def save(self) -> None:
         if self._resamples and self._used != self._stored:

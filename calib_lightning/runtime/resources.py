@@ -1,4 +1,4 @@
-"""How much memory there is."""
+"""How much memory and disk there is."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +13,19 @@ if TYPE_CHECKING:  # The launcher needs this module, and is quicker to start wit
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
+def is_main_memory(device: "torch.device") -> bool:
+    """Tells whether the device is the host's own CPU, whose memory holds everything that is on no other."""
+    return str(device) == "cpu"
+
+
 def free_memory(device: "torch.device") -> int:
     """Bytes that can still be allocated on the device."""
     if device.type == "cuda":
         import torch
 
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        unclaimed, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return min(allowed, unclaimed + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
     free = psutil.virtual_memory().available
     return min([free, *(limit - psutil.Process().memory_info().rss for limit in _memory_limits())])
 
@@ -34,6 +40,11 @@ def _memory_limits() -> Iterator[int]:
         for folder in (own := Path(group.lstrip("/")), *own.parents):
             if (path := root / folder / name).exists() and (limit := path.read_text().strip()).isdigit():
                 yield int(limit)
+
+
+def nearest_existing(path: Path) -> Path:
+    """Returns the folder whose disk `path` will be on."""
+    return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def format_bytes(size: float) -> str:

@@ -173,7 +173,7 @@ def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSe
     inputs = inputs_for(predictor.frozen_backbone, images, inference)
     size = inference.batch_for(predictor, images.preprocessing.shape, images.device)
     batches = progress(inputs.batches(size), "Predicting", total=-(-len(images) // size), unit="batch")
-    return [predictor.run_members(to_unit(batch), with_features=predictor.needs_features) for batch in batches]
+    return [predictor.run_members(to_unit(batch), inference.run, predictor.needs_features) for batch in batches]
 
 
 @torch.no_grad()

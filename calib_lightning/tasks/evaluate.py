@@ -10,6 +10,7 @@ from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
 from calib_lightning.methods.monitored import fit_references, monitored
+from calib_lightning.monitoring.reference import Reference
 from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
@@ -26,20 +27,40 @@ def run(config: DictConfig) -> float | None:
 
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
-    entries = request.method.entries(job)
+    entries, references = with_references(request, job, request.method.entries(job))
+    if request.bundles:
+        save_predictors(job, entries, references)
+    record_predictors(job, entries, plan)
+    report(request, job, plan)
+    (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
+    return own.metadata.get("validation_nll")
+
+
+def with_references(
+    request: Request, job: Job, entries: list[NamedPredictor]
+) -> tuple[list[NamedPredictor], dict[str, Reference]]:
+    """Returns the predictors with the scores and variants that need statistics for monitoring, and those statistics."""
     references = fit_references(job, _needing_references(request, job, entries))
-    entries = list(monitored(job, entries, references, request.scores))
-    if request.bundles and distributed.is_first():
+    return list(monitored(job, entries, references, request.scores)), references
+
+
+def save_predictors(job: Job, entries: list[NamedPredictor], references: dict[str, Reference]) -> None:
+    if distributed.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries if not entry.adapt]
         save_bundles(job.run.bundles, predictors, job.splits.test.preprocessing, job.splits.classes, references)
+
+
+def record_predictors(job: Job, entries: list[NamedPredictor], plan: Plan) -> None:
+    """Unless the plan names another source for transfer attacks, they are made on the run's baseline."""
     baselines = (Source(each.info.digest, each.predictor) for each in entries if each.info.file_name == job.baseline)
     record(entries, replace(plan, transfer_source=plan.transfer_source or next(baselines, None)), job.run.records)
+
+
+def report(request: Request, job: Job, plan: Plan) -> None:
     if distributed.is_first():
         pictured = wanted_thumbnails(job.run.records) if request.report.images else {}
         keep_mistaken(job.run.records, plan.eval_sets, pictured)
         publish(job.run, request.report, request.abstention)
-    (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
-    return own.metadata.get("validation_nll")
 
 
 def _needing_references(request: Request, job: Job, entries: list[NamedPredictor]) -> list[NamedPredictor]:

@@ -20,7 +20,7 @@ class Invocation:
 
     @property
     def module(self) -> str:
-        return f"calib_lightning.tasks.{self.config.task}"
+        return f"calib_lightning.tasks.{'dry_run' if self.config.dry_run is True else self.config.task}"
 
     def run(self) -> object:
         _current.set(self)

@@ -27,30 +27,42 @@ from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
 
 
+def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
+    """Returns the request with what its folder remembers, the job, and what to evaluate it under. It writes nothing."""
+    trainers, splits = prepare(request, request.trains and request.run is None)
+    if (sized := _with_stored_holdout(request, splits)) is not request:
+        request, (trainers, splits) = sized, prepare(sized)
+    distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
+    job = assemble(request, RunFolder(request.run or _parent(request)), trainers, splits, request.trains)
+    identity = RunIdentity(request, job)
+    run = RunFolder(distributed.broadcast(_folder(identity)))
+    identity.require(run)
+    request, job = _keeping_images_private(request, run), replace(job, run=run)
+    keep_trained_heads(request, job)
+    plan = make_plan(request, job)
+    distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
+    request.method.check(job)
+    if request.trains and request.run is None:  # A stored run's are built only if something is left to train.
+        job.check_custom_parts()
+    return request, job, plan, identity
+
+
 @contextmanager
 def open_job(request: Request) -> Iterator[tuple[Request, Job, Plan]]:
-    """The request with what its folder remembers, the job, and what to evaluate it under."""
+    """Yields what `checked_job` does, while the run folder is locked and the logger follows the work."""
     with tracked(request.logger, request.task, request.stored(), _parent(request), in_sweep()) as tracker:
-        trainers, splits = prepare(request, request.trains and request.run is None)
-        if (sized := _with_stored_holdout(request, splits)) is not request:
-            request, (trainers, splits) = sized, prepare(sized)
-        distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
-        job = assemble(request, RunFolder(request.run or _parent(request)), trainers, splits, request.trains)
-        identity = RunIdentity(request, job)
-        run = RunFolder(distributed.broadcast(_folder(identity)))
-        identity.require(run)
-        request = _keeping_images_private(request, run)
-        job = replace(job, run=run, on_epoch=tracker.log_epochs)
-        keep_trained_heads(request, job)
-        plan = make_plan(request, job)
-        distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
-        request.method.check(job)
-        if request.trains and request.run is None:  # A stored run's are built only if something is left to train.
-            job.check_custom_parts()
-        with run.locked():
+        request, job, plan, identity = checked_job(request)
+        job = replace(job, on_epoch=tracker.log_epochs)
+        with job.run.locked():
             distributed.rank_zero_first(lambda: _begin(request, identity, job))
-            with tracker.following(run):
+            with tracker.following(job.run):
                 yield request, job, plan
+
+
+def describe_run(request: Request, job: Job, warnings: list[str]) -> None:
+    """Writes what a report needs to know of the run, beside its records."""
+    turn_to_test_set(job.run.records, job.splits)
+    job.run.records.describe(replace(_about(request, job.splits), warnings=warnings))
 
 
 def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
@@ -64,8 +76,7 @@ def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
     identity.require(run)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
     warnings = [*job.warnings, *identity.note(run)]
-    turn_to_test_set(run.records, splits)
-    run.records.describe(replace(_about(request, splits), warnings=warnings))
+    describe_run(request, job, warnings)
     _write_splits(run, splits)
     log.info("%s", splits.description)
     for warning in warnings:

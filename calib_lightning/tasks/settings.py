@@ -137,6 +137,7 @@ class Request(RunSettings):
     run: UserPath | None
     runs: None
     bundles: bool
+    dry_run: bool | Literal["auto"]
     explain: ExplainSettings
     distill: DistillSettings
 

@@ -27,7 +27,9 @@ class WandbRun:
         folder.mkdir(parents=True, exist_ok=True)
         options: dict[str, Any] = settings.model_dump(include={"project", "entity", "group", "tags"})
         options |= {"name": name, "job_type": task, "config": config, "dir": folder, "reinit": "create_new"}
-        patience = {"finish_timeout": _SECONDS_TO_FINISH, "finish_timeout_raises": True}  # Or it would seem sent.
+        # Bundles may be tens of gigabytes, for which no limit would suit every line. 0 is none.
+        limit = 0 if settings.bundles else _SECONDS_TO_FINISH
+        patience = {"finish_timeout": limit, "finish_timeout_raises": True}  # Or it would seem sent.
         options["settings"] = wandb.Settings(console="off", quiet=True, **patience)  # type: ignore[arg-type]
         if wandb.setup().settings.mode == "online" and not is_logged_in():
             options["mode"] = "offline"
@@ -65,7 +67,7 @@ class WandbRun:
         self._run.log(media)
         if self._with_bundles and run.bundles.exists():
             artifact = wandb.Artifact(f"bundles-{self.id}", "model")
-            artifact.add_dir(str(run.bundles))
+            artifact.add_dir(str(run.bundles), skip_cache=True, policy="immutable")  # Each would be a copy.
             self._run.log_artifact(artifact)
 
     def finish(self, failed: bool) -> None:

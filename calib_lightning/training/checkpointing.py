@@ -12,7 +12,7 @@ from pytorch_lightning.plugins import CheckpointIO
 from calib_lightning.runtime import distributed
 from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
 
-_WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
+WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
 
 
 class AtomicCheckpointIO(CheckpointIO):
@@ -45,7 +45,7 @@ class EpochCheckpoint(Checkpoint):
         if distributed.broadcast(leaving or began >= self._next_save):
             trainer.save_checkpoint(self._path, weights_only=False)  # Here False means: with the optimiser's state.
             ended = time.monotonic()
-            self._next_save = ended + _WORK_PER_SAVE * (ended - began)
+            self._next_save = ended + WORK_PER_SAVE * (ended - began)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # A restored timer would count the earlier attempts, and stop the next one at once.

@@ -62,6 +62,7 @@ def fit(job: "Job", stage: Stage, callbacks: Sequence[Callback], start: Path | N
     metrics = EpochMetrics(schedule, shard_weight(training))
     trainer = job.trainers(
         first=[schedule],  # So that a user's monitor reads the rate of this step.
+        uses_every_weight=not job.custom and job.network.is_built_in,
         max_epochs=stage.until,
         callbacks=[
             *callbacks,

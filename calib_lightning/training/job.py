@@ -1,6 +1,7 @@
 """One model on one data set, trained in stages that branch from each other."""
 
 import gc
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -68,8 +69,12 @@ class Job:
     on_epoch: Callable[[str, History], None] = lambda stage, history: None
 
     @property
+    def batches_per_epoch(self) -> int:
+        return self.trainers.batches_per_epoch(len(TrainingLoader(self.splits.train, self.data, self.seed)))
+
+    @property
     def steps_per_epoch(self) -> int:
-        return self.trainers.steps_per_epoch(len(TrainingLoader(self.splits.train, self.data, self.seed)))
+        return math.ceil(self.batches_per_epoch / self.trainers.batches_per_step)
 
     @property
     def inference(self) -> InferenceSettings:
@@ -105,15 +110,13 @@ class Job:
         assert frozen is not None
         if self.tuning.change is None:
             return inputs_for(frozen, images, inference).at_once()
-        batches = (batch for chunk in self.tuning.chunks(images) for batch in inference.batches(frozen, chunk))
-        with inference.autocast(images.device):
-            return torch.cat([frozen(to_unit(batch)) for batch in batches])
+        return torch.cat([inference.run(frozen, to_unit(chunk)) for chunk in self.tuning.chunks(images)])
 
     def _as_trained_on(self, images: Images) -> Images:
         precision = SpeedSettings().evaluation(self.trainers.settings.precision)
         return inputs_for(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
 
-    def _compute_features(self) -> None:
+    def compute_features(self) -> None:
         """Each rank computes its share, and then finds the others' in the cache."""
         stopwatch = Stopwatch()
         for images in (self.training_inputs, self.validation_inputs):
@@ -133,12 +136,12 @@ class Job:
                 self.scheduler.build(optimizer)
 
     def finished(self, stage: Stage) -> bool:
-        return self._epochs_done(stage) == stage.until
+        return self.epochs_done(stage) == stage.until
 
     def train(self, stage: Stage, callbacks: Callable[[], Sequence[Callback]] = list) -> None:
-        """Do what is left of the stage, and of its parent."""
+        """Does what is left of the stage, with these further callbacks, and of its parent."""
         if not self.finished(stage):
-            self._fit(stage, callbacks())
+            self._fit(stage, [*(stage.collectors or list)(), *callbacks()])
             gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
             if self.has_foreign_code:
                 distributed.rank_zero_first(lambda: self.trained(stage))  # Which notes how it behaves.
@@ -204,7 +207,7 @@ class Job:
 
     def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
         start = None
-        if done := self._epochs_done(stage):
+        if done := self.epochs_done(stage):
             log.info("Resuming the %s stage after epoch %d", stage.name, done)
             start = self.checkpoint(stage)
         elif stage.parent:
@@ -213,7 +216,7 @@ class Job:
         if self.has_foreign_code:  # So that it does not go on as another model.
             self._unchanged(self.untrained(self.learner(stage)).eval().to(self.trainers.device))
         if self.network.frozen_backbone:
-            self._compute_features()
+            self.compute_features()
         fit(self, stage, callbacks, start)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
@@ -224,6 +227,6 @@ class Job:
     def checkpoint(self, stage: Stage) -> Path:
         return self.run.checkpoints / f"{stage.name}.ckpt"
 
-    def _epochs_done(self, stage: Stage) -> int:
+    def epochs_done(self, stage: Stage) -> int:
         path = self.checkpoint(stage)
         return len(load_checkpoint(path)["history"]) if path.exists() else 0

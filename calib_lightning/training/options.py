@@ -95,9 +95,14 @@ class TrainingOptions(Settings):
                 require_pixels(transform(pixels.clone()), pixels)
         return transform
 
+    @property
+    def view_count(self) -> int:
+        """How many versions of each image a training step takes through the network."""
+        return 3 if self.augmix and self.augmix_consistency else 1
+
     def views(self, pixels: Tensor) -> Tensor:
         """[V, N, C, H, W], with any AugMix and PRIME. The first is scored, and others should agree with it."""
-        if self.augmix and self.augmix_consistency:
+        if self.view_count > 1:
             return torch.stack([pixels, self._augmented(pixels), self._augmented(pixels)])
         return self._augmented(pixels)[None]
 

@@ -1,9 +1,10 @@
 """A stage of training: what it trains, from where, and for how long."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pytorch_lightning import Callback
 from torch import nn
 
 from calib_lightning.training.classifier import Classifier
@@ -29,6 +30,7 @@ class Stage:
     until: int
     parent: "Stage | None" = None
     learner: Learner | None = None  # None is the job's network and seed.
+    collectors: Callable[[], Sequence[Callback]] | None = None  # Makes the callbacks that collect its posteriors.
 
     def own(self, history: History) -> History:
         """Without the parent's epochs."""

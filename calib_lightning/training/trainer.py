@@ -1,7 +1,6 @@
 """`trainer.*`: the arguments of Lightning's Trainer."""
 
 import inspect
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -83,9 +82,13 @@ class TrainerFactory:
         if not self._trial.limit_train_batches or self._trial.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
-    def __call__(self, first: Sequence[Callback] = (), **ours: Any) -> Trainer:
+    def __call__(self, first: Sequence[Callback] = (), uses_every_weight: bool = True, **ours: Any) -> Trainer:
         """Our arguments win, but lists of callbacks and plugins are joined. Those `first` go before the user's."""
-        return self._made(instantiate(self.settings.model_dump()), first, **ours)
+        trainer = self._made(instantiate(self.settings.model_dump()), first, **ours)
+        if isinstance(trainer.strategy, DDPStrategy) and not uses_every_weight:
+            # Or DDP would wait for the gradient of a weight that no step uses, such as DINOv2's mask token.
+            trainer.strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
+        return trainer
 
     def _made(self, given: dict[str, Any], first: Sequence[Callback] = (), **ours: Any) -> Trainer:
         arguments: dict[str, Any] = {"num_sanity_val_steps": 0, "enable_model_summary": False}
@@ -108,9 +111,14 @@ class TrainerFactory:
     def shows_progress(self) -> bool:
         return (self.settings.model_extra or {}).get("enable_progress_bar", True)
 
-    def steps_per_epoch(self, batches: int) -> int:
+    @property
+    def batches_per_step(self) -> int:
+        return self._trial.accumulate_grad_batches
+
+    def batches_per_epoch(self, batches: int) -> int:
+        """Returns how many of a loader's `batches` an epoch takes."""
         limit = self._trial.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         if batches == 0:
             raise UserError(f"trainer.limit_train_batches={limit} leaves no batch")
-        return math.ceil(batches / self._trial.accumulate_grad_batches)
+        return batches

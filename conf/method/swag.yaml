@@ -12,7 +12,7 @@ parameters: null       # Modules or glob patterns to cover, such as [blocks.11,n
 half_precision: false  # Keep the deviations in bfloat16.
 
 # These can change without training again.
-offload: false            # Keep the deviations off the GPU.
+offload: auto             # Keep the deviations off the GPU. auto does if they would leave no room for a step.
 members: 30               # Draws from the posterior, whose probabilities are averaged.
 scale: null               # Multiplies the covariance. null is 0.5, and 1 for swag_diag. auto picks it by validation NLL.
 diagonal_scale: null      # Multiplies the diagonal term alone. null follows scale.

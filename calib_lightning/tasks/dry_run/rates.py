@@ -1,0 +1,124 @@
+"""Timing the few things that a study repeats: a pass, a training step, a step of an attack, and making an image."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from calib_lightning.base.copying import copy_model
+from calib_lightning.base.seeding import seeded
+from calib_lightning.data.images import to_unit
+from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
+from calib_lightning.metrics.outcomes import Outcomes
+from calib_lightning.metrics.summary import summarise
+from calib_lightning.predictors.members import run_at_once
+from calib_lightning.runtime.batching import is_out_of_memory
+from calib_lightning.runtime.determinism import deterministic_if_possible
+from calib_lightning.training.job import Job
+
+_LONG_ENOUGH = 0.5  # Seconds. A batch that takes so long keeps any device busy.
+_FIRST_BATCH, _GROWTH = 2, 4
+_MOST_MADE = 2048  # Images.
+_RESAMPLES_TIMED = 50
+
+
+def now(device: torch.device) -> float:
+    """Returns the time once the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
+    """Times the `work` on growing batches, of up to `most` images. It stops early at a time of `enough` or less."""
+    count, fastest = min(_FIRST_BATCH, most), np.inf
+    while True:
+        for _ in range(2):  # The first call at each size may load kernels and allocate.
+            began = now(device)
+            try:
+                work(count)
+            except RuntimeError as error:
+                if fastest == np.inf or not is_out_of_memory(error):
+                    raise
+                return fastest
+            seconds = now(device) - began
+            fastest = min(fastest, seconds / count)
+            if fastest <= enough:
+                return fastest
+        if count == most or seconds > _LONG_ENOUGH:
+            return fastest
+        count = min(most, _GROWTH * count)
+
+
+def _copies(job: Job, count: int) -> Tensor:
+    image = to_unit(job.splits.test.first(1).at_once())
+    return image.repeat(count, 1, 1, 1)
+
+
+@torch.no_grad()
+def time_pass(job: Job, member: nn.Module, inference: InferenceSettings, enough: float = 0) -> float:
+    """Returns the seconds that one image takes through the member in evaluation."""
+    images = job.splits.test
+    most = min(len(images), inference.batch_for(member, images.preprocessing.shape, images.device))
+    pixels = _copies(job, most)
+    return seconds_per_image(lambda count: inference.run(member, pixels[:count]), most, images.device, enough)
+
+
+def time_untrained_pass(job: Job, enough: float = 0) -> float:
+    with seeded(0):
+        network = job.network.frozen_backbone or copy_model(job.network).eval().to(job.trainers.device)
+        return time_pass(job, network, job.inference, enough)
+
+
+def time_gradient(job: Job, member: nn.Module, most: int) -> float:
+    """Returns the seconds that one image's gradient takes through the member, as in an attack."""
+    pixels = _copies(job, most)
+
+    def gradient(count: int) -> None:
+        batch = pixels[:count].clone().requires_grad_()
+        deterministic_if_possible(lambda: torch.autograd.grad(run_at_once(member, batch.clone()).sum(), batch))
+
+    return seconds_per_image(gradient, most, pixels.device)
+
+
+def time_making(eval_set: EvaluationSet) -> float:
+    """Returns the seconds that it takes to read one of the set's images, and to corrupt it."""
+    images = eval_set.load()
+    most = min(len(images), chunk_size(images), _MOST_MADE)
+    return seconds_per_image(lambda count: list(eval_set.chunks(images.first(count))), most, images.device)
+
+
+def time_intervals(images: int, classes: int, resamples: int) -> float:
+    """Returns the seconds that the metrics of one record take, with their intervals."""
+    generator, timed = np.random.default_rng(0), min(resamples, _RESAMPLES_TIMED)
+    logits, labels = generator.normal(size=(images, classes)), generator.integers(classes, size=images)
+    began = time.perf_counter()
+    summarise(Outcomes.from_logits(logits, labels), timed)
+    return (time.perf_counter() - began) * (resamples + 1) / (timed + 1)
+
+
+class TrainingClock(Callback):
+    """Times the steps of a stage's last epoch, and its last checkpoint."""
+
+    seconds_per_batch = seconds_to_save = 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0:
+            self._began = now(pl_module.device)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx + 1 == trainer.num_training_batches:
+            self.seconds_per_batch = (now(pl_module.device) - self._began) / (batch_idx + 1)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.seconds_to_save = time.perf_counter() - self._began
