@@ -11,7 +11,7 @@ from hydra._internal.hydra import Hydra
 
 from calib_lightning.__main__ import main
 
-os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")})
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Or each test's processes would list the fonts again.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

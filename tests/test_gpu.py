@@ -1,17 +1,21 @@
 """What only a GPU can show."""
 
 import copy
+import gc
+import shutil
 
+import numpy as np
 import pytest
 import torch
-from helpers import SWAGBM, checkpoint, job_in, results, stored
+from helpers import SWAGBM, checkpoint, job_in, results
+from on_a_device import SIGNATURE, EveryTaskAndMethod, narrow_vit  # noqa: F401
 from pytorch_lightning import Callback
 from torch import nn
 
-from calib_lightning import callbacks, load
-from calib_lightning.data.images import to_unit
+from calib_lightning import callbacks
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.posteriors import SwagMoments
+from calib_lightning.runtime import batching
 from calib_lightning.training import checkpointing
 from calib_lightning.training.graphs import GraphedStep
 
@@ -116,28 +120,47 @@ def test_a_seed_names_the_same_draw_as_on_the_cpu(offload):
     torch.testing.assert_close(draw("cuda"), draw("cpu"), atol=1e-4, rtol=0, check_device=False)
 
 
-@pytest.mark.parametrize(
-    "method",
-    [
-        ["method.offload=true", "method.half_precision=true", "attack.threats=[white_box,transfer,fresh_draws]"],
-        ["method=laplace", "method.members=3"],
-        ["method=mc_dropout", "method.members=3"],
-        ["method=ensemble", "method.members=2", "training.augmix=true", "training.prime=0.5"],
-        ["method=binary_evidential", "method.separate=true", "method.kl_weight=0.1"],
-    ],
-    ids=lambda method: method[0],
-)
-def test_a_whole_study_gives_bundles_that_answer_alike_on_the_cpu(calib, tmp_path, method):
-    base = [each for each in ON_GPU if not (each.startswith("method.") and method[0].startswith("method="))]
-    study = [*base, *method, "method.calibrators=[vector]", "corruption=fog", "attack=quick", "attack.limit=20"]
-    calib(*study, "out=run")
-    calib("task=explain", "run=run", "trainer.accelerator=gpu")
-    table = results(tmp_path / "run")
-    assert set(table.query("attack == 'none'")["precision"]) == {
-        "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "32-true"
-    }
-    assert set(table.query("attack != 'none'")["precision"]) == {"32-true"}
-    pixels = to_unit(next(job_in(tmp_path / "run", *study)[1].splits.test.batches(60))).cpu()
-    for name in table["predictor"].unique():
-        expected = torch.from_numpy(stored(tmp_path / "run", name).log_probs).exp()
-        torch.testing.assert_close(load(tmp_path / "run/bundles" / name)(pixels).exp(), expected, atol=0.05, rtol=0)
+def test_graphs_change_no_weight_of_the_vit(calib, tmp_path, narrow_vit):  # noqa: F811
+    try:
+        for graphs in ("true", "false"):
+            calib(*SIGNATURE, "task=train", "+trainer.deterministic=true", f"speed.graphs={graphs}", f"out={graphs}")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    ours, theirs = (checkpoint(tmp_path / name, "collection")["state_dict"] for name in ("true", "false"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_a_card_that_runs_out_of_memory_gives_the_same_answers(calib, tmp_path, monkeypatch):
+    """Batches are sized for a card with no end, and meet one of 300 MB."""
+    study = [*WITH_DROPOUT, "method=sgd", "trainer.max_epochs=1", "data.limit_test=null", "trainer.precision=32-true"]
+    study = [each for each in study if not each.startswith("method.")]
+    calib(*study, "task=train", "out=roomy")
+    shutil.copytree(tmp_path / "roomy", tmp_path / "tight")
+    tests = "task=evaluate", "trainer.accelerator=gpu", "attack=fgsm", "attack.budgets=0.03", "attack.batch_size=359"
+    calib(*tests, "run=roomy")
+    gc.collect()
+    torch.cuda.empty_cache()
+    monkeypatch.setattr(batching, "free_memory", lambda _: 2**50)
+    before = torch.cuda.memory_stats()["num_ooms"]
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3e8) / torch.cuda.mem_get_info()[1])
+    try:
+        calib(*tests, "run=tight")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > before
+    np.testing.assert_allclose(*(results(tmp_path / name)["nll"] for name in ("tight", "roomy")), rtol=0.01)
+
+
+class TestOnTheGpu(EveryTaskAndMethod):
+    @pytest.fixture
+    def on_device(self):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        yield ["trainer.accelerator=gpu", "trainer.precision=auto"]
+        assert torch.cuda.max_memory_allocated() > before
+
+
+def test_clean_images_are_evaluated_in_bfloat16_where_the_card_has_it(calib, tmp_path):
+    calib(*ON_GPU, "out=run")
+    expected = "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "32-true"
+    assert set(results(tmp_path / "run")["precision"]) == {expected}

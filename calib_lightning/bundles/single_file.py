@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import os
 import statistics
 import time
 import warnings
@@ -67,6 +68,7 @@ def _save_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) ->
 
 
 def _save_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Importing it would start that.
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
