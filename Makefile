@@ -3,10 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := kernels release corruptions posterior study training attention compiling growth attack_memory score comparison
+BENCHMARKS := kernels release corruptions posterior study training signature dry_run attention compiling growth attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
-.PHONY: run test lint bench
+GPU_OUT ?= outputs/gpu
+GPU_LOGS := $(patsubst %,$(GPU_OUT)/%.txt,tests dry_run signature vgg16_baseline vgg16 benchmark_training benchmark_signature)
+CALIB := $(BIN)/python -m calib_lightning
+SIGNATURE := +experiment=vit_cifar100_swagbm $(if $(CIFAR100),data.root="$(CIFAR100)")
+TWO_EPOCHS := trainer.max_epochs=2 method.start=0 data.validation=0.02 data.holdout=0.02 data.limit_test=500 \
+	corruption.severities=3 attack.quick_pgd.steps=2
+VGG16 := +experiment=vgg16_cifar10_swagbm $(if $(CIFAR10),data.root="$(CIFAR10)") corruption=none attack=none
+ifeq ($(SCALE),small)
+SIGNATURE += model.image_size=32 data.limit_train=400 method.rank=2 method.members=2 attack.limit=8
+TWO_EPOCHS += data.limit_test=100
+VGG16 += data.limit_train=1500 data.limit_test=200 trainer.max_epochs=4 method.members=2
+endif
+
+.PHONY: run test lint bench gpu
 .NOTPARALLEL:
 
 run: $(VENV)/.installed
@@ -31,11 +44,26 @@ $(BENCH_OUT)/gpu_tests.txt: | $(VENV)/.installed
 	mv $@.partial $@
 
 $(BENCH_OUT)/corruptions.txt: OPTIONS = $(ARGS)
-$(BENCH_OUT)/comparison.txt: OPTIONS =
+$(BENCH_OUT)/comparison.txt $(BENCH_OUT)/dry_run.txt: OPTIONS =
 $(BENCH_OUT)/%.txt: OPTIONS ?= $(if $(DATA),--data "$(DATA)")
 $(BENCH_OUT)/%.txt: | $(BENCH_VENV)/.installed
 	mkdir -p $(@D)
 	$(BENCH_VENV)/bin/python experiments/benchmarks/$*.py $(OPTIONS) > $@.partial
+	mv $@.partial $@
+
+# It goes on from where it was stopped. CIFAR10 and CIFAR100 are copies of the data, and SCALE=small suits a CPU.
+gpu: $(GPU_LOGS)
+	@$(BIN)/python experiments/gpu_table.py $(GPU_OUT)
+
+$(GPU_OUT)/tests.txt: STEP = $(BIN)/python -m pytest tests/test_gpu.py
+$(GPU_OUT)/dry_run.txt: STEP = $(CALIB) $(SIGNATURE) dry_run=true
+$(GPU_OUT)/signature.txt: STEP = $(CALIB) $(SIGNATURE) $(TWO_EPOCHS) out=$(GPU_OUT)/signature
+$(GPU_OUT)/vgg16_baseline.txt: STEP = $(CALIB) $(VGG16) task=train method.predictors=sgd out=$(GPU_OUT)/vgg16
+$(GPU_OUT)/vgg16.txt: STEP = $(CALIB) $(VGG16) out=$(GPU_OUT)/vgg16
+$(GPU_OUT)/benchmark_%.txt: STEP = $(BIN)/python experiments/benchmarks/$(*:benchmark_%=%).py $(if $(CIFAR10),--data "$(CIFAR10)")
+$(GPU_OUT)/%.txt: | $(VENV)/.installed
+	mkdir -p $(@D)
+	$(STEP) > $@.partial || { cat $@.partial; false; }
 	mv $@.partial $@
 
 $(VENV)/.installed: pyproject.toml

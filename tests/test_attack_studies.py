@@ -68,7 +68,7 @@ def test_an_interrupted_attack_goes_on(calib, run, attacked, monkeypatch):
     lost.unlink()
     calls, real = [], Pgd._craft
     monkeypatch.setattr(
-        Pgd, "_craft", lambda self, model, *rest: calls.append(len(model.members)) or real(self, model, *rest)
+        Pgd, "_craft", lambda self, model, *rest: calls.append(len(model.model.members)) or real(self, model, *rest)
     )
     calib("task=evaluate", f"run={run}", "report.resamples=0")
     assert calls == [1]

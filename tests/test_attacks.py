@@ -129,7 +129,8 @@ def test_members_run_again_only_if_their_activations_do_not_fit(monkeypatch):
         return torch.autograd.grad(model(pixels)[:, 0].sum(), pixels)[0], [calls[index] for index in range(6)]
 
     (kept, once), (again, twice) = gradient(1e9), gradient(0)
-    assert (once, twice) == ([1] * 6, [1] + [2] * 5) and torch.equal(kept, again)
+    # The first shows its size in a pass that, if there is no room, is not kept.
+    assert (once, twice) == ([1] * 6, [3] + [2] * 5) and torch.equal(kept, again)
     sizes = [gradient(room)[1].count(1) for room in (1e5, 3e5, 1e6, 3e6)]
     assert sizes == sorted(sizes) and any(1 < size < 6 for size in sizes)
 

@@ -14,6 +14,7 @@ import pytest
 import spies
 import torch
 from helpers import SWAGBM, TRAINING, checkpoint
+from on_a_device import tiny_dinov2
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.launch.devices import DeviceRequest
@@ -75,6 +76,16 @@ def test_two_ranks_train_a_users_method_as_one_does(calib, tmp_path):
     assert states[1]["history"][-1]["train_loss"] == pytest.approx(states[0]["history"][-1]["train_loss"], abs=1e-4)
 
 
+@pytest.mark.parametrize("strategy", [[], ["+trainer.strategy=ddp"]], ids=["by default", "typed"])
+def test_two_ranks_train_a_model_with_an_unused_weight_as_one_does(calib, tmp_path, strategy):
+    job = [*TRAINING, "task=train", "method=sgd", "trainer.max_epochs=1", *tiny_dinov2(tmp_path / "dinov2")]
+    calib(*job, "out=one")
+    calib(*job, *strategy, "trainer.devices=2", "out=two")
+    states = [checkpoint(tmp_path / name, "baseline")["state_dict"] for name in ("one", "two")]
+    assert any("mask_token" in name for name in states[0])
+    torch.testing.assert_close(*states, rtol=0, atol=2e-5)
+
+
 def test_two_torchrun_nodes(sweep, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -97,8 +108,8 @@ def test_two_ranks_evaluate_as_one_does_on_an_odd_test_set(calib, tmp_path, monk
     calib(*TRAIN, *model, *method, "data.limit_test=61", "out=one")
     shutil.copytree(tmp_path / "one", tmp_path / "two")
     tests = ["corruption=[fog,impulse_noise]", "corruption.severities=3", "attack=[quick,fgsm]", "attack.batch_size=8"]
-    # The second rank gets 13 of PGD's 29 images, and none of FGSM's 7 at the second budget.
-    tests += ["attack.quick_pgd.limit=29", "attack.fgsm.limit=7", "attack.fgsm.budgets=0.1"]
+    # The second rank gets 14 of PGD's 29 images, and none of FGSM's one at the second budget.
+    tests += ["attack.quick_pgd.limit=29", "attack.fgsm.limit=1", "attack.fgsm.budgets=0.1"]
     tests += ["attack.threats=[white_box,transfer,fresh_draws]", "task=evaluate", "trainer.accelerator=cpu"]
     tests += ["report.resamples=0"]
     # The same threads in each, or rounding may flip the sign of a gradient that is nearly zero.
@@ -118,7 +129,7 @@ def test_two_ranks_evaluate_as_one_does_on_an_odd_test_set(calib, tmp_path, monk
                 split.uncertainties | split.extras, whole.uncertainties | whole.extras, atol=1e-4, rtol=0
             )
             sizes.add(len(set(split.ids)))
-    assert {61, 29, 7} <= sizes
+    assert {61, 29, 1} <= sizes
     assert two.read("timings")["corruptions"]["images"] == 2 * 61 * (1 + 3)
     assert (tmp_path / "two/report.html").exists() and (tmp_path / "two/bundles/swagbm/bundle.json").exists()
 

@@ -8,6 +8,7 @@ RECIPES = sorted(path.stem for path in (CONF / "experiment").glob("*.yaml"))
 NEEDS = {"finetune": ["model.name=resnet18"]}
 # The rate, the weight decay, the collection rate and the epochs before collection, as SWAG's authors give them.
 PUBLISHED = {
+    "vgg16_cifar10": (0.05, 5e-4, 0.01, 160),
     "vgg16bn_cifar10": (0.05, 5e-4, 0.01, 160),
     "vgg16bn_cifar100": (0.05, 5e-4, 0.01, 160),
     "preresnet164_cifar10": (0.1, 3e-4, 0.01, 160),

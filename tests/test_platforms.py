@@ -95,6 +95,13 @@ def test_an_upload_that_is_cut_short_is_an_error(monkeypatch, tmp_path):
     assert init.call_args.kwargs["settings"].finish_timeout_raises
 
 
+@pytest.mark.parametrize(("bundles", "seconds"), [(False, 600), (True, 0)])
+def test_an_upload_of_bundles_has_no_time_limit(monkeypatch, tmp_path, bundles, seconds):
+    monkeypatch.setattr("wandb.init", init := mock.Mock())
+    WandbRun(request("logger=wandb", f"logger.bundles={bundles}").logger, "study", {}, tmp_path, None)
+    assert init.call_args.kwargs["settings"].finish_timeout == seconds
+
+
 def test_a_holdout_that_pretrained_weights_have_seen_gets_a_warning(tmp_path):
     write_folders(Path("set"), *random_images(20, 2), ["n01440764", "n01443537"])
     torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")

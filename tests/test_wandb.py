@@ -5,10 +5,11 @@ import os
 import re
 import struct
 
+import numpy as np
 import pytest
 import spies
 import wandb
-from helpers import SWAGBM, TINY, TRAINING, command_line, results, start, status_of
+from helpers import SWAGBM, TINY, TRAINING, command_line, random_images, results, start, status_of, write_folders
 from matplotlib.figure import Figure
 from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
@@ -62,7 +63,7 @@ def test_three_jobs_are_three_runs_and_the_second_is_marked_failed(calib, tmp_pa
     assert {run["run"][0].run_group for run in runs} == {"my_sweep"}
 
 
-def test_a_run_holds_what_the_folder_does_and_the_dashboard_finds_it(calib, tmp_path, capsys, monkeypatch):
+def test_a_run_holds_what_the_folder_does(calib, tmp_path, capsys, monkeypatch):
     study = [*SWAGBM, "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "logger=wandb", "logger.bundles=true"]
     study += ["corruption=[fog,snow]", "corruption.severities=[1,5]", "attack=quick", "attack.limit=10", "out=run"]
     monkeypatch.setattr(Figure, "savefig", lambda _, target, **__: Image.new("L", (4, 4)).save(target, "PNG"))
@@ -90,19 +91,33 @@ def test_a_run_holds_what_the_folder_does_and_the_dashboard_finds_it(calib, tmp_
     (bundles,) = (artifact for artifact in run["artifact"] if artifact.type == "model")
     assert "swagbm/bundle.json" in {entry.path for entry in bundles.manifest.contents}
 
-    drawn = {
-        section.name: [
-            panel.title
-            for panel in section.panels
-            if any(re.search(panel.metric_regex, key) and panel.x in row for row in history for key in row)
-        ]
-        for section in dashboard("team", "project").sections
-    }
-    assert drawn["Corruptions, generated with CIFAR's constants"] == ["Accuracy", "NLL", "ECE"]
-    assert drawn["L∞ attacks, worst case"] == ["Accuracy", "NLL", "ECE"] and len(drawn["Training"]) == 4
+    assert all(entry.local_path.startswith(str(tmp_path / "run/bundles")) for entry in bundles.manifest.contents)
+    weights = {path.read_bytes() for path in (tmp_path / "run/bundles").rglob("*.safetensors")}
+    assert sum(path.read_bytes() in weights for path in tmp_path.rglob("*") if path.is_file()) == len(weights)
 
     calib(*study)
     assert len(offline_runs(tmp_path)) == 1
+
+
+def test_every_panel_of_the_dashboard_draws_keys_that_a_study_logs(calib, tmp_path):
+    write_folders(tmp_path / "set/train", *random_images(60, 2))
+    write_folders(tmp_path / "set/test", *(test := random_images(10, 2, seed=1)))
+    (tmp_path / "C").mkdir()
+    np.save("C/fog.npy", np.tile(test[0].transpose(0, 2, 3, 1), (5, 1, 1, 1)))
+    np.save("C/labels.npy", np.tile(test[1], 5))
+    study = [*SWAGBM, "data=folder", "data.root=set", "method.batch_size=2", "method.predictors=[sgd,swagbm]"]
+    study += ["corruption=fog", "corruption.severities=3", "attack=[fgsm,pgd_l2]", "attack.budgets=0.1"]
+    study += ["attack.pgd_l2.steps=1", "logger=wandb", "out=run"]
+    for source in ("corruption.constants=cifar", "corruption.constants=imagenet", "corruption.root=C"):
+        calib(*study, source)
+
+    run = offline_runs(tmp_path)[-1]
+    history = [values(row.item) for row in run["history"]]
+    panels = [panel for section in dashboard("team", "project").sections for panel in section.panels]
+    assert len(panels) == 19
+    for panel in panels:
+        points = [(key, row[panel.x]) for row in history for key in row if re.search(panel.metric_regex, key)]
+        assert len({x for _, x in points}) >= 2, panel.metric_regex
 
 
 @pytest.mark.parametrize("broken", ["init", "Run.log", "Run.finish"])

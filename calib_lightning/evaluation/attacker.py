@@ -10,8 +10,9 @@ from calib_lightning.attacks.plan import AttackSettings, Planned
 from calib_lightning.attacks.progress import counting_queries
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.images import Images
 from calib_lightning.data.loaders import OrderedLoader
+from calib_lightning.models.behaviour import fixed_images
 from calib_lightning.predictors.activations import InPieces, activation_bytes
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.batching import fitting_batch, halved
@@ -52,7 +53,7 @@ class Attacker:
         attack, seed = plan.attack, derive_seed(self.settings.seed, "attack")
         batch_size, parts = min(self.settings.batch_size, len(images)), []
         member, _ = next(predictor.leaves())
-        bytes_per_image = activation_bytes(member, to_unit(next(images.batches(1)))[0])
+        bytes_per_image = activation_bytes(member, fixed_images(images.preprocessing.shape, images.device)[0])
         at_once = fitting_batch(batch_size, bytes_per_image, images.device)
 
         def attacked(pixels: Tensor, labels: Tensor, ids: Tensor) -> list[AttackResult]:

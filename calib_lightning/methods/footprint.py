@@ -25,11 +25,12 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a method holds beside the network that it trains, in bytes."""
+    """What a method holds beside its network's weights, gradients and optimiser, in bytes."""
 
     posterior: float
     members: float
     offloaded: float  # The part of the posterior that is in main memory whatever the device.
+    activations: float = 0  # Of a training step beside the posterior.
 
     def posterior_on(self, device: torch.device) -> float:
         return self.posterior if is_main_memory(device) else self.posterior - self.offloaded
@@ -46,15 +47,20 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def crowds_the_device(job: Job, footprint: Footprint) -> bool:
-    """Tells whether a posterior on the device would leave too little room there for a training step."""
+def step_activations(job: Job) -> float:
+    """Measures the bytes that a training step keeps on a GPU. Main memory can swap, so there they are not counted."""
     device = job.trainers.device
     if is_main_memory(device):
-        return False
+        return 0
     with job.inference.autocast(device):
         per_image = activation_bytes(copy_model(job.network).eval().to(device), job.example_inputs()[0])
-    activations = per_image * job.options.view_count * job.data.batch_size / distributed.size()
-    return _training_bytes(job) + activations + footprint.posterior > _USABLE_SHARE * free_memory(device)
+    return per_image * job.options.view_count * min(job.data.batch_size, len(job.splits.train)) / distributed.size()
+
+
+def crowds_the_device(job: Job, footprint: Footprint) -> bool:
+    """Tells whether training with this footprint would leave too little of a GPU's memory free."""
+    device = job.trainers.device
+    return not is_main_memory(device) and _training_bytes(job, footprint) > _USABLE_SHARE * free_memory(device)
 
 
 def _checkpoint_bytes(job: Job) -> int:
@@ -66,15 +72,15 @@ def _gradient_bytes(job: Job) -> int:
     return sum(parameter.nbytes for parameter in job.network.parameters() if parameter.requires_grad)
 
 
-def _training_bytes(job: Job) -> int:
-    return _checkpoint_bytes(job) + _gradient_bytes(job)
+def _training_bytes(job: Job, footprint: Footprint) -> float:
+    network = _checkpoint_bytes(job) + _gradient_bytes(job)
+    return network + footprint.activations + footprint.posterior_on(job.trainers.device)
 
 
 def check_footprint(job: Job, footprint: Footprint) -> None:
-    """Activations are not counted: they depend on the batch size, and a lack of room for them shows at once."""
     device, saved = job.trainers.device, _checkpoint_bytes(job)
     offloaded = footprint.posterior - footprint.posterior_on(device)
-    memory, have_memory = footprint.posterior_on(device) + _training_bytes(job), free_memory(device)
+    memory, have_memory = _training_bytes(job, footprint), free_memory(device)
     # Three stages, the last with the posterior and twice over while it is replaced. Later, members may spill,
     # and the bundles hold the posterior again.
     largest, spilled = saved + footprint.posterior, footprint.paged_members(device)

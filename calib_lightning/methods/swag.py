@@ -20,7 +20,7 @@ from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.batchnorm_images import BatchNormImages
 from calib_lightning.methods.covariance import record_covariance
 from calib_lightning.methods.fitted import Fitted
-from calib_lightning.methods.footprint import Footprint, check_footprint, crowds_the_device
+from calib_lightning.methods.footprint import Footprint, check_footprint, crowds_the_device, step_activations
 from calib_lightning.methods.method import Method, OverAnyClassifier
 from calib_lightning.methods.sampler import Sampler
 from calib_lightning.models.method_network import make_method
@@ -148,11 +148,13 @@ class Swag(OverAnyClassifier):
         }
         sampled = [name for name in self.wanted(job) if name in collectors and name != "swa"]
         members = self.members * sum(sizes[collectors[name]] for name in sampled)
+        activations = step_activations(job)
 
         def footprint(offload: bool) -> Footprint:
             held = {each: vectors_held(each.rank, each.batch_size, each.half_precision, offload) for each in sizes}
             posterior = sum(sizes[each] * (on + off) for each, (on, off) in held.items())
-            return Footprint(posterior, members, offloaded=sum(sizes[each] * off for each, (_, off) in held.items()))
+            offloaded = sum(sizes[each] * off for each, (_, off) in held.items())
+            return Footprint(posterior, members, offloaded, activations)
 
         if self.offload == "auto":
             return footprint(offload=crowds_the_device(job, footprint(offload=False)))

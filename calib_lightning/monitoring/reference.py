@@ -22,7 +22,6 @@ from calib_lightning.monitoring.drift import Histograms
 from calib_lightning.monitoring.groups import FEWEST_IN_A_GROUP, group_classes
 from calib_lightning.monitoring.novelty import ClassGaussians, FittedScores
 from calib_lightning.monitoring.sample import Observed, Sample, observe, sample_size
-from calib_lightning.posteriors.batchnorm import has_batchnorm
 from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.temperature import fit_temperature
@@ -91,12 +90,12 @@ class Reference:
         return _rebuilt(cls, state, "")
 
 
-def images_to_fit(network: nn.Module, splits: Splits) -> tuple[int, int]:
-    """Counts the images that `Reference.fit` takes through one member of a predictor, and through all of them."""
+def images_to_fit(splits: Splits) -> tuple[int, int]:
+    """Counts the training images and the held-out ones that `Reference.fit` reads, where it has no cached features."""
     shape = splits.test.preprocessing.shape
-    by_class = min(len(splits.train) or len(splits.validation), sample_size(shape))
+    training = min(len(splits.train) or len(splits.validation), sample_size(shape))
     held_out = sum(min(len(each), sample_size(shape, _MOST_HELD_OUT)) for each in (splits.validation, splits.holdout))
-    return by_class * (2 if has_batchnorm(network) else 1), held_out
+    return training, held_out
 
 
 @dataclass(frozen=True)

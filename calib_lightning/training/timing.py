@@ -1,15 +1,17 @@
-"""The work of each training stage, kept in the checkpoints so that it adds up over resumes."""
+"""Timing a stage of training."""
 
+import time
 from dataclasses import asdict
 from typing import Any
 
-from pytorch_lightning import Callback
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
 
 from calib_lightning.runtime.work import Stopwatch, Work
 
 
 class Timekeeper(Callback):
-    """A stage that starts from another's checkpoint inherits that one's entry."""
+    """Keeps each stage's work in the checkpoints, so that it adds up over resumes, and a branch has its parent's."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
@@ -35,3 +37,32 @@ def work_in(callbacks: dict[str, Any]) -> dict[str, Work]:
 
 def _read(state: dict[str, Any]) -> dict[str, Work]:
     return {stage: Work(**work) for stage, work in state.items()}
+
+
+def now(device: torch.device) -> float:
+    """Returns the time once the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+class TrainingClock(Callback):
+    """Times the batches of a stage's last epoch, and its last checkpoint."""
+
+    seconds_per_batch = seconds_to_save = 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if batch_idx == 0:
+            self._began = now(pl_module.device)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx + 1 == trainer.num_training_batches:
+            self.seconds_per_batch = (now(pl_module.device) - self._began) / (batch_idx + 1)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._saving_began = time.perf_counter()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.seconds_to_save = time.perf_counter() - self._saving_began

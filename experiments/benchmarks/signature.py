@@ -2,7 +2,7 @@
 
 The bare step is ViT-B/16 with fused AdamW on 32 images that are already on the device. Ours is an epoch's time over its
 steps, with loading, augmentation and the schedule, and then with both posteriors collecting. The bare evaluation takes
-resized images through 30 networks, 128 at a time. Weights are random. On a CPU everything is shrunk, to show that it runs.
+resized images through 30 networks, 128 at a time. Weights are random. On a CPU all of it is shrunk.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from calib_lightning.base.errors import UserError
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.report.tables import Cell, Table, print_table
 from calib_lightning.runtime import distributed
@@ -54,13 +56,20 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
     if seconds > _DAY and (shorter := shorter_command(study, seconds_per_pass)):
         log.info("This shorter one would take roughly %s:\n  %s", duration(shorter[1]), shorter[0])
     log.info("Dry run: trying every stage for a few steps. dry_run=false leaves this out.")
-    with _scratch_folder(study.job.run.path) as folder, _quietly():
+    run = study.job.run.path
+    with _scratch_folder(run) as folder, _quietly():
         rehearsal = rehearsal_of(study, folder, seconds_per_pass)
         rehearsal.job.run.write_config(rehearsal.request.stored() | {IMAGES_KEY: None})
         distributed.rank_zero_first(lambda: describe_run(rehearsal.request, rehearsal.job, []))
         costs = dict(Forecaster(study, rehearsal, seconds_per_pass).costs())
     if distributed.is_first():
         print_table(_table(costs, study.job.trainers.device.type))
+    if not study.job.run.has_checkpoints():  # Or some of it may be on the disk already.
+        needed, free = sum(each.disk for each in costs.values()), shutil.disk_usage(nearest_existing(run)).free
+        if needed > free:
+            raise UserError(
+                f"the run needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free: choose another out="
+            )
 
 
 @contextmanager

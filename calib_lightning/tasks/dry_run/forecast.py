@@ -8,7 +8,6 @@ from pathlib import Path
 
 from torch import nn
 
-from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.evaluation.shifted import stage_of
@@ -24,6 +23,7 @@ from calib_lightning.tasks.dry_run.rehearsal import EPOCHS
 from calib_lightning.tasks.dry_run.workload import PASSES_TO_SCORE, Study
 from calib_lightning.training.checkpointing import WORK_PER_SAVE
 from calib_lightning.training.stage import Stage
+from calib_lightning.training.timing import TrainingClock
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Forecaster:
             yield "features", cost
         rehearsed = {}
         for stage in rehearsal.request.method.stages(rehearsal.job):
-            clock = rates.TrainingClock()
+            clock = TrainingClock()
             with self._measuring() as cost:
                 rehearsal.job.train(stage, lambda clock=clock: [clock])  # type: ignore[misc]
             rehearsed[stage.name] = stage, cost, clock
@@ -96,7 +96,7 @@ class Forecaster:
             collects = name == stage.name and stage.collectors is not None
             yield f"train {name}", self._stage_cost(stage, cost, clock, epochs, collects)
 
-    def _stage_cost(self, stage: Stage, cost: Cost, clock: rates.TrainingClock, epochs: int, collects: bool) -> Cost:
+    def _stage_cost(self, stage: Stage, cost: Cost, clock: TrainingClock, epochs: int, collects: bool) -> Cost:
         job, small = self._study.job, self._rehearsal.job
         validated = 0 if job.network.frozen_backbone else len(job.splits.validation) / distributed.size()
         stepping = epochs * (job.batches_per_epoch * clock.seconds_per_batch + validated * self._seconds_per_pass)
@@ -153,7 +153,7 @@ class Forecaster:
 
     def _attack_cost(self, rehearsed: Cost, member: nn.Module, disk: float) -> Cost:
         study, job = self._study, self._study.job
-        per_image = activation_bytes(member, to_unit(job.splits.test.first(1).at_once())[0])
+        per_image = activation_bytes(member, rates.made_up_pixels(job, 1)[0])
         most = min(study.plan.attack_settings.batch_size, max(each.images for each in study.plan.attacks))
         batch = fitting_batch(most, per_image, self._device)
         kept = room_for_activations(self._device) // max(1, batch * per_image)  # Members. The others run twice.

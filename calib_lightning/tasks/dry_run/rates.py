@@ -2,36 +2,28 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from calib_lightning.base.copying import copy_model
 from calib_lightning.base.seeding import seeded
-from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.summary import summarise
+from calib_lightning.models.behaviour import fixed_images
 from calib_lightning.predictors.members import run_at_once
 from calib_lightning.runtime.batching import is_out_of_memory
 from calib_lightning.runtime.determinism import deterministic_if_possible
 from calib_lightning.training.job import Job
+from calib_lightning.training.timing import now
 
 _LONG_ENOUGH = 0.5  # Seconds. A batch that takes so long keeps any device busy.
 _FIRST_BATCH, _GROWTH = 2, 4
 _MOST_MADE = 2048  # Images.
 _RESAMPLES_TIMED = 50
-
-
-def now(device: torch.device) -> float:
-    """Returns the time once the device has done all that it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
 
 
 def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
@@ -55,9 +47,9 @@ def seconds_per_image(work: Callable[[int], object], most: int, device: torch.de
         count = min(most, _GROWTH * count)
 
 
-def _copies(job: Job, count: int) -> Tensor:
-    image = to_unit(job.splits.test.first(1).at_once())
-    return image.repeat(count, 1, 1, 1)
+def made_up_pixels(job: Job, count: int) -> Tensor:
+    """Returns so many images of the job's shape, on its device."""
+    return fixed_images(job.splits.test.preprocessing.shape, job.trainers.device)[0].repeat(count, 1, 1, 1)
 
 
 @torch.no_grad()
@@ -65,7 +57,7 @@ def time_pass(job: Job, member: nn.Module, inference: InferenceSettings, enough:
     """Returns the seconds that one image takes through the member in evaluation."""
     images = job.splits.test
     most = min(len(images), inference.batch_for(member, images.preprocessing.shape, images.device))
-    pixels = _copies(job, most)
+    pixels = made_up_pixels(job, most)
     return seconds_per_image(lambda count: inference.run(member, pixels[:count]), most, images.device, enough)
 
 
@@ -77,7 +69,7 @@ def time_untrained_pass(job: Job, enough: float = 0) -> float:
 
 def time_gradient(job: Job, member: nn.Module, most: int) -> float:
     """Returns the seconds that one image's gradient takes through the member, as in an attack."""
-    pixels = _copies(job, most)
+    pixels = made_up_pixels(job, most)
 
     def gradient(count: int) -> None:
         batch = pixels[:count].clone().requires_grad_()
@@ -100,25 +92,3 @@ def time_intervals(images: int, classes: int, resamples: int) -> float:
     began = time.perf_counter()
     summarise(Outcomes.from_logits(logits, labels), timed)
     return (time.perf_counter() - began) * (resamples + 1) / (timed + 1)
-
-
-class TrainingClock(Callback):
-    """Times the steps of a stage's last epoch, and its last checkpoint."""
-
-    seconds_per_batch = seconds_to_save = 0.0
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if batch_idx == 0:
-            self._began = now(pl_module.device)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if batch_idx + 1 == trainer.num_training_batches:
-            self.seconds_per_batch = (now(pl_module.device) - self._began) / (batch_idx + 1)
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._began = time.perf_counter()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.seconds_to_save = time.perf_counter() - self._began

@@ -82,5 +82,5 @@ def first_images(eval_set: EvaluationSet, count: int) -> EvaluationSet:
 
 
 def _one_step(planned: Planned) -> Planned:
-    once = {name: 1 for name in ("steps", "searches") if name in type(planned.attack).model_fields}
+    once: dict[str, int] = {name: 1 for name in ("steps", "searches") if name in type(planned.attack).model_fields}
     return replace(planned, attack=planned.attack.model_copy(update=once), images=_ATTACKED_IMAGES)

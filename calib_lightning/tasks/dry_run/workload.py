@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.features import count_uncached
 from calib_lightning.evaluation.plan import Plan
+from calib_lightning.methods.ensemble import DeepEnsemble
 from calib_lightning.monitoring.reference import images_to_fit
+from calib_lightning.posteriors.batchnorm import has_batchnorm
 from calib_lightning.runtime import distributed
 from calib_lightning.tasks.settings import Request
 from calib_lightning.training.job import Job
@@ -44,12 +46,12 @@ class Study:
 
     def members(self) -> list[int]:
         """Returns the passes that each predictor takes for an image. A calibrated variant takes none of its own."""
-        method = self.request.method
-        plain = [method.passes_of(self.job, name) for name in method.wanted(self.job)]
-        if self.job.network.frozen_backbone:
-            plain = [1] * len(plain)
-        mirrored = [2 * passes for passes in plain] if self.job.tta else []
-        return plain + mirrored
+        plain = self._plain_members()
+        return plain + [2 * passes for passes in plain] if self.job.tta else plain
+
+    def _plain_members(self) -> list[int]:
+        method, job = self.request.method, self.job
+        return [1 if job.network.frozen_backbone else method.passes_of(job, name) for name in method.wanted(job)]
 
     def feature_passes(self) -> int:
         """Returns the passes that give a frozen backbone's features of the training and validation images."""
@@ -59,14 +61,18 @@ class Study:
     def fitting_passes(self) -> int:
         if self.job.network.frozen_backbone:
             return 0
-        return self.request.method.fitting_passes(self.job) * (3 if self.job.tta else 1)
+        mirrored = 2 * sum(self._plain_members()) * len(self.job.splits.validation) if self.job.tta else 0
+        return self.request.method.fitting_passes(self.job) + mirrored
 
     def reference_passes(self) -> int:
         """Returns the passes behind the statistics for monitoring."""
         if self.job.network.frozen_backbone or not (self.request.bundles or self.request.needs_reference):
             return 0
-        by_one_member, by_all = images_to_fit(self.job.network, self.job.splits)
-        return sum(by_one_member + by_all * passes for passes in self.members())
+        members, (training, held_out) = self.members(), images_to_fit(self.job.splits)
+        # The training images go through one member for their features, and for BatchNorm's moments once more through
+        # each network that was trained on its own.
+        trained = sum(members) if isinstance(self.request.method, DeepEnsemble) else len(members)
+        return training * (len(members) + (trained if has_batchnorm(self.job.network) else 0)) + held_out * sum(members)
 
     def passes_on(self, eval_set: EvaluationSet) -> int:
         frozen = self.job.network.frozen_backbone
