@@ -9,6 +9,7 @@ import gc
 import sys
 import weakref
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ class SecondDevice(TorchFunctionMode):
         if name in ("to", "cpu", "type_as"):
             return self._moved(function, name, args, kwargs)
         if name == "register_hook" and _storages.holds(args[0]):
-            return function(args[0], lambda gradient: self._in_a_backward_pass(args[1], gradient))
+            return function(args[0], partial(self._in_a_backward_pass, args[1]))
         is_on_device = self._side_of_result(name, args, kwargs)
         generator = kwargs.get("generator")
         if generator is not None and (generator.device == DEVICE) != is_on_device:

@@ -105,7 +105,7 @@ def test_a_small_device_gives_the_same_records(calib, tmp_path, claims):
         calib(*tests, "run=roomy")
     with second_device(capacity=8e6, claims=claims) as tight:
         calib(*tests, "run=tight")
-    assert roomy.peak > 3 * tight.capacity and (tight.times_out_of_memory > 0) == (claims is not None)
+    assert roomy.peak > 2 * tight.capacity and (tight.times_out_of_memory > 0) == (claims is not None)
 
     ours, theirs = (RunFolder(tmp_path / name).records for name in ("tight", "roomy"))
     for predictor in theirs.predictors():

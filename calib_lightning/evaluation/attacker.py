@@ -50,30 +50,33 @@ class Attacker:
         self._made = {key: found for key, found in self._made.items() if source and key[0] == source.digest}
 
     def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> AttackResult:
-        attack, seed = plan.attack, derive_seed(self.settings.seed, "attack")
         batch_size, parts = min(self.settings.batch_size, len(images)), []
         member, _ = next(predictor.leaves())
         bytes_per_image = activation_bytes(member, fixed_images(images.preprocessing.shape, images.device)[0])
-        at_once = fitting_batch(batch_size, bytes_per_image, images.device)
-
-        def attacked(pixels: Tensor, labels: Tensor, ids: Tensor) -> list[AttackResult]:
-            """Images that affect each other stay one batch to the attack, and only the model sees it in pieces."""
-            model = InPieces(predictor, at_once)
-            pieces = (each.split(batch_size if attack.couples_images else at_once) for each in (pixels, labels, ids))
-            return [
-                attack.craft(model, piece, piece_labels, plan.budget, PerSampleRNG(seed, piece_ids))
-                for piece, piece_labels, piece_ids in zip(*pieces, strict=True)
-            ]
-
+        model = InPieces(predictor, fitting_batch(batch_size, bytes_per_image, images.device))
         ids = torch.from_numpy(images.rows).to(images.device).split(batch_size)
-        with counting_queries(predictor, attack.kind, len(images) * attack.iterations):
+        with counting_queries(predictor, plan.attack.kind, len(images) * plan.attack.iterations):
             for (pixels, labels), batch_ids in zip(OrderedLoader(images, batch_size), ids, strict=True):
-                results = None
-                while results is None:
-                    try:
-                        results = attacked(pixels, labels, batch_ids)
-                    except RuntimeError as error:
-                        at_once = halved(at_once, error)
-                parts += [[tensor.cpu() for tensor in (each.zero_gradient, *each.candidates)] for each in results]
+                for found in self._craft_batch(plan, model, pixels, labels, batch_ids):
+                    parts.append([tensor.cpu() for tensor in (found.zero_gradient, *found.candidates)])
         zero_gradient, *candidates = map(torch.cat, zip(*parts, strict=True))
         return AttackResult(candidates, zero_gradient)
+
+    def _craft_batch(
+        self, plan: Planned, model: InPieces, pixels: Tensor, labels: Tensor, ids: Tensor
+    ) -> list[AttackResult]:
+        """Attacks the batch in the model's pieces, which are halved for good if memory runs out.
+
+        Images that affect each other stay one batch to the attack, so that its result does not depend on the memory.
+        """
+        attack, seed = plan.attack, derive_seed(self.settings.seed, "attack")
+        while True:
+            size = len(pixels) if attack.couples_images else model.size
+            pieces = (slice(start, start + size) for start in range(0, len(pixels), size))
+            try:
+                return [
+                    attack.craft(model, pixels[rows], labels[rows], plan.budget, PerSampleRNG(seed, ids[rows]))
+                    for rows in pieces
+                ]
+            except RuntimeError as error:
+                model.size = halved(model.size, error)

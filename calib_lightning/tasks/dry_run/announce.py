@@ -59,8 +59,10 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
     run = study.job.run.path
     with _scratch_folder(run) as folder, _quietly():
         rehearsal = rehearsal_of(study, folder, seconds_per_pass)
-        rehearsal.job.run.write_config(rehearsal.request.stored() | {IMAGES_KEY: None})
-        distributed.rank_zero_first(lambda: describe_run(rehearsal.request, rehearsal.job, []))
+        if distributed.is_first():
+            rehearsal.job.run.write_config(rehearsal.request.stored() | {IMAGES_KEY: None})
+            describe_run(rehearsal.request, rehearsal.job, [])
+        distributed.broadcast(None)  # The other ranks read that next.
         costs = dict(Forecaster(study, rehearsal, seconds_per_pass).costs())
     if distributed.is_first():
         print_table(_table(costs, study.job.trainers.device.type))
