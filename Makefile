@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := kernels release corruptions posterior study training signature dry_run attention compiling growth attack_memory score comparison
+BENCHMARKS := operators release corruptions posterior study training signature dry_run attention compiling growth attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 GPU_OUT ?= outputs/gpu

@@ -63,7 +63,7 @@ def write_stopped():
             raise SystemExit
         save(content, file)
 
-    every_epoch = mock.patch("calib_lightning.training.checkpointing.WORK_PER_SAVE", 0)
+    every_epoch = mock.patch("calib_lightning.training.checkpointing._WORK_PER_SAVE", 0)
     with every_epoch, mock.patch("torch.save", dying_save):
         try:
             calib(*SWAGBM, "out=runs/stopped")

@@ -1,5 +1,6 @@
 """Timing the few things that a study repeats: a pass, a training step, a step of an attack, and making an image."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -21,30 +22,32 @@ from calib_lightning.training.job import Job
 from calib_lightning.training.timing import now
 
 _LONG_ENOUGH = 0.5  # Seconds. A batch that takes so long keeps any device busy.
-_FIRST_BATCH, _GROWTH = 2, 4
+_FIRST_BATCH, _GROWTH, _MOST_TRIES = 2, 4, 10
 _MOST_MADE = 2048  # Images.
 _RESAMPLES_TIMED = 50
 
 
 def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
-    """Times the `work` on growing batches, of up to `most` images. It stops early at a time of `enough` or less."""
-    count, fastest = min(_FIRST_BATCH, most), np.inf
-    while True:
-        for _ in range(2):  # The first call at each size may load kernels and allocate.
-            began = now(device)
-            try:
-                work(count)
-            except RuntimeError as error:
-                if fastest == np.inf or not is_out_of_memory(error):
-                    raise
-                return fastest
-            seconds = now(device) - began
-            fastest = min(fastest, seconds / count)
-            if fastest <= enough:
-                return fastest
-        if count == most or seconds > _LONG_ENOUGH:
-            return fastest
-        count = min(most, _GROWTH * count)
+    """Returns the best time of the `work`, on growing batches of up to `most` images. `enough` or less ends it early."""
+    count, fastest = min(_FIRST_BATCH, most), math.inf
+    tries, seconds_spent = 0, 0.0  # At this batch size, whose first try may load kernels and allocate.
+    while fastest > enough:
+        began = now(device)
+        try:
+            work(count)
+        except RuntimeError as error:
+            if fastest == math.inf or not is_out_of_memory(error):
+                raise
+            break
+        seconds = now(device) - began
+        fastest, tries, seconds_spent = min(fastest, seconds / count), tries + 1, seconds_spent + seconds
+        if tries < 2:
+            continue
+        if count < most and seconds < _LONG_ENOUGH:
+            count, tries, seconds_spent = min(most, _GROWTH * count), 0, 0.0
+        elif seconds_spent > _LONG_ENOUGH or tries == _MOST_TRIES:
+            break
+    return fastest
 
 
 def made_up_pixels(job: Job, count: int) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from calib_lightning.base.errors import UserError
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.store.run import RunFolder
+from calib_lightning.tasks.command_line import quote_paths
 from calib_lightning.tasks.dry_run.rehearsal import first_images
 from calib_lightning.tasks.dry_run.workload import Study
 from calib_lightning.training.trainer import TrainerFactory
@@ -14,7 +15,7 @@ from calib_lightning.training.trainer import TrainerFactory
 _SECONDS = 3600
 _EPOCHS, _MEMBERS = 5, 3
 _FEWEST_BATCHES, _FEWEST_TEST_IMAGES = 16, 50
-_TEST_IMAGES_FOR_AN_ATTACKED_ONE = 10
+_TEST_IMAGES_FOR_AN_ATTACKED_ONE = 25
 
 
 def shorter_command(study: Study, seconds_per_pass: float) -> tuple[str, float] | None:
@@ -44,8 +45,16 @@ def shorter_command(study: Study, seconds_per_pass: float) -> tuple[str, float] 
         changes["attack.limit"] = max(each.images for each in shorter.plan.attacks)
     if request.out:
         changes["out"] = f"{request.out}-short"
-    typed = [each for each in sys.argv[1:] if each.partition("=")[0].lstrip("+") not in {*changes, "dry_run"}]
+    typed = [
+        _as_typed(each) for each in sys.argv[1:] if each.partition("=")[0].lstrip("+") not in {*changes, "dry_run"}
+    ]
     return shlex.join(["calib", *typed, *(f"{key}={value}" for key, value in changes.items())]), seconds
+
+
+def _as_typed(argument: str) -> str:
+    """Takes off the quotes that the command line has put around a path for Hydra."""
+    bare = argument.replace("'", "")
+    return bare if quote_paths(bare) == argument else argument
 
 
 def _shortened(study: Study, training: int, test: int) -> Study:

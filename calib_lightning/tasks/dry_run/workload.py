@@ -9,11 +9,13 @@ from calib_lightning.methods.ensemble import DeepEnsemble
 from calib_lightning.monitoring.reference import images_to_fit
 from calib_lightning.posteriors.batchnorm import has_batchnorm
 from calib_lightning.runtime import distributed
+from calib_lightning.runtime.precision import resolved
 from calib_lightning.tasks.settings import Request
 from calib_lightning.training.job import Job
 from calib_lightning.training.stage import Stage
 
 _PASSES_OF_A_STEP = 3  # A forward and a backward pass take about as long as three forward passes.
+_FLOAT32_SLOWDOWN = 3  # Roughly, against bfloat16. Attacks are always in float32.
 PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
@@ -66,8 +68,10 @@ class Study:
 
     def reference_passes(self) -> int:
         """Returns the passes behind the statistics for monitoring."""
-        if self.job.network.frozen_backbone or not (self.request.bundles or self.request.needs_reference):
+        if not (self.request.bundles or self.request.needs_reference):
             return 0
+        if frozen := self.job.network.frozen_backbone:  # It is the first to need the holdout's features.
+            return count_uncached(frozen, [self.job.splits.holdout], self.job.inference)
         members, (training, held_out) = self.members(), images_to_fit(self.job.splits)
         # The training images go through one member for their features, and for BatchNorm's moments once more through
         # each network that was trained on its own.
@@ -81,7 +85,7 @@ class Study:
         mirrored = eval_set.size * sum(passes for passes in self.members() if passes > 1)
         if eval_set.change or mirrored:
             return eval_set.size + mirrored  # Heads share the backbone's pass.
-        return count_uncached(frozen, [eval_set.load()], self.job.inference)
+        return 0 if eval_set.condition.is_split else count_uncached(frozen, [eval_set.load()], self.job.inference)
 
     def attack_steps(self) -> int:
         """Returns the gradient steps of all attacks on one predictor, counted for each image."""
@@ -111,5 +115,7 @@ class Study:
         if not self.evaluates:
             return training / distributed.size()
         attacks = _PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
+        if resolved(job.inference.precision, job.trainers.device) != "32-true":
+            attacks *= _FLOAT32_SLOWDOWN
         shared_by_ranks = training + testing + attacks * sum(self.members())
         return shared_by_ranks / distributed.size() + self.fitting_passes() + self.reference_passes()
