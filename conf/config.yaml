@@ -43,6 +43,7 @@ score:  # How task=score reads its file.
   predicted: null             # The column of predicted labels.
   confidence: null            # The column of the predicted labels' confidence.
   id: null                    # The column of the ids that join two files.
+  group: null                 # The column of groups. null takes one such as patient whose values repeat, and false none.
   by_row: false               # Match two files row by row, whatever ids they have.
   header: null                # Whether a first line of numbers is a header. null lets the files' lengths show it.
   sheet: null                 # Which sheet of a workbook that has several.

@@ -30,6 +30,7 @@ def main(root: Path, out: Path, settings: list[str]) -> None:
                 f"data.root={table}",
                 "data.test=0.05",
                 "data.slice_columns=domain",
+                *("data.flip=true", "data.resize=crop", "data.duplicates=keep"),
             ]
             study += [f"+test_sets.held_out={root / domain}", f"seed={seed}", f"data.split_seed={seed}"]
             study += ["corruption=none", "attack=none", "bundles=false", f"out={out}/{domain}_{seed}"]

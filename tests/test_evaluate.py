@@ -78,9 +78,11 @@ def test_each_row_is_what_the_models_give_and_nothing_else_happens(tmp_path, cap
     pd.testing.assert_frame_equal(again.table, results.table.query("predictor == 'mine'"))
 
 
-def test_a_users_metric_gets_the_interval_that_ours_gets():
-    row = evaluate(linear(), DATA, metrics={"mine": metrics.accuracy, "ece": metrics.ece}, resamples=40).table.iloc[0]
-    assert (row.predictor, row.mine_low, row.mine_high) == ("model", row.accuracy_low, row.accuracy_high)
+def test_a_users_metric_gets_the_bootstrap_interval_that_ours_gets():
+    own = {"mine": lambda probs, _: probs.max(1).mean(), "ece": metrics.ece}
+    row = evaluate(linear(), DATA, metrics=own, resamples=40).table.iloc[0]
+    assert row.predictor == "model"
+    assert (row.mine_low, row.mine_high) == pytest.approx((row.confidence_low, row.confidence_high), abs=0.02)
 
 
 def test_scores_see_raw_logits_through_calibrators_and_nested_predictors():

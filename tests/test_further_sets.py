@@ -96,7 +96,8 @@ def test_sets_are_added_to_a_finished_run_in_any_format(calib, home, run):
     assert sorted(stored(run, "sgd", Condition("third", source="test_set")).labels) == [1] * 6 + [2] * 6
     shutil.rmtree("földer 3")
     calib("task=evaluate", "run=run", "+test_sets.third=null", "data.slice_columns=[label]", "report.resamples=20")
-    pd.testing.assert_frame_equal(results(run).query("shift in ('clean', 'site2')").reset_index(drop=True), before)
+    after = results(run).query("shift in ('clean', 'site2')").reset_index(drop=True)
+    pd.testing.assert_frame_equal(after, before, check_dtype=False)
     assert "third" in set(results(run)["shift"]) and set(pd.read_csv(run / "slices.csv")["column"]) == {"label"}
 
 

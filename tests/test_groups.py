@@ -5,11 +5,11 @@ import pytest
 from scipy.special import expit, log_softmax
 from scipy.stats import binom
 
+from calib_lightning.analysis.guarantees import AbstentionSettings, fit_guarantee
 from calib_lightning.metrics.detection import detection
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.reliability import rate_interval
 from calib_lightning.metrics.summary import measure, summarise
-from calib_lightning.report.guarantees import AbstentionSettings, fit_guarantee
 from calib_lightning.store.conditions import HOLDOUT
 from calib_lightning.store.records import Record
 
@@ -41,10 +41,10 @@ def test_copies_of_an_image_narrow_no_interval():
     once = summarise(Outcomes.from_logits(log_probs, labels), 200)
     copied = summarise(Outcomes.from_logits(log_probs[groups], labels[groups]), 200, groups=groups)
     for name in (f"{metric}_{end}" for metric in ("accuracy", "nll", "ece", "brier") for end in ("low", "high")):
-        assert copied[name] == pytest.approx(once[name])
+        assert copied[name] == pytest.approx(once[name], abs=0.01)  # Student's t for 90 groups widens it a little.
     scores, outliers = log_probs[:, 0], log_probs[:40, 1]
     assert detection(scores[groups], outliers, 200, groups=groups)["auroc_low"] == pytest.approx(
-        detection(scores, outliers, 200)["auroc_low"]
+        detection(scores, outliers, 200)["auroc_low"], abs=0.01
     )
 
 

@@ -19,6 +19,8 @@ from calib_lightning.data.splits import make_splits
 from calib_lightning.inputs import limits
 from calib_lightning.runtime.console import show_messages
 
+KEEP = "data.duplicates=keep"
+
 
 def splits_of(root, *overrides):
     return make_splits(request("data=folder", f"data.root={root}", *overrides).data, torch.device("cpu"))
@@ -28,7 +30,7 @@ def test_every_damaged_file_is_named_before_training(tmp_path, capsys, monkeypat
     monkeypatch.setattr(limits, "PIXELS", 10_000)
     show_messages()
     write_folders(tmp_path / "train", *random_images(20, 2), "ab")
-    write_folders(tmp_path / "test", *random_images(4, 2), "ab")
+    write_folders(tmp_path / "test", *random_images(4, 2, seed=1), "ab")
     Image.fromarray(random_images(1, 1, (64, 64, 3))[0][0]).save(half := tmp_path / "train/a/half.jpg")
     half.write_bytes(half.read_bytes()[:-200])
     (tmp_path / "train/b/text.png").write_text("no image")
@@ -60,7 +62,7 @@ def test_rotated_photographs_are_upright_and_whole(tmp_path):
         for index, (orientation, turns) in enumerate([(6, 1), (8, 3), (6, 1), (8, 3)]):
             (exif := Image.Exif())[0x0112] = orientation
             Image.fromarray(np.rot90(upright, turns)).save(tmp_path / label / f"{index}.png", exif=exif)
-    assert (splits_of(tmp_path).train.resident.permute(0, 2, 3, 1).numpy() == upright).all()
+    assert (splits_of(tmp_path, KEEP).train.resident.permute(0, 2, 3, 1).numpy() == upright).all()
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
@@ -160,7 +162,7 @@ def test_spellings_links_and_other_formats(capsys):
 
 def test_test_images_that_were_trained_on_are_counted():
     write("set/train", count=40), write("set/test", count=5), write("set/test/cats", ["new"], 3, 1)
-    assert splits_of("set").warnings[0].startswith("5 of the 8 test images are also among those for training")
+    assert splits_of("set", KEEP).warnings[0].startswith("5 of the 8 test images are also among those for training")
 
 
 @pytest.mark.parametrize(
@@ -179,11 +181,11 @@ def test_deep_images_share_one_range(kind, low, high, stated):
     for row in range(20):
         (folder := Path("set", "ab"[row % 2])).mkdir(parents=True, exist_ok=True)
         Image.fromarray((low + (high - low) * ramp / (1 + row % 2)).astype(kind)).save(folder / f"{row}.tif")
-    splits = splits_of("set")
+    splits = splits_of("set", KEEP)
     expected = 255 * ramp / (1 + splits.test.labels[:, None, None])
     assert np.abs(splits.test.resident[:, 0].numpy() - expected).max() <= 1.01
     assert f"from {stated[0]:g} to {stated[1]:g}" in splits.description
-    narrow = splits_of("set", f"data.pixel_range=[{low},{(low + high) / 4 + low / 2}]")
+    narrow = splits_of("set", KEEP, f"data.pixel_range=[{low},{(low + high) / 4 + low / 2}]")
     assert narrow.test.resident[:, 0, -1, -1].min() == 255 and "are clipped to" in narrow.warnings[0]
 
 
@@ -211,11 +213,11 @@ def test_dark_colours_of_sixteen_bits_are_refused():
         splits_of("set")
 
 
-def test_long_images_get_a_warning_and_can_be_kept_whole():
+def test_long_images_are_kept_whole_and_a_crop_gets_a_warning():
     pixels, labels = random_images(20, 2, (1, 32, 128))
     pixels[..., :40], pixels[..., 40:] = 255, pixels[..., 40:] // 4
     write_folders(Path("set"), pixels, labels)
-    cropped, whole = splits_of("set"), splits_of("set", "data.resize=squash")
+    cropped, whole = splits_of("set", "data.resize=crop", KEEP), splits_of("set", KEEP)
     assert (
         "drops 75% of each: a run with data.resize=squash" in cropped.warnings[0] and cropped.test.resident.max() < 64
     )

@@ -67,7 +67,7 @@ def test_every_fault_is_listed_before_any_work(rows, said):
     faulty = pd.concat([rows, rows[:1], rows[4:5].assign(label="cat")], ignore_index=True)
     faulty.loc[[7, 8], "path"] = "images/gone.png", "lost.png"
     with pytest.raises(UserError, match=r"missing files \(2\).*conflicting rows \(1\).*several splits \(1\)"):
-        splits_of(faulty, "data.group_column=patient")
+        splits_of(faulty)
     for expected in (
         "row 9: ",
         "lost.png does not exist",
@@ -76,9 +76,8 @@ def test_every_fault_is_listed_before_any_work(rows, said):
         "rows 2, 92 repeat images/0000.png",
     ):
         assert any(expected in line for line in said), expected
-    found = splits_of(faulty[:-1], "data.skip_damaged=true")
+    found = splits_of(faulty[:-1], "data.skip_damaged=true", "data.group_column=false")
     assert sum(len(getattr(found, name)) for name in NAMES) == 88
-    assert any("data.group_column=patient" in line for line in said)
 
 
 @pytest.mark.parametrize(

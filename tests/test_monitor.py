@@ -16,6 +16,7 @@ from calib_lightning.store.conditions import Condition
 
 STUDY = [
     "data=csv",
+    "data.group_column=false",
     "data.batch_size=16",
     "data.holdout=0.2",
     "data.validation=0.2",

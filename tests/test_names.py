@@ -114,8 +114,8 @@ def test_splits_name_every_image_once_and_spare_a_users_file(calib, original, tm
     for split, condition in {"test": CLEAN, "validation": VALIDATION, "holdout": HOLDOUT}.items():
         assert set(digits.row[digits.split == split]) == set(stored(original, "sgd", condition).ids)
 
-    for part in ("train", "test"):
-        write_folders(tmp_path / part, *random_images(40, 2, (1, 8, 8)))
+    for seed, part in enumerate(("train", "test")):
+        write_folders(tmp_path / part, *random_images(40, 2, (1, 8, 8), seed))
     command = [*TINY, "task=train", "method=sgd", "trainer.max_epochs=1", "data=folder", "data.root=.", "out=.run"]
     calib(*command, "data.limit_test=30")
     table = pd.read_csv(".run/splits.csv")

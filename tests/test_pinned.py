@@ -39,7 +39,10 @@ def assert_same_tables(folder, name, tolerance=1e-6):
     assert "results.csv" in tables
     for table in tables:
         ours, theirs = pd.read_csv(folder / table), pd.read_csv(PINNED / "runs" / name / table)
-        pd.testing.assert_frame_equal(ours.iloc[:, : theirs.shape[1]], theirs, atol=tolerance, rtol=tolerance)
+        assert list(ours.columns[: theirs.shape[1]]) == list(theirs.columns)
+        # A report finds its intervals anew, by today's methods.
+        estimates = [name for name in theirs.columns if not name.endswith(("_low", "_high"))]
+        pd.testing.assert_frame_equal(ours[estimates], theirs[estimates], atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("bundle", BUNDLES)

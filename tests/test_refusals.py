@@ -109,8 +109,8 @@ def test_a_trainer_argument_that_does_not_suit_the_data(refusal):
 
 @pytest.mark.parametrize("resident_gb", [0, 1])
 def test_a_damaged_test_image_is_found_before_training(refusal, tmp_path, resident_gb):
-    for part in ("train", "test"):
-        write_folders(tmp_path / part, *random_images(40, 2, (1, 8, 8)))
+    for seed, part in enumerate(("train", "test")):
+        write_folders(tmp_path / part, *random_images(40, 2, (1, 8, 8), seed))
     (tmp_path / "test/class001/0003.png").write_text("not an image")
     line = refusal("data=folder", "data.root=.", f"data.resident_gb={resident_gb}", "method=sgd")
     assert f"cannot read the image {tmp_path / 'test/class001/0003.png'}" in line

@@ -45,8 +45,8 @@ def test_splits_follow_the_split_seed_and_not_the_runs():
 
 
 def test_limits_sample_across_classes_that_are_stored_in_order(tmp_path):
-    for part in ("train", "test"):
-        write_folders(tmp_path / part, *random_images(60, 3, (1, 8, 8)))
+    for seed, part in enumerate(("train", "test")):
+        write_folders(tmp_path / part, *random_images(60, 3, (1, 8, 8), seed))
     splits = splits_of("data=folder", f"data.root={tmp_path}", "data.limit_train=30", "data.limit_test=9")
     assert np.bincount(splits.test.labels).tolist() == [3, 3, 3]
     assert sorted(splits.test.rows % 20) != [0, 0, 0, 1, 1, 1, 2, 2, 2]

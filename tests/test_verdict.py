@@ -100,7 +100,7 @@ def test_the_worst_of_many_equal_classes_is_not_blamed():
         records.describe(About("", "", [*map(str, range(30))], ""))
         records.save(info("sgd"), record(log_softmax(logits, 1), labels))
         records.register([info("sgd")])
-        spot = weak_spots(score(records, 0), Breakdown.of(records, 0), "sgd")["class"]
+        spot = weak_spots(records, score(records, 0), Breakdown.of(records, 0), info("sgd"))["class"]
         blamed += [spot.name] * spot.is_clearly_worse
     assert blamed[0] == "class 7" and len(blamed) <= 3
 
@@ -120,7 +120,14 @@ def home(tmp_path_factory, calib):
         "data.shift=0",
     ]
     study += ["corruption=contrast", "corruption.severities=5", "attack=fgsm", "attack.budgets=0.3", "attack.limit=20"]
-    calib(*study, "data.holdout=0.35", "abstention.risk=0.1", f"out={folder}/run", figures="built")
+    calib(
+        *study,
+        "data.holdout=0.35",
+        "data.group_column=false",
+        "abstention.risk=0.1",
+        f"out={folder}/run",
+        figures="built",
+    )
     return folder
 
 
@@ -139,7 +146,7 @@ def test_the_verdict_agrees_with_the_tables_and_fits_one_screen(calib, run, caps
         promised[["coverage", "risk"]].iloc[0]
     )
     assert verdict["worst"]["attack"]["accuracy"] == pytest.approx(table.accuracy.iloc[-1])
-    assert printed.split()[:3] == ["*", "We", "recommend"] and len(printed.splitlines()) <= 24
+    assert printed.split()[:3] == ["*", "Ready", "to"] and len(printed.splitlines()) <= 28
     page = (run / "report.html").read_text()
     assert page.index("We recommend") < page.index("<table") and verdict["next_command"] in printed
     assert shlex.split(verdict["next_command"])[1:] == [

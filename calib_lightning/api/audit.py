@@ -9,6 +9,7 @@ import pandas as pd
 from torch import nn
 from torch.utils.data import Dataset
 
+from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.api.calibrate import fit_on
 from calib_lightning.api.presets import preset
 from calib_lightning.api.subjects import look_at, normalised, read_images
@@ -21,6 +22,7 @@ from calib_lightning.data.images import Images
 from calib_lightning.data.splits import split
 from calib_lightning.evaluation.conditions import clean_sets
 from calib_lightning.evaluation.corrupted import CorruptionSettings, corrupted_sets
+from calib_lightning.evaluation.duplicates import keep_duplicates
 from calib_lightning.evaluation.identity import function_digest
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.mistaken import keep_mistaken
@@ -30,7 +32,6 @@ from calib_lightning.inputs.resize import Resize
 from calib_lightning.models.network import device_of, weights_digest
 from calib_lightning.predictors.calibrators import CALIBRATORS
 from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
@@ -77,7 +78,9 @@ def audit(
     Returns:
         The rows of results.csv.
     """
-    data = {"calibration": calibration, "eval_batch_size": batch_size}
+    run = RunFolder(Path(out).expanduser().absolute())
+    duplicates = "keep" if run.has_earlier_defaults() else "group"
+    data = {"calibration": calibration, "eval_batch_size": batch_size, "duplicates": duplicates}
     groups = {"data": preset("data", "folder") | data, "corruption": preset("corruption", corruption)}
     groups |= {"attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size}}
     request = checked(_Request, groups | {name: preset(name) for name in ("abstention", "report")})
@@ -90,13 +93,14 @@ def audit(
     plan = Plan(splits.test, eval_sets, attacks, request.attack, InferenceSettings(batch_size))
     warnings = look_at(predictor, splits.test, bool(attacks))
 
-    run, title = RunFolder(Path(out).expanduser().absolute()), f"Calibration of {type(model).__name__}"
+    title = f"Calibration of {type(model).__name__}"
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
         about = About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
         function = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
         record(list(_variants(predictor, function, splits.validation, batch_size)), plan, run.records)
         keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records))
+        keep_duplicates(run.records, splits, request.report.images)
         return publish(run, request.report, request.abstention)
 
 

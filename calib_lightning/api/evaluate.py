@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from warnings import warn
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -126,6 +127,8 @@ def evaluate(
         measure_custom(records, every if own_metrics else (), own_metrics, resamples)
         keep_mistaken(records, plan.eval_sets, wanted_thumbnails(records))
         results = Results(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
+    for warning in results.warnings:
+        warn(warning, stacklevel=2)
     if out is not None:
         results.report(out)
     return results

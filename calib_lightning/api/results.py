@@ -54,7 +54,7 @@ class Results:
             The path of report.html.
         """
         # Imported only now: matplotlib writes a list of fonts when it is first imported.
-        from calib_lightning.report.guarantees import AbstentionSettings
+        from calib_lightning.analysis.guarantees import AbstentionSettings
         from calib_lightning.report.publish import publish
 
         given = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}

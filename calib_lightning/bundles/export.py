@@ -8,6 +8,7 @@ from torch import nn
 from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.reference_file import read_reference, write_reference
 from calib_lightning.bundles.tensors import TensorReader, TensorWriter
+from calib_lightning.bundles.trained_on import read_trained_on, write_trained_on
 from calib_lightning.monitoring.reference import Reference
 from calib_lightning.runtime.console import progress
 from calib_lightning.store.bundles import Manifest, read_manifest, write_manifest
@@ -22,7 +23,8 @@ def export(bundle: Path, out: Path) -> None:
 def require_empty(out: Path) -> None:
     """But for the tensors of a copy that was cut short."""
     if out.is_file() or any(
-        not re.fullmatch(r"[0-9a-f]{16}\.safetensors|reference\.json", path.name) for path in out.glob("[!.]*")
+        not re.fullmatch(r"[0-9a-f]{16}\.safetensors|(reference|trained_on)\.json", path.name)
+        for path in out.glob("[!.]*")
     ):
         raise UserError(f"{out} is not empty: choose another out=")
 
@@ -40,4 +42,5 @@ def copy_bundle(
     files = writer.finish()
     if reference:
         write_reference(out, manifest.digest, reference, writer)
+    write_trained_on(out, read_trained_on(bundle))
     write_manifest(out, manifest.model_copy(update={"files": files, "predictor": spec}))

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
 from calib_lightning.bundles.reference_file import REFERENCE, reference_files, write_reference
 from calib_lightning.bundles.tensors import SHARED, TensorWriter
+from calib_lightning.bundles.trained_on import TRAINED_ON, write_trained_on
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.models.network import Network, in_network, networks_in, stored_tensors
 from calib_lightning.monitoring.reference import Reference
@@ -37,12 +39,18 @@ def save_bundles(
     preprocessing: Preprocessing,
     classes: list[str],
     references: Mapping[str, Reference] | None = None,
+    trained_on: np.ndarray | None = None,
 ) -> None:
-    """A bundle that is already current stays as it is. `references` are by key. The report adds the thresholds."""
+    """A bundle that is already current stays as it is. The report adds the thresholds.
+
+    `references` are by key, and `trained_on` has the digests of the training images' files.
+    """
     writer = TensorWriter(folder / SHARED)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
         if references and (reference := references.get(info.key)):
             write_reference(folder / info.name, info.digest, reference, writer)
+        if trained_on is not None:
+            write_trained_on(folder / info.name, trained_on)
         if (known := current_manifest(folder / info.name, info.digest)) and writer.holds(known.files):
             continue
         spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, preprocessing).tolist()
@@ -72,6 +80,7 @@ def _remove_renamed(folder: Path, current: list[PredictorInfo]) -> None:
             if manifest.name == bundle.name and not bundle.samefile(homes.get(manifest.digest, bundle)):
                 (bundle / MANIFEST).unlink()
                 (bundle / REFERENCE).unlink(missing_ok=True)
+                (bundle / TRAINED_ON).unlink(missing_ok=True)
                 bundle.rmdir()
 
 

@@ -19,12 +19,21 @@ def differences_figure(group: Group, scores: Scores, styles: Styles) -> Figure |
     found = {arm: each for arm in group.arms if arm in scores and (each := paired(scores, arm, group.baseline(arm)))}
     if not found:
         return None
-    figure, grid = rows_figure([arm.label for arm in found], len(HEADLINE))
+    figure, grid = rows_figure(
+        [arm.label + (" (one seed)" if each.seeds == 1 else "") for arm, each in found.items()], len(HEADLINE)
+    )
     for index, (axes, metric) in enumerate(zip(grid, HEADLINE, strict=True)):
         axes.axvline(0, color="#888888", linewidth=0.8)
         for place, (arm, each) in enumerate(found.items()):
             mean, margin = each.mean[index], np.nan_to_num(each.margin[index])
-            axes.hlines(place, mean - margin, mean + margin, styles.colour(arm.label), linewidth=1.2)
+            axes.hlines(
+                place,
+                mean - margin,
+                mean + margin,
+                styles.colour(arm.label),
+                "dotted" if each.seeds == 1 else "solid",
+                linewidth=1.2,
+            )
             axes.plot(mean, place, **styles.look(arm.label))
         axes.set_title(f"{TITLES[metric]}\n({'right' if metric == 'accuracy' else 'left'} is better)")
     return figure

@@ -61,7 +61,8 @@ def _rivals(scores: Scores, ranked: list[Arm], index: int) -> str:
     leads = {arm: paired(scores, best, arm) for arm in others}
     tested = {arm: lead for arm, lead in leads.items() if lead and not np.isnan(lead.margin[index])}
     if not (close := [arm.label for arm, lead in tested.items() if lead.within_noise[index]]):
-        return " Its lead over every other is beyond noise." * (len(tested) == len(others))
+        is_clear = len(tested) == len(others) and all(lead.seeds > 1 for lead in tested.values())
+        return " Its lead over every other is beyond noise." if is_clear else ""
     more = f" and {len(close) - _NAMED} more" * (len(close) > _NAMED)
     return f" Within noise of it: {', '.join(close[:_NAMED])}{more}."
 

@@ -16,7 +16,7 @@ from calib_lightning.report.tables import Cell, Table
 _MEANS = "Mean ± standard deviation over seeds."
 _DIFFERENCES = (
     "Each predictor minus its baseline, on the seeds that both have, with a 95% interval over images and seeds. "
-    "A star marks an interval that excludes zero; it is not corrected for the number of comparisons."
+    "A star marks one over several seeds that excludes zero; it is not corrected for the number of comparisons."
 )
 
 
@@ -27,7 +27,8 @@ def _mean(row: dict, metric: str) -> Cell:
 
 def _difference(row: dict, metric: str) -> Cell:
     mean, low, high = (row[f"{metric}_difference{end}"] for end in ("", "_low", "_high"))
-    interval = "" if pd.isna(low) else f"({low:+.4f}, {high:+.4f}){' *' * bool(low > 0 or high < 0)}"
+    star = " *" if row["paired_seeds"] > 1 and (low > 0 or high < 0) else ""
+    interval = "" if pd.isna(low) else f"({low:+.4f}, {high:+.4f}){star}"
     return Cell(f"{mean:+.4f}", interval, {"low": low, "high": high})
 
 

@@ -39,13 +39,15 @@ def corrupt(
 ) -> Tensor:
     """A corrupted copy of `images`, uint8 [N, 1 or 3, H, W], on their device.
 
+    To corrupt a set in several batches, give `ids`. Without them, every batch gets the same noise.
+
     Args:
         name: One of the benchmark's names, such as "gaussian_noise".
         severity: From 1 to 5.
         seed: With an image's id, it decides all that is random about that image.
         constants: "cifar" or "imagenet". By default "cifar" up to a short side of 84 pixels.
         frost_photographs: A folder of photographs for frost, in place of the drawn texture.
-        ids: A number for each image, by default its place in the batch. Pass them to corrupt a set in several batches.
+        ids: A number for each image, by default its place in the batch.
     """
     _check(images, name, severity, constants)
     ids = torch.arange(len(images)) if ids is None else torch.as_tensor(ids)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torchvision import datasets
 
 from calib_lightning.base.errors import UserError
@@ -32,7 +32,7 @@ class Location(Settings):
     image_column: Name | None = None
     label_column: Name | None = None
     split_column: Literal[False] | Name | None = None
-    group_column: Name | None = None
+    group_column: Literal[False] | Name | None = False
     slice_columns: ZeroOrMore[Name] = Field(default_factory=list)
     sheet: Name | None = None
     image_folder: UserPath | None = None
@@ -70,6 +70,15 @@ class DataSettings(Location):
     skip_damaged: bool = False
     resize: Literal["crop", "squash"] = "crop"
     pixel_range: PixelRange | Literal["auto"] | None = None
+    duplicates: Literal["group", "keep"] = "keep"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_resize(cls, values: Any) -> Any:
+        """A model that is tested as it is keeps its own preprocessing. One that trains here sees the whole frame."""
+        if isinstance(values, dict) and values.get("resize", "") is None:
+            return values | {"resize": "squash" if values.get("calibration") is None else "crop"}
+        return values
 
     @property
     def is_audit(self) -> bool:

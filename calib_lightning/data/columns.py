@@ -4,24 +4,24 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.inputs import limits
+from calib_lightning.tables.groups import GroupColumn, group_column, group_names
 from calib_lightning.tables.headers import key
-from calib_lightning.tables.table import Table, as_name, is_missing
+from calib_lightning.tables.table import Table
 
-_BLANK = "(blank)"
+_BLANK, _GROUP_SETTING = "(blank)", "data.group_column"
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Headers as the user has typed them. None is found by its header, but for the groups, of which there are none."""
+    """Headers as the user has typed them. None is found by its header, and False is not looked for."""
 
     image: str | None = None
     label: str | None = None
     split: str | Literal[False] | None = None
-    group: str | None = None
+    group: GroupColumn = None
     slices: tuple[str, ...] = ()
     are_inherited: bool = False  # Whether they were typed for another table, so that this one may lack some.
 
@@ -35,19 +35,14 @@ class Columns:
         single: dict[str, Any] = {name: None for name, each in vars(self).items() if each in lacking}
         return replace(self, **single, slices=tuple(each for each in self.slices if each not in lacking))
 
-    def groups_in(self, table: Table) -> np.ndarray | None:
-        """Spellings that may be one group's are taken to be, since splitting a group is the worse mistake."""
-        if self.group is None:
-            return None
-        names = _names(table, column := table.named(self.group, "data.group_column")).str.casefold()
-        if len(blank := np.flatnonzero(names.map(is_missing))):
-            raise UserError(f"{table.row(blank[0])} has no group in column {column!r}: give each image one")
-        return names.to_numpy(object)
+    def group_in(self, table: Table, *taken: str | None) -> str | None:
+        """Returns the column of groups, which is none of those that are `taken`."""
+        return group_column(table, self.group, _GROUP_SETTING, [*taken, *self.slices])
 
     def slices_in(self, table: Table) -> dict[str, np.ndarray]:
         found = {}
         for given in self.slices:
-            values = _names(table, table.named(given, "data.slice_columns")).replace("", _BLANK)
+            values = table.texts(table.named(given, "data.slice_columns")).replace("", _BLANK)
             if (count := values.nunique()) > limits.SLICES:
                 raise UserError(
                     f"data.slice_columns: {given!r} has {count:,} different values in {table.path}, and the limit is "
@@ -57,5 +52,5 @@ class Columns:
         return found
 
 
-def _names(table: Table, column: str) -> pd.Series:
-    return table.cells[column].astype(object).map(lambda cell: "" if pd.isna(cell) else as_name(cell))
+def groups_in(table: Table, column: str | None) -> np.ndarray | None:
+    return None if column is None else group_names(table, column, _GROUP_SETTING)

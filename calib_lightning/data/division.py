@@ -5,12 +5,15 @@ import numpy as np
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.sampling import Pool, order_for_testing, set_aside, stratified_order
-from calib_lightning.data.sources import DatasetParts, Source, testing_part
+from calib_lightning.data.sampling import Pool, order_for_testing, stratified_order
+from calib_lightning.data.sources import DatasetParts, Part, testing_part
 from calib_lightning.runtime.console import log
 
-Part = tuple[Source, np.ndarray]  # A split's rows.
 _LEAST_HOLDOUT, _MOST_HOLDOUT = 0.05, 1 / 3  # Shares of the training set, under `auto`.
+_UNDIVIDED = (
+    " There are {:,} groups, and no group is divided. They come from data.group_column, and from copies of an image "
+    "unless data.duplicates=keep."
+)
 
 
 def divide(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
@@ -39,7 +42,7 @@ def _for_training(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
         pool, rows = pool.take_last(0 if name in given else size)
         kept.append((given[name], order_for_testing(given[name], seed)) if name in given else (source, rows))
     if len(absent := np.setdiff1d(source.labels, source.labels[pool.rows])):
-        few = "" if source.groups is None else f" There are {units:,} groups, and no group is divided."
+        few = "" if source.groups is None else _UNDIVIDED.format(units)
         raise UserError(
             f"the {len(pool.rows)} images left for training miss some of the {len(source.classes)} classes, such as "
             f"{source.classes[absent[0]]!r}: raise data.limit_train, or lower data.validation and data.holdout.{few}"
@@ -59,5 +62,5 @@ def _holdout(settings: DataSettings, units: int) -> int:
 def _for_audit(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
     source = testing_part(dataset)
     pool = Pool.of(source, order_for_testing(source, settings.split_seed), settings.split_seed)
-    test, validation, holdout = map(pool.rows_of, set_aside(np.arange(len(pool)), settings.calibration or 0, "data"))
+    test, validation, holdout = pool.set_aside(settings.calibration or 0, "data")
     return [(source, rows) for rows in (test[:0], validation, holdout, test)]

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.base.errors import UserError, listed
 from calib_lightning.data.classes import folded
-from calib_lightning.data.columns import Columns
+from calib_lightning.data.columns import Columns, groups_in
 from calib_lightning.data.folders import PART_WORDS
 from calib_lightning.data.listing import FileFinder, is_image_name
 from calib_lightning.data.sources import DatasetParts, FileSource
@@ -24,7 +24,6 @@ _IMAGE: Role = (
     ("file", "filename", "imagefile", "imagename", "image", "img", "photo", "photograph"),
 )
 _LABEL: Role = (*TRUTH, ("classname", "category"))
-_LIKE_GROUPS = {f"{word}{end}" for word in ("group", "patient", "subject", "participant") for end in ("", "id")}
 _SPLITS = PART_WORDS | {"holdout": "holdout", "calibration": "holdout", "unused": "unused"}
 _MOST_LISTED = 50  # Of each kind of fault.
 
@@ -57,7 +56,8 @@ class ImageTable:
         rows = pd.DataFrame([*map(find, typed)], table.cells.index, ["file", "exists"])
         rows["label"] = np.asarray(table.names(label, self.classes), object)
         rows["split"] = _parts(table, split) if split else "train"
-        rows["group"], slices = columns.groups_in(table), columns.slices_in(table)
+        group = columns.group_in(table, image, label, split)
+        rows["group"], slices = groups_in(table, group), columns.slices_in(table)
         rows = rows.assign(place=range(len(rows)))[rows["split"] != "unused"]
         if rows.empty or not rows["exists"].any():
             raise UserError(
@@ -65,11 +65,8 @@ class ImageTable:
                 "data.image_folder= says where their paths start"
             )
         self._report_faults(rows, root)
-        used = {"images": image, "labels": label, "splits": split, "groups": columns.group}
+        used = {"images": image, "labels": label, "splits": split, "groups": group}
         log.info("%s: %s.", self.path, ", ".join(f"{what} from {name!r}" for what, name in used.items() if name))
-        for header in (each for each in table.columns if key(each) in _LIKE_GROUPS and not columns.group):
-            hint = as_typed("data.group_column", header)
-            log.warning("images that share a value of %r count as independent: %s keeps them together", header, hint)
 
         rows, classes = rows.drop_duplicates("file").sort_values("file"), self._classes(rows["label"])
         return {
@@ -78,7 +75,7 @@ class ImageTable:
                 classes,
                 root,
                 own["file"].tolist(),
-                groups=own["group"].to_numpy(object) if columns.group else None,
+                groups=own["group"].to_numpy(object) if group else None,
                 slices={name: values[own["place"]] for name, values in slices.items()},
             )
             for part, own in rows.groupby("split")
@@ -117,6 +114,7 @@ class ImageTable:
         if fatal := {kind: each for kind, each in kinds.items() if each and kind != "repeated rows"}:
             found = "; ".join(f"{kind} ({len(each):,}), such as {each[0]}" for kind, each in fatal.items())
             hint = ". data.skip_damaged=true leaves missing files out" * ("missing files" in fatal)
+            hint += ". data.group_column=false takes no column for groups" * ("groups in several splits" in fatal)
             raise UserError(f"{self.path} has {found}{hint}")
 
 

@@ -3,18 +3,22 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.data.columns import Columns
+from calib_lightning.data.columns import Columns, groups_in
 from calib_lightning.data.encoded import EncodedSource
 from calib_lightning.data.folders import PART_NAMES
 from calib_lightning.data.sources import DatasetParts
+from calib_lightning.runtime.console import log
+from calib_lightning.tables.groups import may_hold_groups
 from calib_lightning.tables.table import Table
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
@@ -41,6 +45,7 @@ def read_parquet(root: Path, columns: Columns, key: str) -> DatasetParts | None:
         # The Hub marks a test set whose labels are secret with −1.
         values = {part: column for part, column in values.items() if set(column) - {-1}}
         index = _class_index(schema, label_column, {value for column in values.values() for value in column})
+        described = _described(shards, schema, columns, label_column)
         dataset: DatasetParts = {}
         for part, column in values.items():
             origin = f"the {part} files in {root}"
@@ -48,9 +53,8 @@ def read_parquet(root: Path, columns: Columns, key: str) -> DatasetParts | None:
                 raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
             numbers = {value: number for number, value in enumerate(index)}
             numbered = np.array([numbers[value] for value in column])
-            described = _described(shards[part], schema, columns)
             dataset[part] = EncodedSource(
-                numbered, list(index.values()), shards[part], image_column, origin, **described
+                numbered, list(index.values()), shards[part], image_column, origin, **described[part]
             )
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
@@ -64,13 +68,23 @@ def holds_images(path: Path) -> bool:
     return False
 
 
-def _described(files: list[Path], schema: pa.Schema, columns: Columns) -> dict[str, Any]:
-    if not columns.group and not columns.slices:
-        return {}
+def _described(
+    shards: dict[str, list[Path]], schema: pa.Schema, columns: Columns, label_column: str
+) -> dict[str, dict[str, Any]]:
+    """Returns each part's groups and slices."""
     plain = [field.name for field in schema if not _holds_bytes(field.type)]
-    cells = pa.concat_tables(pq.read_table(file, columns=plain) for file in files).to_pandas()
-    table = Table(files[0], cells.set_axis(range(1, len(cells) + 1)))
-    return {"groups": columns.groups_in(table), "slices": columns.slices_in(table)}
+    if not (columns.group or columns.slices or (columns.group is None and any(map(may_hold_groups, plain)))):
+        return {part: {} for part in shards}
+    tables = {}
+    for part, files in shards.items():
+        cells = pa.concat_tables(pq.read_table(file, columns=plain) for file in files).to_pandas()
+        tables[part] = Table(files[0], cells.set_axis(range(1, len(cells) + 1)))
+    whole = replace(next(iter(tables.values())), cells=pd.concat(each.cells for each in tables.values()))
+    if group := columns.group_in(whole, label_column):
+        log.info("%s: groups from %r.", whole.path, group)
+    return {
+        part: {"groups": groups_in(each, group), "slices": columns.slices_in(each)} for part, each in tables.items()
+    }
 
 
 def _find_shards(root: Path) -> dict[str, list[Path]]:

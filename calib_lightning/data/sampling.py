@@ -30,15 +30,6 @@ def order_for_testing(source: Source, split_seed: int) -> np.ndarray:
     return stratified_order(source.labels, derive_seed(split_seed, "test"))
 
 
-def set_aside(rows: np.ndarray, share: float, key: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The test, validation and holdout rows. The last two halve the `share` that `<key>.calibration` gives."""
-    half = round(share * len(rows) / 2)
-    if share and not 0 < 2 * half < len(rows):
-        raise UserError(f"{key}.calibration={share:g} of {len(rows)} examples leaves a part with none")
-    test, validation, holdout = np.split(rows, [len(rows) - 2 * half, len(rows) - half])
-    return test, validation, holdout
-
-
 @dataclass(frozen=True)
 class Pool:
     """Rows that are yet to be divided into splits. Its length counts units: groups, or else single images."""
@@ -48,9 +39,13 @@ class Pool:
 
     @classmethod
     def of(cls, source: Source, rows: np.ndarray, seed: int) -> Self:
-        if source.groups is None:
+        return cls.of_rows(rows, source.labels, source.groups, seed)
+
+    @classmethod
+    def of_rows(cls, rows: np.ndarray, all_labels: np.ndarray, all_groups: np.ndarray | None, seed: int) -> Self:
+        if all_groups is None:
             return cls(rows, np.arange(len(rows)))
-        groups, labels = np.unique(source.groups[rows], return_inverse=True)[1], source.labels[rows]
+        groups, labels = np.unique(all_groups[rows], return_inverse=True)[1], all_labels[rows]
         # A group stands for its rarest class, since that is the one that a split may come to lack.
         rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
         strata = labels[rarest_first[np.unique(groups[rarest_first], return_index=True)[1]]]
@@ -67,5 +62,12 @@ class Pool:
         kept = self.units < len(self) - units
         return type(self)(self.rows[kept], self.units[kept]), self.rows[~kept]
 
-    def rows_of(self, units: np.ndarray) -> np.ndarray:
-        return self.rows[np.isin(self.units, units)]
+    def set_aside(self, share: float, key: str) -> list[np.ndarray]:
+        """Returns the test, validation and holdout rows. The last two halve the `share` of `<key>.calibration`."""
+        half = round(share * len(self) / 2)
+        if share and not 0 < 2 * half < len(self):
+            unit = "examples" if len(self) == len(self.rows) else "groups"
+            raise UserError(f"{key}.calibration={share:g} of {len(self)} {unit} leaves a part with none")
+        rest, holdout = self.take_last(half)
+        test, validation = rest.take_last(half)
+        return [test.rows, validation, holdout]

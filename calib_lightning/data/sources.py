@@ -41,6 +41,9 @@ class Source(ABC):
         return f"row {row}"
 
 
+SPLITS = ("training", "validation", "holdout", "test")
+Part = tuple[Source, np.ndarray]  # A split's rows.
+
 DatasetParts = dict[str, Source]
 """A data set's parts by name: `train`, and `test`, `validation` or `holdout` where it has them."""
 

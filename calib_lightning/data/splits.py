@@ -12,11 +12,14 @@ from calib_lightning.base.errors import UserError, listed
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.catalogue import DataSettings, read_parts
 from calib_lightning.data.division import divide
+from calib_lightning.data.duplicates import Decisions, Duplicates
 from calib_lightning.data.framing import AskedRange, choose_preprocessing, losses, pixel_range
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.scan import Scan, report_damage, scan
-from calib_lightning.data.sources import DatasetParts, FileSource, Source
+from calib_lightning.data.sources import SPLITS, DatasetParts, FileSource, Part, Source, testing_part
 from calib_lightning.inputs.resize import Resize
+
+_TELLTALE = 0.25  # The share of a constant's errors that is left once a slice column is known.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Splits:
     parts: DatasetParts  # All the stored images, of which the splits are rows.
     test_rows: np.ndarray  # Before `data.limit_test`.
     warnings: list[str]
+    duplicates: Duplicates | None = None  # Unless they are kept where they fall.
 
     @property
     def training_fingerprint(self) -> str:
@@ -83,10 +87,7 @@ class Splits:
         """splits.csv: each stored image by its path, or by its row in its part, with its split and its class."""
         tables = []
         for part, source in self.parts.items():
-            split = np.full(len(source.labels), "unused", object)
-            for name, images in vars(self).items():
-                if isinstance(images, Images) and images.source is source:
-                    split[images.rows] = name
+            split = self.split_names(source)
             rows, labels = range(len(split)), np.array(source.classes, object)[source.labels]
             where: dict[str, object] = (
                 {"path": [*map(source.name, rows)]} if isinstance(source, FileSource) else {"part": part, "row": rows}
@@ -94,6 +95,19 @@ class Splits:
             groups = {} if source.groups is None else {"group": source.groups}
             tables.append(pd.DataFrame(where | {"split": split, "label": labels} | groups))
         return pd.concat(tables)
+
+    @property
+    def fitted_on(self) -> list[Part]:
+        """All but the test images."""
+        return [(each.source, each.rows) for each in (self.train, self.validation, self.holdout) if len(each)]
+
+    def split_names(self, source: Source) -> np.ndarray:
+        """Returns the split of each of the `source`'s images."""
+        names = np.full(len(source.labels), "unused", object)
+        for name, images in vars(self).items():
+            if isinstance(images, Images) and images.source is source:
+                names[images.rows] = name
+        return names
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
         """The mean and standard deviation of each channel, over a thousand training images."""
@@ -105,15 +119,26 @@ class Splits:
 
 
 def make_splits(
-    settings: DataSettings, device: torch.device, resize: Resize | None = None, labels: Sequence[str] = ()
+    settings: DataSettings,
+    device: torch.device,
+    resize: Resize | None = None,
+    labels: Sequence[str] = (),
+    decided: Decisions | None = None,
 ) -> Splits:
-    """`labels` are the names of the model's outputs, if it has any."""
-    return split(read_parts(settings, labels), settings, device, resize or Resize())
+    """`labels` are the names of the model's outputs, if it has any. `decided` is what a run has stored of its twins."""
+    return split(read_parts(settings, labels), settings, device, resize or Resize(), decided)
 
 
-def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, resize: Resize) -> Splits:
+def split(
+    dataset: DatasetParts,
+    settings: DataSettings,
+    device: torch.device,
+    resize: Resize,
+    decided: Decisions | None = None,
+) -> Splits:
     """Every chosen image is decoded once here, so that all the damaged ones are known before any work."""
-    parts = divide(dataset, settings)
+    duplicates = Duplicates(dict(decided or {})) if settings.duplicates == "group" else None
+    parts, left_out = _divided(dataset, settings, duplicates)
     (test_source, test_rows), floats = parts[-1], settings.pixel_range is not None
     parts[-1] = test_source, test_rows[: settings.limit_test]
     scans = [scan(*part, floats) for part in parts]
@@ -130,11 +155,29 @@ def split(dataset: DatasetParts, settings: DataSettings, device: torch.device, r
         return Images(source, found.readable(rows), preprocessing, device, settings.resident_gb * 1e9, settings.workers)
 
     train, validation, holdout, test = (images(*part, found) for part, found in zip(parts, scans, strict=True))
-    warnings = [*losses(preprocessing, scans[-1]), *repeats(test, [train, validation, holdout])]
+    warnings = [*left_out, *losses(preprocessing, scans[-1]), *repeats(test, [train, validation, holdout])]
     labels = np.concatenate([each.labels for each in (train, validation, holdout, test)])
-    for name, each in {"training": train, "validation": validation, "holdout": holdout, "test": test}.items():
+    for name, each in zip(SPLITS, (train, validation, holdout, test), strict=True):
         warnings += lacking(name, each, labels)
-    return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings)
+    warnings += telltale_slices(train if len(train) else test)
+    return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings, duplicates)
+
+
+def _divided(
+    dataset: DatasetParts, settings: DataSettings, duplicates: Duplicates | None
+) -> tuple[list[Part], list[str]]:
+    """Returns the splits' rows, and a warning for each split that has lost some to their copies."""
+    if duplicates is None:
+        return divide(dataset, settings), []
+    for source in [testing_part(dataset)] if settings.is_audit else dataset.values():
+        duplicates.group(source)
+    parts = duplicates.separated(divided := divide(dataset, settings))
+    return parts, [
+        f"{len(before) - len(after):,} of the {len(before):,} {name} images are left out, since another split has a "
+        "copy or a near copy of each, or an image of its group"
+        for name, (_, before), (_, after) in zip(SPLITS, divided, parts, strict=True)
+        if len(after) < len(before)
+    ]
 
 
 def like(
@@ -167,3 +210,17 @@ def lacking(split: str, images: Images, labels: np.ndarray) -> Iterator[str]:
     if len(images) and len(absent := np.setdiff1d(present, images.labels)):
         names = listed((images.source.classes[label] for label in absent), 4)
         yield f"the {split} split has no image of {len(absent):,} of the {len(present):,} classes: {names}"
+
+
+def telltale_slices(images: Images) -> Iterator[str]:
+    """Warnings of slice columns, such as the site, from which alone the label can all but be told."""
+    constant_errors = len(images) - np.bincount(images.labels).max()
+    for column, values in images.source.slices.items():
+        counts = pd.crosstab(values[images.rows], images.labels).to_numpy()
+        # One image of each value is taken to be wrong, or a column of many rare values would seem to tell everything.
+        errors = len(images) - counts.max(axis=1).sum()
+        if errors + len(counts) <= _TELLTALE * constant_errors:
+            yield (
+                f"the column {column!r} alone gives the label of {1 - errors / len(images):.0%} of the images, so a "
+                "model may learn that and not the classes: test it where the two do not go together"
+            )

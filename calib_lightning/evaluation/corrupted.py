@@ -17,7 +17,7 @@ from calib_lightning.corruptions.frost import photograph_files, read_photograph
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, to_bytes
 from calib_lightning.data.published import read_published, same_order
-from calib_lightning.data.sampling import order_for_testing, set_aside
+from calib_lightning.data.sampling import Pool, order_for_testing
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.inputs.corruption_names import ALL, COMMON, SEVERITIES
@@ -92,8 +92,9 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
         assert settings.root is not None
         source = read_published(settings.root, name, severity, splits.classes)
         # Without the copies of the images that an audit fits its calibrators on.
-        rows = set_aside(order_for_testing(source, data.split_seed), data.calibration or 0, "data")[0]
-        rows = rows[: data.limit_test][: settings.images]
+        groups = splits.test.source.groups if same_order(source, splits.test.source) else None
+        pool = Pool.of_rows(order_for_testing(source, data.split_seed), source.labels, groups, data.split_seed)
+        rows = pool.set_aside(data.calibration or 0, "data")[0][: data.limit_test][: settings.images]
         # They were cropped before they were corrupted, so they are never cropped again.
         return replace(
             splits.test, source=source, rows=rows, preprocessing=replace(splits.test.preprocessing, crop=1.0)

@@ -65,7 +65,7 @@ class Swag(OverAnyClassifier):
     scale: NonNegativeFloat | Literal["auto"] | None
     diagonal_scale: NonNegativeFloat | None
     batchnorm_images: Annotated[int, Field(ge=2)] | None
-    batchnorm_augment: bool = False
+    batchnorm_augment: bool | None = False
     half_precision: bool = False
     offload: bool | Literal["auto"] = False
 
@@ -99,7 +99,8 @@ class Swag(OverAnyClassifier):
             "swag_diag": {"rank", "half_precision", "diagonal_scale"},
         }
         settings |= {"every": collector.every, "batch_size": collector.batch_size}
-        if not self.batchnorm_augment:  # So that it is pooled with runs whose records lack that setting.
+        settings["batchnorm_augment"] = True
+        if not self._augments_batchnorm(job):  # So that it is pooled with runs whose records lack that setting.
             del settings["batchnorm_augment"]
         return {key: value for key, value in settings.items() if key not in {"offload", *unused.get(name, ())}}
 
@@ -191,7 +192,7 @@ class Swag(OverAnyClassifier):
         origin = digest(trained.digest, self.training_settings())
         frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
         first = job.training_inputs.first(self.batchnorm_images)
-        images = BatchNormImages(job, first, trained.network, frozen, self.batchnorm_augment)
+        images = BatchNormImages(job, first, trained.network, frozen, self._augments_batchnorm(job))
         shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
 
         for name in wanted:
@@ -207,6 +208,12 @@ class Swag(OverAnyClassifier):
                 yield sampler.tuned(published)
             else:
                 yield sampler.at(published if self.scale is None else self.scale)
+
+    def _augments_batchnorm(self, job: Job) -> bool:
+        """Statistics of plain images would undo much of the robustness that a strong augmentation has trained."""
+        if self.batchnorm_augment is None:
+            return bool(job.options.augmix or job.options.prime or job.options.transform)
+        return self.batchnorm_augment
 
     def _batched(self) -> dict[str, tuple[Interval, int]]:
         """Each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""

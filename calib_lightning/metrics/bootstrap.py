@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 Measure = Callable[[np.ndarray], dict[str, np.ndarray]]
 Rows = np.ndarray | slice
 
 _CALIBRATION_ERRORS = {"ece", "mce", "ece_equal_mass", "ece_classwise", "ece_smooth"}
+_HIGHEST = {"nll": np.inf, "brier": 2}  # Any other metric is a share.
 _COUNTS_AT_ONCE, _COUNTS_CACHED = 1_000_000, 50_000_000
 _PLAIN_UP_TO = 50_000  # Rows.
 _SUBSET, _RESAMPLES_OF_A_SUBSET = 20_000, 100
@@ -52,7 +54,13 @@ def bootstrap(
 ) -> dict[str, float]:
     """The metrics, then `<metric>_low` and `<metric>_high` unless `resamples` is 0. `groups` [N] are drawn whole."""
     counts = resample(strata, resamples, seed) if groups is None else _resample_groups(strata, groups, resamples, seed)
-    return _with_intervals(_estimate(measure, sum(strata)), map(measure, counts))
+    widening = 1 if groups is None else _widening(len(np.unique(groups)))
+    return _with_intervals(_estimate(measure, sum(strata)), map(measure, counts), widening)
+
+
+def _widening(groups: int) -> float:
+    """A bootstrap of few groups spreads too little, and takes that spread for known. Student's t allows for both."""
+    return stdtrit(groups - 1, 0.975) / ndtri(0.975) * np.sqrt(groups / (groups - 1)) if groups > 1 else 1
 
 
 def bootstrap_rows(
@@ -80,7 +88,9 @@ def _estimate(measure: Measure, rows: int) -> dict[str, float]:
     return {name: float(value[0]) for name, value in measure(np.ones((1, rows))).items()}
 
 
-def _with_intervals(estimates: dict[str, float], resampled: Iterable[dict[str, np.ndarray]]) -> dict[str, float]:
+def _with_intervals(
+    estimates: dict[str, float], resampled: Iterable[dict[str, np.ndarray]], widening: float = 1
+) -> dict[str, float]:
     """Resampling adds noise to every bin, which inflates a calibration error: for a well-calibrated model, the plain
     interval can lie wholly above the estimate. Those intervals are moved so that their median is the estimate.
     """
@@ -88,6 +98,8 @@ def _with_intervals(estimates: dict[str, float], resampled: Iterable[dict[str, n
     intervals: dict[str, float] = {}
     for name, estimate in estimates.items() if batches else ():
         bounds = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.5, 0.975])
+        if widening != 1:
+            bounds = np.clip(bounds[1] + widening * (bounds - bounds[1]), 0, _HIGHEST.get(name, 1))
         if name in _CALIBRATION_ERRORS:
             bounds = np.clip(bounds - bounds[1] + estimate, 0, 1)
         intervals |= {f"{name}_low": float(bounds[0]), f"{name}_high": float(bounds[2])}

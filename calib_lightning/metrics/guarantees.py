@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import bdtr, bdtrc, bdtrin, ndtri
+from scipy.special import bdtr, bdtrc, bdtrik, bdtrin, betaincinv, ndtri
 
 from calib_lightning.metrics.selective import RiskCoverage
 
 _CANDIDATES = 200
+_LEVELS = 8  # Quantiles that stand for a distribution.
 _ERRORS_ALLOWED = 3
-_POWER = 0.8  # The chance that the number of rows which we advise will be enough.
+_REFUTING_LEVEL = 0.05
+_POWER = 0.9  # Of the test that sizes our advice. Its error rate is the luckiest candidate's, so about 80% comes of it.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ def one_of_each(groups: np.ndarray, seed: int) -> np.ndarray:
     return np.sort(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
 
 
+def independent_rows(count: int, groups: np.ndarray | None) -> np.ndarray:
+    """Returns the places of all `count` rows or, if they have groups, of one of each."""
+    return np.arange(count) if groups is None else one_of_each(groups, 0)
+
+
+def refutes(failures: np.ndarray, promised_rate: float) -> bool:
+    """Tells whether independent rows [N] fail too often for the rate. A true one is refuted at most 5% of the time."""
+    count = int(failures.sum())
+    return bool(count and bdtrc(count - 1, len(failures), promised_rate) <= _REFUTING_LEVEL)
+
+
 def _margins(accepted: np.ndarray, errors: np.ndarray, risk: float) -> np.ndarray:
     """How far the errors fall short of `risk`, in proportion to their standard error."""
     return (risk * accepted - errors) / np.sqrt(np.maximum(accepted, 1))
@@ -59,13 +72,28 @@ def risk_threshold(proposal: RiskCoverage, holdout: RiskCoverage, risk: float, c
     proposed, held = (
         np.stack([rows.accepted[0], rows.errors[0]])[:, rows.level(candidates)] for rows in (proposal, holdout)
     )
-    # One standard deviation more of errors, since a start that was only lucky there would end the search at once.
-    start = _margins(proposed[0], proposed[1] + np.sqrt(proposed[1] + 1), risk).argmax()
+    start = _chances_of_passing(proposed, int(holdout.accepted[0, -1]), risk, confidence).argmax()
     accepted, errors = held[:, start:].astype(int)
     passed = np.logical_and.accumulate(bdtr(errors, accepted, risk) <= 1 - confidence)
     if passed.any():
         return CertifiedThreshold(float(candidates[start:][passed][-1]))
     return CertifiedThreshold(rows_needed=_rows_needed(proposed + held, int(holdout.accepted[0, -1]), risk, confidence))
+
+
+def _chances_of_passing(proposed: np.ndarray, holdout_rows: int, risk: float, confidence: float) -> np.ndarray:
+    """Returns each candidate's chance [C] on a holdout of this size, from its accepted and wrong proposal rows [2, C].
+
+    It is a mean over how many rows the holdout will accept, and over the Jeffreys posterior of their error rate, since
+    a start that was only lucky would end the search at once.
+    """
+    (accepted, errors), levels = proposed, (np.arange(_LEVELS)[:, None] + 0.5) / _LEVELS
+    coverage = accepted / accepted[-1]
+    spread = np.sqrt(coverage * (1 - coverage) * (1 / holdout_rows + 1 / accepted[-1]))
+    trials = np.round(holdout_rows * (coverage + ndtri(levels) * spread).clip(0, 1)).astype(int)
+    allowed = np.nan_to_num(bdtrik(1 - confidence, trials, risk)).astype(int)
+    rates = betaincinv(errors + 0.5, accepted - errors + 0.5, levels)[:, None]
+    chances = np.where(bdtr(allowed, trials, risk) <= 1 - confidence, bdtr(allowed, trials, rates), 0)
+    return chances.mean(axis=(0, 1))
 
 
 def _rows_needed(counts: np.ndarray, rows: int, risk: float, confidence: float) -> int | None:

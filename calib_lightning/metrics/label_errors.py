@@ -1,13 +1,36 @@
-"""Which labels are probably wrong: confident learning (Northcutt et al. 2021), from out-of-sample probabilities."""
+"""Which labels are probably wrong, from out-of-sample probabilities."""
 
 import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+from calib_lightning.inputs.blocks import blocks
+
+_FALSE_DISCOVERY_RATE = 0.05
 
 
 def probably_mislabelled(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """[N]. True where the answer differs from the label, and is as sure as that class's own images are on average."""
-    rows, classes = log_probs.shape
-    answers = log_probs.argmax(axis=1)
-    own, best = (np.exp(log_probs[np.arange(rows), each], dtype=np.float64) for each in (labels, answers))
-    sizes = np.bincount(labels, minlength=classes)
-    thresholds = np.where(sizes > 0, np.bincount(labels, own, classes) / np.maximum(sizes, 1), np.inf)
-    return (answers != labels) & (best >= thresholds[answers])
+    """Tells which labels [N] are too unlikely to be among a calibrated model's honest mistakes.
+
+    A label's p-value is the probability of all classes that are no likelier than it. Benjamini and Hochberg's rule
+    then keeps right labels to 5% of those that are flagged, and flags none 95% of the time where none is wrong.
+    """
+    temperature, p_values = _softening(log_probs, labels), np.empty(len(labels))
+    for rows in blocks(*log_probs.shape):
+        probs = softmax(log_probs[rows].astype(np.float64) / temperature, axis=1)
+        own = np.take_along_axis(probs, labels[rows, None], axis=1)
+        p_values[rows] = np.where(probs <= own, probs, 0).sum(axis=1)
+    rising = np.sort(p_values)
+    passing = rising[rising <= _FALSE_DISCOVERY_RATE * np.arange(1, len(rising) + 1) / len(rising)]
+    return p_values <= passing.max(initial=-1)
+
+
+def _softening(log_probs: np.ndarray, labels: np.ndarray) -> float:
+    """Returns the best temperature of 1 or more. An overconfident model would accuse every label that it misses."""
+    rows = np.arange(0, len(labels), len(list(blocks(*log_probs.shape))))  # An even sample, of one block's size.
+    logits = np.maximum(log_probs[rows].astype(np.float64), -1e4)  # A probability may be zero.
+
+    def nll(log_temperature: float) -> float:
+        return -log_softmax(logits / np.exp(log_temperature), axis=1)[np.arange(len(rows)), labels[rows]].mean()
+
+    return float(np.exp(minimize_scalar(nll, bounds=(0, np.log(100)), options={"xatol": 0.01}).x))

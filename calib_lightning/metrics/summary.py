@@ -1,4 +1,4 @@
-"""Every metric of one set of predictions, with its 95% bootstrap interval."""
+"""Every metric of one set of predictions, with its 95% interval."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ from scipy import sparse
 
 from calib_lightning.metrics import calibration
 from calib_lightning.metrics.bootstrap import Measure, Rows, bootstrap_rows
+from calib_lightning.metrics.intervals import mended
 from calib_lightning.metrics.outcomes import Outcomes
 from calib_lightning.metrics.reliability import rate_interval
 from calib_lightning.metrics.selective import RiskCoverage
@@ -62,16 +63,20 @@ def summarise(
     outcomes: Outcomes, resamples: int = 1000, seed: int = 0, groups: np.ndarray | None = None
 ) -> dict[str, float]:
     """`groups` [N] are in the examples' own order, and are resampled whole."""
-    return bootstrap_rows(partial(_on_rows, measure, outcomes), len(outcomes), resamples, seed, groups)
+    summary = bootstrap_rows(partial(_on_rows, measure, outcomes), len(outcomes), resamples, seed, groups)
+    return mended(summary, outcomes, None if groups is None else groups[outcomes.rows]) if resamples else summary
 
 
 def summarise_part(outcomes: Outcomes, resamples: int, groups: np.ndarray | None) -> dict[str, float]:
-    """The main metrics of a class or a slice. It may be so small that resampling would call its accuracy certain."""
+    """Returns the main metrics of a class or a slice. Its accuracy has an interval even with no resamples."""
     is_alone = len(outcomes) == 1 or (groups is not None and groups.min() == groups.max())
     on_rows = partial(_on_rows, _measure_briefly, outcomes)
-    found = bootstrap_rows(on_rows, len(outcomes), 0 if is_alone else resamples, groups=groups)
-    low, high = rate_interval(outcomes.correct, None if groups is None else groups[outcomes.rows])
-    return found | {"accuracy_low": float(low), "accuracy_high": float(high)}
+    summary = bootstrap_rows(on_rows, len(outcomes), 0 if is_alone else resamples, groups=groups)
+    sorted_groups = None if groups is None else groups[outcomes.rows]
+    if resamples and not is_alone:
+        return mended(summary, outcomes, sorted_groups)
+    low, high = rate_interval(outcomes.correct, sorted_groups)
+    return summary | {"accuracy_low": float(low), "accuracy_high": float(high)}
 
 
 def _on_rows(of_outcomes: Callable[..., dict[str, np.ndarray]], outcomes: Outcomes, rows: Rows) -> Measure:

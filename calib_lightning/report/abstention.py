@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee
 from calib_lightning.report.drawing import legend_above, wrap
 from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.guarantees import AbstentionSettings, Guarantee
 from calib_lightning.report.labels import condition_label
 from calib_lightning.report.page import Section
 from calib_lightning.report.results import clean_rows, condition_of
@@ -33,10 +33,10 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
     clean = clean_rows(observed)
     body = {
         name: [
-            Cell(guarantee.score.replace("_", " ")),
-            *(_cell(clean.loc[name, key]) for key in ("threshold", *_PANELS, "lowest_class_coverage")),
+            Cell(guarantees[name].score.replace("_", " ")),
+            *(_cell(row, key) for key in ("threshold", *_PANELS, "lowest_class_coverage")),
         ]
-        for name, guarantee in guarantees.items()
+        for name, row in clean.iterrows()
     }
     sets = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
     caption = (
@@ -52,8 +52,9 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
     return Table("Guarantees on clean test images", caption, header, body)
 
 
-def _cell(value: float) -> Cell:
-    return Cell("none" if np.isnan(value) else f"{value:.3g}")
+def _cell(row: pd.Series, key: str) -> Cell:
+    is_refuted = (key == "risk" and row["refuted"]) or (key == "set_coverage" and row["sets_refuted"])
+    return Cell("none" if np.isnan(row[key]) else f"{row[key]:.3g}", "refuted, and withdrawn" if is_refuted else "")
 
 
 def _pooled(observed: pd.DataFrame) -> pd.DataFrame:

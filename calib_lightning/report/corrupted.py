@@ -8,12 +8,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from calib_lightning.inputs.corruption_names import COMMON, EXTRA, FAMILIES
-from calib_lightning.metrics.reliability import Reliability, reliability
+from calib_lightning.metrics.reliability import Reliability
 from calib_lightning.report.examples import example_sheet
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, modified_diagram
-from calib_lightning.report.results import clean_rows, condition_of, load_outcomes
+from calib_lightning.report.results import clean_rows, condition_of, load_reliability
 from calib_lightning.report.robustness import Benchmark
 from calib_lightning.report.severity import severity_boxes
 from calib_lightning.report.style import Styles
@@ -124,10 +124,7 @@ def _diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame
 def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
     """One predictor's reliability over several conditions."""
     predictor = next(p for p in run.records.predictors() if p.name == rows["predictor"].iloc[0])
-    outcomes = (load_outcomes(run.records, predictor, condition_of(row)) for row in rows.itertuples())
-    confidence, correct = np.concatenate([(each.confidence, each.correct) for each in outcomes], axis=1)
-    order = confidence.argsort()
-    return reliability(confidence[order], correct[order], equal_mass=True)
+    return load_reliability(run.records, predictor, map(condition_of, rows.itertuples()), equal_mass=True)
 
 
 def _examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:

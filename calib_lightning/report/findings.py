@@ -5,9 +5,10 @@ from typing import Self
 
 import pandas as pd
 
+from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, fit_guarantees
 from calib_lightning.report.breakdown import Breakdown
-from calib_lightning.report.guarantees import AbstentionSettings, Guarantee, fit_guarantees, observe
 from calib_lightning.report.mistakes import Mistakes
+from calib_lightning.report.observed import observe
 from calib_lightning.report.outliers import score_outliers
 from calib_lightning.report.recommendation import Recommendation, recommend
 from calib_lightning.report.results import score

@@ -18,8 +18,8 @@ _SHOWN, _CONFUSIONS, _OF_A_CONFUSION = 12, 3, 6
 _COLUMNS = ["predictor", "shift", "row", "path", "label", "predicted", "confidence", "label_probability"]
 _NOTE = "Of {}. mistakes.csv has them all, and label_errors.csv ranks the labels that may be at fault."
 _SUSPECTS = (
-    "The model is as sure of another class as it usually is of that class's own images. Check these by eye: a weak "
-    "model accuses good labels. Validation and holdout images are among them; training images cannot be judged."
+    "The model finds these labels too unlikely to be among its own mistakes. Check them by eye. Validation and holdout "
+    "images are among them; training images cannot be judged."
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from calib_lightning.analysis.advice import Advice
 from calib_lightning.base.errors import as_typed, typed_path
 from calib_lightning.report.findings import Findings
 from calib_lightning.report.operating_point import OperatingPoint
@@ -14,27 +15,30 @@ from calib_lightning.store.run import RunFolder
 _UNSET = (("values", "auto"), ("by_row", False))  # Of `score.*`, beside null.
 
 
-def next_step(run: RunFolder, found: Findings, point: OperatingPoint) -> tuple[str, str] | None:
-    """What it is for, and the command."""
+def next_step(run: RunFolder, found: Findings, point: OperatingPoint, advice: Advice) -> tuple[str, str] | None:
+    """Returns what it is for, and the command. Only the advice to ship leads to an export."""
     config, predictor = run.read_config(), found.recommendation.predictor
-    if manifest := current_manifest(run.bundles / predictor.name, predictor.digest):
-        return _for_a_bundle(run, manifest, found, point)
+    is_study = "made_by" not in config
+    if advice.advice == "do_not_ship":
+        return None
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
         files = (typed_path(key, config[key]) for key in ("file", "labels") if config[key])
         words = ["calib task=score", *files, *_typed(config["score"]), "score.calibration=0.3"]
         return "To fit a calibrator and a threshold", " ".join(words)
-    if "made_by" not in config:
-        return "To save it as a bundle", f"calib task=evaluate {typed_path('run', run.path)}"
-    if found.guarantees:
-        risk = config["abstention"]["risk"] * (0.5 if point.guaranteed else 1.5) if "abstention" in config else 0.1
-        return (
-            "To try another risk",
-            f"calib task=report {typed_path('runs', run.path)} abstention.risk={min(risk, 0.5):.2g}",
-        )
-    return None
+    evaluate = f"calib task=evaluate {typed_path('run', run.path)}"
+    again = evaluate if is_study else f"calib task=report {typed_path('runs', run.path)}"
+    if point.lowest_risk:
+        return f"To accept a risk of {point.lowest_risk:.0%}", f"{again} abstention.risk={point.lowest_risk:g}"
+    if advice.advice != "ship":
+        return None
+    if manifest := current_manifest(run.bundles / predictor.name, predictor.digest):
+        return _for_a_bundle(run, manifest, found)
+    if is_study:
+        return "To save it as a bundle", evaluate
+    return "To try a lower risk", f"{again} abstention.risk={config.get('abstention', {}).get('risk', 0.05) / 2:.2g}"
 
 
-def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: OperatingPoint) -> tuple[str, str]:
+def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings) -> tuple[str, str]:
     bundle, config, records = run.bundles / manifest.name, run.read_config(), run.records
     given = typed_path("bundle", bundle) + " trust_code=true" * any(
         each.names_code for each in manifest.predictor.networks()
@@ -54,8 +58,7 @@ def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings, point: Op
                     typed_path("out", f"for_{site}"),
                 ]
                 return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
-    threshold = "" if point.guaranteed or point.threshold is None else f" threshold={point.threshold:g}"
-    return "To ship it", f"calib task=export {given}{threshold} out=model.onnx"
+    return "To ship it", f"calib task=export {given} out=model.onnx"
 
 
 def _typed(settings: dict[str, Any]) -> Iterator[str]:

@@ -3,66 +3,84 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from calib_lightning.report.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.report.selective import risk_coverage
-from calib_lightning.store.conditions import CLEAN, VALIDATION
+from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, lowest_risk
+from calib_lightning.store.conditions import CLEAN
 from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import Records
+from calib_lightning.store.records import Record, Records
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
+    """Only a guaranteed threshold is ever offered. Without one, the figures are those of deferring nothing."""
+
     score: str
     threshold: float | None  # None defers nothing.
     guaranteed: bool
     coverage: float
     risk: float | None
+    lowest_risk: float | None  # That could be promised, if the one that was asked for cannot.
     sentence: str
 
 
 def operating_point(
     records: Records, predictor: PredictorInfo, guarantee: Guarantee | None, settings: AbstentionSettings
 ) -> OperatingPoint:
-    """The guaranteed threshold or, failing that, the loosest that meets the risk on the validation images."""
-    clean, validation = records.load(predictor, CLEAN), records.find(predictor, VALIDATION)
-    score = guarantee.score if guarantee else "one_minus_confidence"
-    threshold = guarantee.answers.threshold if guarantee else None
-    is_guaranteed = threshold is not None
-    if threshold is None and validation is not None:
-        curve = risk_coverage(validation, score)
-        if level := np.flatnonzero(curve.risk[0] <= settings.risk)[-1]:
-            # Rounded, so that the figures are those of the number that is typed.
-            threshold = math.inf if level == len(curve.thresholds) - 1 else float(f"{curve.thresholds[level]:.3g}")
-
-    accepted = clean.uncertainties[score] <= (math.inf if threshold is None else threshold)
-    risk = float((~clean.correct[accepted]).mean()) if accepted.any() else None
-    errs = "" if risk is None else f", and errs on {risk:.1%}"
-    if threshold is None:
-        sentence = f"No threshold reaches a risk of {100 * settings.risk:.3g}% on the validation images."
-        if validation is None:
-            sentence = "There is no threshold for deferring, since no images were kept back to choose one."
-    elif threshold == math.inf:
-        opening = "It" if is_guaranteed else "By the validation images it"
-        sentence = f"{opening} need defer nothing for a risk of {100 * settings.risk:.3g}%{errs} of the test images."
-    else:
-        sentence = f"Deferring where {score} is above {threshold:.3g}, it answers {accepted.mean():.1%} of the test"
-        sentence += f" images{errs}{' of those' * bool(errs)}."
-    if threshold is not None:
-        sentence += " " + _promise(guarantee, settings)
-    finite = None if threshold in (None, math.inf) else threshold
-    return OperatingPoint(score, finite, is_guaranteed, float(accepted.mean()), risk, sentence)
-
-
-def _promise(guarantee: Guarantee | None, settings: AbstentionSettings) -> str:
+    test, score = records.load(predictor, CLEAN), guarantee.score if guarantee else "one_minus_confidence"
+    lowest = None
     if guarantee is None:
-        return "That is not guaranteed: there is no holdout."
-    if guarantee.answers.threshold is None:
-        why = "has too few images to tell" if guarantee.answers.rows_needed else "does not bear it out"
-        return f"That is not guaranteed: the holdout {why}."
+        sentence = "There is no threshold for sending images to a person, since none were held out to certify one."
+    elif guarantee.threshold is not None:
+        coverage, risk = _at(test, score, guarantee.threshold)
+        sentence = f"{_rule(score, guarantee.threshold, coverage, risk)} {_promise(guarantee, settings)}"
+        finite = None if guarantee.threshold == math.inf else guarantee.threshold
+        return OperatingPoint(score, finite, True, coverage, risk, None, sentence)
+    elif guarantee.answers.threshold is not None:
+        sentence = (
+            f"The holdout gave a threshold for a risk of {_percent(settings.risk)}, but with it the model gets "
+            f"{_at(test, score, guarantee.answers.threshold)[1]:.1%} of its answers on the test images wrong. So it is "
+            "withdrawn. Look for a way in which the test images differ from the others, or for copies between splits."
+        )
+    else:
+        lowest = lowest_risk(records, predictor, settings)
+        sentence = _shortfall(guarantee, lowest, settings)
+    return OperatingPoint(score, None, False, *_at(test, score, math.inf), lowest, sentence)
+
+
+def _at(test: Record, score: str, threshold: float) -> tuple[float, float | None]:
+    """Returns the coverage and the risk."""
+    accepted = test.uncertainties[score] <= threshold
+    return float(accepted.mean()), float((~test.correct[accepted]).mean()) if accepted.any() else None
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def _rule(score: str, threshold: float, coverage: float, risk: float | None) -> str:
+    if threshold == math.inf:
+        return f"No image need go to a person. The model gets {risk:.1%} of the test images wrong."
+    when = f"its {score} is above {threshold:.3g}"
+    if score == "one_minus_confidence" and threshold > 1e-4:
+        when = f"its confidence is under {_percent(1 - threshold)}"
+    mistakes = "" if risk is None else f", and gets {risk:.1%} of those wrong"
+    return f"Send an image to a person when {when}. The model then handles {coverage:.0%} of the test images{mistakes}."
+
+
+def _promise(guarantee: Guarantee, settings: AbstentionSettings) -> str:
     subject = "a random image of a new group" if guarantee.is_by_group else "images"
     return (
-        f"A risk of at most {100 * settings.risk:.3g}% is guaranteed, with {100 * settings.confidence:.4g}% "
+        f"A risk of at most {_percent(settings.risk)} is guaranteed, with {_percent(settings.confidence)} "
         f"confidence, for {subject} like these."
     )
+
+
+def _shortfall(guarantee: Guarantee, lowest: float | None, settings: AbstentionSettings) -> str:
+    unit = "groups" if guarantee.is_by_group else "images"
+    sentence = (
+        f"No threshold can promise a risk of {_percent(settings.risk)} from {guarantee.holdout:,} held-out {unit}."
+    )
+    if lowest is not None:
+        sentence += f" The lowest risk that can be promised is {_percent(lowest)}."
+    if needed := guarantee.answers.rows_needed:
+        return f"{sentence} Reaching {_percent(settings.risk)} would take about {needed - guarantee.holdout:,} more."
+    return f"{sentence} More labels are unlikely to help, since even its surest answers are wrong too often."

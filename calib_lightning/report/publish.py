@@ -4,6 +4,7 @@ from functools import partial
 
 import pandas as pd
 
+from calib_lightning.analysis.guarantees import AbstentionSettings, shortfalls
 from calib_lightning.report.abstention import abstention_section
 from calib_lightning.report.adaptation import adaptation_section
 from calib_lightning.report.attacked import attack_section
@@ -11,9 +12,9 @@ from calib_lightning.report.classes import classes_section
 from calib_lightning.report.corrupted import corruption_section
 from calib_lightning.report.doubts import predictor_warnings
 from calib_lightning.report.drawing import figure_style, users_palette
+from calib_lightning.report.duplicates import duplicates_section, duplicates_table
 from calib_lightning.report.findings import Findings
 from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.guarantees import AbstentionSettings, shortfalls
 from calib_lightning.report.mistakes import mistakes_section
 from calib_lightning.report.outliers import outlier_section
 from calib_lightning.report.page import Section, each_once, render
@@ -37,9 +38,12 @@ from calib_lightning.store.run import RunFolder, is_users
 
 
 def publish(
-    run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False
+    run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False, advises: bool = True
 ) -> pd.DataFrame:
-    """Writes the run's tables, figures and page, and prints the verdict. Returns the rows of results.csv."""
+    """Writes the run's tables, figures and page, and prints the verdict. Returns the rows of results.csv.
+
+    Unless it `advises`, what is printed says nothing of shipping. That suits one job among the many of a sweep.
+    """
     run.refuse_users_files()
     found, predictors = Findings.of(run.records, settings, abstention), in_order(run.records.predictors())
     _write_tables(run, found)
@@ -66,7 +70,7 @@ def publish(
     opening = {"summary": verdict.sentences, "next_step": verdict.next_step, "figures": figure}
     write_text(run.report, render(styles, **head, **opening, sections=sections, config=config))
     if not quiet:
-        print_verdict(verdict, found)
+        print_verdict(verdict, found, advises)
         for warning in warnings:
             log.warning("%s", warning)
     log.info("Report: %s", run.report)
@@ -81,6 +85,7 @@ def _write_tables(run: RunFolder, found: Findings) -> None:
         run.summary("selective"): found.selection,
         run.summary("abstention"): found.observed,
         run.summary("timings"): timings(run.records),
+        run.summary("duplicates"): duplicates_table(run.records),
         run.summary("mistakes"): found.mistakes.tested,
         run.summary("label_errors"): found.mistakes.suspects if found.breakdown.per_class is not None else None,
     } | {run.summary(name): table for name, table in vars(found.breakdown).items()}
@@ -99,6 +104,7 @@ def _sections(
 ) -> list[Section]:
     results = found.results
     makers = [partial(mistakes_section, run.records, found.mistakes, gallery.settings.images)]
+    makers.append(partial(duplicates_section, run.records, gallery.settings.images))
     makers.append(partial(clean_section, run, results, gallery, styles))
     makers.append(partial(further_sets_section, run.records, results, gallery, styles))
     makers.append(partial(classes_section, found.breakdown, found.recommendation.predictor.name, gallery))

@@ -64,10 +64,13 @@ def _losses(record: Record) -> np.ndarray:
 
 
 def _expected_nll(predictor: PredictorInfo, record: Record) -> float:
-    """A calibrator was fitted on these images, so each of its parameters is charged 1 / N (Akaike 1974)."""
+    """A calibrator was fitted on these images, so each of its parameters is charged ln N / 2N (Schwarz 1978).
+
+    Akaike's 1 / N is fair on average, but on a few dozen images it often lets a harmful temperature through.
+    """
     rows, classes = record.log_probs.shape
     parameters = {"temperature": 1, "vector": 2 * classes - 1, "dirichlet": classes**2 - 1}.get(predictor.calibrator, 0)
-    return predictor.metadata.get("validation_nll", _losses(record).mean()) + parameters / rows
+    return predictor.metadata.get("validation_nll", _losses(record).mean()) + parameters * math.log(rows) / (2 * rows)
 
 
 def _noise(first: Record, second: Record, records: Records) -> float:

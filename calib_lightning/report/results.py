@@ -1,6 +1,6 @@
 """The table of results: a row for each predictor and condition."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.metrics.outcomes import Outcomes
+from calib_lightning.metrics.reliability import Reliability, reliability
 from calib_lightning.report.custom_metrics import CustomValues
 from calib_lightning.report.labels import TITLES
 from calib_lightning.report.style import in_order
@@ -24,13 +25,21 @@ _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "
 def is_our_column(name: str) -> bool:
     """Whether results.csv has, or may have, a column of this name."""
     measures = TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
-    ours = {"predictor", "n", "clean_accuracy", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
+    ours = {"predictor", "n", "clean_accuracy", "ece_chance", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
     return name.removesuffix("_low").removesuffix("_high") in ours or name.startswith("auroc_")
 
 
-def load_outcomes(records: Records, predictor: PredictorInfo, condition: Condition) -> Outcomes:
-    record = records.load(predictor, condition)
-    return Outcomes.from_logits(record.log_probs, record.labels)
+def load_reliability(
+    records: Records, predictor: PredictorInfo, conditions: Iterable[Condition], equal_mass: bool
+) -> Reliability:
+    """Returns the diagram of these conditions' images together. Versions of one image count as one group."""
+    parts = []
+    for record in (records.load(predictor, condition) for condition in conditions):
+        outcomes, groups = Outcomes.from_logits(record.log_probs, record.labels), records.groups(record)
+        parts.append((outcomes.confidence, outcomes.correct, (record.ids if groups is None else groups)[outcomes.rows]))
+    confidence, correct, units = map(np.concatenate, zip(*parts, strict=True))
+    order, are_independent = np.argsort(confidence, kind="stable"), len(parts) == 1 and groups is None
+    return reliability(confidence[order], correct[order], equal_mass, None if are_independent else units[order])
 
 
 def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
@@ -68,7 +77,11 @@ def score(records: Records, resamples: int) -> pd.DataFrame:
     summaries.save()
     table = pd.DataFrame(rows)
     # After them, so that the columns of format 1 keep their places.
-    last = [*_LAST_COLUMNS, *table.filter(regex="^balanced_accuracy(_low|_high)?$"), *table.filter(["adaptation"])]
+    last = [
+        *_LAST_COLUMNS,
+        *table.filter(regex="^balanced_accuracy(_low|_high)?$"),
+        *table.filter(["ece_chance", "adaptation"]),
+    ]
     return table[[*table.columns.drop(last), *last]]
 
 

@@ -2,7 +2,6 @@
 
 import pandas as pd
 
-from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.covariance import covariance_figure
 from calib_lightning.report.curves import training_curves
 from calib_lightning.report.custom_metrics import custom_metrics
@@ -10,7 +9,7 @@ from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.intervals import interval_figure
 from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_by_calibrator
-from calib_lightning.report.results import clean_rows, load_outcomes
+from calib_lightning.report.results import clean_rows, load_reliability
 from calib_lightning.report.style import Styles, in_order
 from calib_lightning.report.tables import members_table, metrics_table, predictors_table
 from calib_lightning.report.timings import timings, timings_table
@@ -36,9 +35,8 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
     by_width, by_mass = {}, {}
     for predictor in in_order(run.records.predictors()):
         if predictor.name in rows.index:
-            outcomes = load_outcomes(run.records, predictor, CLEAN)
-            by_width[predictor.name] = reliability(outcomes.confidence, outcomes.correct)
-            by_mass[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
+            by_width[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=False)
+            by_mass[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=True)
     estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
     return Section(
         "Clean images",

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from calib_lightning.analysis.guarantees import risk_coverage
 from calib_lightning.metrics.bootstrap import Rows, bootstrap_rows
 from calib_lightning.metrics.selective import RiskCoverage
 from calib_lightning.report.gallery import Gallery
@@ -38,10 +39,6 @@ _SCATTER = (
     "plain accuracy; the dotted line is the threshold chosen on the validation split."
 )
 _PER_CLASS = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
-
-
-def risk_coverage(record: Record, score: str) -> RiskCoverage:
-    return RiskCoverage.of(record.uncertainties[score], record.correct)
 
 
 def _measure(

@@ -7,13 +7,12 @@ import pandas as pd
 
 from calib_lightning.base.errors import listed
 from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.metrics.reliability import reliability
 from calib_lightning.report.custom_metrics import custom_metrics
 from calib_lightning.report.gallery import Gallery
 from calib_lightning.report.labels import condition_label
 from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED, modified_by_calibrator
-from calib_lightning.report.results import condition_of, load_outcomes
+from calib_lightning.report.results import condition_of, load_reliability
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
 from calib_lightning.store.conditions import Condition, file_name
@@ -43,8 +42,7 @@ def further_sets_section(records: Records, results: pd.DataFrame, gallery: Galle
         curves = {}
         for predictor in predictors:
             if predictor.name in table.rows:
-                outcomes = load_outcomes(records, predictor, condition)
-                curves[predictor.name] = reliability(outcomes.confidence, outcomes.correct, equal_mass=True)
+                curves[predictor.name] = load_reliability(records, predictor, [condition], equal_mass=True)
         name, caption = f"reliability_on_{file_name(condition.shift)}", f"{condition.shift}. {MODIFIED}"
         section.pictures += gallery.draw(name, partial(modified_by_calibrator, curves, styles), caption)
     return section

@@ -14,7 +14,7 @@ from calib_lightning.runtime import distributed
 from calib_lightning.store.records import Record, Records
 
 _FILE = "summaries"
-_VERSION = 2  # Raise it when a metric or an interval changes, so that stored ones are not reused.
+_VERSION = 3  # Raise it when a metric or an interval changes, so that stored ones are not reused.
 _THREADS = 8  # Each holds a record and some 100 MB of resamples.
 
 

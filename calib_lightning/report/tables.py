@@ -52,7 +52,8 @@ def number(value: float) -> str:
 def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequence[str]) -> Table:
     def cell(row: pd.Series, metric: str) -> Cell:
         bounds = [number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
-        return Cell(number(row[metric]), "–".join(bounds))
+        chance = f", chance {number(row['ece_chance'])}" if metric == "ece" and pd.notna(row.get("ece_chance")) else ""
+        return Cell(number(row[metric]), "–".join(bounds) + chance)
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
     return Table(title, caption, ["Predictor", *(TITLES.get(metric, metric) for metric in metrics)], body)

@@ -14,8 +14,11 @@ _WIDEST, _MOST_ROWS, _MOST_SETS = 120, 10, 2
 _NOTABLE = 0.01  # A gap between the accuracy and the balanced one.
 
 
-def print_verdict(verdict: Verdict, found: Findings) -> None:
-    print_sentences(verdict.sentences, verdict.next_step)
+def print_verdict(verdict: Verdict, found: Findings, advises: bool) -> None:
+    if advises:
+        print_sentences(verdict.sentences, verdict.next_step)
+    else:
+        print_sentences(verdict.findings, None)
     print_table(_overview(found))
 
 

@@ -7,11 +7,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from calib_lightning.analysis.advice import Advice, advise
+from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.metrics.consistency import LEVEL, consistency
-from calib_lightning.metrics.guarantees import one_of_each
+from calib_lightning.metrics.guarantees import independent_rows
+from calib_lightning.metrics.reliability import clopper_pearson
 from calib_lightning.report import weak_spots
 from calib_lightning.report.findings import Findings
-from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.next_step import next_step
 from calib_lightning.report.operating_point import OperatingPoint, operating_point
 from calib_lightning.report.recommendation import Recommendation
@@ -22,7 +24,7 @@ from calib_lightning.store.files import format_of
 from calib_lightning.store.records import Record
 from calib_lightning.store.run import RunFolder
 
-_TOO_COARSE = 0.03  # If chance gives a larger gap between confidence and accuracy, finding none says little.
+_CLOSE_ENOUGH = 0.03  # To be called calibrated, the whole 95% interval of the accuracy must be so near the confidence.
 _Finding = Literal["overconfident", "underconfident", "miscalibrated", "calibrated", "too few images"]
 
 
@@ -37,9 +39,11 @@ class CalibrationTest:
 
     @classmethod
     def of(cls, record: Record, groups: np.ndarray | None = None) -> Self:
-        rows = np.arange(len(record.ids)) if groups is None else one_of_each(groups, 0)
-        found = consistency(np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64), record.correct[rows])
-        finding: _Finding = "too few images" if found.chance > _TOO_COARSE else "calibrated"
+        rows = independent_rows(len(record.ids), groups)
+        confidence, correct = np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64), record.correct[rows]
+        found = consistency(confidence, correct)
+        widest_gap = np.abs(confidence.mean() - np.array(clopper_pearson(correct.sum(), len(rows)))).max()
+        finding: _Finding = "calibrated" if widest_gap <= _CLOSE_ENOUGH else "too few images"
         if found.p_value <= LEVEL:
             one_way: _Finding = "overconfident" if found.gap > 0 else "underconfident"
             finding = one_way if round(abs(found.gap), 12) > found.chance else "miscalibrated"
@@ -50,17 +54,22 @@ class CalibrationTest:
         }.get(finding, f"It is {finding}:")
         opening += " on one image of each group," * (groups is not None)
         gap = f"{100 * abs(found.gap):.1f} points {'above' if found.gap > 0 else 'below'}"
-        sentence = f"{opening} its confidence is {gap} its accuracy, where chance gives up to {100 * found.chance:.1f}."
+        doubt = f"where chance gives up to {100 * found.chance:.1f}"
+        if finding == "too few images":
+            doubt = f"and the true gap could be {100 * widest_gap:.1f}"
+        sentence = f"{opening} its confidence is {gap} its accuracy, {doubt}."
         return cls(finding, len(rows), found.gap, found.chance, found.p_value, sentence)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    advice: Advice
     recommendation: Recommendation
     clean: Spot
     calibration: CalibrationTest
     abstention: OperatingPoint
     worst: dict[str, Spot]
+    has_met_autoattack: bool
     next_step: tuple[str, str] | None  # What it is for, and the command.
 
     @classmethod
@@ -68,31 +77,41 @@ class Verdict:
         records, predictor = run.records, found.recommendation.predictor
         point = operating_point(records, predictor, found.guarantees.get(predictor.name), settings)
         clean = records.load(predictor, CLEAN)
+        advice = advise(records, predictor, found.guarantees.get(predictor.name), settings)
         return cls(
+            advice,
             found.recommendation,
             weak_spots.spot("clean test images", clean_rows(found.results).loc[predictor.name]),
             CalibrationTest.of(clean, records.groups(clean)),
             point,
-            weak_spots.weak_spots(found.results, found.breakdown, predictor.name),
-            next_step(run, found, point),
+            weak_spots.weak_spots(records, found.results, found.breakdown, predictor),
+            bool((found.results["attack"] == "autoattack").any()),
+            next_step(run, found, point, advice),
         )
 
     @property
     def sentences(self) -> list[str]:
-        """One or two on each subject."""
+        """The advice, and then one or two on each subject."""
+        return [self.advice.sentence, *self.findings]
+
+    @property
+    def findings(self) -> list[str]:
         clean, subject = self.clean, "It" if self.recommendation.sentence else "The model"
         accuracy = (
             f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} test images right "
             f"({clean.accuracy_low:.1%} to {clean.accuracy_high:.1%})."
         )
         parts = self.recommendation.sentence, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
-        return [each for each in (*parts, " ".join(weak_spots.sentences(self.worst))) if each]
+        return [each for each in (*parts, " ".join(weak_spots.sentences(self.worst, self.has_met_autoattack))) if each]
 
     def as_json(self) -> str:
-        chosen = self.recommendation
+        chosen, constant = self.recommendation, self.advice.constant
         document = {
             "made_by": "calib_lightning",
             "format": format_of("summary"),
+            "advice": self.advice.advice,
+            "reasons": self.advice.reasons,
+            "constant": constant and {key: _numbers(constant)[key] for key in ("accuracy", "nll")},
             "recommended": chosen.predictor.name if chosen.is_chosen else None,
             "cheapest_within_noise": chosen.cheapest.name if chosen.is_chosen else None,
             "predictor": chosen.predictor.name,

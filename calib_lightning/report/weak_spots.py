@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import bdtr
 
-from calib_lightning.metrics.reliability import clopper_pearson
+from calib_lightning.metrics.reliability import clopper_pearson, lower_rate_p_value
 from calib_lightning.report.breakdown import Breakdown
 from calib_lightning.report.labels import condition_label
-from calib_lightning.report.results import clean_rows, condition_of
+from calib_lightning.report.results import condition_of, labelled_records
+from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.store.records import Record, Records
 
 _LEVEL = 0.05
+_MUCH_STANDING = 0.5  # An accuracy under attack.
+_PLACES = {"shift": "under {name} ({accuracy:.0%})", "attack": "under {name} (at most {accuracy:.0%})"}
 _WIDE = 0.1  # An interval of accuracy.
 
 
@@ -24,60 +28,83 @@ class Spot:
     accuracy_low: float
     accuracy_high: float
     confidence: float
-    is_clearly_worse: bool = False  # Than the clean images or, for a class or a slice, than the whole of its set.
+    is_clearly_worse: bool = False  # Than the clean images or, for a class or a slice, than the rest of its set.
 
 
-def spot(name: str, row: pd.Series, usual: float = 0, rivals: int = 1) -> Spot:
-    """The worst of many `rivals` would look bad by chance, so it must pass Bonferroni's test too."""
+def spot(name: str, row: pd.Series, is_clearly_worse: bool = False) -> Spot:
     count, right = int(row["n"]), round(row["n"] * row["accuracy"])
     low, high = row.get("accuracy_low", np.nan), row.get("accuracy_high", np.nan)
     if not low < high:
         low, high = clopper_pearson(np.array(right), count)
-    is_worse = high < usual and bdtr(right, count, usual) * rivals < _LEVEL
-    return Spot(name, count, float(row["accuracy"]), float(low), float(high), float(row["confidence"]), bool(is_worse))
+    return Spot(
+        name, count, float(row["accuracy"]), float(low), float(high), float(row["confidence"]), is_clearly_worse
+    )
 
 
-def weak_spots(results: pd.DataFrame, breakdown: Breakdown, predictor: str) -> dict[str, Spot]:
-    """By kind, for those kinds that were tested."""
-    own = results[(results["predictor"] == predictor) & results["accuracy"].notna()]
-    usual, found = clean_rows(own)["accuracy"].iloc[0], {}
+def weak_spots(
+    records: Records, results: pd.DataFrame, breakdown: Breakdown, predictor: PredictorInfo
+) -> dict[str, Spot]:
+    """Returns the worst of each kind that was tested. The worst of many must pass Bonferroni's stricter test."""
+    own = results[(results["predictor"] == predictor.name) & results["accuracy"].notna()]
+    by_condition = {
+        record.condition: (record.correct, records.groups(record)) for record in labelled_records(records, predictor)
+    }
     kinds = {
         "test set": own["source"] == "test_set",
         "shift": ~own["source"].isin(["none", "test_set"]),
         "attack": own["attack"] != "none",
     }
+    found = {}
     for kind, rows in ((kind, own[chosen]) for kind, chosen in kinds.items() if chosen.any()):
         worst = rows.nsmallest(1, "accuracy")
-        found[kind] = spot(_short_label(next(worst.itertuples())), worst.iloc[0], usual, len(rows))
+        condition = condition_of(next(worst.itertuples()))
+        p_value = lower_rate_p_value(*by_condition[condition], *by_condition[CLEAN])
+        found[kind] = spot(_short_label(condition), worst.iloc[0], p_value * len(rows) < _LEVEL)
 
-    whole = own[(own["attack"] == "none") & (own["severity"] == 0)].set_index("shift")["accuracy"]
+    wholes = {each.shift: each for each in by_condition if each.attack == "none" and not each.severity}
     for kind, table in (("class", breakdown.per_class), ("slice", breakdown.slices)):
-        if table is not None and len(rows := table[table["predictor"] == predictor]):
-            row = rows.loc[(rows["accuracy_high"] - rows["shift"].map(whole)).idxmin()]
-            name = f"class {row['class']}" if kind == "class" else f"{row['column']} {row['value']}"
-            found[kind] = spot(
-                name + f" on {row['shift']}" * (row["shift"] != "clean"), row, whole[row["shift"]], len(rows)
-            )
+        if table is None or not len(rows := table[table["predictor"] == predictor.name]):
+            continue
+        p_values = []
+        for shift, parts in rows.groupby("shift", sort=False):
+            record = records.load(predictor, wholes[str(shift)])
+            tests = _p_values_of_parts(record, records, parts)
+            p_values.append(pd.Series(list(tests), parts.index))
+        every = pd.concat(p_values)
+        row = rows.loc[every.idxmin()]
+        name = f"class {row['class']}" if kind == "class" else f"{row['column']} {row['value']}"
+        where = "" if row["shift"] == "clean" else f" on {row['shift']}"
+        found[kind] = spot(name + where, row, bool(every.min() * len(rows) < _LEVEL))
     return found
 
 
-def _short_label(row: tuple) -> str:
-    condition = condition_of(row)
+def _p_values_of_parts(record: Record, records: Records, parts: pd.DataFrame) -> Iterator[float]:
+    """Tests each row of per_class.csv or slices.csv against the record's other images, and not against all of them."""
+    correct, groups = record.correct, records.groups(record)
+    numbers = {name: label for label, name in enumerate(records.about().classes)}
+    slices = records.attributes(record.condition).slices_of(record.ids)
+    for _, part in parts.iterrows():
+        inside = record.labels == numbers[part["class"]] if "class" in part else slices[part["column"]] == part["value"]
+        own_groups, other_groups = (None, None) if groups is None else (groups[inside], groups[~inside])
+        yield lower_rate_p_value(correct[inside], own_groups, correct[~inside], other_groups)
+
+
+def _short_label(condition: Condition) -> str:
     if condition.attack == "none":
         return condition.shift + f" at severity {condition.severity}" * bool(condition.severity)
     label = condition_label(condition).replace(", white-box", "").replace("Worst case over the", "the worst of the")
     return " at ".join(label.rsplit(", ", 1))
 
 
-def sentences(spots: dict[str, Spot]) -> Iterator[str]:
+def sentences(spots: dict[str, Spot], has_met_autoattack: bool) -> Iterator[str]:
     clear = sorted(
         ((kind, each) for kind, each in spots.items() if each.is_clearly_worse), key=lambda pair: pair[1].accuracy
     )
-    places = [
-        f"{'under' if kind in ('shift', 'attack') else 'on'} {each.name} ({each.accuracy:.0%})" for kind, each in clear
-    ]
+    places = [_PLACES.get(kind, "on {name} ({accuracy:.0%})").format_map(vars(each)) for kind, each in clear]
     if places:
         yield f"Its accuracy is lowest {_joined(places, 'and')}."
+    if "attack" in spots and spots["attack"].accuracy >= _MUCH_STANDING and not has_met_autoattack:
+        yield "A stronger attack may leave less: try attack=autoattack before you call it robust."
     unclear = {
         kind: each.accuracy_high - each.accuracy_low > _WIDE
         for kind, each in spots.items()

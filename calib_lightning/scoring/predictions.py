@@ -20,9 +20,11 @@ from calib_lightning.scoring.search import find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.scoring.values import of_answers, of_classes
 from calib_lightning.tables.files import read_table
+from calib_lightning.tables.groups import group_column, group_names
 from calib_lightning.tables.headers import ANSWER, ID, key, numbered_families, parse
 from calib_lightning.tables.table import Table, as_name
 
+_GROUP = "score.group"
 _ROUNDING = 0.011  # Of a probability that is written with two decimals.
 
 
@@ -36,6 +38,7 @@ class Predictions:
     impossible: str | None = None  # Names the rows that give their true class a probability of 0.
     warnings: list[str] = field(default_factory=list)
     ids: np.ndarray | None = None  # [N], if the file has a column of them.
+    groups: np.ndarray | None = None  # [N], each row's group's number.
 
     def of_true_class(self) -> np.ndarray:
         """Each row's probability. Where only the answer's is known, that one."""
@@ -53,19 +56,36 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     is_apart = second is not None
     labels = find_labels(table if second is None else second, is_apart, _words(table, given, settings), settings)
     labels = labels.lowered(settings.label_offset) if settings.label_offset else labels
-    free = [each for each in table.columns if is_apart or each not in labels.columns]
+    group_table, group = _with_groups(table, second, labels, settings)
+    free = [each for each in table.columns if (is_apart or each not in labels.columns) and each != group]
+    groups = None if group is None else np.unique(group_names(group_table, group, _GROUP), return_inverse=True)[1]
     layouts, origin = find_layouts(Columns(table, free, labels, given or [], settings)), _named(labels.columns)
     if second is not None:
         values = {name for each in layouts for name in (*each.columns, *each.answers)}
         rows, how = join(table, second, (values, labels.columns), settings)
         labels, origin = labels.at(rows), f"{origin} of {second.path.name}, {how}"
+        groups = groups[rows] if groups is not None and group_table is second else groups
 
     found, used = _Reader(table, labels, given, settings).agreed(layouts), {*layouts[0].columns, *layouts[0].answers}
     unused = [each for each in free if each not in used and repr(each) not in origin]
     rest = f" Passed over: {listed(unused, 6)}." if unused else ""
     named = [each for each in table.columns if key(each) in (ID if settings.id is None else [key(settings.id)])]
     ids = table.cells[named[0]].to_numpy(copy=True) if named else None
-    return replace(found, reading=f"{len(table):,} rows. {found.reading}. True labels: {origin}.{rest}", ids=ids)
+    grouped = "" if groups is None else f" in {len(np.unique(groups)):,} groups by {group!r}"
+    reading = f"{len(table):,} rows{grouped}. {found.reading}. True labels: {origin}.{rest}"
+    return replace(found, reading=reading, ids=ids, groups=groups)
+
+
+def _with_groups(
+    table: Table, second: Table | None, labels: Labels, settings: ScoreSettings
+) -> tuple[Table, str | None]:
+    """Returns the column of groups with its table: that of the predictions or, if it has none, that of the labels."""
+    taken = [*labels.columns, *labels.distinct, *(settings.columns or ()), settings.predicted, settings.confidence]
+    is_elsewhere = second is not None and settings.group and key(settings.group) not in map(key, table.columns)
+    column = None if is_elsewhere else group_column(table, settings.group, _GROUP, taken)
+    if column is None and second is not None:
+        return second, group_column(second, settings.group, _GROUP, taken)
+    return table, column
 
 
 def _words(table: Table, given: list[str] | None, settings: ScoreSettings) -> set[str]:

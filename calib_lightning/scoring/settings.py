@@ -19,6 +19,7 @@ class ScoreSettings(Settings):
     calibration: Share
     calibrators: ZeroOrMore[CalibratorName]
     label_offset: int | None = None
+    group: Literal[False] | Name | None = None
     by_row: bool = False
     header: bool | None = None
     sheet: Name | None = None
@@ -26,5 +27,5 @@ class ScoreSettings(Settings):
 
     @property
     def reading(self) -> ReadOptions:
-        named = (self.label, self.predicted, self.confidence, self.id)
+        named = (self.label, self.predicted, self.confidence, self.id, self.group or None)
         return ReadOptions("score", named, self.sheet, self.header, self.member_axis)

@@ -14,6 +14,7 @@ class Identity:
     # For each digest of weights, the behaviours that models with those weights have shown.
     behaviours: dict[str, list[list[float]]] = field(default_factory=dict)
     contents: dict[str, str] = field(default_factory=dict)  # The first content that was seen for a record's `inputs`.
+    twins: dict[str, list[list[int]]] = field(default_factory=dict)  # What was decided about copies of images.
     first_test_set: str | None = None  # Its records are directly in records/.
     test_set: str | None = None  # The one that the report shows. If it is another, they are in test_sets/<digest>/.
     test_content: str | None = None  # Of that one's images alone.

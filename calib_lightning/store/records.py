@@ -25,7 +25,7 @@ from calib_lightning.store.predictors import PredictorInfo
 
 _SALIENCY = "saliency/maps.safetensors"
 _NOT_DRAWN = ("summaries", "timings", "wandb")
-_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken")
+_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken", "duplicates")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class About:
     recipe: dict[str, Any] = field(default_factory=dict)  # The training settings, but for the seed and `method.*`.
     warnings: list[str] = field(default_factory=list)  # About the data or the model, and so about every predictor.
     classes_setting: str = ""  # The one that puts the classes in the order of a model's outputs, if they may not be.
+    training_counts: list[int] = field(default_factory=list)  # The training images of each class, if they are known.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ SUMMARIES = (
     "confusion",
     "mistakes",
     "label_errors",
+    "duplicates",
 )
 # How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
 _BEGINNINGS = {
@@ -40,12 +41,22 @@ _BEGINNINGS = {
     "slices.csv": "predictorshiftcolumnvaluenaccuracynllece",
     "confusion.csv": "predictorshiftclasspredictednsharesharelow",
     **dict.fromkeys(("mistakes.csv", "label_errors.csv"), "predictorshiftrowpathlabelpredictedconfidence"),
+    "duplicates.csv": "pathclustersplitlabel",
     "summary.json": "madebycaliblightning",
     "timings.csv": "stagesecondsimagesimagespersecond",
     "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
     "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
 }
 _KEYS_OF_OURS = ({"made_by", "inputs"}, {IMAGES_KEY})  # In config.yaml.
+_EARLIER_DEFAULTS = "earlier_defaults"  # In config.yaml.
+
+
+def _from_format_2(config: dict[str, Any]) -> dict[str, Any]:
+    """There, null meant that there were no groups, and not that their column was to be found."""
+    for group, key in (("data", "group_column"), ("score", "group")):
+        if group in config:
+            config[group][key] = config[group].get(key) or False
+    return config | {_EARLIER_DEFAULTS: True}
 
 
 def is_users(path: Path) -> bool:
@@ -123,16 +134,25 @@ class RunFolder:
         return False
 
     def read_config(self) -> dict[str, Any]:
+        config = self._read_in_todays_format()
+        config.pop(_EARLIER_DEFAULTS, None)
+        return config
+
+    def has_earlier_defaults(self) -> bool:
+        """Whether it holds a run that was begun by release 0.1, some of whose defaults were not today's."""
+        return self.has_something_to_lose() and _EARLIER_DEFAULTS in self._read_in_todays_format()
+
+    def _read_in_todays_format(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no {self.config.name}")
         try:
             config = yaml.safe_load(self.config.read_bytes())
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
-        check_format(config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
+        check_format(version := config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
         if not any(keys <= config.keys() for keys in _KEYS_OF_OURS):
             raise UserError(f"{self.config} was not written by calib_lightning")
-        return config
+        return _from_format_2(config) if version in (1, 2) else config
 
     def read_study(self) -> dict[str, Any]:
         """The config of a run that has a model."""
@@ -141,12 +161,10 @@ class RunFolder:
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
-        write_text(
-            self.config,
-            yaml.safe_dump(
-                {"format": format_of("config"), **config}, sort_keys=False, allow_unicode=True, width=10_000
-            ),
-        )
+        header = {"format": format_of("config")}
+        if self.config.exists() and self.has_earlier_defaults():
+            header[_EARLIER_DEFAULTS] = True
+        write_text(self.config, yaml.safe_dump(header | config, sort_keys=False, allow_unicode=True, width=10_000))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -114,6 +114,10 @@ class Table:
     def spellings(self, column: str) -> set[str]:
         return set(map(as_name, self.cells[column].dropna().unique()))
 
+    def texts(self, column: str) -> pd.Series:
+        """Returns each cell as a name, and a blank one as the empty string."""
+        return self.cells[column].astype(object).map(lambda cell: "" if pd.isna(cell) else as_name(cell))
+
     def names(self, column: str, classes: Collection[str] = ()) -> pd.Categorical:
         """A word for a missing value, such as NA, is a name only if it is among the `classes`."""
         codes, cells = pd.factorize(self.cells[column])

@@ -29,8 +29,13 @@ _SEEN = (
 )
 
 
-def prepare(settings: RunSettings, try_objects: bool = False) -> tuple[TrainerFactory, Splits]:
-    """With `try_objects`, those that `trainer.*` names are built now, and not only once training needs them."""
+def prepare(
+    settings: RunSettings, run: RunFolder | None = None, try_objects: bool = False
+) -> tuple[TrainerFactory, Splits]:
+    """Returns the trainers and the images. What the `run` has decided about copies of its images stands.
+
+    With `try_objects`, those that `trainer.*` names are built now, and not only once training needs them.
+    """
     quieten_lightning()
     trainers = TrainerFactory(settings.trainer, try_objects)
     if settings.data.is_audit and settings.method.name not in UNTRAINED:
@@ -38,7 +43,11 @@ def prepare(settings: RunSettings, try_objects: bool = False) -> tuple[TrainerFa
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
     return trainers, make_splits(
-        settings.data, trainers.device, settings.model.input_spec(), settings.model.class_names()
+        settings.data,
+        trainers.device,
+        settings.model.input_spec(),
+        settings.model.class_names(),
+        run.records.identity().twins if run else None,
     )
 
 
@@ -110,7 +119,7 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
         stored[group] |= values
     settings = checked(RunSettings, stored)
     name_imports(settings, run.path)
-    trainers, splits = prepare(settings)
+    trainers, splits = prepare(settings, run)
     content = run.records.identity().training_content
     if splits.training_fingerprint != images or content not in (None, splits.training_content):
         raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")

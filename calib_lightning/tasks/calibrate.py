@@ -9,16 +9,19 @@ import torch
 from omegaconf import DictConfig
 from pydantic import ConfigDict, Field, NonNegativeInt
 
+from calib_lightning.analysis.guarantees import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import CalibratorName, FittedScoreName, Name, Settings, UserPath, ZeroOrMore
 from calib_lightning.bundles.bundled import answer_to_pattern
 from calib_lightning.bundles.export import copy_bundle, require_empty
+from calib_lightning.bundles.trained_on import read_trained_on
 from calib_lightning.data.columns import Columns
 from calib_lightning.data.depth import SIXTEEN_BITS
+from calib_lightning.data.duplicates import Duplicates
 from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.labelled import read_labelled
+from calib_lightning.data.labelled import Labelled, read_labelled
 from calib_lightning.data.sampling import Pool
 from calib_lightning.data.splits import lacking, like
 from calib_lightning.evaluation.features import inputs_for
@@ -32,7 +35,6 @@ from calib_lightning.monitoring.reference import FEWEST_TO_FIT, Reference
 from calib_lightning.monitoring.scores import scores_named
 from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration, check_calibrators
 from calib_lightning.predictors.predictor import MemberOutputs, Predictor
-from calib_lightning.report.guarantees import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
 from calib_lightning.report.tables import metrics_table, print_table
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import Manifest, read_manifest
@@ -43,6 +45,7 @@ from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tasks.serving import BundleRequest, Reading
 
 _MOST_HOLDOUT = 0.75  # Of the images. It gets half, or more if the risk needs them.
+_MOST_SEEN = 0.75  # Beyond that share, input= is the run's own training set, and the rest has been fitted on as well.
 _OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll"}
 
 
@@ -50,7 +53,8 @@ class _Labelled(Reading):
     image_column: Name | None
     label_column: Name | None
     split_column: Literal[False] | Name | None
-    group_column: Name | None
+    group_column: Literal[False] | Name | None
+    duplicates: Literal["group", "keep"]
     sheet: Name | None
     image_folder: UserPath | None
     split_seed: NonNegativeInt
@@ -105,7 +109,7 @@ def run(config: DictConfig) -> None:
     }
     copy_bundle(request.bundle, manifest.model_copy(update=changes), request.out, reference, fitted.module)
     _print({"before": _record(old, outputs[1], holdout), "after": held}, groups)
-    if (threshold := guarantee.answers.threshold) is not None:
+    if (threshold := guarantee.threshold) is not None:
         share = (held.uncertainties[guarantee.score] <= threshold).mean()
         log.info(
             "For a risk of %g, it accepts %.0f%% of those images, by %s.", abstention.risk, 100 * share, guarantee.score
@@ -141,12 +145,16 @@ def _abstention(request: _Request, manifest: Manifest) -> AbstentionSettings:
 def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings) -> tuple[Images, Images]:
     """The images that fit the calibrator and propose thresholds, and those that certify one."""
     data, classes = request.data, manifest.classes
-    columns = Columns(data.image_column, data.label_column, data.split_column, data.group_column)
+    # These images are the user's own, whichever data set the other `data.*` defaults come from.
+    group = data.group_column if "data.group_column" in overridden() else None
+    columns = Columns(data.image_column, data.label_column, data.split_column, group)
     table = ImageTable(request.input, columns, data.sheet, data.image_folder, classes, data.skip_damaged)
     found = read_labelled(table, classes, ("train", "validation", "holdout", "test"), data.split_seed, "input")
     if data.group_column and found.source.groups is None:
         raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")
-    preprocessing = data.preprocessing(manifest)
+    if data.duplicates == "group" or "data.duplicates" not in overridden():
+        Duplicates().group(found.source)
+    found, preprocessing = _never_trained_on(found, request), data.preprocessing(manifest)
     blank = Images(found.source, found.rows, preprocessing, request.trainer.device(), 0, data.workers)
     images, lost = like(blank, found.source, found.rows, preprocessing.pixel_range or SIXTEEN_BITS, data.skip_damaged)
 
@@ -166,6 +174,20 @@ def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings)
         log.warning("%s", warning)
     announce_best_risk(holdout.independent, holdout.groups is not None, abstention, "label more images")
     return fitting, holdout
+
+
+def _never_trained_on(found: Labelled, request: _Request) -> Labelled:
+    """Leaves out the bundle's training images, and their groups. On those a model looks better than it is."""
+    source, rows = found.source, found.rows
+    is_seen = np.isin(source.contents(rows), read_trained_on(request.bundle))
+    if source.groups is not None:
+        is_seen = pd.Index(source.groups[rows]).isin(source.groups[rows[is_seen]])
+    seen = f"{is_seen.sum():,} of the {len(rows):,} images in {request.input} were trained on, or are grouped with such"
+    if is_seen.mean() > _MOST_SEEN:
+        raise UserError(f"{seen}: give labelled images that the model has never seen")
+    return replace(
+        found, rows=rows[~is_seen], warnings=found.warnings + [f"{seen}, and are left out"] * int(is_seen.any())
+    )
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from omegaconf import DictConfig
 
 from calib_lightning.bundles.save import predates_references, save_bundles
 from calib_lightning.evaluation.attacker import Source
+from calib_lightning.evaluation.duplicates import keep_duplicates
 from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.record import record
@@ -14,6 +15,7 @@ from calib_lightning.monitoring.reference import Reference
 from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
+from calib_lightning.tasks.invocation import in_sweep
 from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import Request, read_request
 from calib_lightning.training.job import Job
@@ -47,7 +49,10 @@ def with_references(
 def save_predictors(job: Job, entries: list[NamedPredictor], references: dict[str, Reference]) -> None:
     if distributed.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries if not entry.adapt]
-        save_bundles(job.run.bundles, predictors, job.splits.test.preprocessing, job.splits.classes, references)
+        splits = job.splits
+        save_bundles(
+            job.run.bundles, predictors, splits.test.preprocessing, splits.classes, references, splits.train.contents
+        )
 
 
 def record_predictors(job: Job, entries: list[NamedPredictor], plan: Plan) -> None:
@@ -60,7 +65,8 @@ def report(request: Request, job: Job, plan: Plan) -> None:
     if distributed.is_first():
         pictured = wanted_thumbnails(job.run.records) if request.report.images else {}
         keep_mistaken(job.run.records, plan.eval_sets, pictured)
-        publish(job.run, request.report, request.abstention)
+        keep_duplicates(job.run.records, job.splits, request.report.images)
+        publish(job.run, request.report, request.abstention, advises=not in_sweep())
 
 
 def _needing_references(request: Request, job: Job, entries: list[NamedPredictor]) -> list[NamedPredictor]:

@@ -80,6 +80,7 @@ class RunIdentity:
             run.records.write("identity", {})
         with run.records.updating_identity() as known:
             known.training_content, known.heads = self.job.splits.training_content, self.job.network.heads
+            known.twins |= duplicates.decisions if (duplicates := self.job.splits.duplicates) else {}
             known.initial_weights = known.initial_weights or self._initial_weights
             changed = [name for name, code in self._code().items() if known.code.setdefault(name, code) != code]
         edited = "has been edited since this run began to train: for results of the new code, choose another out="

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from calib_lightning.analysis.guarantees import announce_best_risk
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.splits import Splits
@@ -12,13 +15,13 @@ from calib_lightning.evaluation.identity import turn_to_test_set
 from calib_lightning.evaluation.plan import Plan
 from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
-from calib_lightning.report.guarantees import announce_best_risk
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.files import write_table
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare
+from calib_lightning.tasks.earlier_defaults import earlier_readings, kept_defaults
 from calib_lightning.tasks.identity import RunIdentity, usual_name
 from calib_lightning.tasks.invocation import in_sweep, overridden
 from calib_lightning.tasks.plan import make_plan
@@ -29,9 +32,10 @@ from calib_lightning.training.job import Job
 
 def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
     """Returns the request with what its folder remembers, the job, and what to evaluate it under. It writes nothing."""
-    trainers, splits = prepare(request, request.trains and request.run is None)
+    request, named = _as_it_was_begun(request), _named_folder(request)
+    trainers, splits = prepare(request, named, request.trains and request.run is None)
     if (sized := _with_stored_holdout(request, splits)) is not request:
-        request, (trainers, splits) = sized, prepare(sized)
+        request, (trainers, splits) = sized, prepare(sized, named)
     distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
     job = assemble(request, RunFolder(request.run or _parent(request)), trainers, splits, request.trains)
     identity = RunIdentity(request, job)
@@ -112,6 +116,7 @@ def _about(request: Request, splits: Splits) -> About:
     about = About(
         title, training + splits.description, splits.classes, setting, splits.test.preprocessing.shape, recipe
     )
+    about = replace(about, training_counts=np.bincount(splits.train.labels, minlength=len(splits.classes)).tolist())
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
 
 
@@ -130,11 +135,35 @@ def _keeping_images_private(request: Request, run: RunFolder) -> Request:
     return request.model_copy(update={"report": request.report.model_copy(update={"images": False})})
 
 
+def _named_folder(request: Request) -> RunFolder | None:
+    """Returns the run's folder, unless that takes its name from the settings and the images."""
+    path = request.run or (None if in_sweep() else request.out)
+    return RunFolder(path) if path else None
+
+
+def _as_it_was_begun(request: Request) -> Request:
+    """Returns the request with the defaults of an earlier release, if that began the run which the command asks for."""
+    if request.run is not None:
+        return request
+    named = _named_folder(request)
+    folders = [named.path] if named else sorted(_parent(request).glob(f"{request.data.name}-*/"))
+    for run, earlier in earlier_readings(request, folders):
+        kept = kept_defaults(request, earlier)
+        if kept and (named or run.path.name.startswith(usual_name(earlier, prepare(earlier, run)[1]))):
+            log.warning(
+                "%s was begun under earlier defaults, and keeps them: %s. For today's safer ones, choose another out=",
+                run.path,
+                " ".join(kept),
+            )
+            return earlier
+    return request
+
+
 def _with_stored_holdout(request: Request, splits: Splits) -> Request:
     """`data.holdout=auto` keeps the size that it has in the run's folder, whatever the risk is now."""
     if request.data.holdout != "auto" or request.run is not None:
         return request
-    run = RunFolder(_parent(request) / ("" if request.out and not in_sweep() else usual_name(request, splits)))
+    run = _named_folder(request) or RunFolder(_parent(request) / usual_name(request, splits))
     sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
     if sizes is None or tuple(sizes) == request.data.holdout_range:
         return request
@@ -143,8 +172,8 @@ def _with_stored_holdout(request: Request, splits: Splits) -> Request:
 
 def _folder(identity: RunIdentity) -> Path:
     request = identity.request
-    if request.run or (request.out and not in_sweep()):
-        return request.run or _parent(request)
+    if named := _named_folder(request):
+        return named.path
     names = identity.default_names()
     usual = _parent(request) / next(names)
     return _parent(request) / next(names) if identity.differences(RunFolder(usual)) else usual

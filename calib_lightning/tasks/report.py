@@ -5,12 +5,12 @@ from pathlib import Path
 from omegaconf import DictConfig
 from pydantic import ConfigDict
 
+from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import OneOrMore, Settings, UserPath
 from calib_lightning.base.validation import checked
 from calib_lightning.comparison.publish import compare
-from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.store.run import RunFolder, find_runs

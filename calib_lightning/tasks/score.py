@@ -10,18 +10,19 @@ import pyarrow
 from omegaconf import DictConfig
 from scipy.special import entr
 
+from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.settings import CalibratorName, Settings, UserPath
-from calib_lightning.data.sampling import set_aside, stratified_order
+from calib_lightning.data.sampling import Pool, stratified_order
 from calib_lightning.inputs.blocks import blocks
-from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.publish import publish
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
 from calib_lightning.runtime.heap import release_memory
 from calib_lightning.scoring.predictions import Predictions, read_predictions
 from calib_lightning.scoring.settings import ScoreSettings
+from calib_lightning.store.attributes import Attributes
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import About, Record
@@ -62,7 +63,8 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
     release_memory()
 
     order = stratified_order(found.strata, derive_seed(request.seed, "score"))
-    parts = zip((CLEAN, VALIDATION, HOLDOUT), set_aside(order, request.score.calibration, "score"), strict=True)
+    pool = Pool.of_rows(order, found.strata, found.groups, request.seed)
+    parts = zip((CLEAN, VALIDATION, HOLDOUT), pool.set_aside(request.score.calibration, "score"), strict=True)
     splits = {condition: np.sort(rows) for condition, rows in parts if len(rows)}
     inputs = digest(found.log_probs, found.labels)
     warnings = found.warnings + ([_NO_NLL.format(found.impossible)] if found.impossible else [])
@@ -78,6 +80,12 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
         for condition, rows in splits.items():
             own = log_probs if len(rows) == len(log_probs) else log_probs[rows]
             folder.records.save(each, _record(condition, inputs, rows, own, found.labels[rows]))
+    folder.records.describe_images(
+        {
+            condition: None if found.groups is None else Attributes(rows.tolist(), found.groups[rows].tolist())
+            for condition, rows in splits.items()
+        }
+    )
     is_wrong = np.any([log_probs.argmax(axis=1) != found.labels for _, log_probs, _ in variants], axis=0)
     for condition, rows in splits.items():
         names = {} if found.ids is None else {row: str(found.ids[row]) for row in rows[is_wrong[rows]].tolist()}

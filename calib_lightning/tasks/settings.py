@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from omegaconf import DictConfig
 from pydantic import AfterValidator, Field, NonNegativeInt, model_validator
 
+from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import FittedScoreName, Name, ScoreName, Settings, UserPath, ZeroOrMore
@@ -21,7 +22,6 @@ from calib_lightning.methods.distilled import DistillSettings
 from calib_lightning.methods.method import Method
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.models.catalogue import ModelSettings
-from calib_lightning.report.guarantees import AbstentionSettings
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import log
 from calib_lightning.store.run import RunFolder

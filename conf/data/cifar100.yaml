@@ -1,5 +1,5 @@
 defaults:
-  - folder
+  - cifar10
   - _self_
 
 name: cifar100

@@ -3,6 +3,9 @@ defaults:
   - _self_
 
 name: digits
-flip: false
 shift: 2
 validation: 0.2
+holdout: 0.05
+resize: crop
+group_column: false
+duplicates: keep

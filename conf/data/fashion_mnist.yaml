@@ -1,6 +1,6 @@
 defaults:
-  - folder
+  - mnist
   - _self_
 
 name: fashion_mnist
-shift: 2
+flip: true

@@ -7,12 +7,13 @@ test_folder: null    # The same for the test images.
 image_column: null   # The column of images in Parquet, or of their files in a table. null takes the only one.
 label_column: null   # The column of labels. null finds it by its header, such as label.
 split_column: null   # A table's column of train, validation, holdout and test. null takes one named split, and false none.
-group_column: null   # The column of groups, such as patients. No group is divided between splits.
+group_column: null   # The column of groups that no split divides. null takes one such as patient whose values repeat, and false none.
+duplicates: group    # group keeps copies and near copies of an image in one split. keep leaves them where they fall.
 slice_columns: []    # Columns to break the results down by, such as [camera,sex].
 sheet: null          # Which sheet of a workbook that has several.
 image_folder: null   # The folder that a table's paths start from. null is the table's own.
 image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
-resize: crop         # How an image gets its shape: crop keeps its centre, and squash all of it.
+resize: null         # crop keeps an image's centre, and squash all of it. null is squash, but crop for a model that is tested as it is.
 pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them.
 classes: null        # The model's outputs in order: a list, or a file of names. null sorts those of the data.
 skip_damaged: false  # Leave out the images that cannot be read.
@@ -20,14 +21,14 @@ skip_damaged: false  # Leave out the images that cannot be read.
 limit_train: null  # Use this many training images: a seeded, stratified sample, taken before the two splits below.
 limit_test: null   # Use this many test images.
 validation: 0.1    # The share of the training set on which calibrators and scales are chosen.
-holdout: 0.05      # The share that is kept for abstention's guarantees alone. auto sizes it for abstention.risk.
+holdout: auto      # The share that is kept for abstention's guarantees alone. auto sizes it for abstention.risk.
 test: 0.2          # The share for testing, if the data has no test part of its own.
 calibration: null  # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
 split_seed: 0      # Decides which image goes into which split.
 
 batch_size: 64         # Images in a training step, over all devices.
 eval_batch_size: null  # Images in a forward pass of evaluation. null is 128, and more for small images on a GPU.
-flip: true             # Mirror half of the training images.
+flip: false            # Mirror half of the training images.
 shift: 4               # Move training images by up to this many pixels.
 min_crop_area: null    # If set, train on random resized crops of at least this share of an image.
 

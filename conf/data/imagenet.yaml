@@ -8,3 +8,7 @@ holdout: 0.01
 shift: 0
 min_crop_area: 0.08
 batch_size: 256
+flip: true
+resize: crop
+group_column: false
+duplicates: keep

@@ -3,5 +3,8 @@ defaults:
   - _self_
 
 name: mnist
-flip: false
 shift: 2
+holdout: 0.05
+resize: crop
+group_column: false
+duplicates: keep

@@ -5,3 +5,4 @@ defaults:
 
 method:
   separate: true
+  correct_evidence_weight: 0

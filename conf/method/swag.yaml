@@ -17,4 +17,4 @@ members: 30               # Draws from the posterior, whose probabilities are av
 scale: null               # Multiplies the covariance. null is 0.5, and 1 for swag_diag. auto picks it by validation NLL.
 diagonal_scale: null      # Multiplies the diagonal term alone. null follows scale.
 batchnorm_images: 1000    # Training images for each member's BatchNorm statistics. null is all.
-batchnorm_augment: false  # Augment those images as training does, such as with AugMix.
+batchnorm_augment: null   # Augment those images as training does. null does if it has AugMix, PRIME or a transform.

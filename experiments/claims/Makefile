@@ -88,6 +88,7 @@ $(D)/tables.done:
 	$(PYTHON) experiments/claims/pacs_tables.py "$(PACS)" $(D) && touch $@
 $(D)/%.done: $(D)/tables.done
 	$(call calib,-m +experiment=probe data=csv data.root=$(D)/without_$*.csv +test_sets.held_out=$(D)/only_$*.csv \
+		data.flip=true data.resize=crop data.duplicates=keep \
 		data.test=0.05 data.holdout=0 method=swagbm$(comma)laplace$(comma)ensemble ++method.members=10 $(CLEAN) \
 		bundles=false report.resamples=0 report.figures=false seed=$(subst $() ,$(comma),$(SEEDS)) out=$(basename $@))
 

@@ -29,6 +29,7 @@ def probe(images: pd.DataFrame, run: Path, seed: int, *settings: str) -> Images:
     """Trains on a table of images, and returns its test images."""
     images.to_csv(table := run.with_suffix(".table.csv"), index=False)
     data = ["data=csv", f"data.root={table}", f"data.split_seed={seed}"]
+    data += ["data.flip=true", "data.resize=crop", "data.duplicates=keep"]
     return study(run, "+experiment=probe", *data, f"seed={seed}", *settings).test
 
 

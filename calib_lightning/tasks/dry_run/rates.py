@@ -28,7 +28,7 @@ _RESAMPLES_TIMED = 50
 
 
 def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
-    """Returns the best time of the `work`, on growing batches of up to `most` images. `enough` or less ends it early."""
+    """Returns the best time of the `work`, on growing batches of up to `most` images, or the first below `enough`."""
     count, fastest = min(_FIRST_BATCH, most), math.inf
     tries, seconds_spent = 0, 0.0  # At this batch size, whose first try may load kernels and allocate.
     while fastest > enough:

@@ -1,11 +1,11 @@
-"""Abstention and prediction sets with a guarantee: what was promised, and what each condition made of it."""
+"""Thresholds and prediction sets with a guarantee. The verdict, bundles, exports and `task=calibrate` all ask here."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
-import pandas as pd
 
 from calib_lightning.base.errors import listed
 from calib_lightning.base.hashing import derive_seed, digest
@@ -16,16 +16,14 @@ from calib_lightning.metrics.guarantees import (
     class_set_thresholds,
     holdout_sizes,
     one_of_each,
+    refutes,
     risk_threshold,
     set_threshold,
 )
-from calib_lightning.metrics.reliability import rate_interval
-from calib_lightning.report.results import labelled_records
-from calib_lightning.report.selective import risk_coverage
-from calib_lightning.report.style import in_order
+from calib_lightning.metrics.selective import RiskCoverage
 from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Abstention
-from calib_lightning.store.conditions import HOLDOUT, VALIDATION
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import Record, Records
 
@@ -43,23 +41,34 @@ class AbstentionSettings(Settings):
 
 @dataclass(frozen=True)
 class Guarantee:
-    """One predictor's thresholds."""
+    """One predictor's thresholds. `answers` and `sets` are what the holdout certified, which may since be refuted."""
 
     score: str
     holdout: int  # The number of images behind them.
     is_by_group: bool  # Whether those are one of each group.
     answers: CertifiedThreshold
     sets: list[CertifiedThreshold]  # One for all classes, or one for each.
+    is_refuted: bool = False
+    are_sets_refuted: bool = False
+
+    @property
+    def threshold(self) -> float | None:
+        """The highest uncertainty to accept, if a risk can be promised."""
+        return None if self.is_refuted else self.answers.threshold
 
     @property
     def set_threshold(self) -> float | list[float] | None:
+        return None if self.are_sets_refuted else self.certified_set_threshold
+
+    @property
+    def certified_set_threshold(self) -> float | list[float] | None:
         """A log-probability. A class that has too few images for one of its own is in every set."""
         if len(self.sets) == 1 or all(each.threshold is None for each in self.sets):
             return self.sets[0].threshold
         return [-np.inf if each.threshold is None else each.threshold for each in self.sets]
 
     def stored(self, settings: AbstentionSettings) -> Abstention:
-        thresholds = {"threshold": self.answers.threshold, "set_threshold": self.set_threshold}
+        thresholds = {"threshold": self.threshold, "set_threshold": self.set_threshold}
         finite = {name: value and np.nan_to_num(value).tolist() for name, value in thresholds.items()}  # For JSON.
         return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
 
@@ -82,30 +91,71 @@ def fit_guarantee(
     validation: Record, holdout: Record, settings: AbstentionSettings, groups: np.ndarray | None = None
 ) -> Guarantee:
     """`groups` are those of the holdout's images. Which of each counts depends on no predictor's answers."""
-    if groups is not None:
-        rows = one_of_each(groups, derive_seed(0, "guarantee", digest(holdout.ids)))
-        kept = {name: getattr(holdout, name)[rows] for name in ("ids", "labels", "log_probs")}
-        holdout = replace(holdout, **kept, uncertainties={name: u[rows] for name, u in holdout.uncertainties.items()})
+    holdout = _independent(holdout, groups)
     is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
     score = settings.score if is_recorded else _EVERY_PREDICTOR_HAS
-    curves = risk_coverage(validation, score), risk_coverage(holdout, score)
-    sets, asked = (
-        [CertifiedThreshold()],
-        (holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence),
-    )
+    sets = [CertifiedThreshold()]
     if holdout.has_every_class:
+        asked = holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence
         sets = class_set_thresholds(*asked) if settings.per_class else [set_threshold(*asked)]
-    answers = risk_threshold(*curves, settings.risk, settings.confidence)
+    answers = risk_threshold(
+        risk_coverage(validation, score), risk_coverage(holdout, score), settings.risk, settings.confidence
+    )
     return Guarantee(score, len(holdout.ids), groups is not None, answers, sets)
 
 
+def tested(guarantee: Guarantee, test: Record, settings: AbstentionSettings, groups: np.ndarray | None) -> Guarantee:
+    """Returns the guarantee with each promise withdrawn that the test images refute, by a one-sided binomial test.
+
+    The mathematics holds only for images that are independent, were never trained on, and are like the holdout's.
+    Where one of those premises is badly broken, this is how it shows.
+    """
+    test = _independent(test, groups)
+    if guarantee.answers.threshold is not None and guarantee.score in test.uncertainties:
+        accepted = test.uncertainties[guarantee.score] <= guarantee.answers.threshold
+        guarantee = replace(guarantee, is_refuted=refutes(~test.correct[accepted], settings.risk))
+    # A coverage that is promised only on average over holdouts may fall short for any one of them.
+    if guarantee.certified_set_threshold is not None and settings.set_confidence:
+        included = test.log_probs >= guarantee.certified_set_threshold
+        missed = ~included[np.arange(len(included)), test.labels]
+        guarantee = replace(guarantee, are_sets_refuted=refutes(missed, 1 - settings.set_coverage))
+    return guarantee
+
+
 def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, Guarantee]:
-    """By predictor. There are none under `data.holdout=0`."""
-    return {
-        predictor.name: fit_guarantee(records.load(predictor, VALIDATION), holdout, settings, records.groups(holdout))
-        for predictor in in_order(records.predictors())
-        if (holdout := records.find(predictor, HOLDOUT))
-    }
+    """Returns each predictor's, once it has met the test images. There are none under `data.holdout=0`."""
+    guarantees = {}
+    for predictor in records.predictors():
+        if holdout := records.find(predictor, HOLDOUT):
+            fitted = fit_guarantee(records.load(predictor, VALIDATION), holdout, settings, records.groups(holdout))
+            test = records.load(predictor, CLEAN)
+            guarantees[predictor.name] = tested(fitted, test, settings, records.groups(test))
+    return guarantees
+
+
+def lowest_risk(records: Records, predictor: PredictorInfo, settings: AbstentionSettings) -> float | None:
+    """Returns the lowest whole percentage above the risk that was asked for, up to a half, that gets a guarantee."""
+    validation, holdout, test = (records.load(predictor, each) for each in (VALIDATION, HOLDOUT, CLEAN))
+    holdout = _independent(holdout, records.groups(holdout))
+    test = _independent(test, records.groups(test))
+    for percent in range(math.floor(100 * settings.risk) + 1, 51):
+        higher = settings.model_copy(update={"risk": percent / 100, "per_class": False})
+        if tested(fit_guarantee(validation, holdout, higher), test, higher, None).threshold is not None:
+            return percent / 100
+    return None
+
+
+def _independent(record: Record, groups: np.ndarray | None) -> Record:
+    """Keeps one random image of each group."""
+    if groups is None:
+        return record
+    rows = one_of_each(groups, derive_seed(0, "guarantee", digest(record.ids)))
+    kept = {name: getattr(record, name)[rows] for name in ("ids", "labels", "log_probs")}
+    return replace(record, **kept, uncertainties={name: each[rows] for name, each in record.uncertainties.items()})
+
+
+def risk_coverage(record: Record, score: str) -> RiskCoverage:
+    return RiskCoverage.of(record.uncertainties[score], record.correct)
 
 
 def shortfalls(
@@ -119,6 +169,10 @@ def shortfalls(
         remedy = f"holdout {unit}, and there are {guarantee.holdout:,}: raise {share}"
         if guarantee.score != settings.score:
             yield name, f"it has no {settings.score}, so it abstains by {guarantee.score}"
+        if guarantee.is_refuted:
+            yield name, f"the test images refute its risk of {settings.risk:g}, so it has no threshold"
+        if guarantee.are_sets_refuted:
+            yield name, f"the test images refute its sets' coverage of {settings.set_coverage:g}, so it has no sets"
         if guarantee.answers.rows_needed:
             yield name, f"guaranteeing a risk of {settings.risk:g} needs about {about} {remedy}"
         elif guarantee.answers.threshold is None:
@@ -130,46 +184,3 @@ def shortfalls(
                 outcome = "there are none" if guarantee.set_threshold is None else f"every set holds {names}"
                 remedy = f"holdout {unit} of each class, so {outcome}: raise {share}"
             yield name, f"{need} {remedy}"
-
-
-def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
-    """abstention.csv: a row for each predictor and condition."""
-    rows = [
-        _row(predictor, record, records.groups(record), guarantees[predictor.name], settings)
-        for predictor in in_order(records.predictors())
-        if predictor.name in guarantees
-        for record in labelled_records(records, predictor)
-    ]
-    return pd.DataFrame(rows) if rows else None
-
-
-def _row(
-    predictor: PredictorInfo,
-    record: Record,
-    groups: np.ndarray | None,
-    guarantee: Guarantee,
-    settings: AbstentionSettings,
-) -> dict[str, Any]:
-    row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": guarantee.score}
-    answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
-    if (threshold := guarantee.answers.threshold) is not None and guarantee.score in record.uncertainties:
-        accepted = record.uncertainties[guarantee.score] <= threshold
-        answers |= {"threshold": threshold, "promised_risk": settings.risk, "coverage": accepted.mean()}
-        if accepted.any():
-            wrong = ~record.correct[accepted]
-            low, high = rate_interval(wrong, None if groups is None else groups[accepted])
-            answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
-    sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
-    lowest = np.nan
-    if (thresholds := guarantee.set_threshold) is not None:
-        included = record.log_probs >= thresholds
-        covered = included[np.arange(len(included)), record.labels]
-        lowest = pd.Series(covered).groupby(record.labels).mean().min()
-        sets = {
-            "set_threshold": np.nan if isinstance(thresholds, list) else np.exp(thresholds),
-            "promised_set_coverage": settings.set_coverage,
-            "set_coverage": covered.mean(),
-            "set_size": included.sum(axis=1).mean(),
-        }
-    holdout = {"holdout": guarantee.holdout, "holdout_needed": guarantee.answers.rows_needed}
-    return row | answers | sets | holdout | {"lowest_class_coverage": lowest}

@@ -1,0 +1,53 @@
+"""A command whose run was begun under earlier defaults goes on with that run, and so with those defaults."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from calib_lightning.base.errors import UserError, as_typed
+from calib_lightning.base.validation import checked
+from calib_lightning.store.run import IMAGES_KEY, RunFolder
+from calib_lightning.tasks.invocation import overridden
+from calib_lightning.tasks.settings import Request, RunSettings
+
+# Each setting's default in release 0.1, and today's.
+_CHANGED = {
+    "data.flip": (True, False),
+    "data.resize": ("crop", "squash"),
+    "data.holdout": (0.05, "auto"),
+    "data.group_column": (False, None),
+    "data.duplicates": ("keep", "group"),
+    "method.batchnorm_augment": (False, None),
+    "method.correct_evidence_weight": (0, 1),
+}
+
+
+def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[RunFolder, Request]]:
+    """Yields each of the folders whose run has the settings that the command had then, with that request."""
+    for run in map(RunFolder, folders):
+        with suppress(UserError):  # It holds no run of ours.
+            if not run.has_earlier_defaults():
+                continue
+            stored = checked(RunSettings, {key: each for key, each in run.read_study().items() if key != IMAGES_KEY})
+            if (earlier := _with_defaults_of(stored, request)).training_settings() == stored.training_settings():
+                yield run, earlier
+
+
+def kept_defaults(today: Request, earlier: Request) -> list[str]:
+    """Returns the settings, as they would be typed, in which the `earlier` request differs."""
+    changed = (key for key in _CHANGED if _value(earlier, key) != _value(today, key))
+    return [as_typed(key, str(_value(earlier, key)).lower()) for key in changed]
+
+
+def _with_defaults_of(stored: RunSettings, request: Request) -> Request:
+    for key, (before, now) in _CHANGED.items():
+        if key not in overridden() and (_value(stored, key), _value(request, key)) == (before, now):
+            group, name = key.split(".")
+            request = request.model_copy(update={group: getattr(request, group).model_copy(update={name: before})})
+    return request
+
+
+def _value(settings: RunSettings, key: str) -> object:
+    """Returns Ellipsis for a setting that this method does not have."""
+    group, name = key.split(".")
+    return getattr(getattr(settings, group), name, ...)
