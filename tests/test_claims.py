@@ -6,12 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from helpers import job_in, request
 from scipy.stats import fisher_exact
 
 from calib_lightning.analysis.advice import advise
 from calib_lightning.analysis.guarantees import fit_guarantees, lowest_risk
 from calib_lightning.metrics.label_errors import probably_mislabelled
 from calib_lightning.metrics.reliability import lower_rate_p_value
+from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION
 from experiments import claims_simulation as simulation
 from experiments.claims_simulation import MODEL, SEPARATIONS, SETTINGS, draw, study
@@ -89,3 +92,16 @@ def test_a_model_that_loses_to_a_constant_is_not_to_be_shipped_and_gets_no_next_
     summary, printed = json.loads(Path("run/summary.json").read_text()), capsys.readouterr().out
     assert summary["advice"] == "do_not_ship" and summary["constant"]["accuracy"] == pytest.approx(0.75, abs=0.05)
     assert "Do not ship it" in printed and "calib task=" not in printed
+
+
+def test_a_weak_model_is_not_told_that_it_makes_too_few_mistakes():
+    log_probs, labels = draw(np.random.default_rng(0), 100, 0.25, sharpening=0.2)
+    fitted = Calibration.fit(CALIBRATORS["temperature"], torch.from_numpy(log_probs), torch.from_numpy(labels))
+    assert "too near to guessing" in fitted.warnings[0]
+
+
+def test_defaults_follow_what_the_manual_advises(tmp_path):
+    assert request("method=binary_evidential").method.correct_evidence_weight == 1
+    for settings, expected in (([], False), (["training.augmix=true"], True), (["training.prime=0.5"], True)):
+        method, job = job_in(tmp_path, "method=swa", "model.widths=[4]", *settings)
+        assert method.settings_of(job, "swa").get("batchnorm_augment", False) == expected

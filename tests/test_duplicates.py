@@ -13,7 +13,9 @@ from helpers import TINY, random_images, request, results, write_parquet, write_
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import cdist
+from torch.utils.data import DataLoader, TensorDataset
 
+from calib_lightning import evaluate
 from calib_lightning.base.errors import UserError
 from calib_lightning.data import twins
 from calib_lightning.data.splits import make_splits
@@ -197,3 +199,25 @@ def test_own_images_keep_their_whole_frame_and_are_not_mirrored_unless_a_model_i
         named = request(f"data={name}").data
         assert (named.duplicates, named.group_column, named.resize) == ("keep", False, "crop")
         assert named.flip == (name not in ("mnist", "digits"))
+
+
+@pytest.mark.parametrize("limit", [None, 400])
+def test_evaluate_counts_groups(limit):
+    patients = np.repeat(np.arange(30), 20)  # The model is wrong throughout on the first three.
+    labels, model = torch.from_numpy(patients % 2), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 2))
+    model[1].load_state_dict({"weight": torch.tensor([[-1.0] * 4, [1.0] * 4]), "bias": torch.tensor([2.0, -2.0])})
+    shown = torch.where(torch.from_numpy(patients < 3), 1 - labels, labels).float()
+    data = TensorDataset(shown.view(-1, 1, 1, 1).expand(-1, 1, 2, 2), labels)
+    row = evaluate(model, data, groups=patients, limit=limit, resamples=20).table.iloc[0]
+    assert (row.accuracy_low, row.accuracy_high) == pytest.approx((0.73, 0.98), abs=0.04)  # 27 of 30.
+    with pytest.raises(UserError, match="one name for each of the 600"):
+        evaluate(model, data, groups=patients[1:])
+    with pytest.raises(UserError, match="keeps its order"):
+        evaluate(model, DataLoader(data, 50, shuffle=True), groups=patients)
+
+
+def test_the_scores_of_a_class_called_case_are_no_groups(calib):
+    case = np.random.default_rng(0).uniform(0.05, 0.95, 200).round(1).clip(0.1, 0.9)
+    pd.DataFrame({"control": 1 - case, "case": case, "label": (case > 0.5).astype(int)}).to_csv("p.csv", index=False)
+    calib("task=score", "file=p.csv", "out=run", "report.resamples=0", "score.classes=[control,case]")
+    assert results(Path("run"))["accuracy"][0] > 0.85 and not Path("run/records/attributes.json").exists()

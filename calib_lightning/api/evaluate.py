@@ -8,6 +8,7 @@ from pathlib import Path
 from warnings import warn
 
 import torch
+from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
@@ -22,9 +23,9 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.base.seeding import seeded
 from calib_lightning.base.settings import Settings
 from calib_lightning.base.validation import checked
-from calib_lightning.data.datasets import Data
+from calib_lightning.data.datasets import Data, groups_of_read
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.evaluation.conditions import EvaluationSet
+from calib_lightning.evaluation.conditions import EvaluationSet, attributes_of
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.evaluation.mistaken import keep_mistaken
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
@@ -56,6 +57,7 @@ def evaluate(
     predictors: Mapping[str, nn.Module] | nn.Module,
     data: Data,
     *,
+    groups: ArrayLike | None = None,
     shifts: Choices = None,
     attacks: Choices = None,
     budgets: Budgets | Mapping[str, Budgets] | None = None,
@@ -81,6 +83,7 @@ def evaluate(
     Args:
         predictors: By name, modules from pixels in [0, 1] to logits, or `Predictor`s. One alone is named "model".
         data: A Dataset or a DataLoader of (image, label). The images are of one size, and not normalised.
+        groups: For each item, the name of its group, such as a patient. Intervals then count groups.
         shifts: Each a corruption's name, a function of pixels, or another data set.
         attacks: Each an attack's name, or an attack object of foolbox.
         budgets: In pixel units of [0, 1] and each attack's own norm: a list, or a dict of them by attack.
@@ -106,9 +109,12 @@ def evaluate(
         subjects = _subjects(predictors, mean, std, device)
         read = partial(read_images, limit=limit, device=device_of(next(iter(subjects.values()))), predictors=subjects)
         test = read(data)
+        if groups is not None:
+            test.source.groups = groups_of_read(data, groups, len(test))
+        clean = replace(EvaluationSet.plain(CLEAN, test), attributes=attributes_of(test))
         plan = Plan(
             test,
-            [EvaluationSet.plain(CLEAN, test), *arguments.shift_sets(shifts, severities, test, read, seed)],
+            [clean, *arguments.shift_sets(shifts, severities, test, read, seed)],
             arguments.planned_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
             AttackSettings(**preset("attack") | {"batch_size": batch_size, "seed": seed}),
             InferenceSettings(batch_size, precision),

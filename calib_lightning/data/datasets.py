@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.depth import SIXTEEN_BITS, Values, is_deep
@@ -56,6 +57,19 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
     return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
 
 
+def groups_of_read(data: Data, groups: ArrayLike, read: int) -> np.ndarray:
+    """Returns the groups of the `read` items that `read_dataset` took, from one for each item of the data."""
+    names, source = np.asarray(groups).astype(str), data.dataset if isinstance(data, DataLoader) else data
+    is_shuffled = isinstance(data, DataLoader) and not isinstance(data.sampler, SequentialSampler)
+    if is_shuffled or not isinstance(source, Sized):
+        raise UserError(
+            "groups are matched to the items by their order: give a Dataset, or a loader that keeps its order"
+        )
+    if names.shape != (len(source),):
+        raise UserError(f"groups must have one name for each of the {len(source):,} items, not {list(names.shape)}")
+    return names[:read] if isinstance(data, DataLoader | IterableDataset) else names[_sample(len(names), read)]
+
+
 def _items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
     """Their number if it is known, and each with its row."""
     if isinstance(data, DataLoader | IterableDataset):
@@ -63,8 +77,12 @@ def _items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[in
         return None, islice(enumerate(_unbatched(data) if is_batched else data), limit)
     if not isinstance(data, Sized) or not hasattr(data, "__getitem__") or isinstance(data, str | dict):
         raise UserError(f"the data must be a Dataset or a DataLoader, not a {type(data).__name__}")
-    rows = np.sort(np.random.default_rng(0).permutation(len(data))[:limit]).tolist()
+    rows = _sample(len(data), limit).tolist()
     return len(rows), ((row, data[row]) for row in rows)
+
+
+def _sample(count: int, limit: int | None) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).permutation(count)[:limit])
 
 
 def _unbatched(loader: Iterable[Any]) -> Iterator[tuple[Any, Any]]:

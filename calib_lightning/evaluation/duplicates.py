@@ -1,6 +1,7 @@
 """Keeping a run's copies and near copies with its records, since a report has no images to read."""
 
 import base64
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ def keep_duplicates(records: Records, splits: Splits, with_images: bool) -> None
     )
     twins = every[every.duplicated("cluster", keep=False)].sort_values("cluster", kind="stable", ignore_index=True)
     places = list(zip(twins["source"].tolist(), twins["row"].tolist(), strict=True))
-    twins = twins.assign(path=[_name(sources[source], row) for source, row in places])
+    twins = twins.assign(path=_names(sources, places))
     twins["cluster"] = pd.factorize(twins["cluster"])[0]
 
     pairs, pictures = _pairs(twins), {}
@@ -43,8 +44,11 @@ def keep_duplicates(records: Records, splits: Splits, with_images: bool) -> None
     records.write("duplicates", {"table": table, "pairs": pairs, "thumbnails": pictures})
 
 
-def _name(source: Source, row: int) -> str:
-    return printable(source.files[row] if isinstance(source, FileSource) else source.name(row))
+def _names(sources: list[Source], places: list[tuple[int, int]]) -> list[str]:
+    """Returns those of the images, each given by its source and row. Paths start from the sources' common folder."""
+    roots = [each.root for each in sources if isinstance(each, FileSource)]
+    start = f"{os.path.commonpath(roots)}{os.sep}" if roots else ""
+    return [printable(sources[source].name(row).removeprefix(start)) for source, row in places]
 
 
 def _pairs(twins: pd.DataFrame) -> list[list[int]]:

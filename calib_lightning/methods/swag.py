@@ -211,9 +211,7 @@ class Swag(OverAnyClassifier):
 
     def _augments_batchnorm(self, job: Job) -> bool:
         """Statistics of plain images would undo much of the robustness that a strong augmentation has trained."""
-        if self.batchnorm_augment is None:
-            return bool(job.options.augmix or job.options.prime or job.options.transform)
-        return self.batchnorm_augment
+        return job.options.augments_strongly if self.batchnorm_augment is None else self.batchnorm_augment
 
     def _batched(self) -> dict[str, tuple[Interval, int]]:
         """Each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""

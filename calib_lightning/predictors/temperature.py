@@ -46,7 +46,9 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
         warning = f"the temperature hit its bound of {temperature:g}: do not trust it"
     if temperature < 1 and _fisher_information(margins / temperature) < Z_95**2:
         # The 95% interval of 1/T reaches zero. One narrow mistake gives a T as ruinous as none does.
-        return 1.0, "too few validation images are wrong to support a temperature below 1, so it stays at 1"
+        is_mostly_wrong = (margins.amax(1) > 0).double().mean() > 0.5
+        reason = "the model is too near to guessing" if is_mostly_wrong else "too few validation images are wrong"
+        return 1.0, f"{reason} to support a temperature below 1, so it stays at 1"
     return temperature, warning
 
 

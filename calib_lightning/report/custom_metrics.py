@@ -14,7 +14,7 @@ _FILE = "custom_metrics"
 
 def measure_custom(records: Records, every: Iterable[Record], metrics: Mapping[str, Metric], resamples: int) -> None:
     """Stores each metric of each record in `every`, with its bootstrap interval."""
-    values = {_key(record): _with_intervals(record, metrics, resamples) for record in every}
+    values = {_key(record): _with_intervals(record, records.groups(record), metrics, resamples) for record in every}
     records.write(_FILE, {"names": list(metrics), "values": values})
 
 
@@ -36,7 +36,9 @@ def _key(record: Record) -> str:
     return digest(record.log_probs, record.labels)
 
 
-def _with_intervals(record: Record, metrics: Mapping[str, Metric], resamples: int) -> dict[str, float]:
+def _with_intervals(
+    record: Record, groups: np.ndarray | None, metrics: Mapping[str, Metric], resamples: int
+) -> dict[str, float]:
     probs, rows = np.exp(record.log_probs, dtype=np.float64), np.arange(len(record.labels))
 
     def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -46,4 +48,4 @@ def _with_intervals(record: Record, metrics: Mapping[str, Metric], resamples: in
             for name, metric in metrics.items()
         }
 
-    return bootstrap(measure, [len(rows)], resamples)
+    return bootstrap(measure, [len(rows)], resamples, groups=groups)

@@ -29,8 +29,9 @@ def duplicates_section(records: Records, with_images: bool) -> Section:
         is_conflict = table.loc[pair, "label"].nunique() > 1
         title = f"Pairs whose labels conflict, from {conflicts:,} clusters" if is_conflict else "Pairs with one label"
         sheets.setdefault(title, []).extend(map(thumbnail, pair))
+    is_divided = (table[table["split"] != "unused"].groupby("cluster")["split"].nunique() > 1).any()
     note = (
         f"{len(table):,} images are copies or near copies of each other, in {table['cluster'].nunique():,} clusters. "
-        "No cluster is in two splits. duplicates.csv has them all."
+        f"{'Some are' if is_divided else 'No cluster is'} in two splits. duplicates.csv has them all."
     )
     return Section("Copies", note=note, sheets=[Sheet(title, "", each) for title, each in sheets.items()])

@@ -101,7 +101,10 @@ class Verdict:
             f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} test images right "
             f"({clean.accuracy_low:.1%} to {clean.accuracy_high:.1%})."
         )
-        parts = self.recommendation.sentence, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
+        choice = self.recommendation.sentence
+        if self.advice.advice == "do_not_ship":
+            choice = choice.replace("We recommend", "The best predictor is", 1)
+        parts = choice, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
         return [each for each in (*parts, " ".join(weak_spots.sentences(self.worst, self.has_met_autoattack))) if each]
 
     def as_json(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 
 from calib_lightning.base.errors import UserError, as_typed, listed
 from calib_lightning.tables.headers import key
@@ -11,11 +12,10 @@ from calib_lightning.tables.table import Table, is_missing
 
 GroupColumn = str | Literal[False] | None  # A header as typed, no groups, or whichever column evidently has them.
 
-_CLEAR_WORDS = {"patient", "participant", "lesion"}
-_VAGUE_WORDS = {"group", "subject", "case"}  # With only a few values, these more likely name a study's arms or a topic.
+_WORDS = ("patient", "participant", "lesion", "group", "subject", "case")
+_HEADERS = {word + ending for word in _WORDS for ending in ("", "id", "no", "number")}
+_VAGUE = {"lesion", "group", "subject", "case"}  # With only a few values, these more likely name a finding or a topic.
 _FEWEST_IF_VAGUE = 5
-_ENDINGS = ("", "id", "no", "number")
-_HEADERS = {word + ending for word in _CLEAR_WORDS | _VAGUE_WORDS for ending in _ENDINGS}
 
 
 def may_hold_groups(header: str) -> bool:
@@ -52,4 +52,7 @@ def group_names(table: Table, column: str, setting: str) -> np.ndarray:
 def _has_groups(table: Table, column: str) -> bool:
     names = table.texts(column).str.casefold()
     filled = names[~names.map(is_missing).astype(bool)]
-    return (_FEWEST_IF_VAGUE if key(column) in _VAGUE_WORDS else 1) <= filled.nunique() < len(filled)
+    numbers = pd.to_numeric(filled, errors="coerce")
+    if numbers.notna().all() and (numbers % 1).any():  # The scores of a class that has such a name.
+        return False
+    return (_FEWEST_IF_VAGUE if key(column) in _VAGUE else 1) <= filled.nunique() < len(filled)

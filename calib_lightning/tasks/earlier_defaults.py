@@ -34,8 +34,9 @@ def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[Ru
 
 
 def kept_defaults(today: Request, earlier: Request) -> list[str]:
-    """Returns the settings, as they would be typed, in which the `earlier` request differs."""
-    changed = (key for key in _CHANGED if _value(earlier, key) != _value(today, key))
+    """Returns the settings, as they would be typed, by which the `earlier` request does something else."""
+    idle = set() if today.training.augments_strongly else {"method.batchnorm_augment"}  # Both mean plain images.
+    changed = (key for key in _CHANGED if key not in idle and _value(earlier, key) != _value(today, key))
     return [as_typed(key, str(_value(earlier, key)).lower()) for key in changed]
 
 

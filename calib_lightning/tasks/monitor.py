@@ -158,5 +158,6 @@ def _ask_for_labels(
         *(typed_path(*each) for each in paths.items()),
         *["trust_code=true"] * request.trust_code,
     ]
-    purpose = "To restore the guarantee" if has_drifted and guarantee else "To measure the accuracy and get a guarantee"
+    has_lost_one = has_drifted and guarantee is not None and guarantee.threshold is not None
+    purpose = "To restore the guarantee" if has_lost_one else "To measure the accuracy and get a guarantee"
     return f"{purpose}, fill in the labels in {table.name} and run", " ".join(words)

@@ -52,6 +52,10 @@ class TrainingOptions(Settings):
         return self
 
     @property
+    def augments_strongly(self) -> bool:
+        return bool(self.augmix or self.prime or self.transform)
+
+    @property
     def attack(self) -> Pgd:
         # Together the steps can cross the ball from any start, with a little to spare.
         return Pgd(
