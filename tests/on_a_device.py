@@ -136,7 +136,8 @@ class EveryTaskAndMethod:
         bundle, images = "bundle=run/bundles/swag+temperature", "input=site/images"
         calib("task=monitor", bundle, images, on_device[0], "out=watched")
         calib("task=predict", bundle, images, on_device[0], "adapt=true", "out=adapted.csv")
-        calib("task=calibrate", bundle, "input=site/labels.csv", on_device[0], "out=for_site")
+        for_site = "input=site/labels.csv", "method.calibrators=[vector]", "out=for_site"
+        calib("task=calibrate", bundle, *for_site, on_device[0])
         calib("task=predict", bundle, images, on_device[0], "out=labels_of_site.csv")
         calib("task=export", bundle, "out=model.pt2")
 

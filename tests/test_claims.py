@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import job_in, request
+from helpers import TINY, job_in, request
 from scipy.stats import fisher_exact
 
 from calib_lightning.analysis.advice import advise
@@ -105,3 +105,15 @@ def test_defaults_follow_what_the_manual_advises(tmp_path):
     for settings, expected in (([], False), (["training.augmix=true"], True), (["training.prime=0.5"], True)):
         method, job = job_in(tmp_path, "method=swa", "model.widths=[4]", *settings)
         assert method.settings_of(job, "swa").get("batchnorm_augment", False) == expected
+
+
+def test_a_sweep_gives_no_advice_and_one_seed_is_never_beyond_noise(calib, capsys):
+    calib("-m", *TINY, "method=sgd", "method.calibrators=[]", "optimizer.lr=0.0001,0.1", "out=sweep")
+    assert "ship" not in capsys.readouterr().out.replace(str(Path.cwd()), "")
+    calib("task=report", "runs=sweep", "report.resamples=50", "report.baseline='sgd (optimizer.lr=0.1)'")
+    rows, page = (
+        pd.read_csv("sweep/comparison.csv").dropna(subset="nll_difference_low"),
+        Path("sweep/report.html").read_text(),
+    )
+    assert ((rows["nll_difference_low"] > 0) | (rows["nll_difference_high"] < 0)).any()
+    assert "beyond noise" not in page and ") *" not in page
