@@ -26,7 +26,7 @@ members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # For task=ensemble: best takes them by validation NLL, and greedy whichever lowers the ensemble's most.
 
 bundle: null       # For task=predict, monitor, export and calibrate: a folder under a run's bundles/, or an exported one.
-input: null        # For task=predict and monitor: an image, or a folder of them. For task=calibrate: labelled images.
+input: null        # For task=predict and monitor: an image, or a folder or table of them. For task=calibrate: labelled images.
 threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # Allow a bundle of your own model or method to import and call the code that it names.
 unknown_rate: 0.05  # For task=predict and monitor: the share of images like the holdout's that may be marked unknown.

@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY, job_in, request
+from helpers import TINY, TRAINING, job_in, request, stored
+from on_a_device import tiny_dinov2
 from scipy.stats import fisher_exact
 
+from calib_lightning import load
 from calib_lightning.analysis.advice import advise
 from calib_lightning.analysis.guarantees import fit_guarantees, lowest_risk
+from calib_lightning.data.images import to_unit
 from calib_lightning.metrics.label_errors import probably_mislabelled
 from calib_lightning.metrics.reliability import lower_rate_p_value
 from calib_lightning.predictors.calibrators import CALIBRATORS, Calibration
@@ -117,3 +120,62 @@ def test_a_sweep_gives_no_advice_and_one_seed_is_never_beyond_noise(calib, capsy
     )
     assert ((rows["nll_difference_low"] > 0) | (rows["nll_difference_high"] < 0)).any()
     assert "beyond noise" not in page and ") *" not in page
+
+
+GUARANTEED = [*TINY, "method=sgd", "data.limit_train=600", "data.holdout=0.3", "abstention.risk=0.4", "out=run"]
+
+
+def test_a_bundle_has_its_threshold_before_the_attacks_begin(calib, monkeypatch):
+    def stop_at_the_first(predictors, plan, records):
+        if plan.attacks:
+            raise SystemExit
+
+    monkeypatch.setattr("calib_lightning.evaluation.record.record_attacks", stop_at_the_first)
+    with pytest.raises(SystemExit):
+        calib(*GUARANTEED, "attack=fgsm")
+    assert load("run/bundles/sgd").abstention.threshold is not None and not Path("run/results.csv").exists()
+
+
+def test_a_risk_that_is_typed_for_a_report_stays(calib):
+    calib(*GUARANTEED)
+    calib("task=report", "runs=run", "abstention.risk=0.45")
+    calib("task=report", "runs=run")
+    assert load("run/bundles/sgd").abstention.risk == 0.45
+    assert set(pd.read_csv("run/abstention.csv")["promised_risk"]) == {0.45}
+
+
+def test_thresholds_are_fitted_in_the_precision_that_is_served(calib):
+    calib(*GUARANTEED, "speed.eval_precision=bf16-mixed")
+    _, job = job_in(Path("run"), *GUARANTEED)
+    bundle = load("run/bundles/sgd")
+    for condition, images, is_exact in ((HOLDOUT, job.splits.holdout, True), (CLEAN, job.splits.test, False)):
+        served = bundle(to_unit(images.at_once())).numpy()
+        assert np.allclose(stored(Path("run"), "sgd", condition).log_probs, served, atol=1e-4) == is_exact
+
+
+@pytest.mark.parametrize(
+    ("settings", "rate", "factor"),
+    [
+        ([], 0.05, 1),
+        (["method=adam"], 1e-3, 1),
+        (["model=timm", "model.name=resnet18"], 1e-3, 10),
+        (["model=timm", "model.name=resnet18", "model.pretrained=false"], 0.05, 1),
+        (["model=vit", "model.pretrained=false"], 0.05, 1),
+        (["model=transformers", "model.name=x", "model.finetune=lora", "optimizer=adam"], 1e-4, 10),
+        (["model=transformers", "model.name=x", "model.finetune=head"], 5e-3, 1),
+        (["model=custom", "model._target_=x.y", "model.weights=w.pt"], 1e-3, 10),
+        (["model=timm", "model.name=resnet18", "optimizer.lr=0.02"], 0.02, 1),
+    ],
+)
+def test_pretrained_weights_get_rates_for_fine_tuning(settings, rate, factor):
+    optimizer = request(*settings).optimizer
+    assert (optimizer.lr, optimizer.head_lr_factor) == (rate, factor)
+
+
+def test_a_run_that_was_fine_tuned_at_the_earlier_rate_goes_on(calib, capsys):
+    study = [*TRAINING, "method=sgd", *tiny_dinov2(Path("dinov2")), "trainer.max_epochs=1", "task=train", "out=run"]
+    calib(*study, "optimizer.lr=0.05")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("format: 3", "format: 2"))
+    calib(*study)
+    assert "optimizer.lr=0.05 optimizer.head_lr_factor=1" in " ".join(capsys.readouterr().err.split())

@@ -134,7 +134,8 @@ class Rounding(nn.Module):
 
 def test_a_masked_gradient_is_reported():
     attacks = {"theirs": foolbox.attacks.LinfFastGradientAttack()}
-    results = evaluate(nn.Sequential(Rounding(), linear()), DATA, attacks=attacks, budgets=0.1, resamples=0)
+    with pytest.warns(UserWarning, match="gradients vanish"):
+        results = evaluate(nn.Sequential(Rounding(), linear()), DATA, attacks=attacks, budgets=0.1, resamples=0)
     assert "gradients vanish" in results.warnings[0]
 
 

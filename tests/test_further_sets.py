@@ -41,23 +41,32 @@ def run(home):
 def answers(run, rows, root):
     """The saved predictor's probabilities for these rows of a table, and their labels."""
     predictor = load(run / "bundles/sgd")
-    labels = rows.label.str.lower().str.replace("_", " ").map(CLASSES.index).to_numpy()
+    labels = rows.label.str.lower().str.replace("_", " ").map([*CLASSES, "yak"].index).to_numpy()
     return predictor(predictor.read(*(root / path for path in rows.path))).exp().numpy(), labels
 
 
 def test_classes_are_matched_by_name_and_every_table_agrees_with_the_bundle(home, run):
-    rows = pd.read_csv(home / "two/labels.csv").query("label != 'yak'")
+    rows = pd.read_csv(home / "two/labels.csv")
     probs, labels = answers(run, rows, home / "two")
     right, own = probs.argmax(1) == labels, "predictor == 'sgd' and shift == 'site2'"
     (row,) = results(run).query(own).itertuples()
-    assert (row.n, row.accuracy, row.nll) == pytest.approx((180, right.mean(), nll(probs, labels)), abs=1e-4)
+    # The yaks are a fourth class, which the model gives no probability.
+    probs = np.pad(probs, [(0, 0), (0, 1)])
+    brier = np.square(probs - np.eye(4)[labels]).sum(1).mean()
+    assert (row.n, row.accuracy, row.brier) == pytest.approx((240, right.mean(), brier), abs=1e-4) and np.isnan(row.nll)
+    accepted = 1 - probs.max(1).astype(float) <= load(run / "bundles/sgd").abstention.threshold
+    (promised,) = pd.read_csv(run / "abstention.csv").query(own).itertuples()
+    assert promised.risk == pytest.approx(1 - right[accepted].mean(), abs=0.01) and promised.set_coverage <= 0.75
 
     per_class, slices, cells = (
         pd.read_csv(run / f"{name}.csv").query(own) for name in ("per_class", "slices", "confusion")
     )
+    known = {"labels": range(3), "average": None}
+    unknown, per_class = per_class.iloc[0], per_class.iloc[1:]
+    assert (unknown["class"], unknown.n, unknown.accuracy) == ("(unknown to the model)", 60, 0)
     assert per_class["class"].tolist() == CLASSES and per_class.n.tolist() == [60] * 3
-    assert per_class.accuracy.tolist() == pytest.approx(recall_score(labels, probs.argmax(1), average=None))
-    assert per_class.precision.tolist() == pytest.approx(precision_score(labels, probs.argmax(1), average=None))
+    assert per_class.accuracy.tolist() == pytest.approx(recall_score(labels, probs.argmax(1), **known))
+    assert per_class.precision.tolist() == pytest.approx(precision_score(labels, probs.argmax(1), **known))
     assert (per_class.accuracy_low < per_class.accuracy_high).all()
     for each in slices.itertuples():
         chosen = (rows.camera == each.value).to_numpy()
@@ -66,14 +75,14 @@ def test_classes_are_matched_by_name_and_every_table_agrees_with_the_bundle(home
             chosen.sum(),
             pytest.approx(ece(probs[chosen], labels[chosen]), abs=1e-4),
         )
-    counts = cells.pivot(index="class", columns="predicted", values="n").fillna(0)
-    assert len(slices) == 2 and (counts.to_numpy() == confusion_matrix(labels, probs.argmax(1))).all()
+    counts = cells.pivot(index="class", columns="predicted", values="n").fillna(0).loc[[*CLASSES, unknown["class"]]]
+    assert len(slices) == 2 and (counts.to_numpy() == confusion_matrix(labels, probs.argmax(1))[:, :3]).all()
     assert summary(results(run))["test_sets/site2/accuracy/sgd"] == row.accuracy
 
 
 def test_the_report_says_what_goes_wrong_there(run):
     page, promised = (run / "report.html").read_text(), pd.read_csv(run / "abstention.csv").set_index("shift")
-    assert "site2: the model has no class &#39;yak&#39;, so 60 of the 240 images are left out" in page
+    assert "site2: the model has no class &#39;yak&#39;, so 60 of the 240 images count as errors" in page
     assert "site2: the accuracy of sgd on" in page and "against a promise of 0.3" in page
     assert "one random image of each" in page and "intervals over whole groups" in page
     groups = pd.read_csv(run / "splits.csv").query("split == 'holdout'").group.nunique()
@@ -104,18 +113,18 @@ def test_sets_are_added_to_a_finished_run_in_any_format(calib, home, run):
 def test_one_name_never_stands_for_two_sets(calib, home, run):
     pd.read_csv(home / "two/labels.csv")[:30].assign(path=lambda t: f"{home}/two/" + t.path).to_csv("few.csv")
     calib("task=evaluate", "run=run", "+test_sets.site2=few.csv", "method.calibrators=[]")
-    assert results(run).query("shift == 'site2'")[["predictor", "n"]].to_numpy().tolist() == [["sgd", 24]]
+    assert results(run).query("shift == 'site2'")[["predictor", "n"]].to_numpy().tolist() == [["sgd", 30]]
 
 
 def test_a_comparison_has_them_and_resamples_groups(calib, run):
     def compared():
         calib("task=report", "runs=[run,twin]", "out=compared", "report.resamples=300", "report.baseline=sgd")
         row = pd.read_csv("compared/comparison.csv").query("suite == 'shifted images (site2)'").iloc[-1]
-        return row.nll, row.nll_difference_high - row.nll_difference_low
+        return row.accuracy, row.ece_difference_high - row.ece_difference_low
 
     shutil.copytree(run, "twin")
     mean, by_group = compared()
-    assert mean == pytest.approx(results(run).query("shift == 'site2'").nll.iloc[-1], abs=1e-5)
+    assert mean == pytest.approx(results(run).query("shift == 'site2'").accuracy.iloc[-1], abs=1e-5)
     for folder in ("run", "twin"):
         text = (path := Path(folder, "records/attributes.json")).read_text()
         path.write_text(re.sub(r'"groups": \[.*?\]', '"groups": null', text))
@@ -160,6 +169,18 @@ def test_a_study_with_class_weights_predicts_the_true_shares(calib, refusal):
     assert 0.03 < weighted.mean() < 0.2 and not np.allclose(weighted, plain)
     assert "has 3 weights, for the 2 classes" in refusal(*study, "training.class_weights=[1,2,3]")
     assert "another loss" in refusal(*study, "training.class_weights=balanced", "method=evidential")
+
+
+def test_a_class_that_the_model_lacks_counts_against_a_new_guarantee(calib, run):
+    rows = write_table(Path("new"), 600, seed=2)
+    rows.assign(label=rows.label.mask(rows.index // 3 % 4 == 0, "yak")).to_csv("new/with_yaks.csv", index=False)
+    for table in ("labels", "with_yaks"):
+        calib(
+            "task=calibrate", "bundle=run/bundles/sgd", f"input=new/{table}.csv", "abstention.risk=0.15", f"out={table}"
+        )
+    without, with_yaks = (load(each).abstention for each in ("labels", "with_yaks"))
+    assert None not in (without.threshold, without.set_threshold)
+    assert (with_yaks.threshold, with_yaks.set_threshold) == (None, None)
 
 
 def test_a_bundle_is_calibrated_on_new_images(calib, refusal, run, capsys):

@@ -12,6 +12,7 @@ from helpers import CLASSES, TINY, results, stored, to_pil, write_table
 from PIL import Image
 
 from calib_lightning import load
+from calib_lightning.monitoring import assessment
 from calib_lightning.store.conditions import Condition
 
 STUDY = [
@@ -27,6 +28,14 @@ STUDY += ["trainer.max_epochs=4", "method=swag", "method.members=2", "method.pre
 STUDY += ["corruption=brightness", "corruption.severities=5", "attack=fgsm", "attack.budgets=2/255", "attack.limit=10"]
 STUDY += ["abstention.risk=0.2", "abstention.set_coverage=0.7", "abstention.per_class=true"]
 OLD = Path(__file__).parent / "pinned/format1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _adapting_tints():
+    """These classes are tints, so by default adaptation would decline to take a tint off them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(assessment, "MOST_CLASS_SIGNAL", np.inf)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +102,7 @@ def test_flip_averages_the_probabilities_of_an_image_and_its_mirror_image(root):
     assert [
         json.loads((root / f"run/bundles/{name}/bundle.json").read_text())["predictor"].get("mirrors")
         for name in ("mine", "mine+flip")
-    ] == [None, True]
+    ] == [False, True]
 
 
 def test_fitted_scores_detect_outliers_and_can_be_abstained_by(calib, root):
@@ -181,6 +190,27 @@ def test_strange_images_are_shown_and_unknown(calib, root):
     assert monitor(calib, root / "run/bundles/mine", ".")["images"] == 151  # Its own figures are no input.
     bundle = load(root / "run/bundles/mine")
     assert bundle.unknown(bundle.read("new/<i>cyan.png", "new/0001.png")).tolist() == [True, False]
+
+
+def test_a_table_gives_the_images_and_their_groups(calib, root):
+    rows = pd.read_csv(root / "same/labels.csv").drop(columns="label")
+    rows.assign(path=[root / "same" / path for path in rows.path]).to_csv("new.csv", index=False)
+    found = monitor(calib, root / "run/bundles/mine", "new.csv")
+    assert (found["images"], found["independent"]) == (150, 50) and "count as 50" in found["sentences"][0]
+    assert monitor(calib, root / "run/bundles/mine", "new.csv", "data.group_column=false")["independent"] == 150
+    for name, given in (("table", "new.csv"), ("folder", root / "same")):
+        calib("task=predict", f"bundle={root / 'run/bundles/mine'}", f"input={given}", f"out={name}.csv")
+    assert Path("table.csv").read_text() == Path("folder.csv").read_text()
+
+
+def test_black_frames_get_a_request_for_labels_and_no_figure(calib, root, capsys):
+    Path("black").mkdir()
+    for number in range(40):
+        Image.new("RGB", (16, 16)).save(f"black/{number}.png")
+    found = monitor(calib, root / "run/bundles/mine", "black", figures="built")
+    assert found["drift"] and found["estimated_accuracy"] is None and found["no_estimate_because"]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "accuracy on them is unknown" in printed and "fill in the labels" in printed
 
 
 def test_a_bundle_adapts_in_python(root):

@@ -10,6 +10,7 @@ import torch
 from helpers import SWAGBM, TINY, TRAINING, checkpoint, job_in, request, results
 
 from calib_lightning import load
+from calib_lightning.base.version import VERSION
 from calib_lightning.training import checkpointing
 
 SHORT = [*TINY, "trainer.max_epochs=2", "method=sgd"]
@@ -41,7 +42,7 @@ def test_a_training_step_alone_is_a_method_whose_bundle_needs_no_code(calib, sgd
     assert ours["history"] == sgd["history"]
     assert results(tmp_path / "run").predictor.tolist() == ["plain", "plain+temperature"]
     assert load("run/bundles/plain").classes == list("0123456789")
-    assert json.loads((tmp_path / "run/bundles/plain/bundle.json").read_text())["format"] == 1
+    assert json.loads((tmp_path / "run/bundles/plain/bundle.json").read_text())["release"] == VERSION
 
 
 def test_overridden_hooks_break_neither_resuming_nor_the_schedule_nor_the_logs(calib, tmp_path):
@@ -63,7 +64,6 @@ def test_overridden_hooks_break_neither_resuming_nor_the_schedule_nor_the_logs(c
         load("run/bundles/busy")
     method = load("run/bundles/busy", trust_code=True).members[0].backbone
     torch.testing.assert_close(method.average.state_dict(), method.network.state_dict())  # Set as training ended.
-    assert json.loads((tmp_path / "run/bundles/busy/bundle.json").read_text())["format"] == 2
 
 
 def test_swagbm_collects_over_steps_that_lightning_does_not_count(tmp_path):

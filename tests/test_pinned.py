@@ -40,8 +40,8 @@ def assert_same_tables(folder, name, tolerance=1e-6):
     for table in tables:
         ours, theirs = pd.read_csv(folder / table), pd.read_csv(PINNED / "runs" / name / table)
         assert list(ours.columns[: theirs.shape[1]]) == list(theirs.columns)
-        # A report finds its intervals anew, by today's methods.
-        estimates = [name for name in theirs.columns if not name.endswith(("_low", "_high"))]
+        # A report finds its intervals, and the labels that a guarantee would take, anew by today's methods.
+        estimates = [name for name in theirs.columns if not name.endswith(("_low", "_high", "_needed"))]
         pd.testing.assert_frame_equal(ours[estimates], theirs[estimates], atol=tolerance, rtol=tolerance)
 
 

@@ -5,6 +5,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from pinned.write_format2 import RUNS, SCORE, STOPPED, pixels
 from safetensors.torch import load_file
 
 from calib_lightning import load
+from calib_lightning.store.conditions import CLEAN
+from calib_lightning.store.run import RunFolder
 
 PINNED = Path(__file__).parent / "pinned/format2"
 BUNDLES = sorted(path.parent.relative_to(PINNED).as_posix() for path in PINNED.rglob("bundle.json"))
@@ -66,7 +69,9 @@ def test_the_same_command_goes_on_with_its_folder_again_and_again(calib, capsys,
     for _ in range(2):  # The first rewrites config.yaml in today's format.
         calib(*RUNS[name], *out)
         assert "was begun under earlier defaults" in capsys.readouterr().err
-    assert written(run) == before and list(Path("outputs").iterdir()) == [run]
+    # The statistics for monitoring are fitted once more, since those of format 1 lack the labels' shares.
+    after = {path: time for path, time in written(run).items() if path in before or "+reference-" not in path.name}
+    assert after == before and list(Path("outputs").iterdir()) == [run]
     assert_same_results(run, name)
 
 
@@ -86,6 +91,21 @@ def test_a_stopped_run_ends_like_the_unbroken_one(calib, name, stage):
     torch.testing.assert_close(
         *(checkpoint(each, stage)["state_dict"] for each in (stopped, finished)), atol=1e-3, rtol=0
     )
+
+
+def test_the_verdict_says_what_an_earlier_release_may_have_got_wrong(calib):
+    def sentences(run):
+        calib("task=report", f"runs={run}", "report.resamples=0")
+        return " ".join(json.loads(Path(run, "summary.json").read_text())["sentences"])
+
+    assert "did not keep copies together" in sentences("runs/folder") and "earlier" not in sentences("runs/augmix")
+    run = RunFolder(Path("runs/augmix"))
+    run.config.write_text(run.config.read_text().replace("format: 2", "format: 1"))
+    predictors = [replace(each, metadata={**each.metadata, "temperature": 0.01}) for each in run.records.predictors()]
+    run.records.register(predictors)
+    for each in predictors:
+        run.records.save(each, replace(run.records.load(each, CLEAN), notes={"precision": "bf16-mixed"}))
+    assert "AugMix in bfloat16" in (said := sentences(run.path)) and "temperature of 0.01" in said
 
 
 def test_a_new_folder_gets_todays_defaults(calib):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment, minimize
-from scipy.special import softmax
+from scipy.special import expit, softmax
 from scipy.stats import chi2_contingency, ks_2samp
 from torch import nn
 
@@ -17,6 +17,7 @@ from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.metrics.guarantees import class_set_thresholds, set_threshold
 from calib_lightning.models.folding import find_folds, fold
 from calib_lightning.models.network import Network
+from calib_lightning.monitoring import assessment
 from calib_lightning.monitoring.accuracy import Validated, transported
 from calib_lightning.monitoring.appearance import APPEARANCE, appearance
 from calib_lightning.monitoring.assessment import assess
@@ -67,9 +68,9 @@ def test_intervals_cover_the_accuracy_and_widen_where_the_estimators_disagree():
     generator, even, covered = np.random.default_rng(0), np.full(4, 0.25), []
     for _ in range(60):
         validated, (probs, labels) = Validated.of(*calibrated(generator, 500, even)), calibrated(generator, 200, even)
-        estimate = validated.estimate(probs, even, probs.max(1))
+        estimate = validated.estimate(probs, even, probs.max(1), 200)
         covered.append(estimate.low <= (probs.argmax(1) == labels).mean() <= estimate.high)
-    doubtful = validated.estimate(probs, even, probs.max(1) - 0.4)
+    doubtful = validated.estimate(probs, even, probs.max(1) - 0.4, 200)
     assert np.mean(covered) >= 0.93 and estimate.high - estimate.low < 0.2 < 0.4 < doubtful.high - doubtful.low
 
 
@@ -231,7 +232,8 @@ def test_a_layer_gets_the_moments_that_clean_images_of_those_classes_would_give(
 
 
 @pytest.mark.parametrize("form", ["folded", "on disk"])
-def test_a_member_adapts_alike_in_any_form(trained, form, tmp_path):
+def test_a_member_adapts_alike_in_any_form(trained, form, tmp_path, monkeypatch):
+    monkeypatch.setattr(assessment, "MOST_CLASS_SIGNAL", np.inf)
     (predictor, reference), pixels = trained, 0.6 * coloured(200, seed=2)[0]
     member = Predictor(predictor.members[0]).members[0]
     if form == "folded":
@@ -247,7 +249,8 @@ def test_a_member_adapts_alike_in_any_form(trained, form, tmp_path):
     )
 
 
-def test_adaptation_mends_a_corruption_and_the_estimate_sees_the_damage(trained):
+def test_adaptation_mends_a_corruption_and_the_estimate_sees_the_damage(trained, monkeypatch):
+    monkeypatch.setattr(assessment, "MOST_CLASS_SIGNAL", np.inf)  # Or it would decline, since its classes are tints.
     pixels, labels = coloured(500, seed=3)
     tinted = pixels + torch.tensor([0.12, 0, 0])[:, None, None]
     found, before = assessed(trained, tinted), accuracy(trained[0], tinted, labels)
@@ -293,12 +296,71 @@ def test_the_statistics_stay_small_with_many_classes_and_members():
     assert [name for name, each in state.items() if {450, 2000} & set(each.shape)] == ["known"]
 
 
-def test_damage_that_looks_like_one_class_is_hedged_against(trained):
+def test_damage_that_looks_like_one_class_gets_no_estimate_and_moves_no_prior(trained):
     pixels, labels = coloured(300, seed=7)
-    ruined = 0.2 * (pixels - pixels.mean((2, 3), keepdim=True)) + coloured(300, [0], seed=8)[0].mean(
-        (2, 3), keepdim=True
-    )
-    found = assessed(without_batchnorm(*trained), ruined)
-    assert found.shares[0] > 0.9 and found.temperature >= 1 and "can mimic" in found.sentence
-    assert found.estimate().low < accuracy(trained[0], ruined, labels) < 0.4
-    assert found.adapted()(ruined).exp().min() > 0.01
+    tint = coloured(300, [0], seed=8)[0].mean((2, 3), keepdim=True)
+    ruined = 0.2 * (pixels - pixels.mean((2, 3), keepdim=True)) + tint
+    for predictor, reference in (trained, without_batchnorm(*trained)):
+        found = assessed((predictor, reference), ruined)
+        assert found.found_shares[0] > 0.9 and accuracy(predictor, ruined, labels) < 0.4
+        assert found.estimate() is None and "confidently wrong" in found.doubt and set(found.changes) <= {"temperature"}
+
+
+def test_a_prior_that_is_moved_for_changed_images_is_hedged(trained, monkeypatch):
+    monkeypatch.setattr(assessment, "MOST_CLASS_SIGNAL", np.inf)
+    pixels = coloured(300, [0], seed=7)[0]
+    found = assessed(trained, pixels)
+    found = replace(found, drift=replace(found.drift, beyond_shares={"brightness": 0.0}))
+    assert found.shares[0] > 0.9 and "can mimic" in found.sentence and found.adapted()(pixels).exp().min() > 0.01
+
+
+@pytest.mark.parametrize("classes", [[0], [2], [0, 1]])
+def test_adaptation_does_not_erase_the_classes_of_a_network_whose_first_layer_tells_them(trained, classes):
+    pixels, labels = coloured(200, classes, seed=9)
+    noisy = (pixels + 0.08 * torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0))).clamp(0, 1)
+    found = assessed(trained, noisy)
+    assert found.drift.changed and "BatchNorm" not in found.changes
+    assert accuracy(found.adapted(), noisy, labels) >= accuracy(trained[0], noisy, labels) > 0.8
+
+
+def test_blank_frames_get_no_estimate(trained):
+    for level in (0, 0.4, 1):
+        assert assessed(trained, torch.full((100, 3, 6, 6), float(level))).estimate() is None
+
+
+def test_one_easy_class_does_not_lift_the_estimate_above_validation(trained):
+    predictor, reference = trained
+    weak = replace(reference, validated=replace(reference.validated, accuracy=0.7, confidence=0.7, threshold=0.6))
+    estimate = assessed((predictor, weak), coloured(200, [1], seed=10)[0]).estimate()
+    assert min(estimate.estimators.values()) > 0.85 and estimate.low < estimate.accuracy == 0.7 < estimate.high
+
+
+def test_frames_of_one_scene_and_images_of_one_group_count_once(trained):
+    """Ten frames a scene, with no shift: counted singly, most of these batches would raise the alarm."""
+    generator, alarms = torch.Generator().manual_seed(0), []
+    for seed in range(100, 140):
+        frames = coloured(30, seed=seed)[0].repeat_interleave(10, 0)
+        found = assessed(trained, frames + 0.001 * torch.randn(frames.shape, generator=generator))
+        alarms.append(found.drift.found)
+        assert found.independent == 30
+    assert np.mean(alarms) <= 0.1
+    grouped = Sample.of(trained[0], [coloured(100)[0]], PLAIN, np.arange(100) % 20)
+    found = assess(*trained, grouped, PLAIN)
+    assert found.independent == 20 and found.estimate() is None
+
+
+def test_a_weak_model_gets_the_shares_of_the_labels():
+    """Its probabilities are those for even classes, so their mean is far from the true shares."""
+    generator = np.random.default_rng(0)
+
+    def draw(share):
+        labels = (generator.random(20_000) < share).astype(int)
+        second = expit(generator.normal(labels - 0.5))
+        return np.stack([1 - second, second], 1), labels
+
+    probs, labels = draw(0.23)
+    validated = Validated.of(probs, labels)
+    assert probs[:, 1].mean() > 0.42 and validated.shares[1] == pytest.approx(labels.mean(), abs=1e-4)
+    assert validated.prior == pytest.approx([0.5, 0.5], abs=0.02)
+    for share in (0.23, 0.6):
+        assert validated.shares_in(draw(share)[0])[1] == pytest.approx(share, abs=0.03)

@@ -22,10 +22,11 @@ from calib_lightning.metrics.guarantees import (
 )
 from calib_lightning.metrics.selective import RiskCoverage
 from calib_lightning.runtime.console import log
-from calib_lightning.store.bundles import Abstention
+from calib_lightning.store.bundles import Abstention, set_abstention
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.store.records import Record, Records
+from calib_lightning.store.run import RunFolder
 
 _EVERY_PREDICTOR_HAS = "one_minus_confidence"
 
@@ -131,6 +132,21 @@ def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, 
             test = records.load(predictor, CLEAN)
             guarantees[predictor.name] = tested(fitted, test, settings, records.groups(test))
     return guarantees
+
+
+def thresholds_to_ship(records: Records, settings: AbstentionSettings) -> dict[str, Abstention]:
+    """Returns what each predictor's bundle may promise, by its name."""
+    return {name: guarantee.stored(settings) for name, guarantee in fit_guarantees(records, settings).items()}
+
+
+def renew_thresholds(run: RunFolder, settings: AbstentionSettings) -> None:
+    """Makes bundles that were saved under other settings, or by an earlier release, promise what the verdict does."""
+    if not run.bundles.exists():
+        return
+    thresholds = thresholds_to_ship(run.records, settings)
+    for predictor in run.records.predictors():
+        if predictor.name in thresholds:
+            set_abstention(run.bundles / predictor.name, predictor.digest, thresholds[predictor.name])
 
 
 def lowest_risk(records: Records, predictor: PredictorInfo, settings: AbstentionSettings) -> float | None:

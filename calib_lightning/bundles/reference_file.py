@@ -1,4 +1,4 @@
-"""reference.json: a bundle's statistics for monitoring. They are apart from its manifest, so older releases load it."""
+"""reference.json: a bundle's statistics for monitoring."""
 
 from pathlib import Path
 
@@ -31,7 +31,9 @@ def read_reference(bundle: Path, digest: str) -> Reference | None:
     if (index := _read_index(bundle)) is None or index.predictor != digest:
         return None
     try:
-        return Reference.from_state(TensorReader(bundle, index.files).get(index.state))
+        state = TensorReader(bundle, index.files).get(index.state)
+        # Format 1 has the mean probabilities in place of the labels' shares, and takes them for the prior too.
+        return Reference.from_state({"validated.prior": state["validated.shares"]} | state)
     except KeyError as error:
         raise _damaged(bundle) from error
 

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.base.version import VERSION
 from calib_lightning.bundles.bundled import READOUTS, answer_to_pattern
 from calib_lightning.bundles.reference_file import REFERENCE, reference_files, write_reference
 from calib_lightning.bundles.tensors import SHARED, TensorWriter
@@ -22,6 +23,7 @@ from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
 from calib_lightning.store.bundles import (
     MANIFEST,
+    Abstention,
     DrawsSpec,
     Manifest,
     NetworkSpec,
@@ -40,10 +42,11 @@ def save_bundles(
     classes: list[str],
     references: Mapping[str, Reference] | None = None,
     trained_on: np.ndarray | None = None,
+    thresholds: Mapping[str, Abstention] | None = None,
 ) -> None:
-    """A bundle that is already current stays as it is. The report adds the thresholds.
+    """A bundle that is already current stays as it is.
 
-    `references` are by key, and `trained_on` has the digests of the training images' files.
+    `references` are by key and `thresholds` by name. `trained_on` has the digests of the training images' files.
     """
     writer = TensorWriter(folder / SHARED)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
@@ -54,9 +57,16 @@ def save_bundles(
         if (known := current_manifest(folder / info.name, info.digest)) and writer.holds(known.files):
             continue
         spec, check = _predictor(predictor, writer), answer_to_pattern(predictor, preprocessing).tolist()
-        about = {"name": info.name, "digest": info.digest, "facts": info.metadata, "classes": classes}
+        about = {
+            "release": VERSION,
+            "name": info.name,
+            "digest": info.digest,
+            "facts": info.metadata,
+            "classes": classes,
+        }
         made_of = {"frame": preprocessing.stored(), "files": writer.finish(), "check": check, "predictor": spec}
-        write_manifest(folder / info.name, Manifest.model_validate(about | made_of))
+        promise = {"abstention": (thresholds or {}).get(info.name)}
+        write_manifest(folder / info.name, Manifest.model_validate(about | made_of | promise))
     _remove_renamed(folder, [info for info, _ in predictors])
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
         bundles = [path.parent for path in folder.glob(f"*/{MANIFEST}")]

@@ -38,6 +38,7 @@ class ImageTable:
     folder: Path | None = None  # That its paths start from, if not its own.
     classes: Collection[str] = ()  # Those that the user has listed.
     skip_missing: bool = False
+    has_labels: bool = True  # If not, all its images get one class with no name.
 
     def read(self) -> DatasetParts:
         """Rows are taken in the order of their paths, so that sorting the table changes no split."""
@@ -45,16 +46,14 @@ class ImageTable:
         if not table.has_header or any(map(is_image_name, table.columns)):
             raise UserError(f"{self.path} has no header: add a first row that names its columns, such as path,label")
         columns, root = self.columns.among(table.columns), self.folder or self.path.parent
-        image, label, split = (
-            _image_column(table, columns),
-            _label_column(table, columns),
-            _split_column(table, columns),
-        )
+        image = _image_column(table, columns)
+        label = _label_column(table, columns) if self.has_labels else None
+        split = _split_column(table, columns)
         typed, find = table.cells[image].astype("string").fillna("").str.strip(), FileFinder(root)
         if len(blank := np.flatnonzero(typed == "")):
             raise UserError(f"{table.row(blank[0])} has no file in column {image!r}")
         rows = pd.DataFrame([*map(find, typed)], table.cells.index, ["file", "exists"])
-        rows["label"] = np.asarray(table.names(label, self.classes), object)
+        rows["label"] = np.asarray(table.names(label, self.classes), object) if label else ""
         rows["split"] = _parts(table, split) if split else "train"
         group = columns.group_in(table, image, label, split)
         rows["group"], slices = groups_in(table, group), columns.slices_in(table)

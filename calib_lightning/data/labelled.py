@@ -18,8 +18,8 @@ from calib_lightning.runtime.console import log
 
 @dataclass(frozen=True)
 class Labelled:
-    source: Source  # Its labels are the model's.
-    rows: np.ndarray  # Those of a class that the model has, in a seeded, stratified order.
+    source: Source  # Its labels are the model's, and −1 for a class that the model lacks.
+    rows: np.ndarray  # In a seeded, stratified order.
     warnings: list[str]
 
 
@@ -39,10 +39,10 @@ def read_labelled(table: ImageTable, classes: list[str], parts: Sequence[str], s
     rows, warnings = order_for_testing(source, seed), []
     if unknown:
         warnings.append(
-            f"the model has no class {listed(unknown)}, so {(labels < 0).sum():,} of the {len(labels):,} images are "
-            f"left out, though it would get them all wrong{suggest(unknown[0], classes)}"
+            f"the model has no class {listed(unknown)}, so {(labels < 0).sum():,} of the {len(labels):,} images "
+            f"count as errors, and the NLL is infinite{suggest(unknown[0], classes)}"
         )
-    return Labelled(replace(source, labels=labels, classes=classes), rows[labels[rows] >= 0], warnings)
+    return Labelled(replace(source, labels=labels, classes=classes), rows, warnings)
 
 
 def _read(table: ImageTable, setting: str) -> DatasetParts:

@@ -45,7 +45,8 @@ class Pool:
     def of_rows(cls, rows: np.ndarray, all_labels: np.ndarray, all_groups: np.ndarray | None, seed: int) -> Self:
         if all_groups is None:
             return cls(rows, np.arange(len(rows)))
-        groups, labels = np.unique(all_groups[rows], return_inverse=True)[1], all_labels[rows]
+        groups = np.unique(all_groups[rows], return_inverse=True)[1]
+        labels = all_labels[rows] % (all_labels.max() + 2)  # A class that the model lacks, −1, comes last.
         # A group stands for its rarest class, since that is the one that a split may come to lack.
         rarest_first = np.argsort(np.bincount(labels)[labels], kind="stable")
         strata = labels[rarest_first[np.unique(groups[rarest_first], return_index=True)[1]]]

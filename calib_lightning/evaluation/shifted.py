@@ -1,6 +1,7 @@
 """Records of images that are the same for every predictor: clean, shifted or from another data set."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -20,7 +21,7 @@ from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
 from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, Condition
 from calib_lightning.store.records import Record, Records
 from calib_lightning.store.timings import add_timing
 
@@ -85,6 +86,8 @@ def _evaluate_shard(
 ) -> Iterator[Record]:
     if not len(images := eval_set.load().shard()):
         return
+    if eval_set.condition == HOLDOUT:  # Its thresholds are for bundles, which are served in float32.
+        inference = replace(inference, precision="32-true")
     if eval_set.change is None and records.outlast_the_process:
         images = inputs_for(shared_backbone(entry.predictor for entry in entries), images, inference)
 

@@ -24,7 +24,7 @@ from calib_lightning.store.predictors import ADAPT, DECLINED
 from calib_lightning.store.timings import add_timing
 from calib_lightning.training.job import Job
 
-_VERSION = 1  # Raise it when the statistics or the adaptation change, so that stored results are not reused.
+_VERSION = 2  # Raise it when the statistics or the adaptation change, so that stored results are not reused.
 
 
 def fit_references(job: Job, entries: Sequence[NamedPredictor]) -> dict[str, Reference]:
@@ -76,6 +76,6 @@ def _adapted(
     if eval_set.change is None:
         sample = Sample.read(predictor, images, inference)
     else:
-        sample = Sample.of(predictor, eval_set.chunks(images), inference)
+        sample = Sample.of(predictor, eval_set.chunks(images), inference, images.groups)
     found = assess(predictor, reference, sample, inference)
     return found.adapted(), ", ".join(found.changes) or DECLINED

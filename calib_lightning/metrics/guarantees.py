@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import bdtr, bdtrc, bdtrik, bdtrin, betaincinv, ndtri
 
+from calib_lightning.metrics.outcomes import label_log_probs
 from calib_lightning.metrics.selective import RiskCoverage
 
 _CANDIDATES = 200
@@ -126,7 +127,10 @@ def set_threshold(
         enough, fewest = bdtrc(ranks - 1, rows, coverage) <= 1 - confidence, _fewest_rows(coverage, confidence)
     if not enough.any():
         return CertifiedThreshold(rows_needed=fewest)
-    return CertifiedThreshold(float(np.sort(log_probs[ranks - 1, labels])[::-1][enough.argmax()]))
+    place = enough.argmax()
+    if place >= (labels >= 0).sum():  # No set holds a class that the model lacks.
+        return CertifiedThreshold()
+    return CertifiedThreshold(float(np.sort(label_log_probs(log_probs, labels))[::-1][place]))
 
 
 def class_set_thresholds(

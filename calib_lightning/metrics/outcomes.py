@@ -9,6 +9,11 @@ from scipy.special import log_softmax
 from calib_lightning.inputs.blocks import blocks
 
 
+def label_log_probs(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Returns each label's log-probability [N]. The label −1 is a class that the model lacks, and so never gives."""
+    return np.where(labels < 0, -np.inf, log_probs[np.arange(len(labels)), labels])
+
+
 @dataclass(frozen=True)
 class Outcomes:
     """One row an example, by rising confidence."""
@@ -31,7 +36,7 @@ class Outcomes:
             log_probs = logits[rows].astype(np.float64)
             if logits.shape[1] > 1:
                 log_probs = log_softmax(log_probs, axis=1)
-                nll[rows] = -log_probs[np.arange(len(log_probs)), labels[rows]]
+                nll[rows] = -label_log_probs(log_probs, labels[rows])
             # Rounding undoes the noise of log and exp, which would break ties and move a typed 0.8 over its bin's edge.
             probs[rows], answers[rows] = np.exp(log_probs).round(14), log_probs.argmax(axis=1)
         confidence = probs.max(axis=1)
@@ -59,4 +64,4 @@ class Outcomes:
         places, squares = np.arange(self.probs.shape[1]), np.empty(len(self))
         for rows in blocks(*self.probs.shape):
             squares[rows] = np.square(self.probs[rows] - (self.labels[rows, None] == places)).sum(axis=1)
-        return squares
+        return squares + (self.labels < 0)

@@ -27,7 +27,7 @@ def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     rows, answers = np.arange(len(labels)), log_probs.argmax(axis=1)
     confidence, correct = np.exp(log_probs[rows, answers], dtype=np.float64), answers == labels
     terms = np.zeros((3 + BINS, len(rows)), np.float32)
-    terms[0], terms[1], terms[2] = 1, correct, -log_probs[rows, labels]
+    terms[0], terms[1], terms[2] = 1, correct, np.where(labels < 0, np.nan, -log_probs[rows, labels])
     terms[3 + equal_width_bins(confidence), rows] = confidence - correct
     return terms
 

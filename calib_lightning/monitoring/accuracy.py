@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from calib_lightning.metrics.reliability import Z_95
+from calib_lightning.monitoring.shares import estimate_shares, implied_prior, reweighted
 
 _BLUR, _STEPS = 0.01, 100  # Of Sinkhorn's algorithm.
 _DOUBT = 0.5  # The share of the estimators' range, and of the fall in confidence, that an interval reaches out by.
@@ -29,24 +30,31 @@ class Validated:
     accuracy: float
     confidence: float
     threshold: float  # The share of confidences above it equals the accuracy.
-    shares: np.ndarray  # [K], the mean probabilities.
+    shares: np.ndarray  # [K], of the labels.
+    prior: np.ndarray  # [K], that the probabilities have built in.
 
     @classmethod
     def of(cls, probs: np.ndarray, labels: np.ndarray) -> Self:
         confidence, accuracy = probs.max(axis=1), float((probs.argmax(axis=1) == labels).mean())
-        shares = (probs.sum(axis=0) + 1 / probs.shape[1]) / (len(probs) + 1)
-        return cls(
-            len(labels), accuracy, float(confidence.mean()), float(np.quantile(confidence, 1 - accuracy)), shares
-        )
+        threshold = float(np.quantile(confidence, 1 - accuracy))
+        even = np.full(probs.shape[1], 1 / probs.shape[1])  # One more image, of every class, so that no share is zero.
+        shares = (np.bincount(labels, minlength=len(even)) + even) / (len(labels) + 1)
+        prior = implied_prior(np.vstack([probs, even]), shares)
+        return cls(len(labels), accuracy, float(confidence.mean()), threshold, shares, prior)
+
+    def shares_in(self, probs: np.ndarray) -> np.ndarray:
+        """Estimates the class shares [K] of the images that got these `probs` [N, K]."""
+        return estimate_shares(reweighted(probs, self.shares, self.prior), self.shares)
 
     def fall(self, probs: np.ndarray) -> float:
-        """Of the mean confidence."""
+        """Returns the fall in mean confidence."""
         return max(0, self.confidence - float(probs.max(axis=1).mean()))
 
-    def estimate(self, probs: np.ndarray, shares: np.ndarray, adapted: np.ndarray) -> Estimate:
+    def estimate(self, probs: np.ndarray, shares: np.ndarray, adapted: np.ndarray, independent: int) -> Estimate:
         """The accuracy of a predictor with these `probs` [N, K], as the median of three estimators.
 
         `shares` are those of the classes now. `adapted` [N] is the adapted predictor's probability for each answer.
+        `independent` counts the images, or their groups.
         """
         means = {
             "adapted": adapted,
@@ -59,7 +67,7 @@ class Validated:
         }
         found["atc"] = float((means["confidence"] > self.threshold).mean())  # Garg et al. 2022
         low, accuracy, high = sorted(found[name] for name in ("adapted", "cot", "atc"))
-        chance = Z_95 * math.sqrt(_variance(accuracy, len(probs)) + _variance(self.accuracy, self.count))
+        chance = Z_95 * math.sqrt(_variance(accuracy, independent) + _variance(self.accuracy, self.count))
         reach = math.hypot(chance, _DOUBT * (high - low), _DOUBT * self.fall(probs))
         return Estimate(accuracy, max(0, accuracy - reach), min(1, accuracy + reach), found)
 

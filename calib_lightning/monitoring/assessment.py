@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from calib_lightning.base.errors import UserError
 from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.models.network import device_of
-from calib_lightning.monitoring.accuracy import Estimate, transported
+from calib_lightning.monitoring.accuracy import Estimate
+from calib_lightning.monitoring.batchnorm import EARLY_LAYERS
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
 from calib_lightning.monitoring.sample import Sample, in_batches, observe
-from calib_lightning.monitoring.shares import believed, estimate_shares, reweighted, total_variation
+from calib_lightning.monitoring.shares import believed, chance_variation, reweighted, total_variation
 from calib_lightning.predictors.affine import Affine
 from calib_lightning.predictors.members import run_at_once
 from calib_lightning.predictors.predictor import Predictor
@@ -25,9 +26,10 @@ from calib_lightning.runtime.console import progress
 
 FEWEST_IMAGES = 30
 _ROUNDS, _SETTLED = 6, 0.02
-# Changed images mislead the estimate of the class shares. On corrupted validation images it erred by about this many
-# times the fall in confidence or, once BatchNorm was adapted, by up to this much.
-_ERROR_FOR_A_FALL, _ERROR_WHEN_ADAPTED = 3.5, 0.1
+# Changed images mislead the estimate of the class shares. On corrupted validation images it erred by up to this much.
+_SHARES_ERROR = 0.1
+MOST_CLASS_SIGNAL = 0.08  # experiments/shift/class_signal.py has networks on either side.
+_MOST_STRANGE = 0.5  # The share of strange images, which no corruption of validation images brought near this.
 _HOTTEST, _HEDGE = 3.0, 0.05
 
 
@@ -55,6 +57,19 @@ class Assessment:
     found_shares: np.ndarray  # [K], as estimated.
     shares: np.ndarray  # [K], as far as that is believed.
     members: Predictor  # That gave `after`, with no calibrator.
+    independent: int  # The number of images, with each group and each set of copies as one.
+    strange_share: float  # Of the images, whose novelty is above that of 19 in 20 held-out ones.
+
+    @property
+    def doubt(self) -> str | None:
+        """Why there can be no estimate of the accuracy, if there cannot."""
+        if self.independent < FEWEST_IMAGES:
+            return "too few of them are distinct"
+        if self.drift.changed and self.strange_share > _MOST_STRANGE:
+            return "they are stranger to the model than any images that its estimate was checked on"
+        if self.drift.changed and _have_moved(self.found_shares, self.reference, self.independent):
+            return "both the images and the mix of answers have changed, just as when the model is confidently wrong"
+        return None
 
     @property
     def is_ambiguous(self) -> bool:
@@ -66,7 +81,8 @@ class Assessment:
         """On top of the reference's: it lowers the mean confidence of `after` to its estimated accuracy."""
         if not self.drift.changed:
             return 1.0
-        target = self.reference.validated.estimate(self.after, self.shares, self.after.max(axis=1)).accuracy
+        validated = self.reference.validated
+        target = validated.estimate(self.after, self.shares, self.after.max(axis=1), self.independent).accuracy
         log_probs = np.log(self.after.clip(min=1e-300))
 
         def excess(temperature: float) -> float:
@@ -77,19 +93,30 @@ class Assessment:
     def adapted(self) -> Predictor:
         """With its own calibrator in place of any other: the two temperatures, and then the new prior."""
         source, scale = self.reference.validated.shares, 1 / (self.reference.scores.temperature * self.temperature)
-        prior = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / source)))
+        prior = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / self._old_prior)))
         calibrator = nn.Sequential(prior, _Hedge(source)) if self.is_ambiguous else prior
         return self.members.calibrated(calibrator.to(device_of(self.members)))
 
-    def estimate(self, answers: np.ndarray | None = None) -> Estimate:
-        """The accuracy with no adaptation. `answers` [N] are those of a calibrator that may change them."""
+    def estimate(self, answers: np.ndarray | None = None) -> Estimate | None:
+        """Returns the accuracy with no adaptation, unless there is a `doubt`.
+
+        `answers` [N] are those of a calibrator that may change them.
+        """
+        if self.doubt:
+            return None
         validated, answers = self.reference.validated, self.before.argmax(axis=1) if answers is None else answers
-        adapted = reweighted(self.after, self.shares, validated.shares)
-        found = validated.estimate(self.before, self.shares, adapted[np.arange(len(answers)), answers])
-        if not self.is_ambiguous:
+        adapted = reweighted(self.after, self.shares, self._old_prior)[np.arange(len(answers)), answers]
+        found = validated.estimate(self.before, self.shares, adapted, self.independent)
+        if not self.drift.found or found.accuracy <= validated.accuracy:
             return found
-        with_old_shares = float(transported(self.before, validated.shares).mean())
-        return replace(found, low=min(found.low, max(0, with_old_shares - (found.high - found.low) / 2)))
+        # After a shift, more confidence is no evidence of more accuracy: the model may give everything one class.
+        excess = found.accuracy - validated.accuracy
+        return replace(found, accuracy=validated.accuracy, low=max(0, found.low - excess))
+
+    @property
+    def _old_prior(self) -> np.ndarray:
+        """That which `shares` take the place of. Where they have not moved, the probabilities stay as they are."""
+        return self.reference.validated.prior if self._moved else self.shares
 
     @property
     def _moved(self) -> float:
@@ -109,7 +136,7 @@ class Assessment:
     def sentence(self) -> str:
         """What adaptation did."""
         if not self.changes:
-            why = "nothing to move for this shift" if self.drift.found else "no shift"
+            why = "nothing that it can safely move for this shift" if self.drift.found else "no shift"
             return f"Adaptation declined: it found {why} (p = {self.drift.p_value:.2g})."
         described = {
             "BatchNorm": "moved BatchNorm's statistics",
@@ -138,28 +165,44 @@ def assess(
 ) -> Assessment:
     """The sample must be in a random order."""
     require_enough(len(sample))
-    members, source = predictor.calibrated(nn.Identity()), reference.validated.shares
-    seen = observe(members, sample.inputs, inference)
+    members, validated = predictor.calibrated(nn.Identity()), reference.validated
+    seen, rows = observe(members, sample.inputs, inference), sample.independent_rows()
     before = after = reference.probabilities(seen.log_probs)
-    found, answers = estimate_shares(before, source), reference.groups.numpy()[before.argmax(axis=1)]
     drift = reference.histograms.test(
-        reference.scalars(sample, seen), answers, reference.by_group(found), false_alarm_rate
+        {name: values[rows] for name, values in reference.scalars(sample, seen).items()},
+        reference.groups.numpy()[before[rows].argmax(axis=1)],
+        reference.by_group(validated.shares_in(before[rows])),
+        false_alarm_rate,
     )
-    if not drift.changed:
-        shares = found if drift.found else source
-    elif not reference.moments.exist:
-        shares = believed(found, source, len(sample), _ERROR_FOR_A_FALL * reference.validated.fall(before))
-    else:
-        # The first layers hardly depend on the classes, so they can adapt before the shares are known.
-        shares = source
-        for depth in progress([0.5] + [1] * _ROUNDS, "Adapting", unit="round", leave=False):
+    found = validated.shares_in(before)
+    shares = found if drift.found and not drift.changed else validated.shares
+    if drift.changed and _can_renormalise(members, reference, found, len(rows)):
+        for depth in progress([EARLY_LAYERS] + [1] * _ROUNDS, "Adapting", unit="round", leave=False):
             adapted, after = _renormalised(members, reference, sample.inputs, shares, depth, inference)
-            found = estimate_shares(after, source)
-            assumed, shares = shares, believed(found, source, len(sample), _ERROR_WHEN_ADAPTED)
+            found = validated.shares_in(after)
+            assumed, shares = shares, believed(found, validated.shares, len(rows), _SHARES_ERROR)
             if depth == 1 and total_variation(shares, assumed) < _SETTLED:
                 break
         members = adapted
-    return Assessment(reference, drift, before, after, found, shares, members)
+    is_strange = reference.scores.novelty(seen.logits, seen.features) > reference.known.quantile(0.95)
+    return Assessment(
+        reference, drift, before, after, found, shares, members, len(rows), float(is_strange.double().mean())
+    )
+
+
+def _have_moved(shares: np.ndarray, reference: Reference, count: int) -> bool:
+    """Tells whether the shares that were estimated from `count` changed images are new, beyond their error."""
+    source = reference.validated.shares
+    return total_variation(shares, source) > chance_variation(source, count) + _SHARES_ERROR
+
+
+def _can_renormalise(predictor: Predictor, reference: Reference, shares: np.ndarray, count: int) -> bool:
+    """The early layers adapt before the shares are known. Where they tell the classes apart, that erases new ones."""
+    if not reference.moments.exist:
+        return False
+    source = torch.from_numpy(reference.by_group(reference.validated.shares))
+    is_safe = reference.moments.early_class_signal(predictor, source) <= MOST_CLASS_SIGNAL
+    return is_safe or not _have_moved(shares, reference, count)
 
 
 def _renormalised(

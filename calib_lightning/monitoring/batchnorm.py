@@ -12,6 +12,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Normal, kl_divergence
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from calib_lightning.base.copying import copy_model
@@ -24,6 +25,7 @@ from calib_lightning.predictors.drawn import Drawn
 from calib_lightning.predictors.members import OnDisk
 from calib_lightning.predictors.predictor import Predictor
 
+EARLY_LAYERS = 0.5  # The share of the layers that are adapted before the class shares are known.
 _BATCH = 50  # Of one group's images. Draws take turns at them.
 _FLOOR = 1e-4  # Of a variance, in the layer's units.
 _WIDEST = 1e3  # The largest factor on a variance, either way.
@@ -104,12 +106,32 @@ class ClassMoments:
     def exist(self) -> bool:
         return self.moments.numel() > 0
 
+    def early_class_signal(self, predictor: Predictor, shares: Tensor) -> float:
+        """Returns how far the classes move the early layers' statistics, in nats a channel.
+
+        It is the mean, over those channels and over classes in these `shares` [G], of KL(one class ‖ all classes),
+        where each is a Gaussian with the stored moments.
+        """
+        is_early = [
+            place < max(1, round(EARLY_LAYERS * len(widths)))
+            for widths in (_widths(members[0]) for members in _lineages(predictor)[1])
+            for place, width in enumerate(widths)
+            for _ in range(width)
+        ]
+        divergences = kl_divergence(self._gaussians(torch.eye(len(shares))), self._gaussians(shares))  # [G, C]
+        return float((shares.float() @ divergences)[torch.tensor(is_early)].mean())
+
+    def _gaussians(self, shares: Tensor) -> Normal:
+        """Returns one for each channel, of clean images with these `shares` [G]."""
+        means, squares = shares.float() @ self.moments.float()
+        return Normal(means, (squares - means.square()).clamp(min=_FLOOR).sqrt())
+
     def adapting(self, predictor: Predictor, shares: Tensor, depth: float = 1) -> tuple[Predictor, Callable[[], None]]:
         """A copy that adapts the first `depth` of its layers to all that it is shown, and a function that ends that."""
-        twin, (means, squares) = _twin(predictor), shares.float() @ self.moments.float()
+        twin, expected = _twin(predictor), self._gaussians(shares)
         leaves = list(zip((leaf for leaf, _ in twin.leaves()), self.lineages.tolist(), strict=True))
         widths = {lineage: _widths(leaf) for leaf, lineage in leaves}
-        targets = torch.stack([means, (squares - means.square()).clamp(min=_FLOOR)])
+        targets = torch.stack([expected.mean, expected.variance])
         targets_of = targets.split([sum(each) for each in widths.values()], 1)
         corrections = []
         for leaf, lineage in leaves:

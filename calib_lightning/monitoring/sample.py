@@ -8,12 +8,15 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import derive_seed
-from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.images import Images, to_bytes, to_unit
+from calib_lightning.data.twins import SIDE, linked, twin_clusters
 from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
+from calib_lightning.metrics.guarantees import one_of_each
 from calib_lightning.monitoring.appearance import appearance
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import progress
@@ -40,27 +43,52 @@ def random_sample(count: int, shape: tuple[int, ...], seed: int = 0) -> np.ndarr
 @dataclass(frozen=True)
 class Sample:
     appearance: Tensor  # [N, 6], on the CPU
+    thumbnails: Tensor  # Grey uint8 [N, S, S], on the CPU, for telling copies.
     inputs: Tensor  # Pixels [N, C, H, W], as bytes or floats, or a frozen backbone's features [N, D].
+    groups: np.ndarray | None = None  # [N] names, such as patients'.
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     @classmethod
     @torch.no_grad()
-    def of(cls, predictor: Predictor, chunks: Iterable[Tensor], inference: InferenceSettings) -> Self:
-        frozen, looks, inputs = predictor.frozen_backbone, [], []
+    def of(
+        cls,
+        predictor: Predictor,
+        chunks: Iterable[Tensor],
+        inference: InferenceSettings,
+        groups: np.ndarray | None = None,
+    ) -> Self:
+        frozen, parts = predictor.frozen_backbone, []
         for pixels in chunks:
-            looks.append(appearance(to_unit(pixels)).cpu())
-            inputs.append(inference.run(frozen, to_unit(pixels)) if frozen else pixels)
-        return cls(torch.cat(looks), torch.cat(inputs))
+            inputs = inference.run(frozen, to_unit(pixels)) if frozen else pixels
+            parts.append((*_appearance_and_thumbnails(pixels), inputs))
+        looks, thumbnails, inputs = map(torch.cat, zip(*parts, strict=True))
+        return cls(looks, thumbnails, inputs, groups)
 
     @classmethod
     def read(cls, predictor: Predictor, images: Images, inference: InferenceSettings) -> Self:
-        """Of stored images as they are, whose features may be in the cache."""
+        """Reads stored images as they are, whose features may be in the cache."""
+        chunks = images.batches(chunk_size(images))
         if (frozen := predictor.frozen_backbone) is None:
-            return cls.of(predictor, images.batches(chunk_size(images)), inference)
-        looks = [appearance(to_unit(pixels)).cpu() for pixels in images.batches(chunk_size(images))]
-        return cls(torch.cat(looks), inputs_for(frozen, images, inference).at_once())
+            return cls.of(predictor, chunks, inference, images.groups)
+        looks, thumbnails = map(torch.cat, zip(*map(_appearance_and_thumbnails, chunks), strict=True))
+        return cls(looks, thumbnails, inputs_for(frozen, images, inference).at_once(), images.groups)
+
+    def independent_rows(self) -> np.ndarray:
+        """Returns one random image of each group. Copies and near copies, such as a scene's frames, are one group."""
+        rows = np.arange(len(self))
+        clusterings = [twin_clusters(self.thumbnails.numpy()), *([] if self.groups is None else [self.groups])]
+        leaders = []
+        for clusters in clusterings:
+            _, first_rows, codes = np.unique(clusters, return_index=True, return_inverse=True)
+            leaders.append(np.stack([rows, first_rows[codes]]))
+        return one_of_each(linked(len(self), np.hstack(leaders)), derive_seed(0, "monitoring"))
+
+
+def _appearance_and_thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
+    pixels = to_unit(pixels)
+    return appearance(pixels).cpu(), to_bytes(adaptive_avg_pool2d(pixels.mean(1).cpu(), SIDE))
 
 
 @dataclass(frozen=True)

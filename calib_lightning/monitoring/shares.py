@@ -21,6 +21,21 @@ def estimate_shares(probs: np.ndarray, source: np.ndarray) -> np.ndarray:
     return shares
 
 
+def implied_prior(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Returns the class prior [K] that `probs` [N, K] have built in, from the true `shares` of their images.
+
+    It is the prior from which Bayes' rule, on moving them to those shares, makes their mean equal the shares. A weak
+    model's differs from its training set's, and EM fails without this correction (Alexandari et al. 2020).
+    """
+    weights = np.ones_like(shares)
+    for _ in range(_STEPS):
+        means = weights * ((1 / (probs @ weights)) @ probs) / len(probs)
+        if total_variation(means, shares) < _SETTLED:
+            break
+        weights *= shares / means
+    return shares / weights / (shares / weights).sum()
+
+
 def believed(found: np.ndarray, source: np.ndarray, count: int, error: float) -> np.ndarray:
     """The `source` shares while the `found` ones differ by no more than `error` and chance; well beyond that, those."""
     excess = total_variation(found, source) - chance_variation(source, count) - error

@@ -28,7 +28,7 @@ class Breakdown:
 
     @classmethod
     def of(cls, records: Records, resamples: int) -> Self:
-        classes, tables = records.about().classes, ([], [], [])  # type: ignore[var-annotated]
+        classes, tables = records.about().label_names, ([], [], [])  # type: ignore[var-annotated]
         for predictor in progress(in_order(records.predictors()), "Scoring classes", unit="predictor"):
             shown = (c for c in records.conditions(predictor) if c == CLEAN or (c.is_custom and not c.severity))
             for record in (records.load(predictor, condition) for condition in shown):

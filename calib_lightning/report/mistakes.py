@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.metrics.label_errors import probably_mislabelled
+from calib_lightning.metrics.outcomes import label_log_probs
 from calib_lightning.report.page import Section, Sheet, Thumbnail
 from calib_lightning.report.recommendation import recommend
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
@@ -35,7 +36,7 @@ class Mistakes:
     @classmethod
     def of(cls, records: Records, predictor: PredictorInfo) -> Self:
         sets = [CLEAN, *(each for each in records.conditions(predictor) if each.is_test_set), VALIDATION, HOLDOUT]
-        classes, tables = np.array(records.about().classes, object), []
+        classes, tables = np.array(records.about().label_names, object), []
         for record in filter(None, (records.find(predictor, each) for each in sets)):
             table = _wrong_answers(record, classes).assign(predictor=predictor.name, shift=record.condition.shift)
             names = records.image_names(record.condition)
@@ -81,7 +82,7 @@ def _wrong_answers(record: Record, classes: np.ndarray) -> pd.DataFrame:
     return table.assign(
         label=classes[record.labels[wrong]],
         predicted=classes[record.log_probs.argmax(axis=1)[wrong]],
-        label_probability=np.exp(record.log_probs[wrong, record.labels[wrong]], dtype=float),
+        label_probability=np.exp(label_log_probs(record.log_probs, record.labels)[wrong], dtype=float),
         probably_wrong=probably_mislabelled(record.log_probs, record.labels)[wrong],
     )
 

@@ -1,6 +1,7 @@
 """The page of `task=monitor`."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,8 +19,7 @@ _MOST_CLASSES = 20
 _ESTIMATORS = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
 _ESTIMATE = (
     "The estimate is the median of the three. Its interval allows for chance, and widens as they disagree and as "
-    "confidence falls. If both the images and the class shares seem new, it reaches down to the accuracy under the old "
-    "shares. The dashed line is the accuracy in validation."
+    "confidence falls. After a shift it is never above the accuracy in validation, which is the dashed line."
 )
 _STRANGEST = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
 _TESTS = (
@@ -40,7 +40,7 @@ def monitor_page(
     """`thumbnails` are JPEG files of the strangest images."""
     gallery = Gallery(figures, settings)
     with figure_style(settings.style):
-        estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE)
+        estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE) if found.estimators else []
         caption = f"The {_MOST_CLASSES} classes that have changed most. " * (len(found.class_shares) > _MOST_CLASSES)
         shares = gallery.draw("class_shares", lambda: _shares_figure(found), caption + "monitor.json has every class.")
         gallery.finish()
@@ -82,10 +82,14 @@ def _test_cells(test: DriftTest) -> list[Cell]:
 
 
 def _estimate_figure(found: Monitored) -> Figure:
+    low, accuracy, high = (
+        cast(float, each)
+        for each in (found.estimated_accuracy_low, found.estimated_accuracy, found.estimated_accuracy_high)
+    )
     axes = (figure := Figure(figsize=(5.2, 2.2))).subplots()
     axes.axvline(found.reference_accuracy, color=_BEFORE, linestyle="--", linewidth=1)
-    axes.hlines(0, found.estimated_accuracy_low, found.estimated_accuracy_high, _NOW, linewidth=2)
-    axes.plot(found.estimated_accuracy, 0, "o", color=_NOW, markersize=7)
+    axes.hlines(0, low, high, _NOW, linewidth=2)
+    axes.plot(accuracy, 0, "o", color=_NOW, markersize=7)
     axes.plot([found.estimators[name] for name in _ESTIMATORS], [1, 2, 3], "o", color=_NOW, markerfacecolor="white")
     axes.set_yticks(range(4), ["Estimate", *_ESTIMATORS.values()])
     axes.set(ylim=(3.5, -0.5), xlabel="Accuracy")

@@ -10,6 +10,7 @@ from calib_lightning.store.files import format_of
 
 NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
 _NAMED, _NOTABLE = 3, 0.05
+_NOTABLY_FEWER = 0.95
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,16 @@ class Monitored:
     predictor: str
     images: int
     sampled: int  # Of them, for the tests and the estimates.
+    independent: int  # Of those, with each group and each set of copies as one.
     drift: bool
     drift_p_value: float
     false_alarm_rate: float
     changed: list[str]  # The tests whose drift the class shares do not explain.
-    estimated_accuracy: float
-    estimated_accuracy_low: float
-    estimated_accuracy_high: float
+    estimated_accuracy: float | None
+    estimated_accuracy_low: float | None
+    estimated_accuracy_high: float | None
     estimators: dict[str, float]
+    no_estimate_because: str | None
     class_shares: dict[str, float]
     unknown_share: float | None
     unknown_rate: float
@@ -54,7 +57,8 @@ class Monitored:
 
     @property
     def sentences(self) -> list[str]:
-        return [each for each in (self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()) if each]
+        parts = self._on_groups(), self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()
+        return [each for each in parts if each]
 
     def as_json(self) -> str:
         document = {
@@ -64,6 +68,11 @@ class Monitored:
             "sentences": self.sentences,
         }
         return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+
+    def _on_groups(self) -> str:
+        if self.independent > _NOTABLY_FEWER * self.sampled:
+            return ""
+        return f"The {self.sampled:,} images count as {self.independent:,}, since groups and near copies count once."
 
     def _on_drift(self) -> str:
         reference = f"the {self.reference_images:,} that the bundle was calibrated on"
@@ -79,6 +88,8 @@ class Monitored:
         return f"{name} is {'higher' if (self.tests[name].above_median or 0) > 0.5 else 'lower'}"
 
     def _on_accuracy(self) -> str:
+        if self.no_estimate_because:
+            return f"Its accuracy on them is unknown: {self.no_estimate_because}. Only labels can tell."
         return (
             f"Its accuracy on them is about {self.estimated_accuracy:.0%} ({self.estimated_accuracy_low:.0%} to "
             f"{self.estimated_accuracy_high:.0%}), against {self.reference_accuracy:.0%} in validation. {NO_GUARANTEE}"
@@ -100,4 +111,6 @@ class Monitored:
             f"It marks {self.unknown_share:.1%} as unknown, against {100 * self.unknown_rate:.3g}% with no shift."
         )
         is_more = clopper_pearson(np.round(self.unknown_share * self.images), self.images)[0] > 2 * self.unknown_rate
-        return sentence + " If those are of new classes, its accuracy is lower than estimated." * bool(is_more)
+        if is_more and not self.no_estimate_because:
+            sentence += " If those are of new classes, its accuracy is lower than estimated."
+        return sentence

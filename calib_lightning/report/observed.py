@@ -45,7 +45,7 @@ def _row(
     lowest = np.nan
     if (thresholds := guarantee.certified_set_threshold) is not None:
         included = record.log_probs >= thresholds
-        covered = included[np.arange(len(included)), record.labels]
+        covered = included[np.arange(len(included)), record.labels] & (record.labels >= 0)
         lowest = pd.Series(covered).groupby(record.labels).mean().min()
         sets = {
             "set_threshold": np.nan if isinstance(thresholds, list) else np.exp(thresholds),

@@ -31,7 +31,6 @@ from calib_lightning.report.verdict import Verdict
 from calib_lightning.report.verdict_figure import CAPTION, verdict_figure
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.runtime.heap import release_memory
-from calib_lightning.store.bundles import set_abstention
 from calib_lightning.store.files import write_table, write_text
 from calib_lightning.store.records import Records
 from calib_lightning.store.run import RunFolder, is_users
@@ -47,9 +46,6 @@ def publish(
     run.refuse_users_files()
     found, predictors = Findings.of(run.records, settings, abstention), in_order(run.records.predictors())
     _write_tables(run, found)
-    for predictor in predictors:
-        if guarantee := found.guarantees.get(predictor.name):
-            set_abstention(run.bundles / predictor.name, predictor.digest, guarantee.stored(abstention))
     verdict, warnings = Verdict.of(run, found, abstention), _warnings(run.records, found, abstention)
     if is_users(run.verdict):
         log.warning("%s is not ours, so it stays as it is: move it away to get this run's verdict", run.verdict)

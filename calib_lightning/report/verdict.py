@@ -9,6 +9,7 @@ import numpy as np
 
 from calib_lightning.analysis.advice import Advice, advise
 from calib_lightning.analysis.guarantees import AbstentionSettings
+from calib_lightning.analysis.outdated import outdated
 from calib_lightning.metrics.consistency import LEVEL, consistency
 from calib_lightning.metrics.guarantees import independent_rows
 from calib_lightning.metrics.reliability import clopper_pearson
@@ -70,6 +71,7 @@ class Verdict:
     abstention: OperatingPoint
     worst: dict[str, Spot]
     has_met_autoattack: bool
+    outdated: list[str]
     next_step: tuple[str, str] | None  # What it is for, and the command.
 
     @classmethod
@@ -86,6 +88,7 @@ class Verdict:
             point,
             weak_spots.weak_spots(records, found.results, found.breakdown, predictor),
             bool((found.results["attack"] == "autoattack").any()),
+            list(outdated(run, predictor)),
             next_step(run, found, point, advice),
         )
 
@@ -104,7 +107,7 @@ class Verdict:
         choice = self.recommendation.sentence
         if self.advice.advice == "do_not_ship":
             choice = choice.replace("We recommend", "The best predictor is", 1)
-        parts = choice, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
+        parts = *self.outdated, choice, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
         return [each for each in (*parts, " ".join(weak_spots.sentences(self.worst, self.has_met_autoattack))) if each]
 
     def as_json(self) -> str:

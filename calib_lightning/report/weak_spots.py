@@ -81,10 +81,10 @@ def weak_spots(
 def _p_values_of_parts(record: Record, records: Records, parts: pd.DataFrame) -> Iterator[float]:
     """Tests each row of per_class.csv or slices.csv against the record's other images, and not against all of them."""
     correct, groups = record.correct, records.groups(record)
-    numbers = {name: label for label, name in enumerate(records.about().classes)}
+    labels = np.array(records.about().label_names, object)[record.labels]
     slices = records.attributes(record.condition).slices_of(record.ids)
     for _, part in parts.iterrows():
-        inside = record.labels == numbers[part["class"]] if "class" in part else slices[part["column"]] == part["value"]
+        inside = labels == part["class"] if "class" in part else slices[part["column"]] == part["value"]
         own_groups, other_groups = (None, None) if groups is None else (groups[inside], groups[~inside])
         yield lower_rate_p_value(correct[inside], own_groups, correct[~inside], other_groups)
 

@@ -1,31 +1,20 @@
 """bundle.json: what a predictor is made of. A tensor is named by the digest of its content."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_serializer, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import ScoreName, Settings
+from calib_lightning.base.settings import Settings
 from calib_lightning.base.targets import names_code
 from calib_lightning.store.files import check_format, format_of, write_text
 
 MANIFEST = "bundle.json"
 State = dict[str, str]  # Each tensor's digest, by its name in a module.
 TensorFile = Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]
-
-
-class _Extended(Settings):
-    """Fields that format 1 lacks are left out while they have their defaults, so that its readers can still load it."""
-
-    of_format_2: ClassVar[tuple[str, ...]]
-
-    @model_serializer(mode="wrap")
-    def _as_format_1_if_possible(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        unset = {name for name in self.of_format_2 if getattr(self, name) is type(self).model_fields[name].default}
-        return {key: value for key, value in dump(self).items() if key not in unset}
 
 
 class LoraSpec(Settings):
@@ -42,7 +31,7 @@ class FrozenSpec(Settings):
     state: State
 
 
-class NetworkSpec(_Extended):
+class NetworkSpec(Settings):
     model: dict[str, Any]  # The group of settings, without its weights.
     outputs: int
     channels: int
@@ -55,18 +44,10 @@ class NetworkSpec(_Extended):
     lora: LoraSpec | None = None
     frozen: FrozenSpec | None = None
 
-    of_format_2 = ("dropout_before", "method", "method_seed", "lora", "frozen")
-
     @property
     def names_code(self) -> bool:
         """Whether loading it imports and calls something."""
         return bool(self.method) or names_code(self.model)
-
-    @property
-    def needs_format_2(self) -> bool:
-        is_new = self.method or self.dropout_before is not None or self.model.get("resize_by")
-        is_new = is_new or self.lora or self.frozen or self.model.get("kind") == "transformers"
-        return bool(is_new or names_code([*self.model.values()]))
 
 
 class DrawsSpec(Settings):
@@ -82,7 +63,7 @@ class DrawsSpec(Settings):
     batchnorm: list[State]
 
 
-class PredictorSpec(_Extended):
+class PredictorSpec(Settings):
     # A list of networks is one member, whose outputs are theirs end to end.
     members: "DrawsSpec | list[list[NetworkSpec] | PredictorSpec]"
     differ_only_in: str | None  # A layer, up to which the members share one pass.
@@ -90,8 +71,6 @@ class PredictorSpec(_Extended):
     evidence: Literal["exp", "softplus"] | None
     calibrator: State
     mirrors: bool = False  # Whether it averages each image with its mirror image.
-
-    of_format_2 = ("mirrors",)
 
     def networks(self) -> Iterator[NetworkSpec]:
         for member in [[self.members.network]] if isinstance(self.members, DrawsSpec) else self.members:
@@ -110,7 +89,7 @@ class PredictorSpec(_Extended):
             yield from member.states() if isinstance(member, PredictorSpec) else (each.state for each in member)
 
 
-class Abstention(_Extended):
+class Abstention(Settings):
     """A threshold is None if the holdout split could not guarantee one."""
 
     score: str
@@ -122,14 +101,9 @@ class Abstention(_Extended):
     set_confidence: float | None
     per_class: bool = False
 
-    of_format_2 = ("per_class",)
-
-    @property
-    def needs_format_2(self) -> bool:
-        return self.per_class or self.score in get_args(ScoreName)
-
 
 class Manifest(Settings):
+    release: str | None = None  # That saved it. Release 0.1 did not say.
     name: str
     digest: str
     facts: dict[str, float]
@@ -168,11 +142,7 @@ def read_manifest(bundle: Path) -> Manifest:
 
 
 def write_manifest(bundle: Path, manifest: Manifest) -> None:
-    """In format 1 if that can hold it, so that an older release that serves it can still load it."""
-    needs_new = any(each.needs_format_2 for each in manifest.predictor.networks())
-    needs_new |= manifest.predictor.mirrors or (manifest.abstention is not None and manifest.abstention.needs_format_2)
-    needs_new |= "pixel_range" in manifest.frame
-    document = {"format": format_of("bundle") if needs_new else 1, **manifest.model_dump()}
+    document = {"format": format_of("bundle"), **manifest.model_dump()}
     write_text(bundle / MANIFEST, json.dumps(document, indent=1, ensure_ascii=False))
 
 

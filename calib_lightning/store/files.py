@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # The newest format of each kind of file, where that is not 1. docs/run-folder.md says what changed.
-_FORMATS = {"config": 3, "predictors": 2, "variants": 2, "bundle": 2}
+_FORMATS = {"config": 3, "predictors": 2, "variants": 2, "record": 2, "bundle": 3, "reference": 2, "monitor": 2}
 
 
 def format_of(kind: str) -> int:

@@ -18,7 +18,7 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.inputs.corruption_names import ALL
 from calib_lightning.runtime import distributed
 from calib_lightning.store.attributes import Attributes
-from calib_lightning.store.conditions import CLEAN, Condition
+from calib_lightning.store.conditions import CLEAN, HOLDOUT, Condition
 from calib_lightning.store.files import check_format, damaged, format_of, read_json, replacing, write_json
 from calib_lightning.store.identity import Identity
 from calib_lightning.store.predictors import PredictorInfo
@@ -42,6 +42,11 @@ class About:
     classes_setting: str = ""  # The one that puts the classes in the order of a model's outputs, if they may not be.
     training_counts: list[int] = field(default_factory=list)  # The training images of each class, if they are known.
 
+    @property
+    def label_names(self) -> list[str]:
+        """The classes, and last a name for the label −1."""
+        return [*self.classes, "(unknown to the model)"]
+
 
 @dataclass(frozen=True)
 class Record:
@@ -50,7 +55,7 @@ class Record:
     condition: Condition
     inputs: str  # A digest of the images and of what was done to them.
     ids: np.ndarray  # [N], rows of the stored test set
-    labels: np.ndarray  # [N], −1 for outliers
+    labels: np.ndarray  # [N], −1 for outliers and for a class that the model lacks
     log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
@@ -181,7 +186,9 @@ class Records:
 
     def has(self, predictor: PredictorInfo, condition: Condition, inputs: str, scores: Collection[str] = ()) -> bool:
         """Whether there is a record for these very `inputs`, with these uncertainty scores."""
-        if not (path := self._file(predictor, condition)).exists() or _header(path)["inputs"] != inputs:
+        if not (path := self._file(predictor, condition)).exists() or (header := _header(path))["inputs"] != inputs:
+            return False
+        if condition == HOLDOUT and header["notes"].get("precision", "32-true") != "32-true":  # As release 0.1 made it.
             return False
         with safe_open(path, "numpy") as file:
             return {f"uncertainty.{name}" for name in scores} <= set(file.keys())

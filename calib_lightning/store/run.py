@@ -11,6 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.version import VERSION
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
 from calib_lightning.store.files import check_format, format_of, refuse_links_out, write_text
@@ -48,15 +49,15 @@ _BEGINNINGS = {
     "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
 }
 _KEYS_OF_OURS = ({"made_by", "inputs"}, {IMAGES_KEY})  # In config.yaml.
-_EARLIER_DEFAULTS = "earlier_defaults"  # In config.yaml.
+_FIRST_FORMAT, _RELEASE = "begun_in_format", "release"  # In config.yaml.
 
 
-def _from_format_2(config: dict[str, Any]) -> dict[str, Any]:
+def _from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
     """There, null meant that there were no groups, and not that their column was to be found."""
     for group, key in (("data", "group_column"), ("score", "group")):
         if group in config:
             config[group][key] = config[group].get(key) or False
-    return config | {_EARLIER_DEFAULTS: True}
+    return config | {_FIRST_FORMAT: version}
 
 
 def is_users(path: Path) -> bool:
@@ -134,13 +135,17 @@ class RunFolder:
         return False
 
     def read_config(self) -> dict[str, Any]:
-        config = self._read_in_todays_format()
-        config.pop(_EARLIER_DEFAULTS, None)
-        return config
+        return {
+            key: each for key, each in self._read_in_todays_format().items() if key not in (_FIRST_FORMAT, _RELEASE)
+        }
+
+    def first_format(self) -> int:
+        """Returns the format that config.yaml had when the run was begun."""
+        return self._read_in_todays_format().get(_FIRST_FORMAT, format_of("config"))
 
     def has_earlier_defaults(self) -> bool:
         """Whether it holds a run that was begun by release 0.1, some of whose defaults were not today's."""
-        return self.has_something_to_lose() and _EARLIER_DEFAULTS in self._read_in_todays_format()
+        return self.has_something_to_lose() and self.first_format() <= 2
 
     def _read_in_todays_format(self) -> dict[str, Any]:
         if not self.config.is_file():
@@ -152,7 +157,7 @@ class RunFolder:
         check_format(version := config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
         if not any(keys <= config.keys() for keys in _KEYS_OF_OURS):
             raise UserError(f"{self.config} was not written by calib_lightning")
-        return _from_format_2(config) if version in (1, 2) else config
+        return _from_format_2(config, version) if version in (1, 2) else config
 
     def read_study(self) -> dict[str, Any]:
         """The config of a run that has a model."""
@@ -161,9 +166,9 @@ class RunFolder:
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
-        header = {"format": format_of("config")}
+        header = {"format": format_of("config"), _RELEASE: VERSION}
         if self.config.exists() and self.has_earlier_defaults():
-            header[_EARLIER_DEFAULTS] = True
+            header[_FIRST_FORMAT] = self.first_format()
         write_text(self.config, yaml.safe_dump(header | config, sort_keys=False, allow_unicode=True, width=10_000))
 
     @contextmanager

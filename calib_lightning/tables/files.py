@@ -40,6 +40,11 @@ _COLUMNS_AT_ONCE = 100  # Each takes buffers of its own while it is read.
 _Arrays = Iterator[tuple[str, Any]]
 
 
+def is_table_name(name: str) -> bool:
+    suffixes = ".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".pq", ".json", ".jsonl", ".ndjson"
+    return name.lower().removesuffix(".gz").endswith(suffixes)
+
+
 def read_table(path: Path, options: ReadOptions, rows: int | None = None) -> Table:
     """`rows` is how many there should be, which tells them from the members in an array with three axes."""
     if not path.is_file():

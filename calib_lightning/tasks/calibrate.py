@@ -16,10 +16,8 @@ from calib_lightning.base.settings import CalibratorName, FittedScoreName, Name,
 from calib_lightning.bundles.bundled import answer_to_pattern
 from calib_lightning.bundles.export import copy_bundle, require_empty
 from calib_lightning.bundles.trained_on import read_trained_on
-from calib_lightning.data.columns import Columns
 from calib_lightning.data.depth import SIXTEEN_BITS
 from calib_lightning.data.duplicates import Duplicates
-from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.labelled import Labelled, read_labelled
 from calib_lightning.data.sampling import Pool
@@ -50,13 +48,9 @@ _OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll
 
 
 class _Labelled(Reading):
-    image_column: Name | None
     label_column: Name | None
     split_column: Literal[False] | Name | None
-    group_column: Literal[False] | Name | None
     duplicates: Literal["group", "keep"]
-    sheet: Name | None
-    image_folder: UserPath | None
     split_seed: NonNegativeInt
 
 
@@ -81,8 +75,11 @@ def run(config: DictConfig) -> None:
     fitting, holdout = _read(request, manifest, abstention)
     old = request.load_bundle()
     inference, reference = InferenceSettings(request.data.eval_batch_size), None
-    if len(fitting) >= FEWEST_TO_FIT:
-        reference = Reference.fit(old, fitting.first(0), fitting, holdout, inference)
+    is_known = fitting.labels >= 0
+    if is_known.sum() >= FEWEST_TO_FIT:
+        reference = Reference.fit(
+            old, fitting.first(0), _of_known_classes(fitting), _of_known_classes(holdout), inference
+        )
     elif abstention.score in get_args(FittedScoreName):
         raise UserError(f"abstention.score={abstention.score} needs {FEWEST_TO_FIT} images or more to be fitted on")
     scores = scores_named([abstention.score], reference)
@@ -92,8 +89,8 @@ def run(config: DictConfig) -> None:
     plain = old.calibrated(torch.nn.Identity())
     fitted = Calibration(torch.nn.Identity(), {}, [])
     if kind:
-        log_probs = torch.from_numpy(_record(plain, outputs[0], fitting).log_probs)
-        fitted = Calibration.fit(CALIBRATORS[kind], log_probs, torch.from_numpy(fitting.labels))
+        log_probs = torch.from_numpy(_record(plain, outputs[0], fitting).log_probs[is_known])
+        fitted = Calibration.fit(CALIBRATORS[kind], log_probs, torch.from_numpy(fitting.labels[is_known]))
     new = old.calibrated(fitted.module.to(holdout.device)).scored_by(scores)
     proposal, held = (_record(new, *pair) for pair in zip(outputs, (fitting, holdout), strict=True))
     groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
@@ -122,6 +119,10 @@ def run(config: DictConfig) -> None:
     log.info("Bundle: %s", request.out)
 
 
+def _of_known_classes(images: Images) -> Images:
+    return replace(images, rows=images.rows[images.labels >= 0])
+
+
 def _kind_of(manifest: Manifest) -> str | None:
     return next((kind for kind in CALIBRATORS if manifest.name.endswith(f"+{kind}")), None)
 
@@ -145,10 +146,9 @@ def _abstention(request: _Request, manifest: Manifest) -> AbstentionSettings:
 def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings) -> tuple[Images, Images]:
     """The images that fit the calibrator and propose thresholds, and those that certify one."""
     data, classes = request.data, manifest.classes
-    # These images are the user's own, whichever data set the other `data.*` defaults come from.
-    group = data.group_column if "data.group_column" in overridden() else None
-    columns = Columns(data.image_column, data.label_column, data.split_column, group)
-    table = ImageTable(request.input, columns, data.sheet, data.image_folder, classes, data.skip_damaged)
+    table = data.table(request.input)
+    columns = replace(table.columns, label=data.label_column, split=data.split_column)
+    table = replace(table, columns=columns, classes=classes, has_labels=True)
     found = read_labelled(table, classes, ("train", "validation", "holdout", "test"), data.split_seed, "input")
     if data.group_column and found.source.groups is None:
         raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")

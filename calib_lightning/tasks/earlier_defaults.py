@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from calib_lightning.base.errors import UserError, as_typed
+from calib_lightning.base.errors import UserError
 from calib_lightning.base.validation import checked
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
-from calib_lightning.tasks.invocation import overridden
+from calib_lightning.tasks.invocation import composed, overridden
 from calib_lightning.tasks.settings import Request, RunSettings
 
 # Each setting's default in release 0.1, and today's.
-_CHANGED = {
+_CHANGED: dict[str, tuple[object, object]] = {
     "data.flip": (True, False),
     "data.resize": ("crop", "squash"),
     "data.holdout": (0.05, "auto"),
@@ -20,6 +20,7 @@ _CHANGED = {
     "method.batchnorm_augment": (False, None),
     "method.correct_evidence_weight": (0, 1),
 }
+_RATES = {"sgd": 0.05, "adam": 1e-3}  # In release 0.1, for every model.
 
 
 def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[RunFolder, Request]]:
@@ -36,16 +37,23 @@ def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[Ru
 def kept_defaults(today: Request, earlier: Request) -> list[str]:
     """Returns the settings, as they would be typed, by which the `earlier` request does something else."""
     idle = set() if today.training.augments_strongly else {"method.batchnorm_augment"}  # Both mean plain images.
-    changed = (key for key in _CHANGED if key not in idle and _value(earlier, key) != _value(today, key))
-    return [as_typed(key, str(_value(earlier, key)).lower()) for key in changed]
+    changed = (key for key in _changed(today) if key not in idle and _value(earlier, key) != _value(today, key))
+    return [f"{key}={_value(earlier, key)}".lower() for key in changed]
 
 
 def _with_defaults_of(stored: RunSettings, request: Request) -> Request:
-    for key, (before, now) in _CHANGED.items():
+    for key, (before, now) in _changed(request).items():
         if key not in overridden() and (_value(stored, key), _value(request, key)) == (before, now):
             group, name = key.split(".")
             request = request.model_copy(update={group: getattr(request, group).model_copy(update={name: before})})
     return request
+
+
+def _changed(request: Request) -> dict[str, tuple[object, object]]:
+    if composed("optimizer.lr") != "auto":  # It was typed, or comes from an experiment.
+        return _CHANGED
+    rate = _RATES[request.optimizer.name], request.optimizer.lr
+    return _CHANGED | {"optimizer.lr": rate, "optimizer.head_lr_factor": (1, request.optimizer.head_lr_factor)}
 
 
 def _value(settings: RunSettings, key: str) -> object:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
+from calib_lightning.analysis.guarantees import renew_thresholds, thresholds_to_ship
 from calib_lightning.bundles.save import predates_references, save_bundles
 from calib_lightning.evaluation.attacker import Source
 from calib_lightning.evaluation.duplicates import keep_duplicates
@@ -15,6 +16,7 @@ from calib_lightning.monitoring.reference import Reference
 from calib_lightning.report.mistakes import wanted_thumbnails
 from calib_lightning.report.publish import publish
 from calib_lightning.runtime import distributed
+from calib_lightning.store.conditions import CLEAN
 from calib_lightning.tasks.invocation import in_sweep
 from calib_lightning.tasks.jobs import open_job
 from calib_lightning.tasks.settings import Request, read_request
@@ -30,8 +32,10 @@ def run(config: DictConfig) -> float | None:
 def evaluate_and_report(request: Request, job: Job, plan: Plan) -> float | None:
     """Returns the validation NLL of the run's own predictor, which is what a Hydra sweeper minimises."""
     entries, references = with_references(request, job, request.method.entries(job))
-    if request.bundles:
-        save_predictors(job, entries, references)
+    if request.bundles:  # They need the clean images' records for their thresholds, and need not wait for the rest.
+        clean = [each for each in plan.eval_sets if each.condition == CLEAN or each.condition.is_split]
+        record_predictors(job, entries, replace(plan, eval_sets=clean, attacks=[]))
+        save_predictors(request, job, entries, references)
     record_predictors(job, entries, plan)
     report(request, job, plan)
     (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
@@ -46,12 +50,20 @@ def with_references(
     return list(monitored(job, entries, references, request.scores)), references
 
 
-def save_predictors(job: Job, entries: list[NamedPredictor], references: dict[str, Reference]) -> None:
+def save_predictors(
+    request: Request, job: Job, entries: list[NamedPredictor], references: dict[str, Reference]
+) -> None:
     if distributed.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries if not entry.adapt]
-        splits = job.splits
+        splits, thresholds = job.splits, thresholds_to_ship(job.run.records, request.abstention)
         save_bundles(
-            job.run.bundles, predictors, splits.test.preprocessing, splits.classes, references, splits.train.contents
+            job.run.bundles,
+            predictors,
+            splits.test.preprocessing,
+            splits.classes,
+            references,
+            splits.train.contents,
+            thresholds,
         )
 
 
@@ -66,6 +78,7 @@ def report(request: Request, job: Job, plan: Plan) -> None:
         pictured = wanted_thumbnails(job.run.records) if request.report.images else {}
         keep_mistaken(job.run.records, plan.eval_sets, pictured)
         keep_duplicates(job.run.records, job.splits, request.report.images)
+        renew_thresholds(job.run, request.abstention)
         publish(job.run, request.report, request.abstention, advises=not in_sweep())
 
 

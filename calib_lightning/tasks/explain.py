@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 
+from calib_lightning.analysis.guarantees import renew_thresholds
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.images import to_unit
 from calib_lightning.evaluation.conditions import clean_sets
@@ -34,4 +35,5 @@ def run(config: DictConfig) -> None:
         pixels, labels = to_unit(images.at_once()), torch.from_numpy(images.labels).to(images.device)
         arrays = saliency(chosen.predictor, pixels, labels, settings)
         job.run.records.save_saliency(chosen.info, arrays | {"budget": np.array([settings.budget])})
+        renew_thresholds(job.run, request.abstention)
         publish(job.run, request.report, request.abstention)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 _current: ContextVar["Invocation"] = ContextVar("invocation")
 
@@ -41,6 +41,11 @@ def _imported(module: str) -> ModuleType:
 
 def in_sweep() -> bool:
     return _current.get().in_sweep
+
+
+def composed(key: str) -> object:
+    """Returns a setting as Hydra has it, before any `auto` is resolved."""
+    return OmegaConf.select(_current.get().config, key)
 
 
 def overridden() -> list[str]:

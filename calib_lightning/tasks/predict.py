@@ -84,7 +84,8 @@ def _adapted(bundle: Bundled, images: Images, inference: InferenceSettings) -> P
         log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_IMAGES)
         return None
     sample = replace(images, rows=images.rows[random_sample(len(images), images.preprocessing.shape)])
-    found = assess(bundle, reference, Sample.of(bundle, sample.batches(chunk_size(sample)), inference), inference)
+    chunks = sample.batches(chunk_size(sample))
+    found = assess(bundle, reference, Sample.of(bundle, chunks, inference, sample.groups), inference)
     log.info("%s", found.sentence)
     return found.adapted().scored_by(bundle.scores) if found.changes else None
 

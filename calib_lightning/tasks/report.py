@@ -5,7 +5,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 from pydantic import ConfigDict
 
-from calib_lightning.analysis.guarantees import AbstentionSettings
+from calib_lightning.analysis.guarantees import AbstentionSettings, renew_thresholds
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import OneOrMore, Settings, UserPath
@@ -58,7 +58,8 @@ def run(config: DictConfig) -> None:
         if not out or changed or not (folder.report.exists() and folder.results.exists()):
             own = checked(_Request, with_stored(values, folder.read_config(), ["abstention"]))
             with folder.locked():
-                _remember_images(folder, own.report.images)
+                _remember(folder, own)
+                renew_thresholds(folder, own.abstention)
                 publish(folder, own.report, own.abstention)
     if out:
         warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
@@ -68,10 +69,15 @@ def run(config: DictConfig) -> None:
         compare(studies, out, request.report, warnings)
 
 
-def _remember_images(folder: RunFolder, images: bool) -> None:
-    config = folder.read_config()
-    if config.get("report", {}).get("images", True) != images:
-        folder.write_config(config | {"report": config.get("report", {}) | {"images": images}})
+def _remember(folder: RunFolder, request: _Request) -> None:
+    """Stores the settings that the next report, and the bundles, must agree with."""
+    config, changes = folder.read_config(), {}
+    if config.get("report", {}).get("images", True) != request.report.images:
+        changes["report"] = config.get("report", {}) | {"images": request.report.images}
+    if any(key.startswith("abstention.") for key in overridden()):
+        changes["abstention"] = request.abstention.model_dump()
+    if changes:
+        folder.write_config(config | changes)
 
 
 def _comparison_folder(request: _Request, folders: list[RunFolder]) -> SweepFolder | None:

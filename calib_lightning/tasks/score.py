@@ -66,7 +66,7 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
     pool = Pool.of_rows(order, found.strata, found.groups, request.seed)
     parts = zip((CLEAN, VALIDATION, HOLDOUT), pool.set_aside(request.score.calibration, "score"), strict=True)
     splits = {condition: np.sort(rows) for condition, rows in parts if len(rows)}
-    inputs = digest(found.log_probs, found.labels)
+    inputs = (request.out and _stored_digest(RunFolder(request.out), found)) or digest(found.log_probs, found.labels)
     warnings = found.warnings + ([_NO_NLL.format(found.impossible)] if found.impossible else [])
     info = PredictorInfo("model", digest(inputs, splits[CLEAN]), warnings=warnings)
     variants: list[_Variant] = [(info, found.log_probs, {})]
@@ -96,6 +96,24 @@ def _record_predictions(request: _Request, stack: ExitStack) -> RunFolder:
     folder.records.write("calibrators", {each.name: state for each, _, state in variants if state})
     folder.records.register([each for each, _, _ in variants], alone=True)
     return folder
+
+
+def _stored_digest(folder: RunFolder, found: Predictions) -> str | None:
+    """Returns the folder's digest of these predictions, if it has them. Machines differ in a logarithm's last bit."""
+    if not folder.has_something_to_lose() or folder.read_config().get("made_by") != "task=score":
+        return None
+    plain = (each for each in folder.records.predictors() if not each.calibrator)
+    parts = [
+        part for each in plain for split in (CLEAN, VALIDATION, HOLDOUT) if (part := folder.records.find(each, split))
+    ]
+    if sum(part.log_probs.size for part in parts) != found.log_probs.size:
+        return None
+    for part in parts:
+        if part.log_probs.shape[1] != found.log_probs.shape[1] or (part.labels != found.labels[part.ids]).any():
+            return None
+        if not np.allclose(part.log_probs, found.log_probs[part.ids], rtol=1e-12, atol=1e-12):
+            return None
+    return parts[0].inputs
 
 
 def _calibrators(settings: ScoreSettings, found: Predictions) -> list[CalibratorName]:

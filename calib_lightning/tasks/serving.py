@@ -10,20 +10,24 @@ import torch
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.base.settings import Name, Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
+from calib_lightning.data.columns import Columns
 from calib_lightning.data.depth import PixelRange
 from calib_lightning.data.framing import losses
+from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.images import Images
 from calib_lightning.data.listing import images_under
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.scan import report_damage, scan
-from calib_lightning.data.sources import FileSource
+from calib_lightning.data.sources import FileSource, Source
 from calib_lightning.monitoring.reference import Reference
 from calib_lightning.monitoring.scores import HOW_TO_GET
 from calib_lightning.runtime.console import log
 from calib_lightning.store.bundles import Manifest
+from calib_lightning.tables.files import is_table_name
+from calib_lightning.tasks.invocation import overridden
 
 
 class Reading(Settings):
@@ -33,6 +37,17 @@ class Reading(Settings):
     pixel_range: PixelRange | Literal["auto"] | None
     eval_batch_size: PositiveInt | None
     workers: NonNegativeInt | None
+    image_column: Name | None
+    group_column: Literal[False] | Name | None
+    sheet: Name | None
+    image_folder: UserPath | None
+
+    def table(self, path: Path) -> ImageTable:
+        """Returns how to read `path` as a table of unlabelled images."""
+        # These images are the user's own, whichever data set the other `data.*` defaults come from.
+        group = self.group_column if "data.group_column" in overridden() else None
+        columns = Columns(self.image_column, split=False, group=group)
+        return ImageTable(path, columns, self.sheet, self.image_folder, (), self.skip_damaged, has_labels=False)
 
     def preprocessing(self, manifest: Manifest) -> Preprocessing:
         """The bundle's own, with any `pixel_range` that is typed."""
@@ -83,18 +98,25 @@ def threshold_for(predictor: Bundled, typed: float | None, is_adapted: bool = Fa
 def read_unlabelled(
     path: Path, manifest: Manifest, data: Reading, device: torch.device, without: Path | None = None
 ) -> Images:
-    """An image, or all those under a folder but for its subfolder `without`. Each is checked now."""
-    if not path.exists():
-        raise UserError(f"input={path} does not exist")
-    root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
-    if not (files := [each for each in files if without is None or not (root / each).is_relative_to(without)]):
-        raise UserError(f"found no images in {path}")
-    source, rows = FileSource(np.zeros(len(files), np.int64), [], root, files), np.arange(len(files))
+    """Reads an image, a table of them, or all those under a folder but for its subfolder `without`, and checks each."""
+    source = _unlabelled_source(path, data, without)
+    rows = np.arange(len(source.labels))
     found, preprocessing = scan(source, rows), data.preprocessing(manifest)
     report_damage(list(found.damaged.values()), data.skip_damaged and len(found.damaged) < len(rows))
     for warning in losses(preprocessing, found):
         log.warning("%s", warning)
     return Images(source, found.readable(rows), preprocessing, device, 0, data.workers)
+
+
+def _unlabelled_source(path: Path, data: Reading, without: Path | None) -> Source:
+    if not path.exists():
+        raise UserError(f"input={path} does not exist")
+    if path.is_file() and is_table_name(path.name):
+        return data.table(path).read()["train"]
+    root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
+    if not (files := [each for each in files if without is None or not (root / each).is_relative_to(without)]):
+        raise UserError(f"found no images in {path}")
+    return FileSource(np.zeros(len(files), np.int64), [], root, files)
 
 
 def unknown_threshold(reference: Reference | None, rate: float) -> float | None:

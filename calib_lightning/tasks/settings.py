@@ -29,7 +29,7 @@ from calib_lightning.tasks.config import flatten, plain
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import with_stored
 from calib_lightning.tracking.settings import LoggerSettings
-from calib_lightning.training.optimizers import OptimizerSettings
+from calib_lightning.training.optimizers import OptimizerSettings, with_auto_rates
 from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.schedules import SchedulerSettings, SwagScheduler
 from calib_lightning.training.speed import SpeedSettings
@@ -84,6 +84,14 @@ class RunSettings(Settings):
     abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rates_suit_the_model(cls, values: dict[str, Any]) -> dict[str, Any]:
+        optimizer, model = values.get("optimizer"), values.get("model")
+        if not (isinstance(optimizer, dict) and isinstance(model, dict)):
+            return values
+        return values | {"optimizer": with_auto_rates(optimizer, model)}
 
     @model_validator(mode="after")
     def _holdout_is_sized(self) -> Self:

@@ -11,6 +11,25 @@ from calib_lightning.base.settings import Settings, Share
 from calib_lightning.base.targets import Target, call, label_of
 from calib_lightning.models.network import networks_in
 
+# `optimizer.lr=auto`, by what is trained. experiments/finetuning_rates.py compares those for pretrained weights.
+_RATES = {
+    "sgd": {"scratch": 0.05, "pretrained": 1e-3, "head": 5e-3},
+    "adam": {"scratch": 1e-3, "pretrained": 1e-4, "head": 1e-3},
+}
+_NEW_HEAD_FACTOR = 10
+
+
+def with_auto_rates(optimizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """Returns the optimiser's settings with each `auto` replaced. Rates for training from scratch ruin good weights."""
+    has_weights = model.get("pretrained") or (model.get("weights") and model.get("kind") != "vit")
+    trained = "head" if model.get("finetune") == "head" else "pretrained" if has_weights else "scratch"
+    chosen: dict[str, float] = {"head_lr_factor": 1}
+    if optimizer.get("lr") == "auto" and optimizer.get("name") in _RATES:
+        chosen["lr"] = _RATES[optimizer["name"]][trained]
+        if trained == "pretrained":
+            chosen["head_lr_factor"] = _NEW_HEAD_FACTOR
+    return optimizer | {key: rate for key, rate in chosen.items() if optimizer.get(key) == "auto"}
+
 
 class _Optimizer(Settings):
     name: str

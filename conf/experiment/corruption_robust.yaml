@@ -10,5 +10,5 @@ training:
   prime: 0.25
 method:
   tune_on: corrupted
-tta: flip  # Set tta=null where a mirror changes the class.
+tta: flip
 adapt: true

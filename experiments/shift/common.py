@@ -60,16 +60,20 @@ def judged(found: Assessment, sample: Sample, labels: np.ndarray) -> Row:
     """The estimates and the adapted predictor, beside what the labels show."""
     estimate = found.estimate()
     row = {"n": len(labels), "drift": found.drift.found, "images_changed": bool(found.drift.changed)}
-    row |= {"estimate": estimate.accuracy, "low": estimate.low, "high": estimate.high}
-    row |= {"mean_confidence": found.before.max(axis=1).mean(), "atc": estimate.estimators["atc"]}
+    row |= {"strange": found.strange_share, "withheld": estimate is None}
+    row |= dict.fromkeys(("estimate", "low", "high", "mean_confidence", "atc"), np.nan)
+    if estimate:
+        row |= {"estimate": estimate.accuracy, "low": estimate.low, "high": estimate.high}
+        row |= {"mean_confidence": found.before.max(axis=1).mean(), "atc": estimate.estimators["atc"]}
     adapted = probabilities(found.adapted(), sample.inputs) if found.changes else found.before
     return row | measured("", found.before, labels) | measured("adapted_", adapted, labels)
 
 
 def summary(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """Means, with each estimator's absolute error in place of its estimate."""
+    """Means, with each estimator's absolute error in place of its estimate, on the batches that got one."""
     errors = {f"{name}_error": (rows[name] - rows["accuracy"]).abs() for name in ("estimate", "mean_confidence", "atc")}
-    interval = {"covered": rows["accuracy"].between(rows["low"], rows["high"]), "width": rows["high"] - rows["low"]}
+    covered = rows["accuracy"].between(rows["low"], rows["high"]).astype(float).mask(rows["withheld"])
+    interval = {"covered": covered, "width": rows["high"] - rows["low"]}
     rows = rows.assign(**errors, **interval).drop(columns=["estimate", "low", "high", "mean_confidence", "atc"])
     groups = rows.groupby(by, sort=False)
     return groups.size().rename("batches").to_frame().join(groups.mean(numeric_only=True)).reset_index()

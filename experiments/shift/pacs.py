@@ -50,7 +50,7 @@ def held_out(images: pd.DataFrame, domain: str, out: Path, seed: int) -> Iterato
         plans = [(7, 1000, 1), (7, 200, 20), (2, 200, 10), (3, 200, 10)]
         for classes, size in ((classes, size) for classes, size, count in plans for _ in range(count)):
             rows = generator.permutation(np.flatnonzero(np.isin(own.labels, generator.permutation(7)[:classes])))[:size]
-            sample = Sample(whole.appearance[rows], whole.inputs[rows])
+            sample = Sample(whole.appearance[rows], whole.thumbnails[rows], whole.inputs[rows])
             found = judged(assess(bundle, bundle.reference, sample, INFERENCE), sample, own.labels[rows])
             yield {"kind": kind, "domain": domain, "seed": seed, "classes": classes, "size": size} | found
 

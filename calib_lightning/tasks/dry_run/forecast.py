@@ -127,7 +127,7 @@ class Forecaster:
             yield "reference", self._with_passes(cost, study.reference_passes())
         if request.bundles:
             with self._measuring() as cost:
-                evaluate.save_predictors(job, entries, references)
+                evaluate.save_predictors(request, job, entries, references)
             growth = 1 + self._more_in_bundles / max(cost.disk, 1)
             yield "bundles", Cost(cost.seconds * growth, cost.memory, cost.disk * growth)
 
