@@ -20,6 +20,8 @@ from calib_lightning.tasks import command_line
 from calib_lightning.tasks.help import describe_settings
 from calib_lightning.tasks.invocation import Invocation
 
+_NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
+
 
 def _leave(message: str, status: int) -> NoReturn:
     log.error("%s", message)
@@ -50,6 +52,8 @@ def main() -> None:
     )
     # The console script, unlike `python -m`, would not find a `model._target_` in the working directory.
     sys.path.append("")
+    for name, value in _NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them.
     sys.argv[1:] = map(command_line.quote_paths, sys.argv[1:])
     try:

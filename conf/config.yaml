@@ -12,7 +12,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-task: study    # What to do: study, train, evaluate, explain, distill, ensemble, report, dashboard, score, predict, monitor, export or calibrate.
+task: study    # What to do: study, train, evaluate, explain, distill, ensemble, report, dashboard, score, predict, monitor, export, calibrate or cache.
 seed: 0        # Decides initial weights, shuffling, augmentation and posterior draws. Splits have data.split_seed.
 name: null     # What the run's own predictor is called in tables, figures and bundles. It can change later.
 out: null      # The run folder; under -m, the parent of run folders. null names one in outputs/.
@@ -28,7 +28,8 @@ selection: best  # For task=ensemble: best takes them by validation NLL, and gre
 bundle: null       # For task=predict, monitor, export and calibrate: a folder under a run's bundles/, or an exported one.
 input: null        # For task=predict and monitor: an image, or a folder or table of them. For task=calibrate: labelled images.
 threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
-trust_code: false  # Allow a bundle of your own model or method to import and call the code that it names.
+trust_code: false  # Allow a bundle, or a run folder that you did not make here, to import and call the code that it names.
+clear: false       # For task=cache: remove all that can be made again.
 unknown_rate: 0.05  # For task=predict and monitor: the share of images like the holdout's that may be marked unknown.
 monitor:  # For task=monitor.
   false_alarm_rate: 0.05  # The chance of finding drift in images like those that the guarantee was made on.
@@ -47,6 +48,7 @@ score:  # How task=score reads its file.
   by_row: false               # Match two files row by row, whatever ids they have.
   header: null                # Whether a first line of numbers is a header. null lets the files' lengths show it.
   sheet: null                 # Which sheet of a workbook that has several.
+  encoding: null              # Of a text file, such as cp1251. null takes UTF-8 or UTF-16, and failing those a western one.
   member_axis: null           # Which of an array's three axes counts the members. null lets the labels show it.
   classes: null               # The names of classes 0, 1, 2 and so on, as a list or a file. A name in a header stays its column's.
   label_offset: null          # Is taken off every true label: 1 if they count from 1 and the predictions from 0.
@@ -148,7 +150,7 @@ hydra:
       Train an image classifier with SWAG, SWAGBM, ensembles, evidential learning or their rivals,
       and measure how well each is calibrated on clean, corrupted and attacked images.
 
-        calib [task=study|train|evaluate|explain|distill|ensemble|report|dashboard|score|predict|monitor|export|calibrate]
+        calib [task=study|train|evaluate|explain|distill|ensemble|report|dashboard|score|predict|monitor|export|calibrate|cache]
               [group=option] [key=value] [+experiment=NAME]
 
       Add options to see their settings, as in `calib method=laplace attack=cw --help`.

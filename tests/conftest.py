@@ -1,6 +1,7 @@
 import copy
 import os
 import sys
+import tempfile
 
 import matplotlib
 import pytest
@@ -14,6 +15,7 @@ from calib_lightning.__main__ import main
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")})
 os.environ["MPLCONFIGDIR"] = matplotlib.get_cachedir()  # Or each test's processes would list the fonts again.
+os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name  # Where the runs' code is trusted.
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 torch.cpu._is_avx512_bf16_supported = lambda: False  # So that precision=auto is the same on every CPU.
 

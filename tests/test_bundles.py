@@ -115,7 +115,7 @@ def test_damaged_images_are_all_named_and_nothing_is_overwritten(calib, refusal,
     printed = capsys.readouterr().err
     assert "empty.png" in printed and "half.jpg" in printed and len(pd.read_csv("predictions.csv")) == 5
     (tmp_path / "predictions.csv").write_text("my,own\n")
-    assert "was not written by task=predict" in refusal(*command, "data.skip_damaged=true")
+    assert "calib did not write it" in refusal(*command, "data.skip_damaged=true")
     assert "is not empty" in refusal("task=export", command[1], "out=new")
     assert "bundles/swagbm" in refusal("task=predict", f"bundle={run}", "input=new")
 

@@ -14,7 +14,7 @@ import yaml
 from helpers import TINY, random_images, results, write_folders
 
 from calib_lightning import load
-from calib_lightning.store.owned import OwnedFiles
+from calib_lightning.store.output import OutputFolder
 
 SGD = [*TINY, "method=sgd", "trainer.max_epochs=1"]
 PINNED = Path(__file__).parent / "pinned/format1/runs"
@@ -71,7 +71,7 @@ def test_a_stored_model_is_named_before_it_is_imported(run, refusal, capsys, cal
 def test_nothing_is_written_through_a_link(calib, refusal, run):
     (outside := Path("outside").absolute()).mkdir()
     (outside / "thesis.txt").write_text("mine")
-    for name in (".results.csv.partial", ".lock", "records/.summaries.json.partial"):
+    for name in (".results.csv.partial", ".calib.lock", "records/.summaries.json.partial"):
         (run / name).symlink_to(outside / "thesis.txt")
     calib("task=report", "runs=run", "report.resamples=5")
     for name in ("figures", "records/examples"):
@@ -95,12 +95,10 @@ def test_a_users_own_files_stay(calib, refusal):
     calib("task=score", "file=s/ood.csv", "out=s")
     assert Path("s/ood.csv").read_text() == Path("s/selective.csv").read_text() == content
 
-    pd.read_csv("s/results.csv").to_csv("s/results.csv", sep=";", index=False, encoding="utf-8-sig")
-    calib("task=score", "file=a.csv", "out=s")
     for name in ("results.csv", "report.html"):
         Path("s", name).write_text(content)
-        assert "would be replaced" in refusal("task=score", "file=a.csv", "out=s")
-        assert "would be replaced" in refusal("task=report", "runs=s") and Path("s", name).read_text() == content
+        assert "not overwriting" in refusal("task=score", "file=a.csv", "out=s")
+        assert "not overwriting" in refusal("task=report", "runs=s") and Path("s", name).read_text() == content
         Path("s", name).unlink()
 
     Path("mine").mkdir()
@@ -111,14 +109,17 @@ def test_a_users_own_files_stay(calib, refusal):
 
 
 def test_a_users_own_figures_stay(tmp_path):
-    (tmp_path / "mine.png").write_bytes(b"mine")
-    for names in (["mine.png", "old.png"], ["new.png"]):
-        files = OwnedFiles(tmp_path)
-        assert [files.write(name, b"ours") for name in names] == [name != "mine.png" for name in names]
-        files.remove_stale()
-    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.png")} == {
-        "mine.png": b"mine",
-        "new.png": b"ours",
+    (figures := tmp_path / "figures").mkdir()
+    (figures / "mine.png").write_bytes(b"mine")
+    files = OutputFolder(tmp_path)
+    assert [files.offer(f"figures/{name}.png", b"ours") for name in ("mine", "old", "edited")] == [False, True, True]
+    (figures / "edited.png").write_bytes(b"mine too")
+    assert files.offer("figures/new.png", b"ours") and not files.offer("figures/edited.png", b"ours")
+    files.remove_stale("figures", ["figures/new.png"])
+    assert {path.stem: path.read_bytes() for path in figures.iterdir()} == {
+        "mine": b"mine",
+        "edited": b"mine too",
+        "new": b"ours",
     }
 
 

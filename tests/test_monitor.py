@@ -223,7 +223,7 @@ def test_a_bundle_adapts_in_python(root):
 def test_refusals(calib, refusal, root, capsys):
     given = f"bundle={root / 'run/bundles/mine'}", f"input={root / 'red/images/0000.png'}"
     assert "at least 30" in refusal("task=monitor", *given, "out=few") and not Path("few").exists()
-    assert "not written by task=monitor" in refusal("task=monitor", *given, f"out={root / 'run'}")
+    assert "holds a run" in refusal("task=monitor", *given, f"out={root / 'run'}")
     calib("task=predict", *given, "adapt=true", "unknown_rate=0.001", "out=one.csv")
     printed = capsys.readouterr().err
     assert (

@@ -61,6 +61,7 @@ def audit(
     calibration: float = 0.0,
     limit: int | None = None,
     batch_size: int = 128,
+    images: bool = True,
 ) -> pd.DataFrame:
     """Tests one model as `task=evaluate` does, with abstention, and writes a report.
 
@@ -74,6 +75,7 @@ def audit(
         calibration: The share of the images that is kept for a temperature and an abstention threshold.
         limit: The size of a seeded sample.
         batch_size: Images in a forward pass.
+        images: False leaves every image of the data out of the report.
 
     Returns:
         The rows of results.csv.
@@ -83,7 +85,9 @@ def audit(
     data = {"calibration": calibration, "eval_batch_size": batch_size, "duplicates": duplicates}
     groups = {"data": preset("data", "folder") | data, "corruption": preset("corruption", corruption)}
     groups |= {"attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size}}
-    request = checked(_Request, groups | {name: preset(name) for name in ("abstention", "report")})
+    request = checked(
+        _Request, groups | {"abstention": preset("abstention"), "report": preset("report") | {"images": images}}
+    )
     device = device_of(model)
     predictor = Predictor([normalised(model, mean, std)]).float().to(device)
     source = read_images(dataset, limit, device, {"the model": predictor}, rounded=True).source
@@ -99,7 +103,7 @@ def audit(
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
         function = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
         record(list(_variants(predictor, function, splits.validation, batch_size)), plan, run.records)
-        keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records))
+        keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records) if images else {})
         keep_duplicates(run.records, splits, request.report.images)
         return publish(run, request.report, request.abstention)
 

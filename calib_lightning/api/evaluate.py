@@ -23,7 +23,7 @@ from calib_lightning.base.hashing import digest
 from calib_lightning.base.seeding import seeded
 from calib_lightning.base.settings import Settings
 from calib_lightning.base.validation import checked
-from calib_lightning.data.datasets import Data, groups_of_read
+from calib_lightning.data.datasets import Data, class_names_of, groups_of_read
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet, attributes_of
 from calib_lightning.evaluation.inference import InferenceSettings
@@ -64,6 +64,7 @@ def evaluate(
     scores: Choices = None,
     metrics: Choices = None,
     out: str | os.PathLike[str] | None = None,
+    images: bool = True,
     mean: Statistics | None = None,
     std: Statistics | None = None,
     severities: Sequence[int] | None = None,
@@ -90,6 +91,7 @@ def evaluate(
         scores: Uncertainties to record beside ours, each a function of the members' logits [M, N, K].
         metrics: Further columns, each a function of probabilities [N, K] and labels [N].
         out: A folder to write the report into. By default, nothing is written or printed but progress bars.
+        images: False leaves every image of the data out of that report.
         mean, std: The models' normalisation, which comes after shifts and attacks. A bundle keeps its own.
         severities: Of the corruptions. By default, 1 to 5.
         limit: Test this many images: a seeded sample of a data set, or the first of a loader.
@@ -114,7 +116,7 @@ def evaluate(
         clean = replace(EvaluationSet.plain(CLEAN, test), attributes=attributes_of(test))
         plan = Plan(
             test,
-            [clean, *arguments.shift_sets(shifts, severities, test, read, seed)],
+            [clean, *arguments.shift_sets(shifts, severities, test, partial(read, classes=class_names_of(data)), seed)],
             arguments.planned_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
             AttackSettings(**preset("attack") | {"batch_size": batch_size, "seed": seed}),
             InferenceSettings(batch_size, precision),
@@ -136,7 +138,7 @@ def evaluate(
     for warning in results.warnings:
         warn(warning, stacklevel=2)
     if out is not None:
-        results.report(out)
+        results.report(out, images=images)
     return results
 
 

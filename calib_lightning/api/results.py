@@ -45,7 +45,7 @@ class Results:
         """Writes a report, with its tables, figures and records.
 
         Args:
-            out: A folder. It may hold an earlier report of `evaluate` on the same images, which is replaced.
+            out: A folder. It may hold an earlier report of `evaluate` on the same images, whose other models stay.
             formats: Of the files under `figures/`: any of "png", "pdf" and "svg".
             style: A matplotlib style's name or file, or several. Whatever is set in `rcParams` counts too.
             images: False leaves every image of the data out of the page and the figures.
@@ -60,7 +60,6 @@ class Results:
         given = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}
         settings, run = checked(ReportSettings, preset("report") | given), RunFolder(Path(out).expanduser().absolute())
         with run.claimed(MADE_BY, self._inputs, self._config):
-            run.records.clear()
             self._records.copy_to(run.records)
             publish(run, settings, AbstentionSettings(**preset("abstention")), quiet=True)
         return run.report

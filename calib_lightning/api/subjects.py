@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError, describe, expecting
+from calib_lightning.base.errors import UserError, describe, expecting, listed
 from calib_lightning.bundles.bundled import Bundled
-from calib_lightning.data.datasets import Data, read_dataset
+from calib_lightning.data.datasets import Data, class_names_of, read_dataset
 from calib_lightning.data.images import Images, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import order_for_testing
@@ -21,6 +22,7 @@ from calib_lightning.models.network import Network, device_of, networks_in
 from calib_lightning.models.outputs import refuse_probabilities
 from calib_lightning.predictors.members import Members, run_at_once
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.tables.classes import match_names
 
 Statistics = float | Sequence[float] | Tensor
 _RESIDENT_BYTES = 2e9
@@ -67,20 +69,33 @@ def _is_ready(tensor: Tensor, device: torch.device) -> bool:
 
 
 def read_images(
-    data: Data, limit: int | None, device: torch.device, predictors: dict[str, Predictor], rounded: bool = False
+    data: Data,
+    limit: int | None,
+    device: torch.device,
+    predictors: dict[str, Predictor],
+    rounded: bool = False,
+    classes: Sequence[str] = (),
 ) -> Images:
-    """The images, in an order whose every prefix is stratified. Each predictor must take them, and their labels."""
+    """The images, in an order whose every prefix is stratified. Each predictor must take them, and their labels.
+
+    If both the data and the predictors have names for their `classes`, labels are matched by those.
+    """
     pixels, labels = read_dataset(data, limit, rounded)
+    if classes and (names := class_names_of(data)) and labels.max() < len(names):
+        places = np.array(match_names(names, classes))
+        if len(unknown := labels[places[labels] < 0]):
+            raise UserError(f"it has the class {names[unknown[0]]!r}, and the first data set has {listed(classes, 4)}")
+        labels = places[labels]
     few = to_unit(torch.from_numpy(pixels[:3]).to(device))
     for network in (each for predictor in predictors.values() for each in networks_in(predictor)):
         network.classes = network.classes or int(labels.max()) + 1
     counts = {name: count_classes(name, predictor, few) for name, predictor in predictors.items()}
     if len(set(counts.values())) > 1:
         raise UserError(f"the models differ in their number of classes: {counts}")
-    (classes,) = set(counts.values())
-    if len(outside := labels[(labels < 0) | (labels >= classes)]):
-        raise UserError(f"the data set has the label {outside[0]}, and the model {classes} classes")
-    source = ArraySource(labels, [str(label) for label in range(classes)], pixels)
+    (count,) = set(counts.values())
+    if len(outside := labels[(labels < 0) | (labels >= count)]):
+        raise UserError(f"the data set has the label {outside[0]}, and the model {count} classes")
+    source = ArraySource(labels, [str(label) for label in range(count)], pixels)
     rows = order_for_testing(source, 0)
     return Images(source, rows, Preprocessing(*pixels.shape[1:]), device, _RESIDENT_BYTES / pixels.itemsize, 0)
 

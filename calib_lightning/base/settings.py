@@ -36,7 +36,17 @@ class Selection(Settings):
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(dict.fromkeys(value)) if isinstance(value, list | tuple) else [value]
+    """Returns the values without repeats. They may be dicts, which cannot be hashed."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return [each for place, each in enumerate(values) if each not in values[:place]]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError as error:
+        raise ValueError(f"{name} is no encoding that Python knows, as cp1251 and shift_jis are") from error
+    return name
 
 
 ZeroOrMore = Annotated[list[T], BeforeValidator(_as_list)]
@@ -46,6 +56,7 @@ Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(val
 CalibratorName = Literal["temperature", "vector", "dirichlet"]
 FittedScoreName = Literal["max_logit_pnorm", "mahalanobis", "novelty"]
 ScoreName = Literal["energy", "max_logit", FittedScoreName]  # Those that are recorded only if they are asked for.
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.

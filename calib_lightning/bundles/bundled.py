@@ -108,4 +108,6 @@ class Bundled(Predictor):
         in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
         if pixels.ndim != 4 or not pixels.is_floating_point() or not in_range:
             raise UserError("a predictor takes floats [N, C, H, W] in [0, 1], and normalises them itself")
-        return pixels
+        if pixels.shape[1] not in (1, 3):
+            raise UserError(f"a predictor takes [N, C, H, W], not {list(pixels.shape)}: try pixels.permute(0, 3, 1, 2)")
+        return pixels.float()

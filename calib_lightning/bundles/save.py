@@ -64,7 +64,12 @@ def save_bundles(
             "facts": info.metadata,
             "classes": classes,
         }
-        made_of = {"frame": preprocessing.stored(), "files": writer.finish(), "check": check, "predictor": spec}
+        made_of = {
+            "frame": preprocessing.stored() | {"page": preprocessing.page},
+            "files": writer.finish(),
+            "check": check,
+            "predictor": spec,
+        }
         promise = {"abstention": (thresholds or {}).get(info.name)}
         write_manifest(folder / info.name, Manifest.model_validate(about | made_of | promise))
     _remove_renamed(folder, [info for info, _ in predictors])

@@ -61,6 +61,9 @@ def _require_room(size: int) -> None:
 
 
 def _save_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It has the paths of this machine, and lines of source.
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=metadata)
     with path.open("rb") as file:

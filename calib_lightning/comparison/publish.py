@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import pandas as pd
 
@@ -22,8 +21,8 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import print_table
 from calib_lightning.runtime.console import log
 from calib_lightning.store.conditions import file_name
-from calib_lightning.store.files import write_table, write_text
-from calib_lightning.store.owned import OwnedFiles
+from calib_lightning.store.files import as_utf8, csv_bytes
+from calib_lightning.store.output import OutputFolder
 from calib_lightning.store.run import RunFolder
 from calib_lightning.store.sweep import SweepFolder
 
@@ -35,7 +34,7 @@ _CURVES = "The mean over seeds, in a band of one standard deviation."
 def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, warnings: list[str]) -> None:
     """`runs` are evaluated studies. `warnings` are about the others."""
     groups, warnings = group_runs(runs, settings.baseline), list(warnings)
-    gallery, styles = Gallery(out.path / "figures", settings), _styles(groups, settings)
+    gallery, styles = Gallery(out.files, settings), _styles(groups, settings)
     rows, summary, sections = [], [], {}
     for number, group in enumerate(groups, 1):
         scores = score_group(group, settings.resamples)
@@ -54,12 +53,13 @@ def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, w
                 sections[name] = _section(group, suite, found[0], lead, name, gallery, styles)
         sections[f"{prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
 
-    write_table(out.path / "comparison.csv", pd.concat(rows))
-    _export(sections, out.path / "tables")
+    out.files.write("comparison.csv", csv_bytes(pd.concat(rows)))
+    _export(sections, out.files)
     with figure_style(settings.style):
         gallery.finish()
     page = render(
         styles,
+        out.path,
         title=f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
         subtitle="; ".join(group.title for group in groups)
         + ". Every table is also in tables/, as CSV, Markdown and LaTeX.",
@@ -68,7 +68,7 @@ def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, w
         sections=sections.values(),
         runs=[(run.path.name, out.link_to(run.report)) for run in runs],
     )
-    write_text(out.path / "report.html", page)
+    out.files.write("report.html", as_utf8(page))
     for section in sections.values():
         print_table(section.tables[0])
     for sentence in summary:
@@ -100,14 +100,15 @@ def _section(
     return Section(lead + suite.name[0].upper() + suite.name[1:], list(suite_tables(group, suite)), pictures)
 
 
-def _export(sections: dict[str, Section], folder: Path) -> None:
-    files = OwnedFiles(folder)
+def _export(sections: dict[str, Section], files: OutputFolder) -> None:
+    current = []
     for name, section in sections.items():
         for index, table in enumerate(section.tables):
             what = f"_{_file_name(re.split(',| on ', table.title)[0])}" if index else ""
             for suffix, export in _EXPORTS.items():
-                files.write(f"{name}{what}.{suffix}", export(table).encode(errors="backslashreplace"))
-    files.remove_stale()
+                current.append(f"tables/{name}{what}.{suffix}")
+                files.offer(current[-1], as_utf8(export(table)))
+    files.remove_stale("tables", current)
 
 
 def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from torchvision import datasets
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Name, Settings, Share, UserPath, ZeroOrMore
+from calib_lightning.base.settings import Encoding, Name, Settings, Share, UserPath, ZeroOrMore
 from calib_lightning.data.arrays import read_cifar, read_digits, read_idx
 from calib_lightning.data.classes import as_imagenet, as_the_model_has_them, class_names, has_wordnet_ids, in_order_of
 from calib_lightning.data.columns import Columns
@@ -36,6 +36,8 @@ class Location(Settings):
     slice_columns: ZeroOrMore[Name] = Field(default_factory=list)
     sheet: Name | None = None
     image_folder: UserPath | None = None
+    encoding: Encoding | None = None
+    labels_as_written: bool = True
     layout: Literal["auto", "plain"] = "plain"
     train_folder: Name | None = None
     test_folder: Name | None = None
@@ -46,7 +48,9 @@ class Location(Settings):
         return Columns(self.image_column, self.label_column, self.split_column, self.group_column, slices)
 
     def table(self, path: Path) -> ImageTable:
-        return ImageTable(path, self.columns, self.sheet, self.image_folder)
+        return ImageTable(
+            path, self.columns, self.sheet, self.image_folder, encoding=self.encoding, as_written=self.labels_as_written
+        )
 
 
 class DataSettings(Location):
@@ -69,7 +73,8 @@ class DataSettings(Location):
     calibration: Share | None = None
     skip_damaged: bool = False
     resize: Literal["crop", "squash"] = "crop"
-    pixel_range: PixelRange | Literal["auto"] | None = None
+    pixel_range: PixelRange | Literal["auto", "whole"] | None = None
+    page: NonNegativeInt | None = 0
     duplicates: Literal["group", "keep"] = "keep"
 
     @model_validator(mode="before")
@@ -168,7 +173,7 @@ def _read_any(location: Location, root: Path, key: str) -> DatasetParts | None:
         for folder in (root / usual_folder, root / "raw", root):
             if dataset := read(folder):
                 return dataset
-    if location.name != "folder" and (dataset := read_parquet(root, location.columns, key)):
+    if location.name != "folder" and (dataset := read_parquet(root, location.columns, key, location.layout == "plain")):
         return dataset
     layout = FolderLayout(location.layout == "plain", location.train_folder, location.test_folder)
     return read_folders(root, layout) if location.name != "parquet" and root.is_dir() else None

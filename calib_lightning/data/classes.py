@@ -1,39 +1,17 @@
 """Numbering a data set's classes as a model's outputs are numbered."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
 from calib_lightning.base.errors import UserError, listed, suggest
 from calib_lightning.data.sources import DatasetParts
-from calib_lightning.tables.table import as_name
+from calib_lightning.tables.classes import match_names
 
 
 def class_names(dataset: DatasetParts) -> list[str]:
     return next(iter(dataset.values())).classes
-
-
-def folded(name: str) -> str:
-    """The same for `Sea lion` and `sea_lion`."""
-    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
-
-
-def match_names(names: list[str], classes: list[str]) -> list[int]:
-    """Each name's place among the `classes`, or −1. A class such as `tench, Tinca tinca` answers to either part."""
-    alike, synonyms = defaultdict(list), defaultdict(list)
-    for place, each in enumerate(classes):
-        alike[folded(as_name(each))].append(place)
-        for synonym in set(map(folded, each.split(", "))):
-            synonyms[synonym].append(place)
-    exact = {name: place for place, name in enumerate(classes)}
-
-    def place_of(name: str) -> int:
-        found = alike[folded(as_name(name))] or synonyms[folded(name)]
-        return exact.get(name, found[0] if len(found) == 1 else -1)
-
-    return list(map(place_of, names))
 
 
 def as_the_model_has_them(dataset: DatasetParts, labels: list[str], must_fit: bool) -> DatasetParts:
@@ -54,10 +32,10 @@ def as_the_model_has_them(dataset: DatasetParts, labels: list[str], must_fit: bo
 
 def in_order_of(dataset: DatasetParts, classes: list[str]) -> DatasetParts:
     """The same images, with labels that index `classes`. The data may lack some of those."""
-    index = {name: label for label, name in enumerate(classes)}
-    if unknown := [name for name in class_names(dataset) if name not in index]:
-        raise UserError(f"the data has the class '{unknown[0]}', which is not in data.classes")
-    return _relabelled(dataset, [index[name] for name in class_names(dataset)], classes)
+    places = match_names(names := class_names(dataset), classes)
+    if -1 in places:
+        raise UserError(f"the data has the class '{names[places.index(-1)]}', which is not in data.classes")
+    return _relabelled(dataset, places, classes)
 
 
 def _wordnet_ids() -> list[str]:

@@ -4,12 +4,11 @@ import hashlib
 import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 
 from calib_lightning.base.hashing import digest
-from calib_lightning.runtime.cache import cache_folder, write_to_cache
+from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
 from calib_lightning.runtime.console import progress
 
 _REMEMBERED_FROM = 200  # Images.
@@ -19,8 +18,8 @@ UNSETTLED = 0  # The stamp of a file that is so new that another change might le
 def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Callable[[int], bytes]) -> np.ndarray:
     """int64 [N]. A row is `read` unless its stamp, a number that changes when it does, is known for this `origin`."""
     path, known = cache_folder() / "contents" / f"{digest(origin)}.npy", np.zeros((2, 1), np.int64)
-    with suppress(OSError, ValueError, EOFError):
-        known = np.load(path)
+    if stored := read_from_cache(path):
+        known = np.load(io.BytesIO(stored))
     places = np.searchsorted(known[0], stamps).clip(max=known.shape[1] - 1)
     found, missing = known[1, places], np.flatnonzero((known[0, places] != stamps) | (stamps == UNSETTLED))
 

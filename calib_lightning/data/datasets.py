@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, Subset
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.data.depth import SIXTEEN_BITS, Values, is_deep
@@ -55,6 +55,16 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
         )
     is_float = any(image.is_floating_point() for image in images)
     return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
+
+
+def class_names_of(data: Data) -> list[str]:
+    """Returns the names of its labels, if it has them as torchvision's sets do, and does not renumber its labels."""
+    inner: object = data
+    while isinstance(inner, DataLoader | Subset):
+        inner = inner.dataset
+    names = getattr(inner, "classes", None)
+    is_renumbered = getattr(inner, "target_transform", None) is not None
+    return list(map(str, names)) if isinstance(names, list | tuple) and not is_renumbered else []
 
 
 def groups_of_read(data: Data, groups: ArrayLike, read: int) -> np.ndarray:

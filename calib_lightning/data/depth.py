@@ -10,6 +10,8 @@ from pydantic import AfterValidator
 
 SIXTEEN_BITS = (0.0, 65535.0)
 UNKNOWN_RANGE = "its pixels are floats, whose range is unknown: set data.pixel_range, such as to [0,1]"
+_FEWEST_LEVELS = 16
+OUTLYING = 0.001  # The share of the values at either end that is no part of their bulk.
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -32,6 +34,7 @@ class Values:
     low: float
     high: float
     are_floats: bool
+    bulk: tuple[float, float] | None = None  # The range of all but the outlying ones, if it has been measured.
 
     @classmethod
     def of(cls, image: Image.Image) -> Self:
@@ -41,7 +44,20 @@ class Values:
 
     def __or__(self, other: "Values | None") -> "Values":
         other = other or self
-        return Values(min(self.low, other.low), max(self.high, other.high), self.are_floats or other.are_floats)
+        ends = [end for each in (self, other) for end in each.bulk or ()]
+        bulk = (min(ends), max(ends)) if ends else None
+        return Values(min(self.low, other.low), max(self.high, other.high), self.are_floats or other.are_floats, bulk)
+
+    def telling_range(self) -> tuple[float, float]:
+        """Returns the `usual_range`, unless that would leave the bulk of the values only a few grey levels.
+
+        That happens with hot pixels, or a faint signal on a high offset. The bulk then gets at least half of them.
+        """
+        usual = self.usual_range()
+        low, high = self.bulk or usual
+        if not 0 < 256 * (high - low) < _FEWEST_LEVELS * (usual[1] - usual[0]):
+            return usual
+        return max(self.low, low - (high - low) / 4), min(self.high, high + 3 * (high - low) / 4)
 
     def usual_range(self) -> tuple[float, float]:
         """The narrowest of the usual ones that holds them, or else their own."""

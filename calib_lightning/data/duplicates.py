@@ -13,11 +13,12 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
+from calib_lightning.data.decoding import DamagedImage, as_shown, opened
 from calib_lightning.data.depth import Values, is_deep
-from calib_lightning.data.preprocessing import DamagedImage, Preprocessing, opened
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import SPLITS, ArraySource, Part, Source
 from calib_lightning.data.twins import SIDE, linked, twin_clusters
-from calib_lightning.runtime.cache import cache_folder, write_to_cache
+from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
 from calib_lightning.runtime.console import progress
 
 Decisions = dict[str, list[list[int]]]
@@ -81,11 +82,13 @@ class Duplicates:
         """Returns a number for each image of each source. Twins share theirs, within a source or across them."""
         sizes = [len(each.labels) for each in sources]
         path = cache_folder() / "twins" / f"{digest([*map(_identity, sources)])}.npy"
-        try:
-            found = np.load(path)
-        except (OSError, ValueError, EOFError):
+        if stored := read_from_cache(path):
+            found = np.load(io.BytesIO(stored))
+        else:
             found = twin_clusters(np.concatenate([self._thumbnails_of(each) for each in sources]))
             if sum(sizes) >= _CACHED_FROM:
+                for source in sources:
+                    source.require_unchanged(np.arange(len(source.labels)))
                 np.save(file := io.BytesIO(), found)
                 write_to_cache(path, file.getvalue())
         return np.split(found, np.cumsum(sizes)[:-1])
@@ -132,9 +135,9 @@ def thumbnails_of(source: Source) -> np.ndarray:
             found[rows] = adaptive_avg_pool2d(torch.from_numpy(source.pixels[rows]).float().mean(1), SIDE).round()
             return len(rows)
         for row in rows.tolist():
-            with suppress(DamagedImage), opened(source, row) as image:
+            with suppress(DamagedImage), opened(source, row, page=0) as image:
                 image.draft(None, (4 * SIDE, 4 * SIDE))
-                pixel_range = Values.of(image).usual_range() if is_deep(image) else None
+                pixel_range = Values.of(as_shown(image)).usual_range() if is_deep(image) else None
                 found[row] = Preprocessing(1, SIDE, SIDE, squash=True, pixel_range=pixel_range).fit(image)[0]
         return len(rows)
 

@@ -17,7 +17,7 @@ from calib_lightning.base.errors import UserError, one_line, storage_error
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.contents import content_digests
 from calib_lightning.data.sources import Source
-from calib_lightning.runtime.cache import cache_folder
+from calib_lightning.runtime.cache import cache_folder, mark_used, trim_cache
 from calib_lightning.runtime.console import progress
 
 _LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
@@ -74,6 +74,8 @@ class EncodedSource(Source):
         """Parquet cannot give one row without decoding thousands, so it is unpacked once into a file to be mapped."""
         unpacked = cache_folder() / "parquet" / f"{self._identity}.arrow"
         unpacked.parent.mkdir(parents=True, exist_ok=True)
+        mark_used(unpacked)
+        trim_cache(cache_folder())
         with FileLock(unpacked.with_suffix(".lock")):
             if not unpacked.exists():
                 partial = unpacked.with_suffix(".partial")

@@ -13,7 +13,7 @@ from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.scan import Scan
 from calib_lightning.inputs.resize import Resize
 
-AskedRange = Sequence[float] | Literal["auto"] | None  # `data.pixel_range`
+AskedRange = Sequence[float] | Literal["auto", "whole"] | None  # `data.pixel_range`
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
 _LONG = 1.9  # A long side over a short one, beyond any usual photograph's.
 
@@ -25,6 +25,7 @@ def choose_preprocessing(settings: DataSettings, scans: list[Scan], resize: Resi
         shape = replace(shape, crop=1.0, squash=True)
     return replace(
         shape,
+        page=settings.page,
         pixel_range=pixel_range(settings.pixel_range, scans[:1] if scans[0].deep and not settings.is_audit else scans),
     )
 
@@ -33,7 +34,9 @@ def pixel_range(asked: AskedRange, scans: list[Scan]) -> Sequence[float] | None:
     """None if no image has more than 8 bits."""
     if asked is None or not (values := [each.deep for each in scans if each.deep]):
         return None
-    return reduce(or_, values).usual_range() if asked == "auto" else asked
+    if asked == "auto":
+        return reduce(or_, values).telling_range()
+    return reduce(or_, values).usual_range() if asked == "whole" else asked
 
 
 def _shape(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing:

@@ -1,23 +1,26 @@
 """`data=csv`: a table with a row for each image file."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, listed
-from calib_lightning.data.classes import folded
+from calib_lightning.base.errors import UserError, as_typed, listed, typed_path
 from calib_lightning.data.columns import Columns, groups_in
 from calib_lightning.data.folders import PART_WORDS
 from calib_lightning.data.listing import FileFinder, is_image_name
-from calib_lightning.data.sources import DatasetParts, FileSource
+from calib_lightning.data.sources import DatasetParts, FileSource, printable
+from calib_lightning.data.twins import linked
 from calib_lightning.runtime.console import log
+from calib_lightning.tables.classes import folded, require_single_labels
 from calib_lightning.tables.files import read_table
 from calib_lightning.tables.headers import TRUTH, Role, key
+from calib_lightning.tables.one_hot import one_hot_labels
 from calib_lightning.tables.options import ReadOptions
-from calib_lightning.tables.table import Table, as_name, is_integer
+from calib_lightning.tables.table import Table, as_label, as_name, is_integer
 
 _IMAGE: Role = (
     ("path", "filepath", "imagepath", "imgpath"),
@@ -39,33 +42,53 @@ class ImageTable:
     classes: Collection[str] = ()  # Those that the user has listed.
     skip_missing: bool = False
     has_labels: bool = True  # If not, all its images get one class with no name.
+    encoding: str | None = None
+    as_written: bool = True  # Whether every label is a class, even one that looks like several or like a probability.
 
     def read(self) -> DatasetParts:
         """Rows are taken in the order of their paths, so that sorting the table changes no split."""
-        table = read_table(self.path, ReadOptions("data", self.columns.named, self.sheet, as_text=True))
-        if not table.has_header or any(map(is_image_name, table.columns)):
-            raise UserError(f"{self.path} has no header: add a first row that names its columns, such as path,label")
-        columns, root = self.columns.among(table.columns), self.folder or self.path.parent
-        image = _image_column(table, columns)
-        label = _label_column(table, columns) if self.has_labels else None
-        split = _split_column(table, columns)
-        typed, find = table.cells[image].astype("string").fillna("").str.strip(), FileFinder(root)
+        table, columns, image, root = self._located()
+        faults: list[str] = []
+
+        def attempt(read: Callable[[], object], fallback: object) -> Any:
+            """Goes on after a fault, so that one run names them all."""
+            try:
+                return read()
+            except UserError as error:
+                faults.append(str(error))
+                return fallback
+
+        typed = _paths(table, image)
         if len(blank := np.flatnonzero(typed == "")):
-            raise UserError(f"{table.row(blank[0])} has no file in column {image!r}")
-        rows = pd.DataFrame([*map(find, typed)], table.cells.index, ["file", "exists"])
-        rows["label"] = np.asarray(table.names(label, self.classes), object) if label else ""
-        rows["split"] = _parts(table, split) if split else "train"
-        group = columns.group_in(table, image, label, split)
-        rows["group"], slices = groups_in(table, group), columns.slices_in(table)
-        rows = rows.assign(place=range(len(rows)))[rows["split"] != "unused"]
+            faults.append(f"{table.row(blank[0])} has no file in column {image!r}")
+        found = list(map(FileFinder(root), typed))
+        on_disk = {printable(file): file for file, _ in found}  # pandas cannot hold a name that is not UTF-8.
+        rows = pd.DataFrame(
+            [(printable(file), exists) for file, exists in found], table.cells.index, ["file", "exists"]
+        )
+        label_columns, rows["label"] = attempt(lambda: self._labels(table, columns, image), ([], ""))
+        split = _split_column(table, columns)
+        rows["split"] = attempt(lambda: _parts(table, split), "train") if split else "train"
+        group = attempt(lambda: columns.group_in(table, image, split, *label_columns), None)
+        rows["group"] = attempt(lambda: groups_in(table, group), None)
+        slices = attempt(lambda: columns.slices_in(table), {})
+        rows = rows.assign(place=range(len(rows)))[(rows["split"] != "unused") & (typed != "")]
         if rows.empty or not rows["exists"].any():
-            raise UserError(
+            faults.append(
                 f"none of the files in column {image!r} of {self.path} is in {root}, such as {typed.iloc[0]!r}: "
                 "data.image_folder= says where their paths start"
             )
-        self._report_faults(rows, root)
-        used = {"images": image, "labels": label, "splits": split, "groups": group}
-        log.info("%s: %s.", self.path, ", ".join(f"{what} from {name!r}" for what, name in used.items() if name))
+        else:
+            rows["group"] = _joined_by_their_files(rows) if rows["group"].notna().all() else None
+            attempt(lambda: self._report_faults(rows, root), None)
+        if faults:
+            raise UserError(". Also, ".join(faults))
+        used = {"images": [image], "labels": label_columns, "splits": [split], "groups": [group]}
+        log.info(
+            "%s: %s.",
+            self.path,
+            ", ".join(f"{what} from {listed(names)}" for what, names in used.items() if any(names)),
+        )
 
         rows, classes = rows.drop_duplicates("file").sort_values("file"), self._classes(rows["label"])
         return {
@@ -73,16 +96,62 @@ class ImageTable:
                 pd.Index(classes).get_indexer(own["label"]),
                 classes,
                 root,
-                own["file"].tolist(),
+                [on_disk[file] for file in own["file"]],
                 groups=own["group"].to_numpy(object) if group else None,
                 slices={name: values[own["place"]] for name, values in slices.items()},
             )
             for part, own in rows.groupby("split")
         }
 
+    def settings(self) -> list[str]:
+        """Returns those, as they are typed, that another command needs in order to read this table alike."""
+        _, columns, _, root = self._located()
+        named = {"image_column": columns.image, "label_column": columns.label, "group_column": columns.group}
+        named |= {"sheet": self.sheet, "encoding": self.encoding}
+        typed = [as_typed(f"data.{name}", value) for name, value in named.items() if value]
+        if root != self.path.parent:
+            typed.append(typed_path("data.image_folder", root))
+        return typed + (["data.labels_as_written=true"] if self.as_written else [])
+
+    def _located(self) -> tuple[Table, Columns, str, Path]:
+        """Returns the table, the settings for its columns, the column of files, and the folder that they start from."""
+        options = ReadOptions("data", self.columns.named, self.sheet, as_text=True, encoding=self.encoding)
+        table = read_table(self.path, replace(options, is_data=is_image_name))
+        columns = self.columns.among(table.columns)
+        image, root = _image_column(table, columns), self.folder or self.path.parent
+        beside_it = FileFinder(self.path.parent)
+        if columns.are_inherited and any(beside_it(typed)[1] for typed in _paths(table, image).head(_MOST_LISTED)):
+            root = self.path.parent
+        return table, columns, image, root
+
+    def _labels(self, table: Table, columns: Columns, image: str) -> tuple[list[str], np.ndarray | str]:
+        """Returns the columns that have them, and each row's."""
+        if not self.has_labels:
+            return [], ""
+        if columns.label:
+            column: str | None = table.named(columns.label, "data.label_column")
+        elif table.has_header:
+            column = table.with_role(_LABEL, "data.label_column", table.columns)
+        else:
+            others = [each for each in table.columns if each != image]
+            column = others[0] if len(others) == 1 else None
+        if column is None:
+            binary = [each for each in table.columns if np.isin(table.sample(each), (0, 1)).all()]
+            if one_hot := one_hot_labels(table, [each for each in binary if each not in columns.named]):
+                return one_hot[0], np.asarray(one_hot[1], object)
+            examples = (f"{each} ({table.cells[each].iloc[0]})" for each in table.columns)
+            raise UserError(
+                f"set data.label_column to the column of {self.path} with the classes: "
+                f"{listed(table.columns if table.has_header else examples)}"
+            )
+        labels = np.asarray(table.names(column, self.classes, as_label), object)
+        if not self.as_written:
+            require_single_labels(set(labels), self.path, self.classes)
+        return [column], labels
+
     def _classes(self, labels: pd.Series) -> list[str]:
         names, spellings = sorted(set(labels)), {}  # type: ignore[var-annotated]
-        for name in (each for each in names if each not in self.classes and not is_integer(each)):
+        for name in (each for each in names if each not in self.classes):
             if (other := spellings.setdefault(folded(name), name)) != name:
                 raise UserError(
                     f"{self.path} has the labels {other!r} and {name!r}, as in rows {(labels == other).idxmax()} and "
@@ -117,12 +186,24 @@ class ImageTable:
             raise UserError(f"{self.path} has {found}{hint}")
 
 
+def _paths(table: Table, column: str) -> pd.Series:
+    return table.cells[column].astype("string").fillna("").str.strip()
+
+
+def _joined_by_their_files(rows: pd.DataFrame) -> np.ndarray:
+    """Returns each row's group. Those that list the same file are one, since dividing them would leak that image."""
+    codes, names = pd.factorize(rows["group"])
+    first_of_file = pd.Series(codes).groupby(rows["file"].to_numpy()).transform("first").to_numpy()
+    joined = linked(len(names), np.stack([codes, first_of_file]))
+    return pd.Series(names).groupby(joined).transform("min").to_numpy(object)[codes]
+
+
 def _numbers(rows: pd.DataFrame) -> str:
     return ", ".join(map(str, rows.index[:10]))
 
 
 def _conflicts(file: object, rows: pd.DataFrame) -> Iterator[str]:
-    for column in ("label", "split", "group"):
+    for column in ("label", "split"):
         if rows[column].nunique() > 1:
             yield f"rows {_numbers(rows)} give {file} the {column}s {listed(rows[column].unique())}"
 
@@ -142,16 +223,6 @@ def _image_column(table: Table, columns: Columns) -> str:
     if len(found := next(filter(None, named), with_files)) != 1:
         raise UserError(f"set data.image_column to the column of {table.path} with the files: {listed(table.columns)}")
     return found[0]
-
-
-def _label_column(table: Table, columns: Columns) -> str:
-    if columns.label:
-        return table.named(columns.label, "data.label_column")
-    if (found := table.with_role(_LABEL, "data.label_column", table.columns)) is None:
-        raise UserError(
-            f"set data.label_column to the column of {table.path} with the classes: {listed(table.columns)}"
-        )
-    return found
 
 
 def _split_column(table: Table, columns: Columns) -> str | None:

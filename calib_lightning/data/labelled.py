@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from calib_lightning.base.errors import UserError, listed, suggest
-from calib_lightning.data.classes import match_names
 from calib_lightning.data.folders import FolderLayout, read_folders
 from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.parquet import holds_images, read_parquet
 from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.data.sources import DatasetParts, Source
 from calib_lightning.runtime.console import log
+from calib_lightning.tables.classes import match_names
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The image files under a folder."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from pathlib import Path
 from PIL import Image
 
 from calib_lightning.base.errors import UserError
+from calib_lightning.data.sources import printable
 from calib_lightning.inputs import limits
+from calib_lightning.inputs.output_index import holds_our_figures
 from calib_lightning.runtime.console import log, progress
 
 # HEIC is here so that a phone's photographs are named as unreadable, and not passed over in silence.
@@ -39,9 +42,9 @@ def _suffix(name: str) -> str:
 
 
 def _is_ours(folder: Path) -> bool:
-    """Whether it is a run's or a comparison's folder, whose figures are no data."""
+    """Whether it is a run's folder, or has the figures of another task. Those are no data."""
     is_run = (folder / "config.yaml").is_file() and (folder / "records").is_dir()
-    return is_run or (folder / ".comparison.json").is_file()
+    return is_run or holds_our_figures(folder)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -123,7 +126,7 @@ def images_by_class(folder: Path) -> dict[str, list[str]]:
     for each in progress(subfolders(folder), f"Listing {folder.name}", unit="class"):
         if files := _images_under(each, others):
             # macOS writes "é" as two code points, and the same class must not become two.
-            found.setdefault(unicodedata.normalize("NFC", each.name), []).extend(
+            found.setdefault(unicodedata.normalize("NFC", printable(each.name)), []).extend(
                 f"{each.name}/{file}" for file in files
             )
     _name_unread(folder, others)
@@ -137,7 +140,8 @@ def is_image_name(name: str) -> bool:
 class FileFinder:
     """From a path as a table has it to that of its file, relative to `root` where it can be, and whether it exists.
 
-    It may have Windows' separators or letter case, other code points for its accents, or no suffix.
+    It may have Windows' separators or letter case, other code points for its accents, or no suffix. It may be an
+    absolute path of another machine.
     """
 
     def __init__(self, root: Path) -> None:
@@ -148,6 +152,10 @@ class FileFinder:
         path = path.relative_to(self._root) if path.is_relative_to(self._root) else path
         if os.path.isfile(self._root / path):  # noqa: PTH113
             return path.as_posix(), True
+        if (path.is_absolute() or re.match(r"[A-Za-z]:/", path.as_posix())) and not path.parent.is_dir():
+            # It is another machine's, so the longest end of it that is here stands for it.
+            ends = (Path(*path.parts[start:]) for start in range(1, len(path.parts)))
+            path = next((end for end in ends if (self._root / end).is_file()), path)
         found = Path(path.anchor)
         for part in path.relative_to(path.anchor).parts:
             names = self._entries(self._root / found).get(_plain(part), [])
@@ -165,4 +173,4 @@ class FileFinder:
 
 
 def _plain(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold()
+    return unicodedata.normalize("NFKC", " ".join(printable(name).split())).casefold()

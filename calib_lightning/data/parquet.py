@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.errors import UserError, listed, one_line
 from calib_lightning.data.columns import Columns, groups_in
 from calib_lightning.data.encoded import EncodedSource
 from calib_lightning.data.folders import PART_NAMES
@@ -22,10 +22,12 @@ from calib_lightning.tables.groups import may_hold_groups
 from calib_lightning.tables.table import Table
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
+_HUB_PARTS = PART_NAMES | {"eval": "test", "evaluation": "test", "dev": "validation"}
 
 
-def read_parquet(root: Path, columns: Columns, key: str) -> DatasetParts | None:
-    shards = _find_shards(root)
+def read_parquet(root: Path, columns: Columns, key: str, is_plain: bool = False) -> DatasetParts | None:
+    """If it `is_plain`, the Hub's further words for a part, such as `eval`, are not known."""
+    shards = _find_shards(root, PART_NAMES if is_plain else _HUB_PARTS)
     if not shards:
         return None
     try:
@@ -37,25 +39,21 @@ def read_parquet(root: Path, columns: Columns, key: str) -> DatasetParts | None:
         label_column = _choose(
             schema, f"{key}.label_column", columns.label, [n for n in schema.names if n in _LABEL_COLUMNS]
         )
-        labels = {
-            part: pa.chunked_array([c for f in files for c in pq.read_table(f, columns=[label_column])[0].chunks])
-            for part, files in shards.items()
-        }
-        values = {part: column.to_pylist() for part, column in labels.items()}
+        by_file = {file: _read_labels(file, label_column) for files in shards.values() for file in files}
+        labels = {part: [label for file in files for label in by_file[file][1]] for part, files in shards.items()}
         # The Hub marks a test set whose labels are secret with −1.
-        values = {part: column for part, column in values.items() if set(column) - {-1}}
-        index = _class_index(schema, label_column, {value for column in values.values() for value in column})
+        labels = {part: column for part, column in labels.items() if set(column) - {-1}}
+        declared = [name for names, _ in by_file.values() for name in names]
+        used = sorted({label for column in labels.values() for label in column} - {-1, "", None}, key=_in_order)
+        numbers = {label: number for number, label in enumerate(dict.fromkeys([*declared, *used]))}
         described = _described(shards, schema, columns, label_column)
         dataset: DatasetParts = {}
-        for part, column in values.items():
+        for part, column in labels.items():
             origin = f"the {part} files in {root}"
-            if unknown := [row for row, value in enumerate(column) if value not in index]:
+            if unknown := [row for row, label in enumerate(column) if label not in numbers]:
                 raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
-            numbers = {value: number for number, value in enumerate(index)}
-            numbered = np.array([numbers[value] for value in column])
-            dataset[part] = EncodedSource(
-                numbered, list(index.values()), shards[part], image_column, origin, **described[part]
-            )
+            numbered, classes = np.array([numbers[label] for label in column]), list(map(str, numbers))
+            dataset[part] = EncodedSource(numbered, classes, shards[part], image_column, origin, **described[part])
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
     return dataset
@@ -87,7 +85,7 @@ def _described(
     }
 
 
-def _find_shards(root: Path) -> dict[str, list[Path]]:
+def _find_shards(root: Path, parts: dict[str, str]) -> dict[str, list[Path]]:
     """Files by the part that their name or folder states. Files that state none are one set, to be split."""
     if root.is_file():
         return {"train": [root]} if root.suffix == ".parquet" else {}
@@ -98,13 +96,14 @@ def _find_shards(root: Path) -> dict[str, list[Path]]:
             break
     for path in files:
         words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
-        shards.setdefault(next((PART_NAMES[w] for w in reversed(words) if w in PART_NAMES), ""), []).append(path)
+        shards.setdefault(next((parts[w] for w in reversed(words) if w in parts), ""), []).append(path)
     for paths in shards.values():
         if len(folders := sorted({str(path.parent) for path in paths})) > 1:
             raise UserError(f"{root} holds several sets of Parquet files; point the root at one: {', '.join(folders)}")
         if (total := re.search(r"-of-(\d+)", paths[0].name)) and int(total[1]) != len(paths):
             raise UserError(f"{paths[0]} is one of {int(total[1])} files, but its folder has {len(paths)} of them")
-    unnamed = shards.pop("", None)
+    if (unnamed := shards.pop("", None)) and shards:
+        log.warning("%s in %s left out, as named for no part", listed(each.name for each in unnamed), root)
     return shards or ({"train": unnamed} if unnamed else {})
 
 
@@ -120,9 +119,21 @@ def _choose(schema: pa.Schema, setting: str, given: str | None, candidates: list
     raise UserError(f"set {setting} to one of the Parquet columns: {', '.join(schema.names)}")
 
 
-def _class_index(schema: pa.Schema, column: str, values: set[object]) -> dict[object, str]:
-    """Each label's class name, in the classes' order."""
-    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    if names := metadata.get("info", {}).get("features", {}).get(column, {}).get("names"):
-        return dict(enumerate(names))
-    return {value: str(value) for value in sorted(v for v in values if isinstance(v, int | str) and v not in (-1, ""))}
+def _read_labels(file: Path, column: str) -> tuple[list[str], list[Any]]:
+    """Returns the class names that the file declares, and its labels: by those names, if it has any."""
+    table = pq.read_table(file, columns=[column])
+    if pa.types.is_nested(kind := table[0].type) or pa.types.is_floating(kind):
+        raise UserError(
+            f"the column {column!r} of {file} holds {kind}, and each image needs one class's number or name"
+        )
+    metadata = json.loads((pq.read_schema(file).metadata or {}).get(b"huggingface", "{}"))
+    names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names") or []
+    names = [f"{name} ({place})" if name in names[:place] else name for place, name in enumerate(names)]
+    by_number, labels = dict(enumerate(names)), table[0].to_pylist()
+    if names and (odd := [row for row, label in enumerate(labels) if label not in by_number and label != -1]):
+        raise UserError(f"row {odd[0]} of {file} has the label {labels[odd[0]]}, which is no class")
+    return names, [by_number.get(label, label) for label in labels]
+
+
+def _in_order(label: int | str) -> tuple[bool, int | str]:
+    return isinstance(label, str), label

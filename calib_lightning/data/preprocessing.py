@@ -1,42 +1,18 @@
 """Bringing every image of a set to one shape."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.data.decoding import as_shown, opened
 from calib_lightning.data.depth import SIXTEEN_BITS, is_deep, to_eight_bits
 from calib_lightning.data.sources import Source
-from calib_lightning.inputs import limits
-
-
-class DamagedImage(UserError):
-    """An image that cannot be read, or that is past a limit."""
-
-
-@contextmanager
-def opened(source: Source, row: int) -> Iterator[Image.Image]:
-    try:
-        with source.open(row) as image:
-            if image.width * image.height > limits.PIXELS:
-                raise Image.DecompressionBombError
-            if max(image.size) > limits.ASPECT * min(image.size):
-                raise ValueError(f"one side is more than {limits.ASPECT} times the other")
-            yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        reasons = {
-            Image.DecompressionBombError: f"it has more than {limits.PIXELS:,} pixels",
-            UnidentifiedImageError: "it is damaged, or in a format that Pillow does not know",
-        }
-        reason = reasons.get(type(error), one_line(error))
-        raise DamagedImage(f"cannot read the image {source.name(row)}: {reason}") from error
+from calib_lightning.inputs.geometry import resize_and_crop, sides_before_crop
 
 
 @dataclass(frozen=True)
@@ -50,11 +26,16 @@ class Preprocessing:
     interpolation: str = "bilinear"
     squash: bool = False  # Whether the resize gives up the aspect ratio.
     pixel_range: Sequence[float] | None = None  # Black and white, in an image of more than 8 bits.
+    page: int | None = None  # Of a file that has several. None refuses those.
 
     def stored(self) -> dict[str, Any]:
-        """With no `pixel_range` where it is that of 16 bits, which is what its absence means."""
-        is_usual = tuple(self.pixel_range or SIXTEEN_BITS) == SIXTEEN_BITS
-        return {name: value for name, value in asdict(self).items() if name != "pixel_range" or not is_usual}
+        """Returns its fields, without a `pixel_range` of 16 bits or a first page. Runs are identified by them."""
+        fields = asdict(self)
+        if tuple(self.pixel_range or SIXTEEN_BITS) == SIXTEEN_BITS:
+            del fields["pixel_range"]
+        if not self.page:
+            del fields["page"]
+        return fields
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -63,36 +44,29 @@ class Preprocessing:
     @property
     def resized(self) -> list[int]:
         """The height and width before the crop."""
-        return [math.floor(side / self.crop) for side in self.shape[1:]]
+        return sides_before_crop(self.shape[1:], self.crop)
 
     def read(self, source: Source, row: int) -> Tensor:
         """One image, uint8 [C, H, W]."""
-        with opened(source, row) as image:
+        with opened(source, row, self.page) as image:
             return self.fit(image)
 
     def fit(self, image: Image.Image) -> Tensor:
         image = self._plain(image)
         if image.size != (self.width, self.height):
-            sides = self.resized
-            image = functional.resize(
-                image, sides if self.squash else max(sides), InterpolationMode(self.interpolation)
-            )
-            image = functional.center_crop(image, self.shape[1:])
+            image = resize_and_crop(image, self.shape[1:], self.crop, self.interpolation, self.squash)
         return functional.pil_to_tensor(image)
 
     def read_random_crop(self, source: Source, row: int, min_area: float, seed: int, squash: bool = False) -> Tensor:
         """ImageNet's usual training crop of one image, uint8 [C, H, W]. With `squash`, that is made square first."""
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
-        with opened(source, row) as image, torch.random.fork_rng(devices=[]):
+        with opened(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             image = self._plain(image)
             return functional.pil_to_tensor(crop(image.resize((max(image.size),) * 2) if squash else image))
 
     def _plain(self, image: Image.Image) -> Image.Image:
-        """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-        image = ImageOps.exif_transpose(image)
-        if is_deep(image):
+        """Returns it as a viewer shows it, in 8 bits."""
+        if is_deep(image := as_shown(image)):
             image = to_eight_bits(image, self.pixel_range)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("L" if self.channels == 1 else "RGB")

@@ -1,8 +1,7 @@
 """A first look at every image: which cannot be read, and what shape and values the others have."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
@@ -12,15 +11,17 @@ from pydantic import TypeAdapter
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
-from calib_lightning.data.depth import UNKNOWN_RANGE, Values, is_deep
-from calib_lightning.data.preprocessing import DamagedImage, opened
+from calib_lightning.data.decoding import DamagedImage, as_shown, opened
+from calib_lightning.data.depth import OUTLYING, UNKNOWN_RANGE, Values, is_deep
 from calib_lightning.data.sources import ArraySource, Source
-from calib_lightning.runtime.cache import cache_folder, write_to_cache
+from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
 from calib_lightning.runtime.console import log, progress
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
 _CACHED_FROM = 1_000  # Images. A set this large is decoded once, and not again for each command.
+_VERSION = 2  # Of what is cached.
+_SAMPLED_VALUES = 2**22  # Of a set's deep images, to find their bulk.
 _DARK = 16  # Of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
 
 
@@ -36,17 +37,18 @@ class Scan:
         return rows[~np.isin(rows, list(self.damaged))]
 
 
-def scan(source: Source, rows: np.ndarray, floats: bool = True) -> Scan:
-    """Without `floats`, an image of them counts as one that cannot be read."""
+def scan(source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None) -> Scan:
+    """Decodes these images. Without `floats`, an image of them counts as one that cannot be read."""
     if isinstance(source, ArraySource):
         return Scan(source.pixels.shape[1], source.pixels.shape[2:], {})
     contents = source.contents(rows)
     if len(rows) < _CACHED_FROM:
-        return _decode_all(source, rows, floats)
-    path, form = cache_folder() / "scans" / f"{digest(contents, floats)}.json", TypeAdapter(Scan)
-    with suppress(OSError, ValueError):
-        return form.validate_json(path.read_bytes())
-    if not (found := _decode_all(source, rows, floats)).damaged:
+        return _decode_all(source, rows, floats, page)
+    path, form = cache_folder() / "scans" / digest(_VERSION, contents, floats, page), TypeAdapter(Scan)
+    if stored := read_from_cache(path):
+        return form.validate_json(stored)
+    if not (found := _decode_all(source, rows, floats, page)).damaged:
+        source.require_unchanged(rows)
         write_to_cache(path, form.dump_json(found))
     return found
 
@@ -60,21 +62,30 @@ def report_damage(damaged: list[str], skip: bool) -> None:
         raise UserError(f"{damaged[0]}{more}. data.skip_damaged=true leaves such files out")
 
 
-def _decode_all(source: Source, rows: np.ndarray, floats: bool) -> Scan:
-    modes, sizes, deep, brightest, damaged = set(), [], [], [], {}
+def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None) -> Scan:
+    modes, sizes, deep, samples, brightest, damaged = set(), [], [], [], [], {}
+    sampled_pixels = max(1, _SAMPLED_VALUES // max(len(rows), 1))
 
     def decode(row: int) -> None:
-        with opened(source, row) as image:
+        with opened(source, row, page) as image:
             if image.mode == "F" and not floats:
                 raise ValueError(UNKNOWN_RANGE)
-            is_cut, sideways = _loses_lower_byte(image), image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
-            mode, size = image.mode, image.size if sideways else (image.height, image.width)
+            is_cut, mode, (width, height) = _loses_lower_byte(image), image.mode, image.size
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
-            image.load()
-            deep.extend([Values.of(image)] if is_deep(image) else [])
-            brightest.extend([np.asarray(image.convert("RGB")).max()] if is_cut else [])
+            shown = as_shown(image)
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+            if is_deep(shown):
+                deep.append(Values.of(shown))
+                values = np.asarray(shown).ravel()
+                samples.append(
+                    np.random.default_rng(row).choice(values, min(sampled_pixels, len(values)), replace=False)
+                )
+            else:
+                colours = shown.convert("RGB")
+                if is_cut:
+                    brightest.append(np.asarray(colours).max())
         modes.add(mode)
-        sizes.append(size)
+        sizes.append((width, height) if is_turned else (height, width))
 
     def decode_some(batch: np.ndarray) -> int:
         for row in batch.tolist():
@@ -97,8 +108,13 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool) -> Scan:
         sizes[0] if len(set(sizes)) == 1 else None,
         dict(sorted(damaged.items())),
         float(np.median([max(size) / min(size) for size in sizes] or 1)),
-        reduce(or_, deep) if deep else None,
+        replace(reduce(or_, deep), bulk=_bulk(samples)) if deep else None,
     )
+
+
+def _bulk(samples: list[np.ndarray]) -> tuple[float, float]:
+    low, high = np.quantile(np.concatenate(samples), [OUTLYING, 1 - OUTLYING], method="nearest").tolist()
+    return float(low), float(high)
 
 
 def _loses_lower_byte(image: Image.Image) -> bool:

@@ -4,18 +4,26 @@ import os
 import time
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.data.contents import UNSETTLED, content_digests
 from calib_lightning.runtime.console import progress
 
 _UNKNOWN = -2
 _SETTLING_NS = 2 * 10**9  # The coarsest clock of a common file system.
+
+
+def printable(name: str) -> str:
+    """Returns a file's name with � for each byte that is not UTF-8, as in the names of an old Windows archive."""
+    return os.fsencode(name).decode(errors="replace")
 
 
 @dataclass
@@ -27,7 +35,7 @@ class Source(ABC):
     slices: dict[str, np.ndarray] = field(default_factory=dict)  # By column, [N] values to break the results down by.
 
     @abstractmethod
-    def open(self, row: int) -> Image.Image: ...
+    def open(self, row: int) -> AbstractContextManager[Image.Image]: ...
 
     @abstractmethod
     def fingerprint(self, rows: np.ndarray) -> str:
@@ -36,6 +44,9 @@ class Source(ABC):
     def contents(self, rows: np.ndarray) -> np.ndarray:
         """A digest of each image's bytes, int64 [N]. Empty where the `fingerprint` has all of them in it already."""
         return np.zeros(0, np.int64)
+
+    def require_unchanged(self, rows: np.ndarray) -> None:  # noqa: B027
+        """Refuses to go on if these images no longer have their `contents`, under which work on them is cached."""
 
     def name(self, row: int) -> str:
         return f"row {row}"
@@ -69,8 +80,11 @@ class FileSource(Source):
     root: Path
     files: list[str]  # Relative to the root.
 
-    def open(self, row: int) -> Image.Image:
-        return Image.open(self.root / self.files[row])
+    @contextmanager
+    def open(self, row: int) -> Iterator[Image.Image]:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles it if it lies on its side.
+        with (self.root / self.files[row]).open("rb") as file, Image.open(file) as image:
+            yield image
 
     def fingerprint(self, rows: np.ndarray) -> str:
         sizes = self._stats(rows)[0].tolist()
@@ -82,8 +96,15 @@ class FileSource(Source):
             self._is_read[new] = True
         return self._contents[rows]
 
+    def require_unchanged(self, rows: np.ndarray) -> None:
+        now = FileSource(self.labels[rows], self.classes, self.root, [self.files[row] for row in rows])
+        if len(changed := rows[now.contents(np.arange(len(rows))) != self.contents(rows)]):
+            raise UserError(
+                f"{self.name(changed[0])} changed while it was being read: run again once the images are still"
+            )
+
     def name(self, row: int) -> str:
-        return str(self.root / self.files[row])
+        return printable(str(self.root / self.files[row]))
 
     def __post_init__(self) -> None:
         self._contents, self._is_read = np.zeros(len(self.files), np.int64), np.zeros(len(self.files), bool)

@@ -141,7 +141,7 @@ def split(
     parts, left_out = _divided(dataset, settings, duplicates)
     (test_source, test_rows), floats = parts[-1], settings.pixel_range is not None
     parts[-1] = test_source, test_rows[: settings.limit_test]
-    scans = [scan(*part, floats) for part in parts]
+    scans = [scan(*part, floats, settings.page) for part in parts]
     report_damage([sentence for each in scans for sentence in each.damaged.values()], settings.skip_damaged)
     preprocessing = choose_preprocessing(settings, scans, resize)
     if settings.shift >= min(preprocessing.height, preprocessing.width) and not settings.is_audit:
@@ -184,7 +184,8 @@ def like(
     model: Images, source: Source, rows: np.ndarray, asked: AskedRange, skip_damaged: bool
 ) -> tuple[Images, list[str]]:
     """Other images, checked and brought to the shape of the `model` ones, with warnings of what that loses."""
-    found, own = scan(source, rows, asked is not None), model.preprocessing
+    own = model.preprocessing
+    found = scan(source, rows, asked is not None, own.page)
     report_damage(list(found.damaged.values()), skip_damaged and len(found.damaged) < len(rows))
     preprocessing = replace(own, pixel_range=own.pixel_range or pixel_range(asked, [found]))
     images = replace(model, source=source, rows=found.readable(rows), preprocessing=preprocessing)

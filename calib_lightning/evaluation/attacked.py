@@ -14,17 +14,19 @@ from calib_lightning.data.images import Images
 from calib_lightning.evaluation.attacker import Attacker, Source
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.shards import save_joined
+from calib_lightning.evaluation.shifted import announce_kept
 from calib_lightning.evaluation.worst_case import WorstCase, worst_cases
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.predictors.temperature import Temperature
 from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.conditions import Condition
 from calib_lightning.store.records import Record, Records
 from calib_lightning.store.timings import add_timing
 
 _EXAMPLES = 6
+_NEEDS = {"one_member": "several members", "fresh_draws": "a posterior that other members can be drawn from"}
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,17 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
     """
     settings, other = plan.attack_settings, plan.transfer_source
     attacker, stopwatch = Attacker(settings), Stopwatch()
+    kept: set[str] = set()
+    unmet: dict[str, str] = {threat: _NEEDS[threat] for threat in settings.threats if threat in _NEEDS and plan.attacks}
 
     def run(planned: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
         images, steps = plan.test.first(planned.images), planned.attack.iterations
         condition = Condition(attack=planned.name, epsilon=planned.budget, threat=scenario.threat, steps=steps)
         inputs = digest(images.fingerprint, attacker.recipe(planned), [source.digest for source in scenario.sources])
         if distributed.broadcast(all(records.has(e.info, condition, inputs, e.predictor.scores) for e in family)):
+            return
+        if distributed.broadcast(all(records.has_more(each.info, condition, len(images)) for each in family)):
+            kept.add(planned.name)
             return
         defenders = distributed.rank_zero_first(scenario.defenders)
         shards: list[Record] = []
@@ -64,9 +71,13 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
     for planned, family in progress(list(product(plan.attacks, families)), "Attacking", unit="predictor"):
         for scenario in _scenarios(family, settings, other):
+            unmet.pop(scenario.threat, None)
             run(planned, family, scenario)
         if not planned.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(other)
+    announce_kept(kept)
+    for threat, need in unmet.items():
+        log.warning("attack.threats has %s, which is left out: no predictor here has %s", threat, need)
 
 
 def _sharding_unit(planned: Planned, batch_size: int) -> int:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from calib_lightning.data.sources import FileSource, Source
 from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.mistaken import printable, thumbnails
+from calib_lightning.evaluation.mistaken import thumbnails
 from calib_lightning.store.records import Records
 
 _PAIRS = 6  # Of each kind: with one label, and with two.
@@ -48,7 +48,7 @@ def _names(sources: list[Source], places: list[tuple[int, int]]) -> list[str]:
     """Returns those of the images, each given by its source and row. Paths start from the sources' common folder."""
     roots = [each.root for each in sources if isinstance(each, FileSource)]
     start = f"{os.path.commonpath(roots)}{os.sep}" if roots else ""
-    return [printable(sources[source].name(row).removeprefix(start)) for source, row in places]
+    return [sources[source].name(row).removeprefix(start) for source, row in places]
 
 
 def _pairs(twins: pd.DataFrame) -> list[list[int]]:

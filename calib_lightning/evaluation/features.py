@@ -1,9 +1,7 @@
 """A frozen backbone's features of images as they are. Each image goes through it once, whichever run asks."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 from torch import Tensor
 
 from calib_lightning.base.errors import UserError
@@ -23,11 +20,11 @@ from calib_lightning.evaluation.inference import InferenceSettings
 from calib_lightning.models.behaviour import agree, behaviour_in
 from calib_lightning.models.frozen import FrozenBackbone
 from calib_lightning.models.network import Network
-from calib_lightning.runtime.cache import cache_folder, write_to_cache
+from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
 from calib_lightning.runtime.console import progress
 from calib_lightning.runtime.precision import resolved
 
-_FORMAT = 1
+_FORMAT = 2
 _IN_A_FILE = 512  # Images. It is the most that a stop can lose.
 
 
@@ -59,6 +56,7 @@ class Features(Images):
         (found, missing), done = self._from_cache(keys), 0
         for features in self._computed(self.rows[first[missing]]):
             some, done = missing[done : done + len(features)], done + len(features)
+            self.source.require_unchanged(self.rows[first[some]])
             found[some] = features
             self._cache.add(keys[some], features)
         return torch.from_numpy(found[place]).to(self.device)
@@ -128,13 +126,20 @@ class _Cache:
     def fill(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
         """Sets the rows of `features` that it has, and returns which those are."""
         index, known = pd.Index(keys), np.zeros(len(keys), bool)
-        for path in sorted(self.folder.glob("*.safetensors")):
-            with suppress(OSError, SafetensorError), safe_open(path, "numpy") as file:
-                rows = index.get_indexer(file.get_tensor("keys"))
-                if (rows >= 0).any() and agree(self.behaviour, json.loads(file.metadata()["behaviour"])):
-                    features[rows[rows >= 0]], known[rows[rows >= 0]] = file.get_tensor("features")[rows >= 0], True
+        for path in sorted(self.folder.glob("*.keys")):
+            if (listing := _read_arrays(path)) is None or not agree(self.behaviour, listing["behaviour"].tolist()):
+                continue
+            rows = index.get_indexer(listing["keys"])
+            if (rows >= 0).any() and (stored := _read_arrays(path.with_suffix(".features"))):
+                features[rows[rows >= 0]], known[rows[rows >= 0]] = stored["features"][rows >= 0], True
         return known
 
     def add(self, keys: np.ndarray, features: np.ndarray) -> None:
-        content = save({"keys": keys, "features": features}, {"behaviour": json.dumps(self.behaviour)})
-        write_to_cache(self.folder / f"{digest(keys, self.behaviour)}.safetensors", content)
+        """The keys have a file of their own, so that looking for an image reads no features."""
+        stem = self.folder / digest(keys, self.behaviour)
+        write_to_cache(stem.with_suffix(".features"), save({"features": features}))
+        write_to_cache(stem.with_suffix(".keys"), save({"keys": keys, "behaviour": np.array(self.behaviour)}))
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    return load(content) if (content := read_from_cache(path)) else None

@@ -1,7 +1,6 @@
 """Keeping the paths and thumbnails of mistakes with the records, since a report has no images to read."""
 
 import io
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from calib_lightning.data.images import Images, to_bytes
-from calib_lightning.data.sources import FileSource
+from calib_lightning.data.sources import FileSource, printable
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.store.conditions import CLEAN, Condition
 from calib_lightning.store.records import Records
@@ -29,10 +28,6 @@ def keep_mistaken(
                 wrong = {row for each in found for row in each.ids[~each.correct].tolist() if row < len(source.files)}
                 names = {row: printable(source.files[row]) for row in sorted(wrong)}
             records.keep_mistaken(condition, names, thumbnails(images, pictured.get(condition, [])))
-
-
-def printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
 
 
 def thumbnails(images: Images, ids: list[int]) -> dict[int, bytes]:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import UserError, listed
 from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.features import inputs_for
@@ -18,7 +18,7 @@ from calib_lightning.evaluation.shards import save_joined
 from calib_lightning.models.frozen import shared_backbone
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import progress
+from calib_lightning.runtime.console import log, progress
 from calib_lightning.runtime.precision import resolved
 from calib_lightning.runtime.work import Stopwatch
 from calib_lightning.store.conditions import CLEAN, HOLDOUT, Condition
@@ -33,9 +33,20 @@ def record_sets(
     inference: InferenceSettings,
 ) -> None:
     """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
-    done = distributed.broadcast(
-        [[records.has(e.info, each.condition, each.inputs, e.predictor.scores) for e in entries] for each in eval_sets]
-    )
+    kept: set[str] = set()
+
+    def is_done(entry: NamedPredictor, eval_set: EvaluationSet) -> bool:
+        condition = eval_set.condition
+        if records.has(entry.info, condition, eval_set.inputs, entry.predictor.scores):
+            return True
+        is_of_the_test_images = condition == CLEAN or condition.source in ("generated", "published")
+        if is_of_the_test_images and records.has_more(entry.info, condition, eval_set.size):
+            kept.add(condition.shift)
+            return True
+        return False
+
+    done = distributed.broadcast([[is_done(entry, eval_set) for entry in entries] for eval_set in eval_sets])
+    announce_kept(kept)
     work = [
         (
             eval_set,
@@ -60,6 +71,14 @@ def record_sets(
                 add_timing(records, stage_of(eval_set.condition), stopwatch.lap())
             if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
                 records.register([entry.info for entry in entries])
+
+
+def announce_kept(names: set[str]) -> None:
+    if names:
+        log.warning(
+            "%s: the stored results are of more images, so they stay. Use a copy of the run for fewer",
+            listed(sorted(names), 4),
+        )
 
 
 def _passes(entries: Sequence[NamedPredictor]) -> int:

@@ -10,8 +10,8 @@ from pydantic import AfterValidator
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import Name, UserPath
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.labelled import Labelled, read_labelled
+from calib_lightning.data.sources import FileSource
 from calib_lightning.data.splits import Splits, lacking, like, repeats
 from calib_lightning.evaluation.conditions import EvaluationSet, attributes_of
 from calib_lightning.inputs.corruption_names import ALL
@@ -40,7 +40,7 @@ def further_test_sets(sets: TestSets, data: DataSettings, splits: Splits) -> Ite
         if not path.exists():
             raise UserError(f"test_sets.{name}={path} does not exist: give its place, or +test_sets.{name}=null")
         columns, parts = replace(data.columns, are_inherited=True), ("test", "validation", "train")
-        table = ImageTable(path, columns, data.sheet, None, splits.classes, data.skip_damaged)
+        table = replace(data.table(path), columns=columns, classes=splits.classes)
         found = read_labelled(table, splits.classes, parts, data.split_seed, f"test_sets.{name}")
         has_groups = found.source.groups is not None
         found = _without_twins(found, splits, f"test_sets.{name}")
@@ -55,7 +55,9 @@ def further_test_sets(sets: TestSets, data: DataSettings, splits: Splits) -> Ite
             log.warning("%s: %s", name, warning)
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
         eval_set = EvaluationSet.of_files(Condition(name, source="test_set"), images, partial(replace, images))
-        yield replace(eval_set, attributes=replace(attributes_of(images) or Attributes(), warnings=warnings))
+        settings = table.settings() if path.is_file() and isinstance(found.source, FileSource) else []
+        attributes = replace(attributes_of(images) or Attributes(), warnings=warnings, settings=settings)
+        yield replace(eval_set, attributes=attributes)
 
 
 def _without_twins(found: Labelled, splits: Splits, setting: str) -> Labelled:

@@ -7,6 +7,7 @@ from functools import partial
 from pydantic import NonNegativeFloat, PositiveInt
 
 from calib_lightning.base.copying import copy_model
+from calib_lightning.base.errors import as_typed, typed_path
 from calib_lightning.base.hashing import derive_seed, digest
 from calib_lightning.base.settings import Name, Settings
 from calib_lightning.evaluation.plan import NamedPredictor
@@ -14,6 +15,7 @@ from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime import distributed
+from calib_lightning.runtime.console import log
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 from calib_lightning.training.options import TrainingOptions
@@ -63,7 +65,13 @@ def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
     job = _plain(job)
     for key, stored in (job.run.records.read("students") or {}).items():
         distillation = _Distillation.model_validate(stored)
-        trained, teacher = job.trained(distillation.stage(job)), distillation.teacher
+        stage, teacher = distillation.stage(job), distillation.teacher
+        if not job.finished(stage):
+            again = [typed_path("run", job.run.path), as_typed("distill.predictor", names.get(key, teacher.name))]
+            again += [f"distill.epochs={distillation.epochs}", f"distill.mixup_alpha={distillation.mixup_alpha:g}"]
+            log.warning("the student's checkpoint is gone. To train it again: calib task=distill %s", " ".join(again))
+            continue
+        trained = job.trained(stage)
         own = {"distill.epochs": distillation.epochs, "distill.mixup_alpha": distillation.mixup_alpha}
         info = PredictorInfo(
             names.get(key, teacher.name) + SUFFIX,

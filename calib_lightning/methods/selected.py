@@ -9,14 +9,16 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base.errors import MissingTraining, UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.bundles.load import load
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
 from calib_lightning.predictors.members import Members
 from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.store.bundles import current_manifest
 from calib_lightning.store.predictors import PredictorInfo
 from calib_lightning.training.job import Job
 from calib_lightning.training.stage import Stage
@@ -90,10 +92,24 @@ class SelectedEnsemble(Method):
             yield validated(job, info, Predictor(Members(entry.predictor for entry in entries)))
 
     def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
-        again = f"task=ensemble runs=… out={job.run.path} finds the members again"
-        if not chosen.run.is_dir():
-            raise UserError(f"the member {chosen.run} is gone; if it was moved, {again}")
-        entry = job.borrow(chosen.run, chosen.predictor, chosen.method)
+        try:
+            if not chosen.run.is_dir():
+                again = f"task=ensemble runs=… out={job.run.path} finds the members again"
+                raise MissingTraining(f"the member {chosen.run} is gone; if it was moved, {again}")
+            entry = job.borrow(chosen.run, chosen.predictor, chosen.method)
+        except MissingTraining:
+            if (member := self._bundled_member(job, chosen)) is None:
+                raise
+            return NamedPredictor(PredictorInfo(chosen.predictor, chosen.digest), member)
         if entry.info.digest != chosen.digest:
             raise UserError(f"the weights in {chosen.run} are not those that were chosen for this ensemble")
         return entry
+
+    def _bundled_member(self, job: Job, chosen: Chosen) -> Predictor | None:
+        """Returns the copy in this run's own bundle, which outlives the member's checkpoints."""
+        for info in job.run.records.predictors():
+            if info.file_name == "ensemble" and current_manifest(bundle := job.run.bundles / info.name, info.digest):
+                ensemble = load(bundle, device=job.trainers.device, trust_code=job.has_foreign_code)
+                member = ensemble.members[self.runs.index(chosen)]
+                return member if isinstance(member, Predictor) else None
+        return None

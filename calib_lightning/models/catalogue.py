@@ -1,7 +1,8 @@
 """The values of `model=`: each one's settings, and how they become a network."""
 
 import inspect
-from typing import Annotated, Any, Literal, Self, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
@@ -17,6 +18,11 @@ from calib_lightning.models.libraries import Timm, Transformers
 from calib_lightning.models.network import InputSpec
 from calib_lightning.models.preresnet import preresnet
 from calib_lightning.models.vgg import vgg16
+
+if TYPE_CHECKING:
+    from calib_lightning.models.hugging_face import Description
+
+_GOOGLES_VIT = "google/vit-base-patch16-224"
 
 
 class SmallCnn(Architecture):
@@ -62,8 +68,25 @@ class Vit(Pretrainable):
     weights: str
     pretrained: bool
 
+    def _description(self) -> "Description | None":
+        """Returns what the repository says of itself. The default one is known, and a folder may hold weights alone."""
+        folder = Path(self.weights).expanduser()
+        is_bare = folder.is_dir() and not (folder / "preprocessor_config.json").is_file()
+        if not self.pretrained or self.weights == _GOOGLES_VIT or is_bare:
+            return None
+        from calib_lightning.models.hugging_face import describe
+
+        return describe(str(folder) if folder.is_dir() else self.weights)
+
+    def class_names(self) -> list[str]:
+        return described.labels if (described := self._description()) else []
+
     def input_spec(self) -> InputSpec:
-        return InputSpec(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
+        if (described := self._description()) is None:
+            return InputSpec(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
+        return InputSpec(
+            self.image_size, **{key: described.preprocessing[key] for key in ("crop", "squash", "mean", "std")}
+        )
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         from calib_lightning.models.vit import vit

@@ -5,19 +5,24 @@ import re
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL import Image
 from torch import Tensor, nn
 
 from calib_lightning.base.errors import UserError, listed, one_line
+from calib_lightning.inputs.geometry import resize_and_crop
 from calib_lightning.runtime.console import log
 
 # What is not the architecture. Some of these could name code to fetch.
 _LEFT_OUT = re.compile(r"_.*|.*_implementation|auto_map|quantization_config|id2label|label2id|transformers_version")
 _BICUBIC = Image.Resampling.BICUBIC
+_SAME_PIXELS = 0.5  # Grey levels, on average.
 _SQUASHED_FROM = 384  # Pixels. From this size on, ConvNeXt's processor does not crop.
 
 
@@ -34,6 +39,11 @@ def describe(name: str) -> Description:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    if (Path(name) / "adapter_config.json").is_file():
+        raise UserError(
+            f"model.name={name} is a peft adapter, and not a whole model: merge it with "
+            "PeftModel.merge_and_unload(), and give the folder that save_pretrained then writes"
+        )
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         preprocessing = _preprocessing(transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
@@ -65,15 +75,54 @@ def _preprocessing(processor: Any) -> dict[str, Any]:
     size, share = settings["size"], settings.get("crop_pct")
     resized = size.get("shortest_edge") or size["height"]
     is_squashed = not size.get("shortest_edge") or bool(share and side >= _SQUASHED_FROM)
-    return {
-        "size": side,
+    stated: dict[str, Any] = {
         "crop": share if share and side < _SQUASHED_FROM else min(1, side / (resized + 1e-9)),  # So as to round up.
         "interpolation": "bicubic" if settings.get("resample") == _BICUBIC else "bilinear",
         "squash": is_squashed,
+    }
+    picture = _test_picture(side)
+    theirs = processor([picture], return_tensors="pt")["pixel_values"][0].double()
+    theirs = 255 * ((theirs.flip(0) if is_bgr else theirs).permute(1, 2, 0) * std + mean)
+    statistics: dict[str, Any] = {
         "mean": mean.round(decimals=6).tolist(),
         "std": std.round(decimals=6).tolist(),
         "is_bgr": is_bgr,
     }
+    return {"size": side, **_geometry_that_gives(theirs.numpy(), picture, stated), **statistics}
+
+
+def _test_picture(side: int) -> Image.Image:
+    """Returns blotches, half as wide again as they are high, in which any other view shows."""
+    coarse = np.random.default_rng(0).integers(256, size=(24, 36, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((3 * side, 2 * side), _BICUBIC)
+
+
+def _geometry_that_gives(theirs: np.ndarray, picture: Image.Image, stated: dict[str, Any]) -> dict[str, Any]:
+    """Returns the resize and crop that make the processor's own pixels [H, W, 3] of the `picture`.
+
+    That is the one which its settings seem to state, if it does. Some processors do more than they state.
+    """
+    side = theirs.shape[1]
+
+    def gap(geometry: dict[str, Any]) -> float:
+        ours = np.asarray(resize_and_crop(picture, (side, side), **geometry))
+        return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else np.inf
+
+    best = stated
+    if gap(stated) > _SAME_PIXELS:
+        views = product(range(side, 3 * side // 2 + 1), (False, True))
+        view = min(
+            (stated | {"crop": min(1, side / (resized + 1e-9)), "squash": squash} for resized, squash in views), key=gap
+        )
+        best = min((view | {"interpolation": each} for each in ("bilinear", "bicubic")), key=gap)
+        best = min(stated, best, key=gap)
+    if (remaining := gap(best)) > _SAME_PIXELS:
+        log.warning(
+            "our preprocessing differs from that of the model's own processor by %.1f grey levels on average, since it "
+            "only resizes and crops to a square. To use the processor itself, call evaluate() in Python",
+            remaining,
+        )
+    return best
 
 
 def classifier(config: dict[str, Any], classes: int, weights: str | None, size: int, is_bgr: bool) -> nn.Module:

@@ -67,6 +67,10 @@ class Timm(Pretrainable, WithArguments):
             raise UserError(f"model.name={self.name}: timm has no such model; timm.list_models() names them")
         return config
 
+    def class_names(self) -> list[str]:
+        names = self._config().label_names if _described(self.name) else None
+        return list(map(str, names.values() if isinstance(names, dict) else names or []))
+
     def input_spec(self) -> InputSpec:
         config = self._config()
         size = self.image_size or config.input_size[-1]

@@ -16,9 +16,9 @@ from calib_lightning.report.rendering import current_style, render_all
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.runtime.console import progress
 from calib_lightning.store.files import read_json, write_json
-from calib_lightning.store.owned import OwnedFiles
+from calib_lightning.store.output import OutputFolder
 
-_INDEX = ".made_from"
+_FIGURES, _INDEX = "figures", ".made_from"
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -28,15 +28,16 @@ class Gallery:
     With a digest of the `inputs` of all its figures, it reuses those that the same code made of them in today's style.
     """
 
-    def __init__(self, folder: Path, settings: ReportSettings, inputs: str | None = None) -> None:
-        self.settings, self._files = settings, OwnedFiles(folder)
+    def __init__(self, files: OutputFolder, settings: ReportSettings, inputs: str | None = None) -> None:
+        self.settings, self._files = settings, files
+        self._folder, self._written = files.path / _FIGURES, set[str]()
         self._formats: list[str] = [*dict.fromkeys(["png", *settings.formats])]  # The page needs the first.
         self._origin = inputs and digest(inputs, settings.model_dump(), repr(current_style()), _code())
         self._waiting: list[tuple[Picture, str, Figure]] = []
         self._known: dict[str, Any] = {}
         self._index: dict[str, Any] = {}
         with suppress(OSError, UserError, KeyError):  # All are then drawn anew.
-            self._known = read_json(folder / _INDEX, "figures") if inputs else {}
+            self._known = read_json(self._folder / _INDEX, "figures") if inputs else {}
 
     def draw(self, name: str, make: Callable[[], Figure | None], caption: str, also: object = None) -> list[Picture]:
         """Its picture, if there is a figure, which `finish` fills in. `also` is what it shows beyond the `inputs`."""
@@ -57,20 +58,21 @@ class Gallery:
         bar = progress(rendered, "Drawing figures", total=len(self._waiting), unit="figure")
         for (picture, key, _), contents in zip(self._waiting, bar, strict=True):
             self._save(picture, key, contents)
-        self._files.remove_stale()
+        self._files.remove_stale(_FIGURES, self._written)
         if self._origin and self._index != self._known:
-            write_json(self._files.folder / _INDEX, "figures", self._index)
+            write_json(self._folder / _INDEX, "figures", self._index)
 
     def _stored(self, name: str, key: str) -> dict[str, bytes] | None:
         with suppress(OSError):
             if (known := self._known.get(name)) and known["key"] == key:
-                contents = {kind: (self._files.folder / f"{name}.{kind}").read_bytes() for kind in self._formats}
+                contents = {kind: (self._folder / f"{name}.{kind}").read_bytes() for kind in self._formats}
                 return contents if _checksums(contents) == known["files"] else None
         return None
 
     def _save(self, picture: Picture, key: str, contents: dict[str, bytes]) -> None:
         names = {f"{picture.name}.{kind}": contents[kind] for kind in self.settings.formats}
-        picture.files = [name for name, content in names.items() if self._files.write(name, content)]
+        picture.files = [name for name, content in names.items() if self._files.offer(f"{_FIGURES}/{name}", content)]
+        self._written.update(f"{_FIGURES}/{name}" for name in picture.files)
         picture.png = base64.b64encode(contents["png"]).decode()
         self._index[picture.name] = {"key": key, "width": picture.width, "files": _checksums(contents)}
 

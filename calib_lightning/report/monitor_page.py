@@ -1,6 +1,5 @@
 """The page of `task=monitor`."""
 
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -13,6 +12,7 @@ from calib_lightning.report.page import Section, Sheet, Thumbnail, render
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
+from calib_lightning.store.output import OutputFolder
 
 _NOW, _BEFORE = "#0072B2", "#999999"
 _MOST_CLASSES = 20
@@ -33,12 +33,12 @@ def monitor_page(
     found: Monitored,
     thumbnails: list[bytes | None],
     next_step: tuple[str, str],
-    figures: Path,
+    out: OutputFolder,
     settings: ReportSettings,
     config: str,
 ) -> str:
     """`thumbnails` are JPEG files of the strangest images."""
-    gallery = Gallery(figures, settings)
+    gallery = Gallery(out, settings)
     with figure_style(settings.style):
         estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE) if found.estimators else []
         caption = f"The {_MOST_CLASSES} classes that have changed most. " * (len(found.class_shares) > _MOST_CLASSES)
@@ -55,6 +55,7 @@ def monitor_page(
     sampled = f" The tests and estimates use a random {found.sampled:,} of them." * (found.sampled < found.images)
     return render(
         Styles({}),
+        out.path,
         title=f"Monitoring {found.predictor}",
         subtitle=f"{found.images:,} unlabelled images.{sampled}",
         summary=found.sentences,

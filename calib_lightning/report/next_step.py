@@ -1,13 +1,13 @@
 """The command that a verdict ends with."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from calib_lightning.analysis.advice import Advice
 from calib_lightning.base.errors import as_typed, typed_path
 from calib_lightning.report.findings import Findings
 from calib_lightning.report.operating_point import OperatingPoint
+from calib_lightning.report.results import clean_rows
 from calib_lightning.store.bundles import Manifest, current_manifest
 from calib_lightning.store.conditions import Condition
 from calib_lightning.store.run import RunFolder
@@ -24,7 +24,8 @@ def next_step(run: RunFolder, found: Findings, point: OperatingPoint, advice: Ad
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
         files = (typed_path(key, config[key]) for key in ("file", "labels") if config[key])
         words = ["calib task=score", *files, *_typed(config["score"]), "score.calibration=0.3"]
-        return "To fit a calibrator and a threshold", " ".join(words)
+        has_nll = clean_rows(found.results)["nll"].notna().all()  # Without every probability, no calibrator is fitted.
+        return "To fit a calibrator and a threshold" if has_nll else "To fit a threshold", " ".join(words)
     evaluate = f"calib task=evaluate {typed_path('run', run.path)}"
     again = evaluate if is_study else f"calib task=report {typed_path('runs', run.path)}"
     if point.lowest_risk:
@@ -47,9 +48,7 @@ def _for_a_bundle(run: RunFolder, manifest: Manifest, found: Findings) -> tuple[
         own = found.observed[(found.observed["predictor"] == manifest.name) & (found.observed["source"] == "test_set")]
         for site in own.loc[own["risk_low"] > own["promised_risk"], "shift"]:
             if path := config.get("test_sets", {}).get(site):
-                has_groups = records.attributes(Condition(site, source="test_set")).groups is not None
-                keys = ["image_column", "label_column"] * Path(path).is_file() + ["group_column"] * has_groups
-                typed = [as_typed(f"data.{key}", name) for key in keys if (name := config["data"][key])]
+                typed = records.attributes(Condition(site, source="test_set")).settings
                 words = [
                     "calib task=calibrate",
                     given,

@@ -3,9 +3,12 @@
 import base64
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
+from calib_lightning.base.privacy import shorten_paths
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table
 
@@ -58,9 +61,20 @@ def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]
     ]
 
 
-def render(styles: Styles, sections: Iterable[Section], **content: object) -> str:
-    """The page, without the sections that have nothing to show."""
+def render(styles: Styles, folder: Path, sections: Iterable[Section], **content: object) -> str:
+    """Returns the page for this `folder`, without the sections that have nothing to show.
+
+    A page gets passed around, so it has no absolute path. Its command works in the folder above its own.
+    """
+
+    def without_paths(value: object) -> object:
+        if not isinstance(value, str) or isinstance(value, Markup):
+            return value
+        return shorten_paths(value.replace(str(folder.absolute()), folder.name))
+
     shown = [each for each in sections if each.tables or each.pictures or each.sheets]
     loader = jinja2.PackageLoader("calib_lightning.report", "")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, finalize=without_paths, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
     return environment.get_template("page.html").render(styles=styles, sections=shown, **content)

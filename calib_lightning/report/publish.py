@@ -31,9 +31,9 @@ from calib_lightning.report.verdict import Verdict
 from calib_lightning.report.verdict_figure import CAPTION, verdict_figure
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.runtime.heap import release_memory
-from calib_lightning.store.files import write_table, write_text
+from calib_lightning.store.files import as_utf8, csv_bytes
 from calib_lightning.store.records import Records
-from calib_lightning.store.run import RunFolder, is_users
+from calib_lightning.store.run import RunFolder
 
 
 def publish(
@@ -47,15 +47,12 @@ def publish(
     found, predictors = Findings.of(run.records, settings, abstention), in_order(run.records.predictors())
     _write_tables(run, found)
     verdict, warnings = Verdict.of(run, found, abstention), _warnings(run.records, found, abstention)
-    if is_users(run.verdict):
-        log.warning("%s is not ours, so it stays as it is: move it away to get this run's verdict", run.verdict)
-    else:
-        write_text(run.verdict, verdict.as_json())
+    run.files.offer(run.verdict.name, as_utf8(verdict.as_json()))
 
     release_memory()
     about = run.records.about()
     with figure_style(settings.style):
-        gallery = Gallery(run.figures, settings, run.records.state())
+        gallery = Gallery(run.files, settings, run.records.state())
         styles = Styles({each.name: each for each in predictors}, palette=users_palette())
         caption = CAPTION.format(verdict.recommendation.predictor.name)
         figure = gallery.draw("verdict", lambda: verdict_figure(verdict), caption)
@@ -64,7 +61,8 @@ def publish(
     config = run.config.read_text(encoding="utf-8")
     head = {"title": about.title, "subtitle": about.subtitle, "warnings": warnings}
     opening = {"summary": verdict.sentences, "next_step": verdict.next_step, "figures": figure}
-    write_text(run.report, render(styles, **head, **opening, sections=sections, config=config))
+    page = render(styles, run.path, **head, **opening, sections=sections, config=config)
+    run.files.write(run.report.name, as_utf8(page))
     if not quiet:
         print_verdict(verdict, found, advises)
         for warning in warnings:
@@ -86,13 +84,10 @@ def _write_tables(run: RunFolder, found: Findings) -> None:
         run.summary("label_errors"): found.mistakes.suspects if found.breakdown.per_class is not None else None,
     } | {run.summary(name): table for name, table in vars(found.breakdown).items()}
     for path, table in tables.items():
-        if is_users(path):
-            if table is not None:
-                log.warning("%s is not ours, so it stays as it is: move it away to get this run's table", path)
-        elif table is None:
-            path.unlink(missing_ok=True)  # It would describe predictors that are no longer current.
+        if table is None:
+            run.files.remove(path.name)  # It would describe predictors that are no longer current.
         else:
-            write_table(path, table)
+            run.files.offer(path.name, csv_bytes(table))
 
 
 def _sections(

@@ -1,20 +1,93 @@
-"""The user's cache folder, which holds downloads and whatever else is slow to make again."""
+"""The user's cache folder, which holds downloads and whatever else is slow to make again.
 
+All but the downloads only save time. So a file that is not whole is passed over, and no failure here stops a job.
+"""
+
+import hashlib
+import os
 import tempfile
+import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import platformdirs
+
+from calib_lightning.base.errors import UserError
+
+# The subfolders whose files can be made again, with what they hold.
+DERIVED = {
+    "features": "frozen backbones' features",
+    "parquet": "unpacked Parquet files",
+    "scans": "checks of images",
+    "contents": "digests of files",
+    "twins": "copies among images",
+}
+_DEFAULT_GB = 10
+_IN_USE_SECONDS = 24 * 3600
+_CHECKSUM_BYTES = 32
 
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("calib_lightning")
 
 
+def cache_bound() -> float:
+    """Returns the most bytes to keep of what can be made again."""
+    try:
+        return 1e9 * float(os.environ.get("CALIB_CACHE_GB", _DEFAULT_GB))
+    except ValueError as error:
+        raise UserError("CALIB_CACHE_GB must be a number of gigabytes, such as 10") from error
+
+
+def files_in(subfolder: Path) -> dict[Path, os.stat_result]:
+    found = {}
+    for path in subfolder.rglob("*"):
+        with suppress(OSError):  # Another job has removed it.
+            if path.is_file():
+                found[path] = path.stat()
+    return found
+
+
+def read_from_cache(path: Path) -> bytes | None:
+    """Returns what `write_to_cache` was given, if it is there and whole."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    if hashlib.sha256(content).digest() != checksum:
+        return None
+    mark_used(path)
+    return content
+
+
 def write_to_cache(path: Path, content: bytes) -> None:
-    """Writes a file whole or not at all, while other jobs may do the same. It only saves time, so it may fail."""
+    """Writes a file whole or not at all, while other jobs may do the same."""
+    trim_cache(cache_folder())
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (partial := Path(scratch, "partial")).write_bytes(content)
+            (partial := Path(scratch, "partial")).write_bytes(hashlib.sha256(content).digest() + content)
             partial.replace(path)
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        os.utime(path)
+
+
+@cache
+def trim_cache(folder: Path) -> None:
+    """Once in a process, removes the files that were used longest ago until the rest are within the bound.
+
+    Those of the last day stay, since a running job would only make them again.
+    """
+    files = {path: stat for name in DERIVED for path, stat in files_in(folder / name).items()}
+    excess = sum(stat.st_size for stat in files.values()) - cache_bound()
+    for path, stat in sorted(files.items(), key=lambda item: item[1].st_mtime):
+        if excess <= 0 or stat.st_mtime > time.time() - _IN_USE_SECONDS:
+            break
+        with suppress(OSError):
+            path.unlink()
+            excess -= stat.st_size

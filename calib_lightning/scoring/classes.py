@@ -9,7 +9,8 @@ import numpy as np
 
 from calib_lightning.base.errors import UserError, as_typed, listed
 from calib_lightning.scoring.labels import Labels
-from calib_lightning.tables.headers import key, parse
+from calib_lightning.tables.classes import match_names
+from calib_lightning.tables.headers import parse
 from calib_lightning.tables.table import as_name, is_integer
 
 _NEGATIVE_AND_POSITIVE = [
@@ -20,18 +21,9 @@ POLARITY = {word: side for pair in _NEGATIVE_AND_POSITIVE for side, word in enum
 _MOST_TO_TYPE = 100  # Classes, in a suggested setting.
 
 
-def places_of(names: Sequence[str], among: Sequence[str]) -> list[int]:
-    """Each name's place, or −1. Case and punctuation may differ, where that confuses no two of `among`."""
-    places = [-1] * len(names)
-    for spelling in (lambda name: name if is_integer(name) else key(name), str.casefold, str):
-        if len(index := {spelling(name): place for place, name in enumerate(among)}) == len(among):
-            places = [index.get(spelling(name), place) for name, place in zip(names, places, strict=True)]
-    return places
-
-
 def spellings_of(labels: Sequence[str], names: Sequence[str]) -> Iterator[list[int]]:
     """Each label's place among the `names`: by its name and, if those mean no and yes, by each such pair of words."""
-    yield places_of(labels, names)
+    yield match_names(labels, names)
     sides = [POLARITY.get(name.casefold(), -1) for name in names]
     for pair in _NEGATIVE_AND_POSITIVE if sorted(sides) == [0, 1] else ():
         yield [sides.index(pair.index(each)) if each in pair else -1 for each in map(str.casefold, labels)]
@@ -100,7 +92,7 @@ def match_classes(columns: list[str], labels: Labels, given: list[str] | None) -
         start = 0 if "0" in labels.distinct else first
         return Classes(own, {} if any(map(is_integer, own)) else dict(enumerate(order, start)), own)
 
-    named = [] if all(map(is_integer, own)) and given != own else places_of(given, own)
+    named = [] if all(map(is_integer, own)) and given != own else match_names(given, own)
     if named and min(named) >= 0:
         order = named
     elif moved := [name for name, place, usual in zip(given, named, order, strict=False) if place not in (-1, usual)]:
@@ -128,7 +120,7 @@ def two_classes(column: str, labels: Labels, given: list[str] | None, positive: 
     counts = labels.names.value_counts().sort_values(ascending=False, kind="stable")
     names = given or list(counts.index[:2])  # Any third is a fault, which is named later.
     wanted = as_name(positive) if positive is not None else header_names([column], names)[0]
-    place, side = places_of([wanted], names)[0], POLARITY.get(wanted.casefold())
+    place, side = match_names([wanted], names)[0], POLARITY.get(wanted.casefold())
     if given and (place >= 0 or positive is None):
         order = [1, 0] if place == 0 else [0, 1]
         by_number = {} if any(map(is_integer, given)) else dict(enumerate(order))

@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from calib_lightning.base.errors import UserError, listed
-from calib_lightning.scoring.classes import POLARITY, header_names, places_of, spellings_of
+from calib_lightning.scoring.classes import POLARITY, header_names, spellings_of
 from calib_lightning.scoring.labels import Labels
 from calib_lightning.scoring.settings import ScoreSettings
+from calib_lightning.tables.classes import match_names
 from calib_lightning.tables.headers import ANSWER, CONFIDENCE, ID, ROW_NUMBER, TRUTH, is_summary, key, parse
 from calib_lightning.tables.table import Table, is_integer
 
@@ -30,7 +31,7 @@ class Columns:
     @cached_property
     def named_as_classes(self) -> list[str]:
         """Those whose whole header is a label, or in `score.classes`."""
-        places = places_of([*self.labels.distinct, *self.given], self.numeric)
+        places = match_names([*self.labels.distinct, *self.given], self.numeric)
         return [self.numeric[place] for place in sorted(set(places) - {-1})]
 
     @cached_property

@@ -1,6 +1,5 @@
 """The true labels."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,8 +9,9 @@ import pandas as pd
 
 from calib_lightning.base.errors import UserError, listed
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables.headers import ID, ROW_NUMBER, TRUTH, has_role, key, parse
-from calib_lightning.tables.table import Table, as_name, is_integer
+from calib_lightning.tables.headers import ID, ROW_NUMBER, TRUTH, has_role, key
+from calib_lightning.tables.one_hot import one_hot_labels
+from calib_lightning.tables.table import Table, is_integer
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def find_labels(table: Table, alone: bool, classes: Collection[str], settings: S
     if column is None:
         taken = {*ID, *ROW_NUMBER, key(settings.id or "")}
         others = [each for each in table.columns if key(each) not in taken] if alone else []
-        if one_hot := _one_hot(table, [each for each in others if table.is_numeric(each)]):
-            return one_hot
+        if one_hot := one_hot_labels(table, [each for each in others if table.is_numeric(each)]):
+            return Labels(table, *one_hot)
         column = others[0] if len(others) == 1 else None
     if column is None:
         raise UserError(
@@ -57,21 +57,3 @@ def find_labels(table: Table, alone: bool, classes: Collection[str], settings: S
             "score.label=, or their file with labels=. There must be one label for each row"
         )
     return Labels(table, [column], table.names(column, classes))
-
-
-def _one_hot(table: Table, unnamed: list[str]) -> Labels | None:
-    """From columns such as `label_0` and `label_cat`, or else from the `unnamed` ones, if each row has a single 1."""
-    families: dict[str, dict[str, str]] = {}
-    for column in table.columns:
-        cuts = [gap.end() for gap in re.finditer(r"[_. ]", column) if has_role(column[: gap.end()], TRUTH)]
-        if cuts and table.is_numeric(column):
-            families.setdefault(key(column[: cuts[-1]]), {})[column] = column[cuts[-1] :]
-    for family in (*families.values(), {each: parse(each).name or each for each in unnamed}):
-        columns = list(family)
-        if len(columns) < 2 or not all(np.isin(np.nan_to_num(table.sample(each)), (0, 1)).all() for each in columns):
-            continue
-        values = table.numbers(columns)
-        if len(bad := np.flatnonzero((values.max(axis=1) != 1) | (np.count_nonzero(values, axis=1) != 1))):
-            raise UserError(f"{table.row(bad[0])} must have a single 1 among the labels {listed(columns, 3)}")
-        return Labels(table, columns, pd.Categorical(np.array([*map(as_name, family.values())])[values.argmax(axis=1)]))
-    return None

@@ -2,7 +2,16 @@
 
 from typing import Literal
 
-from calib_lightning.base.settings import CalibratorName, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
+from calib_lightning.base.settings import (
+    CalibratorName,
+    Encoding,
+    Name,
+    OneOrMore,
+    Settings,
+    Share,
+    UserPath,
+    ZeroOrMore,
+)
 from calib_lightning.tables.headers import Kind
 from calib_lightning.tables.options import ReadOptions
 
@@ -24,8 +33,9 @@ class ScoreSettings(Settings):
     header: bool | None = None
     sheet: Name | None = None
     member_axis: Literal[0, 1, 2] | None = None
+    encoding: Encoding | None = None
 
     @property
     def reading(self) -> ReadOptions:
         named = (self.label, self.predicted, self.confidence, self.id, self.group or None)
-        return ReadOptions("score", named, self.sheet, self.header, self.member_axis)
+        return ReadOptions("score", named, self.sheet, self.header, self.member_axis, encoding=self.encoding)

@@ -12,6 +12,7 @@ class Attributes:
     groups: list[int] | None = None  # For each of the ids, its group's number.
     slices: dict[str, list[str]] = field(default_factory=dict)  # By column, a value for each of the ids.
     warnings: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # Those that another command needs to read the set, as typed.
     inputs: str = ""  # Of the records that it describes.
 
     def groups_of(self, ids: np.ndarray) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """What every stored file has in common: it appears whole or not at all, and it states its format."""
 
+import csv
 import json
 import os
 import re
@@ -30,7 +31,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, which then becomes `path` in one step.
 
     It lies beside `path`, since a rename is atomic only within one file system. Its name is fixed, so what a killed
-    process leaves there is removed by the next; the run folder's lock keeps two writers apart.
+    process leaves there is removed by the next; the folder's lock keeps two writers apart.
     """
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -61,9 +62,13 @@ def refuse_links_out(folder: Path, parts: Iterable[str]) -> None:
                 )
 
 
+def as_utf8(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        partial.write_bytes(as_utf8(text))
 
 
 def as_text(cell: Any) -> Any:
@@ -71,15 +76,12 @@ def as_text(cell: Any) -> Any:
     return re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", cell) if isinstance(cell, str) else cell
 
 
-def write_table(path: Path, table: "pd.DataFrame") -> None:
-    write_rows(path, [table])
-
-
-def write_rows(path: Path, parts: Iterable["pd.DataFrame"]) -> None:
-    """A table that comes some rows at a time."""
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        for index, part in enumerate(parts):
-            _as_text(part).to_csv(file, header=index == 0, index=False, float_format="%.8g", lineterminator="\n")
+def csv_bytes(table: "pd.DataFrame", header: bool = True) -> bytes:
+    options: dict[str, Any] = {"header": header, "index": False, "float_format": "%.8g", "lineterminator": "\n"}
+    cells = _as_text(table)
+    if "\r" in (text := cells.to_csv(**options)):  # Which the csv module would leave unquoted, to start a new row.
+        text = cells.to_csv(**options, quoting=csv.QUOTE_ALL)
+    return as_utf8(text)
 
 
 def _as_text(table: "pd.DataFrame") -> "pd.DataFrame":

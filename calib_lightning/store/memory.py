@@ -50,7 +50,12 @@ class MemoryRecords(Records):
         for example in self._examples:
             other.save_example(*example)
         for name, content in self._documents.items():
-            other.write(name, content)
+            if name == "custom_metrics" and (earlier := other.read(name)):
+                names = list(dict.fromkeys([*earlier["names"], *content["names"]]))
+                content = {"names": names, "values": earlier["values"] | content["values"]}
+            if name not in ("predictors", "variants"):
+                other.write(name, content)
+        other.register(self.predictors())
 
     def _conditions(self, predictor: PredictorInfo) -> Iterable[Condition]:
         return self._records[self._folder(predictor)]

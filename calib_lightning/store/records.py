@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -167,17 +167,6 @@ class Records:
         self.write("variants", [each.stored() for each in variants.values()])
         self.write("predictors", [each.stored() for each in current.values()])
 
-    def clear(self) -> None:
-        """Removes the index, and the records of every predictor in it."""
-        for predictor in self.variants():
-            folder = self._folder(predictor)
-            for path in (*folder.glob("*.safetensors"), *folder.glob("examples/*.png")):
-                path.unlink()
-            for path in (folder / "examples", folder):
-                with suppress(OSError):  # It is not there, or the user has put something into it.
-                    path.rmdir()
-        self.register([], alone=True)
-
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
         """Those of test images: clean first, then corruptions in the benchmark's order."""
         order = {name: place for place, name in enumerate(("clean", *ALL))}
@@ -192,6 +181,10 @@ class Records:
             return False
         with safe_open(path, "numpy") as file:
             return {f"uncertainty.{name}" for name in scores} <= set(file.keys())
+
+    def has_more(self, predictor: PredictorInfo, condition: Condition, images: int) -> bool:
+        """Tells whether there is a record of more than so many test images, which a smaller one must not replace."""
+        return (stored := self.find(predictor, condition)) is not None and len(stored.ids) > images
 
     def save(self, predictor: PredictorInfo, record: Record) -> None:
         arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}

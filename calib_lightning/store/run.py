@@ -1,6 +1,5 @@
 """Where things are in a run folder."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.version import VERSION
 from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log
 from calib_lightning.store.files import check_format, format_of, refuse_links_out, write_text
+from calib_lightning.store.output import OutputFolder
 from calib_lightning.store.records import Records
 
 IMAGES_KEY = "training_images"  # In config.yaml: their digest.
@@ -32,45 +30,31 @@ SUMMARIES = (
     "label_errors",
     "duplicates",
 )
-# How each of our files begins, in letters alone, so that it is still ours after a spreadsheet has saved it.
-_BEGINNINGS = {
-    "results.csv": "predictorshiftseverityattackepsilonthreatn",
-    "corruptions.csv": "sourceconstantscorruptionpredictor",
-    "ood.csv": "predictorshiftscorepositiveninnout",
-    **dict.fromkeys(("selective.csv", "abstention.csv"), "predictorshiftseverityattackepsilonthreatstepssource"),
-    "per_class.csv": "predictorshiftclassnaccuracynllece",
-    "slices.csv": "predictorshiftcolumnvaluenaccuracynllece",
-    "confusion.csv": "predictorshiftclasspredictednsharesharelow",
-    **dict.fromkeys(("mistakes.csv", "label_errors.csv"), "predictorshiftrowpathlabelpredictedconfidence"),
-    "duplicates.csv": "pathclustersplitlabel",
-    "summary.json": "madebycaliblightning",
-    "timings.csv": "stagesecondsimagesimagespersecond",
-    "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
-    "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
-}
 _KEYS_OF_OURS = ({"made_by", "inputs"}, {IMAGES_KEY})  # In config.yaml.
 _FIRST_FORMAT, _RELEASE = "begun_in_format", "release"  # In config.yaml.
 
 
 def _from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
-    """There, null meant that there were no groups, and not that their column was to be found."""
+    """There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read."""
     for group, key in (("data", "group_column"), ("score", "group")):
         if group in config:
             config[group][key] = config[group].get(key) or False
+    data = config.get("data", {})
+    if data.get("pixel_range") == "auto":
+        data["pixel_range"] = "whole"
+    if data.get("name") == "parquet":
+        data["layout"] = "plain"
     return config | {_FIRST_FORMAT: version}
-
-
-def is_users(path: Path) -> bool:
-    """Whether a file with the name of one of a run's tables or its report is there, and is not one that we wrote."""
-    if not path.is_file():
-        return path.exists()
-    with path.open("rb") as file:
-        return not re.sub(rb"[^a-z]", b"", file.read(400)).startswith(_BEGINNINGS[path.name].encode())
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @property
+    def files(self) -> OutputFolder:
+        """Its tables, figures and page."""
+        return OutputFolder(self.path)
 
     @property
     def config(self) -> Path:
@@ -117,8 +101,7 @@ class RunFolder:
 
     def refuse_users_files(self) -> None:
         """Where no report can do without ours."""
-        for path in filter(is_users, (self.results, self.report)):
-            raise UserError(f"{path} was not written by calib_lightning, and would be replaced: move it away")
+        self.files.require_free(self.results.name, self.report.name)
 
     def has_something_to_lose(self) -> bool:
         """Whether it holds a run that got anywhere. A stranger's files where ours would go are refused."""
@@ -128,7 +111,6 @@ class RunFolder:
         ]
         if self.config.exists():
             self.read_config()
-            self.refuse_users_files()
             return bool(self.checkpoints in outputs or self.results in outputs or self.records.predictors())
         if outputs:
             raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
@@ -178,21 +160,8 @@ class RunFolder:
             yield
             return
         refuse_links_out(self.path, ("records", "bundles", "figures", "logs", "checkpoints/fitted"))
-        lock = FileLock(self.path / ".lock")
-        try:
-            if Path(lock.lock_file).is_symlink():
-                Path(lock.lock_file).unlink()
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.info("Waiting for the job that is using %s", self.path)
-            lock.acquire()
-        except OSError as error:
-            raise UserError(f"cannot write to {self.path}: {error.strerror}") from error
-        try:
+        with self.files.locked():
             yield
-        finally:
-            lock.release()
 
     @contextmanager
     def claimed(self, made_by: str, inputs: str, config: dict[str, Any]) -> Iterator[None]:
@@ -208,6 +177,7 @@ class RunFolder:
             and not {"made_by": made_by, "inputs": inputs}.items() <= self.read_config().items()
         ):
             raise UserError(f"{self.path} holds results for other data: choose another out=")
+        self.refuse_users_files()
 
 
 def find_runs(path: Path) -> list[RunFolder]:

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.hashing import digest
 from calib_lightning.store.files import read_json, refuse_links_out, write_json
+from calib_lightning.store.output import OutputFolder
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,17 @@ class SweepFolder:
     def forget_failure(self, overrides: list[str]) -> None:
         self._note(overrides).unlink(missing_ok=True)
 
+    @property
+    def files(self) -> OutputFolder:
+        """A comparison's tables, figures and page."""
+        return OutputFolder(self.path)
+
     def claim(self) -> None:
         """For a comparison, which replaces an earlier one's files and nobody else's."""
         refuse_links_out(self.path, ("figures", "tables"))
-        mark = self.path / ".comparison.json"
-        if mark.exists():
-            read_json(mark, "comparison")
-            return
-        for name in ("config.yaml", "report.html", "comparison.csv", "figures", "tables"):
-            if (self.path / name).exists():
-                raise UserError(f"{self.path / name} exists and is not part of a comparison: choose another out=")
-        try:
-            write_json(mark, "comparison", {})
-        except OSError as error:
-            raise UserError(f"cannot write to {self.path} ({error.strerror}): choose another out=") from error
+        if (self.path / "config.yaml").exists():
+            raise UserError(f"{self.path / 'config.yaml'} exists and is not part of a comparison: choose another out=")
+        self.files.require_free("report.html", "comparison.csv")
 
     def link_to(self, path: Path) -> str:
         """From a page in this folder."""

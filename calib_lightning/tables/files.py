@@ -75,7 +75,7 @@ def _read(path: Path, options: ReadOptions, rows: int | None) -> Table:
         case ".json" | ".jsonl" | ".ndjson" as suffix:
             arrays = _json(path, suffix != ".json")
         case ".xlsx" | ".xlsm" | ".xls" | ".ods":
-            return read_text(path, io.BytesIO(_sheet(path, options).encode()), options)
+            return read_text(path, io.BytesIO(_sheet(path, options).encode()), replace(options, encoding=None))
         case ".pkl" | ".pickle" | ".zip":
             raise UserError(f"{path} is a pickle or an archive: give a CSV, Excel, Parquet, JSON, NumPy or torch file")
         case _:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,21 @@ from calib_lightning.base.errors import UserError, as_typed, listed
 from calib_lightning.tables.headers import Role, key
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0*)?")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]000")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "<na>"}
 _SAMPLE = 200  # Rows that show what kind of column it is.
 
 
-def as_name(cell: object) -> str:
-    """The same for `3`, `3.0` and ` 3`, and for any kind of space between two words."""
+def as_label(cell: object) -> str:
+    """Returns the same for `3`, `3.0` and ` 3`, and for any kind of space between two words. `042` and `1,000` stay."""
     text = unicodedata.normalize("NFC", " ".join(str(cell).split()))
-    return str(int(whole[1])) if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) and not _THOUSANDS.fullmatch(text) else text
+
+
+def as_name(cell: object) -> str:
+    """Returns `as_label`, with a whole number in its shortest form."""
+    text = as_label(cell)
+    return str(int(text)) if re.fullmatch(r"[+-]?\d+", text) else text
 
 
 def is_missing(name: str) -> bool:
@@ -118,10 +125,12 @@ class Table:
         """Returns each cell as a name, and a blank one as the empty string."""
         return self.cells[column].astype(object).map(lambda cell: "" if pd.isna(cell) else as_name(cell))
 
-    def names(self, column: str, classes: Collection[str] = ()) -> pd.Categorical:
+    def names(
+        self, column: str, classes: Collection[str] = (), spell: Callable[[object], str] = as_name
+    ) -> pd.Categorical:
         """A word for a missing value, such as NA, is a name only if it is among the `classes`."""
         codes, cells = pd.factorize(self.cells[column])
-        names = map(as_name, cells.tolist())
+        names = map(spell, cells.tolist())
         found = pd.Categorical([None if is_missing(name) and name not in classes else name for name in names])
         if len(bad := np.flatnonzero((found := found.take(codes, allow_fill=True)).isna())):
             raise self._unreadable(bad[0], column, "value", len(bad))

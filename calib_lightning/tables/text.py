@@ -16,6 +16,7 @@ import pandas as pd
 
 from calib_lightning.base.errors import UserError
 from calib_lightning.inputs import limits
+from calib_lightning.runtime.console import log
 from calib_lightning.tables.headers import UNNAMED
 from calib_lightning.tables.options import ReadOptions
 from calib_lightning.tables.table import Table
@@ -35,7 +36,12 @@ class _Layout:
 
 
 def read_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
-    encoding, lines = _survey(path, file)
+    guessed, lines = _survey(path, file)
+    if not (encoding := options.encoding or guessed).startswith("utf") and not options.encoding:
+        log.warning(
+            "%s is not UTF-8, and is read in the encoding %s. If words come out wrong, set %s.encoding",
+            *(path, encoding.removeprefix("sloppy-"), options.group),
+        )
     text = io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf-8" else encoding)
     text.seek(0)
     if "\0" in text.read(1000):
@@ -51,6 +57,9 @@ def read_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
     cells = _cells(path, text, layout, decimal, options.as_text)
     header = layout.header or [f"{UNNAMED}_{place}" if layout.width > 1 else UNNAMED for place in range(layout.width)]
     unused = [place for place, name in enumerate(header) if not name and cells[place].isna().all()]
+    header = [
+        name or (f"unnamed_{place}" if place and not any(header[place:]) else "") for place, name in enumerate(header)
+    ]
     return Table(path, cells.drop(columns=unused).rename(columns=dict(enumerate(header))), bool(layout.header))
 
 
@@ -83,22 +92,43 @@ def _cells(path: Path, text: IO[str], layout: _Layout, decimal: str, as_text: bo
 
 def _layout(lines: list[str], options: ReadOptions) -> _Layout | None:
     """None if the lines are blank."""
-    for delimiter in (each for each in _DELIMITERS if any(each in line for line in lines)):
-        rows = _filled_rows(lines, delimiter)
+    present = [each for each in _DELIMITERS if any(each in line for line in lines)]
+    for delimiter in sorted(present, key=lambda each: not _shows_a_header(lines, each, options)):
+        rows, records = (
+            _filled_rows(lines, delimiter),
+            list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True)),
+        )
         widths = Counter(map(len, rows.values()))
         width = max(widths, key=lambda each: (widths[each], each), default=0)
-        if width < 2 or (delimiter == " " and not _all_numbers(rows[max(rows)])):
+        first = next(iter(rows.values()), [])
+        if (
+            len(first) > width
+            and all(len(records[place]) == len(first) for place in rows)
+            and options.is_header(first[0])
+        ):
+            width = len(first)  # Its last column is mostly blank.
+        if width < 2 or (delimiter == " " and not (_all_numbers(last := rows[max(rows)]) or options.is_data(last[0]))):
             continue
         full = [place for place, row in rows.items() if len(row) >= width]
         headers = (place for place in full if not any(map(_FRACTION.fullmatch, rows[place])))
         start = next((place for place in headers if any(map(options.is_header, rows[place]))), full[0])
         # pandas names the columns of an array 0, 1, 2 and so on.
         is_pandas = rows[start] == [str(place) for place in range(width)] and options.header is None
+        if any(map(options.is_data, rows[start])):
+            return _Layout(delimiter, None, width, start)
         if not _all_numbers(rows[start]) or is_pandas or (options.header and start == min(rows)):
-            return _Layout(delimiter, rows[start], len(rows[start]), start + 1)
+            # A header may end in empty cells, over columns that are filled further down.
+            header = rows[start] + [""] * (len(records[start]) - len(rows[start]))
+            return _Layout(delimiter, header, len(header), start + 1)
         if start == min(rows):  # Else this would be one column of decimal commas, under its header.
             return _Layout(delimiter, None, width, start)
     return _one_column(_filled_rows(lines, "\t"), options.is_header, bool(options.header))
+
+
+def _shows_a_header(lines: list[str], delimiter: str, options: ReadOptions) -> bool:
+    """Tells the delimiter from one within cells, such as the bar in the label `cat|dog`."""
+    cells = next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True))
+    return delimiter != " " and sum(map(options.is_header, cells)) > 1
 
 
 def _one_column(rows: dict[int, list[str]], is_header: Callable[[str], bool], has_header: bool) -> _Layout | None:

@@ -17,7 +17,8 @@ from calib_lightning.runtime import distributed
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.networks import NetworkFactory
 from calib_lightning.tasks.overrides import HARDWARE
-from calib_lightning.tasks.settings import DATA_NOT_TRAINING, UNTRAINED, RunSettings, name_imports
+from calib_lightning.tasks.settings import DATA_NOT_TRAINING, UNTRAINED, RunSettings
+from calib_lightning.tasks.trust import require_trust
 from calib_lightning.training.custom import CustomMethod
 from calib_lightning.training.fit import quieten_lightning
 from calib_lightning.training.job import Job
@@ -46,9 +47,17 @@ def prepare(
         settings.data,
         trainers.device,
         settings.model.input_spec(),
-        settings.model.class_names(),
+        settings.model.class_names() or _earlier_classes(settings, run),
         run.records.identity().twins if run else None,
     )
+
+
+def _earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
+    """Returns the names that a run of release 0.1 gave to a table's classes, where it spelt `042` as `42`."""
+    is_earlier = (
+        run is not None and settings.data.name == "csv" and not settings.data.is_audit and run.has_earlier_defaults()
+    )
+    return run.records.about().classes if run and is_earlier else []
 
 
 def assemble(
@@ -114,11 +123,11 @@ def keep_trained_heads(settings: RunSettings, job: Job) -> None:
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
     """Another run, on the hardware of `host`, with `changes` to groups of its settings."""
     stored = run.read_study()
+    require_trust(stored, run.path)
     images = stored.pop(IMAGES_KEY, None)
     for group, values in (changes | {"trainer": host.trainer.model_dump(include=HARDWARE)}).items():
         stored[group] |= values
     settings = checked(RunSettings, stored)
-    name_imports(settings, run.path)
     trainers, splits = prepare(settings, run)
     content = run.records.identity().training_content
     if splits.training_fingerprint != images or content not in (None, splits.training_content):

@@ -52,6 +52,7 @@ class _Labelled(Reading):
     split_column: Literal[False] | Name | None
     duplicates: Literal["group", "keep"]
     split_seed: NonNegativeInt
+    labels_as_written: bool
 
 
 class _Method(Settings):
@@ -148,7 +149,7 @@ def _read(request: _Request, manifest: Manifest, abstention: AbstentionSettings)
     data, classes = request.data, manifest.classes
     table = data.table(request.input)
     columns = replace(table.columns, label=data.label_column, split=data.split_column)
-    table = replace(table, columns=columns, classes=classes, has_labels=True)
+    table = replace(table, columns=columns, classes=classes, has_labels=True, as_written=data.labels_as_written)
     found = read_labelled(table, classes, ("train", "validation", "holdout", "test"), data.split_seed, "input")
     if data.group_column and found.source.groups is None:
         raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")

@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.settings import Settings, UserPath
 from calib_lightning.runtime.console import log
-from calib_lightning.store.files import write_text
+from calib_lightning.store.output import OutputFolder
 from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tracking.dashboard import dashboard
 from calib_lightning.tracking.settings import Wandb
@@ -27,9 +27,9 @@ def run(config: DictConfig) -> None:
     project, entity = request.logger.project, request.logger.entity
     if not is_logged_in():
         path = (request.out or Path("outputs")) / "dashboard.json"
-        if path.exists() and b'"panelBankConfig"' not in path.read_bytes():
-            raise UserError(f"{path} exists and was not written by task=dashboard: choose another out=")
-        write_text(path, dashboard(entity or "", project)._to_model().spec.model_dump_json(by_alias=True, indent=1))
+        layout = dashboard(entity or "", project)._to_model().spec.model_dump_json(by_alias=True, indent=1)
+        with (out := OutputFolder(path.parent)).locked():
+            out.write(path.name, layout.encode())
         log.warning("W&B is offline, so only the layout was written, to %s. Run this again after `wandb login`", path)
         return
     try:

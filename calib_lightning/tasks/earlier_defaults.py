@@ -15,6 +15,8 @@ _CHANGED: dict[str, tuple[object, object]] = {
     "data.flip": (True, False),
     "data.resize": ("crop", "squash"),
     "data.holdout": (0.05, "auto"),
+    "data.pixel_range": ("whole", "auto"),
+    "data.layout": ("plain", "auto"),
     "data.group_column": (False, None),
     "data.duplicates": ("keep", "group"),
     "method.batchnorm_augment": (False, None),
@@ -36,7 +38,9 @@ def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[Ru
 
 def kept_defaults(today: Request, earlier: Request) -> list[str]:
     """Returns the settings, as they would be typed, by which the `earlier` request does something else."""
-    idle = set() if today.training.augments_strongly else {"method.batchnorm_augment"}  # Both mean plain images.
+    idle = {"data.pixel_range", "data.layout"}  # They differ for few sets.
+    if not today.training.augments_strongly:
+        idle.add("method.batchnorm_augment")  # Both mean plain images.
     changed = (key for key in _changed(today) if key not in idle and _value(earlier, key) != _value(today, key))
     return [f"{key}={_value(earlier, key)}".lower() for key in changed]
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from calib_lightning.analysis.guarantees import announce_best_risk
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
 from calib_lightning.data.splits import Splits
 from calib_lightning.evaluation.identity import turn_to_test_set
 from calib_lightning.evaluation.plan import Plan
@@ -17,7 +16,7 @@ from calib_lightning.methods.pretrained import Pretrained
 from calib_lightning.methods.selected import SelectedEnsemble
 from calib_lightning.runtime import distributed
 from calib_lightning.runtime.console import log
-from calib_lightning.store.files import write_table
+from calib_lightning.store.files import csv_bytes
 from calib_lightning.store.records import About
 from calib_lightning.store.run import IMAGES_KEY, RunFolder
 from calib_lightning.tasks.assembly import assemble, keep_trained_heads, prepare
@@ -26,6 +25,7 @@ from calib_lightning.tasks.identity import RunIdentity, usual_name
 from calib_lightning.tasks.invocation import in_sweep, overridden
 from calib_lightning.tasks.plan import make_plan
 from calib_lightning.tasks.settings import Request
+from calib_lightning.tasks.trust import TO_PREDICT, trust
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
 
@@ -41,6 +41,7 @@ def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
     identity = RunIdentity(request, job)
     run = RunFolder(distributed.broadcast(_folder(identity)))
     identity.require(run)
+    run.refuse_users_files()
     request, job = _keeping_images_private(request, run), replace(job, run=run)
     keep_trained_heads(request, job)
     plan = make_plan(request, job)
@@ -79,9 +80,13 @@ def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
         return
     identity.require(run)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
+    if request.run is None and request.task != "ensemble":  # The user has typed all of it.
+        trust(run.read_study())
+    else:
+        trust(run.read_study(), TO_PREDICT)
     warnings = [*job.warnings, *identity.note(run)]
     describe_run(request, job, warnings)
-    _write_splits(run, splits)
+    run.files.offer(run.splits.name, csv_bytes(splits.table()))
     log.info("%s", splits.description)
     for warning in warnings:
         log.warning("%s", warning)
@@ -89,15 +94,6 @@ def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
         remedy = f"raise {_holdout_setting(request)}"
         announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, remedy)
     log.info("Run folder: %s", run.path)
-
-
-def _write_splits(run: RunFolder, splits: Splits) -> None:
-    """A splits.csv that is not the one we last wrote is the user's, and stays."""
-    if run.splits.exists() and digest(run.splits.read_bytes()) != run.records.read("splits"):
-        log.warning("%s is not ours, so it stays as it is: move it away to get this run's splits", run.splits)
-        return
-    write_table(run.splits, splits.table())
-    run.records.write("splits", digest(run.splits.read_bytes()))
 
 
 def _about(request: Request, splits: Splits) -> About:

@@ -1,7 +1,8 @@
 """`task=monitor bundle=B input=UNLABELLED out=DIR`: whether new images have drifted, and what that costs."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 import yaml
 from omegaconf import DictConfig
 from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from calib_lightning.base.errors import UserError, typed_path
 from calib_lightning.base.hashing import digest
@@ -16,14 +18,13 @@ from calib_lightning.base.settings import Rate, Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.reference_file import read_reference
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.evaluation.features import inputs_for
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
-from calib_lightning.evaluation.mistaken import printable, thumbnails
+from calib_lightning.evaluation.mistaken import thumbnails
 from calib_lightning.evaluation.predict import predict
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.monitoring.assessment import assess, require_enough
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, random_order, random_sample
+from calib_lightning.monitoring.sample import Sample, random_order, sample_size
 from calib_lightning.monitoring.scores import required, scores_named
 from calib_lightning.report.monitor_page import monitor_page
 from calib_lightning.report.monitored import DriftTest, Monitored, StrangeImage
@@ -31,14 +32,14 @@ from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.terminal import print_sentences
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import Manifest, read_manifest
-from calib_lightning.store.files import refuse_links_out, write_table, write_text
+from calib_lightning.store.files import as_utf8, csv_bytes, refuse_links_out
+from calib_lightning.store.output import OutputFolder
 from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tasks.serving import BundleRequest, Reading, read_unlabelled, unknown_threshold
 
 _STRANGEST = 18
 _TIMES_THE_HOLDOUT = 4  # Half of the labelled images are held out, and the threshold may accept only half of those.
 _USUAL_GUARANTEE = 0.05, 0.95
-_UNFILLED = re.compile(rb"path,label\n(.+,\n)*")
 
 
 class _Options(Settings):
@@ -60,29 +61,27 @@ def run(config: DictConfig) -> None:
     manifest = read_manifest(request.bundle)
     reference = required(read_reference(request.bundle, manifest.digest), "task=monitor")
     out = _destination(request, manifest)
-    images = read_unlabelled(request.input, manifest, request.data, request.trainer.device(), out / "figures")
+    images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
     require_enough(len(images))
     bundle = request.load_bundle()
-    found, strangest = _monitor(bundle, manifest.name, reference, images, request)
-
-    write_text(out / "monitor.json", found.as_json())
-    next_step = _ask_for_labels(out, images, manifest, request, found.drift)
-    pictures = thumbnails(images, strangest) if request.report.images else {}
-    settings = yaml.safe_dump(request.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    page = monitor_page(found, [*map(pictures.get, strangest)], next_step, out / "figures", request.report, settings)
-    write_text(out / "report.html", page)
+    with out.locked():
+        found, strangest = _monitor(bundle, manifest.name, reference, images, request)
+        out.write("monitor.json", as_utf8(found.as_json()))
+        next_step = _ask_for_labels(out, images, manifest, request, found.drift)
+        pictures = thumbnails(images, strangest) if request.report.images else {}
+        settings = yaml.safe_dump(request.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=10_000)
+        page = monitor_page(found, [*map(pictures.get, strangest)], next_step, out, request.report, settings)
+        out.write("report.html", as_utf8(page))
     print_sentences(found.sentences, next_step)
-    log.info("Report: %s", out / "report.html")
+    log.info("Report: %s", out.path / "report.html")
 
 
-def _destination(request: _Request, manifest: Manifest) -> Path:
-    out = request.out or Path("outputs", f"monitor-{digest(manifest.digest, str(request.input))[:8]}").absolute()
-    result = out / "monitor.json"
-    is_ours = result.is_file() and b'"made_by": "task=monitor"' in result.read_bytes()
-    for path in (result, out / "report.html", out / "config.yaml", *[out] * out.is_file()):
-        if path.exists() and not is_ours:
-            raise UserError(f"{path} exists and was not written by task=monitor: choose another out=")
-    refuse_links_out(out, ["figures"])
+def _destination(request: _Request, manifest: Manifest) -> OutputFolder:
+    path = request.out or Path("outputs", f"monitor-{digest(manifest.digest, str(request.input))[:8]}").absolute()
+    if (path / "config.yaml").exists():
+        raise UserError(f"{path} holds a run, whose report would be replaced: choose another out=")
+    refuse_links_out(path, ["figures"])
+    (out := OutputFolder(path)).require_free("monitor.json", "report.html")
     return out
 
 
@@ -92,14 +91,17 @@ def _monitor(
     """With the rows of the strangest images."""
     inference, rate = InferenceSettings(request.data.eval_batch_size), request.monitor.false_alarm_rate
     threshold = unknown_threshold(reference, request.unknown_rate)
-    answers, confidence, novelty = _answers(bundle, images, inference)
-    places = random_sample(len(images), images.preprocessing.shape, request.seed)
-    sample = Sample.read(bundle, replace(images, rows=images.rows[places]), inference)
+    order, size = random_order(len(images), request.seed), sample_size(images.preprocessing.shape)
+    places, sampled, rest = order[:size], *(replace(images, rows=images.rows[each]) for each in np.split(order, [size]))
+    # Not through the cache of features, which would grow with every image that is ever watched.
+    sample = Sample.of(bundle, sampled.batches(chunk_size(images)), inference, sampled.groups)
+    chunks = chain(sample.inputs.split(chunk_size(images)), replace(rest, resident_bytes=0).batches(chunk_size(images)))
+    answers, confidence, novelty = _answers(bundle, chunks, order, inference)
     found = assess(bundle, reference, sample, inference, rate)
     drift, estimate, strangest = found.drift, found.estimate(answers[places]), np.argsort(-novelty)[:_STRANGEST]
 
     def strange(place: int) -> StrangeImage:
-        path, label = printable(images.source.name(images.rows[place])), bundle.classes[answers[place]]
+        path, label = images.source.name(images.rows[place]), bundle.classes[answers[place]]
         unknown = None if threshold is None else bool(novelty[place] > threshold)
         return StrangeImage(path, label, float(confidence[place]), float(novelty[place]), unknown)
 
@@ -131,30 +133,33 @@ def _monitor(
     ), images.rows[strangest].tolist()
 
 
-def _answers(bundle: Bundled, images: Images, inference: InferenceSettings) -> list[np.ndarray]:
-    """Each image's class, confidence and novelty."""
-    scored, parts = bundle.scored_by(scores_named(["novelty"], bundle.reference)), []
-    chunks = inputs_for(bundle.frozen_backbone, images, inference).batches(chunk_size(images))
-    with progress(None, "Predicting", total=len(images) * bundle.passes, unit="pass") as bar:
+def _answers(
+    bundle: Bundled, chunks: Iterable[Tensor], order: np.ndarray, inference: InferenceSettings
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns each image's class, confidence and novelty. The `chunks` bring the images in this `order`."""
+    scored, done = bundle.scored_by(scores_named(["novelty"], bundle.reference)), 0
+    answers, confidence, novelty = (np.empty(len(order), kind) for kind in (np.int64, np.float32, np.float32))
+    with progress(None, "Predicting", total=len(order) * bundle.passes, unit="pass") as bar:
         for chunk in chunks:
             (found,) = predict([scored], [to_unit(chunk)], inference, bar)
-            parts.append([found.log_probs.argmax(1), found.log_probs.amax(1).exp(), found.uncertainties["novelty"]])
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+            places = order[done : done + len(chunk)]
+            answers[places] = found.log_probs.argmax(1).numpy()
+            confidence[places] = found.log_probs.amax(1).exp().numpy()
+            novelty[places] = found.uncertainties["novelty"].numpy()
+            done += len(chunk)
+    return answers, confidence, novelty
 
 
 def _ask_for_labels(
-    out: Path, images: Images, manifest: Manifest, request: _Request, has_drifted: bool
+    out: OutputFolder, images: Images, manifest: Manifest, request: _Request, has_drifted: bool
 ) -> tuple[str, str]:
     """Writes the table to fill in. It shows no answers, which would sway whoever labels. Returns the next step."""
-    table, guarantee = out / "to_label.csv", manifest.abstention
+    table, guarantee = out.path / "to_label.csv", manifest.abstention
     risk, confidence = (guarantee.risk, guarantee.confidence) if guarantee else _USUAL_GUARANTEE
     enough = _TIMES_THE_HOLDOUT * holdout_sizes(risk, confidence)[1]
     rows = images.rows[random_order(len(images), request.seed)[: request.monitor.to_label or enough]]
-    if table.exists() and not _UNFILLED.fullmatch(table.read_bytes()):
-        log.warning("%s has been changed, so it stays as it is: move it away to get a new sample", table)
-    else:
-        write_table(table, pd.DataFrame({"path": [*map(images.source.name, rows)], "label": ""}))
-    paths = {"bundle": request.bundle, "input": table, "out": out / "bundle"}
+    out.offer(table.name, csv_bytes(pd.DataFrame({"path": [*map(images.source.name, rows)], "label": ""})))
+    paths = {"bundle": request.bundle, "input": table, "out": out.path / "bundle"}
     words = [
         "calib task=calibrate",
         *(typed_path(*each) for each in paths.items()),

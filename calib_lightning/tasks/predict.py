@@ -1,6 +1,5 @@
 """`task=predict bundle=DIR input=PATH`: labels for a file or a folder of images."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,6 @@ import numpy as np
 import pandas as pd
 from omegaconf import DictConfig
 
-from calib_lightning.base.errors import UserError, one_line
 from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Rate, UserPath
 from calib_lightning.bundles.bundled import Bundled
@@ -23,7 +21,8 @@ from calib_lightning.monitoring.scores import required, scores_named
 from calib_lightning.predictors.predictor import Predictor
 from calib_lightning.runtime.console import log, progress
 from calib_lightning.store.bundles import Manifest, read_manifest
-from calib_lightning.store.files import write_rows
+from calib_lightning.store.files import csv_bytes
+from calib_lightning.store.output import OutputFolder
 from calib_lightning.tasks.overrides import own_settings
 from calib_lightning.tasks.serving import (
     BundleRequest,
@@ -32,8 +31,6 @@ from calib_lightning.tasks.serving import (
     threshold_for,
     unknown_threshold,
 )
-
-_OUR_HEADER = re.compile(rb"path,label,confidence,uncertainty,abstain(\n|\Z|,unknown,\"?prob_)")
 
 
 class _Request(BundleRequest):
@@ -48,16 +45,16 @@ def run(config: DictConfig) -> None:
     request = own_settings(_Request, config)
     manifest = read_manifest(request.bundle)
     out, inference = _destination(request, manifest), InferenceSettings(request.data.eval_batch_size)
+    folder = OutputFolder(out.parent)
+    folder.require_free(out.name)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
     bundle = request.load_bundle()
-    adapted = _adapted(bundle, images, inference) if request.adapt else None
     counts: Counter[str] = Counter()
-
-    def counted(table: pd.DataFrame) -> pd.DataFrame:
-        counts.update({name: int(table[name].sum()) for name in ("abstain", "unknown")})
-        return table
-
-    write_rows(out, map(counted, _tables(bundle, adapted, images, request, inference)))
+    with folder.locked(), folder.writing(out.name) as partial, partial.open("wb") as file:
+        adapted = _adapted(bundle, images, inference) if request.adapt else None
+        for place, table in enumerate(_tables(bundle, adapted, images, request, inference)):
+            counts.update({name: int(table[name].sum()) for name in ("abstain", "unknown")})
+            file.write(csv_bytes(table, header=place == 0))
     unknown = f", and marks {counts['unknown']:,} unknown" * bool(counts["unknown"])
     log.info("%s images, of which it abstains on %s%s: %s", f"{len(images):,}", f"{counts['abstain']:,}", unknown, out)
 
@@ -65,16 +62,7 @@ def run(config: DictConfig) -> None:
 def _destination(request: _Request, manifest: Manifest) -> Path:
     identity = digest(manifest.digest, str(request.input), *["adapt"] * request.adapt)[:8]
     out = request.out or Path("outputs", f"predict-{identity}").absolute()
-    out = out if out.suffix.lower() == ".csv" else out / "predictions.csv"
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if out.exists():
-            with out.open("rb") as file:
-                if not _OUR_HEADER.match(file.read(100)):
-                    raise UserError(f"{out} exists and was not written by task=predict: choose another out=")
-    except OSError as error:
-        raise UserError(f"cannot write to {out}: {one_line(error)}") from error
-    return out
+    return out if out.suffix.lower() == ".csv" else out / "predictions.csv"
 
 
 def _adapted(bundle: Bundled, images: Images, inference: InferenceSettings) -> Predictor | None:

@@ -66,7 +66,8 @@ def run(config: DictConfig) -> None:
         for folder in (folder for folder in folders if folder not in studies):
             why = "it is no study" if folder in evaluated else "it has not been evaluated"
             warnings.append(f"{folder.path.name} is left out: {why}")
-        compare(studies, out, request.report, warnings)
+        with out.files.locked():
+            compare(studies, out, request.report, warnings)
 
 
 def _remember(folder: RunFolder, request: _Request) -> None:

@@ -10,7 +10,7 @@ import torch
 from pydantic import ConfigDict, NonNegativeInt, PositiveInt
 
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Name, Settings, UserPath
+from calib_lightning.base.settings import Encoding, Name, Settings, UserPath
 from calib_lightning.bundles.bundled import Bundled
 from calib_lightning.bundles.load import load
 from calib_lightning.data.columns import Columns
@@ -34,12 +34,14 @@ class Reading(Settings):
     model_config = ConfigDict(extra="ignore")
 
     skip_damaged: bool
-    pixel_range: PixelRange | Literal["auto"] | None
+    pixel_range: PixelRange | Literal["auto", "whole"] | None
+    page: NonNegativeInt | None
     eval_batch_size: PositiveInt | None
     workers: NonNegativeInt | None
     image_column: Name | None
     group_column: Literal[False] | Name | None
     sheet: Name | None
+    encoding: Encoding | None
     image_folder: UserPath | None
 
     def table(self, path: Path) -> ImageTable:
@@ -47,11 +49,22 @@ class Reading(Settings):
         # These images are the user's own, whichever data set the other `data.*` defaults come from.
         group = self.group_column if "data.group_column" in overridden() else None
         columns = Columns(self.image_column, split=False, group=group)
-        return ImageTable(path, columns, self.sheet, self.image_folder, (), self.skip_damaged, has_labels=False)
+        return ImageTable(
+            path,
+            columns,
+            self.sheet,
+            self.image_folder,
+            (),
+            self.skip_damaged,
+            has_labels=False,
+            encoding=self.encoding,
+        )
 
     def preprocessing(self, manifest: Manifest) -> Preprocessing:
-        """The bundle's own, with any `pixel_range` that is typed."""
+        """The bundle's own, with any `pixel_range` or `page` that is typed."""
         own = Preprocessing(**manifest.frame)
+        if self.page is not None:
+            own = replace(own, page=self.page)
         return replace(own, pixel_range=self.pixel_range) if isinstance(self.pixel_range, tuple) else own
 
 
@@ -95,26 +108,25 @@ def threshold_for(predictor: Bundled, typed: float | None, is_adapted: bool = Fa
     return typed
 
 
-def read_unlabelled(
-    path: Path, manifest: Manifest, data: Reading, device: torch.device, without: Path | None = None
-) -> Images:
-    """Reads an image, a table of them, or all those under a folder but for its subfolder `without`, and checks each."""
-    source = _unlabelled_source(path, data, without)
+def read_unlabelled(path: Path, manifest: Manifest, data: Reading, device: torch.device) -> Images:
+    """Reads an image, a table of them, or all those under a folder, and checks each."""
+    source = _unlabelled_source(path, data)
     rows = np.arange(len(source.labels))
-    found, preprocessing = scan(source, rows), data.preprocessing(manifest)
+    preprocessing = data.preprocessing(manifest)
+    found = scan(source, rows, page=preprocessing.page)
     report_damage(list(found.damaged.values()), data.skip_damaged and len(found.damaged) < len(rows))
     for warning in losses(preprocessing, found):
         log.warning("%s", warning)
     return Images(source, found.readable(rows), preprocessing, device, 0, data.workers)
 
 
-def _unlabelled_source(path: Path, data: Reading, without: Path | None) -> Source:
+def _unlabelled_source(path: Path, data: Reading) -> Source:
     if not path.exists():
         raise UserError(f"input={path} does not exist")
     if path.is_file() and is_table_name(path.name):
         return data.table(path).read()["train"]
     root, files = (path, images_under(path)) if path.is_dir() else (path.parent, [path.name])
-    if not (files := [each for each in files if without is None or not (root / each).is_relative_to(without)]):
+    if not files:
         raise UserError(f"found no images in {path}")
     return FileSource(np.zeros(len(files), np.int64), [], root, files)
 

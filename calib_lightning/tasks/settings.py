@@ -10,7 +10,7 @@ from calib_lightning.analysis.guarantees import AbstentionSettings
 from calib_lightning.attacks.plan import AttackSettings
 from calib_lightning.base.errors import UserError
 from calib_lightning.base.settings import FittedScoreName, Name, ScoreName, Settings, UserPath, ZeroOrMore
-from calib_lightning.base.targets import TARGET, label_of, targets_in
+from calib_lightning.base.targets import TARGET, label_of
 from calib_lightning.base.validation import checked
 from calib_lightning.bundles.tensors import SHARED
 from calib_lightning.data.catalogue import DataSettings, Location
@@ -23,11 +23,11 @@ from calib_lightning.methods.method import Method
 from calib_lightning.metrics.guarantees import holdout_sizes
 from calib_lightning.models.catalogue import ModelSettings
 from calib_lightning.report.settings import ReportSettings
-from calib_lightning.runtime.console import log
 from calib_lightning.store.run import RunFolder
 from calib_lightning.tasks.config import flatten, plain
 from calib_lightning.tasks.invocation import overridden
 from calib_lightning.tasks.overrides import with_stored
+from calib_lightning.tasks.trust import require_trust
 from calib_lightning.tracking.settings import LoggerSettings
 from calib_lightning.training.optimizers import OptimizerSettings, with_auto_rates
 from calib_lightning.training.options import TrainingOptions
@@ -40,15 +40,16 @@ _TESTED_UNDER = ("corruption", "attack", "ood", "test_sets")
 _FROM_THE_RUN = (*TRAINING_GROUPS, *_TESTED_UNDER, "name", "tta", "adapt", "uncertainty_scores", "speed", "abstention")
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
-_HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged"}
+_HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged", "encoding", "labels_as_written"}
 DATA_NOT_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
 UNTRAINED = ("pretrained", "selected_ensemble")  # Methods.
 _LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
-    **dict.fromkeys(("bundle", "input", "threshold", "trust_code", "unknown_rate"), "predict"),
+    **dict.fromkeys(("bundle", "input", "threshold", "unknown_rate"), "predict"),
     "monitor": "monitor",
+    "clear": "cache",
 }
 
 
@@ -118,11 +119,12 @@ class RunSettings(Settings):
 
     def training_settings(self) -> dict[str, Any]:
         """Those that decide the trained weights, by dotted key."""
+        first_page = set() if self.data.page else {"page"}  # Where a run with none succeeds, there is no other.
         return flatten(
             {
                 "seed": self.seed,
                 "data": self.data.model_dump(
-                    mode="json", exclude={*DATA_NOT_TRAINING, "holdout_range"}, exclude_defaults=True
+                    mode="json", exclude={*DATA_NOT_TRAINING, "holdout_range", *first_page}, exclude_defaults=True
                 ),
                 "model": self.model.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "method": self.method.training_settings(),
@@ -145,6 +147,7 @@ class Request(RunSettings):
     run: UserPath | None
     runs: None
     bundles: bool
+    trust_code: bool
     dry_run: bool | Literal["auto"]
     explain: ExplainSettings
     distill: DistillSettings
@@ -176,16 +179,8 @@ def read_request(config: DictConfig) -> Request:
     if "experiment" in overridden():
         raise UserError("give run= or +experiment=, not both: a run has its own settings")
     stored = RunFolder(Path(values["run"]).expanduser()).read_study()
-    request = checked(Request, with_stored(values, stored, _FROM_THE_RUN))
-    name_imports(request, request.run, request.trains)
-    return request
-
-
-def name_imports(settings: RunSettings, run: Path | None, trains: bool = False) -> None:
-    """Says which code a stored run names, before it is imported."""
-    stored, groups = settings.stored(), TRAINING_GROUPS if trains else ("model", "method")
-    if targets := dict.fromkeys(targets_in([stored[group] for group in groups])):
-        log.info("Importing %s, which %s names.", ", ".join(targets), run)
+    require_trust(stored, Path(values["run"]), trains=values["task"] in ("study", "train", "distill"))
+    return checked(Request, with_stored(values, stored, _FROM_THE_RUN))
 
 
 def _as_it_is(values: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class Wandb(Settings):
     group: Name | None
     tags: ZeroOrMore[Annotated[Name, Field(min_length=1, max_length=64)]]
     bundles: bool
+    images: bool = False
 
 
 LoggerSettings = Annotated[Csv | Wandb, Field(discriminator="name")]

@@ -11,10 +11,13 @@ group_column: null   # The column of groups that no split divides. null takes on
 duplicates: group    # group keeps copies and near copies of an image in one split. keep leaves them where they fall.
 slice_columns: []    # Columns to break the results down by, such as [camera,sex].
 sheet: null          # Which sheet of a workbook that has several.
+encoding: null       # Of a table that is text, such as cp1251. null takes UTF-8 or UTF-16, and failing those a western one.
+labels_as_written: false  # Take cells such as "cat, dog" or 0.3 for classes, and not for several labels or soft ones.
 image_folder: null   # The folder that a table's paths start from. null is the table's own.
 image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
 resize: null         # crop keeps an image's centre, and squash all of it. null is squash, but crop for a model that is tested as it is.
-pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them.
+pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them, and whole does so with no clipping.
+page: null           # Which page or frame to read, from 0, of a file that has several. null refuses such files.
 classes: null        # The model's outputs in order: a list, or a file of names. null sorts those of the data.
 skip_damaged: false  # Leave out the images that cannot be read.
 

@@ -1,0 +1,26 @@
+"""`task=cache`: what the cache folder holds. With `clear=true`, all that can be made again is removed."""
+
+import shutil
+
+from omegaconf import DictConfig
+
+from calib_lightning.base.settings import Settings
+from calib_lightning.runtime.cache import DERIVED, cache_bound, cache_folder, files_in
+from calib_lightning.tasks.overrides import own_settings
+
+
+class _Request(Settings):
+    clear: bool
+
+
+def run(config: DictConfig) -> None:
+    request, folder = own_settings(_Request, config), cache_folder()
+    for name in DERIVED if request.clear else ():
+        shutil.rmtree(folder / name, ignore_errors=True)
+    print(folder)
+    for subfolder in sorted(folder.glob("*/")):
+        if size := sum(stat.st_size for stat in files_in(subfolder).values()):
+            print(f"{size / 1e6:12,.1f} MB  {subfolder.name}: {DERIVED.get(subfolder.name, 'a download')}")
+    print(
+        f"All but the downloads are kept within {cache_bound() / 1e9:g} GB. To remove them: calib task=cache clear=true"
+    )
