@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := operators release corruptions posterior study training signature dry_run attention compiling growth attack_memory score comparison
+BENCHMARKS := operators release corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 GPU_OUT ?= outputs/gpu
@@ -44,7 +44,7 @@ $(BENCH_OUT)/gpu_tests.txt: | $(VENV)/.installed
 	mv $@.partial $@
 
 $(BENCH_OUT)/corruptions.txt: OPTIONS = $(ARGS)
-$(BENCH_OUT)/comparison.txt $(BENCH_OUT)/dry_run.txt: OPTIONS =
+$(BENCH_OUT)/comparison.txt $(BENCH_OUT)/dry_run.txt $(BENCH_OUT)/monitor_memory.txt: OPTIONS =
 $(BENCH_OUT)/%.txt: OPTIONS ?= $(if $(DATA),--data "$(DATA)")
 $(BENCH_OUT)/%.txt: | $(BENCH_VENV)/.installed
 	mkdir -p $(@D)

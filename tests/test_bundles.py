@@ -115,7 +115,7 @@ def test_damaged_images_are_all_named_and_nothing_is_overwritten(calib, refusal,
     printed = capsys.readouterr().err
     assert "empty.png" in printed and "half.jpg" in printed and len(pd.read_csv("predictions.csv")) == 5
     (tmp_path / "predictions.csv").write_text("my,own\n")
-    assert "calib did not write it" in refusal(*command, "data.skip_damaged=true")
+    assert "changed since calib wrote it" in refusal(*command, "data.skip_damaged=true")
     assert "is not empty" in refusal("task=export", command[1], "out=new")
     assert "bundles/swagbm" in refusal("task=predict", f"bundle={run}", "input=new")
 
@@ -144,7 +144,7 @@ def network(manifest):
         (rewritten("*.safetensors", lambda data: data[:-10] + b"0123456789"), "safetensors is cut short or damaged"),
         (rewritten("*.json", lambda data: data[:-10]), "bundle.json is cut short or damaged"),
         (lambda folder: next(folder.glob("*.safetensors")).unlink(), "lacks its weights .*task=export"),
-        (edited(lambda manifest: manifest.update(format=3, more=1)), "has format 3.*upgrade"),
+        (edited(lambda manifest: manifest.update(format=99, more=1)), "has format 99.*upgrade"),
         (edited(lambda manifest: manifest.update(files=["../other.safetensors"])), "damaged"),
         (edited(lambda manifest: network(manifest)["model"].update(widths=[6, 6])), "do not fit together"),
     ],

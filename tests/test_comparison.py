@@ -114,7 +114,7 @@ def test_a_comparison_replaces_nobody_elses_files(calib, refusal, tmp_path):
     for name in "ab":
         write_run(tmp_path / name, ord(name), {"sgd": 0.5})
     (tmp_path / "report.html").write_text("mine")
-    assert "is not part of a comparison" in refusal("task=report", "runs=.")
+    assert "report.html: calib did not write it" in refusal("task=report", "runs=.")
     assert "is not part of a comparison" in refusal("task=report", "runs=[a,b]", "out=a")
     calib("task=report", "runs=[a,b,a]")
     (folder,) = tmp_path.glob("outputs/comparison-*")

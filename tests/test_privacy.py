@@ -77,6 +77,7 @@ def test_a_folder_from_someone_else_runs_no_code_unasked(calib, refusal, monkeyp
         calib(*own, f"seed={seed}", f"out=sent/{seed}")
     calib(*STUDY, "out=mine")
     calib("task=evaluate", "run=sent/0")
+    calib("task=study", "run=sent/0", "trainer.accelerator=cpu")
 
     config = Path(shutil.copytree("sent/0", "altered"), "config.yaml")
     config.write_text(config.read_text().replace("test_privacy.linear", "test_privacy.linear\n  width: 1"))

@@ -38,6 +38,14 @@ def targets_in(value: object) -> list[str]:
     return [*own, *(target for each in inner for target in targets_in(each))]
 
 
+def calls_in(value: object) -> list[Mapping[str, Any]]:
+    """Returns the outermost settings that have a `_target_`, each with all its arguments."""
+    if isinstance(value, Mapping) and TARGET in value:
+        return [value]
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+    return [call for each in inner for call in calls_in(each)]
+
+
 def names_code(value: object) -> bool:
     return bool(targets_in(value))
 

@@ -25,7 +25,7 @@ from calib_lightning.tasks.identity import RunIdentity, usual_name
 from calib_lightning.tasks.invocation import in_sweep, overridden
 from calib_lightning.tasks.plan import make_plan
 from calib_lightning.tasks.settings import Request
-from calib_lightning.tasks.trust import TO_PREDICT, trust
+from calib_lightning.tasks.trust import trust
 from calib_lightning.tracking.tracker import tracked
 from calib_lightning.training.job import Job
 
@@ -80,10 +80,8 @@ def _begin(request: Request, identity: RunIdentity, job: Job) -> None:
         return
     identity.require(run)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
-    if request.run is None and request.task != "ensemble":  # The user has typed all of it.
-        trust(run.read_study())
-    else:
-        trust(run.read_study(), TO_PREDICT)
+    typed_whole = request.run is None and request.task != "ensemble"
+    trust(run.read_study(), trains=request.trains or typed_whole)
     warnings = [*job.warnings, *identity.note(run)]
     describe_run(request, job, warnings)
     run.files.offer(run.splits.name, csv_bytes(splits.table()))
