@@ -73,6 +73,8 @@ def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):
     assert "one may have trained on what the other is validated on" in refusal("task=ensemble", "runs=[sweep,other]")
 
     sweep.rename(tmp_path / "moved")
+    calib("task=evaluate", "run=a")  # Its own bundles hold the members.
+    shutil.rmtree("a/bundles")
     assert "is gone; if it was moved" in refusal("task=evaluate", "run=a")
     calib("task=ensemble", "runs=moved", "members=2", "selection=greedy", "out=a", *QUICK)
     assert all("moved" in member["run"] for member in members(tmp_path / "a"))

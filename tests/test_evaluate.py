@@ -160,7 +160,7 @@ def test_a_report_keeps_names_as_text_and_can_be_made_again(calib, tmp_path, mon
     assert rows.paired_seeds[["clean images", f"shifted images ({shift})"]].tolist() == [2, 2]
 
     evaluate({"sgd": linear(1)}, DATA, out="deep/page", resamples=0)
-    assert len(pd.read_csv("deep/page/results.csv")) == 1
+    assert pd.read_csv("deep/page/results.csv").predictor.equals(written.predictor)  # The other model stays.
     with pytest.raises(ValueError, match="holds results for other data"):
         evaluate(linear(), DATA, limit=10, out="deep/page")
 

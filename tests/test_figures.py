@@ -60,13 +60,14 @@ def test_figures_are_drawn_again_only_if_what_they_show_has_changed(calib, monke
     first, again = files(*TINY, "method=sgd", "data.holdout=0.3", "out=run"), ["task=report", "runs=run"]
     assert files(*again) == first
     Path("run/figures/metrics.pdf").write_text("edited")
-    assert files(*again) == first
+    assert files(*again) == first | {"metrics.pdf": b"edited"}
+    Path("run/figures/metrics.pdf").unlink()
     reused = files(*again, "abstention.set_coverage=0.5")
     shutil.rmtree("run/figures")
     assert files(*again, "abstention.set_coverage=0.5") == reused
     files(*again, "report.style=ggplot")
     files("task=evaluate", "run=run", "data.limit_test=50", "report.style=ggplot")
-    assert drawn == [every := len(first) // 2, 0, 1, 1, every, every, every]
+    assert drawn == [every := len(first) // 2, 0, 1, 2, every, every, every]
 
 
 def test_workers_render_what_one_process_does(monkeypatch):

@@ -55,7 +55,7 @@ def test_a_task_that_does_not_train_builds_nothing_of_the_training(calib, run, c
         "out=both",
     )
     assert "Importing" not in capsys.readouterr().err
-    calib("run=run", "report.resamples=0")  # It is finished.
+    calib("run=run", "report.resamples=0", "trust_code=true")  # It is finished.
     assert "Importing os.mkdir" in capsys.readouterr().err and not Path("built").exists()
 
 
@@ -64,8 +64,8 @@ def test_a_stored_model_is_named_before_it_is_imported(run, refusal, capsys, cal
     model = {"kind": "custom", "_target_": "absent.Net", "image_size": None, "mean": None, "std": None}
     (run / "config.yaml").write_text(yaml.safe_dump(config | {"model": model}))
     with pytest.raises(SystemExit):
-        calib("task=evaluate", "run=run")
-    assert capsys.readouterr().err.startswith(f"Importing absent.Net, which {run.absolute()} names.")
+        calib("task=evaluate", "run=run", "trust_code=true")
+    assert capsys.readouterr().err.startswith(f"Importing absent.Net, which {run} names.")
 
 
 def test_nothing_is_written_through_a_link(calib, refusal, run):

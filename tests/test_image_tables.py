@@ -91,7 +91,7 @@ def test_every_fault_is_listed_before_any_work(rows, said):
         (lambda t: t.assign(split=t.index % 5), [], "data.split_column=false"),
         (lambda t: t.assign(split=["train", "holdout"] * 45), [], "no test rows"),
         (lambda t: t.assign(path="x/" + t.path), [], "data.image_folder="),
-        (lambda t: t[1:].set_axis(t.iloc[0], axis=1), [], "no header"),
+        (lambda t: t[1:].set_axis(t.iloc[0], axis=1), [], r"set data.label_column .* 'column_1 \(cat\)'"),
         (lambda t: t, ["data.group_column=ward"], "no one column 'ward'"),
         (lambda t: t, ["data.group_column=label"], "There are 3 groups"),
     ],

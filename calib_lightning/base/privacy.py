@@ -2,7 +2,7 @@
 
 import re
 
-# The folders of an absolute path. A fraction such as 8/255, a web address and base64 have a character before the slash.
+# The folders of an absolute path. A fraction such as 8/255 and a web address have a character before the slash.
 _FOLDERS = re.compile(
     r"""(?:^|(?<=[\s=:'"(\[,]))(?:/|[A-Za-z]:\\)(?![\s/])(?:[^/\\\s'",]+(?: [^/\\\s'",=]+){0,2}[/\\])+"""
 )

@@ -110,10 +110,11 @@ def _geometry_that_gives(theirs: np.ndarray, picture: Image.Image, stated: dict[
 
     best = stated
     if gap(stated) > _SAME_PIXELS:
-        views = product(range(side, 3 * side // 2 + 1), (False, True))
-        view = min(
-            (stated | {"crop": min(1, side / (resized + 1e-9)), "squash": squash} for resized, squash in views), key=gap
-        )
+        views: list[dict[str, Any]] = [
+            {"crop": min(1, side / (resized + 1e-9)), "squash": squash}
+            for resized, squash in product(range(side, 3 * side // 2 + 1), (False, True))
+        ]
+        view = min((stated | other for other in views), key=gap)
         best = min((view | {"interpolation": each} for each in ("bilinear", "bicubic")), key=gap)
         best = min(stated, best, key=gap)
     if (remaining := gap(best)) > _SAME_PIXELS:

@@ -16,7 +16,7 @@ from calib_lightning.tracking.series import AXES, series, summary
 from calib_lightning.tracking.settings import Wandb
 
 _SECONDS_TO_FINISH = 600  # By default it waits for ever for a service that is down, and holds the GPU meanwhile.
-_USERS_DATA = ("folder", "csv", "parquet")
+_PUBLIC_DATA = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet")
 _FIGURES_OF_IMAGES = ("examples_", "attack_examples", "saliency_")
 # W&B would send the command line, the working directory, the host's name and the git remote.
 _NOTHING_OF_THIS_MACHINE = {
@@ -64,7 +64,7 @@ class WandbRun:
             self._run = wandb.init(**options)
         self.id, self._with_bundles = self._run.id, settings.bundles
         self._with_names = settings.images
-        self._with_images = settings.images or config["data"]["name"] not in _USERS_DATA
+        self._with_images = settings.images or config.get("data", {}).get("name") in _PUBLIC_DATA
         self._epochs_sent: Counter[str] = Counter()
 
     def log_epochs(self, stage: str, history: list[dict[str, float]]) -> None:
