@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+IN_PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
 BENCHMARKS := operators release corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
@@ -19,14 +21,21 @@ TWO_EPOCHS += data.limit_test=100
 VGG16 += data.limit_train=1500 data.limit_test=200 trainer.max_epochs=4 method.members=2
 endif
 
-.PHONY: run test lint bench gpu
+.PHONY: run test test-all lint site bench gpu
 .NOTPARALLEL:
 
 run: $(VENV)/.installed
 	$(BIN)/python -m calib_lightning $(or $(ARGS),+experiment=demo)
 
 test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(or $(ARGS),--numprocesses=logical --maxprocesses=4 --dist=loadfile)
+	$(PYTEST) $(or $(ARGS),$(IN_PARALLEL) -m "not slow")
+
+# MARK=slow runs only what `make test` leaves out.
+test-all: $(VENV)/.installed
+	$(PYTEST) $(IN_PARALLEL) -m "$(MARK)"
+
+site: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

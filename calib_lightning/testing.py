@@ -5,11 +5,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.api.subjects import as_predictor, count_classes
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.seeding import seeded
-from calib_lightning.models.network import device_of, weights_digest
-from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.base import UserError, seeded
+from calib_lightning.models import device_of, weights_digest
+from calib_lightning.predictors import Predictor
+from calib_lightning.studies import as_predictor, count_classes
 
 _USUAL_SHAPES = ((3, 32, 32), (1, 28, 28), (1, 32, 32), (3, 224, 224))
 

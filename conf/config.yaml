@@ -141,7 +141,7 @@ hydra:
     subdir: .
   callbacks:
     sweep:
-      _target_: calib_lightning.launch.sweep.Sweep
+      _target_: calib_lightning.cli.sweep.Sweep
   job:
     chdir: false
   help:

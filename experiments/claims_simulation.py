@@ -12,20 +12,15 @@ import pandas as pd
 import torch
 from scipy.special import log_softmax
 
+from calib_lightning.analysis import AbstentionSettings
 from calib_lightning.analysis.advice import advise
-from calib_lightning.analysis.guarantees import AbstentionSettings, fit_guarantees
-from calib_lightning.api.presets import preset
-from calib_lightning.metrics.label_errors import probably_mislabelled
-from calib_lightning.metrics.outcomes import Outcomes
-from calib_lightning.metrics.reliability import lower_rate_p_value, reliability
-from calib_lightning.metrics.summary import summarise
-from calib_lightning.predictors.calibrators import CALIBRATORS
-from calib_lightning.report.recommendation import recommend
-from calib_lightning.report.verdict import CalibrationTest
-from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
-from calib_lightning.store.memory import MemoryRecords
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import About, Record
+from calib_lightning.analysis.guarantees import fit_guarantees
+from calib_lightning.analysis.recommendation import recommend
+from calib_lightning.analysis.verdict import CalibrationTest
+from calib_lightning.base import preset
+from calib_lightning.metrics import Outcomes, lower_rate_p_value, probably_mislabelled, reliability, summarise
+from calib_lightning.predictors import CALIBRATORS
+from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, About, Condition, MemoryRecords, PredictorInfo, Record
 
 CLASSES, RESAMPLES, POPULATION = 10, 200, 400_000
 SEPARATIONS = {0.8: 2.45, 0.95: 3.42, 0.99: 4.25}  # By the accuracy that each gives.

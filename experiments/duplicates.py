@@ -17,11 +17,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from calib_lightning.data.catalogue import Location, find_images
-from calib_lightning.data.duplicates import Duplicates, thumbnails_of
-from calib_lightning.data.sources import FileSource
-from calib_lightning.data.twins import twin_clusters
-from calib_lightning.runtime.peak import PeakMemory
+from calib_lightning.base import PeakMemory
+from calib_lightning.data import Duplicates, FileSource, Location, find_images, twin_clusters
+from calib_lightning.data.duplicates import thumbnails_of
 
 SAMPLE = 3000
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from calib_lightning.store.run import RunFolder
+from calib_lightning.runs import RunFolder
 
 MODELS = {
     "resnet18": ["model=timm", "model.name=resnet18.a1_in1k"],

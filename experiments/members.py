@@ -19,9 +19,9 @@ from torch.nn.functional import cross_entropy
 
 from calib_lightning import load
 from calib_lightning.corruptions import corrupt
-from calib_lightning.data.images import to_unit
-from calib_lightning.predictors.temperature import fit_temperature
-from calib_lightning.report.drawing import figure_style, legend_above
+from calib_lightning.data import to_unit
+from calib_lightning.predictors import fit_temperature
+from calib_lightning.report.figures import figure_style, legend_above
 
 COUNTS, SUBSETS, CORRUPTED = (1, 2, 3, 5, 10, 20, 30), 20, 500
 CORRUPTIONS = ("gaussian_noise", "defocus_blur", "fog", "jpeg_compression")

@@ -18,9 +18,9 @@ import torch
 import torchvision
 
 from calib_lightning import load
-from calib_lightning.__main__ import main
-from calib_lightning.posteriors.curvature import fit_curvature
-from calib_lightning.store.run import RunFolder
+from calib_lightning.cli import main
+from calib_lightning.posteriors import fit_curvature
+from calib_lightning.runs import RunFolder
 
 TIMM = [
     "resnet10t",

@@ -18,11 +18,9 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.report.drawing import figure_style
+from calib_lightning.report.figures import figure_style
 from calib_lightning.report.style import Styles
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.run import find_runs
-from calib_lightning.store.timings import read_timings
+from calib_lightning.runs import PredictorInfo, find_runs, read_timings
 
 
 def measure(folder: Path, method: str, members: int, workers: int, overrides: list[str]) -> dict[str, float]:

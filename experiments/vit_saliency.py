@@ -9,14 +9,12 @@ from pathlib import Path
 import torch
 from timm.data import ImageNetInfo
 
+from calib_lightning.data import Preprocessing, order_for_testing, to_unit
 from calib_lightning.data.folders import read_folders
-from calib_lightning.data.images import to_unit
-from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.data.sampling import order_for_testing
-from calib_lightning.explain.saliency import ExplainSettings, saliency
+from calib_lightning.evaluation import ExplainSettings, saliency
 from calib_lightning.models.catalogue import Vit
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.report.drawing import figure_style
+from calib_lightning.predictors import Predictor
+from calib_lightning.report.figures import figure_style
 from calib_lightning.report.saliency import saliency_figure
 
 SETTINGS = ExplainSettings(predictor=None, images=5, layer=None, budget=2 / 255, steps=10)

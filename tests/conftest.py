@@ -10,7 +10,7 @@ from helpers import skip_figures
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 
-from calib_lightning.__main__ import main
+from calib_lightning.cli import main
 
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ORT_DISABLE_TELEMETRY="1")
 os.environ.update({f"WANDB_X_DISABLE_{what}": "true" for what in ("STATS", "META", "MACHINE_INFO")})

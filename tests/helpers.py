@@ -14,19 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hydra import compose, initialize_config_module
 from matplotlib.figure import Figure
 from PIL import Image
 
-from calib_lightning.__main__ import main
-from calib_lightning.base.validation import checked
-from calib_lightning.report.gallery import Gallery
-from calib_lightning.store.conditions import CLEAN
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.run import RunFolder
-from calib_lightning.tasks.assembly import assemble, prepare
-from calib_lightning.tasks.config import plain
-from calib_lightning.tasks.settings import Request
+from calib_lightning.base import checked
+from calib_lightning.cli import main
+from calib_lightning.report.figures import Gallery
+from calib_lightning.runs import CLEAN, PredictorInfo, RunFolder
+from calib_lightning.studies.assembly import assemble, prepare
+from calib_lightning.studies.settings import Request
+from calib_lightning.tasks.composing import compose_command
 
 CONF = Path(__file__).parents[1] / "conf"
 
@@ -52,17 +49,16 @@ def info(name, digest="", **fields):
 
 @cache
 def _composed(overrides):
-    with initialize_config_module("calib_lightning.conf", version_base="1.3"):
-        return plain(compose("config", list(overrides)))
+    return compose_command(overrides)
 
 
 def request(*overrides):
-    return checked(Request, _composed(overrides))
+    return checked(Request, _composed(overrides).complete_values() | {"command": _composed(overrides)})
 
 
 def start(function, *arguments, **environment):
     """Calls the function in a new process, which has its imports done. A variable that is None is unset there."""
-    multiprocessing.set_forkserver_preload(["calib_lightning.tasks.study"])
+    multiprocessing.set_forkserver_preload(["calib_lightning.studies.steps"])
     given = {name: value for name, value in (os.environ | environment).items() if value is not None}
     process = multiprocessing.get_context("forkserver").Process(target=_call, args=(function, arguments, given))
     process.start()

@@ -10,7 +10,7 @@ from collections import Counter
 
 from torch import nn
 
-from calib_lightning.models.cnn import small_cnn
+from calib_lightning.models.convnets import small_cnn
 
 passes = Counter()
 

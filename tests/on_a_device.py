@@ -10,7 +10,7 @@ import transformers
 from helpers import TRAINING, job_in, results, stored, write_table
 
 from calib_lightning import load
-from calib_lightning.data.images import to_unit
+from calib_lightning.data import to_unit
 
 SMALL = [*TRAINING, "data.limit_train=100", "data.limit_test=20", "trainer.max_epochs=2", "report.resamples=0"]
 CNN = [*SMALL, "model.widths=[6,12]"]
@@ -113,7 +113,7 @@ class EveryTaskAndMethod:
         assert_bundles_answer_as_recorded(tmp_path / "run", study)
 
     def test_a_model_as_it_is(self, calib, tmp_path, on_device):
-        model = "model=custom", "model._target_=test_contract.fixed_model", "model.mean=[0]", "model.std=[1]"
+        model = "model=custom", "model._target_=own_parts.fixed_model", "model.mean=[0]", "model.std=[1]"
         calib("task=evaluate", *model, *TESTED, "data.limit_test=20", "data.calibration=0.1", *on_device, "out=run")
         assert set(results(tmp_path / "run")["predictor"]) == {"pretrained", "pretrained+temperature"}
 

@@ -143,3 +143,8 @@ def blank(pixels):
 
 def stack(first, activation, num_classes):
     return nn.Sequential(first, activation(), nn.Flatten(), nn.Linear(64, num_classes))
+
+
+def fixed_model(num_classes):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(1, 4, 8, 8), nn.Flatten(), nn.Linear(64, num_classes))

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from calib_lightning.runtime.resources import free_memory
+from calib_lightning.base import free_memory
 from calib_lightning.tasks.serving import Hardware
 
 DEVICE = torch.device("cpu", 1)

@@ -10,8 +10,8 @@ from pytorch_lightning import Callback
 from torch import nn
 
 from calib_lightning.callbacks import SWAG
-from calib_lightning.models.cnn import small_cnn
-from calib_lightning.report.gallery import Gallery
+from calib_lightning.models.convnets import small_cnn
+from calib_lightning.report.figures import Gallery
 
 MODEL = ["model=custom", "model._target_=spies.smooth"]
 

@@ -13,11 +13,11 @@ from pytorch_lightning import Callback
 from torch import nn
 
 from calib_lightning import callbacks
+from calib_lightning.base import device_memory
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.runtime import batching
 from calib_lightning.training import checkpointing
-from calib_lightning.training.graphs import GraphedStep
+from calib_lightning.training.speed import GraphedStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -140,7 +140,7 @@ def test_a_card_that_runs_out_of_memory_gives_the_same_answers(calib, tmp_path, 
     calib(*tests, "run=roomy")
     gc.collect()
     torch.cuda.empty_cache()
-    monkeypatch.setattr(batching, "free_memory", lambda _: 2**50)
+    monkeypatch.setattr(device_memory, "free_memory", lambda _: 2**50)
     before = torch.cuda.memory_stats()["num_ooms"]
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3e8) / torch.cuda.mem_get_info()[1])
     try:

@@ -7,7 +7,7 @@ import torch
 from on_a_device import METHODS, EveryTaskAndMethod, narrow_vit  # noqa: F401
 from second_device import DEVICE, second_device
 
-from calib_lightning.base.presets import CONF
+from calib_lightning.base import CONF
 
 FAULTS = {
     "a missing .to()": lambda there: there + torch.ones(3),
@@ -53,6 +53,7 @@ def test_no_method_is_left_out():
     assert configured - set(METHODS) == {"swa", "swag_diag", "pretrained"}  # Those of swagbm, and a model as it is.
 
 
+@pytest.mark.slow
 class TestOnTheStandIn(EveryTaskAndMethod):
     @pytest.fixture
     def on_device(self):

@@ -1,1 +1,5 @@
-"""What follows from a run's records: the guarantees that can be given, and whether the model should be shipped."""
+"""Every number that is made from records: results, guarantees, the verdict and comparisons."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -1,5 +1,6 @@
 """Whether to ship a predictor. The answer can be no."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -7,13 +8,15 @@ import numpy as np
 from scipy.special import bdtrc
 
 from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.metrics.guarantees import independent_rows
-from calib_lightning.store.conditions import CLEAN, VALIDATION
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import Record, Records
+from calib_lightning.metrics import independent_rows
+from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Record, Records, RunFolder
 
 _LEVEL = 0.05
 _OPENINGS = {"ship": "Ready to ship", "not_yet": "Not ready to ship yet", "do_not_ship": "Do not ship it"}
+
+_USERS_DATA = ("folder", "csv", "parquet")
+_COLDEST = 0.2  # A temperature.
+_AGAIN = "Type its command again with another out=."
 
 
 @dataclass(frozen=True)
@@ -88,3 +91,20 @@ def _clearly_beats(constant: Constant, test: Record, groups: np.ndarray | None) 
     ours, theirs = test.correct[rows], test.labels[rows] == constant.label
     wins, losses = int(np.sum(ours & ~theirs)), int(np.sum(theirs & ~ours))
     return bool(wins and bdtrc(wins - 1, wins + losses, 0.5) <= _LEVEL)
+
+
+def outdated(run: RunFolder, predictor: PredictorInfo) -> Iterator[str]:
+    """Yields a sentence on each such thing, with what to type."""
+    config = run.read_config()
+    if "made_by" in config or not run.has_earlier_defaults():
+        return
+    if config["data"]["name"] in _USERS_DATA and config["data"].get("duplicates", "keep") == "keep":
+        yield (
+            "An earlier release made these splits, and did not keep copies together. If the images have any, the "
+            f"figures are too good and no guarantee holds. {_AGAIN}"
+        )
+    was_half = run.records.load(predictor, CLEAN).notes.get("precision") == "bf16-mixed"
+    if run.first_format() == 1 and config["training"].get("augmix") and was_half:
+        yield f"An earlier release trained it with AugMix in bfloat16, which spoilt the rotated images. {_AGAIN}"
+    if (temperature := predictor.metadata.get("temperature", 1)) < _COLDEST:
+        yield f"An earlier release gave it a temperature of {temperature:.2g}, which makes a mistake ruinous. {_AGAIN}"

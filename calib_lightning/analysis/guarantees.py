@@ -7,11 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from calib_lightning.base.errors import listed
-from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.base.settings import Rate, ScoreName, Settings
-from calib_lightning.metrics.guarantees import (
+from calib_lightning.base import Rate, ScoreName, Settings, derive_seed, digest, listed, log
+from calib_lightning.metrics import (
     CertifiedThreshold,
+    RiskCoverage,
     best_risk,
     class_set_thresholds,
     holdout_sizes,
@@ -20,13 +19,17 @@ from calib_lightning.metrics.guarantees import (
     risk_threshold,
     set_threshold,
 )
-from calib_lightning.metrics.selective import RiskCoverage
-from calib_lightning.runtime.console import log
-from calib_lightning.store.bundles import Abstention, set_abstention
-from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import Record, Records
-from calib_lightning.store.run import RunFolder
+from calib_lightning.runs import (
+    CLEAN,
+    HOLDOUT,
+    VALIDATION,
+    Abstention,
+    PredictorInfo,
+    Record,
+    Records,
+    RunFolder,
+    set_abstention,
+)
 
 _EVERY_PREDICTOR_HAS = "one_minus_confidence"
 

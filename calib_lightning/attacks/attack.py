@@ -3,6 +3,8 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal
@@ -11,10 +13,7 @@ import torch
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.base.settings import OneOrMore, Settings
-from calib_lightning.runtime.determinism import deterministic_if_possible
+from calib_lightning.base import OneOrMore, PerSampleRNG, Settings, UserError, deterministic_if_possible, progress
 
 Norm = Literal["linf", "l2", "l1", "l0"]
 ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -115,3 +114,15 @@ class Attack(Settings, ABC):
             if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):
                 raise BrokenAttack(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
         return found
+
+
+@contextmanager
+def counting_queries(model: nn.Module, title: str, total: int) -> Iterator[None]:
+    """Counts the images that go through `model`."""
+    with progress(None, title, total=total, unit="step", unit_scale=True, leave=False) as bar:
+
+        def count(_: nn.Module, inputs: tuple[Tensor, ...], __: Tensor) -> None:
+            bar.update(len(inputs[0]))
+
+        with model.register_forward_hook(count):
+            yield

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import Attack, AttackResult
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG, UserError
 
 
 class AutoAttack(Attack):

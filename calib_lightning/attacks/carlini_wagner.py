@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import Attack, AttackResult, Norm, distance
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 
 _BISECTIONS = 14
 

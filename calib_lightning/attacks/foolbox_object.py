@@ -9,9 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import ORDERS, Attack, AttackResult, Norm
-from calib_lightning.base.errors import UserError, expecting
-from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.base.seeding import seeded
+from calib_lightning.base import PerSampleRNG, UserError, expecting, seeded
 
 
 class _GradientWatch(nn.Module):

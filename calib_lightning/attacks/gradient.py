@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from calib_lightning.attacks.attack import Attack, AttackResult, Norm, log_odds
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 
 _Loss = Callable[[ep.Tensor], ep.Tensor]
 

@@ -1,1 +1,5 @@
-"""What every layer is built on: errors, settings, digests and random numbers."""
+"""What every folder is built on: errors, settings, digests, files, memory and processes."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -1,11 +1,21 @@
-"""The base of every group of settings. Each group is declared beside the code that reads it."""
+"""Settings: the base of every group, their checks, and the presets in `conf/`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from calib_lightning.base.errors import UserError
+
+_PACKAGE = Path(__file__).absolute().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf/config.yaml").exists() else _PACKAGE.parent / "conf"
+"""A wheel has them inside the package, and the checkout beside it."""
 
 T = TypeVar("T")
+
+S = TypeVar("S", bound=BaseModel)
 
 
 class Settings(BaseModel):
@@ -61,3 +71,42 @@ Rate = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 # Absolute, so that a stored config still finds it from another working directory.
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def checked(settings: type[S], values: dict[str, Any]) -> S:
+    """Validate, and put the first complaint into one line that names the key as the user types it."""
+    try:
+        return settings.model_validate(values)
+    except ValidationError as error:
+        problems = [(_key(values, problem["loc"]), problem) for problem in error.errors()]
+        key, first = problems[0]
+        if first["type"] == "extra_forbidden":
+            raise UserError(f"there is no setting {key}") from error
+        if first["type"] == "missing":
+            raise UserError(f"{'.'.join(filter(None, [key, str(first['loc'][-1])]))}= is required") from error
+        if first["type"] == "value_error":
+            raise UserError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from error
+        # A key that takes several types has one complaint for each.
+        reasons = dict.fromkeys(p["msg"].removeprefix("Input ") for other, p in problems if other == key)
+        raise UserError(f"{key}={first['input']}: {', or '.join(reasons)}") from error
+
+
+def _key(values: Any, location: tuple[int | str, ...]) -> str:
+    """Pydantic's location, less the type names that it adds."""
+    parts = []
+    for part in location:
+        if isinstance(values, dict) and part in values:
+            parts.append(str(part))
+            values = values[part]
+    return ".".join(parts)
+
+
+def preset(group: str, options: str | Sequence[str] = ()) -> dict[str, Any]:
+    """What `group=[options]` gives on the command line."""
+    values = yaml.safe_load(CONF.joinpath("config.yaml").read_bytes()).get(group, {})
+    for option in [options] if isinstance(options, str) else options:
+        known = {path.name.removesuffix(".yaml"): path for path in CONF.joinpath(group).iterdir()}
+        if option not in known:
+            raise UserError(f"{group}={option!r} is not one of {', '.join(sorted(known))}")
+        values |= yaml.safe_load(known[option].read_bytes())
+    return values

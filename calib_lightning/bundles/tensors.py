@@ -10,10 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.store.bundles import State
-from calib_lightning.store.files import replacing
+from calib_lightning.base import UserError, digest, replacing
+from calib_lightning.runs import State
 
 SHARED = "_shared"  # The folder, beside a run's bundles, that holds the files of them all.
 _FILE_BYTES = 2**30

@@ -1,5 +1,5 @@
 """Lightning callbacks that collect a SWAG posterior, in any Trainer and on any LightningModule."""
 
-from calib_lightning.callbacks.swag import SWAG, SWAGBM
+import lazy_loader
 
-__all__ = ["SWAG", "SWAGBM"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

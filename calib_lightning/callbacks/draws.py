@@ -6,13 +6,9 @@ from typing import Any
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.seeding import seeded
-from calib_lightning.posteriors.batchnorm import refresh_batchnorm, resting_layers
-from calib_lightning.predictors.members import Members, with_weights
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
+from calib_lightning.base import UserError, copy_model, progress, seeded
+from calib_lightning.posteriors import refresh_batchnorm, resting_layers
+from calib_lightning.predictors import Members, Predictor, with_weights
 
 
 def predictor_from(

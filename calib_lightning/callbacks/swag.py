@@ -6,12 +6,10 @@ from typing import Any, Literal
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import UserError
 from calib_lightning.callbacks.draws import predictor_from
-from calib_lightning.posteriors.batchnorm import resting_layers
-from calib_lightning.posteriors.layout import select_parameters
-from calib_lightning.posteriors.moments import SwagMoments, check_sizes
-from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.posteriors import SwagMoments, check_sizes, resting_layers, select_parameters
+from calib_lightning.predictors import Predictor
 
 Interval = int | Literal["epoch"]
 

@@ -1,5 +1,5 @@
 """The 19 corruptions of Hendrycks and Dietterich 2019, as batched torch code."""
 
-from calib_lightning.corruptions.apply import corrupt
+import lazy_loader
 
-__all__ = ["corrupt"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

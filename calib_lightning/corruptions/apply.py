@@ -9,17 +9,16 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.corruptions import blur, digital, frost, noise, spatter, weather
+from calib_lightning.base import PerSampleRNG, UserError, derive_seed
+from calib_lightning.corruptions import blur, digital, noise, weather
 from calib_lightning.corruptions.constants import Constants, arguments, constants_for
 from calib_lightning.corruptions.filters import truncate
-from calib_lightning.inputs.corruption_names import ALL, SEVERITIES
+from calib_lightning.corruptions.frost import frost
+from calib_lightning.corruptions.names import ALL, SEVERITIES
+from calib_lightning.corruptions.spatter import spatter
 
-_MODULES = (noise, blur, weather, frost, spatter, digital)
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    name: next(getattr(module, name) for module in _MODULES if hasattr(module, name)) for name in ALL
+_FUNCTIONS: dict[str, Callable[..., Tensor]] = {"frost": frost, "spatter": spatter} | {
+    name: getattr(family, name) for family in (noise, blur, weather, digital) for name in ALL if hasattr(family, name)
 }
 _SMALLEST_SIDE, _LARGEST_SIDE = 8, 4096
 # Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 from calib_lightning.corruptions.filters import correlate, enlarge, gaussian, streak, truncate, zoom_window
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 from calib_lightning.corruptions.filters import gaussian
 
 

@@ -11,8 +11,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG, UserError, one_line
 from calib_lightning.corruptions.filters import gaussian, like
 from calib_lightning.corruptions.weather import plasma
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 
 _QUANTILE_BITS = 12
 

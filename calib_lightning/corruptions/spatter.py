@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 from calib_lightning.corruptions.filters import gaussian, like
 
 _WATER, _MUD = (175, 238, 238), (63, 42, 20)

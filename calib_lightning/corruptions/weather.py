@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.base import PerSampleRNG
 from calib_lightning.corruptions.filters import enlarge, luma, streak, truncate, zoom_window
 
 

@@ -9,25 +9,24 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torchvision import datasets
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Encoding, Name, Settings, Share, UserPath, ZeroOrMore
-from calib_lightning.data.arrays import read_cifar, read_digits, read_idx
+from calib_lightning.base import Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
 from calib_lightning.data.classes import as_imagenet, as_the_model_has_them, class_names, has_wordnet_ids, in_order_of
-from calib_lightning.data.columns import Columns
-from calib_lightning.data.depth import PixelRange
-from calib_lightning.data.download import download
+from calib_lightning.data.decoding import PixelRange
 from calib_lightning.data.folders import HOW_TO_SORT, FolderLayout, read_folders
-from calib_lightning.data.image_table import ImageTable
+from calib_lightning.data.image_table import Columns, ImageTable
+from calib_lightning.data.named_sets import download, read_cifar, read_digits, read_idx
 from calib_lightning.data.parquet import read_parquet
 from calib_lightning.data.sources import DatasetParts
-from calib_lightning.inputs import limits
-from calib_lightning.inputs.class_names import read_classes
+from calib_lightning.tables import read_classes
 
 
 class Location(Settings):
     """Which images, and where they are."""
 
-    name: Literal["digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet", "csv"]
+    name: Literal[
+        "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet", "csv", "dataset"
+    ]
+    given: Any = Field(None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
     root: UserPath | None = None
     image_column: Name | None = None
     label_column: Name | None = None
@@ -108,6 +107,10 @@ _LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files
 def find_images(location: Location, key: str = "data") -> DatasetParts:
     """Whatever the root holds, or the named set's download. `key` is the group of settings that messages name."""
     name, root = location.name, location.root
+    if name == "dataset":
+        if location.given is None:
+            raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
+        return {part: replace(source) for part, source in location.given.items()}  # Copies, which get their groups.
     if name == "digits":
         if root is not None:
             raise UserError(f"digits come with scikit-learn and have no {key}.root; for your own, add {key}=folder")
@@ -145,7 +148,8 @@ def read_parts(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetPar
         and not (names[1:] or names[0].isdecimal() or has_wordnet_ids(dataset))
     ):
         raise UserError(
-            f"{settings.root} has one class, {names[0]!r}, and a classifier needs two or more: {HOW_TO_SORT}"
+            f"{settings.root or 'the data'} has one class, {names[0]!r}, and a classifier needs two or more: "
+            f"{HOW_TO_SORT}"
         )
     if settings.classes is not None:
         dataset = in_order_of(dataset, read_classes(settings.classes, "data.classes"))
@@ -155,7 +159,7 @@ def read_parts(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetPar
         dataset = as_the_model_has_them(dataset, list(labels), settings.is_audit)
     if "train" not in dataset and not settings.is_audit:
         raise UserError(
-            f"{settings.root} has {' and '.join(dataset)} images but no training set; "
+            f"{settings.root or 'the data'} has {' and '.join(dataset)} images but no training set; "
             "task=evaluate tests a model as it is"
         )
     if len(class_names(dataset)) < 2:

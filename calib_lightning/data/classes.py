@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, listed, suggest
+from calib_lightning.base import UserError, listed, suggest
 from calib_lightning.data.sources import DatasetParts
-from calib_lightning.tables.classes import match_names
+from calib_lightning.tables import match_names
 
 
 def class_names(dataset: DatasetParts) -> list[str]:

@@ -1,9 +1,10 @@
-"""A user's torch Dataset or DataLoader, as arrays."""
+"""Images that come as objects, such as a torch Dataset or DataLoader, as arrays."""
 
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,14 +13,15 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, Subset
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.data.depth import SIXTEEN_BITS, Values, is_deep
+from calib_lightning.base import UserError, format_bytes, free_memory, listed, progress
+from calib_lightning.data.decoding import SIXTEEN_BITS, Values, is_deep
 from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.resources import format_bytes, free_memory
+from calib_lightning.data.sources import DatasetParts, GivenSource
 
 Data = Dataset | DataLoader
+Pictures = Data | Tensor | np.ndarray | Image.Image | Sequence[Image.Image | Tensor | np.ndarray]
+_PARTS = ("train", "validation", "holdout", "test")
 _PAIR = "a pair of an image and a class's number"
 
 
@@ -55,6 +57,48 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
         )
     is_float = any(image.is_floating_point() for image in images)
     return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
+
+
+def labelled_source(data: Data, groups: ArrayLike | None = None, classes: Sequence[str] = ()) -> GivenSource:
+    """Read a data set into memory, with 8 bits. If it has no names for its labels, they number these `classes`."""
+    pixels, labels = read_dataset(data, None, rounded=True)
+    names = class_names_of(data) or list(classes) or [str(label) for label in range(labels.max() + 1)]
+    if len(outside := labels[(labels < 0) | (labels >= len(names))]):
+        raise UserError(f"the data set has the label {outside[0]}, and there are {len(names)} classes")
+    return GivenSource(
+        labels, names, pixels, groups=None if groups is None else groups_of_read(data, groups, len(labels))
+    )
+
+
+def dataset_parts(data: Data | Mapping[str, Data], groups: ArrayLike | None = None) -> DatasetParts:
+    """Read a data set that is to be divided, or one for each of its parts, such as `train` and `test`."""
+    if not isinstance(data, Mapping):
+        return {"train": labelled_source(data, groups)}
+    if not data or not set(data) <= set(_PARTS):
+        raise UserError(f"the parts of the data can be {', '.join(_PARTS)}, not {listed(data) or 'none'}")
+    if groups is not None:
+        raise UserError("groups= is for one data set, which is then divided so that no group is")
+    parts = {part: labelled_source(data[part]) for part in _PARTS if part in data}
+    classes = max((source.classes for source in parts.values()), key=len)
+    if any(source.classes != classes[: len(source.classes)] for source in parts.values()):
+        raise UserError("the parts of the data differ in their classes: give each the same list as its `classes`")
+    return {part: replace(source, classes=classes) for part, source in parts.items()}
+
+
+def unlabelled_source(images: Pictures, preprocessing: Preprocessing, limit: int | None = None) -> GivenSource:
+    """Read PIL images, pixels [N, C, H, W] or a data set, whose labels are ignored.
+
+    Floats keep their precision if they have the shape of the `preprocessing` already.
+    """
+    if isinstance(images, Image.Image):
+        images = [images]
+    if isinstance(images, Tensor | np.ndarray | Sequence):
+        pairs: Any = [(preprocessing.fit(image) if isinstance(image, Image.Image) else image, 0) for image in images]
+        images = pairs
+    pixels, _ = read_dataset(cast(Data, images), limit)
+    if pixels.shape[1:] != preprocessing.shape:
+        pixels = to_bytes(torch.from_numpy(pixels)).numpy()
+    return GivenSource(np.zeros(len(pixels), np.int64), [], pixels)
 
 
 def class_names_of(data: Data) -> list[str]:

@@ -11,15 +11,11 @@ import pandas as pd
 import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.decoding import DamagedImage, as_shown, opened
-from calib_lightning.data.depth import Values, is_deep
+from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, write_to_cache
+from calib_lightning.data.decoding import DamagedImage, Values, as_shown, is_deep, opened
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import SPLITS, ArraySource, Part, Source
 from calib_lightning.data.twins import SIDE, linked, twin_clusters
-from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
-from calib_lightning.runtime.console import progress
 
 Decisions = dict[str, list[list[int]]]
 """What a run has decided about its training images, by what and whose: clusters of rows, and rows that are left out."""

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.base import UserError, as_typed, listed, log
 from calib_lightning.data.listing import has_images, images_by_class, loose_images, subfolders
 from calib_lightning.data.sources import DatasetParts, FileSource
-from calib_lightning.runtime.console import log
-from calib_lightning.tables.classes import folded
+from calib_lightning.tables import folded
 
 PART_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -6,12 +6,11 @@ from functools import reduce
 from operator import or_
 from typing import Literal
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import Resize, UserError
 from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.depth import SIXTEEN_BITS
+from calib_lightning.data.decoding import SIXTEEN_BITS
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.data.scan import Scan
-from calib_lightning.inputs.resize import Resize
+from calib_lightning.data.scanning import Scan
 
 AskedRange = Sequence[float] | Literal["auto", "whole"] | None  # `data.pixel_range`
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
@@ -52,7 +51,7 @@ def _shape(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing
     return Preprocessing(channels, side, side, resize.crop, resize.interpolation, resize.squash)
 
 
-def losses(preprocessing: Preprocessing, found: Scan) -> Iterator[str]:
+def preprocessing_warnings(preprocessing: Preprocessing, found: Scan) -> Iterator[str]:
     """Warnings of what it does to these images."""
     if found.aspect >= _LONG and found.size != preprocessing.shape[1:] and not preprocessing.squash:
         yield (

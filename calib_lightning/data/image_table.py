@@ -1,26 +1,37 @@
-"""`data=csv`: a table with a row for each image file."""
+"""`data=csv`: a table with a row for each image file, and columns of labels, splits, groups and slices."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed, typed_path
-from calib_lightning.data.columns import Columns, groups_in
+from calib_lightning.base import UserError, as_typed, limits, listed, log, typed_path
 from calib_lightning.data.folders import PART_WORDS
 from calib_lightning.data.listing import FileFinder, is_image_name
 from calib_lightning.data.sources import DatasetParts, FileSource, printable
 from calib_lightning.data.twins import linked
-from calib_lightning.runtime.console import log
-from calib_lightning.tables.classes import folded, require_single_labels
-from calib_lightning.tables.files import read_table
-from calib_lightning.tables.headers import TRUTH, Role, key
-from calib_lightning.tables.one_hot import one_hot_labels
-from calib_lightning.tables.options import ReadOptions
-from calib_lightning.tables.table import Table, as_label, as_name, is_integer
+from calib_lightning.tables import (
+    TRUTH,
+    GroupColumn,
+    ReadOptions,
+    Role,
+    Table,
+    as_label,
+    as_name,
+    folded,
+    group_column,
+    group_names,
+    is_integer,
+    key,
+    one_hot_labels,
+    read_table,
+    require_single_labels,
+)
+
+_BLANK, _GROUP_SETTING = "(blank)", "data.group_column"
 
 _IMAGE: Role = (
     ("path", "filepath", "imagepath", "imgpath"),
@@ -29,6 +40,48 @@ _IMAGE: Role = (
 _LABEL: Role = (*TRUTH, ("classname", "category"))
 _SPLITS = PART_WORDS | {"holdout": "holdout", "calibration": "holdout", "unused": "unused"}
 _MOST_LISTED = 50  # Of each kind of fault.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Headers as the user has typed them. None is found by its header, and False is not looked for."""
+
+    image: str | None = None
+    label: str | None = None
+    split: str | Literal[False] | None = None
+    group: GroupColumn = None
+    slices: tuple[str, ...] = ()
+    are_inherited: bool = False  # Whether they were typed for another table, so that this one may lack some.
+
+    @property
+    def named(self) -> list[str]:
+        return [each for each in (self.image, self.label, self.split, self.group, *self.slices) if each]
+
+    def among(self, headers: list[str]) -> Self:
+        """Without the inherited ones that a table lacks."""
+        lacking = {each for each in self.named if self.are_inherited and key(each) not in map(key, headers)}
+        single: dict[str, Any] = {name: None for name, each in vars(self).items() if each in lacking}
+        return replace(self, **single, slices=tuple(each for each in self.slices if each not in lacking))
+
+    def group_in(self, table: Table, *taken: str | None) -> str | None:
+        """Returns the column of groups, which is none of those that are `taken`."""
+        return group_column(table, self.group, _GROUP_SETTING, [*taken, *self.slices])
+
+    def slices_in(self, table: Table) -> dict[str, np.ndarray]:
+        found = {}
+        for given in self.slices:
+            values = table.texts(table.named(given, "data.slice_columns")).replace("", _BLANK)
+            if (count := values.nunique()) > limits.SLICES:
+                raise UserError(
+                    f"data.slice_columns: {given!r} has {count:,} different values in {table.path}, and the limit is "
+                    f"{limits.SLICES}: put them into ranges"
+                )
+            found[given] = values.to_numpy(object)
+        return found
+
+
+def groups_in(table: Table, column: str | None) -> np.ndarray | None:
+    return None if column is None else group_names(table, column, _GROUP_SETTING)
 
 
 @dataclass(frozen=True)

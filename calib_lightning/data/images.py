@@ -12,12 +12,9 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from calib_lightning.base.errors import UserError, describe
-from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base import UserError, derive_seed, describe, digest, distributed, progress
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import ArraySource, Source
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import progress
 
 
 def to_unit(pixels: Tensor) -> Tensor:

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, listed, suggest
+from calib_lightning.base import UserError, listed, log, suggest
 from calib_lightning.data.folders import FolderLayout, read_folders
 from calib_lightning.data.image_table import ImageTable
 from calib_lightning.data.parquet import holds_images, read_parquet
 from calib_lightning.data.sampling import order_for_testing
 from calib_lightning.data.sources import DatasetParts, Source
-from calib_lightning.runtime.console import log
-from calib_lightning.tables.classes import match_names
+from calib_lightning.tables import match_names
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,11 @@ def read_labelled(table: ImageTable, classes: list[str], parts: Sequence[str], s
     part = next(each for each in parts if each in dataset)
     if len(dataset) > 1:
         log.warning("%s has %s images, and only the %s ones are used", table.path, " and ".join(dataset), part)
-    source = dataset[part]
+    return matched_to(dataset[part], classes, seed, setting)
+
+
+def matched_to(source: Source, classes: list[str], seed: int, setting: str) -> Labelled:
+    """Renumber the source's labels as a model's `classes`, by name. `setting` is what messages call the source."""
     labels = np.array(match_names(source.classes, classes))[source.labels]
     unknown = [source.classes[each] for each in np.unique(source.labels[labels < 0])]
     if (labels < 0).all():

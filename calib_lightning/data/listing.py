@@ -11,11 +11,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import UserError, holds_our_figures, limits, log, progress
 from calib_lightning.data.sources import printable
-from calib_lightning.inputs import limits
-from calib_lightning.inputs.output_index import holds_our_figures
-from calib_lightning.runtime.console import log, progress
 
 # HEIC is here so that a phone's photographs are named as unreadable, and not passed over in silence.
 _EXTENSIONS = {

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base import derive_seed, distributed
 from calib_lightning.contracts import Transform
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, RandomCrop, to_unit
-from calib_lightning.runtime import distributed
 
 _MOVED_AT_ONCE = 2**21  # Pixels.
 

@@ -9,10 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
-from calib_lightning.data.decoding import as_shown, opened
-from calib_lightning.data.depth import SIXTEEN_BITS, is_deep, to_eight_bits
+from calib_lightning.base import resize_and_crop, sides_before_crop
+from calib_lightning.data.decoding import SIXTEEN_BITS, as_shown, is_deep, opened, to_eight_bits
 from calib_lightning.data.sources import Source
-from calib_lightning.inputs.geometry import resize_and_crop, sides_before_crop
 
 
 @dataclass(frozen=True)

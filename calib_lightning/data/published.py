@@ -4,10 +4,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base import UserError, one_line
+from calib_lightning.corruptions import SEVERITIES
 from calib_lightning.data.listing import images_by_class
 from calib_lightning.data.sources import ArraySource, FileSource, Source
-from calib_lightning.inputs.corruption_names import SEVERITIES
 
 
 def read_published(root: Path, name: str, severity: int, classes: list[str]) -> Source:

@@ -5,8 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed
+from calib_lightning.base import UserError, derive_seed
 from calib_lightning.data.sources import Source
 
 

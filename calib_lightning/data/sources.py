@@ -1,10 +1,13 @@
 """Labelled images as they are stored, before any is chosen or resized."""
 
+import hashlib
+import io
 import os
 import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -12,13 +15,37 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.contents import UNSETTLED, content_digests
-from calib_lightning.runtime.console import progress
+from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, write_to_cache
+
+_REMEMBERED_FROM = 200  # Images.
+UNSETTLED = 0  # The stamp of a file that is so new that another change might leave its times as they are.
 
 _UNKNOWN = -2
 _SETTLING_NS = 2 * 10**9  # The coarsest clock of a common file system.
+
+
+def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Callable[[int], bytes]) -> np.ndarray:
+    """int64 [N]. A row is `read` unless its stamp, a number that changes when it does, is known for this `origin`."""
+    path, known = cache_folder() / "contents" / f"{digest(origin)}.npy", np.zeros((2, 1), np.int64)
+    if stored := read_from_cache(path):
+        known = np.load(io.BytesIO(stored))
+    places = np.searchsorted(known[0], stamps).clip(max=known.shape[1] - 1)
+    found, missing = known[1, places], np.flatnonzero((known[0, places] != stamps) | (stamps == UNSETTLED))
+
+    def fill(some: np.ndarray) -> int:
+        found[some] = np.frombuffer(
+            b"".join(hashlib.sha256(read(row)).digest()[:8] for row in rows[some].tolist()), "<i8"
+        )
+        return len(some)
+
+    with ThreadPoolExecutor() as threads, progress(None, "Reading files", total=len(missing), unit="file") as bar:
+        for done in threads.map(fill, np.array_split(missing, len(missing) // 256 + 1)):
+            bar.update(done)
+    if len(missing) and len(rows) >= _REMEMBERED_FROM:
+        known = np.hstack([known, [stamps[missing], found[missing]]])
+        np.save(file := io.BytesIO(), known[:, np.unique(known[0], return_index=True)[1]])
+        write_to_cache(path, file.getvalue())
+    return found
 
 
 def printable(name: str) -> str:
@@ -73,6 +100,14 @@ class ArraySource(Source):
 
     def fingerprint(self, rows: np.ndarray) -> str:
         return digest(self.pixels[rows])
+
+
+@dataclass
+class GivenSource(ArraySource):
+    """Images that came as objects. Their pixels identify each one, as a file's bytes would."""
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([int(digest(self.pixels[row]), 16) >> 1 for row in rows], np.int64)
 
 
 @dataclass

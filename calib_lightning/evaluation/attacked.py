@@ -6,27 +6,65 @@ from itertools import groupby, product
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from calib_lightning.attacks.plan import AttackSettings, Planned
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import Images
-from calib_lightning.evaluation.attacker import Attacker, Source
+from calib_lightning.attacks import AttackResult, AttackSettings, Planned, distance
+from calib_lightning.base import Stopwatch, digest, distributed, log, progress
+from calib_lightning.data import Images, to_unit
+from calib_lightning.evaluation.attacker import Attacker, TransferSource
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size, count_passes, predict
 from calib_lightning.evaluation.plan import NamedPredictor, Plan
-from calib_lightning.evaluation.shards import save_joined
-from calib_lightning.evaluation.shifted import announce_kept
-from calib_lightning.evaluation.worst_case import WorstCase, worst_cases
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.predictors.temperature import Temperature
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log, progress
-from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.conditions import Condition
-from calib_lightning.store.records import Record, Records
-from calib_lightning.store.timings import add_timing
+from calib_lightning.evaluation.shifted import announce_kept, save_joined
+from calib_lightning.predictors import Prediction, Predictor, Temperature
+from calib_lightning.runs import Condition, Record, Records, add_timing
 
 _EXAMPLES = 6
 _NEEDS = {"one_member": "several members", "fresh_draws": "a posterior that other members can be drawn from"}
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """One predictor on its worst version of each image."""
+
+    prediction: Prediction
+    extras: dict[str, Tensor]
+    clean: Tensor
+    attacked: Tensor
+
+
+def worst_cases(
+    plan: Planned, defenders: list[Predictor], found: list[AttackResult], images: Images, batch_size: int | None
+) -> Iterator[WorstCase]:
+    """The worst case of each of `defenders`, which share members. The clean image is in every budget, so it counts."""
+    attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
+    size, inference = chunk_size(images), InferenceSettings(batch_size)
+    clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
+    versions = [clean, *(candidate for each in found for candidate in attack.candidates_at(each, clean, plan.budget))]
+    with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
+        on_device = ((chunk.to(images.device) for chunk in version.split(size)) for version in versions)
+        answers = [predict(defenders, chunks, inference, bar) for chunks in on_device]
+    distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
+    # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
+    allowed = distances <= (plan.budget if attack.minimises else torch.inf)
+    zero_gradient = torch.stack([each.zero_gradient for each in found]).all(0)
+
+    for predictions in zip(*answers, strict=True):
+        log_probs = torch.stack([each.log_probs for each in predictions])  # [V, N, K]
+        wrong = log_probs.argmax(2) != labels
+        gains = torch.stack([attack.gain(each.double(), labels) for each in log_probs])
+        # The worst version is a wrong one if there is any. Among those, the attack's own aim decides.
+        eligible = allowed & (wrong | ~(wrong & allowed).any(0))
+        worst = gains.masked_fill(~eligible, -torch.inf).argmax(0)
+
+        scores, extras = {}, {"distance": distances[worst, rows], "zero_gradient": zero_gradient}
+        for name, when_clean in predictions[0].uncertainties.items():
+            scores[name] = torch.stack([each.uncertainties[name] for each in predictions])[worst, rows]
+            extras[f"clean_{name}"] = when_clean
+        extras["clean_log_probs"] = log_probs[0]
+        if attack.minimises:
+            extras["smallest_distance"] = distances.where(wrong, torch.inf).amin(0)
+        attacked = torch.stack([versions[version][row] for row, version in enumerate(worst.tolist())])
+        yield WorstCase(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)
 
 
 @dataclass(frozen=True)
@@ -34,7 +72,7 @@ class _ThreatScenario:
     """One threat model against a family: one predictor and its calibrated variants."""
 
     threat: str
-    sources: list[Source]  # What the attacks are made on.
+    sources: list[TransferSource]  # What the attacks are made on.
     defenders: Callable[[], list[Predictor]]  # What answers, for each of the family.
 
 
@@ -87,11 +125,11 @@ def _sharding_unit(planned: Planned, batch_size: int) -> int:
 
 
 def _scenarios(
-    family: list[NamedPredictor], settings: AttackSettings, other: Source | None
+    family: list[NamedPredictor], settings: AttackSettings, other: TransferSource | None
 ) -> Iterator[_ThreatScenario]:
     first, own = family[0], [entry.predictor for entry in family]
     # A calibrator changes the gradient, and must not seem to add robustness. So each faces the attacks made on any.
-    whole = [Source(entry.info.digest, entry.predictor) for entry in family]
+    whole = [TransferSource(entry.info.digest, entry.predictor) for entry in family]
     threats = settings.threats
     if "white_box" in threats:
         yield _ThreatScenario("white_box", whole, lambda: own)
@@ -100,13 +138,13 @@ def _scenarios(
             f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own
         )
     if "one_member" in threats and first.predictor.members.count > 1:
-        member = Source(digest(first.info.digest, "member"), Predictor(first.predictor.members.first()))
+        member = TransferSource(digest(first.info.digest, "member"), Predictor(first.predictor.members.first()))
         yield _ThreatScenario("one_member", [member], lambda: own)
     if "fresh_draws" in threats and (redraw := first.redraw):
         yield _ThreatScenario("fresh_draws", whole, lambda: [each.scored_by({}, redraw().members) for each in own])
 
 
-def _to_attack(planned: Planned, sources: list[Source]) -> list[Source]:
+def _to_attack(planned: Planned, sources: list[TransferSource]) -> list[TransferSource]:
     """Of those that differ in their temperature alone, and so give the same labels, the first may stand for all."""
     alike = [each for each in sources if isinstance(each.predictor.readout.calibrator, nn.Identity | Temperature)]
     spared = {each.digest for each in alike[1:]} if planned.attack.serves_any_temperature else set()

@@ -5,21 +5,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from calib_lightning.attacks.attack import AttackResult
-from calib_lightning.attacks.plan import AttackSettings, Planned
-from calib_lightning.attacks.progress import counting_queries
-from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.data.images import Images
-from calib_lightning.data.loaders import OrderedLoader
-from calib_lightning.models.behaviour import fixed_images
-from calib_lightning.predictors.activations import InPieces, activation_bytes
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.batching import fitting_batch, halved
+from calib_lightning.attacks import AttackResult, AttackSettings, Planned, counting_queries
+from calib_lightning.base import PerSampleRNG, derive_seed, digest, fitting_batch, halved
+from calib_lightning.data import Images, OrderedLoader
+from calib_lightning.models import fixed_images
+from calib_lightning.predictors import InPieces, Predictor, activation_bytes
 
 
 @dataclass(frozen=True)
-class Source:
+class TransferSource:
     """A predictor that attacks are made on."""
 
     digest: str
@@ -33,7 +27,7 @@ class Attacker:
     settings: AttackSettings
     _made: dict[tuple[str, str, str], AttackResult] = field(default_factory=dict)
 
-    def craft(self, plan: Planned, source: Source, images: Images) -> AttackResult:
+    def craft(self, plan: Planned, source: TransferSource, images: Images) -> AttackResult:
         """On the CPU. A minimising attack's candidates may lie beyond the budget."""
         key = source.digest, self.recipe(plan), digest(images.rows)
         self._made = {known: found for known, found in self._made.items() if known[1] == key[1]}
@@ -46,7 +40,7 @@ class Attacker:
         settings = plan.attack.model_dump(exclude={"budgets", "limit"})
         return digest(settings, budget, self.settings.seed, self.settings.batch_size)
 
-    def keep_only(self, source: Source | None) -> None:
+    def keep_only(self, source: TransferSource | None) -> None:
         self._made = {key: found for key, found in self._made.items() if source and key[0] == source.digest}
 
     def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> AttackResult:

@@ -8,13 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import Images
-from calib_lightning.data.splits import Splits
+from calib_lightning.base import digest, in_fitting_batches
+from calib_lightning.data import Images, Splits
 from calib_lightning.evaluation.inference import chunk_size
-from calib_lightning.runtime.batching import in_fitting_batches
-from calib_lightning.store.attributes import Attributes
-from calib_lightning.store.conditions import CLEAN, HOLDOUT, VALIDATION, Condition
+from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, Attributes, Condition
 
 _VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
 

@@ -3,30 +3,45 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Annotated, Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import OneOrMore, Selection, Settings, UserPath
-from calib_lightning.corruptions.apply import check_size, corrupt
-from calib_lightning.corruptions.constants import Constants, constants_for
-from calib_lightning.corruptions.frost import photograph_files, read_photograph
-from calib_lightning.data.catalogue import DataSettings
-from calib_lightning.data.images import Images, to_bytes
-from calib_lightning.data.published import read_published, same_order
-from calib_lightning.data.sampling import Pool, order_for_testing
-from calib_lightning.data.splits import Splits
+from calib_lightning.base import OneOrMore, Selection, Settings, UserError, UserPath, digest, log, progress
+from calib_lightning.corruptions import (
+    ALL,
+    COMMON,
+    EXTRA,
+    SEVERITIES,
+    Constants,
+    check_size,
+    constants_for,
+    corrupt,
+    photograph_files,
+    read_photograph,
+)
+from calib_lightning.data import (
+    DataSettings,
+    Images,
+    Pool,
+    Splits,
+    order_for_testing,
+    read_published,
+    same_order,
+    to_bytes,
+)
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.inputs.corruption_names import ALL, COMMON, SEVERITIES
-from calib_lightning.runtime.console import log, progress
-from calib_lightning.store.conditions import Condition
+from calib_lightning.runs import VALIDATION, Condition
 
 GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
 _SETS = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
 _Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
+
+TuneOn = Literal["clean", "corrupted"]
+_MIX = list(product(EXTRA, (0, *SEVERITIES)))
 
 
 class _Choice(Settings):
@@ -122,3 +137,20 @@ def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits)
     elif not in_order:
         log.warning("the published images are not in the order of the clean ones, so a limit takes other ones of each")
     return eval_sets
+
+
+def tuning_set(validation: Images, tune_on: TuneOn) -> EvaluationSet:
+    eval_set = EvaluationSet.plain(VALIDATION, validation)
+    if tune_on == "clean":
+        return eval_set
+    check_size(validation.preprocessing.height, validation.preprocessing.width)
+    return replace(eval_set, inputs=digest(eval_set.inputs, _MIX, GENERATOR_VERSION), change=under_extra_corruptions)
+
+
+def under_extra_corruptions(pixels: Tensor, ids: Tensor) -> Tensor:
+    """Its id gives each image one of the four extra corruptions, and a severity from 0, which is none, to 5."""
+    mixed, kinds = pixels.clone(), ids % len(_MIX)
+    for kind, (name, severity) in enumerate(_MIX):
+        if severity and len(rows := torch.where(kinds == kind)[0]):
+            mixed[rows] = corrupt(pixels[rows], name, severity, ids=ids[rows])
+    return mixed

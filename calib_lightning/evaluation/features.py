@@ -12,17 +12,10 @@ import torch
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.sources import ArraySource
+from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, resolved, write_to_cache
+from calib_lightning.data import ArraySource, Images, to_unit
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.models.behaviour import agree, behaviour_in
-from calib_lightning.models.frozen import FrozenBackbone
-from calib_lightning.models.network import Network
-from calib_lightning.runtime.cache import cache_folder, read_from_cache, write_to_cache
-from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.precision import resolved
+from calib_lightning.models import FrozenBackbone, Network, agree, behaviour_in
 
 _FORMAT = 2
 _IN_A_FILE = 512  # Images. It is the most that a stop can lose.

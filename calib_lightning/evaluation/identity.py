@@ -7,18 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.splits import Splits
+from calib_lightning.base import digest, log
+from calib_lightning.data import Images, Splits, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.models.behaviour import agree, behaviour, behaviour_in
-from calib_lightning.models.frozen import shared_backbone
-from calib_lightning.predictors.members import Members
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import log
-from calib_lightning.store.conditions import CLEAN
-from calib_lightning.store.identity import Identity
-from calib_lightning.store.records import Record, Records
+from calib_lightning.models import agree, behaviour, behaviour_in, shared_backbone
+from calib_lightning.predictors import Members, Predictor
+from calib_lightning.runs import CLEAN, Identity, Record, Records
 
 _TRIED_AGAIN = 16  # Images of an old record.
 _MEAN_GAP = {"32-true": 0.002, "bf16-mixed": 0.03}  # That rounding can make in their confidence.

@@ -1,21 +1,18 @@
-"""How images go through a network that is not learning: how many at once, and in which precision."""
+"""Running predictors over images: how many at once, and in which precision."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
-from calib_lightning.base.hashing import digest
-from calib_lightning.data.images import Images
-from calib_lightning.models.frozen import FrozenBackbone
-from calib_lightning.models.network import Network, networks_in
-from calib_lightning.predictors.members import paged_in, run_at_once
-from calib_lightning.runtime.batching import fitting_batch, in_fitting_batches
-from calib_lightning.runtime.compiling import compiled
-from calib_lightning.runtime.precision import Precision, resolved
+from calib_lightning.base import Precision, compiled, digest, fitting_batch, in_fitting_batches, resolved
+from calib_lightning.data import Images
+from calib_lightning.models import FrozenBackbone, Network, networks_in
+from calib_lightning.predictors import Prediction, Predictor, paged_in, passes_of, run_at_once
 
 _CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
 _BATCH, _GPU_BATCH_PIXELS = 128, 2**21
@@ -82,3 +79,60 @@ class InferenceSettings:
 def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
     """The weights are among its inputs, so one compilation serves all members of an architecture."""
     return compiled(lambda backbone, inputs: backbone(inputs))
+
+
+def count_passes(predictors: Iterable[Predictor]) -> int:
+    """The forward passes that one image takes."""
+    once = {each.frozen_backbone.digest if each.frozen_backbone else each.members: each.passes for each in predictors}
+    return sum(once.values())
+
+
+@torch.no_grad()
+def predict(
+    predictors: Sequence[Predictor],
+    chunks: Iterable[Tensor],
+    inference: InferenceSettings,
+    bar: tqdm,
+    per_class: bool = False,
+) -> list[Prediction]:
+    """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
+
+    A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
+    Heads on one frozen backbone share its pass, or the chunks may be its features.
+    Uncertainties `per_class` are as large as the probabilities, so they are kept only if asked for.
+    """
+
+    def run(member: nn.Module, pixels: Tensor) -> Tensor:
+        return inference.run(
+            member, pixels, lambda batch: bar.update(len(batch) * passes_of(member) * (batch.ndim > 2))
+        )
+
+    parts: list[list[Prediction]] = [[] for _ in predictors]
+    with_features = any(each.needs_features for each in predictors)
+    for pixels in chunks:
+        members, features = None, {}
+        bar.update(len(pixels) * (pixels.ndim == 2))
+        for predictor, so_far in zip(predictors, parts, strict=True):
+            if predictor.members is not members:
+                members, inputs = predictor.members, pixels
+                if (frozen := predictor.frozen_backbone) and pixels.ndim > 2:
+                    if frozen.digest not in features:
+                        features[frozen.digest] = run(frozen, pixels)
+                    inputs = features[frozen.digest]
+                outputs = predictor.run_members(inputs, run, with_features)
+            part = predictor.read_out(outputs)
+            kept = _on_cpu(part.per_class) if per_class else {}
+            so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))
+    return [joined(each) for each in parts]
+
+
+def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def joined(parts: list[Prediction]) -> Prediction:
+    return Prediction(
+        torch.cat([part.log_probs for part in parts]),
+        {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties},
+        {name: torch.cat([part.per_class[name] for part in parts]) for name in parts[0].per_class},
+    )

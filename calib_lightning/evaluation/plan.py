@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from calib_lightning.attacks.plan import AttackSettings, Planned
+from calib_lightning.attacks import AttackSettings, Planned
 from calib_lightning.contracts import Score
-from calib_lightning.data.images import Images
-from calib_lightning.evaluation.attacker import Source
+from calib_lightning.data import Images
+from calib_lightning.evaluation.attacker import TransferSource
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.conditions import Condition
-from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.predictors import Predictor
+from calib_lightning.runs import Condition, PredictorInfo
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Plan:
     attack_settings: AttackSettings  # Those that all attacks share: threat models, batch size and seed.
     inference: InferenceSettings
     scores: Mapping[str, Score] = field(default_factory=dict)  # Beyond each predictor's own.
-    transfer_source: Source | None = None  # What transfer attacks are made on.
+    transfer_source: TransferSource | None = None  # What transfer attacks are made on.
     compiles: bool | Literal["auto"] = False  # For the `eval_sets`.
 
     def distinct_attacks(self) -> list[Planned]:

@@ -7,23 +7,38 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from calib_lightning.base.errors import UserError, listed
-from calib_lightning.data.images import to_bytes, to_unit
+from calib_lightning.base import Stopwatch, UserError, distributed, listed, log, progress, resolved
+from calib_lightning.data import to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.features import inputs_for
-from calib_lightning.evaluation.inference import InferenceSettings
+from calib_lightning.evaluation.inference import InferenceSettings, count_passes, predict
 from calib_lightning.evaluation.plan import NamedPredictor
-from calib_lightning.evaluation.predict import count_passes, predict
-from calib_lightning.evaluation.shards import save_joined
-from calib_lightning.models.frozen import shared_backbone
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log, progress
-from calib_lightning.runtime.precision import resolved
-from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.conditions import CLEAN, HOLDOUT, Condition
-from calib_lightning.store.records import Record, Records
-from calib_lightning.store.timings import add_timing
+from calib_lightning.models import shared_backbone
+from calib_lightning.predictors import Predictor
+from calib_lightning.runs import CLEAN, HOLDOUT, Condition, PredictorInfo, Record, Records, add_timing
+
+
+def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
+    """`shards` has this rank's rows for each of `predictors`, or is empty if the rank had no image."""
+    found = [each for each in distributed.gather(shards) if each]
+    for predictor, parts in zip(predictors, zip(*found, strict=True), strict=False):
+        records.save(predictor, _joined(parts))
+
+
+def _joined(parts: tuple[Record, ...]) -> Record:
+    first, *others = parts
+    if not others:
+        return first
+    return replace(
+        first,
+        ids=np.concatenate([part.ids for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        log_probs=np.concatenate([part.log_probs for part in parts]),
+        uncertainties={
+            name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
+        },
+        extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
+    )
 
 
 def record_sets(

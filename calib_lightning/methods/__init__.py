@@ -1,27 +1,5 @@
 """The values of `method=`. Each says how to train, and which predictors come of it."""
 
-from typing import Annotated
+import lazy_loader
 
-from pydantic import Field
-
-from calib_lightning.methods.baseline import Baseline
-from calib_lightning.methods.ensemble import DeepEnsemble
-from calib_lightning.methods.evidential import BinaryEvidential, Evidential
-from calib_lightning.methods.laplace import Laplace
-from calib_lightning.methods.mc_dropout import McDropout
-from calib_lightning.methods.pretrained import Pretrained
-from calib_lightning.methods.selected import SelectedEnsemble
-from calib_lightning.methods.swag import Swag
-
-MethodSettings = Annotated[
-    Baseline
-    | Pretrained
-    | Swag
-    | Laplace
-    | McDropout
-    | Evidential
-    | BinaryEvidential
-    | DeepEnsemble
-    | SelectedEnsemble,
-    Field(discriminator="name"),
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -6,22 +6,12 @@ from functools import partial
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import as_typed, typed_path
-from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.base.settings import Name, Settings
-from calib_lightning.evaluation.plan import NamedPredictor
+from calib_lightning.base import Name, Settings, as_typed, copy_model, derive_seed, digest, distributed, log, typed_path
+from calib_lightning.evaluation import NamedPredictor
 from calib_lightning.methods.fitted import Fitted, validated
-from calib_lightning.predictors.members import Members
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.job import Job
-from calib_lightning.training.options import TrainingOptions
-from calib_lightning.training.schedules import Schedule
-from calib_lightning.training.stage import Learner, Stage
-from calib_lightning.training.student import Student
+from calib_lightning.predictors import Members, Predictor
+from calib_lightning.runs import PredictorInfo
+from calib_lightning.training import Job, Learner, Schedule, Stage, Student, TrainingOptions
 
 SUFFIX = "+distill"
 _TIMES_THE_EPOCHS = 3

@@ -1,21 +1,27 @@
-"""The deep ensemble (Lakshminarayanan et al. 2017): one recipe trained from several seeds."""
+"""Ensembles: of one recipe's seeds (Lakshminarayanan et al. 2017), or of a search's best runs (Pautsch et al. 2023)."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+import torch
 from pydantic import Field
+from torch import Tensor
 
-from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base import MissingTraining, Settings, UserError, UserPath, derive_seed, digest
+from calib_lightning.bundles import load
+from calib_lightning.evaluation import NamedPredictor
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.footprint import Footprint, weight_bytes
 from calib_lightning.methods.method import Method, OverAnyClassifier
-from calib_lightning.predictors.members import Members, Offloader
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.job import Job
-from calib_lightning.training.stage import Learner, Stage
+from calib_lightning.predictors import Members, Offloader, Predictor
+from calib_lightning.runs import PredictorInfo, current_manifest
+from calib_lightning.training import Job, Learner, Stage
+
+Selection = Literal["best", "greedy"]
 
 
 class DeepEnsemble(OverAnyClassifier):
@@ -62,3 +68,92 @@ class DeepEnsemble(OverAnyClassifier):
             learner = Learner(partial(job.new_network, len(job.splits.classes), seed), seed)
             stages.append(baseline_stage(job, name=f"member_{number}", learner=learner))
         return stages
+
+
+def select(likelihoods: Sequence[Tensor], members: int, selection: Selection) -> list[int]:
+    """Indices of the chosen candidates, from each one's log-probability of the right class [N] on validation.
+
+    `best` ranks them by their own NLL. `greedy` adds, each time, the one that gives the ensemble the lowest NLL.
+    """
+    candidates = torch.stack(list(likelihoods)).double()
+    chosen, pooled = [], torch.full_like(candidates[0], -math.inf)
+    for _ in range(members):
+        scores = (candidates if selection == "best" else candidates.logaddexp(pooled)).mean(1)
+        chosen.append(max((index for index in range(len(scores)) if index not in chosen), key=scores.__getitem__))
+        pooled = pooled.logaddexp(candidates[chosen[-1]])
+    return chosen
+
+
+class Chosen(Settings):
+    """One predictor of another run, as it was when it was chosen."""
+
+    run: UserPath
+    predictor: str
+    method: dict[str, Any]  # Its settings that can change without training, such as the number of draws.
+    digest: str
+    validation_nll: float
+
+
+class SelectedEnsemble(Method):
+    """Each run has one vote, however many draws it averages."""
+
+    name: Literal["selected_ensemble"]
+    runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
+    selection: Selection = "best"
+
+    def predictor_names(self, baseline: str) -> list[str]:
+        return ["best_member", "ensemble"]
+
+    def label(self, baseline: str) -> str:
+        return f"ensemble_of_{len(self.runs)}"
+
+    def training_settings(self) -> dict[str, Any]:
+        return {"name": self.name, "runs": [chosen.digest for chosen in self.runs]}
+
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        return {"members": len(self.runs), "selection": self.selection} if name == "ensemble" else {}
+
+    def is_baseline(self, job: Job, name: str) -> bool:
+        return name == "best_member"
+
+    def stages(self, job: Job) -> list[Stage]:
+        """There is nothing to train: the members are finished runs."""
+        return []
+
+    def fit(self, job: Job) -> Iterator[Fitted]:
+        entries = [self._borrow(job, chosen) for chosen in self.runs]
+        wanted, best = self.wanted(job), entries[0]
+        if "best_member" in wanted:
+            identity = job.inference.identity(best.info.digest)
+            info = PredictorInfo("best_member", identity, {"members": len(best.predictor.members)})
+            info = replace(info, training_seconds=best.info.training_seconds)
+            yield validated(job, info, best.predictor, best.redraw)
+        if "ensemble" in wanted:
+            warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
+            identity = job.inference.identity(digest(self.training_settings()))
+            info = PredictorInfo("ensemble", identity, {"members": len(entries)}, warnings)
+            info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
+            yield validated(job, info, Predictor(Members(entry.predictor for entry in entries)))
+
+    def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
+        try:
+            if not chosen.run.is_dir():
+                again = f"task=ensemble runs=… out={job.run.path} finds the members again"
+                raise MissingTraining(f"the member {chosen.run} is gone; if it was moved, {again}")
+            entry = job.borrow(chosen.run, chosen.predictor, chosen.method)
+        except MissingTraining:
+            if (member := self._bundled_member(job, chosen)) is None:
+                raise
+            return NamedPredictor(PredictorInfo(chosen.predictor, chosen.digest), member)
+        if entry.info.digest != chosen.digest:
+            raise UserError(f"the weights in {chosen.run} are not those that were chosen for this ensemble")
+        return entry
+
+    def _bundled_member(self, job: Job, chosen: Chosen) -> Predictor | None:
+        """Returns the copy in this run's own bundle, which outlives the member's checkpoints."""
+        for info in job.run.records.predictors():
+            if info.file_name == "ensemble" and current_manifest(bundle := job.run.bundles / info.name, info.digest):
+                ensemble = load(bundle, device=job.trainers.device, trust_code=job.has_foreign_code)
+                member = ensemble.members[self.runs.index(chosen)]
+                return member if isinstance(member, Predictor) else None
+        return None

@@ -7,21 +7,14 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base import UserError, copy_model, derive_seed, digest, format_bytes, free_memory
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
-from calib_lightning.models.network import SideBySide
-from calib_lightning.predictors.members import Members
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.predictors.readouts import Dirichlet, Evidence, OneVsRest
-from calib_lightning.runtime.resources import format_bytes, free_memory
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.evidential import BinaryEvidentialClassifier, EvidentialClassifier
-from calib_lightning.training.job import Job
-from calib_lightning.training.stage import Learner, Stage
+from calib_lightning.models import SideBySide
+from calib_lightning.predictors import Dirichlet, Evidence, Members, OneVsRest, Predictor
+from calib_lightning.runs import PredictorInfo
+from calib_lightning.training import BinaryEvidentialClassifier, EvidentialClassifier, Job, Learner, Stage
 
 
 class _Evidential(Method):

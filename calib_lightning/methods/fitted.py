@@ -1,19 +1,18 @@
-"""A predictor with its outputs on the validation split, which are cached."""
+"""A predictor with its cached outputs on the validation split, and its calibrated and mirrored variants."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from calib_lightning.base.hashing import digest
-from calib_lightning.evaluation.predict import predict
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
-from calib_lightning.store.checkpoints import cached
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.job import Job
+from calib_lightning.base import CalibratorName, digest, progress
+from calib_lightning.evaluation import NamedPredictor, predict
+from calib_lightning.predictors import CALIBRATORS, Calibration, Predictor, calibrator_from
+from calib_lightning.runs import PredictorInfo, cached
+from calib_lightning.training import Job
 
 
 @dataclass(frozen=True)
@@ -54,3 +53,24 @@ def predict_validation(job: Job, predictor: Predictor) -> Tensor:
 
 def validation_nll(job: Job, log_probs: Tensor) -> float:
     return torch.nn.functional.nll_loss(log_probs.double(), torch.from_numpy(job.splits.validation.labels)).item()
+
+
+def calibrate(job: Job, fitted: Fitted, kind: CalibratorName) -> NamedPredictor:
+    def fit() -> dict[str, Any]:
+        labels = torch.from_numpy(job.splits.validation.labels)
+        found = Calibration.fit(CALIBRATORS[kind], fitted.validation, labels)
+        return {"state": found.module.state_dict(), "facts": found.metadata, "warnings": found.warnings}
+
+    identity = digest(fitted.info.digest, kind, job.tuning.inputs)
+    stored = cached(fitted_path(job, f"{fitted.info.key}+{kind}", identity), fit)
+    calibrator = calibrator_from(stored["state"])
+    nll = validation_nll(job, calibrator(fitted.validation))
+    metadata = fitted.info.metadata | stored["facts"] | {"validation_nll": nll}
+    info = fitted.info.calibrated(kind, identity, metadata, stored["warnings"])
+    return NamedPredictor(info, fitted.predictor.calibrated(calibrator.to(job.trainers.device)))
+
+
+def mirrored(job: Job, fitted: Fitted) -> Fitted:
+    predictor, redraw = fitted.predictor.mirroring(), fitted.redraw
+    info = replace(fitted.info.augmented("flip", digest(fitted.info.digest, "flip")), passes=predictor.passes)
+    return validated(job, info, predictor, redraw and (lambda: redraw().mirroring()))

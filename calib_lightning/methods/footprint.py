@@ -6,14 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError
-from calib_lightning.predictors.activations import activation_bytes
-from calib_lightning.predictors.members import RESIDENT_SHARE
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log
-from calib_lightning.runtime.resources import format_bytes, free_memory, is_main_memory, nearest_existing
-from calib_lightning.training.job import Job
+from calib_lightning.base import (
+    UserError,
+    copy_model,
+    distributed,
+    format_bytes,
+    free_memory,
+    is_main_memory,
+    log,
+    nearest_existing,
+)
+from calib_lightning.predictors import RESIDENT_SHARE, activation_bytes
+from calib_lightning.training import Job
 
 _USABLE_SHARE = 0.8  # Of a device's free memory. The rest is for validation, libraries' workspaces and fragmentation.
 _REMEDY = (

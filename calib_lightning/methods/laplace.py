@@ -10,9 +10,8 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError, one_line
-from calib_lightning.base.hashing import derive_seed, digest
-from calib_lightning.data.loaders import OrderedLoader
+from calib_lightning.base import UserError, derive_seed, digest, format_bytes, free_memory, one_line, progress
+from calib_lightning.data import OrderedLoader
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import (
     Fitted,
@@ -24,17 +23,11 @@ from calib_lightning.methods.fitted import (
 )
 from calib_lightning.methods.footprint import Footprint, weight_bytes
 from calib_lightning.methods.method import Method
-from calib_lightning.models.network import in_network, last_linear
-from calib_lightning.posteriors.curvature import factor_sizes, fit_curvature, library_fault
-from calib_lightning.posteriors.kronecker import KroneckerGaussian
-from calib_lightning.predictors.members import Members, Offloader, sharing_features, with_weights
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
-from calib_lightning.runtime.resources import format_bytes, free_memory
-from calib_lightning.store.checkpoints import cached
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.job import Job
-from calib_lightning.training.stage import Stage, Trained
+from calib_lightning.models import in_network, last_linear
+from calib_lightning.posteriors import KroneckerGaussian, factor_sizes, fit_curvature, library_fault
+from calib_lightning.predictors import Members, Offloader, Predictor, sharing_features, with_weights
+from calib_lightning.runs import PredictorInfo, cached
+from calib_lightning.training import Job, Stage, Trained
 
 PLAIN = 1e12  # A prior this firm leaves the weights as they are.
 _USUAL_TRIES = 12  # About as many precisions as the search below tries.

@@ -7,19 +7,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 from torch import nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed, digest
+from calib_lightning.base import UserError, copy_model, derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import Fitted, validated
 from calib_lightning.methods.method import Method
-from calib_lightning.models.network import in_network
-from calib_lightning.predictors.dropout import dropout_layers, with_masks
-from calib_lightning.predictors.members import Members, sharing_features
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.training.job import Job
-from calib_lightning.training.stage import Learner, Stage
+from calib_lightning.models import in_network
+from calib_lightning.predictors import Members, Predictor, dropout_layers, sharing_features, with_masks
+from calib_lightning.runs import PredictorInfo
+from calib_lightning.training import Job, Learner, Stage
 
 _ADDED_RATE = 0.2
 

@@ -8,24 +8,23 @@ from typing import Any, ClassVar, Self
 
 from pydantic import ConfigDict, model_validator
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import CalibratorName, OneOrMore, Settings, ZeroOrMore
-from calib_lightning.base.targets import TARGET
-from calib_lightning.evaluation.plan import NamedPredictor
-from calib_lightning.evaluation.tuning import TuneOn
-from calib_lightning.methods.calibrators import calibrate
+from calib_lightning.base import (
+    TARGET,
+    CalibratorName,
+    OneOrMore,
+    Settings,
+    Stopwatch,
+    UserError,
+    ZeroOrMore,
+    distributed,
+)
+from calib_lightning.evaluation import NamedPredictor, TuneOn
 from calib_lightning.methods.distilled import students
-from calib_lightning.methods.fitted import Fitted, validation_nll
+from calib_lightning.methods.fitted import Fitted, calibrate, mirrored, validation_nll
 from calib_lightning.methods.footprint import Footprint
-from calib_lightning.methods.mirrored import mirrored
-from calib_lightning.predictors.calibrators import check_calibrators
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.work import Stopwatch
-from calib_lightning.store.predictors import ADAPT, BASELINE_NAMES, PredictorInfo
-from calib_lightning.store.timings import add_timing
-from calib_lightning.training.job import Job
-from calib_lightning.training.schedules import Schedule
-from calib_lightning.training.stage import Stage
+from calib_lightning.predictors import check_calibrators
+from calib_lightning.runs import ADAPT, BASELINE_NAMES, PredictorInfo, add_timing
+from calib_lightning.training import Job, Schedule, Stage
 
 
 class Method(Settings, ABC):

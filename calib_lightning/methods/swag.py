@@ -1,8 +1,4 @@
-"""SWA, SWAG-diagonal, SWAG and SWAGBM, with their baseline, from one training run.
-
-trunk (constant rate) ─┬─ baseline    follows the scheduler to its end
-                       └─ collection  ends at the collection rate, then feeds every collector
-"""
+"""SWA, SWAG-diagonal, SWAG and SWAGBM, with their baseline, from one training run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,30 +7,42 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import OneOrMore, Share
-from calib_lightning.callbacks.swag import SWAGBM, Interval, count_snapshots, first_epoch
+from calib_lightning.base import OneOrMore, Share, UserError, copy_model, digest
+from calib_lightning.callbacks import SWAGBM, Interval, count_snapshots, first_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
-from calib_lightning.methods.batchnorm_images import BatchNormImages
-from calib_lightning.methods.covariance import record_covariance
 from calib_lightning.methods.fitted import Fitted
 from calib_lightning.methods.footprint import Footprint, check_footprint, crowds_the_device, step_activations
 from calib_lightning.methods.method import Method, OverAnyClassifier
-from calib_lightning.methods.sampler import Sampler
-from calib_lightning.models.method_network import make_method
-from calib_lightning.models.network import in_network
-from calib_lightning.posteriors.batchnorm import has_batchnorm, unmoved_layers
-from calib_lightning.posteriors.gaussian import LowRankGaussian
-from calib_lightning.posteriors.layout import select_parameters
-from calib_lightning.posteriors.moments import check_sizes, vectors_held
-from calib_lightning.predictors.members import Offloader, with_weights
-from calib_lightning.training.job import Job
-from calib_lightning.training.schedules import Schedule
-from calib_lightning.training.stage import Stage
+from calib_lightning.methods.sampler import BatchNormImages, Sampler
+from calib_lightning.models import in_network, make_method
+from calib_lightning.posteriors import (
+    LowRankGaussian,
+    check_sizes,
+    has_batchnorm,
+    select_parameters,
+    unmoved_layers,
+    vectors_held,
+)
+from calib_lightning.predictors import Offloader, with_weights
+from calib_lightning.training import Job, Schedule, Stage
+
+_ENTRIES = 100  # Of each parameter: all of a CIFAR head's biases, and as many weights as a figure can show.
 
 _USUAL_TRIES = 4  # About as many draws of all members as the search for a scale takes.
+
+
+def record_covariance(job: Job, posteriors: dict[str, LowRankGaussian]) -> None:
+    """Writes {parameter: {predictor: matrix}} at scale 1, if there are several posteriors to compare."""
+    head = job.network.head()
+    if head is None or len(posteriors) < 2:
+        return
+    covered = next(iter(posteriors.values())).layout
+    matrices = {
+        parameter: {name: posterior.covariance(parameter, _ENTRIES).tolist() for name, posterior in posteriors.items()}
+        for parameter in (f"{head}.bias", f"{head}.weight")
+        if parameter in covered
+    }
+    job.run.records.write("covariance", matrices)
 
 
 @dataclass(frozen=True)

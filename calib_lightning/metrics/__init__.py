@@ -5,6 +5,6 @@ which says how often each of N rows occurs in each of B bootstrap resamples. The
 row of ones, so an interval and its estimate come from the same code.
 """
 
-from calib_lightning.metrics.arrays import accuracy, aurc, brier, ece, nll
+import lazy_loader
 
-__all__ = ["accuracy", "aurc", "brier", "ece", "nll"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

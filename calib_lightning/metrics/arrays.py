@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import UserError
 from calib_lightning.metrics import calibration
 from calib_lightning.metrics.outcomes import Outcomes
-from calib_lightning.metrics.selective import RiskCoverage
+from calib_lightning.metrics.ranking import RiskCoverage
 
 _SUM_TOLERANCE = 0.02  # Enough for bfloat16.
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import bdtr, bdtrc, bdtrik, bdtrin, betaincinv, ndtri
 
 from calib_lightning.metrics.outcomes import label_log_probs
-from calib_lightning.metrics.selective import RiskCoverage
+from calib_lightning.metrics.ranking import RiskCoverage
 
 _CANDIDATES = 200
 _LEVELS = 8  # Quantiles that stand for a distribution.

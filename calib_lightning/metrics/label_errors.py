@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from calib_lightning.inputs.blocks import blocks
+from calib_lightning.base import blocks
 
 _FALSE_DISCOVERY_RATE = 0.05
 

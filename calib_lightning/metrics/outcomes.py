@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.inputs.blocks import blocks
+from calib_lightning.base import blocks
 
 
 def label_log_probs(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:

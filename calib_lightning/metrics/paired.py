@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from calib_lightning.metrics.calibration import BINS, equal_width_bins
-from calib_lightning.metrics.reliability import Z_95
+from calib_lightning.metrics.calibration import BINS, Z_95, equal_width_bins
 
 HEADLINE = ["accuracy", "nll", "ece"]  # In the order that `resampled` gives them.
 

@@ -1,1 +1,5 @@
 """Architectures, and the preprocessing that turns each into a function of raw pixels."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -7,7 +7,7 @@ import torch
 from pydantic import ConfigDict, Field, PositiveInt
 from torch import nn
 
-from calib_lightning.base.settings import Settings, UserPath
+from calib_lightning.base import Settings, UserPath
 from calib_lightning.models.network import InputSpec, Network
 from calib_lightning.models.weights import load_weights
 
@@ -48,7 +48,7 @@ class Architecture(Settings):
         mean, std = input_spec.mean or mean, input_spec.std or std
         backbone = self.backbone(classes, len(mean))
         # Convolutions are faster in this layout, but a stranger's forward pass may rely on the usual one.
-        if self.kind not in ("custom", "transformers"):
+        if self.kind not in ("custom", "python", "transformers"):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         network = Network(backbone, mean, std, input_spec.size, input_spec.interpolation)
         network.classes = classes

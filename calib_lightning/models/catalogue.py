@@ -1,26 +1,22 @@
 """The values of `model=`: each one's settings, and how they become a network."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.settings import Share
-from calib_lightning.base.targets import TARGET, bind, call
-from calib_lightning.base.validation import checked
+from calib_lightning.base import TARGET, Share, UserError, bind, call, checked, copy_model, digest
 from calib_lightning.models.architecture import Architecture, Finetune, Finetuning, Pretrainable, Side, WithArguments
-from calib_lightning.models.cnn import mnist_cnn, small_cnn
-from calib_lightning.models.fast_cnn import fast_cnn
+from calib_lightning.models.convnets import fast_cnn, mnist_cnn, preresnet, small_cnn, vgg16
 from calib_lightning.models.libraries import Timm, Transformers
-from calib_lightning.models.network import InputSpec
-from calib_lightning.models.preresnet import preresnet
-from calib_lightning.models.vgg import vgg16
+from calib_lightning.models.network import InputSpec, stored_tensors
 
 if TYPE_CHECKING:
     from calib_lightning.models.hugging_face import Description
+
 
 _GOOGLES_VIT = "google/vit-base-patch16-224"
 
@@ -89,7 +85,7 @@ class Vit(Pretrainable):
         )
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
-        from calib_lightning.models.vit import vit
+        from calib_lightning.models.vision_transformer import vit
 
         return vit(classes, self.image_size, self.weights if self.pretrained else None)
 
@@ -142,6 +138,51 @@ class Custom(WithArguments):
         return model
 
 
+class GivenModule(Pretrainable):
+    """A module that came as an object. Only its weights are stored, so whoever opens them brings an instance."""
+
+    kind: Literal["python"]
+    name: str  # Of its class.
+    layers: str  # A digest of its tensors' names and shapes.
+    pretrained: bool
+    module: Any = Field(None, exclude=True, repr=False)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self:
+        shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(module).items()}
+        # A normalisation layer starts with one scale for all its channels, and only training makes them differ.
+        scales = (tensor for name, tensor in module.named_parameters() if name.endswith("weight") and tensor.ndim == 1)
+        return cls(
+            kind="python",
+            name=type(module).__name__,
+            layers=digest(shapes),
+            pretrained=any(scale.min() < scale.max() for scale in scales),
+            image_size=None,
+            module=module,
+        )
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def with_instance(self, modules: Sequence[nn.Module]) -> Self:
+        """Return these settings with the one of the `modules` that has the stored layers."""
+        fitting = [given for given in map(self.of, modules) if given.layers == self.layers]
+        if modules and not fitting:
+            raise UserError(f"model= has other layers than the {self.name} that was saved")
+        fitting.sort(key=lambda given: given.name != self.name)
+        return self.model_copy(update={"module": fitting[0].module}) if fitting else self
+
+    def backbone(self, classes: int, channels: int) -> nn.Module:
+        if self.module is None:
+            raise UserError(
+                f"this model was given in Python, and only its weights are stored: pass model={self.name}(...) "
+                "to load() or study()"
+            )
+        return copy_model(self.module).float().cpu()
+
+
 ModelSettings = Annotated[
-    SmallCnn | MnistCnn | Vgg16 | PreResNet | Vit | Timm | Transformers | Custom, Field(discriminator="kind")
+    SmallCnn | MnistCnn | Vgg16 | PreResNet | Vit | Timm | Transformers | Custom | GivenModule,
+    Field(discriminator="kind"),
 ]

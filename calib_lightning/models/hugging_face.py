@@ -15,9 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError, listed, one_line
-from calib_lightning.inputs.geometry import resize_and_crop
-from calib_lightning.runtime.console import log
+from calib_lightning.base import UserError, listed, log, one_line, resize_and_crop
 
 # What is not the architecture. Some of these could name code to fetch.
 _LEFT_OUT = re.compile(r"_.*|.*_implementation|auto_map|quantization_config|id2label|label2id|transformers_version")

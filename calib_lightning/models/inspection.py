@@ -11,11 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError, describe, expecting
-from calib_lightning.base.seeding import seeded
-from calib_lightning.models.network import Network, last_linear
-from calib_lightning.models.outputs import main_output, refuse_probabilities
+from calib_lightning.base import UserError, copy_model, describe, expecting, seeded
+from calib_lightning.models.network import Network, last_linear, main_output, refuse_probabilities
 
 _SQUASHES = {"Sigmoid": 0, "Hardsigmoid": 0, "Softmax": 0, "Tanh": -1}  # With the least that each gives. The most is 1.
 RANDOM = "the model is random in evaluation mode, so another test would give other figures"

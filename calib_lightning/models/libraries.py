@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator
 from torch import nn
 
-from calib_lightning.base.errors import UserError, one_line, suggest
-from calib_lightning.base.targets import instantiate, names_code
+from calib_lightning.base import UserError, instantiate, names_code, one_line, suggest
 from calib_lightning.models.architecture import Pretrainable, WithArguments
 from calib_lightning.models.network import InputSpec
 

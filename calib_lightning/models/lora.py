@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base import UserError, one_line
 from calib_lightning.models.network import Network
 
 _UPDATE_SCALE = 2  # α / r

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.base.seeding import seeded
-from calib_lightning.base.targets import call
+from calib_lightning.base import call, derive_seed, seeded
 from calib_lightning.models.network import Network, networks_in
 
 

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from calib_lightning.base.copying import load_tensors
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base import UserError, load_tensors, one_line
 from calib_lightning.models.network import last_linear
 
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}

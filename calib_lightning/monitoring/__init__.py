@@ -1,1 +1,5 @@
 """With no labels: whether new images have shifted, what that costs, and how to adapt to them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -10,19 +10,15 @@ from scipy.optimize import brentq
 from scipy.special import softmax
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.models.network import device_of
-from calib_lightning.monitoring.accuracy import Estimate
+from calib_lightning.base import UserError, progress
+from calib_lightning.evaluation import InferenceSettings
+from calib_lightning.models import device_of
+from calib_lightning.monitoring.accuracy import Estimate, chance_variation, reweighted, shrink_prior, total_variation
 from calib_lightning.monitoring.batchnorm import EARLY_LAYERS
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
 from calib_lightning.monitoring.sample import Sample, in_batches, observe
-from calib_lightning.monitoring.shares import believed, chance_variation, reweighted, total_variation
-from calib_lightning.predictors.affine import Affine
-from calib_lightning.predictors.members import run_at_once
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
+from calib_lightning.predictors import Affine, Predictor, run_at_once
 
 FEWEST_IMAGES = 30
 _ROUNDS, _SETTLED = 6, 0.02
@@ -180,7 +176,7 @@ def assess(
         for depth in progress([EARLY_LAYERS] + [1] * _ROUNDS, "Adapting", unit="round", leave=False):
             adapted, after = _renormalised(members, reference, sample.inputs, shares, depth, inference)
             found = validated.shares_in(after)
-            assumed, shares = shares, believed(found, validated.shares, len(rows), _SHARES_ERROR)
+            assumed, shares = shares, shrink_prior(found, validated.shares, len(rows), _SHARES_ERROR)
             if depth == 1 and total_variation(shares, assumed) < _SETTLED:
                 break
         members = adapted

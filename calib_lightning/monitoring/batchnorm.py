@@ -15,15 +15,11 @@ from torch import Tensor, nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.models.folding import FoldedBatchNorm
-from calib_lightning.models.frozen import FrozenBackbone
-from calib_lightning.models.network import networks_in
-from calib_lightning.predictors.drawn import Drawn
-from calib_lightning.predictors.members import OnDisk
-from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.base import copy_model
+from calib_lightning.data import to_unit
+from calib_lightning.evaluation import InferenceSettings
+from calib_lightning.models import FoldedBatchNorm, FrozenBackbone, networks_in
+from calib_lightning.predictors import Drawn, OnDisk, Predictor
 
 EARLY_LAYERS = 0.5  # The share of the layers that are adapted before the class shares are known.
 _BATCH = 50  # Of one group's images. Draws take turns at them.

@@ -1,30 +1,26 @@
 """What monitoring and adapting need to know of a predictor's own images. It holds no image, and no image's features."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import chain
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.data.images import Images
-from calib_lightning.data.splits import Splits
-from calib_lightning.evaluation.features import inputs_for
-from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.metrics.guarantees import one_of_each
+from calib_lightning.base import FittedScoreName, UserError, derive_seed
+from calib_lightning.contracts import Score
+from calib_lightning.data import Images, Splits
+from calib_lightning.evaluation import InferenceSettings, inputs_for
+from calib_lightning.metrics import one_of_each
 from calib_lightning.monitoring.accuracy import Validated
-from calib_lightning.monitoring.appearance import APPEARANCE
 from calib_lightning.monitoring.batchnorm import ClassMoments, count_channels
 from calib_lightning.monitoring.drift import Histograms
-from calib_lightning.monitoring.groups import FEWEST_IN_A_GROUP, group_classes
-from calib_lightning.monitoring.novelty import ClassGaussians, FittedScores
-from calib_lightning.monitoring.sample import Observed, Sample, observe, sample_size
-from calib_lightning.predictors.members import Members
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.predictors.temperature import fit_temperature
+from calib_lightning.monitoring.novelty import FEWEST_IN_A_GROUP, ClassGaussians, FittedScores, group_classes
+from calib_lightning.monitoring.sample import APPEARANCE, Observed, Sample, observe, sample_size
+from calib_lightning.predictors import LOGIT_SCORES, FeatureScore, Members, Predictor, fit_temperature
 
 FEWEST_TO_FIT = FEWEST_IN_A_GROUP  # Images, in training and in validation.
 _MOST_HELD_OUT, _MOST_CACHED = 5000, 20_000  # Images: of a split, and of training where their features cost no pass.
@@ -32,6 +28,8 @@ _LEAST_BYTES, _SHARE_OF_THE_WEIGHTS = 10**6, 0.1
 _FOR_DIRECTIONS, _FOR_GROUPS = 0.25, 0.6  # Shares of those bytes.
 _HISTOGRAM_VALUES = 1000  # At most, for a group.
 _MOST_DIRECTIONS, _MOST_GROUPS, _PROJECTIONS = 64, 256, 3
+
+HOW_TO_GET = "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
 
 
 @dataclass(frozen=True)
@@ -168,3 +166,17 @@ def _rebuilt(kind: Any, state: dict[str, Tensor], name: str) -> Any:
         return kind(*(_rebuilt(each.type, state, f"{name}.{each.name}".lstrip(".")) for each in fields(kind)))  # type: ignore[operator]
     tensor = state[name].clone()
     return tensor if kind is Tensor else tensor.numpy() if kind is np.ndarray else kind(tensor)
+
+
+def required(reference: Reference | None, purpose: str) -> Reference:
+    if reference is None:
+        raise UserError(f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET}")
+    return reference
+
+
+def scores_named(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
+    """Those among the `names` that no readout gives."""
+    scores: dict[str, Score | FeatureScore] = {name: score for name, score in LOGIT_SCORES.items() if name in names}
+    for name in filter(names.__contains__, get_args(FittedScoreName)):
+        scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
+    return scores

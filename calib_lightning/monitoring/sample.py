@@ -1,4 +1,4 @@
-"""Images that are held in memory, so that a predictor can go over them several times."""
+"""Images that are held in memory to be gone over several times, and measures of how they look."""
 
 import math
 from collections.abc import Iterable
@@ -8,21 +8,43 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.functional import adaptive_avg_pool2d
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.data.images import Images, to_bytes, to_unit
-from calib_lightning.data.twins import SIDE, linked, twin_clusters
-from calib_lightning.evaluation.features import inputs_for
-from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
-from calib_lightning.metrics.guarantees import one_of_each
-from calib_lightning.monitoring.appearance import appearance
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
+from calib_lightning.base import UserError, derive_seed, progress
+from calib_lightning.data import SIDE, Images, linked, to_bytes, to_unit, twin_clusters
+from calib_lightning.evaluation import InferenceSettings, chunk_size, inputs_for
+from calib_lightning.metrics import one_of_each
+from calib_lightning.predictors import Predictor
+
+APPEARANCE = ("brightness", "contrast", "saturation", "fine detail", "medium detail", "fine colour detail")
+_FLOOR = 1e-3  # A quarter of a grey level. It keeps the logarithms of a flat image finite.
 
 SAMPLE_SIZE = 2000  # More images would change no decision, and narrow no interval by much.
 _SAMPLE_VALUES, _BATCH_VALUES, _BATCH = 2**29, 2**23, 256
+
+
+def appearance(pixels: Tensor) -> Tensor:
+    """Pixels [N, C, H, W] in [0, 1] → [N, 6].
+
+    Detail is the change between neighbouring pixels, over that in the image at half the size. Photographs agree in this
+    ratio far more than in either part of it, so a little blur, noise or compression shows.
+    """
+    grey, colour = pixels.mean(1, keepdim=True), pixels - pixels.roll(1, 1)
+    sizes, colours = _changes(grey, 3), _changes(colour, 2)
+    contrast, saturation = grey.flatten(1).std(1, correction=0), colour.abs().flatten(1).mean(1)
+    details = sizes[0] - sizes[1], sizes[1] - sizes[2], colours[0] - colours[1]
+    return torch.stack([grey.flatten(1).mean(1), contrast, saturation, *details], 1)
+
+
+def _changes(pixels: Tensor, sizes: int) -> list[Tensor]:
+    """The log of the mean absolute difference between neighbours, [N], at the full size and each half of the last."""
+    found = []
+    for _ in range(sizes):
+        total = sum(pixels.diff(dim=axis).abs().sum((1, 2, 3)) for axis in (2, 3))
+        found.append(torch.log(total / pixels[0].numel() + _FLOOR))  # type: ignore[arg-type]
+        pixels = functional.avg_pool2d(pixels, 2, ceil_mode=True)
+    return found
 
 
 def sample_size(shape: tuple[int, ...], most: int = SAMPLE_SIZE) -> int:

@@ -1,5 +1,5 @@
 """Distributions over a network's weights, in plain torch."""
 
-from calib_lightning.posteriors.moments import SwagMoments
+import lazy_loader
 
-__all__ = ["SwagMoments"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

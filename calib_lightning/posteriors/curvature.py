@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import one_line
+from calib_lightning.base import copy_model, one_line
 
 # Classes. The exact matrix takes a backward pass for each: through many layers, or through the last alone.
 _EXACT_UP_TO, _LAST_LAYER_EXACT_UP_TO = 10, 100

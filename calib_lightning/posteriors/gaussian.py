@@ -1,23 +1,54 @@
-"""The diagonal-plus-low-rank Gaussian of SWAG (Maddox et al. 2019, equation 1)."""
+"""The diagonal-plus-low-rank Gaussian of SWAG (Maddox et al. 2019, equation 1), over a flat vector of parameters."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.base.rng import standard_normal
-from calib_lightning.posteriors.layout import Layout, positions, unflatten
-from calib_lightning.runtime.resources import free_memory
+from calib_lightning.base import UserError, derive_seed, free_memory, standard_normal
+
+Layout = dict[str, list[int]]
+"""Each parameter's shape by name, in the order of the flat vector."""
 
 # Of the draws that are made together: half a gigabyte on a CPU, and a share of a GPU's free memory.
 _GROUP_VALUES, _GROUP_SHARE = 2**27, 0.2
 # Values in a block: on a CPU, few enough to stay in its cache; on a GPU, enough to keep it busy.
 _CPU_BLOCK, _GPU_BLOCK = 2**17, 2**24
+
+
+def select_parameters(model: nn.Module, patterns: str | Sequence[str] | None = None) -> dict[str, nn.Parameter]:
+    """The trainable parameters, or those that the patterns name: `head`, `blocks.1[01]`, `*.bias`."""
+    named = dict(model.named_parameters())
+    if patterns is None:
+        chosen = {name for name, parameter in named.items() if parameter.requires_grad}
+    else:
+        chosen = set()
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            matches = {name for name in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+            if not matches:
+                parts = ", ".join(dict.fromkeys(name.split(".")[0] for name in named))
+                raise UserError(f"no parameter matches '{pattern}'; the model's names begin with {parts}")
+            chosen |= matches
+    if not chosen:
+        raise UserError("the posterior would cover no parameter: the model has none that is trainable")
+    return {name: parameter for name, parameter in named.items() if name in chosen}
+
+
+def unflatten(vector: Tensor, layout: Layout) -> dict[str, Tensor]:
+    """Views of `vector` [P] in the parameters' shapes."""
+    pieces = vector.split([math.prod(shape) for shape in layout.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(layout.items(), pieces, strict=True)}
+
+
+def positions(layout: Layout, name: str) -> slice:
+    """The part of the flat vector that holds one parameter."""
+    sizes = [math.prod(shape) for shape in layout.values()]
+    index = list(layout).index(name)
+    return slice(sum(sizes[:index]), sum(sizes[: index + 1]))
 
 
 @dataclass(frozen=True)

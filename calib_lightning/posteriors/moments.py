@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.posteriors.gaussian import LowRankGaussian
-from calib_lightning.posteriors.layout import select_parameters, unflatten
+from calib_lightning.base import UserError
+from calib_lightning.posteriors.gaussian import LowRankGaussian, select_parameters, unflatten
 
 _FORMAT = 1
 _BLOCK_FOR_A_THREAD = 2**16  # Weights. The update's five passes over them stay in a CPU's cache.

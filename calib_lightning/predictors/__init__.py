@@ -1,1 +1,5 @@
 """Fixed members and a readout: the form that every method takes once it is trained."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from calib_lightning.base import free_memory, is_main_memory
 from calib_lightning.predictors.members import run_at_once
-from calib_lightning.runtime.resources import free_memory, is_main_memory
 
 _SHARE_OF_FREE_MEMORY, _MOST_BYTES = 0.25, 4e9
 

@@ -1,19 +1,139 @@
-"""Our calibrators by name; fitting any calibrator, and making ours again from their state."""
+"""Temperature and vector scaling (Guo et al. 2017), Dirichlet calibration (Kull et al. 2019), and users' own."""
 
 import copy
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor, nn
+from torch.nn import functional
 
-from calib_lightning.base.errors import UserError, describe, expecting
+from calib_lightning.base import UserError, describe, expecting, limits
 from calib_lightning.contracts import Calibrator
-from calib_lightning.inputs import limits
-from calib_lightning.models.outputs import refuse_probabilities
-from calib_lightning.predictors.affine import Affine, choose_precision, fit_affine
-from calib_lightning.predictors.temperature import Temperature, fit_temperature
+from calib_lightning.metrics import Z_95
+from calib_lightning.models import refuse_probabilities
+
+_LOWEST, _HIGHEST = 0.01, 100.0
+
+_PRECISIONS = (1e6, 1e4, 1e3, 1e2, 10.0, 1.0, 0.1)
+_FOLDS = 4
+_ROWS_TO_CHOOSE_ON = 10_000
+
+
+class Temperature(nn.Module):
+    """Log-probabilities [N, K] → log softmax(· / T)."""
+
+    temperature: Tensor
+
+    def __init__(self, temperature: float, warning: str | None = None) -> None:
+        super().__init__()
+        self.metadata, self.warnings = {"temperature": temperature}, [warning] if warning else []
+        self.register_buffer("temperature", torch.tensor(temperature))
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return (log_probs / self.temperature).log_softmax(-1)
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
+    """The T with the lowest NLL on `logits` [N, K], and a warning if the data cannot settle it.
+
+    The NLL is convex in 1/T, so its slope has at most one root.
+    """
+    margins = logits.double() - logits.double().gather(1, labels[:, None])
+    if (margins <= 0).all():
+        # The NLL then falls all the way to T = 0, which would make the first mistake on new data ruinous.
+        return 1.0, "no validation image is wrong, so no temperature can be fitted and it stays at 1"
+
+    def slope(log_temperature: float) -> float:
+        return -((margins / math.exp(log_temperature)).softmax(1) * margins).sum(1).mean().item()
+
+    low, high = math.log(_LOWEST), math.log(_HIGHEST)
+    if slope(low) < 0 < slope(high):
+        temperature, warning = math.exp(brentq(slope, low, high)), None
+    else:
+        temperature = _HIGHEST if slope(high) <= 0 else _LOWEST
+        warning = f"the temperature hit its bound of {temperature:g}: do not trust it"
+    if temperature < 1 and _fisher_information(margins / temperature) < Z_95**2:
+        # The 95% interval of 1/T reaches zero. One narrow mistake gives a T as ruinous as none does.
+        is_mostly_wrong = (margins.amax(1) > 0).double().mean() > 0.5
+        reason = "the model is too near to guessing" if is_mostly_wrong else "too few validation images are wrong"
+        return 1.0, f"{reason} to support a temperature below 1, so it stays at 1"
+    return temperature, warning
+
+
+def _fisher_information(logits: Tensor) -> float:
+    """What labels for `logits` [N, K] say about log T. At the fitted T, it is one over the variance of log T."""
+    probabilities = logits.softmax(1)
+    deviations = logits - (probabilities * logits).sum(1, keepdim=True)
+    return (probabilities * deviations.square()).sum().item()
+
+
+def _affine(log_probs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return ((log_probs * weight if weight.ndim == 1 else log_probs @ weight.T) + bias).log_softmax(-1)
+
+
+class Affine(nn.Module):
+    """Log-probabilities [N, K] → log softmax(W · + b). `weight` is W [K, K], or its diagonal [K]."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor, precision: float | None = None) -> None:
+        super().__init__()
+        self.metadata = {"calibrator_precision": precision} if precision else {}
+        self.warnings: list[str] = []
+        self.register_buffer("weight", weight.float())
+        self.register_buffer("bias", bias.float())
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return _affine(log_probs, self.weight, self.bias)
+
+
+def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) -> Affine:
+    """Minimises Σ NLL + precision · (‖T W − I‖² + ‖b‖²) / 2, which is convex. T is the fitted temperature."""
+    temperature, classes = fit_temperature(log_probs, labels)[0], log_probs.shape[1]
+    inputs = log_probs.double() / temperature
+    identity = (torch.eye(classes) if full else torch.ones(classes)).double()
+    change, bias = torch.zeros_like(identity, requires_grad=True), inputs.new_zeros(classes, requires_grad=True)
+    optimizer = torch.optim.LBFGS([change, bias], max_iter=500, history_size=10, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        prior = precision * (change.square().sum() + bias.square().sum()) / 2
+        loss = functional.nll_loss(_affine(inputs, identity + change, bias), labels) + prior / len(labels)
+        loss.backward()
+        return loss
+
+    optimizer.step(objective)
+    return Affine((identity + change.detach()) / temperature, bias.detach(), precision)
+
+
+def choose_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:
+    """The firmest prior whose cross-validated NLL is within one standard error of the best."""
+    # Not stratified: folds that shared the split's chance excess of a class would reward learning it.
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_ROWS_TO_CHOOSE_ON]
+    log_probs, labels = log_probs[rows], labels[rows]
+    if len(labels) < _FOLDS:
+        return _PRECISIONS[0]
+    fold = torch.arange(len(labels)) % _FOLDS
+
+    def held_out_nll(precision: float) -> Iterator[Tensor]:
+        for held in (fold == index for index in range(_FOLDS)):
+            calibrator = fit_affine(log_probs[~held], labels[~held], full, precision)
+            yield functional.nll_loss(calibrator(log_probs[held]), labels[held], reduction="none")
+
+    losses: dict[float, Tensor] = {}
+    for precision in _PRECISIONS:
+        losses[precision] = torch.cat(list(held_out_nll(precision)))
+        best = min(losses.values(), key=torch.mean)
+        # The firmest priors all give nearly the temperature's answer, so only a clear rise ends the search.
+        if losses[precision].mean() > 1.01 * best.mean():
+            break
+    excess = {precision: loss - best for precision, loss in losses.items()}
+    return max(precision for precision, each in excess.items() if each.mean() <= each.std() / math.sqrt(len(each)))
 
 
 def check_calibrators(kinds: Sequence[str], classes: int) -> None:

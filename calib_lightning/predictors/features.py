@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.models.frozen import FrozenBackbone, pooled
-from calib_lightning.models.outputs import as_logits
+from calib_lightning.models import FrozenBackbone, as_logits, pooled
 from calib_lightning.predictors.members import Run
 
 

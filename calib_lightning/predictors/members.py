@@ -12,12 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.models.frozen import FrozenBackbone, shared_backbone
-from calib_lightning.models.method_network import MethodNetwork
-from calib_lightning.models.network import networks_in
-from calib_lightning.models.outputs import as_logits
-from calib_lightning.runtime.resources import free_memory
+from calib_lightning.base import copy_model, free_memory
+from calib_lightning.models import FrozenBackbone, MethodNetwork, as_logits, networks_in, shared_backbone
 
 RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError, describe
+from calib_lightning.base import UserError, copy_model, describe
 from calib_lightning.contracts import Score
-from calib_lightning.models.frozen import FrozenBackbone, shared_backbone
+from calib_lightning.models import FrozenBackbone, shared_backbone
 from calib_lightning.predictors.activations import KeepingWhatFits
 from calib_lightning.predictors.features import FeatureScore, FeatureTap
 from calib_lightning.predictors.members import Members, Run, by_member, run_at_once

@@ -1,1 +1,5 @@
-"""Tables, figures and the page, made from records alone."""
+"""Pages, tables and figures. They show what `analysis` has found."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

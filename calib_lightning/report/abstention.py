@@ -6,12 +6,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.report.drawing import legend_above, wrap
-from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.labels import condition_label
+from calib_lightning.analysis import AbstentionSettings, Guarantee, clean_rows, condition_label, condition_of
+from calib_lightning.report.figures import Gallery, legend_above, wrap
 from calib_lightning.report.page import Section
-from calib_lightning.report.results import clean_rows, condition_of
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
 

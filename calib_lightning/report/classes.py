@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.breakdown import Breakdown
-from calib_lightning.report.drawing import font, wrap
-from calib_lightning.report.gallery import Gallery
+from calib_lightning.analysis import Breakdown
+from calib_lightning.metrics import HEADLINE
+from calib_lightning.report.figures import Gallery, font, wrap
 from calib_lightning.report.page import Section
 from calib_lightning.report.tables import Cell, Table, metrics_table
 

@@ -5,14 +5,13 @@ from typing import cast
 import numpy as np
 from matplotlib.figure import Figure
 
-from calib_lightning.report.drawing import figure_style, font, legend_above, wrap
-from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.monitored import DriftTest, Monitored
+from calib_lightning.analysis import DriftTest, Monitored
+from calib_lightning.base import OutputFolder
+from calib_lightning.report.figures import Gallery, figure_style, font, legend_above, wrap
 from calib_lightning.report.page import Section, Sheet, Thumbnail, render
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
-from calib_lightning.store.output import OutputFolder
 
 _NOW, _BEFORE = "#0072B2", "#999999"
 _MOST_CLASSES = 20
@@ -29,7 +28,7 @@ _TESTS = (
 )
 
 
-def monitor_page(
+def render_monitor_page(
     found: Monitored,
     thumbnails: list[bytes | None],
     next_step: tuple[str, str],

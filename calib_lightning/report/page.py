@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from calib_lightning.base.privacy import shorten_paths
+from calib_lightning.base import shorten_paths
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table
 
@@ -47,18 +47,6 @@ class Section:
     pictures: list[Picture] = field(default_factory=list)
     note: str = ""
     sheets: list[Sheet] = field(default_factory=list)
-
-
-def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:
-    """From pairs of a name and a warning: each warning once, after those of all the `predictors` that it concerns."""
-    concerned: dict[str, dict[str, None]] = {}
-    for name, warning in warnings:
-        concerned.setdefault(warning, {})[name] = None
-    everyone = max(predictors, 3)  # Fewer are quickly named.
-    return [
-        f"{'every predictor' if len(names) == everyone else ', '.join(names)}: {warning}"
-        for warning, names in concerned.items()
-    ]
 
 
 def render(styles: Styles, folder: Path, sections: Iterable[Section], **content: object) -> str:

@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from calib_lightning.metrics.calibration import BINS
-from calib_lightning.metrics.reliability import Reliability
-from calib_lightning.report.drawing import font, legend_above, wrap
+from calib_lightning.metrics import BINS, Reliability
+from calib_lightning.report.figures import font, legend_above, wrap
 from calib_lightning.report.style import Styles
 
 MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."

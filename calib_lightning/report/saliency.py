@@ -6,12 +6,10 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from calib_lightning.report.drawing import font
-from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.labels import budget_label
+from calib_lightning.analysis import budget_label, in_order
+from calib_lightning.report.figures import Gallery, font
 from calib_lightning.report.page import Section
-from calib_lightning.report.style import in_order
-from calib_lightning.store.run import RunFolder
+from calib_lightning.runs import RunFolder
 
 _CAPTION = (
     "{name}: Grad-CAM for the class that the whole predictor chooses, on clean images and under PGD at {budget}. Each "

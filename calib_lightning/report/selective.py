@@ -1,28 +1,24 @@
-"""Selective classification: selective.csv and the report's section."""
+"""The report's sections on uncertainty scores: selective classification and outlier detection."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from calib_lightning.analysis.guarantees import risk_coverage
-from calib_lightning.metrics.bootstrap import Rows, bootstrap_rows
-from calib_lightning.metrics.selective import RiskCoverage
-from calib_lightning.report.gallery import Gallery
-from calib_lightning.report.labels import condition_label
+from calib_lightning.analysis import chosen_thresholds, condition_label, condition_of, in_order, risk_coverage
+from calib_lightning.metrics import RiskCoverage
+from calib_lightning.report.figures import Gallery, font, legend_above, wrap
 from calib_lightning.report.page import Picture, Section
-from calib_lightning.report.results import condition_of, labelled_records
-from calib_lightning.report.selective_figures import Scored, class_uncertainty, risk_coverage_curves, selective_figure
-from calib_lightning.report.style import Styles, in_order
+from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
-from calib_lightning.runtime.console import progress
-from calib_lightning.store.conditions import CLEAN, VALIDATION, Condition
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import Record, Records
-from calib_lightning.store.run import RunFolder
+from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records, RunFolder
+
+_NAMED_CLASSES = 20  # More than these get numbers on an axis.
+_POINTS = 10_000  # More than these add nothing to a figure but time.
 
 _NOTE = (
     "An answer is accepted if its uncertainty is at most a threshold. Selective accuracy counts right answers that are "
@@ -40,48 +36,92 @@ _SCATTER = (
 )
 _PER_CLASS = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
 
-
-def _measure(
-    scores: np.ndarray, correct: np.ndarray, threshold: float, risk: float, rows: Rows
-) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
-    def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
-        curve = RiskCoverage.of(scores[rows], correct[rows], counts)
-        selective = curve.selective_accuracy[:, curve.level(threshold)]
-        return {
-            "accuracy": 1 - curve.risk[:, -1],
-            "selective_accuracy": selective * np.nan if np.isnan(threshold) else selective,
-            "aurc": curve.aurc(),
-            "augrc": curve.augrc(),
-            "coverage_at_risk": curve.coverage_at(risk),
-        }
-
-    return measure
+_OUTLIER_NOTE = (
+    "In-distribution is the positive class, and an image is accepted if its uncertainty is low. FPR95 is the share of "
+    "outliers accepted when 95% of the clean test images are. Chance is 0.5 for AUROC and 0.95 for FPR95; for AUPR it "
+    "is the clean images' share of both sets."
+)
 
 
-def _chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
-    """By score, if any validation rows were kept."""
-    if (validation := records.find(predictor, VALIDATION)) is None:
-        return {}
-    return {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
+def _thinned(length: int) -> np.ndarray:
+    """Evenly spaced places, the first and the last among them."""
+    return np.linspace(0, length - 1, min(length, _POINTS)).round().astype(int)
 
 
-def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
-    """A row for each predictor, condition and uncertainty score. The clean rows have intervals."""
-    rows: list[dict[str, Any]] = []
-    for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
-        thresholds = _chosen_thresholds(records, predictor)
-        for record in labelled_records(records, predictor):
-            thresholds = thresholds or dict.fromkeys(record.uncertainties, np.nan)  # The clean one comes first.
-            start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
-            for score in filter(record.uncertainties.__contains__, thresholds):
-                threshold = thresholds[score]
-                measure = partial(_measure, record.uncertainties[score], record.correct, threshold, risk)
-                times = resamples if record.condition == CLEAN else 0
-                found = bootstrap_rows(
-                    measure, len(record.ids), times, groups=records.groups(record) if times else None
-                )
-                rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
-    return pd.DataFrame(rows)
+@dataclass(frozen=True)
+class Scored:
+    record: Record
+    score: str
+    threshold: float  # Chosen on the validation split.
+
+
+def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Styles) -> Figure:
+    """A panel for each condition, and a curve for each predictor."""
+    figure = Figure(figsize=(1.4 + 3.2 * len(panels), 3.2))
+    lines = {}
+    for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for name, curve in curves.items():
+            shown = 1 + _thinned(len(curve.thresholds) - 1)
+            (lines[name],) = axes.plot(
+                curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **styles.look(name)
+            )
+        axes.set(title=wrap(title, 44), xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
+        axes.set_ylim(bottom=0)
+        axes.grid(True)
+    legend_above(figure, lines)
+    return figure
+
+
+def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
+    """Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
+    figure = Figure(figsize=(0.6 + min(3.4, 11 / len(columns)) * len(columns), 5.4))
+    grid = figure.subplots(2, len(columns), squeeze=False, sharey="row")
+    for (top, bottom), (name, scored) in zip(grid.T, columns.items(), strict=True):
+        _draw_answers(top, scored)
+        _draw_selective_accuracy(bottom, scored, styles.colour(name))
+        top.set_title(wrap(name, 24))
+    grid[0, 0].set_ylabel("Probability of the answer")
+    grid[1, 0].set_ylabel("Accuracy")
+    grid[0, 0].legend(fontsize=font(7), loc="lower left", handletextpad=0.1)
+    grid[1, 0].legend(fontsize=font(7))
+    return figure
+
+
+def _draw_answers(axes: Axes, scored: Scored) -> None:
+    record, shown = scored.record, _thinned(len(scored.record.ids))
+    uncertainty, right = record.uncertainties[scored.score][shown], record.correct[shown]
+    probability = np.exp(record.log_probs.max(axis=1)[shown])
+    dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
+    dots(uncertainty[right], probability[right], ".", color="#999999", label="right")
+    dots(uncertainty[~right], probability[~right], "x", color="#CC3311", label="wrong")
+    axes.set(xlabel=scored.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
+
+
+def _draw_selective_accuracy(axes: Axes, scored: Scored, colour: str) -> None:
+    curve = RiskCoverage.of(scored.record.uncertainties[scored.score], scored.record.correct)
+    shown = _thinned(len(curve.thresholds))
+    thresholds, accuracy = np.maximum(curve.thresholds[shown], 0), curve.selective_accuracy[0, shown]
+    axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
+    axes.step(thresholds, accuracy, where="post", color=colour, label="selective")
+    axes.axvline(np.clip(scored.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
+    axes.set(xlabel=f"Threshold on {scored.score.replace('_', ' ')}", ylim=(0, 1.03))
+    axes.grid(True)
+
+
+def class_uncertainty(panels: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Figure:
+    """Each panel has labels [N] and uncertainties [N, K]."""
+    figure = Figure(figsize=(min(4.4, 11.4 / len(panels)) * len(panels), 3.6))
+    for axes, (title, (labels, values)) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        means = pd.DataFrame(values).groupby(labels).mean().reindex(range(len(classes)))
+        figure.colorbar(axes.imshow(means, cmap="cividis", vmin=0, interpolation="nearest"), shrink=0.7)
+        axes.set(title=wrap(title, 30), xlabel="Uncertain about", ylabel="True class")
+        if len(classes) <= _NAMED_CLASSES:
+            names = [f"{name:.12}" for name in classes]
+            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), fontsize=font(7))
+            axes.set_yticks(range(len(names)), names, fontsize=font(7))
+    return figure
 
 
 def own_score(record: Record) -> str:
@@ -91,7 +131,7 @@ def own_score(record: Record) -> str:
 
 def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
     score = own_score(record)
-    return Scored(record, score, _chosen_thresholds(records, predictor).get(score, np.nan))
+    return Scored(record, score, chosen_thresholds(records, predictor).get(score, np.nan))
 
 
 def _showcase(table: pd.DataFrame) -> list[Condition]:
@@ -140,3 +180,16 @@ def _pictures(run: RunFolder, shown: list[Condition], gallery: Gallery, styles: 
     if per_class:
         classes = run.records.about().classes
         yield from gallery.draw("class_uncertainty", lambda: class_uncertainty(per_class, classes), _PER_CLASS)
+
+
+def outlier_section(scores: pd.DataFrame) -> Section:
+    tables = [
+        metrics_table(
+            f"{str(shift).removeprefix('ood_')} as outliers, by {str(score).replace('_', ' ')}",
+            f"{rows['n_in'].max():,} clean test images against {rows['n_out'].max():,} outliers.",
+            rows.set_index("predictor"),
+            ["auroc", "aupr", "fpr95"],
+        )
+        for (shift, score), rows in scores.groupby(["shift", "score"])
+    ]
+    return Section("Out-of-distribution detection", tables, note=_OUTLIER_NOTE)

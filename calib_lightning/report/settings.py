@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt
 
-from calib_lightning.base.settings import Name, OneOrMore, Settings, ZeroOrMore
-from calib_lightning.inputs.corruption_names import ALL
+from calib_lightning.base import Name, OneOrMore, Settings, ZeroOrMore
+from calib_lightning.corruptions import ALL
 
 
 def _a_corruption(name: str) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from calib_lightning.base.hashing import derive_seed
-from calib_lightning.store.predictors import ADAPT, PredictorInfo
+from calib_lightning.base import derive_seed
+from calib_lightning.runs import ADAPT, PredictorInfo
 
 # Okabe and Ito's and Tol's colours, made for the common kinds of colour blindness, and a marker for print.
 _METHODS = {
@@ -34,23 +34,6 @@ _CALIBRATORS: dict[str, tuple[str, Any]] = {
 _VARIANT_MARKERS = "P*X<>ph"
 # For methods that have no colour of their own, or whose colour is taken.
 _SPARE_COLOURS = ("#AA3377", "#117733", "#6A3D9A", "#8C510A", "#17BECF", "#EE6677", "#4477AA", "#777777", "#BBAA00")
-
-
-def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
-    """Sorts plain training first, then users' methods, then ours. A calibrated variant follows its predictor."""
-    methods, calibrators = list(_METHODS), list(_CALIBRATORS)
-    return (
-        methods.index(predictor.method) if predictor.method in methods else methods.index("swa") - 0.5,
-        predictor.method,
-        predictor.variant,
-        predictor.base_name if predictor.is_named and predictor.method in methods else "",
-        predictor.tta,
-        calibrators.index(predictor.calibrator) if predictor.calibrator in calibrators else len(calibrators),
-    )
-
-
-def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
-    return sorted(predictors, key=place_of)
 
 
 class Styles:

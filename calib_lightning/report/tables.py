@@ -1,5 +1,6 @@
-"""Tables as text, for the terminal and the page alike."""
+"""Tables as text: for the terminal, the page, a paper or a spreadsheet."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,10 +11,12 @@ import pandas as pd
 import rich.box
 import rich.console
 import rich.table
+from pylatexenc.latexencode import unicode_to_latex
 from rich.text import Text
 
-from calib_lightning.report.labels import TITLES
-from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.analysis import TITLES
+from calib_lightning.base import as_text
+from calib_lightning.runs import PredictorInfo
 
 NAME_WIDTH = 40  # Letters, after which a name goes on in the next line.
 _METADATA = {
@@ -93,3 +96,50 @@ def print_table(table: Table) -> None:
         shown.add_row(Text(textwrap.fill(name, NAME_WIDTH)), *texts)
     # Never narrower than the table, or digits would be cut off.
     rich.console.Console(width=1000, highlight=False).print(shown)
+
+
+def _rows(table: Table) -> list[list[str]]:
+    body = [[name, *(f"{cell.text} {cell.interval}".strip() for cell in cells)] for name, cells in table.rows.items()]
+    return [table.header, *body]
+
+
+def as_markdown(table: Table) -> str:
+    def text(cell: str) -> str:
+        return re.sub(r"[\\`*\[\]<>|$&~]|\b_|_\b", r"\\\g<0>", " ".join(cell.split()))
+
+    header, *body = (f"| {' | '.join(map(text, row))} |" for row in _rows(table))
+    rule = "|---|" + "---:|" * (len(table.header) - 1)
+    return "\n".join([f"**{text(table.title)}.** {text(table.caption)}", "", header, rule, *body, ""])
+
+
+def as_latex(table: Table) -> str:
+    """It needs the booktabs package."""
+
+    def text(cell: str) -> str:
+        return unicode_to_latex(" ".join(cell.split()), unknown_char_policy="unihex", unknown_char_warning=False)
+
+    def breakable(cell: str) -> str:
+        words = re.findall(r"\S{1,12}\s*", cell) if len(cell) > NAME_WIDTH else [cell]
+        return r"\allowbreak{}".join(text(word) + " " * word.endswith(" ") for word in words).strip()
+
+    header, *body = (" & ".join(map(breakable, row)) + r" \\" for row in _rows(table))
+    columns = [
+        r"p{0.25\linewidth}" if max(map(len, column)) > NAME_WIDTH else "r" if index else "l"
+        for index, column in enumerate(zip(*_rows(table), strict=True))
+    ]
+    opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{text(f'{table.title}. {table.caption}')}}}"]
+    opening.append(rf"\begin{{tabular}}{{{''.join(columns)}}}")
+    closing = [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join([*opening, r"\toprule", header, r"\midrule", *body, *closing])
+
+
+def as_csv(table: Table) -> str:
+    """Numbers stand alone in their cells: a deviation or the ends of an interval get columns of their own."""
+    rows = []
+    for name, cells in table.rows.items():
+        row: dict[str, object] = {table.header[0]: as_text(name)}
+        for title, cell in zip(table.header[1:], cells, strict=True):
+            row[title] = as_text(cell.text) if cell.is_name else cell.text.removeprefix("+")
+            row |= {f"{title} {key}": value for key, value in cell.parts.items()}
+        rows.append(row)
+    return pd.DataFrame(rows).rename(columns=as_text).to_csv(index=False, float_format="%.4f", lineterminator="\n")

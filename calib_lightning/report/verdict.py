@@ -1,134 +1,76 @@
-"""What a report concludes, as sentences and as summary.json."""
+"""The verdict as it is shown: one screen in the terminal, and one figure."""
 
-import json
-import math
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Self
+import shutil
+import textwrap
 
-import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
-from calib_lightning.analysis.advice import Advice, advise
-from calib_lightning.analysis.guarantees import AbstentionSettings
-from calib_lightning.analysis.outdated import outdated
-from calib_lightning.metrics.consistency import LEVEL, consistency
-from calib_lightning.metrics.guarantees import independent_rows
-from calib_lightning.metrics.reliability import clopper_pearson
-from calib_lightning.report import weak_spots
-from calib_lightning.report.findings import Findings
-from calib_lightning.report.next_step import next_step
-from calib_lightning.report.operating_point import OperatingPoint, operating_point
-from calib_lightning.report.recommendation import Recommendation
-from calib_lightning.report.results import clean_rows
-from calib_lightning.report.weak_spots import Spot
-from calib_lightning.store.conditions import CLEAN
-from calib_lightning.store.files import format_of
-from calib_lightning.store.records import Record
-from calib_lightning.store.run import RunFolder
+from calib_lightning.analysis import TITLES, Findings, Verdict, clean_rows
+from calib_lightning.metrics import HEADLINE
+from calib_lightning.report.figures import font, wrap
+from calib_lightning.report.tables import Cell, Table, number, print_table
 
-_CLOSE_ENOUGH = 0.03  # To be called calibrated, the whole 95% interval of the accuracy must be so near the confidence.
-_Finding = Literal["overconfident", "underconfident", "miscalibrated", "calibrated", "too few images"]
+CAPTION = (
+    "The accuracy of {} with its 95% interval, and its mean confidence, on the clean images and on the worst of each "
+    "kind. It is overconfident where the diamond lies to the right."
+)
+_ACCURACY, _CONFIDENCE = "#0072B2", "#D55E00"
+
+_WIDEST, _MOST_ROWS, _MOST_SETS = 120, 10, 2
+_NOTABLE = 0.01  # A gap between the accuracy and the balanced one.
 
 
-@dataclass(frozen=True)
-class CalibrationTest:
-    finding: _Finding
-    n: int
-    gap: float  # Mean confidence minus accuracy.
-    chance: float  # The gap that a calibrated model stays within.
-    p_value: float
-    sentence: str
-
-    @classmethod
-    def of(cls, record: Record, groups: np.ndarray | None = None) -> Self:
-        rows = independent_rows(len(record.ids), groups)
-        confidence, correct = np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64), record.correct[rows]
-        found = consistency(confidence, correct)
-        widest_gap = np.abs(confidence.mean() - np.array(clopper_pearson(correct.sum(), len(rows)))).max()
-        finding: _Finding = "calibrated" if widest_gap <= _CLOSE_ENOUGH else "too few images"
-        if found.p_value <= LEVEL:
-            one_way: _Finding = "overconfident" if found.gap > 0 else "underconfident"
-            finding = one_way if round(abs(found.gap), 12) > found.chance else "miscalibrated"
-        opening = {
-            "miscalibrated": "It is miscalibrated at some levels of confidence, though on average",
-            "calibrated": "We find no sign that it is over- or underconfident:",
-            "too few images": "There are too few images to tell whether it is over- or underconfident:",
-        }.get(finding, f"It is {finding}:")
-        opening += " on one image of each group," * (groups is not None)
-        gap = f"{100 * abs(found.gap):.1f} points {'above' if found.gap > 0 else 'below'}"
-        doubt = f"where chance gives up to {100 * found.chance:.1f}"
-        if finding == "too few images":
-            doubt = f"and the true gap could be {100 * widest_gap:.1f}"
-        sentence = f"{opening} its confidence is {gap} its accuracy, {doubt}."
-        return cls(finding, len(rows), found.gap, found.chance, found.p_value, sentence)
+def verdict_figure(verdict: Verdict) -> Figure:
+    spots = [verdict.clean, *sorted(verdict.worst.values(), key=lambda each: -each.accuracy)]
+    labels = [f"{wrap(each.name, 24)}\n{each.n:,} images" for each in spots]
+    figure = Figure(figsize=(5.2, 0.8 + font(0.22) * sum(label.count("\n") + 1 for label in labels)))
+    axes, places = figure.subplots(), range(len(spots))
+    axes.hlines(places, [s.accuracy_low for s in spots], [s.accuracy_high for s in spots], _ACCURACY, linewidth=2)
+    axes.plot([each.accuracy for each in spots], places, "o", color=_ACCURACY, markersize=6, label="Accuracy")
+    hollow = {"color": _CONFIDENCE, "markerfacecolor": "none", "markersize": 7, "markeredgewidth": 1.4}
+    axes.plot([each.confidence for each in spots], places, "D", label="Confidence", **hollow)  # type: ignore[arg-type]
+    axes.set_yticks(places, labels)
+    axes.set_ylim(len(spots) - 0.5, -0.5)
+    axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(True)
+    figure.legend(loc="outside upper right", ncols=2)
+    return figure
 
 
-@dataclass(frozen=True)
-class Verdict:
-    advice: Advice
-    recommendation: Recommendation
-    clean: Spot
-    calibration: CalibrationTest
-    abstention: OperatingPoint
-    worst: dict[str, Spot]
-    has_met_autoattack: bool
-    outdated: list[str]
-    next_step: tuple[str, str] | None  # What it is for, and the command.
-
-    @classmethod
-    def of(cls, run: RunFolder, found: Findings, settings: AbstentionSettings) -> Self:
-        records, predictor = run.records, found.recommendation.predictor
-        point = operating_point(records, predictor, found.guarantees.get(predictor.name), settings)
-        clean = records.load(predictor, CLEAN)
-        advice = advise(records, predictor, found.guarantees.get(predictor.name), settings)
-        return cls(
-            advice,
-            found.recommendation,
-            weak_spots.spot("clean test images", clean_rows(found.results).loc[predictor.name]),
-            CalibrationTest.of(clean, records.groups(clean)),
-            point,
-            weak_spots.weak_spots(records, found.results, found.breakdown, predictor),
-            bool((found.results["attack"] == "autoattack").any()),
-            list(outdated(run, predictor)),
-            next_step(run, found, point, advice),
-        )
-
-    @property
-    def sentences(self) -> list[str]:
-        """The advice, and then one or two on each subject."""
-        return [self.advice.sentence, *self.findings]
-
-    @property
-    def findings(self) -> list[str]:
-        clean, subject = self.clean, "It" if self.recommendation.sentence else "The model"
-        accuracy = (
-            f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} test images right "
-            f"({clean.accuracy_low:.1%} to {clean.accuracy_high:.1%})."
-        )
-        choice = self.recommendation.sentence
-        if self.advice.advice == "do_not_ship":
-            choice = choice.replace("We recommend", "The best predictor is", 1)
-        parts = *self.outdated, choice, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
-        return [each for each in (*parts, " ".join(weak_spots.sentences(self.worst, self.has_met_autoattack))) if each]
-
-    def as_json(self) -> str:
-        chosen, constant = self.recommendation, self.advice.constant
-        document = {
-            "made_by": "calib_lightning",
-            "format": format_of("summary"),
-            "advice": self.advice.advice,
-            "reasons": self.advice.reasons,
-            "constant": constant and {key: _numbers(constant)[key] for key in ("accuracy", "nll")},
-            "recommended": chosen.predictor.name if chosen.is_chosen else None,
-            "cheapest_within_noise": chosen.cheapest.name if chosen.is_chosen else None,
-            "predictor": chosen.predictor.name,
-            **{name: _numbers(getattr(self, name)) for name in ("clean", "calibration", "abstention")},
-            "worst": {kind.replace(" ", "_"): _numbers(each) for kind, each in self.worst.items()},
-            "sentences": self.sentences,
-            "next_command": self.next_step and self.next_step[1],
-        }
-        return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+def print_verdict(verdict: Verdict, found: Findings, advises: bool) -> None:
+    if advises:
+        print_sentences(verdict.sentences, verdict.next_step)
+    else:
+        print_sentences(verdict.findings, None)
+    print_table(_overview(found))
 
 
-def _numbers(part: Any) -> dict[str, Any]:
-    values = {key: value for key, value in asdict(part).items() if key != "sentence"}
-    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()}
+def print_sentences(sentences: list[str], next_step: tuple[str, str] | None) -> None:
+    width = min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns)
+    print()
+    for sentence in sentences:
+        print(textwrap.fill(sentence, width, initial_indent="* ", subsequent_indent="  ", break_on_hyphens=False))
+    if next_step:
+        print("* {}:\n  {}".format(*next_step))
+    print()
+
+
+def _overview(found: Findings) -> Table:
+    results, clean = found.results, clean_rows(found.results)
+    is_uneven = ((clean["balanced_accuracy"] - clean["accuracy"]).abs() > _NOTABLE).any()
+    columns = {TITLES[name]: clean[name].map(number) for name in HEADLINE + ["balanced_accuracy"] * bool(is_uneven)}
+    shifted = list(results[results["source"] == "test_set"].groupby("shift"))[:_MOST_SETS]
+    shifted += [("Corrupted", each.rows) for each in found.benchmarks[:1]]
+    if len(attacked := results[results["threat"].isin(["white_box", "worst"])]):
+        shifted.append(("Worst attack", attacked.sort_values("accuracy").drop_duplicates("predictor")))
+    for title, rows in shifted:
+        means = rows.groupby("predictor")[["accuracy", "ece"]].mean()
+        columns[f"{title}:\naccuracy / ECE"] = means["accuracy"].map(number) + " / " + means["ece"].map(number)
+
+    first = dict.fromkeys([found.recommendation.predictor.name, *clean.index])
+    shown = [name for name in clean.index if name in list(first)[:_MOST_ROWS]]
+    body = {name: [Cell(column.get(name, "")) for column in columns.values()] for name in shown}
+    some = f"{len(shown)} of {len(clean)} predictors. " * (len(shown) < len(clean))
+    return Table(f"{some}The report has the intervals.", "", ["Predictor", *columns], body)

@@ -3,13 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed
-from calib_lightning.inputs.class_order import better_order
-from calib_lightning.scoring.classes import Classes
-from calib_lightning.scoring.labels import Labels
-from calib_lightning.scoring.layout import Layout
+from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.scoring.classes import Classes, Labels
+from calib_lightning.scoring.layouts import Layout
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables.table import Table, is_integer
+from calib_lightning.tables import Table, better_order, is_integer
 
 
 def named_classes(table: Table, layout: Layout, classes: set[str], given: list[str] | None) -> np.ndarray:

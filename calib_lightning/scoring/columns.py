@@ -7,13 +7,22 @@ from functools import cached_property
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, listed
-from calib_lightning.scoring.classes import POLARITY, header_names, spellings_of
-from calib_lightning.scoring.labels import Labels
+from calib_lightning.base import UserError, listed
+from calib_lightning.scoring.classes import POLARITY, Labels, header_names, spellings_of
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables.classes import match_names
-from calib_lightning.tables.headers import ANSWER, CONFIDENCE, ID, ROW_NUMBER, TRUTH, is_summary, key, parse
-from calib_lightning.tables.table import Table, is_integer
+from calib_lightning.tables import (
+    ANSWER,
+    CONFIDENCE,
+    ID,
+    ROW_NUMBER,
+    TRUTH,
+    Table,
+    is_integer,
+    is_summary,
+    key,
+    match_names,
+    parse,
+)
 
 
 @dataclass(frozen=True)

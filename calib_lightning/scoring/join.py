@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.base import UserError, as_typed, listed
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables.headers import ID, ROW_NUMBER, UNNAMED, key
-from calib_lightning.tables.table import Table, as_name, is_integer
+from calib_lightning.tables import ID, ROW_NUMBER, UNNAMED, Table, as_name, is_integer, key
 
 _Pairs = list[tuple[str, str]]  # A column of the predictions, and the one of the labels that holds the same ids.
 

@@ -7,22 +7,28 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base.errors import UserError, as_typed, listed
-from calib_lightning.inputs.class_names import read_classes
-from calib_lightning.inputs.class_order import better_order
+from calib_lightning.base import UserError, as_typed, listed
 from calib_lightning.scoring import answers
-from calib_lightning.scoring.classes import Classes, match_classes, two_classes
+from calib_lightning.scoring.classes import Classes, Labels, find_labels, match_classes, two_classes
 from calib_lightning.scoring.columns import Columns
 from calib_lightning.scoring.join import join, settle_headers
-from calib_lightning.scoring.labels import Labels, find_labels
-from calib_lightning.scoring.layout import Layout
-from calib_lightning.scoring.search import find_layouts
+from calib_lightning.scoring.layouts import Layout, find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.scoring.values import of_answers, of_classes
-from calib_lightning.tables.files import read_table
-from calib_lightning.tables.groups import group_column, group_names
-from calib_lightning.tables.headers import ANSWER, ID, key, numbered_families, parse
-from calib_lightning.tables.table import Table, as_name
+from calib_lightning.tables import (
+    ANSWER,
+    ID,
+    Table,
+    as_name,
+    better_order,
+    group_column,
+    group_names,
+    key,
+    numbered_families,
+    parse,
+    read_classes,
+    read_table,
+)
 
 _GROUP = "score.group"
 _ROUNDING = 0.011  # Of a probability that is written with two decimals.

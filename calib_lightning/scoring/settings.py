@@ -2,18 +2,8 @@
 
 from typing import Literal
 
-from calib_lightning.base.settings import (
-    CalibratorName,
-    Encoding,
-    Name,
-    OneOrMore,
-    Settings,
-    Share,
-    UserPath,
-    ZeroOrMore,
-)
-from calib_lightning.tables.headers import Kind
-from calib_lightning.tables.options import ReadOptions
+from calib_lightning.base import CalibratorName, Encoding, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
+from calib_lightning.tables import Kind, ReadOptions
 
 
 class ScoreSettings(Settings):

@@ -6,10 +6,8 @@ from typing import Literal
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.inputs.blocks import blocks
-from calib_lightning.tables.headers import Kind, parse
-from calib_lightning.tables.table import Table
+from calib_lightning.base import UserError, blocks
+from calib_lightning.tables import Kind, Table, parse
 
 _WHOLE = {"probabilities": 1, "percent": 100}
 _NOISE = 1e-3  # Beyond [0, 1]. It comes from float16, or from a constant that was added to keep logarithms finite.

@@ -1,15 +1,23 @@
 """The one rule by which a label names a class, in folders, tables, Parquet, `evaluate` and scored files."""
 
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 
-from calib_lightning.base.errors import UserError, listed
-from calib_lightning.tables.table import as_name
+import numpy as np
+import pandas as pd
+
+from calib_lightning.base import UserError, listed, one_line
+from calib_lightning.tables.headers import TRUTH, has_role, key, parse
+from calib_lightning.tables.table import Table, as_name
 
 # Between two letters, or a letter and a digit. Elsewhere they tell `1.5` from `15`, and `A-` from `A`.
 _SEPARATORS = re.compile(r"(?<=[^\W\d_])[\s_.'’-]+(?=[^\W_])|(?<=\d)[\s_.'’-]+(?=[^\W\d_])")
 _SOFT = re.compile(r"\d*[.,]\d+|[\[({].*[,;\s].*[\])}]")
+
+_GAIN = 0.2  # In accuracy. A smaller one may come from a model that confuses two classes.
 
 
 def folded(name: str) -> str:
@@ -59,3 +67,65 @@ def require_single_labels(labels: Collection[str], where: object, classes: Itera
             f"{where} has labels such as {listed(odd, 3)}, which seem to be {kind}. "
             "Give each image one class or, if each of these is a class, set data.labels_as_written=true"
         )
+
+
+def one_hot_labels(table: Table, unnamed: list[str]) -> tuple[list[str], pd.Categorical] | None:
+    """Returns the columns and each row's class: of those such as `label_cat`, or else of the `unnamed` ones."""
+    families: dict[str, dict[str, str]] = {}
+    for column in table.columns:
+        cuts = [gap.end() for gap in re.finditer(r"[_. ]", column) if has_role(column[: gap.end()], TRUTH)]
+        if cuts and table.is_numeric(column):
+            families.setdefault(key(column[: cuts[-1]]), {})[column] = column[cuts[-1] :]
+    for family in (*families.values(), {each: parse(each).name or each for each in unnamed}):
+        columns = list(family)
+        if len(columns) < 2 or not all(np.isin(np.nan_to_num(table.sample(each)), (0, 1)).all() for each in columns):
+            continue
+        values = table.numbers(columns)
+        if len(bad := np.flatnonzero((values.max(axis=1) != 1) | (np.count_nonzero(values, axis=1) != 1))):
+            raise UserError(f"{table.row(bad[0])} must have a single 1 among the labels {listed(columns, 3)}")
+        return columns, pd.Categorical(np.array([*map(as_name, family.values())])[values.argmax(axis=1)])
+    return None
+
+
+def read_classes(given: list[str] | Path, setting: str) -> list[str]:
+    """From a list, or from a text file with a name on each line."""
+    try:
+        lines = given if isinstance(given, list) else given.read_text(encoding="utf-8-sig").strip().splitlines()
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{setting} must be a list or a UTF-8 text file: {one_line(error)}") from error
+    names = [unicodedata.normalize("NFC", line.strip()) for line in lines]
+    if bad := [name for name, count in Counter(names).items() if count > 1 or not name]:
+        raise UserError(f"{setting} has {f'{bad[0]!r} twice' if bad[0] else 'an empty line'}")
+    return names
+
+
+def better_order(answers: np.ndarray, labels: np.ndarray, classes: int) -> tuple[np.ndarray, float] | None:
+    """The label that each output seems to mean, with the accuracy that this gives, if it is far above the present one.
+
+    It tries the usual slips, and an order that is learnt on one half of the rows and tried on the other.
+    """
+    places = np.arange(classes)
+    as_text = np.array(sorted(places, key=str))
+    slips = [np.roll(places, 1), np.roll(places, -1), places[::-1], as_text, np.argsort(as_text)]
+    tried = [(order, order[answers] == labels) for order in slips]
+    half = np.random.default_rng(0).random(len(labels)) < 0.5
+    learnt = [_learnt(answers[rows], labels[rows], classes)[answers] == labels for rows in (half, ~half)]
+    tried.append((_learnt(answers, labels, classes), np.where(half, learnt[1], learnt[0])))
+
+    (order, right), before = max(tried, key=lambda each: each[1].sum()), answers == labels
+    gained, changed = right.sum() - before.sum(), (right != before).sum()
+    if gained < max(_GAIN * len(labels), 3 * np.sqrt(changed), 1):  # Three deviations of McNemar's test.
+        return None
+    return order, float((order[answers] == labels).mean())
+
+
+def _learnt(answers: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Pairs outputs with labels, the commonest pair first."""
+    pairs, counts = np.unique(answers * classes + labels, return_counts=True)
+    order, free = np.full(classes, -1), np.ones(classes, bool)
+    commonest = pairs[np.argsort(-counts, kind="stable")[: 4 * classes]]
+    for output, label in zip(*np.divmod([*commonest, *(np.arange(classes) * (classes + 1))], classes), strict=True):
+        if order[output] < 0 and free[label]:
+            order[output], free[label] = label, False
+    order[order < 0] = np.flatnonzero(free)
+    return order

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.base import UserError, as_typed, listed
 from calib_lightning.tables.headers import key
 from calib_lightning.tables.table import Table, is_missing
 

@@ -1,6 +1,7 @@
-"""What a column's header says that it holds."""
+"""What a column's header says that it holds, and what the user's settings say about a table."""
 
 import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -34,6 +35,8 @@ _STEM_FIRST = re.compile(rf"\.?(?:y_?)?((?:{_STEM})(?:{_GAP}(?:{_STEM}))*)(?:{_G
 _STEM_LAST = re.compile(rf"(.+?){_GAP}+({'|'.join(_KINDS)}|score)[)\]]?", re.I)
 # After a stem, these name a figure of the whole row, as in logit_max.
 _SUMMARIES = {"max", "min", "mean", "avg", "sum", "total", "std", "var", "entropy", "margin", "norm", "value", "top1"}
+
+
 _SUMMARIES |= {"argmax", "correct", *TRUTH[0], "label", "gt", "true", *ANSWER[0], *CONFIDENCE[0]}
 
 
@@ -86,3 +89,19 @@ def numbered_families(headers: list[str]) -> list[dict[int, str]]:
         if match := re.fullmatch(r"(\D*)(\d+)(\D*)", header):
             families.setdefault((key(match[1]), key(match[3])), {})[int(match[2])] = header
     return [family for family in families.values() if len(family) > 1]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    group: str  # Of the settings that messages name.
+    columns: Collection[str | None]  # The headers that the user has named.
+    sheet: str | None = None
+    header: bool | None = None  # Whether a first line of numbers is one.
+    member_axis: int | None = None
+    as_text: bool = False  # Whether delimited cells stay as they are typed, as the file name 007 must.
+    encoding: str | None = None
+    is_data: Callable[[str], bool] = lambda _: False  # Whether a cell, such as a file's name, cannot be a header's.
+
+    def is_header(self, cell: str) -> bool:
+        """Whether a cell is a column's name, which tells the header from a title above it."""
+        return is_known(cell) or key(cell) in {key(name) for name in self.columns if name}

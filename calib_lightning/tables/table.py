@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base.errors import UserError, as_typed, listed
+from calib_lightning.base import UserError, as_typed, listed
 from calib_lightning.tables.headers import Role, key
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0*)?")

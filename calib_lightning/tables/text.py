@@ -14,11 +14,8 @@ from typing import IO
 import ftfy
 import pandas as pd
 
-from calib_lightning.base.errors import UserError
-from calib_lightning.inputs import limits
-from calib_lightning.runtime.console import log
-from calib_lightning.tables.headers import UNNAMED
-from calib_lightning.tables.options import ReadOptions
+from calib_lightning.base import UserError, limits, log
+from calib_lightning.tables.headers import UNNAMED, ReadOptions
 from calib_lightning.tables.table import Table
 
 _DELIMITERS = "\t;|, "  # The comma comes late, since it may be a decimal mark.

@@ -1,1 +1,5 @@
-"""One module for each value of `task=`, and what they share. Wiring only: Hydra's config goes no further."""
+"""The values of `task=`, and where each runs: in this process, or in a worker for each device."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

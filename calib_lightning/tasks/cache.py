@@ -2,19 +2,16 @@
 
 import shutil
 
-from omegaconf import DictConfig
-
-from calib_lightning.base.settings import Settings
-from calib_lightning.runtime.cache import DERIVED, cache_bound, cache_folder, files_in
-from calib_lightning.tasks.overrides import own_settings
+from calib_lightning.base import DERIVED, Settings, cache_bound, cache_folder, files_in
+from calib_lightning.studies import Command
 
 
 class _Request(Settings):
     clear: bool
 
 
-def run(config: DictConfig) -> None:
-    request, folder = own_settings(_Request, config), cache_folder()
+def run_cache(command: Command) -> None:
+    request, folder = command.own_settings(_Request), cache_folder()
     for name in DERIVED if request.clear else ():
         shutil.rmtree(folder / name, ignore_errors=True)
     print(folder)

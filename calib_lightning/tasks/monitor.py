@@ -1,43 +1,34 @@
 """`task=monitor bundle=B input=UNLABELLED out=DIR`: whether new images have drifted, and what that costs."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import yaml
-from omegaconf import DictConfig
 from pydantic import NonNegativeInt, PositiveInt
-from torch import Tensor
 
-from calib_lightning.base.errors import UserError, typed_path
-from calib_lightning.base.hashing import digest
-from calib_lightning.base.settings import Rate, Settings, UserPath
-from calib_lightning.bundles.bundled import Bundled
-from calib_lightning.bundles.reference_file import read_reference
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.evaluation.inference import InferenceSettings, chunk_size
-from calib_lightning.evaluation.mistaken import thumbnails
-from calib_lightning.evaluation.predict import predict
-from calib_lightning.metrics.guarantees import holdout_sizes
-from calib_lightning.monitoring.assessment import assess, require_enough
-from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, random_order, sample_size
-from calib_lightning.monitoring.scores import required, scores_named
-from calib_lightning.report.monitor_page import monitor_page
-from calib_lightning.report.monitored import DriftTest, Monitored, StrangeImage
-from calib_lightning.report.settings import ReportSettings
-from calib_lightning.report.terminal import print_sentences
-from calib_lightning.runtime.console import log, progress
-from calib_lightning.store.bundles import Manifest, read_manifest
-from calib_lightning.store.files import as_utf8, csv_bytes, refuse_links_out
-from calib_lightning.store.output import OutputFolder
-from calib_lightning.tasks.overrides import own_settings
-from calib_lightning.tasks.serving import BundleRequest, Reading, read_unlabelled, unknown_threshold
+from calib_lightning.base import (
+    OutputFolder,
+    Rate,
+    Settings,
+    UserError,
+    UserPath,
+    as_utf8,
+    csv_bytes,
+    digest,
+    log,
+    refuse_links_out,
+    typed_path,
+)
+from calib_lightning.bundles import Reading, monitor_images, read_reference, read_unlabelled
+from calib_lightning.data import Images
+from calib_lightning.evaluation import thumbnails
+from calib_lightning.metrics import holdout_sizes
+from calib_lightning.monitoring import random_order, require_enough, required
+from calib_lightning.report import ReportSettings, print_sentences, render_monitor_page
+from calib_lightning.runs import Manifest, read_manifest
+from calib_lightning.studies import Command
+from calib_lightning.tasks.serving import OF_THE_USERS_IMAGES, BundleRequest
 
-_STRANGEST = 18
 _TIMES_THE_HOLDOUT = 4  # Half of the labelled images are held out, and the threshold may accept only half of those.
 _USUAL_GUARANTEE = 0.05, 0.95
 
@@ -56,21 +47,28 @@ class _Request(BundleRequest):
     report: ReportSettings
 
 
-def run(config: DictConfig) -> None:
-    request = own_settings(_Request, config)
+def run_monitor(command: Command) -> None:
+    request = command.own_settings(_Request, only_if_typed=OF_THE_USERS_IMAGES)
     manifest = read_manifest(request.bundle)
-    reference = required(read_reference(request.bundle, manifest.digest), "task=monitor")
+    required(read_reference(request.bundle, manifest), "task=monitor")
     out = _destination(request, manifest)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
     require_enough(len(images))
     bundle = request.load_bundle()
     with out.locked():
-        found, strangest = _monitor(bundle, manifest.name, reference, images, request)
+        found, strangest = monitor_images(
+            bundle,
+            images,
+            request.data.inference,
+            false_alarm_rate=request.monitor.false_alarm_rate,
+            unknown_rate=request.unknown_rate,
+            seed=request.seed,
+        )
         out.write("monitor.json", as_utf8(found.as_json()))
         next_step = _ask_for_labels(out, images, manifest, request, found.drift)
         pictures = thumbnails(images, strangest) if request.report.images else {}
         settings = yaml.safe_dump(request.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=10_000)
-        page = monitor_page(found, [*map(pictures.get, strangest)], next_step, out, request.report, settings)
+        page = render_monitor_page(found, [*map(pictures.get, strangest)], next_step, out, request.report, settings)
         out.write("report.html", as_utf8(page))
     print_sentences(found.sentences, next_step)
     log.info("Report: %s", out.path / "report.html")
@@ -83,71 +81,6 @@ def _destination(request: _Request, manifest: Manifest) -> OutputFolder:
     refuse_links_out(path, ["figures"])
     (out := OutputFolder(path)).require_free("monitor.json", "report.html")
     return out
-
-
-def _monitor(
-    bundle: Bundled, name: str, reference: Reference, images: Images, request: _Request
-) -> tuple[Monitored, list[int]]:
-    """With the rows of the strangest images."""
-    inference, rate = InferenceSettings(request.data.eval_batch_size), request.monitor.false_alarm_rate
-    threshold = unknown_threshold(reference, request.unknown_rate)
-    order, size = random_order(len(images), request.seed), sample_size(images.preprocessing.shape)
-    places, sampled, rest = order[:size], *(replace(images, rows=images.rows[each]) for each in np.split(order, [size]))
-    # Not through the cache of features, which would grow with every image that is ever watched.
-    sample = Sample.of(bundle, sampled.batches(chunk_size(images)), inference, sampled.groups)
-    chunks = chain(sample.inputs.split(chunk_size(images)), replace(rest, resident_bytes=0).batches(chunk_size(images)))
-    answers, confidence, novelty = _answers(bundle, chunks, order, inference)
-    found = assess(bundle, reference, sample, inference, rate)
-    drift, estimate, strangest = found.drift, found.estimate(answers[places]), np.argsort(-novelty)[:_STRANGEST]
-
-    def strange(place: int) -> StrangeImage:
-        path, label = images.source.name(images.rows[place]), bundle.classes[answers[place]]
-        unknown = None if threshold is None else bool(novelty[place] > threshold)
-        return StrangeImage(path, label, float(confidence[place]), float(novelty[place]), unknown)
-
-    return Monitored(
-        predictor=name,
-        images=len(images),
-        sampled=len(sample),
-        independent=found.independent,
-        drift=drift.found,
-        drift_p_value=drift.p_value,
-        false_alarm_rate=rate,
-        changed=drift.changed,
-        estimated_accuracy=estimate.accuracy if estimate else None,
-        estimated_accuracy_low=estimate.low if estimate else None,
-        estimated_accuracy_high=estimate.high if estimate else None,
-        estimators=estimate.estimators if estimate else {},
-        no_estimate_because=found.doubt,
-        class_shares=dict(zip(bundle.classes, found.found_shares.tolist(), strict=True)),
-        unknown_share=None if threshold is None else float((novelty > threshold).mean()),
-        unknown_rate=request.unknown_rate,
-        reference_images=reference.histograms.count,
-        reference_accuracy=reference.validated.accuracy,
-        reference_class_shares=dict(zip(bundle.classes, reference.validated.shares.tolist(), strict=True)),
-        tests={
-            test: DriftTest(p, drift.beyond_shares.get(test), drift.above_median.get(test))
-            for test, p in drift.p_values.items()
-        },
-        strangest=[*map(strange, strangest)],
-    ), images.rows[strangest].tolist()
-
-
-def _answers(
-    bundle: Bundled, chunks: Iterable[Tensor], order: np.ndarray, inference: InferenceSettings
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each image's class, confidence and novelty. The `chunks` bring the images in this `order`."""
-    scored, done = bundle.scored_by(scores_named(["novelty"], bundle.reference)), 0
-    answers, confidence, novelty = (np.empty(len(order), kind) for kind in (np.int64, np.float32, np.float32))
-    with progress(None, "Predicting", total=len(order) * bundle.passes, unit="pass") as bar:
-        for chunk in chunks:
-            (found,) = predict([scored], [to_unit(chunk)], inference, bar)
-            places = order[done : done + len(chunk)]
-            answers[places] = found.log_probs.argmax(1).numpy()
-            confidence[places] = found.log_probs.amax(1).exp().numpy()
-            novelty[places] = found.uncertainties["novelty"].numpy()
-            done += len(chunk)
-    return answers, confidence, novelty
 
 
 def _ask_for_labels(

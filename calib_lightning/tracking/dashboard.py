@@ -3,8 +3,8 @@
 import wandb_workspaces.reports.v2 as reports
 import wandb_workspaces.workspaces as workspaces
 
-from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.labels import TITLES
+from calib_lightning.analysis import TITLES
+from calib_lightning.metrics import HEADLINE
 from calib_lightning.tracking.series import AXES
 
 _SECTIONS = {
@@ -22,7 +22,7 @@ _CURVES = {
 }
 
 
-def dashboard(entity: str, project: str) -> workspaces.Workspace:
+def workspace_for(entity: str, project: str) -> workspaces.Workspace:
     """A line for each predictor and run."""
 
     def section(name: str, axis: str, panels: dict[str, str]) -> workspaces.Section:

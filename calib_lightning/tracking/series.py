@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from calib_lightning.inputs.corruption_names import COMMON
-from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.results import clean_rows
-from calib_lightning.report.robustness import benchmarks
+from calib_lightning.analysis import benchmarks, clean_rows
+from calib_lightning.corruptions import COMMON
+from calib_lightning.metrics import HEADLINE
 
 # What each section is plotted against. Images of different origins, and different norms, are never pooled.
 AXES = {

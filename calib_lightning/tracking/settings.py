@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from calib_lightning.base.settings import Name, Settings, ZeroOrMore
+from calib_lightning.base import Name, Settings, ZeroOrMore
 
 
 class Csv(Settings):

@@ -5,11 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib_lightning.base.errors import one_line
-from calib_lightning.base.hashing import digest
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.console import log
-from calib_lightning.store.run import RunFolder
+from calib_lightning.base import digest, distributed, log, one_line
+from calib_lightning.runs import RunFolder
 from calib_lightning.tracking.settings import Csv, Wandb
 
 if TYPE_CHECKING:

@@ -8,10 +8,8 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from calib_lightning.base.errors import one_line
-from calib_lightning.base.privacy import shorten_paths
-from calib_lightning.runtime.console import log
-from calib_lightning.store.run import SUMMARIES, RunFolder
+from calib_lightning.base import log, one_line, shorten_paths
+from calib_lightning.runs import SUMMARIES, RunFolder
 from calib_lightning.tracking.series import AXES, series, summary
 from calib_lightning.tracking.settings import Wandb
 

@@ -9,8 +9,8 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins import CheckpointIO
 
-from calib_lightning.runtime import distributed
-from calib_lightning.store.checkpoints import load_checkpoint, save_checkpoint
+from calib_lightning.base import distributed
+from calib_lightning.runs import load_checkpoint, save_checkpoint
 
 WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
 

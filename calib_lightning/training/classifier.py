@@ -9,7 +9,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import UserError
 from calib_lightning.contracts import Loss
 from calib_lightning.training.augmentation import jensen_shannon, mixup
 from calib_lightning.training.losses import class_weighted_loss, focal_loss

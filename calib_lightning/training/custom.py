@@ -9,12 +9,8 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from calib_lightning.base.copying import copy_model
-from calib_lightning.base.errors import UserError, describe, expecting
-from calib_lightning.base.targets import TARGET, bind
-from calib_lightning.models.method_network import make_method
-from calib_lightning.models.network import Network
-from calib_lightning.models.outputs import refuse_probabilities
+from calib_lightning.base import TARGET, UserError, bind, copy_model, describe, expecting
+from calib_lightning.models import Network, make_method, refuse_probabilities
 from calib_lightning.training.classifier import Classifier, Recipe
 
 _STEPS_TO_MOVE = 100  # Batches. Accumulated gradients and float16's first overflows both delay the first step.

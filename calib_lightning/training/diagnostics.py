@@ -4,7 +4,7 @@ import math
 
 from pytorch_lightning import Trainer
 
-from calib_lightning.callbacks.swag import SWAG
+from calib_lightning.callbacks import SWAG
 
 
 def collection_diagnostics(trainer: Trainer) -> dict[str, float]:

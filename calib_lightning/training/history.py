@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
-from calib_lightning.base.errors import UserError
+from calib_lightning.base import UserError
 from calib_lightning.training.diagnostics import collection_diagnostics
-from calib_lightning.training.learning_rate import FollowSchedule
+from calib_lightning.training.schedules import FollowSchedule
 
 History = list[dict[str, float]]
 _CHECK_ON_CPU, _CHECK_ON_GPU = 25, 1000  # Steps between looks at the loss, each of which stalls a GPU.

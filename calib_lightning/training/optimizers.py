@@ -6,10 +6,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
-from calib_lightning.base.errors import UserError, describe
-from calib_lightning.base.settings import Settings, Share
-from calib_lightning.base.targets import Target, call, label_of
-from calib_lightning.models.network import networks_in
+from calib_lightning.base import Settings, Share, Target, UserError, call, describe, label_of
+from calib_lightning.models import networks_in
 
 # `optimizer.lr=auto`, by what is trained. experiments/finetuning_rates.py compares those for pretrained weights.
 _RATES = {

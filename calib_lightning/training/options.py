@@ -8,17 +8,22 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from calib_lightning.attacks.attack import Budget
-from calib_lightning.attacks.gradient import Pgd
-from calib_lightning.base.errors import UserError, describe, expecting, listed
-from calib_lightning.base.rng import PerSampleRNG
-from calib_lightning.base.seeding import seeded
-from calib_lightning.base.settings import Settings, Share
-from calib_lightning.base.targets import Target, function_from
+from calib_lightning.attacks import Budget, Pgd
+from calib_lightning.base import (
+    PerSampleRNG,
+    Settings,
+    Share,
+    Target,
+    UserError,
+    describe,
+    expecting,
+    function_from,
+    listed,
+    seeded,
+)
 from calib_lightning.contracts import Loss, Transform
-from calib_lightning.data.images import require_pixels
-from calib_lightning.training.augmentation import augmix
-from calib_lightning.training.prime import prime
+from calib_lightning.data import require_pixels
+from calib_lightning.training.augmentation import augmix, prime
 
 
 class TrainingOptions(Settings):

@@ -1,21 +1,21 @@
-"""`trainer.*`: the arguments of Lightning's Trainer."""
+"""`trainer.*`: the arguments of Lightning's Trainer, and telling it about the processes that are running."""
 
 import inspect
+import os
+import signal
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from pydantic import ConfigDict, PositiveInt, model_validator
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins import TorchSyncBatchNorm
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from torch import nn
 
-from calib_lightning.base.errors import UserError, one_line, suggest
-from calib_lightning.base.settings import Settings
-from calib_lightning.base.targets import instantiate, names_code
-from calib_lightning.runtime import distributed
-from calib_lightning.runtime.precision import resolved
-from calib_lightning.training.cluster import SyncBatchNorm, cluster_arguments
+from calib_lightning.base import Settings, UserError, distributed, instantiate, names_code, one_line, resolved, suggest
 
 _IN_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
 _REFUSED = {
@@ -33,6 +33,40 @@ _OPERATIONAL = {
     *("enable_progress_bar", "enable_model_summary", "log_every_n_steps", "benchmark", "deterministic"),
     *("check_val_every_n_epoch", "val_check_interval", "limit_val_batches", "num_sanity_val_steps"),
 }
+
+
+def find_first_node() -> None:
+    """Under Slurm, set MASTER_ADDR and MASTER_PORT from the allocation, unless the user has."""
+    if "SLURM_NODELIST" in os.environ and "MASTER_ADDR" not in os.environ:
+        slurm = SLURMEnvironment(auto_requeue=False)
+        os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+
+
+class _DieOnSigterm(Callback):
+    """Lightning's handler talks to the other ranks, which hangs if they are in the middle of a step."""
+
+    def on_train_start(self, *_: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class SyncBatchNorm(TorchSyncBatchNorm):
+    """torch's own conversion would drop the activation that timm keeps inside a BatchNorm layer."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        from timm.layers import convert_sync_batchnorm  # It takes seconds to import.
+
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        """Evaluation builds the model again from its checkpoint."""
+        return model
+
+
+def cluster_arguments() -> dict[str, list[Any]]:
+    """For a Trainer. Left to detect its surroundings, it would start processes or requeue Slurm jobs itself."""
+    if distributed.size() == 1:
+        return {"plugins": [LightningEnvironment()], "callbacks": []}
+    return {"plugins": [TorchElasticEnvironment()], "callbacks": [_DieOnSigterm()]}
 
 
 class TrainerSettings(Settings):

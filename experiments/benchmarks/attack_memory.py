@@ -7,11 +7,10 @@ Members keep their activations while there is room, so it is measured with the u
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from calib_lightning.attacks.gradient import Pgd
-from calib_lightning.base.rng import PerSampleRNG
+from calib_lightning.attacks import Pgd
+from calib_lightning.base import PerSampleRNG
 from calib_lightning.models.catalogue import SmallCnn
-from calib_lightning.predictors import activations
-from calib_lightning.predictors.predictor import Predictor
+from calib_lightning.predictors import Predictor, activations
 
 IMAGES = 100
 

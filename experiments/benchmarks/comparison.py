@@ -13,11 +13,8 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.inputs.corruption_names import ALL, SEVERITIES
-from calib_lightning.store.conditions import CLEAN, Condition
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.records import About, Record
-from calib_lightning.store.run import IMAGES_KEY, RunFolder
+from calib_lightning.corruptions import ALL, SEVERITIES
+from calib_lightning.runs import CLEAN, IMAGES_KEY, About, Condition, PredictorInfo, Record, RunFolder
 
 CLASSES, SEEDS = 10, 5
 NAMES = [

@@ -15,10 +15,10 @@ import torch
 from harness import DEVICE, job_for, seconds, start
 from training import Clock
 
-from calib_lightning.launch.allocator import keep_memory
+from calib_lightning.base import keep_memory
 from calib_lightning.methods.baseline import baseline_stage
-from calib_lightning.models.folding import find_folds, fold
-from calib_lightning.training.job import Job
+from calib_lightning.models import find_folds, fold
+from calib_lightning.training import Job
 
 
 def train(folder: Path, data: list[str], compiles: bool) -> tuple[Job, list[float]]:

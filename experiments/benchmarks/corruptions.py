@@ -27,8 +27,7 @@ from torch_uncertainty.transforms import corruption as transforms
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.functional import pil_to_tensor
 
-from calib_lightning.corruptions import corrupt
-from calib_lightning.inputs.corruption_names import COMMON, SEVERITIES
+from calib_lightning.corruptions import COMMON, SEVERITIES, corrupt
 
 IMAGES = {32: 200, 224: 12}
 Work = Callable[[], object]

@@ -19,13 +19,13 @@ REST = "bundles and report"
 
 def measure(folder: Path, settings: list[str]) -> None:
     """Runs the command here, and leaves its forecast, or else its time and peak memory, in the folder."""
-    from calib_lightning.__main__ import main
-    from calib_lightning.launch.allocator import keep_memory
+    from calib_lightning.base import keep_memory
+    from calib_lightning.cli import main
 
     keep_memory()
-    from calib_lightning.runtime.peak import PeakMemory
-    from calib_lightning.tasks import study
-    from calib_lightning.tasks.dry_run import announce
+    from calib_lightning.base import PeakMemory
+    from calib_lightning.studies import steps as study
+    from calib_lightning.studies.dry_run import announce
 
     table, started = announce._table, []
 

@@ -18,8 +18,7 @@ import psutil
 import torch
 from harness import DEVICE, job_for, seconds, start
 
-from calib_lightning.evaluation.conditions import clean_sets
-from calib_lightning.evaluation.corrupted import corrupted_sets
+from calib_lightning.evaluation import clean_sets, corrupted_sets
 from calib_lightning.evaluation.shifted import record_sets
 
 JOB = ["method=swag", "method.predictors=[swag]", "method.calibrators=[]", "trainer.max_epochs=4"]

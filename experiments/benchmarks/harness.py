@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from hydra import compose, initialize_config_module
 
-from calib_lightning.base.validation import checked
-from calib_lightning.runtime.precision import has_bfloat16
-from calib_lightning.store.run import RunFolder
-from calib_lightning.tasks.assembly import assemble, prepare
-from calib_lightning.tasks.config import plain
-from calib_lightning.tasks.settings import Request
-from calib_lightning.training.job import Job
+from calib_lightning.base.kernels import has_bfloat16
+from calib_lightning.runs import RunFolder
+from calib_lightning.studies.assembly import assemble, prepare
+from calib_lightning.studies.settings import Request, read_request
+from calib_lightning.tasks.composing import compose_command
+from calib_lightning.training import Job
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = ["32-true", "bf16-mixed"] if has_bfloat16(DEVICE) else ["32-true"]
@@ -42,8 +40,7 @@ def start(description: str) -> list[str]:
 
 
 def job_for(folder: Path, *overrides: str) -> tuple[Request, Job]:
-    with initialize_config_module("calib_lightning.conf", version_base="1.3"):
-        request = checked(Request, plain(compose("config", list(overrides))))
+    request = read_request(compose_command(overrides))
     return request, assemble(request, RunFolder(folder), *prepare(request))
 
 

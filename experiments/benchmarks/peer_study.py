@@ -19,7 +19,7 @@ from torch_uncertainty.routines import ClassificationRoutine
 from torch_uncertainty.transforms.corruption import corruption_transforms
 from torchvision import transforms
 
-from calib_lightning.models.cnn import small_cnn
+from calib_lightning.models.convnets import small_cnn
 
 
 class Pictures(Dataset):

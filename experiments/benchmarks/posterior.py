@@ -15,7 +15,7 @@ from torch_uncertainty.methods import SWAG
 from torchvision.models import resnet18
 
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.predictors.members import with_weights
+from calib_lightning.predictors import with_weights
 
 RANK, MEMBERS = 20, 30
 

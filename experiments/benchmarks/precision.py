@@ -18,11 +18,8 @@ import pandas as pd
 from harness import job_for
 from scipy import stats
 
-from calib_lightning.evaluation.conditions import clean_sets
-from calib_lightning.evaluation.corrupted import corrupted_sets
-from calib_lightning.evaluation.plan import Plan
-from calib_lightning.evaluation.record import record
-from calib_lightning.report.results import score
+from calib_lightning.analysis import results_table
+from calib_lightning.evaluation import Plan, clean_sets, corrupted_sets, record
 
 JOB = ["data=cifar10", "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "method.members=10"]
 JOB += ["corruption=[gaussian_noise,defocus_blur,fog]", "corruption.severities=3", "+trainer.enable_progress_bar=false"]
@@ -47,7 +44,7 @@ def measure(out: Path, overrides: list[str], seed: int) -> pd.DataFrame:
         eval_sets = [clean_sets(job.splits)[0], *corrupted_sets(request.corruption, job.data, job.splits)]
         test = job.splits.test
         record(entries, Plan(test, eval_sets, request.attack.chosen(len(test)), request.attack, job.inference), records)
-        rows = score(records, 0)
+        rows = results_table(records, 0)
         rows["images"] = rows["attack"].where(
             rows["attack"] != "none", rows["severity"].map({0: "clean", 3: "corrupted"})
         )

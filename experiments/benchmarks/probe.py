@@ -18,7 +18,7 @@ import torch
 import transformers
 from huggingface_hub.constants import HF_HOME
 
-from calib_lightning.runtime.precision import has_bfloat16
+from calib_lightning.base.kernels import has_bfloat16
 
 IMAGES, FURTHER = 600, 200
 ALONE = ["corruption=none", "attack=none"]

@@ -17,9 +17,8 @@ import pandas as pd
 import torch
 from harness import DEVICE, command, job_for, seconds, start
 
-from calib_lightning.launch.allocator import keep_memory
-from calib_lightning.store.run import RunFolder
-from calib_lightning.store.timings import read_timings
+from calib_lightning.base import keep_memory
+from calib_lightning.runs import RunFolder, read_timings
 
 RELEASE, ROOT = "514bf53", Path(__file__).parents[2]
 MEMBERS, STEPS, IMAGES, BATCH = 10, 10, 200, 100

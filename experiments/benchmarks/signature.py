@@ -16,13 +16,12 @@ from harness import DEVICE, job_for, seconds, start
 from torch.nn import functional
 from training import Clock
 
-from calib_lightning.data.images import to_unit
-from calib_lightning.evaluation.predict import predict
+from calib_lightning.base import progress
+from calib_lightning.data import to_unit
+from calib_lightning.evaluation import predict
 from calib_lightning.methods.baseline import baseline_stage
-from calib_lightning.predictors.members import Members
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.runtime.console import progress
-from calib_lightning.training.job import Job
+from calib_lightning.predictors import Members, Predictor
+from calib_lightning.training import Job
 
 SIDE, STEPS, MEMBERS, IMAGES = (224, 100, 30, 1024) if DEVICE.type == "cuda" else (32, 2, 2, 128)
 BATCH = 32

@@ -14,9 +14,8 @@ import pandas as pd
 import torch
 from harness import PEER_WORKERS, PRECISIONS, command, job_for, seconds, start
 
-from calib_lightning.report.results import clean_rows, score
-from calib_lightning.store.run import RunFolder
-from calib_lightning.store.timings import read_timings
+from calib_lightning.analysis import clean_rows, results_table
+from calib_lightning.runs import RunFolder, read_timings
 
 JOB = ["method=swag", "method.predictors=[swag]", "method.calibrators=[]", "method.members=10", "trainer.max_epochs=20"]
 JOB += ["data.limit_test=500", "corruption=common", "attack=none"]
@@ -50,7 +49,7 @@ def main() -> None:
             run = RunFolder(Path(scratch) / precision)
             whole = command("-m", "calib_lightning", *overrides, f"trainer.precision={precision}", f"out={run.path}")
             stages = {stage: work.seconds for stage, work in read_timings(run.records).items()}
-            evaluation = stages["corruptions"] + seconds(partial(score, run.records, 0))
+            evaluation = stages["corruptions"] + seconds(partial(results_table, run.records, 0))
             print(
                 f"{precision}: {whole:.1f} s, {theirs['whole'] / whole:.2f}×; "
                 f"evaluation {evaluation:.1f} s, {theirs['evaluation'] / evaluation:.2f}×; "

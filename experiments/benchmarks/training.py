@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from calib_lightning.callbacks import SWAGBM
-from calib_lightning.data.images import Images
+from calib_lightning.data import Images
 from calib_lightning.methods.baseline import baseline_stage
-from calib_lightning.models.vgg import vgg16
-from calib_lightning.training.job import Job
+from calib_lightning.models.convnets import vgg16
+from calib_lightning.training import Job
 
 BATCH, IMAGES, EPOCHS = 128, 50_000 if DEVICE.type == "cuda" else 1280, 4
 

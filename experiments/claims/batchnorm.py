@@ -9,12 +9,9 @@ from sklearn.model_selection import KFold
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from calib_lightning.metrics.paired import HEADLINE, difference, image_terms, image_weights, resampled
-from calib_lightning.predictors.calibrators import CALIBRATORS
-from calib_lightning.store.checkpoints import load_checkpoint
-from calib_lightning.store.conditions import VALIDATION
-from calib_lightning.store.predictors import PredictorInfo
-from calib_lightning.store.run import RunFolder
+from calib_lightning.metrics import HEADLINE, difference, image_terms, image_weights, resampled
+from calib_lightning.predictors import CALIBRATORS
+from calib_lightning.runs import VALIDATION, PredictorInfo, RunFolder, load_checkpoint
 
 
 def nll_with_temperature(log_probs: Tensor, labels: Tensor) -> float:

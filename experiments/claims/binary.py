@@ -6,10 +6,8 @@ import pandas as pd
 from evidence import Folders, Row
 from mnist import deferrals, gains
 
-from calib_lightning.comparison.arms import Arm, group_runs
-from calib_lightning.store.checkpoints import load_checkpoint
-from calib_lightning.store.conditions import VALIDATION
-from calib_lightning.store.run import find_runs
+from calib_lightning.analysis import Arm, group_runs
+from calib_lightning.runs import VALIDATION, find_runs, load_checkpoint
 
 NO_EVIDENCE = 0.99  # A vacuity.
 

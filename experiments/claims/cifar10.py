@@ -19,11 +19,10 @@ from evidence import (
 )
 from scipy import stats
 
-from calib_lightning.comparison.arms import Arm
-from calib_lightning.posteriors.gaussian import LowRankGaussian
-from calib_lightning.posteriors.layout import positions
-from calib_lightning.store.checkpoints import load_checkpoint
-from calib_lightning.store.run import RunFolder
+from calib_lightning.analysis import Arm
+from calib_lightning.posteriors import LowRankGaussian
+from calib_lightning.posteriors.gaussian import positions
+from calib_lightning.runs import RunFolder, load_checkpoint
 
 SPANNING = "swagbm_111"  # Its 20 batches span the whole collection, where the paper's span the last 200 steps.
 SAMPLED = ("swag", "swagbm", SPANNING)

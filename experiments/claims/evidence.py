@@ -12,14 +12,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from calib_lightning.comparison.arms import Arm, group_runs
-from calib_lightning.comparison.scores import score_group
-from calib_lightning.inputs.corruption_names import COMMON, SEVERITIES
-from calib_lightning.metrics.paired import HEADLINE, difference
-from calib_lightning.report.drawing import figure_style
-from calib_lightning.report.labels import budget_label
-from calib_lightning.store.conditions import CLEAN, Condition
-from calib_lightning.store.run import find_runs
+from calib_lightning.analysis import Arm, budget_label, group_runs, score_group
+from calib_lightning.corruptions import COMMON, SEVERITIES
+from calib_lightning.metrics import HEADLINE, difference
+from calib_lightning.report.figures import figure_style
+from calib_lightning.runs import CLEAN, Condition, find_runs
 
 RESAMPLES = 1000
 Row = dict[str, Any]

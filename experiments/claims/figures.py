@@ -6,10 +6,10 @@ from cifar10 import ODD_SEVERITIES, SPANNING
 from evidence import Folders
 from matplotlib.figure import Figure
 
-from calib_lightning.metrics.paired import HEADLINE
-from calib_lightning.report.labels import TITLES
+from calib_lightning.analysis import TITLES
+from calib_lightning.metrics import HEADLINE
 from calib_lightning.report.style import Styles
-from calib_lightning.store.predictors import PredictorInfo
+from calib_lightning.runs import PredictorInfo
 
 _SGD = PredictorInfo("sgd", "")
 _SHOWN = {"sgd": _SGD, "sgd+temperature": _SGD.calibrated("temperature", "", {}, [])}

@@ -3,7 +3,7 @@
 from evidence import Folders
 from vit import PAIRS, write_tables
 
-from calib_lightning.comparison.arms import Arm
+from calib_lightning.analysis import Arm
 
 
 def name_of(arm: Arm) -> str:

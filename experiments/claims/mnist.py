@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from evidence import RESAMPLES, Folders, Row, over_images_and_seeds, over_seeds
 
-from calib_lightning.comparison.arms import Arm, Replicate, group_runs
-from calib_lightning.metrics.paired import image_weights
-from calib_lightning.report.selective import own_score, risk_coverage, scored
-from calib_lightning.report.selective_figures import selective_figure
+from calib_lightning.analysis import Arm, group_runs, risk_coverage
+from calib_lightning.analysis.arms import Replicate
+from calib_lightning.metrics import image_weights
+from calib_lightning.report.selective import own_score, scored, selective_figure
 from calib_lightning.report.style import Styles
-from calib_lightning.store.conditions import VALIDATION
-from calib_lightning.store.records import Record
-from calib_lightning.store.run import find_runs
+from calib_lightning.runs import VALIDATION, Record, find_runs
 
 METHODS = ("ensemble", "evidential", "binary_evidential")
 # The paper does not say how its threshold is chosen. Both of these see only clean validation images.

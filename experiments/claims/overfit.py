@@ -5,7 +5,7 @@ from itertools import product
 
 from evidence import BY_SEVERITY, ON_CLEAN, ON_CORRUPTED, Folders, Row, Study
 
-from calib_lightning.comparison.arms import Arm
+from calib_lightning.analysis import Arm
 
 SAMPLED = ("swag", "swagbm")
 

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from evidence import Folders, Row, Study, Where, better, over_images_and_seeds
 
-from calib_lightning.metrics.paired import HEADLINE
+from calib_lightning.metrics import HEADLINE
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 METHODS = ("swa", "swag", "swagbm", "laplace", "ensemble")

@@ -7,7 +7,8 @@ import numpy as np
 from cifar10 import ODD_SEVERITIES
 from evidence import ON_CLEAN, ON_CORRUPTED, Claimed, Folders, Row, Study, Where, over_images_and_seeds, over_seeds
 
-from calib_lightning.comparison.arms import Arm, Replicate
+from calib_lightning.analysis import Arm
+from calib_lightning.analysis.arms import Replicate
 from calib_lightning.metrics.calibration import equal_width_bins
 
 PLAIN, SHIPPED, ADAPTED = "swagbm", "robust sgd+flip+temperature", "robust sgd+flip+adapt"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from evidence import ON_CLEAN, Folders, Row, Study, Where
 
-from calib_lightning.inputs.corruption_names import EXTRA
-from calib_lightning.store.run import RunFolder, find_runs
+from calib_lightning.corruptions import EXTRA
+from calib_lightning.runs import RunFolder, find_runs
 
 PLACES = [ON_CLEAN, Where("corrupted", lambda condition: condition.shift in EXTRA)]
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from calib_lightning.data.catalogue import Location, find_images
+from calib_lightning.data import Location, find_images
 
 SIZES = {"train": 22_500, "test": 2_500}
 

@@ -5,7 +5,7 @@ from itertools import product
 
 from evidence import ON_CLEAN, Folders, Study
 
-from calib_lightning.comparison.arms import Arm
+from calib_lightning.analysis import Arm
 
 PAIRS = [*product(("swag", "swagbm"), ("adam", "swa", "adam+temperature")), ("swagbm", "swag")]
 

@@ -32,16 +32,12 @@ from common import (
 )
 
 from calib_lightning import load
-from calib_lightning.base.copying import copy_model
-from calib_lightning.bundles.bundled import Bundled
-from calib_lightning.corruptions import corrupt
-from calib_lightning.data.catalogue import Location, find_images
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.sources import testing_part
-from calib_lightning.inputs.corruption_names import COMMON, EXTRA, SEVERITIES
-from calib_lightning.monitoring.assessment import assess
-from calib_lightning.monitoring.sample import Sample
-from calib_lightning.posteriors.batchnorm import refresh_batchnorm
+from calib_lightning.base import copy_model
+from calib_lightning.bundles import ServedPredictor
+from calib_lightning.corruptions import COMMON, EXTRA, SEVERITIES, corrupt
+from calib_lightning.data import Images, Location, find_images, testing_part, to_unit
+from calib_lightning.monitoring import Sample, assess
+from calib_lightning.posteriors import refresh_batchnorm
 
 COSTLY = 0.05  # Of accuracy.
 
@@ -50,7 +46,7 @@ COSTLY = 0.05  # Of accuracy.
 class Batches:
     """Random batches of one seed's images. Their class shares vary by chance, as real ones would."""
 
-    bundle: Bundled
+    bundle: ServedPredictor
     images: Images
     conditions: list[tuple[str, int]]
     seed: int

@@ -10,19 +10,17 @@ import numpy as np
 import pandas as pd
 import torch
 
-from calib_lightning.base.validation import checked
-from calib_lightning.bundles.bundled import Bundled
-from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.splits import Splits, make_splits
-from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.metrics import accuracy, ece, nll
-from calib_lightning.metrics.detection import detection
+from calib_lightning.base import checked
+from calib_lightning.bundles import ServedPredictor
+from calib_lightning.data import Images, Splits, make_splits, to_unit
+from calib_lightning.evaluation import InferenceSettings
+from calib_lightning.metrics import accuracy, detection, ece, nll
+from calib_lightning.monitoring import Sample, scores_named
 from calib_lightning.monitoring.assessment import Assessment
-from calib_lightning.monitoring.sample import Sample, in_batches
-from calib_lightning.monitoring.scores import scores_named
-from calib_lightning.predictors.predictor import Predictor
-from calib_lightning.store.run import IMAGES_KEY, RunFolder
-from calib_lightning.tasks.settings import RunSettings
+from calib_lightning.monitoring.sample import in_batches
+from calib_lightning.predictors import Predictor
+from calib_lightning.runs import IMAGES_KEY, RunFolder
+from calib_lightning.studies.settings import RunSettings
 
 SEEDS = (0, 1, 2)
 RESULTS = Path(__file__).parents[1] / "results"
@@ -79,7 +77,7 @@ def summary(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return groups.size().rename("batches").to_frame().join(groups.mean(numeric_only=True)).reset_index()
 
 
-def detected(bundle: Bundled, known: Images, unknown: Images) -> Iterable[Row]:
+def detected(bundle: ServedPredictor, known: Images, unknown: Images) -> Iterable[Row]:
     """A row for each score. That of the novelty also has the shares that `task=predict` would mark as unknown."""
     assert bundle.reference is not None
     scored, scores = bundle.scored_by(scores_named(SCORES, bundle.reference)), []

@@ -17,10 +17,8 @@ import pandas as pd
 from common import INFERENCE, SEEDS, Row, detected, judged, publish, resumed, study, summary
 
 from calib_lightning import load
-from calib_lightning.data.images import Images
-from calib_lightning.data.sources import FileSource
-from calib_lightning.monitoring.assessment import assess
-from calib_lightning.monitoring.sample import Sample
+from calib_lightning.data import FileSource, Images
+from calib_lightning.monitoring import Sample, assess
 
 UNKNOWN = (("dog", "elephant"), ("giraffe", "horse"), ("house", "person"))  # One pair for each seed.
 

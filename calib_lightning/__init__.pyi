@@ -1,0 +1,11 @@
+from .base import UserError as UserError
+from .bundles import Bundle as Bundle
+from .bundles import load as load
+from .bundles import save as save
+from .predictors import Predictor as Predictor
+from .studies import Results as Results
+from .studies import audit as audit
+from .studies import calibrate as calibrate
+from .studies import evaluate as evaluate
+from .tasks import study as study
+from .training import Classifier as Classifier

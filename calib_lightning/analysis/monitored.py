@@ -1,0 +1,116 @@
+"""What `task=monitor` finds, as sentences and as monitor.json."""
+
+import json
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from calib_lightning.base import format_of
+from calib_lightning.metrics import clopper_pearson
+
+NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
+_NAMED, _NOTABLE = 3, 0.05
+_NOTABLY_FEWER = 0.95
+
+
+@dataclass(frozen=True)
+class DriftTest:
+    p_value: float  # Times the number of tests.
+    beyond_class_shares: float | None  # The same, against reference images in the new class shares.
+    above_median: float | None  # The share of new images above the median of those.
+
+
+@dataclass(frozen=True)
+class StrangeImage:
+    path: str
+    label: str
+    confidence: float
+    novelty: float
+    unknown: bool | None
+
+
+@dataclass(frozen=True)
+class Monitored:
+    """The fields are the keys of monitor.json."""
+
+    predictor: str
+    images: int
+    sampled: int  # Of them, for the tests and the estimates.
+    independent: int  # Of those, with each group and each set of copies as one.
+    drift: bool
+    drift_p_value: float
+    false_alarm_rate: float
+    changed: list[str]  # The tests whose drift the class shares do not explain.
+    estimated_accuracy: float | None
+    estimated_accuracy_low: float | None
+    estimated_accuracy_high: float | None
+    estimators: dict[str, float]
+    no_estimate_because: str | None
+    class_shares: dict[str, float]
+    unknown_share: float | None
+    unknown_rate: float
+    reference_images: int
+    reference_accuracy: float
+    reference_class_shares: dict[str, float]
+    tests: dict[str, DriftTest]
+    strangest: list[StrangeImage]
+
+    @property
+    def sentences(self) -> list[str]:
+        parts = self._on_groups(), self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()
+        return [each for each in parts if each]
+
+    def as_json(self) -> str:
+        document = {
+            "made_by": "task=monitor",
+            "format": format_of("monitor"),
+            **asdict(self),
+            "sentences": self.sentences,
+        }
+        return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
+
+    def _on_groups(self) -> str:
+        if self.independent > _NOTABLY_FEWER * self.sampled:
+            return ""
+        return f"The {self.sampled:,} images count as {self.independent:,}, since groups and near copies count once."
+
+    def _on_drift(self) -> str:
+        reference = f"the {self.reference_images:,} that the bundle was calibrated on"
+        test = f"a test that raises a false alarm at most {100 * self.false_alarm_rate:.3g}% of the time"
+        if not self.drift:
+            return f"No drift: {test} cannot tell these images from {reference}. It can miss a small shift."
+        how = "New class shares explain that, with no sign of a change in the images themselves."
+        if self.changed:
+            how = f"The largest changes are: {', '.join(map(self._change, self.changed[:_NAMED]))}."
+        return f"Drift: these images differ from {reference}, by {test}. {how} No guarantee holds for them."
+
+    def _change(self, name: str) -> str:
+        return f"{name} is {'higher' if (self.tests[name].above_median or 0) > 0.5 else 'lower'}"
+
+    def _on_accuracy(self) -> str:
+        if self.no_estimate_because:
+            return f"Its accuracy on them is unknown: {self.no_estimate_because}. Only labels can tell."
+        return (
+            f"Its accuracy on them is about {self.estimated_accuracy:.0%} ({self.estimated_accuracy_low:.0%} to "
+            f"{self.estimated_accuracy_high:.0%}), against {self.reference_accuracy:.0%} in validation. {NO_GUARANTEE}"
+        )
+
+    def _on_shares(self) -> str:
+        gains = {name: share - self.reference_class_shares[name] for name, share in self.class_shares.items()}
+        name = max(gains, key=gains.__getitem__)
+        if not self.drift or (self.changed and gains[name] < _NOTABLE):
+            return ""
+        rise = f"from {self.reference_class_shares[name]:.0%} to about {self.class_shares[name]:.0%}"
+        doubt = " Badly damaged images can mimic that." * bool(self.changed)
+        return f"The class that has grown most is {name}, {rise}.{doubt}"
+
+    def _on_unknown(self) -> str:
+        if self.unknown_share is None:
+            return ""
+        sentence = (
+            f"It marks {self.unknown_share:.1%} as unknown, against {100 * self.unknown_rate:.3g}% with no shift."
+        )
+        is_more = clopper_pearson(np.round(self.unknown_share * self.images), self.images)[0] > 2 * self.unknown_rate
+        if is_more and not self.no_estimate_because:
+            sentence += " If those are of new classes, its accuracy is lower than estimated."
+        return sentence

@@ -1,0 +1,67 @@
+"""How torch computes: in which precision, whether deterministically, and whether compiled."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from calib_lightning.base.console import log
+from calib_lightning.base.errors import one_line
+
+_T = TypeVar("_T")
+Precision = Literal["auto", "bf16-mixed", "32-true"]
+
+_REFUSAL = " does not have a deterministic implementation"
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Others emulate it, which is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def resolved(precision: str, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
+    return "bf16-mixed" if has_bfloat16(device) else "32-true"
+
+
+def deterministic_if_possible(work: Callable[[], _T]) -> _T:
+    """Does the `work`. If torch refuses one of its kernels as not deterministic, does it again and allows that."""
+    try:
+        return work()
+    except RuntimeError as error:
+        kernel, is_refusal, _ = str(error).partition(_REFUSAL)
+        if not is_refusal:
+            raise
+    _warn_once(kernel)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        return work()
+    finally:
+        torch.use_deterministic_algorithms(True)
+
+
+@cache
+def _warn_once(kernel: str) -> None:
+    log.warning("the model's gradient needs %s, which is not deterministic: attacks may differ by rounding", kernel)
+
+
+def compiled(function: Callable[..., _T]) -> Callable[..., _T]:
+    """If compiling fails, a warning says so, and `function` runs as it is."""
+    from torch._dynamo.exc import BackendCompilerFailed  # It takes a second to import.
+
+    current = torch.compile(function)
+
+    def call(*arguments: Any, **named: Any) -> _T:
+        nonlocal current
+        try:
+            return current(*arguments, **named)
+        except BackendCompilerFailed as error:
+            log.warning("going on without compiling, which failed: %.200s", one_line(error.inner_exception))
+            current = function
+            return function(*arguments, **named)
+
+    return call

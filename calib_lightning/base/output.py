@@ -1,0 +1,177 @@
+"""The folder that a task writes for people. A file in it is replaced only if we wrote it and nobody has changed it."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from calib_lightning.base.console import log
+from calib_lightning.base.errors import UserError
+from calib_lightning.base.files import read_json, replacing, write_json
+from calib_lightning.base.hashing import digest
+
+INDEX = ".calib_files.json"  # The files that we wrote into a folder, with their digests.
+
+# How each of a run's files begins, in letters alone.
+_BEGINNINGS = {
+    "results.csv": "predictorshiftseverityattackepsilonthreatn",
+    "corruptions.csv": "sourceconstantscorruptionpredictor",
+    "ood.csv": "predictorshiftscorepositiveninnout",
+    **dict.fromkeys(("selective.csv", "abstention.csv"), "predictorshiftseverityattackepsilonthreatstepssource"),
+    "per_class.csv": "predictorshiftclassnaccuracynllece",
+    "slices.csv": "predictorshiftcolumnvaluenaccuracynllece",
+    "confusion.csv": "predictorshiftclasspredictednsharesharelow",
+    **dict.fromkeys(("mistakes.csv", "label_errors.csv"), "predictorshiftrowpathlabelpredictedconfidence"),
+    "summary.json": "madebycaliblightning",
+    "timings.csv": "stagesecondsimagesimagespersecond",
+    "report.html": "doctypehtmlhtmllangenheadmetacharsetutfmetanameviewport"
+    "contentwidthdevicewidthinitialscalelinkreliconhrefdata",
+}
+_UNFILLED = re.compile(rb"path,label\n(.+,\n)*")
+
+_LOCK = ".calib.lock"
+
+
+def holds_our_figures(folder: Path) -> bool:
+    if folder.name != "figures":
+        return False
+    index = folder.parent / INDEX
+    return (folder / ".drawn").is_file() or (index.is_file() and b'"figures/' in index.read_bytes())
+
+
+def earlier_outputs(folder: Path) -> list[str]:
+    return [name for name in _candidates(folder) if (folder / name).is_file()]
+
+
+def _candidates(folder: Path) -> Iterator[str]:
+    def content(name: str, size: int = -1) -> bytes:
+        if not (path := folder / name).is_file():
+            return b""
+        with path.open("rb") as file:
+            return file.read(size)
+
+    for subfolder in ("figures", "tables"):
+        listed = content(f"{subfolder}/.drawn").decode(errors="replace").splitlines()
+        yield from (f"{subfolder}/{name}" for name in listed if Path(name).name == name)
+    if content("records/about.json", 1):
+        for name, beginning in _BEGINNINGS.items():
+            if re.sub(rb"[^a-z]", b"", content(name, 400)).startswith(beginning.encode()):
+                yield name
+        if digest(content("splits.csv")).encode() in content("records/splits.json"):
+            yield "splits.csv"
+    if content(".comparison.json", 1):
+        yield from ("report.html", "comparison.csv")
+    if b'"made_by": "task=monitor"' in content("monitor.json", 100):
+        yield from ("monitor.json", "report.html")
+        if _UNFILLED.fullmatch(content("to_label.csv")):
+            yield "to_label.csv"
+    if b'"panelBankConfig"' in content("dashboard.json"):
+        yield "dashboard.json"
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """Files are named by their paths within it, such as `figures/verdict.png`. Write while it is `locked`."""
+
+    path: Path
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes jobs that share the folder take turns. The system frees the lock when its holder dies."""
+        lock = FileLock(self.path / _LOCK)
+        try:
+            if Path(lock.lock_file).is_symlink():
+                Path(lock.lock_file).unlink()
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            log.info("Waiting for the job that is using %s", self.path)
+            lock.acquire()
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_ours(self, name: str) -> bool:
+        """Tells whether the file is there, just as we wrote it."""
+        return (path := self.path / name).is_file() and _digest(path) in self._index().get(name, ())
+
+    def ours_in(self, subfolder: str) -> list[str]:
+        return sorted(name for name in self._index() if name.startswith(f"{subfolder}/") and self.is_ours(name))
+
+    def require_free(self, *names: str) -> None:
+        """Refuses to go on if any of these files could not be written."""
+        for name in names:
+            if obstacle := self._obstacle(name):
+                raise UserError(f"{obstacle} and run again, or choose another out=")
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """Yields a path to write to, which then becomes the file in one step."""
+        with replacing(self.path / name) as partial:
+            yield partial
+            self.require_free(name)
+            index = self._index()
+            # Both digests stand until the next write, so that no stop leaves a file of ours unknown.
+            before = [_digest(self.path / name)] if (self.path / name).exists() else []
+            self._save(index | {name: [*before, _digest(partial)]})
+
+    def offer(self, name: str, content: bytes) -> bool:
+        """Writes a file that the task can do without, unless the user's is in the way. Returns whether it did."""
+        if obstacle := self._obstacle(name):
+            log.warning("%s to get the new one", obstacle)
+            return False
+        with self.writing(name) as partial:
+            partial.write_bytes(content)
+        return True
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.writing(name) as partial:
+            partial.write_bytes(content)
+
+    def remove(self, name: str) -> None:
+        """Removes the file if it is ours."""
+        if self.is_ours(name):
+            self._save(self._index())
+            (self.path / name).unlink()
+
+    def remove_stale(self, subfolder: str, current: Collection[str]) -> None:
+        """Removes our other files from the subfolder, since they may show old results."""
+        for name in set(self.ours_in(subfolder)).difference(current):
+            self.remove(name)
+
+    def _obstacle(self, name: str) -> str | None:
+        if not (self.path / name).exists() or self.is_ours(name):
+            return None
+        why = "it has been changed since calib wrote it" if name in self._index() else "calib did not write it"
+        return f"not overwriting {self.path / name}: {why}. Move it"
+
+    def _index(self) -> dict[str, list[str]]:
+        """Returns the digests that each of our files may have."""
+        if not (self.path / INDEX).exists():
+            return {name: [_digest(self.path / name)] for name in earlier_outputs(self.path)}
+        index = read_json(self.path / INDEX, "files")
+        return {name: digests for name, digests in index.items() if not {"..", ""} & set(name.split("/"))}
+
+    def _save(self, index: dict[str, list[str]]) -> None:
+        if not (self.path / INDEX).exists():
+            self._keep_earlier_tables(index)
+        write_json(self.path / INDEX, "files", index)
+
+    def _keep_earlier_tables(self, names: Collection[str]) -> None:
+        """Release 0.1 stored no digests, so a table that seems to be ours may hold the user's notes."""
+        for name in set(earlier_outputs(self.path)).intersection(names):
+            if name.endswith(".csv") and (self.path / "records").is_dir():
+                with replacing(self.path / "records/earlier_tables" / name) as partial:
+                    partial.write_bytes((self.path / name).read_bytes())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -1,0 +1,198 @@
+"""`Bundle`: what is done with a shipped predictor. Each method is one of the command line's tasks."""
+
+from pathlib import Path
+from typing import Any, Literal
+from warnings import warn
+
+import pandas as pd
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt
+
+from calib_lightning.analysis import AbstentionSettings, Monitored
+from calib_lightning.base import CalibratorName, Rate, Settings, checked
+from calib_lightning.bundles.drift import monitor_images
+from calib_lightning.bundles.exporting import check_destination, export_file, is_single_file
+from calib_lightning.bundles.labelling import prediction_tables
+from calib_lightning.bundles.reading import LabelledReading, NewImages, PathLike, Reading, read_unlabelled
+from calib_lightning.bundles.recalibrating import (
+    divide_labelled,
+    never_trained_on,
+    own_abstention,
+    own_calibrator,
+    read_labelled_images,
+    recalibrate_on,
+)
+from calib_lightning.bundles.saving import save
+from calib_lightning.bundles.served import ServedPredictor
+from calib_lightning.data import Data
+from calib_lightning.models import device_of
+from calib_lightning.monitoring import require_enough
+from calib_lightning.predictors import check_calibrators
+
+
+class _Options(Settings):
+    threshold: float | None = None
+    unknown_rate: Rate = 0.05
+    false_alarm_rate: Rate = 0.05
+    seed: NonNegativeInt = 0
+    calibrator: CalibratorName | Literal["same"] | None = None
+
+
+class Bundle(ServedPredictor):
+    """A `Predictor` that also knows its classes, its preprocessing and its thresholds.
+
+    It comes from `load` or from `Results.bundle`.
+
+    Attributes:
+        classes: The names of its outputs, in order.
+        abstention: Its thresholds, and what they promise.
+
+    Example:
+        ```python
+        bundle = load("my_run/bundles/swagbm")
+        if bundle.monitor("this_week").drift:
+            bundle = bundle.recalibrate("this_week_labelled")
+        bundle.export("model.onnx")
+        ```
+    """
+
+    def label(
+        self,
+        images: NewImages,
+        *,
+        adapt: bool = False,
+        threshold: float | None = None,
+        unknown_rate: float = 0.05,
+        **data: Any,
+    ) -> pd.DataFrame:
+        """Label images, as `task=predict` does.
+
+        Args:
+            images: A file, a folder or a table of images; a list of paths or PIL images; pixels [N, C, H, W]; or a
+                Dataset, whose labels are ignored.
+            adapt: First adapt to these images. No guarantee holds then.
+            threshold: Abstain above this uncertainty. By default the bundle's own, which has a guarantee.
+            unknown_rate: The share of ordinary images that may be marked unknown.
+            data: The task's `data.*` settings, such as `skip_damaged=True`.
+
+        Returns:
+            The rows of predictions.csv, one for each image.
+
+        Example:
+            ```python
+            for_a_person = bundle.label("new_images").query("abstain")
+            ```
+        """
+        options = checked(_Options, {"threshold": threshold, "unknown_rate": unknown_rate})
+        reading = checked(Reading, data)
+        tables = prediction_tables(
+            self,
+            read_unlabelled(images, self.manifest, reading, device_of(self)),
+            reading.inference,
+            adapt=adapt,
+            threshold=options.threshold,
+            unknown_rate=options.unknown_rate,
+        )
+        return pd.concat(tables, ignore_index=True)
+
+    def monitor(
+        self,
+        images: NewImages,
+        *,
+        false_alarm_rate: float = 0.05,
+        unknown_rate: float = 0.05,
+        seed: int = 0,
+        **data: Any,
+    ) -> Monitored:
+        """Test unlabelled images for drift and estimate the accuracy on them, as `task=monitor` does.
+
+        Args:
+            images: At least 30, in any form that `label` takes.
+            false_alarm_rate: The chance of finding drift in images like those that the guarantee was made on.
+            unknown_rate: The share of ordinary images that may be marked unknown.
+            seed: Chooses the sample of up to 2,000 images that the tests use.
+            data: The task's `data.*` settings, such as `group_column="patient"`.
+
+        Returns:
+            An object with the keys of monitor.json as attributes.
+
+        Example:
+            ```python
+            check = bundle.monitor("new_images")
+            print(check.drift, check.estimated_accuracy, *check.sentences)
+            ```
+        """
+        options = checked(_Options, {"false_alarm_rate": false_alarm_rate, "unknown_rate": unknown_rate, "seed": seed})
+        reading = checked(Reading, data)
+        readable = read_unlabelled(images, self.manifest, reading, device_of(self))
+        require_enough(len(readable))
+        monitored, _ = monitor_images(
+            self,
+            readable,
+            reading.inference,
+            false_alarm_rate=options.false_alarm_rate,
+            unknown_rate=options.unknown_rate,
+            seed=options.seed,
+        )
+        return monitored
+
+    def recalibrate(
+        self,
+        labelled: PathLike | Data,
+        *,
+        groups: ArrayLike | None = None,
+        calibrator: str | None = "same",
+        **settings: Any,
+    ) -> "Bundle":
+        """Fit the calibrator and the thresholds again on new images, as `task=calibrate` does.
+
+        Args:
+            labelled: Class folders, a table or Parquet files, or a Dataset of (image, label).
+            groups: For each item of a Dataset, the name of its group, such as a patient.
+            calibrator: "temperature", "vector", "dirichlet" or None. By default the bundle's kind, or a temperature.
+            settings: The task's `abstention.*` and `data.*` settings, such as `risk=0.02`.
+
+        Returns:
+            A new bundle, which shares this one's members. `save` writes it.
+
+        Example:
+            ```python
+            save(bundle.recalibrate("site2_labelled", risk=0.02), "for_site2")
+            ```
+        """
+        if checked(_Options, {"calibrator": calibrator}).calibrator == "same":
+            calibrator = own_calibrator(self.manifest) or "temperature"
+        check_calibrators([calibrator] if calibrator else [], len(self.classes))
+        promised = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
+        abstention = own_abstention(self.manifest, promised)
+        reading = checked(LabelledReading, {key: value for key, value in settings.items() if key not in promised})
+
+        unseen = never_trained_on(read_labelled_images(labelled, self.classes, reading, groups), self.trained_on)
+        fitting, holdout = divide_labelled(unseen, self.manifest, reading, abstention, device_of(self))
+        recalibration = recalibrate_on(self, fitting, holdout, calibrator, abstention, reading.inference)
+        for warning in recalibration.warnings:
+            warn(warning, stacklevel=2)
+        new = recalibration.predictor
+        return Bundle(new, new.manifest, new.reference, new.trained_on)
+
+    def export(self, out: PathLike, *, threshold: float | None = None) -> Path:
+        """Write it for another runtime, as `task=export` does. A file is kept only if it answers as the bundle does.
+
+        Args:
+            out: A new file that ends in `.onnx` or `.pt2`. Any other name gives a bundle's folder.
+            threshold: For a file: abstain above this uncertainty, in place of the guaranteed threshold.
+
+        Returns:
+            The path that it wrote.
+
+        Example:
+            ```python
+            session = onnxruntime.InferenceSession(bundle.export("model.onnx"))
+            ```
+        """
+        out = Path(out).expanduser().absolute()
+        check_destination(out, threshold)
+        if not is_single_file(out):
+            return save(self, out)
+        export_file(self, out, checked(_Options, {"threshold": threshold}).threshold)
+        return out

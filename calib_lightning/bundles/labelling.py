@@ -1,0 +1,63 @@
+"""Labelling new images: the rows of predictions.csv."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from calib_lightning.base import log, progress
+from calib_lightning.bundles.served import ServedPredictor, threshold_for, unknown_threshold
+from calib_lightning.data import Images, to_unit
+from calib_lightning.evaluation import InferenceSettings, chunk_size, count_passes, predict
+from calib_lightning.monitoring import FEWEST_IMAGES, Sample, assess, random_sample, required, scores_named
+from calib_lightning.predictors import Predictor
+
+
+def prediction_tables(
+    bundle: ServedPredictor,
+    images: Images,
+    inference: InferenceSettings,
+    *,
+    adapt: bool,
+    threshold: float | None,
+    unknown_rate: float,
+) -> Iterator[pd.DataFrame]:
+    """Yield the rows a few at a time, so that memory does not grow with the images.
+
+    What is unknown is judged with no adaptation, as its rate was set.
+    """
+    adapted = _adapted(bundle, images, inference) if adapt else None
+    threshold = threshold_for(bundle, threshold, is_adapted=adapted is not None)
+    most_novelty = unknown_threshold(bundle.reference, unknown_rate)
+    unadapted = bundle.scored_by({} if most_novelty is None else scores_named(["novelty"], bundle.reference))
+    predictors = [unadapted] if adapted is None else [unadapted, adapted]
+    size = chunk_size(images)
+    with progress(None, "Predicting", total=len(images) * count_passes(predictors), unit="pass") as bar:
+        for start, pixels in zip(range(0, len(images), size), images.batches(size), strict=True):
+            predictions = predict(predictors, [to_unit(pixels)], inference, bar)
+            unadapted_scores, answer = predictions[0].uncertainties, predictions[-1]
+            probabilities = answer.log_probs.exp().numpy()
+            uncertainty = answer.uncertainties[bundle.score].double().numpy()
+            columns = {
+                "path": [images.source.name(row) for row in images.rows[start : start + size]],
+                "label": [bundle.classes[label] for label in answer.log_probs.argmax(1)],
+                "confidence": probabilities.max(axis=1),
+                "uncertainty": uncertainty,
+                "abstain": uncertainty > (np.inf if threshold is None else threshold),
+                "unknown": np.nan if most_novelty is None else (unadapted_scores["novelty"] > most_novelty).numpy(),
+            }
+            yield pd.DataFrame(columns).join(pd.DataFrame(probabilities, columns=bundle.classes).add_prefix("prob_"))
+
+
+def _adapted(bundle: ServedPredictor, images: Images, inference: InferenceSettings) -> Predictor | None:
+    """Return the predictor adapted to a sample of the images, or None if adaptation declines."""
+    reference = required(bundle.reference, "adapt=true")
+    if len(images) < FEWEST_IMAGES:
+        log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_IMAGES)
+        return None
+    sampled = replace(images, rows=images.rows[random_sample(len(images), images.preprocessing.shape)])
+    sample = Sample.of(bundle, sampled.batches(chunk_size(sampled)), inference, sampled.groups)
+    assessment = assess(bundle, reference, sample, inference)
+    log.info("%s", assessment.sentence)
+    return assessment.adapted().scored_by(bundle.scores) if assessment.changes else None

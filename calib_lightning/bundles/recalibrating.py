@@ -1,0 +1,200 @@
+"""Fitting a bundle's calibrator and thresholds again, on labelled images from where it is to be used."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from calib_lightning.analysis import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
+from calib_lightning.base import FittedScoreName, UserError, checked, digest, log, preset, progress
+from calib_lightning.bundles.reading import LabelledReading, PathLike
+from calib_lightning.bundles.served import ServedPredictor, answer_to_pattern
+from calib_lightning.data import (
+    SIXTEEN_BITS,
+    Data,
+    Duplicates,
+    Images,
+    Labelled,
+    Pool,
+    labelled_source,
+    lacking,
+    load_like,
+    matched_to,
+    read_labelled,
+    to_unit,
+)
+from calib_lightning.evaluation import InferenceSettings, inputs_for, joined
+from calib_lightning.metrics import Outcomes, holdout_sizes, summarise
+from calib_lightning.monitoring import FEWEST_TO_FIT, Reference, scores_named
+from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor
+from calib_lightning.runs import CLEAN, Manifest, Record
+
+_MOST_HOLDOUT = 0.75  # Of the images. It gets half, or more if the risk needs them.
+_MOST_SEEN = 0.75  # Beyond that share, the images are the run's own training set, and the rest was fitted on as well.
+_OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll"}
+
+
+@dataclass(frozen=True)
+class Recalibration:
+    predictor: ServedPredictor
+    held_out: pd.DataFrame  # The metrics of the held-out images, in the rows `before` and `after`.
+    accepted: float | None  # The share of those that the new threshold accepts, if there is one.
+    warnings: list[str]
+
+
+def own_calibrator(manifest: Manifest) -> str | None:
+    """Return the kind of calibrator that a bundle has, if any."""
+    return next((kind for kind in CALIBRATORS if manifest.name.endswith(f"+{kind}")), None)
+
+
+def own_abstention(manifest: Manifest, changes: Mapping[str, Any]) -> AbstentionSettings:
+    """Return the `abstention.*` that the bundle's thresholds were made with, or the defaults, with these `changes`."""
+    stored = manifest.abstention.model_dump(include=set(AbstentionSettings.model_fields)) if manifest.abstention else {}
+    return checked(AbstentionSettings, preset("abstention") | stored | dict(changes))
+
+
+def read_labelled_images(
+    images: PathLike | Data, classes: list[str], reading: LabelledReading, groups: ArrayLike | None = None
+) -> Labelled:
+    """Read class folders, a table, Parquet files or a data set, with the labels numbered as these `classes`."""
+    if not isinstance(images, str | os.PathLike):
+        labelled = matched_to(labelled_source(images, groups, classes), classes, reading.split_seed, "the data set")
+    elif groups is not None:
+        raise UserError("groups= is for a Dataset: a table has group_column=")
+    else:
+        table = replace(reading.table(Path(images).expanduser().absolute()), classes=classes)
+        parts = ("train", "validation", "holdout", "test")
+        labelled = read_labelled(table, classes, parts, reading.split_seed, "input")
+    if reading.group_column and labelled.source.groups is None:
+        raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")
+    if reading.duplicates == "group":
+        Duplicates().group(labelled.source)
+    return labelled
+
+
+def never_trained_on(labelled: Labelled, trained_on: np.ndarray) -> Labelled:
+    """Leave out the bundle's training images, and their groups. On those a model looks better than it is."""
+    source, rows = labelled.source, labelled.rows
+    is_seen = np.isin(source.contents(rows), trained_on)
+    if not is_seen.any():
+        return labelled
+    if source.groups is not None:
+        is_seen = pd.Index(source.groups[rows]).isin(source.groups[rows[is_seen]])
+    seen = f"{is_seen.sum():,} of the {len(rows):,} labelled images were trained on, or are grouped with such"
+    if is_seen.mean() > _MOST_SEEN:
+        raise UserError(f"{seen}: give labelled images that the model has never seen")
+    return replace(labelled, rows=rows[~is_seen], warnings=[*labelled.warnings, f"{seen}, and are left out"])
+
+
+def divide_labelled(
+    labelled: Labelled,
+    manifest: Manifest,
+    reading: LabelledReading,
+    abstention: AbstentionSettings,
+    device: torch.device,
+) -> tuple[Images, Images]:
+    """Return the images that fit the calibrator and propose thresholds, and the holdout that certifies one."""
+    source, preprocessing = labelled.source, reading.preprocessing(manifest)
+    template = Images(source, labelled.rows, preprocessing, device, 0, reading.workers)
+    pixel_range = preprocessing.pixel_range or SIXTEEN_BITS
+    images, warnings = load_like(template, source, labelled.rows, pixel_range, reading.skip_damaged)
+
+    pool = Pool.of(source, images.rows, reading.split_seed)
+    if len(pool) < 2:
+        raise UserError("input= has too few images, or groups of them, to fit on some and hold out others")
+    _, enough = holdout_sizes(abstention.risk, abstention.confidence)
+    rest, holdout_rows = pool.take_last(max(len(pool) // 2, min(enough, int(_MOST_HOLDOUT * len(pool)))))
+    fitting, holdout = replace(images, rows=rest.rows), replace(images, rows=holdout_rows)
+
+    log.info("Fitting on %s images, and holding out %s.", f"{len(fitting):,}", f"{len(holdout):,}")
+    every_class = np.arange(len(manifest.classes))
+    warnings += [*lacking("fitting", fitting, every_class), *lacking("holdout", holdout, every_class)]
+    for warning in (*labelled.warnings, *warnings):
+        log.warning("%s", warning)
+    announce_best_risk(holdout.independent, holdout.groups is not None, abstention, "label more images")
+    return fitting, holdout
+
+
+def recalibrate_on(
+    old: ServedPredictor,
+    fitting: Images,
+    holdout: Images,
+    calibrator: str | None,
+    abstention: AbstentionSettings,
+    inference: InferenceSettings,
+) -> Recalibration:
+    """Return a predictor with the same members, and a calibrator, thresholds and statistics from these images."""
+    reference = _fit_reference(old, fitting, holdout, abstention, inference)
+    scores = scores_named([abstention.score], reference)
+    # The members' outputs are kept, so that one pass serves the old calibrator and the new.
+    fitting_outputs = _member_outputs(old.scored_by(scores), fitting, inference)
+    holdout_outputs = _member_outputs(old.scored_by(scores), holdout, inference)
+
+    calibration = Calibration(nn.Identity(), {}, [])
+    if calibrator:
+        is_known = fitting.labels >= 0
+        log_probs = _record(old.calibrated(nn.Identity()), fitting_outputs, fitting).log_probs[is_known]
+        labels = fitting.labels[is_known]
+        calibration = Calibration.fit(CALIBRATORS[calibrator], torch.from_numpy(log_probs), torch.from_numpy(labels))
+    new = old.calibrated(calibration.module.to(holdout.device)).scored_by(scores)
+
+    before, after = _record(old, holdout_outputs, holdout), _record(new, holdout_outputs, holdout)
+    groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
+    guarantee = fit_guarantee(_record(new, fitting_outputs, fitting), after, abstention, groups)
+
+    name = old.manifest.name.removesuffix(f"+{own_calibrator(old.manifest)}")
+    facts = {key: value for key, value in old.manifest.facts.items() if key not in _OF_THE_OLD_CALIBRATOR}
+    changes = {
+        "name": f"{name}+{calibrator}" if calibrator else name,
+        "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
+        "facts": facts | calibration.metadata,
+        "abstention": guarantee.stored(abstention),
+        "check": answer_to_pattern(new, old.preprocessing).tolist(),
+    }
+    metrics = {
+        moment: summarise(Outcomes.from_logits(record.log_probs, record.labels), groups=groups)
+        for moment, record in {"before": before, "after": after}.items()
+    }
+    threshold = guarantee.threshold
+    lacks = shortfalls({"": guarantee}, abstention, "the number in input=", old.classes)
+    return Recalibration(
+        predictor=ServedPredictor(new, old.manifest.model_copy(update=changes), reference, old.trained_on),
+        held_out=pd.DataFrame(metrics).T,
+        accepted=None if threshold is None else float((after.uncertainties[guarantee.score] <= threshold).mean()),
+        warnings=[*calibration.warnings, *(sentence for _, sentence in lacks)],
+    )
+
+
+def _fit_reference(
+    predictor: Predictor, fitting: Images, holdout: Images, abstention: AbstentionSettings, inference: InferenceSettings
+) -> Reference | None:
+    """Fit the statistics for monitoring on the images of known classes, if those are enough."""
+    fitting, holdout = (replace(images, rows=images.rows[images.labels >= 0]) for images in (fitting, holdout))
+    if len(fitting) >= FEWEST_TO_FIT:
+        return Reference.fit(predictor, fitting.first(0), fitting, holdout, inference)
+    if abstention.score in get_args(FittedScoreName):
+        raise UserError(f"abstention.score={abstention.score} needs {FEWEST_TO_FIT} images or more to be fitted on")
+    return None
+
+
+@torch.no_grad()
+def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSettings) -> list[MemberOutputs]:
+    inputs = inputs_for(predictor.frozen_backbone, images, inference)
+    size = inference.batch_for(predictor, images.preprocessing.shape, images.device)
+    batches = progress(inputs.batches(size), "Predicting", total=math.ceil(len(images) / size), unit="batch")
+    return [predictor.run_members(to_unit(batch), inference.run, predictor.needs_features) for batch in batches]
+
+
+@torch.no_grad()
+def _record(predictor: Predictor, outputs: list[MemberOutputs], images: Images) -> Record:
+    prediction = joined([predictor.read_out(batch) for batch in outputs])
+    scores = {name: values.cpu().numpy() for name, values in prediction.uncertainties.items()}
+    return Record(CLEAN, "", images.rows, images.labels, prediction.log_probs.cpu().numpy(), scores, {})

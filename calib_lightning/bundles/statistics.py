@@ -1,0 +1,45 @@
+"""What a bundle knows of its own images: statistics for monitoring, and digests that recognise a training image."""
+
+import base64
+from pathlib import Path
+
+import numpy as np
+
+from calib_lightning.base import UserError, read_json, write_json
+from calib_lightning.bundles.tensors import TensorReader, TensorWriter
+from calib_lightning.monitoring import Reference
+from calib_lightning.runs import MANIFEST, Manifest, ReferenceSpec
+
+TRAINED_ON = "trained_on.json"
+
+
+def write_reference(reference: Reference | None, writer: TensorWriter) -> ReferenceSpec | None:
+    """Write the tensors of the statistics for monitoring, and return their entry in the manifest."""
+    if reference is None:
+        return None
+    return ReferenceSpec(state=writer.put(reference.state()), files=writer.finish())
+
+
+def read_reference(bundle: Path, manifest: Manifest) -> Reference | None:
+    """Return the bundle's statistics for monitoring, if it has any."""
+    if manifest.reference is None:
+        return None
+    try:
+        return Reference.from_state(TensorReader(bundle, manifest.reference.files).get(manifest.reference.state))
+    except KeyError as error:
+        raise UserError(f"{bundle / MANIFEST} is cut short or damaged: copy the bundle again") from error
+
+
+def write_trained_on(bundle: Path, contents: np.ndarray) -> None:
+    """Writes the digests [N] of the images' files, if there are any."""
+    if len(contents):
+        packed = np.unique(contents).astype("<i8").tobytes()
+        write_json(bundle / TRAINED_ON, "trained_on", base64.b64encode(packed).decode())
+    else:
+        (bundle / TRAINED_ON).unlink(missing_ok=True)
+
+
+def read_trained_on(bundle: Path) -> np.ndarray:
+    """Returns none for a model that was trained elsewhere, or not from files."""
+    path = bundle / TRAINED_ON
+    return np.frombuffer(base64.b64decode(read_json(path, "trained_on") if path.exists() else ""), "<i8")

@@ -1,1 +1,0 @@
-"""Many runs side by side: means over seeds, and paired differences from the baseline."""

@@ -1,0 +1,11 @@
+from .apply import check_size as check_size
+from .apply import corrupt as corrupt
+from .constants import Constants as Constants
+from .constants import constants_for as constants_for
+from .frost import photograph_files as photograph_files
+from .frost import read_photograph as read_photograph
+from .names import ALL as ALL
+from .names import COMMON as COMMON
+from .names import EXTRA as EXTRA
+from .names import FAMILIES as FAMILIES
+from .names import SEVERITIES as SEVERITIES

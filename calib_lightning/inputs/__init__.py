@@ -1,1 +1,0 @@
-"""What several layers must agree on about their input: names, sizes and limits."""

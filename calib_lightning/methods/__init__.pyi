@@ -1,0 +1,13 @@
+from .baseline import Pretrained as Pretrained
+from .catalogue import MethodSettings as MethodSettings
+from .distilled import DistillSettings as DistillSettings
+from .distilled import distill as distill
+from .ensemble import Chosen as Chosen
+from .ensemble import DeepEnsemble as DeepEnsemble
+from .ensemble import SelectedEnsemble as SelectedEnsemble
+from .ensemble import Selection as Selection
+from .ensemble import select as select
+from .fitted import validation_nll as validation_nll
+from .method import Method as Method
+from .references import fit_references as fit_references
+from .references import monitored as monitored

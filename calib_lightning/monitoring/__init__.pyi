@@ -1,0 +1,13 @@
+from .assessment import FEWEST_IMAGES as FEWEST_IMAGES
+from .assessment import assess as assess
+from .assessment import require_enough as require_enough
+from .reference import FEWEST_TO_FIT as FEWEST_TO_FIT
+from .reference import HOW_TO_GET as HOW_TO_GET
+from .reference import Reference as Reference
+from .reference import images_to_fit as images_to_fit
+from .reference import required as required
+from .reference import scores_named as scores_named
+from .sample import Sample as Sample
+from .sample import random_order as random_order
+from .sample import random_sample as random_sample
+from .sample import sample_size as sample_size

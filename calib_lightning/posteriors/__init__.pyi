@@ -1,0 +1,13 @@
+from .batchnorm import has_batchnorm as has_batchnorm
+from .batchnorm import refresh_batchnorm as refresh_batchnorm
+from .batchnorm import resting_layers as resting_layers
+from .batchnorm import unmoved_layers as unmoved_layers
+from .curvature import factor_sizes as factor_sizes
+from .curvature import fit_curvature as fit_curvature
+from .curvature import library_fault as library_fault
+from .gaussian import LowRankGaussian as LowRankGaussian
+from .gaussian import select_parameters as select_parameters
+from .kronecker import KroneckerGaussian as KroneckerGaussian
+from .moments import SwagMoments as SwagMoments
+from .moments import check_sizes as check_sizes
+from .moments import vectors_held as vectors_held

@@ -1,0 +1,9 @@
+from .comparison_page import compare as compare
+from .monitor_page import render_monitor_page as render_monitor_page
+from .run_page import publish as publish
+from .settings import ReportSettings as ReportSettings
+from .tables import Cell as Cell
+from .tables import Table as Table
+from .tables import metrics_table as metrics_table
+from .tables import print_table as print_table
+from .verdict import print_sentences as print_sentences

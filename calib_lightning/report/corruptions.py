@@ -1,0 +1,210 @@
+"""The report's section on corrupted images."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+
+from calib_lightning.analysis import TITLES, Benchmark, clean_rows, condition_of, load_reliability
+from calib_lightning.corruptions import COMMON, EXTRA, FAMILIES
+from calib_lightning.metrics import HEADLINE, Reliability
+from calib_lightning.report.figures import Gallery, legend_above
+from calib_lightning.report.page import Section
+from calib_lightning.report.reliability import MODIFIED, modified_diagram
+from calib_lightning.report.style import Styles
+from calib_lightning.report.tables import Cell, Table, metrics_table
+from calib_lightning.runs import CLEAN, RunFolder
+
+_PER_BLOCK, _CELL_INCHES = 10, 1.1
+
+_ERROR = "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
+_BOXES = (
+    "Each box spans the quartiles over the {} corruptions, with the median as a line and the mean as a marker. "
+    "Whiskers reach the best and the worst corruption."
+)
+
+
+def example_sheet(clean: np.ndarray | None, corrupted: dict[str, dict[int, np.ndarray]]) -> Figure:
+    """A column for each corruption and a row for each severity. Images are uint8 [H, W] or [H, W, 3]."""
+    severities = sorted({severity for images in corrupted.values() for severity in images})
+    columns = list((({} if clean is None else {"clean": {severities[0]: clean}}) | corrupted).items())
+    blocks = [columns[start : start + _PER_BLOCK] for start in range(0, len(columns), _PER_BLOCK)]
+    # Placed by hand, as a layout engine takes seconds over a hundred axes. Units are cells.
+    margin, block_height = 0.3, len(severities) + 0.4
+    width, height = margin + len(blocks[0]), block_height * len(blocks)
+    figure = Figure(figsize=(width * _CELL_INCHES, height * _CELL_INCHES))
+    figure.set_layout_engine("none")
+    axes = figure.add_axes((0, 0, 1, 1))
+    for number, block in enumerate(blocks):
+        top = number * block_height + 0.4
+        for row, severity in enumerate(severities):
+            axes.text(margin / 2, top + row + 0.5, f"severity {severity}", rotation=90, ha="center", va="center")
+        for column, (name, images) in enumerate(block):
+            left = margin + column
+            axes.text(left + 0.48, top - 0.05, name.replace("_", "\n"), ha="center", va="bottom")
+            for severity, image in images.items():
+                y = top + severities.index(severity)
+                across, down = 0.96 * np.array(image.shape[1::-1]) / max(image.shape[:2])
+                extent = left, left + across, y + down, y
+                axes.imshow(image, "gray", vmin=0, vmax=255, extent=extent, interpolation="auto")
+    axes.set(xlim=(0, width), ylim=(height, 0))
+    axes.set_axis_off()
+    return figure
+
+
+def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles) -> Figure:
+    """A row for each metric and a column for each calibrator. `clean` is indexed by predictor."""
+    groups = styles.by_calibrator(corrupted["predictor"].unique())
+    severities = sorted(corrupted["severity"].unique())
+    figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
+    grid = figure.subplots(len(HEADLINE), len(groups), sharex=True, sharey="row", squeeze=False)
+    lines: dict[str, Artist] = {}
+    for column, (title, names) in zip(grid.T, groups.items(), strict=True):
+        column[0].set_title(title)
+        column[-1].set_xlabel("Severity")
+        width = 0.8 / len(names)
+        for axes, metric in zip(column, HEADLINE, strict=True):
+            for index, name in enumerate(names):
+                rows = corrupted[corrupted["predictor"] == name]
+                values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
+                places = np.arange(len(severities) + 1) + (index - (len(names) - 1) / 2) * width
+                _draw_boxes(axes, styles.colour(name), values, places[1:], 0.75 * width)
+                points = [clean[metric].get(name, np.nan), *(np.mean(each) for each in values)]
+                (line,) = axes.plot(places, points, **styles.look(name) | {"linestyle": "none", "markersize": 4})
+                lines.setdefault(styles.base_name(name), line)
+            axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
+            axes.set_xlim(-0.6, len(severities) + 0.6)
+            axes.grid(True, axis="y")
+    for axes, metric in zip(grid[:, 0], HEADLINE, strict=True):
+        axes.set_ylabel(TITLES[metric])
+    legend_above(figure, lines)
+    return figure
+
+
+def _draw_boxes(axes: Axes, colour: str, values: list[np.ndarray], places: np.ndarray, width: float) -> None:
+    line = {"color": colour, "linewidth": 0.9}
+    axes.boxplot(
+        values,
+        positions=places,
+        widths=width,
+        whis=(0, 100),
+        patch_artist=True,
+        manage_ticks=False,
+        showfliers=False,
+        boxprops={"facecolor": to_rgba(colour, 0.2), "edgecolor": colour, "linewidth": 0.9},
+        medianprops=line | {"linewidth": 1.5},
+        whiskerprops=line,
+        capprops=line,
+    )
+
+
+def corruption_section(
+    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, gallery: Gallery, styles: Styles
+) -> Section:
+    # The four extra corruptions are for tuning, so the headline figure leaves them out.
+    rows = benchmark.rows
+    headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
+    boxes = partial(severity_boxes, headline, clean_rows(results), styles)
+    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES.format(headline["shift"].nunique()))
+    for name, pools, caption in _diagrams(benchmark, gallery.settings.corruptions):
+        diagram = partial(_diagram, run, benchmark, pools, styles)
+        pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
+    if gallery.settings.images and (sheet := _examples(run, benchmark)):
+        examples = partial(example_sheet, run.records.example(CLEAN), sheet)
+        pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
+    tables = list(_tables(benchmark, styles))
+    return Section(f"Corrupted images ({benchmark.source})", tables, pictures, _origin(benchmark))
+
+
+def _origin(benchmark: Benchmark) -> str:
+    rows = benchmark.rows
+    made = (
+        "Read from the published files"
+        if benchmark.source == "published"
+        else f"Generated with the {benchmark.constants} constants"
+    )
+    sentences = [
+        f"{made}, at severities {', '.join(map(str, sorted(rows['severity'].unique())))}, "
+        f"on {' or '.join(f'{n:,}' for n in rows['n'].unique())} images each.",
+        "results.csv has every condition with its intervals.",
+    ]
+    if (rows["frost"] == "drawn").any():
+        sentences.append("Frost uses a drawn texture, not the benchmark's photographs.")
+    if benchmark.left_out:
+        sentences.append(
+            f"Left out here: {benchmark.left_out} conditions on which only some predictors were evaluated."
+        )
+    return " ".join(sentences)
+
+
+def means_tables(benchmark: Benchmark) -> Iterator[Table]:
+    means = benchmark.by_corruption()
+    for kind, names in (("common", COMMON), ("extra", EXTRA)):
+        if count := len(set(names) & set(benchmark.corruptions)):
+            some = f"{count} of " if count < len(names) else ""
+            title = f"Mean over {some}the {len(names)} {kind} corruptions ({benchmark.source})"
+            yield metrics_table(title, _ERROR if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means))
+
+
+def _tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
+    yield from means_tables(benchmark)
+    means = benchmark.by_corruption()
+    for title, names in styles.by_calibrator(benchmark.predictors).items():
+        body = {
+            corruption: [
+                Cell(f"{row.accuracy:.3f} / {row.nll:.3f}") for row in means.loc[corruption].loc[names].itertuples()
+            ]
+            for corruption in benchmark.corruptions
+        }
+        yield Table(
+            f"Each corruption, {title.lower()}",
+            "Accuracy / NLL, as means over severities.",
+            ["Corruption", *names],
+            body,
+        )
+
+
+def _diagrams(benchmark: Benchmark, detailed: list[str] | None) -> Iterator[tuple[str, dict[str, pd.DataFrame], str]]:
+    """Each reliability diagram's name, panels and caption. With no `detailed` corruptions, the worst gets its own."""
+    rows = benchmark.rows
+    families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in FAMILIES.items()}
+    yield "families", families, "Each panel pools a family's corruptions and severities."
+    if detailed is None:
+        first = rows[rows["predictor"] == benchmark.predictors[0]]
+        detailed = [first.groupby("shift")["ece"].mean().idxmax()]
+    for name in detailed:
+        if name in benchmark.corruptions:
+            panels = {f"{name} {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")}
+            yield name, panels, f"Each panel is one severity of {name}; report.corruptions=[…] draws others."
+
+
+def _diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame], styles: Styles) -> Figure:
+    """A column for each pool of rows, and a row for each calibrator."""
+    pools = {title: rows for title, rows in pools.items() if len(rows)}
+    panels = {
+        f"{title}\n{variant.lower()}": {
+            predictor: _pooled(run, rows[rows["predictor"] == predictor]) for predictor in names
+        }
+        for variant, names in styles.by_calibrator(benchmark.predictors).items()
+        for title, rows in pools.items()
+    }
+    return modified_diagram(panels, styles, columns=len(pools) if len(pools) > 1 else 2)
+
+
+def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
+    """One predictor's reliability over several conditions."""
+    predictor = next(p for p in run.records.predictors() if p.name == rows["predictor"].iloc[0])
+    return load_reliability(run.records, predictor, map(condition_of, rows.itertuples()), equal_mass=True)
+
+
+def _examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
+    sheet: dict[str, dict[int, np.ndarray]] = {}
+    for row in benchmark.rows.drop_duplicates(["shift", "severity"]).itertuples():
+        if (image := run.records.example(condition_of(row))) is not None:
+            sheet.setdefault(row.shift, {})[row.severity] = image
+    return sheet

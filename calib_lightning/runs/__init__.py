@@ -1,0 +1,5 @@
+"""The run folder and the formats in it. docs/run-folder.md describes them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -1,0 +1,336 @@
+"""Records: all that a report needs, with no model and no checkpoint."""
+
+import base64
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save_file
+
+from calib_lightning.base import (
+    Work,
+    check_format,
+    damaged,
+    digest,
+    distributed,
+    format_of,
+    read_json,
+    replacing,
+    write_json,
+)
+from calib_lightning.corruptions import ALL
+from calib_lightning.runs.conditions import CLEAN, HOLDOUT, Condition
+from calib_lightning.runs.predictors import PredictorInfo
+
+_SALIENCY = "saliency/maps.safetensors"
+_NOT_DRAWN = ("summaries", "timings", "wandb")
+_OF_A_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken", "duplicates")
+
+
+@dataclass(frozen=True)
+class Attributes:
+    ids: list[int] = field(default_factory=list)
+    groups: list[int] | None = None  # For each of the ids, its group's number.
+    slices: dict[str, list[str]] = field(default_factory=dict)  # By column, a value for each of the ids.
+    warnings: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)  # Those that another command needs to read the set, as typed.
+    inputs: str = ""  # Of the records that it describes.
+
+    def groups_of(self, ids: np.ndarray) -> np.ndarray | None:
+        return None if self.groups is None else np.array(self.groups)[self._places(ids)]
+
+    def slices_of(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: np.array(values, object)[self._places(ids)] for name, values in self.slices.items()}
+
+    def _places(self, ids: np.ndarray) -> np.ndarray:
+        return pd.Index(self.ids).get_indexer(ids)
+
+
+@dataclass
+class Identity:
+    """What is missing here, as all of it is in a run of format 1, is taken on when it is first seen."""
+
+    training_content: str | None = None  # Of the training images' files.
+    initial_weights: list[float] | None = None  # A summary of those that were loaded, and not drawn.
+    heads: list[str] | None = None  # The layers that training took for the model's head.
+    code: dict[str, str] = field(default_factory=dict)  # A digest of the source of each of the user's own parts.
+    # For each digest of weights, the behaviours that models with those weights have shown.
+    behaviours: dict[str, list[list[float]]] = field(default_factory=dict)
+    contents: dict[str, str] = field(default_factory=dict)  # The first content that was seen for a record's `inputs`.
+    twins: dict[str, list[list[int]]] = field(default_factory=dict)  # What was decided about copies of images.
+    first_test_set: str | None = None  # Its records are directly in records/.
+    test_set: str | None = None  # The one that the report shows. If it is another, they are in test_sets/<digest>/.
+    test_content: str | None = None  # Of that one's images alone.
+
+
+@dataclass(frozen=True)
+class About:
+    """What a report says of its subject."""
+
+    title: str
+    subtitle: str
+    classes: list[str]
+    holdout_setting: str  # The one to raise for more holdout rows.
+    shape: Sequence[int] = ()  # Of an image, if there are any.
+    recipe: dict[str, Any] = field(default_factory=dict)  # The training settings, but for the seed and `method.*`.
+    warnings: list[str] = field(default_factory=list)  # About the data or the model, and so about every predictor.
+    classes_setting: str = ""  # The one that puts the classes in the order of a model's outputs, if they may not be.
+    training_counts: list[int] = field(default_factory=list)  # The training images of each class, if they are known.
+
+    @property
+    def label_names(self) -> list[str]:
+        """The classes, and last a name for the label −1."""
+        return [*self.classes, "(unknown to the model)"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One predictor's outputs under one condition."""
+
+    condition: Condition
+    inputs: str  # A digest of the images and of what was done to them.
+    ids: np.ndarray  # [N], rows of the stored test set
+    labels: np.ndarray  # [N], −1 for outliers and for a class that the model lacks
+    log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
+    uncertainties: dict[str, np.ndarray]  # Each [N].
+    notes: dict[str, str]  # Further columns for results.csv.
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
+
+    @property
+    def has_every_class(self) -> bool:
+        return self.log_probs.shape[1] > 1
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.log_probs.argmax(axis=1) == self.labels
+
+
+@dataclass(frozen=True)
+class Records:
+    """A folder of records for each predictor and digest, and an index of the predictors that are current."""
+
+    path: Path
+    outlast_the_process: ClassVar[bool] = True  # If not, nothing else may be cached on disk either.
+
+    def read(self, name: str) -> Any:
+        """The content of `<name>.json`, or None if there is none."""
+        path = self._document(name)
+        return read_json(path, name) if path.exists() else None
+
+    def write(self, name: str, content: Any) -> None:
+        if distributed.is_first():
+            write_json(self._document(name), name, content)
+
+    def state(self) -> str:
+        """A digest that changes with any file here that a figure may show. Arrays count by size and time of change."""
+        files = (path for path in sorted(self.path.rglob("[!.]*")) if path.is_file() and path.stem not in _NOT_DRAWN)
+        return digest([(path.relative_to(self.path).as_posix(), _stamp(path)) for path in files])
+
+    def identity(self) -> Identity:
+        try:
+            return Identity(**self.read("identity") or {})
+        except TypeError as error:
+            raise damaged(self._document("identity")) from error
+
+    @contextmanager
+    def updating_identity(self) -> Iterator[Identity]:
+        """It is written if it has changed."""
+        yield (identity := self.identity())
+        if asdict(identity) != self.read("identity"):
+            self.write("identity", asdict(identity))
+            for name in ("_tested", "_attributes"):
+                vars(self).pop(name, None)
+
+    def describe(self, about: About) -> None:
+        self.write("about", asdict(about))
+
+    def about(self) -> About:
+        if (content := self.read("about")) is None:
+            raise damaged(self.path / "about.json")
+        return About(**content)
+
+    def attributes(self, condition: Condition) -> Attributes:
+        """Of the images that a condition is made of."""
+        is_made_of_clean = condition.attack != "none" or condition.source == "generated"
+        return self._attributes.get((CLEAN if is_made_of_clean else condition).key, Attributes())
+
+    def groups(self, record: Record) -> np.ndarray | None:
+        """Each image's group's number, [N], if they have groups."""
+        return self.attributes(record.condition).groups_of(record.ids)
+
+    def describe_images(self, described: Mapping[Condition, Attributes | None]) -> None:
+        every = self._attributes | {condition.key: each for condition, each in described.items()}
+        if (kept := {key: each for key, each in every.items() if each}) != self._attributes:
+            self.write("attributes", {key: vars(each) for key, each in kept.items()})
+            vars(self)["_attributes"] = kept
+
+    @cached_property
+    def _attributes(self) -> dict[str, Attributes]:
+        return {key: Attributes(**each) for key, each in (self.read("attributes") or {}).items()}
+
+    def keep_mistaken(self, condition: Condition, names: dict[int, str], thumbnails: dict[int, bytes]) -> None:
+        """By id, the paths of the images that some predictor gets wrong, and JPEG files of those to show."""
+        encoded = {row: base64.b64encode(content).decode() for row, content in thumbnails.items()}
+        own = {"names": list(names.items()), "thumbnails": list(encoded.items())}
+        self.write("mistaken", (self.read("mistaken") or {}) | {condition.key: own})
+
+    def image_names(self, condition: Condition) -> dict[int, str]:
+        return dict((self.read("mistaken") or {}).get(condition.key, {}).get("names", []))
+
+    def thumbnails(self, condition: Condition) -> dict[int, bytes]:
+        stored = (self.read("mistaken") or {}).get(condition.key, {}).get("thumbnails", [])
+        return {row: base64.b64decode(content) for row, content in stored}
+
+    def predictors(self) -> list[PredictorInfo]:
+        return [PredictorInfo.from_stored(entry) for entry in self.read("predictors") or []]
+
+    def variants(self) -> list[PredictorInfo]:
+        """The current predictors, and those with other settings whose place they took."""
+        return [PredictorInfo.from_stored(entry) for entry in self.read("variants") or self.read("predictors") or []]
+
+    def register(self, predictors: list[PredictorInfo], alone: bool = False) -> None:
+        """Make these current. Each replaces its earlier self in the index; the old records stay on disk."""
+        names = {each.key: each.base_name for each in predictors}
+
+        def with_new(known: list[PredictorInfo]) -> list[PredictorInfo]:
+            """Earlier entries follow a change of `name=`, and give up a name that another has taken."""
+            free = (each.named(each.key) if each.base_name in names.values() else each for each in known if not alone)
+            return [*(each.named(names.get(each.key, each.base_name)) for each in free), *predictors]
+
+        current = {each.file_name: each for each in with_new(self.predictors())}
+        variants = {digest(each.file_name, each.settings): each for each in with_new(self.variants())}
+        self.write("variants", [each.stored() for each in variants.values()])
+        self.write("predictors", [each.stored() for each in current.values()])
+
+    def conditions(self, predictor: PredictorInfo) -> list[Condition]:
+        """Those of test images: clean first, then corruptions in the benchmark's order."""
+        order = {name: place for place, name in enumerate(("clean", *ALL))}
+        tested = (condition for condition in self._conditions(predictor) if not condition.is_split)
+        return sorted(tested, key=lambda condition: (order.get(condition.shift, len(order)), condition))
+
+    def has(self, predictor: PredictorInfo, condition: Condition, inputs: str, scores: Collection[str] = ()) -> bool:
+        """Whether there is a record for these very `inputs`, with these uncertainty scores."""
+        if not (path := self._file(predictor, condition)).exists() or (header := _header(path))["inputs"] != inputs:
+            return False
+        if condition == HOLDOUT and header["notes"].get("precision", "32-true") != "32-true":  # As release 0.1 made it.
+            return False
+        with safe_open(path, "numpy") as file:
+            return {f"uncertainty.{name}" for name in scores} <= set(file.keys())
+
+    def has_more(self, predictor: PredictorInfo, condition: Condition, images: int) -> bool:
+        """Tells whether there is a record of more than so many test images, which a smaller one must not replace."""
+        return (stored := self.find(predictor, condition)) is not None and len(stored.ids) > images
+
+    def save(self, predictor: PredictorInfo, record: Record) -> None:
+        arrays = {"ids": record.ids, "labels": record.labels, "log_probs": record.log_probs}
+        arrays |= {f"uncertainty.{name}": values for name, values in record.uncertainties.items()}
+        arrays |= record.extras
+        header = {"condition": asdict(record.condition), "inputs": record.inputs, "notes": record.notes}
+        _save(self._file(predictor, record.condition), arrays, header)
+
+    def load(self, predictor: PredictorInfo, condition: Condition) -> Record:
+        header, arrays = _load(self._file(predictor, condition))
+        ids, labels, log_probs = (arrays.pop(name) for name in ("ids", "labels", "log_probs"))
+        scores = sorted(name for name in arrays if name.startswith("uncertainty."))
+        uncertainties = {name.removeprefix("uncertainty."): arrays.pop(name) for name in scores}
+        return Record(condition, header["inputs"], ids, labels, log_probs, uncertainties, header["notes"], arrays)
+
+    def find(self, predictor: PredictorInfo, condition: Condition) -> Record | None:
+        return self.load(predictor, condition) if self._file(predictor, condition).exists() else None
+
+    def save_example(self, condition: Condition, image: np.ndarray, predictor: PredictorInfo | None = None) -> None:
+        """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""
+        if not distributed.is_first():
+            return
+        with replacing(self._example(condition, predictor)) as partial:
+            Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")
+
+    def example(self, condition: Condition, predictor: PredictorInfo | None = None) -> np.ndarray | None:
+        """uint8 [H, W] or [H, W, 3]."""
+        path = self._example(condition, predictor)
+        return np.asarray(Image.open(path)) if path.exists() else None
+
+    def save_saliency(self, predictor: PredictorInfo, arrays: dict[str, np.ndarray]) -> None:
+        _save(self._folder(predictor) / _SALIENCY, arrays, {})
+
+    def saliency(self, predictor: PredictorInfo) -> dict[str, np.ndarray] | None:
+        path = self._folder(predictor) / _SALIENCY
+        return _load(path)[1] if path.exists() else None
+
+    def _conditions(self, predictor: PredictorInfo) -> Iterable[Condition]:
+        """But for a further test set whose name now stands for other images."""
+        for header in map(_header, self._folder(predictor).glob("[!.]*.safetensors")):
+            condition = Condition(**header["condition"])
+            if not condition.is_test_set or header["inputs"] == self.attributes(condition).inputs:
+                yield condition
+
+    def _example(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
+        return (self._folder(predictor) if predictor else self._tested) / "examples" / f"{condition.key}.png"
+
+    def _folder(self, predictor: PredictorInfo) -> Path:
+        return self._inside(self._tested, f"{predictor.file_name}-{predictor.digest}")
+
+    def _document(self, name: str) -> Path:
+        return (self._tested if name in _OF_A_TEST_SET else self.path) / f"{name}.json"
+
+    @cached_property
+    def _tested(self) -> Path:
+        """Where the records of the current test set are. Those of others stay, and come back with their images."""
+        identity = self.identity()
+        is_first = identity.test_set in (None, identity.first_test_set)
+        return self.path if is_first else self._inside(self.path / "test_sets", str(identity.test_set))
+
+    def _inside(self, folder: Path, name: str) -> Path:
+        """The name comes from a file, which may be anybody's."""
+        if Path(name).name != name or name == "..":
+            raise damaged(self.path)
+        return folder / name
+
+    def _file(self, predictor: PredictorInfo, condition: Condition) -> Path:
+        return self._folder(predictor) / f"{condition.key}.safetensors"
+
+
+def _stamp(path: Path) -> object:
+    return digest(path.read_bytes()) if path.suffix == ".json" else (path.stat().st_size, path.stat().st_mtime_ns)
+
+
+def _save(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:
+    metadata = {"record": json.dumps({"format": format_of("record"), **header})}
+    with replacing(path) as partial:
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
+
+
+def _load(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    return _header(path), load_file(path)
+
+
+def _header(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = json.loads(file.metadata()["record"])
+    except (SafetensorError, KeyError, TypeError) as error:
+        raise damaged(path) from error
+    check_format(header.get("format"), path, "record")
+    return header
+
+
+def read_timings(records: Records) -> dict[str, Work]:
+    return {stage: Work(**work) for stage, work in (records.read("timings") or {}).items()}
+
+
+def set_timing(records: Records, stage: str, work: Work) -> None:
+    records.write("timings", (records.read("timings") or {}) | {stage: asdict(work)})
+
+
+def add_timing(records: Records, stage: str, work: Work) -> None:
+    """A stage that found everything done has passed no image, and adds nothing."""
+    if work.images and distributed.is_first():
+        set_timing(records, stage, read_timings(records).get(stage, Work()) + work)

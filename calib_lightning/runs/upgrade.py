@@ -1,0 +1,35 @@
+"""Bringing an earlier release's config.yaml and bundle.json to the formats of this one, as they are read."""
+
+from pathlib import Path
+from typing import Any
+
+from calib_lightning.base import UserError, read_json
+
+FIRST_FORMAT = "begun_in_format"  # In config.yaml.
+SEPARATE_REFERENCE = "reference.json"  # Beside a bundle.json of format 2.
+
+
+def from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
+    """There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read."""
+    for group, key in (("data", "group_column"), ("score", "group")):
+        if group in config:
+            config[group][key] = config[group].get(key) or False
+    data = config.get("data", {})
+    if data.get("pixel_range") == "auto":
+        data["pixel_range"] = "whole"
+    if data.get("name") == "parquet":
+        data["layout"] = "plain"
+    return config | {FIRST_FORMAT: version}
+
+
+def separate_reference(bundle: Path, digest: str) -> dict[str, Any] | None:
+    """Return the `reference` of a manifest of format 2, if the bundle has one for the predictor with this `digest`."""
+    if not (path := bundle / SEPARATE_REFERENCE).exists():
+        return None
+    try:
+        index = read_json(path, "reference")
+        # It has the mean probabilities in place of the labels' shares, and takes them for the prior too.
+        state = {"validated.prior": index["state"]["validated.shares"]} | index["state"]
+        return {"files": index["files"], "state": state} if index["predictor"] == digest else None
+    except (KeyError, AttributeError, TypeError) as error:
+        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error

@@ -1,1 +1,0 @@
-"""The machine and the processes that a job runs on."""

@@ -1,1 +1,0 @@
-"""The run folder and the formats in it. docs/run-folder.md describes them."""

@@ -1,0 +1,59 @@
+"""`calibrate`: a model's probabilities, corrected on validation images."""
+
+import warnings
+
+import torch
+from torch import nn
+
+from calib_lightning.base import UserError, progress, seeded
+from calib_lightning.contracts import Calibrator
+from calib_lightning.data import Data, Images, to_unit
+from calib_lightning.evaluation import InferenceSettings, predict
+from calib_lightning.models import device_of
+from calib_lightning.predictors import CALIBRATORS, Calibration, Predictor
+from calib_lightning.studies.subjects import Statistics, as_predictor, look_at, read_images
+
+
+def calibrate(
+    model: nn.Module,
+    data: Data,
+    calibrator: str | Calibrator = "temperature",
+    *,
+    mean: Statistics | None = None,
+    std: Statistics | None = None,
+    limit: int | None = None,
+    batch_size: int = 128,
+) -> Predictor:
+    """Fits a calibrator to a model's probabilities.
+
+    Args:
+        model: A module from pixels in [0, 1] to logits, or a `Predictor`, whose earlier calibrator is left out.
+        data: A Dataset or a DataLoader of (image, label), which the model was not trained on and will not be tested on.
+        calibrator: "temperature", "vector", "dirichlet", or an object with `fit(log_probs, labels) -> nn.Module`.
+        mean, std: The model's normalisation. It becomes part of the predictor.
+        limit: Fit on this many images: a seeded sample of a data set, or the first of a loader.
+        batch_size: Images in a forward pass.
+
+    Returns:
+        A `Predictor` on the model's device. The model stays as it is.
+    """
+    chosen = CALIBRATORS.get(calibrator) if isinstance(calibrator, str) else calibrator
+    if not isinstance(chosen, Calibrator) or isinstance(chosen, type):
+        known = ", ".join(CALIBRATORS)
+        raise UserError(f"expected one of {known}, or an object with fit(log_probs, labels); got {calibrator!r:.80}")
+    with seeded(0), torch.inference_mode(False):
+        plain = as_predictor(model, mean, std, None).calibrated(nn.Identity())
+        images = read_images(data, limit, device_of(plain), {"the model": plain})
+        found = look_at(plain, images, is_attacked=False)
+        fitted = fit_on(plain, images, chosen, batch_size)
+    for warning in (*found, *fitted.warnings):
+        warnings.warn(warning, stacklevel=2)
+    return plain.calibrated(fitted.module.to(images.device))
+
+
+def fit_on(predictor: Predictor, images: Images, calibrator: Calibrator, batch_size: int) -> Calibration:
+    with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
+        (answers,) = predict([predictor], map(to_unit, images.batches(batch_size)), InferenceSettings(batch_size), bar)
+    if not answers.log_probs.isfinite().all():
+        raise UserError("the model gave outputs that are not finite")
+    return Calibration.fit(calibrator, answers.log_probs, torch.from_numpy(images.labels))

@@ -1,0 +1,100 @@
+"""One command: its resolved settings, and which of them the user typed."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from calib_lightning.base import S, UserError, checked
+
+HARDWARE = {"accelerator", "devices", "num_nodes"}  # Of `trainer.*`.
+_MISSING = "???"  # How `conf/` marks a setting that has no default.
+
+
+@dataclass(frozen=True)
+class Command:
+    """What the command line or `study` asks for. A worker gets it whole, and so never composes it again."""
+
+    values: dict[str, Any]  # Every setting, with interpolations resolved.
+    overrides: Sequence[str] = ()  # Each as `key=value`.
+    words: Sequence[str] = ()  # All that was typed after `calib`, Hydra's own flags too.
+    in_sweep: bool = False
+
+    @property
+    def task(self) -> str:
+        return self.values["task"]
+
+    @property
+    def typed(self) -> list[str]:
+        """Return the keys that the user typed, such as `data.root`."""
+        return [override.partition("=")[0].lstrip("+") for override in self.overrides]
+
+    def with_values(self, **values: Any) -> Self:
+        return replace(self, values=self.values | values)
+
+    def complete_values(self) -> dict[str, Any]:
+        """Return the values, unless a required one is missing."""
+        if missing := sorted(key for key, value in flatten(self.values).items() if _is_missing(value)):
+            raise UserError(f"{missing[0]}= is required")
+        return dict(self.values)
+
+    def own_settings(self, kind: type[S], only_if_typed: Collection[str] = ()) -> S:
+        """Return the settings of a task that trains nothing. One that it does not read is refused, not ignored.
+
+        The keys `only_if_typed` otherwise have the defaults of `kind`, and not those of `conf/`.
+        """
+        for key in self.typed:
+            group, _, name = key.partition(".")
+            field = kind.model_fields.get(group)
+            is_read = field is not None and (not name or name in getattr(field.annotation, "model_fields", [name]))
+            if not is_read and group not in ("task", "experiment"):
+                raise UserError(f"task={self.task} does not read {key}")
+
+        left_out, values = set(only_if_typed).difference(self.typed), {}
+        for group, field in kind.model_fields.items():
+            values[group] = self.values[group]
+            if values[group] is None and field.annotation is Path:
+                raise UserError(f"task={self.task} needs {group}=")
+            if (names := getattr(field.annotation, "model_fields", None)) and isinstance(values[group], dict):
+                read = (name for name in values[group] if name in names and f"{group}.{name}" not in left_out)
+                values[group] = {name: values[group][name] for name in read}
+        return checked(kind, replace(self, values=values).complete_values())
+
+    def laid_over(self, stored: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
+        """Return the values, with these `groups` taken from a run's `stored` settings wherever they are not typed."""
+        merged = self.values | {group: stored[group] for group in groups if group in stored}
+        # A run goes on wherever it is now, not on the hardware where it began.
+        merged["trainer"] = merged["trainer"] | {key: self.values["trainer"][key] for key in HARDWARE}
+        if "report" in stored and "report.images" not in self.typed:  # Private images stay out until asked for.
+            merged["report"] = merged["report"] | {"images": stored["report"].get("images", True)}
+        for group, *keys in (key.split(".") for key in self.typed):
+            if group in groups:
+                merged[group] = _with_typed(merged[group], self.values[group], keys)
+        return merged
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a task that works on one run folder returns."""
+
+    folder: Path
+    validation_nll: float | None = None  # Of the run's own predictor. A Hydra sweeper minimises it.
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _is_missing(value: object) -> bool:
+    return isinstance(value, str) and value == _MISSING
+
+
+def _with_typed(stored: Any, typed: Any, keys: list[str]) -> Any:
+    """Return `stored`, with what `typed` has at the end of the path `keys`."""
+    if not keys or not isinstance(stored, dict) or not isinstance(typed, dict) or keys[0] not in typed:
+        return typed
+    return stored | {keys[0]: _with_typed(stored.get(keys[0]), typed[keys[0]], keys[1:])}

@@ -1,0 +1,91 @@
+"""Timing the few things that a study repeats: a pass, a training step, a step of an attack, and making an image."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from calib_lightning.base import copy_model, deterministic_if_possible, is_out_of_memory, seeded
+from calib_lightning.evaluation import EvaluationSet, InferenceSettings, chunk_size
+from calib_lightning.metrics import Outcomes, summarise
+from calib_lightning.models import fixed_images
+from calib_lightning.predictors import run_at_once
+from calib_lightning.training import Job, now
+
+_LONG_ENOUGH = 0.5  # Seconds. A batch that takes so long keeps any device busy.
+_FIRST_BATCH, _GROWTH, _MOST_TRIES = 2, 4, 10
+_MOST_MADE = 2048  # Images.
+_RESAMPLES_TIMED = 50
+
+
+def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
+    """Returns the best time of the `work`, on growing batches of up to `most` images, or the first below `enough`."""
+    count, fastest = min(_FIRST_BATCH, most), math.inf
+    tries, seconds_spent = 0, 0.0  # At this batch size, whose first try may load kernels and allocate.
+    while fastest > enough:
+        began = now(device)
+        try:
+            work(count)
+        except RuntimeError as error:
+            if fastest == math.inf or not is_out_of_memory(error):
+                raise
+            break
+        seconds = now(device) - began
+        fastest, tries, seconds_spent = min(fastest, seconds / count), tries + 1, seconds_spent + seconds
+        if tries < 2:
+            continue
+        if count < most and seconds < _LONG_ENOUGH:
+            count, tries, seconds_spent = min(most, _GROWTH * count), 0, 0.0
+        elif seconds_spent > _LONG_ENOUGH or tries == _MOST_TRIES:
+            break
+    return fastest
+
+
+def made_up_pixels(job: Job, count: int) -> Tensor:
+    """Returns so many images of the job's shape, on its device."""
+    return fixed_images(job.splits.test.preprocessing.shape, job.trainers.device)[0].repeat(count, 1, 1, 1)
+
+
+@torch.no_grad()
+def time_pass(job: Job, member: nn.Module, inference: InferenceSettings, enough: float = 0) -> float:
+    """Returns the seconds that one image takes through the member in evaluation."""
+    images = job.splits.test
+    most = min(len(images), inference.batch_for(member, images.preprocessing.shape, images.device))
+    pixels = made_up_pixels(job, most)
+    return seconds_per_image(lambda count: inference.run(member, pixels[:count]), most, images.device, enough)
+
+
+def time_untrained_pass(job: Job, enough: float = 0) -> float:
+    with seeded(0):
+        network = job.network.frozen_backbone or copy_model(job.network).eval().to(job.trainers.device)
+        return time_pass(job, network, job.inference, enough)
+
+
+def time_gradient(job: Job, member: nn.Module, most: int) -> float:
+    """Returns the seconds that one image's gradient takes through the member, as in an attack."""
+    pixels = made_up_pixels(job, most)
+
+    def gradient(count: int) -> None:
+        batch = pixels[:count].clone().requires_grad_()
+        deterministic_if_possible(lambda: torch.autograd.grad(run_at_once(member, batch.clone()).sum(), batch))
+
+    return seconds_per_image(gradient, most, pixels.device)
+
+
+def time_making(eval_set: EvaluationSet) -> float:
+    """Returns the seconds that it takes to read one of the set's images, and to corrupt it."""
+    images = eval_set.load()
+    most = min(len(images), chunk_size(images), _MOST_MADE)
+    return seconds_per_image(lambda count: list(eval_set.chunks(images.first(count))), most, images.device)
+
+
+def time_intervals(images: int, classes: int, resamples: int) -> float:
+    """Returns the seconds that the metrics of one record take, with their intervals."""
+    generator, timed = np.random.default_rng(0), min(resamples, _RESAMPLES_TIMED)
+    logits, labels = generator.normal(size=(images, classes)), generator.integers(classes, size=images)
+    began = time.perf_counter()
+    summarise(Outcomes.from_logits(logits, labels), timed)
+    return (time.perf_counter() - began) * (resamples + 1) / (timed + 1)

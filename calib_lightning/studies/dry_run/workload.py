@@ -1,0 +1,117 @@
+"""What a study still has to do, counted before any of it is done."""
+
+from dataclasses import dataclass
+
+from calib_lightning.base import distributed, resolved
+from calib_lightning.evaluation import EvaluationSet, Plan, count_uncached
+from calib_lightning.methods import DeepEnsemble
+from calib_lightning.monitoring import images_to_fit
+from calib_lightning.posteriors import has_batchnorm
+from calib_lightning.studies.settings import Request
+from calib_lightning.training import Job, Stage
+
+_PASSES_OF_A_STEP = 3  # A forward and a backward pass take about as long as three forward passes.
+_FLOAT32_SLOWDOWN = 3  # Roughly, against bfloat16. Attacks are always in float32.
+PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
+
+
+@dataclass(frozen=True)
+class Study:
+    """A request with its job and its plan. A pass is one image through one network, forwards."""
+
+    request: Request
+    job: Job
+    plan: Plan
+
+    @property
+    def evaluates(self) -> bool:
+        return self.request.task != "train"
+
+    def epochs_left(self) -> dict[str, int]:
+        """Returns them by stage, in the order of training, for the stages that have any."""
+        left: dict[str, int] = {}
+
+        def add(stage: Stage) -> None:
+            done = self.job.epochs_done(stage)
+            if stage.parent and not done:
+                add(stage.parent)
+                done = stage.parent.until
+            left[stage.name] = stage.until - done
+
+        for stage in self.request.method.stages(self.job) if self.request.trains else ():
+            add(stage)
+        return {name: epochs for name, epochs in left.items() if epochs}
+
+    def members(self) -> list[int]:
+        """Returns the passes that each predictor takes for an image. A calibrated variant takes none of its own."""
+        plain = self._plain_members()
+        return plain + [2 * passes for passes in plain] if self.job.tta else plain
+
+    def _plain_members(self) -> list[int]:
+        method, job = self.request.method, self.job
+        return [1 if job.network.frozen_backbone else method.passes_of(job, name) for name in method.wanted(job)]
+
+    def feature_passes(self) -> int:
+        """Returns the passes that give a frozen backbone's features of the training and validation images."""
+        splits = self.job.splits
+        return count_uncached(self.job.network.frozen_backbone, [splits.train, splits.validation], self.job.inference)
+
+    def fitting_passes(self) -> int:
+        if self.job.network.frozen_backbone:
+            return 0
+        mirrored = 2 * sum(self._plain_members()) * len(self.job.splits.validation) if self.job.tta else 0
+        return self.request.method.fitting_passes(self.job) + mirrored
+
+    def reference_passes(self) -> int:
+        """Returns the passes behind the statistics for monitoring."""
+        if not (self.request.bundles or self.request.needs_reference):
+            return 0
+        if frozen := self.job.network.frozen_backbone:  # It is the first to need the holdout's features.
+            return count_uncached(frozen, [self.job.splits.holdout], self.job.inference)
+        members, (training, held_out) = self.members(), images_to_fit(self.job.splits)
+        # The training images go through one member for their features, and for BatchNorm's moments once more through
+        # each network that was trained on its own.
+        trained = sum(members) if isinstance(self.request.method, DeepEnsemble) else len(members)
+        return training * (len(members) + (trained if has_batchnorm(self.job.network) else 0)) + held_out * sum(members)
+
+    def passes_on(self, eval_set: EvaluationSet) -> int:
+        frozen = self.job.network.frozen_backbone
+        if frozen is None:
+            return eval_set.size * sum(self.members()) * (2 if self.job.adapt else 1)
+        mirrored = eval_set.size * sum(passes for passes in self.members() if passes > 1)
+        if eval_set.change or mirrored:
+            return eval_set.size + mirrored  # Heads share the backbone's pass.
+        return 0 if eval_set.condition.is_split else count_uncached(frozen, [eval_set.load()], self.job.inference)
+
+    def attack_steps(self) -> int:
+        """Returns the gradient steps of all attacks on one predictor, counted for each image."""
+        variants = 1 + len(self.request.method.calibrators)
+        with_other_labels = 1 + sum(kind != "temperature" for kind in self.request.method.calibrators)
+        return sum(
+            each.images
+            * each.attack.iterations
+            * (with_other_labels if each.attack.serves_any_temperature else variants)
+            for each in self.plan.distinct_attacks()
+        )
+
+    def attacked_images(self) -> int:
+        return sum(each.images for each in self.plan.attacks) * len(self.plan.attack_settings.threats)
+
+    def total_passes(self) -> float:
+        """Returns all the work of one rank as so many passes. It is rough, and needs no stage to have run."""
+        job = self.job
+        if job.network.frozen_backbone:
+            training = len(job.splits.train) + len(job.splits.validation)
+            testing = sum(each.size for each in self.plan.eval_sets)
+        else:
+            steps = job.options.view_count + (job.options.pgd_steps if job.options.pgd_budget else 0)
+            epoch = job.batches_per_epoch * job.data.batch_size * steps * _PASSES_OF_A_STEP + len(job.splits.validation)
+            training = epoch * sum(self.epochs_left().values())
+            testing = sum(map(self.passes_on, self.plan.eval_sets))
+        if not self.evaluates:
+            return training / distributed.size()
+        attacks = _PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
+        if resolved(job.inference.precision, job.trainers.device) != "32-true":
+            attacks *= _FLOAT32_SLOWDOWN
+        shared_by_ranks = training + testing + attacks * sum(self.members())
+        return shared_by_ranks / distributed.size() + self.fitting_passes() + self.reference_passes()

@@ -1,0 +1,119 @@
+"""`task=ensemble runs=SWEEP members=M`: the best runs of a search as one predictor, in a run folder of its own."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from pydantic import ConfigDict, Field
+from torch import Tensor
+
+from calib_lightning.base import (
+    MissingTraining,
+    OneOrMore,
+    Settings,
+    UserError,
+    UserPath,
+    checked,
+    distributed,
+    log,
+    progress,
+)
+from calib_lightning.methods import Chosen, Selection, select, validation_nll
+from calib_lightning.runs import RunFolder, find_runs
+from calib_lightning.studies.assembly import reopen
+from calib_lightning.studies.command import Command, Outcome
+from calib_lightning.studies.evaluating import evaluate_and_report
+from calib_lightning.studies.jobs import open_job
+from calib_lightning.studies.settings import DATA_NOT_TRAINING, TRAINING_GROUPS, Request
+
+_ADJUSTABLE = {
+    *("method.predictors", "method.calibrators", "trainer.accelerator", "trainer.devices"),
+    *(f"data.{key}" for key in DATA_NOT_TRAINING),
+}
+
+
+class _Search(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    runs: OneOrMore[UserPath]
+    members: Annotated[int, Field(ge=2)]
+    selection: Selection
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    chosen: Chosen
+    likelihoods: Tensor  # [N], the log-probability of each validation image's class
+    division: str  # Of the images into splits.
+
+
+def run_ensemble(command: Command) -> Outcome:
+    values = command.complete_values()
+    if values["runs"] is None or values["run"] is not None:
+        raise UserError("task=ensemble needs runs=: the folder of a sweep, or a list such as [a,b]")
+    for key in command.typed:
+        if key.partition(".")[0] in ("experiment", *TRAINING_GROUPS) and key not in _ADJUSTABLE:
+            raise UserError(f"task=ensemble takes its members as they are, so {key} cannot be set")
+    search = checked(_Search, values)
+    candidates = _candidates([folder for path in search.runs for folder in find_runs(path)], command)
+    if len(candidates) < search.members:
+        raise UserError(f"members={search.members}, but runs= holds {len(candidates)} different finished runs")
+
+    order = select([candidate.likelihoods for candidate in candidates], search.members, search.selection)
+    runs = [candidates[index].chosen for index in order]
+    for chosen in runs:
+        log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
+    method = {key: values["method"][key] for key in ("predictors", "calibrators")}
+    method |= {"selection": search.selection, "tune_on": runs[0].method["tune_on"]}
+    request = _request(RunFolder(runs[0].run), command, method={"name": "selected_ensemble", "runs": runs, **method})
+    with open_job(request) as (request, job, plan):
+        return evaluate_and_report(request, job, plan)
+
+
+def _request(run: RunFolder, command: Command, **changes: Any) -> Request:
+    """The run's training settings, and the command's for evaluation."""
+    values = command.laid_over(run.read_study(), TRAINING_GROUPS)
+    return checked(Request, values | {"runs": None, "command": command} | changes)
+
+
+def _candidates(folders: list[RunFolder], command: Command) -> list[_Candidate]:
+    found: dict[str, _Candidate] = {}
+    for folder in progress(folders, "Comparing runs", unit="run"):
+        if (method := folder.read_study()["method"])["name"] == "selected_ensemble":
+            continue
+        try:
+            candidate = _candidate(folder, _request(folder, command, method=method))
+        except MissingTraining as error:
+            log.warning("left out: %s", error)
+            continue
+        first = next(iter(found.values()), candidate)
+        if candidate.division != first.division:
+            raise UserError(
+                f"{first.chosen.run} and {folder.path} have other images or splits, "
+                "so one may have trained on what the other is validated on"
+            )
+        if candidate.chosen.method["tune_on"] != first.chosen.method["tune_on"]:
+            raise UserError(
+                f"{first.chosen.run} and {folder.path} differ in method.tune_on, so their validation NLLs do not "
+                "compare: task=evaluate run=… method.tune_on=… changes it"
+            )
+        found.setdefault(candidate.chosen.digest, candidate)
+    return list(found.values())
+
+
+def _candidate(folder: RunFolder, request: Request) -> _Candidate:
+    settings, job = reopen(folder, request, {"data": request.data.model_dump(mode="json")})
+    method = settings.method
+    if not len(job.splits.validation):
+        raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
+    with folder.locked():
+        fitted = distributed.rank_zero_first(lambda: method.fit_one(job, method.own(job)))
+    chosen = Chosen(
+        run=folder.path,
+        predictor=fitted.info.name,
+        method=method.model_dump(mode="json", include=method.evaluation_settings - {"predictors", "calibrators"}),
+        digest=fitted.info.digest,
+        validation_nll=validation_nll(job, fitted.validation),
+    )
+    labels = torch.from_numpy(job.splits.validation.labels)
+    return _Candidate(chosen, fitted.validation.gather(1, labels[:, None])[:, 0], job.splits.division)

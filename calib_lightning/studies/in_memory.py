@@ -1,0 +1,194 @@
+"""`evaluate`: any models, on any images, under any shifts and attacks."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from warnings import warn
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt, PositiveInt
+from torch import nn
+
+from calib_lightning.analysis import labelled_records, measure_custom, wanted_thumbnails
+from calib_lightning.attacks import AttackSettings
+from calib_lightning.base import Precision, Settings, UserError, checked, digest, expecting, preset, seeded
+from calib_lightning.data import Data, Images, Pictures, class_names_of, groups_of_read, to_unit, unlabelled_source
+from calib_lightning.evaluation import (
+    EvaluationSet,
+    InferenceSettings,
+    NamedPredictor,
+    Plan,
+    attributes_of,
+    keep_mistaken,
+    outlier_condition,
+    record,
+)
+from calib_lightning.models import behaviour, device_of, weights_digest
+from calib_lightning.predictors import Predictor
+from calib_lightning.runs import BASELINE_NAMES, CLEAN, About, MemoryRecords, PredictorInfo, RunFolder, file_name
+from calib_lightning.studies import arguments
+from calib_lightning.studies.arguments import Budgets, Choices
+from calib_lightning.studies.results import MADE_BY, Evaluation
+from calib_lightning.studies.subjects import Statistics, as_predictor, look_at, read_images
+
+
+class _Options(Settings):
+    limit: PositiveInt | None
+    attack_limit: PositiveInt | None
+    batch_size: PositiveInt
+    precision: Precision
+    resamples: NonNegativeInt
+    seed: NonNegativeInt
+
+
+def evaluate(
+    predictors: Mapping[str, nn.Module] | nn.Module,
+    data: Data,
+    *,
+    groups: ArrayLike | None = None,
+    shifts: Choices = None,
+    attacks: Choices = None,
+    budgets: Budgets | Mapping[str, Budgets] | None = None,
+    ood: Mapping[str, Pictures] | None = None,
+    scores: Choices = None,
+    metrics: Choices = None,
+    out: str | os.PathLike[str] | None = None,
+    images: bool = True,
+    mean: Statistics | None = None,
+    std: Statistics | None = None,
+    severities: Sequence[int] | None = None,
+    limit: int | None = None,
+    attack_limit: int | None = None,
+    batch_size: int = 128,
+    precision: Precision = "32-true",
+    resamples: int = 1000,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+) -> Evaluation:
+    """Measures the accuracy and calibration of models on clean, shifted and attacked images.
+
+    It changes neither the models nor the state of any random generator. `shifts`, `attacks`, `scores` and `metrics` are
+    each a dict whose keys name the rows or columns, or a list of built-in names. `contracts.py` has their forms.
+
+    Args:
+        predictors: By name, modules from pixels in [0, 1] to logits, or `Predictor`s. One alone is named "model".
+        data: A Dataset or a DataLoader of (image, label). The images are of one size, and not normalised.
+        groups: For each item, the name of its group, such as a patient. Intervals then count groups.
+        shifts: Each a corruption's name, a function of pixels, or another data set.
+        attacks: Each an attack's name, or an attack object of foolbox.
+        budgets: In pixel units of [0, 1] and each attack's own norm: a list, or a dict of them by attack.
+        ood: By name, images of no class that the models know. `results.ood` says how well each score detects them.
+        scores: Uncertainties to record beside ours, each a function of the members' logits [M, N, K].
+        metrics: Further columns, each a function of probabilities [N, K] and labels [N].
+        out: A folder to write the report into. By default, nothing is written or printed but progress bars.
+        images: False leaves every image of the data out of that report.
+        mean, std: The models' normalisation, which comes after shifts and attacks. A bundle keeps its own.
+        severities: Of the corruptions. By default, 1 to 5.
+        limit: Test this many images: a seeded sample of a data set, or the first of a loader.
+        attack_limit: Attack only this many of them.
+        batch_size: Images in a forward pass.
+        precision: "32-true", "bf16-mixed" or "auto". Attacks are always in float32.
+        resamples: Of the bootstrap. 0 leaves the intervals out.
+        seed: Of all that is random in shifts and attacks.
+        device: By default, the first model's.
+
+    Returns:
+        The results, with a `table`, `warnings` and a method `report`.
+
+    Example:
+        ```python
+        results = evaluate({"mine": model}, dataset, shifts=["fog"], attacks=["pgd"], ood={"svhn": outliers})
+        print(results.table, results.ood)
+        ```
+    """
+    given = {"limit": limit, "attack_limit": attack_limit, "batch_size": batch_size, "precision": precision}
+    options = checked(_Options, given | {"resamples": resamples, "seed": seed})
+    with seeded(seed), torch.inference_mode(False):
+        subjects = _subjects(predictors, mean, std, device)
+        read = partial(read_images, limit=limit, device=device_of(next(iter(subjects.values()))), predictors=subjects)
+        test = read(data)
+        if groups is not None:
+            test.source.groups = groups_of_read(data, groups, len(test))
+        clean = replace(EvaluationSet.plain(CLEAN, test), attributes=attributes_of(test))
+        shifted = arguments.shift_sets(shifts, severities, test, partial(read, classes=class_names_of(data)), seed)
+        plan = Plan(
+            test,
+            [clean, *shifted, *_outlier_sets(ood or {}, test, limit)],
+            arguments.planned_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
+            AttackSettings(**preset("attack") | {"batch_size": batch_size, "seed": seed}),
+            InferenceSettings(batch_size, precision),
+            arguments.uncertainty_scores(scores),
+        )
+        own_metrics = arguments.own_metrics(metrics, len(test.source.classes))
+        warnings = {name: look_at(predictor, test, bool(plan.attacks)) for name, predictor in subjects.items()}
+        _try_scores(subjects, plan)
+        if out is not None:
+            RunFolder(Path(out).expanduser().absolute()).refuse_other_inputs(MADE_BY, test.fingerprint)
+
+        records = MemoryRecords()
+        records.describe(_about(list(subjects), test))
+        record([_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records)
+        every = (each for predictor in records.predictors() for each in labelled_records(records, predictor))
+        measure_custom(records, every if own_metrics else (), own_metrics, resamples)
+        keep_mistaken(records, plan.eval_sets, wanted_thumbnails(records))
+        results = Evaluation(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
+    for warning in results.warnings:
+        warn(warning, stacklevel=2)
+    if out is not None:
+        results.report(out, images=images)
+    return results
+
+
+def _subjects(
+    models: Mapping[str, nn.Module] | nn.Module,
+    mean: Statistics | None,
+    std: Statistics | None,
+    device: str | torch.device | None,
+) -> dict[str, Predictor]:
+    models = {"model": models} if isinstance(models, nn.Module) else models
+    if not isinstance(models, Mapping) or not models:
+        raise UserError('predictors must be a model, or a dict of them by name, such as {"mine": model}')
+    subjects = {}
+    for name, model in arguments.by_name(models, "predictors").items():
+        subjects[name] = as_predictor(model, mean, std, device)
+        device = device or device_of(subjects[name])
+    return subjects
+
+
+def _outlier_sets(sets: Mapping[str, Pictures], test: Images, limit: int | None) -> Iterator[EvaluationSet]:
+    """Yield each set, brought to the shape of the `test` images."""
+    if not isinstance(sets, Mapping):
+        raise UserError('ood must be a dict of data sets by name, such as {"svhn": outliers}')
+    for name, pictures in sets.items():
+        source = unlabelled_source(pictures, test.preprocessing, limit)
+        images = replace(test, source=source, rows=np.arange(len(source.labels)))
+        yield EvaluationSet.plain(outlier_condition(name), images)
+
+
+@torch.no_grad()
+def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
+    for name, score in plan.scores.items():
+        with expecting(f"the score {name} must take the members' logits [M, N, K] to a value for each image"):
+            for predictor in subjects.values():
+                predictor.scored_by({name: score}).predict(to_unit(plan.test.first(3).at_once()))
+
+
+def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -> NamedPredictor:
+    # Two models may have the same weights and still differ, so the name and the answers are part of the digest.
+    answers = behaviour(predictor, test.preprocessing.shape, test.device)
+    identity, metadata = digest(name, weights_digest(predictor), answers), {"members": float(predictor.members.count)}
+    info = PredictorInfo(
+        name, identity, metadata, warnings, passes=predictor.passes, is_baseline=name in BASELINE_NAMES
+    )
+    return NamedPredictor(replace(info, method="custom", key=f"given_{file_name(name)}"), predictor)
+
+
+def _about(names: list[str], test: Images) -> About:
+    classes, shape = test.source.classes, test.preprocessing.shape
+    title = f"Calibration of {names[0] if len(names) == 1 else f'{len(names)} predictors'}"
+    subtitle = f"{len(test):,} test images of {'×'.join(map(str, shape))} in {len(classes):,} classes."
+    return About(title, subtitle, classes, "", shape, classes_setting="labels")

@@ -1,0 +1,93 @@
+"""From a request to all that its predictors are tested under."""
+
+from calib_lightning.attacks import AttackSettings
+from calib_lightning.base import UserError, distributed
+from calib_lightning.evaluation import (
+    CorruptionSettings,
+    Plan,
+    TransferSource,
+    clean_sets,
+    corrupted_sets,
+    further_test_sets,
+    outlier_sets,
+)
+from calib_lightning.models import RANDOM_UNDER_ATTACK
+from calib_lightning.monitoring import FEWEST_TO_FIT
+from calib_lightning.runs import RunFolder
+from calib_lightning.studies.assembly import reopen
+from calib_lightning.studies.settings import Request
+from calib_lightning.training import Job
+
+_AUTO_SHARE, _FEWEST_IMAGES = 1 / 3, 4
+_PASSES_OF_A_STEP, _PASSES_TO_SCORE = 3, 2  # For each attacked image, as the time of forward passes.
+
+
+def make_plan(request: Request, job: Job) -> Plan:
+    """Every file that it needs is checked now, before any work."""
+    test, (corruption, attack) = job.splits.test, _with_limits(request, job)
+    if request.task == "train":
+        return Plan(test, [], [], attack, job.inference)
+    test_sets = request.test_sets | request.given_test_sets
+    eval_sets = [*clean_sets(job.splits), *further_test_sets(test_sets, request.data, job.splits)]
+    eval_sets += corrupted_sets(corruption, request.data, job.splits)
+    eval_sets += outlier_sets(request.ood, request.data, job.splits)
+    if request.needs_reference and len(job.splits.validation) < FEWEST_TO_FIT:
+        share = "data.calibration, such as to 0.3" if request.data.is_audit else "data.validation"
+        raise UserError(f"{request.needs_reference} needs {FEWEST_TO_FIT} or more validation images: raise {share}")
+    if (attacks := attack.chosen(len(test))) and job.is_random:
+        raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
+    source = _transfer_source(request, job) if attacks else None
+    return Plan(
+        test,
+        eval_sets,
+        attacks,
+        attack,
+        job.inference,
+        transfer_source=source,
+        compiles=request.speed.compile_evaluation,
+    )
+
+
+def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, AttackSettings]:
+    """`auto` gives the corruptions, and the attacks, each a share of the passes that the data's own images take."""
+    corruption, attack, splits = request.corruption, request.attack, job.splits
+    passes = _AUTO_SHARE * sum(map(len, (splits.train, splits.validation, splits.holdout, splits.test)))
+
+    def limit(cost: int) -> dict[str, int]:
+        return {"limit": max(_FEWEST_IMAGES, int(passes / max(cost, 1)))}
+
+    if corruption.limit == "auto":
+        corruption = corruption.model_copy(update=limit(len(corruption.chosen())))
+    if attack.limit == "auto":
+        predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators)) * (3 if request.tta else 1)
+        cost = sum(_PASSES_OF_A_STEP * each.attack.iterations + _PASSES_TO_SCORE for each in attack.chosen(1))
+        attack = attack.model_copy(update=limit(predictors * cost))
+    return corruption, attack
+
+
+def _transfer_source(request: Request, job: Job) -> TransferSource | None:
+    """None if there is no transfer attack, or if it is made on this run's baseline, which is not trained yet."""
+    attack = request.attack
+    if "transfer" not in attack.threats:
+        if attack.transfer_from:
+            raise UserError("attack.transfer_from needs transfer among attack.threats")
+    elif attack.transfer_from:
+        return _predictor_of(RunFolder(attack.transfer_from), request, job)
+    elif job.baseline not in request.method.predictor_names(job.baseline):
+        raise UserError("transfer attacks need attack.transfer_from=, since this method trains no baseline")
+    elif job.baseline not in request.method.wanted(job):
+        raise UserError(f"transfer attacks need {job.baseline} among method.predictors, or attack.transfer_from=")
+    return None
+
+
+def _predictor_of(other: RunFolder, request: Request, job: Job) -> TransferSource:
+    """Another run's first predictor, which is its baseline if it has one, on this job's device."""
+    settings, source = reopen(other, request, {})
+    if (source.splits.classes, source.splits.test.preprocessing.shape) != (
+        job.splits.classes,
+        job.splits.test.preprocessing.shape,
+    ):
+        raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
+    with other.locked():
+        entry = distributed.rank_zero_first(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
+    return TransferSource(entry.info.digest, entry.predictor)

@@ -1,0 +1,10 @@
+from .composing import USERS_TO_FIX as USERS_TO_FIX
+from .composing import explain as explain
+from .composing import on_the_runs_groups as on_the_runs_groups
+from .composing import quote_paths as quote_paths
+from .composing import reportable as reportable
+from .composing import resolved as resolved
+from .composing import unquoted as unquoted
+from .devices import under_torchrun as under_torchrun
+from .dispatch import run_task as run_task
+from .python import study as study

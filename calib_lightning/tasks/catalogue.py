@@ -1,0 +1,67 @@
+"""The values of `task=`. A new one needs only a function of a `Command`, and a line in `TASKS`."""
+
+import gc
+import importlib
+from dataclasses import dataclass
+from functools import cache
+from types import ModuleType
+
+from calib_lightning.base import UserError
+from calib_lightning.studies import Command, Outcome
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task's function is named and not imported: Lightning takes seconds, and most tasks do without it."""
+
+    module: str
+    function: str
+    uses_devices: bool = False  # Whether it gets a process for each of `trainer.devices`.
+    has_dry_run: bool = False
+    has_output: bool = False  # Whether it writes to an `out=` that is no run. Under `-m`, each job gets its own.
+
+    def run(self, command: Command) -> Outcome | None:
+        return getattr(_imported(self.module), self.function)(command)
+
+
+_STUDIES, _TASKS = "calib_lightning.studies", "calib_lightning.tasks"
+TASKS = {
+    "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True),
+    "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True),
+    "evaluate": Task(f"{_STUDIES}.steps", "run_evaluate", uses_devices=True, has_dry_run=True),
+    "explain": Task(f"{_STUDIES}.steps", "run_explain", uses_devices=True),
+    "distill": Task(f"{_STUDIES}.steps", "run_distill", uses_devices=True),
+    "ensemble": Task(f"{_STUDIES}.ensemble", "run_ensemble", uses_devices=True),
+    "report": Task(f"{_STUDIES}.reporting", "run_report", has_output=True),
+    "dashboard": Task(f"{_TASKS}.dashboard", "run_dashboard", has_output=True),
+    "score": Task(f"{_STUDIES}.scoring", "run_score", has_output=True),
+    "predict": Task(f"{_TASKS}.serving", "run_predict", has_output=True),
+    "monitor": Task(f"{_TASKS}.monitor", "run_monitor", has_output=True),
+    "export": Task(f"{_TASKS}.serving", "run_export", has_output=True),
+    "calibrate": Task(f"{_TASKS}.calibrate", "run_calibrate", has_output=True),
+    "cache": Task(f"{_TASKS}.cache", "run_cache"),
+}
+_DRY_RUN = Task(f"{_STUDIES}.dry_run.announce", "run_dry", uses_devices=True)
+
+
+def task_for(command: Command) -> Task:
+    """Return the command's task, or the dry run that takes its place under `dry_run=true`."""
+    if not isinstance(command.task, str) or command.task not in TASKS:
+        raise UserError(f"task={command.task} is not one of {', '.join(TASKS)}")
+    if command.values["dry_run"] is not True:
+        return TASKS[command.task]
+    if not TASKS[command.task].has_dry_run:
+        others = ", ".join(name for name, task in TASKS.items() if task.has_dry_run)
+        raise UserError(f"task={command.task} has no dry run: that is for {others}")
+    return _DRY_RUN
+
+
+@cache
+def _imported(module: str) -> ModuleType:
+    """Import a module, and hide its million lasting objects from the garbage collector's every walk."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,136 @@
+"""From typed settings to a `Command`, through Hydra: with paths that it cannot parse, and errors that it buries."""
+
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, InstantiationException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from calib_lightning.base import CONF, Crash, UserError, one_line, storage_error, suggest
+from calib_lightning.studies import Command
+
+USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
+_PATH_OVERRIDE = re.compile(
+    r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|test_sets\.[^=]+"
+    r"|[\w.]+\.(?:root|weights|frost_photographs|transfer_from|(?:train|test|image)_folder)))=(.+)",
+    re.DOTALL,
+)
+_PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
+_FREE_TEXT = re.compile(
+    r"((?:name|data\.sheet|data\.\w+_column)(?==(?!(?i:false)$|\$\{)(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL
+)  # name=a,b is a sweep.
+
+
+def compose_command(words: Sequence[str], untyped: Sequence[str] = ()) -> Command:
+    """Compose the command line's own words outside its process. The overrides `untyped` count as defaults."""
+    if flags := [word for word in words if not isinstance(word, str) or word.startswith("-")]:
+        raise UserError(f"{flags[0]!r:.80} is no setting: give each as text, such as 'method=swag'")
+    callers = GlobalHydra.instance().hydra  # The caller may be a Hydra program too.
+    GlobalHydra.instance().clear()
+    try:
+        overrides = on_the_runs_groups([quote_paths(word) for word in words])
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            return Command(resolved(compose("config", [*untyped, *overrides])), overrides, words)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(explain(error)) from error
+    finally:
+        if callers:
+            GlobalHydra.instance().initialize(callers)
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    """Return the config as dicts and lists, with its interpolations resolved."""
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
+
+
+def unquoted(argument: str) -> str:
+    """Undo `quote_paths`."""
+    bare = argument.replace("'", "")
+    return bare if quote_paths(bare) == argument else argument
+
+
+def quote_paths(argument: str) -> str:
+    """Hydra rejects a bare path or name with accents, brackets or `=`. `[a,b]` stays a list of paths."""
+    match = _PATH_OVERRIDE.fullmatch(argument) or _PATH_OR_LIST.fullmatch(argument) or _FREE_TEXT.fullmatch(argument)
+    if match is None or match[2] == "null" or match[2].lstrip("[")[:1] in ("'", '"'):
+        return argument
+    key, value = match.groups()
+
+    def quoted(path: str) -> str:
+        braced = re.match(r".*\$\{[^/]*", path)  # An interpolation, unless something has that very name.
+        is_literal = braced and Path(braced[0]).expanduser().exists()
+        return QuotedString(path.replace("${", r"\${") if is_literal else path, Quote.single).with_quotes()
+
+    if key == "runs" and value.startswith("[") and value.endswith("]") and not Path(value).exists():
+        return f"{key}=[{','.join(quoted(path.strip()) for path in value[1:-1].split(','))}]"
+    if key != "out" and "," in value and all(Path(path).exists() for path in value.split(",")):
+        return f"{key}={','.join(map(quoted, value.split(',')))}"  # A sweep over paths.
+    return f"{key}={quoted(value)}"
+
+
+def on_the_runs_groups(arguments: list[str]) -> list[str]:
+    """Hydra knows only the default options' keys. Those of the run of `run=` are marked as ones that may be new."""
+    stored: list[Any] = []
+    for override in OverridesParser.create().parse_overrides([each for each in arguments if each.startswith("run=")]):
+        for run in override.sweep_iterator() if override.is_choice_sweep() else [override.value()]:
+            path = Path(str(getattr(run, "text", run)).replace(r"\${", "${")).expanduser() / "config.yaml"
+            with suppress(OSError, yaml.YAMLError):  # The fault is named when the run is opened.
+                stored.append(yaml.safe_load(path.read_bytes()))
+    known = {key for config in stored for key in _keys(config, "") if "." in key}
+    return [f"++{each}" if each.partition("=")[0] in known else each for each in arguments]
+
+
+def explain(error: Exception) -> str:
+    """One line for an error in the settings."""
+    message = str(error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name} is not one of {', '.join(error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read '{error.override}': write key=value, and quote a value that has special characters"
+    if unknown := re.match(r"Could not override '([^']+)'", message):
+        key = unknown[1]
+        if key == "experiment":
+            return "an experiment is added with a plus: +experiment=NAME"
+        others = [known for known in _built_in_keys() if known != key]
+        if key in _built_in_keys():
+            return f"{key} is not a setting of the chosen {key.partition('.')[0]}"
+        hint = suggest(key, others)
+        if key.startswith("trainer."):
+            hint += f"{' ' if hint else '. '}Other Trainer arguments take a plus: +{key}=…"
+        return f"there is no setting {key}{hint}"
+    return one_line(error) if isinstance(error, UserError | InstantiationException) else message.splitlines()[0]
+
+
+def reportable(error: Exception) -> UserError | Crash:
+    """As plain text, which can pass between processes. Only a crash keeps its traceback."""
+    if isinstance(error, USERS_TO_FIX):
+        return UserError(explain(error))
+    if isinstance(error, Crash):
+        return error
+    if found := storage_error(error):
+        return found
+    return Crash(f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error)))
+
+
+def _keys(node: Any, prefix: str) -> Iterator[str]:
+    for name, value in node.items() if isinstance(node, dict) else ():
+        yield f"{prefix}{name}"
+        yield from _keys(value, f"{prefix}{name}.")
+
+
+def _built_in_keys() -> list[str]:
+    found = list(_keys(yaml.safe_load((CONF / "config.yaml").read_bytes()), ""))
+    for path in CONF.glob("*/*.yaml"):
+        found += [path.parent.name, *_keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
+    return found

@@ -1,8 +1,0 @@
-"""`dry_run`: every stage of a study for a few steps at full model size, and a forecast of the whole from that.
-
-`workload` counts what a study has to do, `rehearsal` shrinks it, and `forecast` runs that and scales it up again.
-"""
-
-from calib_lightning.tasks.dry_run.announce import dry_run_if_long, run
-
-__all__ = ["dry_run_if_long", "run"]

@@ -1,0 +1,102 @@
+"""`study`: the command line's tasks from Python, with objects in place of settings where the caller has them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from numpy.typing import ArrayLike
+from torch import nn
+
+from calib_lightning.base import UserError, describe, seeded
+from calib_lightning.data import Data, DatasetParts, dataset_parts
+from calib_lightning.models import Finetuning, GivenModule
+from calib_lightning.studies import Command, Results
+from calib_lightning.tasks.composing import compose_command
+from calib_lightning.tasks.dispatch import run_task
+
+_WITH_A_RUN = ("study", "train", "evaluate", "explain", "distill", "ensemble", "score", "report")
+
+
+def study(
+    *settings: str,
+    model: nn.Module | None = None,
+    data: Data | Mapping[str, Data] | None = None,
+    groups: ArrayLike | None = None,
+    test_sets: Mapping[str, Data | str | os.PathLike[str]] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Results:
+    """Train, test and report, as `calib` does. Called again, it does only what is missing in the run's folder.
+
+    Args:
+        settings: The command line's own words, such as `"method=swag"`. `"task=evaluate"` tests a model as it is.
+        model: A module from pixels in [0, 1] to logits. A copy is trained, from the weights that it has.
+        data: A Dataset or a DataLoader of (image, label), or a dict of them with keys among `train`, `validation`,
+            `holdout` and `test`. The images are of one size, and not normalised. They are read once, with 8 bits.
+        groups: For each item of `data`, the name of its group, such as a patient. No split divides a group.
+        test_sets: Further labelled sets by name, each a Dataset or a path.
+        out: The run's folder. By default it is named for its settings, in `outputs/`.
+
+    Returns:
+        The run's table, verdict and bundles.
+
+    Example:
+        ```python
+        results = study("method=swagbm", model=my_module, data=my_dataset, out="run")
+        if results.verdict["advice"] == "ship":
+            results.bundle().export("model.onnx")
+        ```
+    """
+    words = [*settings] if out is None else [*settings, f"out={os.fspath(out)}"]
+    command = compose_command(words, untyped=[] if data is None else ["data=folder"])
+    if command.task not in _WITH_A_RUN or command.values["dry_run"] is True:
+        raise UserError(
+            f"study() returns a run's results, so it takes no dry_run=true, and only task={'|'.join(_WITH_A_RUN)}. "
+            "To label, monitor, recalibrate or export, load() a bundle"
+        )
+    if groups is not None and data is None:
+        raise UserError("groups= is for data=: a table has data.group_column")
+    with seeded(0), torch.inference_mode(False), torch.enable_grad():
+        if model is not None:
+            command = _with_model(command, model)
+        if data is not None:
+            command = _with_data(command, dataset_parts(data, groups))
+        if test_sets:
+            command = _with_test_sets(command, test_sets)
+        outcome = run_task(command)
+    if outcome is None:
+        raise UserError("the comparison is written, and is no run: give one run's folder to get its results")
+    # The task has refused any code that this user does not trust, but for a report, which imports none.
+    return Results(outcome.folder, model=model, trust_code=command.task != "report")
+
+
+def _with_model(command: Command, model: nn.Module) -> Command:
+    if not isinstance(model, nn.Module):
+        raise UserError(
+            f"model= must be an nn.Module, not {describe(model)}: a built-in one is the setting 'model=...'"
+        )
+    if "model" in command.typed:
+        raise UserError("give the model as an object or as a setting, not both")
+    chosen = {
+        key: value
+        for key, value in command.values["model"].items()
+        if key in Finetuning.model_fields or f"model.{key}" in command.typed
+    }
+    values = GivenModule.of(model).model_dump() | chosen | {"module": model}
+    typed = "model.module" if command.values["run"] else "model"  # A stored run keeps its other settings.
+    return replace(command.with_values(model=values), overrides=[*command.overrides, typed])
+
+
+def _with_data(command: Command, parts: DatasetParts) -> Command:
+    if {"data", "data.root"}.intersection(command.typed):
+        raise UserError("give the data as an object or as a setting, not both")
+    values = command.values["data"] | {"name": "dataset", "root": None, "given": parts}
+    return replace(command.with_values(data=values), overrides=[*command.overrides, "data.name", "data.given"])
+
+
+def _with_test_sets(command: Command, sets: Mapping[str, Data | str | os.PathLike[str]]) -> Command:
+    """Return the command with the paths among `sets` as settings, which the run stores, and the others beside them."""
+    paths = {name: os.fspath(given) for name, given in sets.items() if isinstance(given, str | os.PathLike)}
+    objects = {name: given for name, given in sets.items() if name not in paths}
+    command = command.with_values(test_sets=command.values["test_sets"] | paths, given_test_sets=objects)
+    return replace(command, overrides=[*command.overrides, *(f"test_sets.{name}" for name in paths)])
