@@ -11,7 +11,10 @@ from calib_lightning.base import CONF, UserError
 
 @contextmanager
 def lazy_help_allowed() -> Iterator[None]:
-    """From Python 3.14, argparse checks that each help is a string, and one of Hydra 1.3's is made when shown."""
+    """Turn off argparse's check that each help is a string.
+
+    The check came with Python 3.14, and one help of Hydra 1.3 is only made when it is shown.
+    """
     if (check := getattr(argparse._ActionsContainer, "_check_help", None)) is None:
         yield
         return
@@ -23,7 +26,10 @@ def lazy_help_allowed() -> Iterator[None]:
 
 
 def check_config_dir(arguments: list[str]) -> None:
-    """Hydra silently prefers a built-in file to the user's of the same name, and misplaces one with no header."""
+    """Refuse a file in `--config-dir` that Hydra would ignore or misplace.
+
+    Hydra silently prefers a built-in file to the user's of the same name, and misplaces an experiment with no header.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--cfg", "-c", nargs="?")  # Hydra's own, which would otherwise be read as short for -cd.

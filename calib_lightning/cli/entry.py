@@ -26,11 +26,6 @@ from calib_lightning.tasks import (
 )
 
 
-def _leave(message: str, status: int) -> NoReturn:
-    log.error("%s", message)
-    sys.exit(status)
-
-
 @hydra.main(version_base="1.3", config_path=str(CONF), config_name="config")
 def _run(config: DictConfig) -> float | None:
     """Carry out one job, and return what a Hydra sweeper minimises."""
@@ -46,11 +41,12 @@ def _run(config: DictConfig) -> float | None:
         if in_sweep:
             raise
         if isinstance(error, Crash):
-            _leave(error.traceback or str(error), 1)
-        _leave(explain(error), 2)
+            _exit_with_error(error.traceback or str(error), 1)
+        _exit_with_error(explain(error), 2)
 
 
 def main() -> None:
+    """Run `calib` with the arguments in `sys.argv`. Bad input exits with status 2, and a crash with 1."""
     keep_memory()
     show_messages()
     OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
@@ -69,7 +65,13 @@ def main() -> None:
         with lazy_help_allowed(), one_line_if_storage_fails():
             _run()
     except USERS_TO_FIX as error:
-        _leave(explain(error), 2)
+        _exit_with_error(explain(error), 2)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from here.")
         sys.exit(128 + signal.SIGINT)
+
+
+def _exit_with_error(message: str, status: int) -> NoReturn:
+    """Log the error, and exit with this status."""
+    log.error("%s", message)
+    sys.exit(status)

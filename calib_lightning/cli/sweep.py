@@ -16,15 +16,14 @@ from calib_lightning.runs import Failure, SweepFolder
 from calib_lightning.tasks import reportable
 
 
-def _folder(config: DictConfig) -> SweepFolder:
-    return SweepFolder(Path(config.hydra.sweep.dir))
-
-
 class Sweep(Callback):
-    """A launcher may copy this to the process or machine of each job, so the jobs report through the sweep's folder."""
+    """The Hydra callback that lets a sweep go on after a job fails, and lists the failures at the end.
+
+    A launcher may copy it to the process or machine of each job, so the jobs report through the sweep's folder.
+    """
 
     def __init__(self) -> None:
-        self._attempt: str | None = None  # None outside a sweep.
+        self._attempt: str | None = None  # Marks the failures of this run of the sweep. None outside a sweep.
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._attempt = uuid.uuid4().hex
@@ -41,18 +40,18 @@ class Sweep(Callback):
             return
         overrides = list(config.hydra.overrides.task)
         if job_return.status == JobStatus.COMPLETED:
-            _folder(config).forget_failure(overrides)
+            _sweep_folder(config).forget_failure(overrides)
             return
         error = reportable(job_return._return_value)
         failure = Failure(overrides, str(error), getattr(error, "traceback", ""), self._attempt)
         log.error("%s", failure.traceback or failure.reason)
-        _folder(config).note_failure(failure)
+        _sweep_folder(config).note_failure(failure)
         # Hydra would raise it, and start no later batch. To a sweeper that searches, this is the worst result.
         job_return.status, job_return.return_value = JobStatus.COMPLETED, math.inf
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        folder = _folder(config)
+        folder = _sweep_folder(config)
         failures = [failure for failure in folder.failures() if failure.attempt == self._attempt]
         for failure in failures:
             log.error("failed: %s", failure)
@@ -61,3 +60,7 @@ class Sweep(Callback):
             sys.exit(1)
         if config.task == "study" and config.dry_run is not True:
             log.info("To compare the runs: task=report runs=%s", folder.path)
+
+
+def _sweep_folder(config: DictConfig) -> SweepFolder:
+    return SweepFolder(Path(config.hydra.sweep.dir))

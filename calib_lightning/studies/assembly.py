@@ -30,114 +30,94 @@ from calib_lightning.studies.settings import DATA_NOT_TRAINING, UNTRAINED, RunSe
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.training import CustomMethod, Job, TrainerFactory, quieten_lightning
 
-_ON_PIXELS = ("augmix", "prime", "mixup_alpha", "pgd_budget", "transform")  # Of `training.*`.
+# The keys of `training.*` that change the pixels.
+_PIXEL_OPTIONS = ("augmix", "prime", "mixup_alpha", "pgd_budget", "transform")
 
-_SEEN = (
+_LEAKAGE_WARNING = (
     "the pretrained weights have probably seen the validation and holdout images, which come from ImageNet's training "
     "set: calibrators then err towards confidence, and the guarantees do not hold"
 )
 
 
 class NetworkFactory:
-    """`first` is the job's own network, and calling the factory makes others of its architecture."""
+    """The maker of a job's networks. `first` is the job's own, and a call makes another of its architecture."""
 
     def __init__(self, settings: RunSettings, splits: Splits, trains: bool) -> None:
-        self._model, self._finetuning = settings.model, settings.model.finetuning
+        self._model = settings.model
+        self._finetuning = settings.model.finetuning
         _check_finetuning(settings)
-        self._statistics, self._shape = _normalisation(settings, splits), splits.test.preprocessing.shape
+        self._statistics = _normalisation(settings, splits)
+        self._shape = splits.test.preprocessing.shape
         self._heads: list[str] = []  # All of the job's networks share this list.
         self._frozen: FrozenBackbone | None = None
 
-        classes, is_probe = len(splits.classes), self._finetuning.finetune == "head"
-        whole = self._whole(classes, 0 if is_probe else settings.seed)  # Every seed must have the same features.
-        self.warnings = self._look_at(whole, settings.method.name == "pretrained", trains and not is_probe)
+        classes = len(splits.classes)
+        is_probe = self._finetuning.finetune == "head"
+        whole = self._build_whole(classes, 0 if is_probe else settings.seed)  # Every seed must have the same features.
+        self.warnings = self._inspect(whole, settings.method.name == "pretrained", trains and not is_probe)
         if is_probe:
             self._frozen = FrozenBackbone(whole).to(splits.test.device)
-        self.first = self(classes, settings.seed) if is_probe else self._adapted(whole, settings.seed)
+        self.first = self(classes, settings.seed) if is_probe else self._with_lora_if_chosen(whole, settings.seed)
 
     def __call__(self, outputs: int, seed: int) -> Network:
         if self._frozen:
             return LinearProbe(self._frozen, self._frozen.fixed_features(self._shape).shape[1], outputs).eval()
-        return self._adapted(self._whole(outputs, seed), seed)
+        return self._with_lora_if_chosen(self._build_whole(outputs, seed), seed)
 
-    def _adapted(self, network: Network, seed: int) -> Network:
+    def _with_lora_if_chosen(self, network: Network, seed: int) -> Network:
         if self._finetuning.finetune != "lora":
             return network
         torch.manual_seed(derive_seed(seed, "lora"))
         return add_lora(network, self._finetuning.lora_rank, torch.zeros(1, *self._shape))
 
-    def _whole(self, outputs: int, seed: int) -> Network:
-        """Initial weights, tried once on blank images."""
+    def _build_whole(self, outputs: int, seed: int) -> Network:
+        """Build the whole network with its initial weights, and try it once on blank images."""
         torch.manual_seed(derive_seed(seed, "weights"))
         network = self._model.network(outputs, *self._statistics)
         self._heads[:] = self._heads or network.heads
         network.heads = self._heads
-        shape, expected = (2, *self._shape), (2, outputs)
+        shape = (2, *self._shape)
+        expected = (2, outputs)
         try:
             with torch.no_grad():
                 logits = network.eval()(torch.zeros(shape))
         except (RuntimeError, AssertionError) as error:
             raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
-        if (found := tuple(getattr(logits, "shape", ()))) != expected:
-            what = f"shape {found}" if found else f"a {type(logits).__name__}"
-            hint = "; if the data lacks some of its classes, data.classes lists them all" * (found[1:] > expected[1:])
+        actual = tuple(getattr(logits, "shape", ()))
+        if actual != expected:
+            returned = f"shape {actual}" if actual else f"a {type(logits).__name__}"
+            hint = ""
+            if actual[1:] > expected[1:]:
+                hint = "; if the data lacks some of its classes, data.classes lists them all"
             raise UserError(
-                f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {what}{hint}"
+                f"for 2 images and num_classes={outputs} the model must return logits {expected}, not {returned}{hint}"
             )
         refuse_probabilities(logits)
         return network
 
-    def _look_at(self, network: Network, as_it_is: bool, trains: bool) -> list[str]:
-        """Finds its heads, refuses what cannot be tested soundly, and returns warnings."""
+    def _inspect(self, network: Network, is_tested_as_it_is: bool, trains: bool) -> list[str]:
+        """Find the network's heads, refuse one that cannot be tested soundly, and return warnings."""
         if network.is_built_in:
             return []
         pixels = fixed_images(self._shape, torch.device("cpu"))
-        found = inspect_model(network, pixels)
-        network.heads[:] = found.heads
-        if as_it_is:
-            found.require_logits()
+        inspection = inspect_model(network, pixels)
+        network.heads[:] = inspection.heads
+        if is_tested_as_it_is:
+            inspection.require_logits()
         if trains:
             check_training_mode(network, pixels, network.classes or 0)
-        return found.warnings * (self._finetuning.finetune != "head") + [RANDOM] * is_random(network, pixels)
-
-
-def _check_finetuning(settings: RunSettings) -> None:
-    mode = settings.model.finetuning.finetune
-    if mode != "all" and settings.method.name == "pretrained":
-        raise UserError(f"model.finetune={mode} says what to train, and this model is tested as it is: give run=")
-    for option in _ON_PIXELS if mode == "head" else ():
-        if getattr(settings.training, option):
-            raise UserError(
-                f"training.{option} changes the pixels, and model.finetune=head trains on features that are computed "
-                "once: use model.finetune=lora"
-            )
-
-
-def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
-    """The model's own. Only for one that starts from nothing can it be measured."""
-    model, input_spec = settings.model, settings.model.input_spec()
-    if isinstance(model, GivenModule):  # It takes pixels in [0, 1] as they are.
-        return [0.0], [1.0]
-    if input_spec.mean and input_spec.std:
-        return input_spec.mean, input_spec.std
-    if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
-        raise UserError(
-            "give model.mean= and model.std=, as the model was trained with them: "
-            "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
-        )
-    if settings.data.is_audit:
-        raise UserError(
-            f"model={model.kind} has no weights to test: give run=, or model=timm, transformers, vit or custom"
-        )
-    return splits.channel_statistics()
+        warnings = [] if self._finetuning.finetune == "head" else list(inspection.warnings)
+        if is_random(network, pixels):
+            warnings.append(RANDOM)
+        return warnings
 
 
 def prepare(
     settings: RunSettings, run: RunFolder | None = None, try_objects: bool = False
 ) -> tuple[TrainerFactory, Splits]:
-    """Returns the trainers and the images. What the `run` has decided about copies of its images stands.
+    """Return the trainers and the split images. What the `run` has decided about duplicate images stands.
 
-    With `try_objects`, those that `trainer.*` names are built now, and not only once training needs them.
+    With `try_objects`, the objects that `trainer.*` names are built now, and not only once training needs them.
     """
     quieten_lightning()
     trainers = TrainerFactory(settings.trainer, try_objects)
@@ -154,34 +134,30 @@ def prepare(
     )
 
 
-def _earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
-    """Returns the names that a run of release 0.1 gave to a table's classes, where it spelt `042` as `42`."""
-    is_earlier = (
-        run is not None and settings.data.name == "csv" and not settings.data.is_audit and run.has_earlier_defaults()
-    )
-    return run.records.about().classes if run and is_earlier else []
-
-
 def assemble(
     settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits, trains: bool = False
 ) -> Job:
+    """Build the job and its first network. With `trains`, that network's training mode is checked too."""
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    is_split = distributed.size() > 1 and settings.method.name not in UNTRAINED
-    if is_split and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * distributed.size():
+    splits_batches = distributed.size() > 1 and settings.method.name not in UNTRAINED
+    if splits_batches and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * distributed.size():
         raise UserError(
             f"data.batch_size is split over the {distributed.size()} devices, and each needs 2 images or more"
         )
     new_network = NetworkFactory(settings, splits, trains)
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> NamedPredictor:
+        """Return a predictor of the run at `path`, with these changes to its method's settings."""
         data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
-        other, job = reopen(RunFolder(path), settings, {"data": data, "method": method})
-        with job.run.locked():
-            return other.method.entry(job, predictor)
+        other_settings, other_job = reopen(RunFolder(path), settings, {"data": data, "method": method})
+        with other_job.run.locked():
+            return other_settings.method.entry(other_job, predictor)
 
     network = new_network.first
-    warnings = [*splits.warnings, *new_network.warnings, *[_SEEN] * _was_pretrained_on(settings, splits)]
+    warnings = [*splits.warnings, *new_network.warnings]
+    if _was_pretrained_on(settings, splits):
+        warnings.append(_LEAKAGE_WARNING)
     custom = None
     if config := settings.method.custom_class:
         custom = CustomMethod.tried_on(config, network, sample_inputs(network, splits.train, 3), len(splits.classes))
@@ -209,21 +185,18 @@ def assemble(
     )
 
 
-def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
-    """Whether the model has published weights, and images of ImageNet's training set back its guarantees."""
-    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED
-    return is_published and (settings.data.name == "imagenet" or has_wordnet_ids(splits.parts))
-
-
 def keep_trained_heads(settings: RunSettings, job: Job) -> None:
-    """Where training has depended on which layer is the head, that stays. Format 1 took the last linear one."""
+    """Give the network the heads that it was trained with, if training has depended on which layers those are."""
     if (settings.method.name == "mc_dropout" or settings.optimizer.head_lr_factor != 1) and job.run.has_checkpoints():
-        stored, usual = job.run.records.identity().heads, last_linear(job.network.backbone)
-        job.network.heads[:] = [usual] * (usual is not None) if stored is None else stored  # type: ignore[list-item]
+        heads = job.run.records.identity().heads
+        if heads is None:  # Format 1 stored none, and took the last linear layer.
+            last = last_linear(job.network.backbone)
+            heads = [] if last is None else [last]
+        job.network.heads[:] = heads
 
 
 def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
-    """Another run, on the hardware of `host`, with `changes` to groups of its settings."""
+    """Return a stored run's settings and job, on the hardware of `host` and with `changes` to groups of settings."""
     stored = run.read_study()
     require_trust(stored, run.path, host.trust_code)
     images = stored.pop(IMAGES_KEY, None)
@@ -234,5 +207,54 @@ def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]
     content = run.records.identity().training_content
     if splits.training_fingerprint != images or content not in (None, splits.training_content):
         raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")
-    keep_trained_heads(settings, job := assemble(settings, run, trainers, splits))
+    job = assemble(settings, run, trainers, splits)
+    keep_trained_heads(settings, job)
     return settings, job
+
+
+def _check_finetuning(settings: RunSettings) -> None:
+    """Refuse a `model.finetune` that does not go with the method or with the training options."""
+    mode = settings.model.finetuning.finetune
+    if mode != "all" and settings.method.name == "pretrained":
+        raise UserError(f"model.finetune={mode} says what to train, and this model is tested as it is: give run=")
+    if mode != "head":
+        return
+    for option in _PIXEL_OPTIONS:
+        if getattr(settings.training, option):
+            raise UserError(
+                f"training.{option} changes the pixels, and model.finetune=head trains on features that are computed "
+                "once: use model.finetune=lora"
+            )
+
+
+def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[float], Sequence[float]]:
+    """Return the model's mean and std. They are measured on the data only for a model that trains from scratch."""
+    model = settings.model
+    input_spec = model.input_spec()
+    if isinstance(model, GivenModule):  # It takes pixels in [0, 1] as they are.
+        return [0.0], [1.0]
+    if input_spec.mean and input_spec.std:
+        return input_spec.mean, input_spec.std
+    if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
+        raise UserError(
+            "give model.mean= and model.std=, as the model was trained with them: "
+            "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
+        )
+    if settings.data.is_audit:
+        raise UserError(
+            f"model={model.kind} has no weights to test: give run=, or model=timm, transformers, vit or custom"
+        )
+    return splits.channel_statistics()
+
+
+def _earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
+    """Return the names that a run of release 0.1 gave to a table's classes, where it spelt `042` as `42`."""
+    if run and settings.data.name == "csv" and not settings.data.is_audit and run.has_earlier_defaults():
+        return run.records.about().classes
+    return []
+
+
+def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
+    """Return whether the model has published weights, and the held-out images come from ImageNet's training set."""
+    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED
+    return is_published and (settings.data.name == "imagenet" or has_wordnet_ids(splits.parts))

@@ -56,7 +56,7 @@ def audit(
     batch_size: int = 128,
     images: bool = True,
 ) -> pd.DataFrame:
-    """Tests one model as `task=evaluate` does, with abstention, and writes a report.
+    """Test one model as `task=evaluate` does, with abstention, and writes a report.
 
     Args:
         model: A module from pixels in [0, 1] to logits. A copy is tested, on the model's device.
@@ -72,15 +72,24 @@ def audit(
 
     Returns:
         The rows of results.csv.
+
+    Example:
+        ```python
+        table = audit(model, dataset, "my_audit", mean=[0.5] * 3, std=[0.25] * 3, corruption="fog")
+        print(table[["shift", "severity", "attack", "accuracy", "ece"]])
+        ```
     """
     run = RunFolder(Path(out).expanduser().absolute())
     duplicates = "keep" if run.has_earlier_defaults() else "group"
     data = {"calibration": calibration, "eval_batch_size": batch_size, "duplicates": duplicates}
-    groups = {"data": preset("data", "folder") | data, "corruption": preset("corruption", corruption)}
-    groups |= {"attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size}}
-    request = checked(
-        _Request, groups | {"abstention": preset("abstention"), "report": preset("report") | {"images": images}}
-    )
+    groups = {
+        "data": preset("data", "folder") | data,
+        "corruption": preset("corruption", corruption),
+        "attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size},
+        "abstention": preset("abstention"),
+        "report": preset("report") | {"images": images},
+    }
+    request = checked(_Request, groups)
     device = device_of(model)
     predictor = Predictor([normalised(model, mean, std)]).float().to(device)
     source = read_images(dataset, limit, device, {"the model": predictor}, rounded=True).source
@@ -94,17 +103,18 @@ def audit(
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
         about = About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
-        function = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
-        record(list(_variants(predictor, function, splits.validation, batch_size)), plan, run.records)
+        identity = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
+        record(list(_variants(predictor, identity, splits.validation, batch_size)), plan, run.records)
         keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records) if images else {})
         keep_duplicates(run.records, splits, request.report.images)
         return publish(run, request.report, request.abstention)
 
 
-def _variants(predictor: Predictor, function: str, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
-    info = PredictorInfo("pretrained", function, {"members": 1})
+def _variants(predictor: Predictor, identity: str, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
+    """Yield the predictor as it is and, if there are validation images, with a temperature fitted on them."""
+    info = PredictorInfo("pretrained", identity, {"members": 1})
     yield NamedPredictor(info, predictor)
     if len(validation):
-        found = fit_on(predictor, validation, CALIBRATORS["temperature"], batch_size)
-        info = info.calibrated("temperature", digest(info.digest, found.metadata), found.metadata, found.warnings)
-        yield NamedPredictor(info, predictor.calibrated(found.module.to(validation.device)))
+        fitted = fit_on(predictor, validation, CALIBRATORS["temperature"], batch_size)
+        info = info.calibrated("temperature", digest(info.digest, fitted.metadata), fitted.metadata, fitted.warnings)
+        yield NamedPredictor(info, predictor.calibrated(fitted.module.to(validation.device)))

@@ -24,7 +24,7 @@ def calibrate(
     limit: int | None = None,
     batch_size: int = 128,
 ) -> Predictor:
-    """Fits a calibrator to a model's probabilities.
+    """Fit a calibrator to a model's probabilities.
 
     Args:
         model: A module from pixels in [0, 1] to logits, or a `Predictor`, whose earlier calibrator is left out.
@@ -36,22 +36,29 @@ def calibrate(
 
     Returns:
         A `Predictor` on the model's device. The model stays as it is.
+
+    Example:
+        ```python
+        calibrated = calibrate(model, validation, "temperature")
+        probabilities = calibrated(pixels).exp()
+        ```
     """
     chosen = CALIBRATORS.get(calibrator) if isinstance(calibrator, str) else calibrator
     if not isinstance(chosen, Calibrator) or isinstance(chosen, type):
-        known = ", ".join(CALIBRATORS)
-        raise UserError(f"expected one of {known}, or an object with fit(log_probs, labels); got {calibrator!r:.80}")
+        names = ", ".join(CALIBRATORS)
+        raise UserError(f"expected one of {names}, or an object with fit(log_probs, labels); got {calibrator!r:.80}")
     with seeded(0), torch.inference_mode(False):
-        plain = as_predictor(model, mean, std, None).calibrated(nn.Identity())
-        images = read_images(data, limit, device_of(plain), {"the model": plain})
-        found = look_at(plain, images, is_attacked=False)
-        fitted = fit_on(plain, images, chosen, batch_size)
-    for warning in (*found, *fitted.warnings):
+        uncalibrated = as_predictor(model, mean, std, None).calibrated(nn.Identity())
+        images = read_images(data, limit, device_of(uncalibrated), {"the model": uncalibrated})
+        model_warnings = look_at(uncalibrated, images, is_attacked=False)
+        fitted = fit_on(uncalibrated, images, chosen, batch_size)
+    for warning in (*model_warnings, *fitted.warnings):
         warnings.warn(warning, stacklevel=2)
-    return plain.calibrated(fitted.module.to(images.device))
+    return uncalibrated.calibrated(fitted.module.to(images.device))
 
 
 def fit_on(predictor: Predictor, images: Images, calibrator: Calibrator, batch_size: int) -> Calibration:
+    """Fit the calibrator to the predictor's log-probabilities on these images."""
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
         (answers,) = predict([predictor], map(to_unit, images.batches(batch_size)), InferenceSettings(batch_size), bar)
     if not answers.log_probs.isfinite().all():

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from calib_lightning.base import S, UserError, checked
 
-HARDWARE = {"accelerator", "devices", "num_nodes"}  # Of `trainer.*`.
+HARDWARE = {"accelerator", "devices", "num_nodes"}  # The keys of `trainer.*` that say where a job runs.
 _MISSING = "???"  # How `conf/` marks a setting that has no default.
 
 
@@ -26,14 +26,15 @@ class Command:
 
     @property
     def typed(self) -> list[str]:
-        """Return the keys that the user typed, such as `data.root`."""
+        """The keys that the user typed, such as `data.root`."""
         return [override.partition("=")[0].lstrip("+") for override in self.overrides]
 
     def with_values(self, **values: Any) -> Self:
+        """Return a copy with these top-level settings replaced."""
         return replace(self, values=self.values | values)
 
     def complete_values(self) -> dict[str, Any]:
-        """Return the values, unless a required one is missing."""
+        """Return a copy of the values. Refuse them if a required one is missing."""
         if missing := sorted(key for key, value in flatten(self.values).items() if _is_missing(value)):
             raise UserError(f"{missing[0]}= is required")
         return dict(self.values)
@@ -50,14 +51,16 @@ class Command:
             if not is_read and group not in ("task", "experiment"):
                 raise UserError(f"task={self.task} does not read {key}")
 
-        left_out, values = set(only_if_typed).difference(self.typed), {}
+        left_out = set(only_if_typed).difference(self.typed)
+        values = {}
         for group, field in kind.model_fields.items():
             values[group] = self.values[group]
             if values[group] is None and field.annotation is Path:
                 raise UserError(f"task={self.task} needs {group}=")
-            if (names := getattr(field.annotation, "model_fields", None)) and isinstance(values[group], dict):
-                read = (name for name in values[group] if name in names and f"{group}.{name}" not in left_out)
-                values[group] = {name: values[group][name] for name in read}
+            names = getattr(field.annotation, "model_fields", None)
+            if names and isinstance(values[group], dict):
+                read_names = (name for name in values[group] if name in names and f"{group}.{name}" not in left_out)
+                values[group] = {name: values[group][name] for name in read_names}
         return checked(kind, replace(self, values=values).complete_values())
 
     def laid_over(self, stored: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
@@ -67,9 +70,10 @@ class Command:
         merged["trainer"] = merged["trainer"] | {key: self.values["trainer"][key] for key in HARDWARE}
         if "report" in stored and "report.images" not in self.typed:  # Private images stay out until asked for.
             merged["report"] = merged["report"] | {"images": stored["report"].get("images", True)}
-        for group, *keys in (key.split(".") for key in self.typed):
+        for key in self.typed:
+            group, *path = key.split(".")
             if group in groups:
-                merged[group] = _with_typed(merged[group], self.values[group], keys)
+                merged[group] = _with_typed(merged[group], self.values[group], path)
         return merged
 
 

@@ -26,6 +26,7 @@ from calib_lightning.studies.evaluating import evaluate_and_report
 from calib_lightning.studies.jobs import open_job
 from calib_lightning.studies.settings import DATA_NOT_TRAINING, TRAINING_GROUPS, Request
 
+# The settings of the training groups that may be typed, since they change no member's weights.
 _ADJUSTABLE = {
     *("method.predictors", "method.calibrators", "trainer.accelerator", "trainer.devices"),
     *(f"data.{key}" for key in DATA_NOT_TRAINING),
@@ -33,6 +34,8 @@ _ADJUSTABLE = {
 
 
 class _Search(Settings):
+    """The settings that say which runs to choose among, and how."""
+
     model_config = ConfigDict(extra="ignore")
 
     runs: OneOrMore[UserPath]
@@ -42,12 +45,15 @@ class _Search(Settings):
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A run's own predictor, which may become a member."""
+
     chosen: Chosen
-    likelihoods: Tensor  # [N], the log-probability of each validation image's class
-    division: str  # Of the images into splits.
+    log_likelihoods: Tensor  # [N], the log-probability of each validation image's class
+    division: str  # Identifies the images and their division into splits.
 
 
 def run_ensemble(command: Command) -> Outcome:
+    """Choose members among finished runs by their validation NLL, and evaluate them as one predictor."""
     values = command.complete_values()
     if values["runs"] is None or values["run"] is not None:
         raise UserError("task=ensemble needs runs=: the folder of a sweep, or a list such as [a,b]")
@@ -59,7 +65,7 @@ def run_ensemble(command: Command) -> Outcome:
     if len(candidates) < search.members:
         raise UserError(f"members={search.members}, but runs= holds {len(candidates)} different finished runs")
 
-    order = select([candidate.likelihoods for candidate in candidates], search.members, search.selection)
+    order = select([candidate.log_likelihoods for candidate in candidates], search.members, search.selection)
     runs = [candidates[index].chosen for index in order]
     for chosen in runs:
         log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
@@ -71,22 +77,24 @@ def run_ensemble(command: Command) -> Outcome:
 
 
 def _request(run: RunFolder, command: Command, **changes: Any) -> Request:
-    """The run's training settings, and the command's for evaluation."""
+    """Return a request with the run's training settings, the command's evaluation settings, and the `changes`."""
     values = command.laid_over(run.read_study(), TRAINING_GROUPS)
     return checked(Request, values | {"runs": None, "command": command} | changes)
 
 
 def _candidates(folders: list[RunFolder], command: Command) -> list[_Candidate]:
-    found: dict[str, _Candidate] = {}
+    """Return a candidate for each distinct finished run. Refuse runs whose validation NLLs are not comparable."""
+    by_digest: dict[str, _Candidate] = {}
     for folder in progress(folders, "Comparing runs", unit="run"):
-        if (method := folder.read_study()["method"])["name"] == "selected_ensemble":
+        method = folder.read_study()["method"]
+        if method["name"] == "selected_ensemble":
             continue
         try:
             candidate = _candidate(folder, _request(folder, command, method=method))
         except MissingTraining as error:
             log.warning("left out: %s", error)
             continue
-        first = next(iter(found.values()), candidate)
+        first = next(iter(by_digest.values()), candidate)
         if candidate.division != first.division:
             raise UserError(
                 f"{first.chosen.run} and {folder.path} have other images or splits, "
@@ -97,11 +105,12 @@ def _candidates(folders: list[RunFolder], command: Command) -> list[_Candidate]:
                 f"{first.chosen.run} and {folder.path} differ in method.tune_on, so their validation NLLs do not "
                 "compare: task=evaluate run=… method.tune_on=… changes it"
             )
-        found.setdefault(candidate.chosen.digest, candidate)
-    return list(found.values())
+        by_digest.setdefault(candidate.chosen.digest, candidate)
+    return list(by_digest.values())
 
 
 def _candidate(folder: RunFolder, request: Request) -> _Candidate:
+    """Fit a run's own predictor, and score it on that run's validation images."""
     settings, job = reopen(folder, request, {"data": request.data.model_dump(mode="json")})
     method = settings.method
     if not len(job.splits.validation):
@@ -116,4 +125,5 @@ def _candidate(folder: RunFolder, request: Request) -> _Candidate:
         validation_nll=validation_nll(job, fitted.validation),
     )
     labels = torch.from_numpy(job.splits.validation.labels)
-    return _Candidate(chosen, fitted.validation.gather(1, labels[:, None])[:, 0], job.splits.division)
+    log_likelihoods = fitted.validation.gather(1, labels[:, None])[:, 0]
+    return _Candidate(chosen, log_likelihoods, job.splits.division)

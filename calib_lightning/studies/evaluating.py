@@ -19,19 +19,23 @@ def evaluate_and_report(request: Request, job: Job, plan: Plan) -> Outcome:
     """Record what is missing of the plan, save the bundles, and write the report."""
     entries, references = with_references(request, job, request.method.entries(job))
     if request.bundles:  # They need the clean images' records for their thresholds, and need not wait for the rest.
-        clean = [each for each in plan.eval_sets if each.condition == CLEAN or each.condition.is_split]
+        clean = [eval_set for eval_set in plan.eval_sets if eval_set.condition == CLEAN or eval_set.condition.is_split]
         record_predictors(job, entries, replace(plan, eval_sets=clean, attacks=[]))
         save_predictors(request, job, entries, references)
     record_predictors(job, entries, plan)
     report(request, job, plan)
-    (own,) = (each.info for each in entries if each.info.file_name == request.method.own(job))
-    return Outcome(job.run.path, own.metadata.get("validation_nll"))
+    (main_predictor,) = (entry.info for entry in entries if entry.info.file_name == request.method.own(job))
+    return Outcome(job.run.path, main_predictor.metadata.get("validation_nll"))
 
 
 def with_references(
     request: Request, job: Job, entries: list[NamedPredictor]
 ) -> tuple[list[NamedPredictor], dict[str, Reference]]:
-    """Returns the predictors with the scores and variants that need statistics for monitoring, and those statistics."""
+    """Fit the monitoring statistics, if the request needs them.
+
+    Returns:
+        The predictors, now with the scores and variants that use those statistics, and the statistics.
+    """
     references = fit_references(job, entries if request.needs_reference or request.bundles else [])
     return list(monitored(job, entries, references, request.scores)), references
 
@@ -39,9 +43,11 @@ def with_references(
 def save_predictors(
     request: Request, job: Job, entries: list[NamedPredictor], references: dict[str, Reference]
 ) -> None:
+    """Save a bundle of each predictor but the adapted variants, on the first rank."""
     if distributed.is_first():
         predictors = [(entry.info, entry.predictor) for entry in entries if not entry.adapt]
-        splits, thresholds = job.splits, thresholds_to_ship(job.run.records, request.abstention)
+        splits = job.splits
+        thresholds = thresholds_to_ship(job.run.records, request.abstention)
         save_bundles(
             job.run.bundles,
             predictors,
@@ -54,17 +60,19 @@ def save_predictors(
 
 
 def record_predictors(job: Job, entries: list[NamedPredictor], plan: Plan) -> None:
-    """Unless the plan names another source for transfer attacks, they are made on the run's baseline."""
+    """Record what is missing of the plan. Transfer attacks are made on the run's baseline, unless it names a source."""
     baselines = (
-        TransferSource(each.info.digest, each.predictor) for each in entries if each.info.file_name == job.baseline
+        TransferSource(entry.info.digest, entry.predictor) for entry in entries if entry.info.file_name == job.baseline
     )
-    record(entries, replace(plan, transfer_source=plan.transfer_source or next(baselines, None)), job.run.records)
+    transfer_source = plan.transfer_source or next(baselines, None)
+    record(entries, replace(plan, transfer_source=transfer_source), job.run.records)
 
 
 def report(request: Request, job: Job, plan: Plan) -> None:
+    """Keep the images that the report shows, renew the bundles' thresholds, and write the report, on the first rank."""
     if distributed.is_first():
-        pictured = wanted_thumbnails(job.run.records) if request.report.images else {}
-        keep_mistaken(job.run.records, plan.eval_sets, pictured)
+        thumbnail_rows = wanted_thumbnails(job.run.records) if request.report.images else {}
+        keep_mistaken(job.run.records, plan.eval_sets, thumbnail_rows)
         keep_duplicates(job.run.records, job.splits, request.report.images)
         renew_thresholds(job.run, request.abstention)
         publish(job.run, request.report, request.abstention, advises=not request.command.in_sweep)

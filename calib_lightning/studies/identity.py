@@ -20,45 +20,55 @@ from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import Request, RunSettings
 from calib_lightning.training import Job
 
-_OTHER_IMAGES, _OTHER_WEIGHTS = "the training images differ", "the weights that the model starts from differ"
+_OTHER_IMAGES = "the training images differ"
+_OTHER_WEIGHTS = "the weights that the model starts from differ"
 
 
 def usual_name(request: Request, splits: Splits) -> str:
-    """Of a run's folder. Where the holdout follows the risk, another risk leads to the same folder."""
+    """Return the default name of a run's folder. Under `data.holdout=auto`, another risk gives the same name."""
     is_sized = request.data.holdout == "auto" and not request.data.is_audit
     images = splits.undivided_fingerprint if is_sized else splits.training_fingerprint
-    model, settings = re.sub(r"[^\w.]+", "_", request.model.label), digest(request.training_settings(), images)[:8]
-    return f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{settings}"
+    model = re.sub(r"[^\w.]+", "_", request.model.label)
+    settings_digest = digest(request.training_settings(), images)[:8]
+    return f"{request.data.name}-{model}-{request.method.label(request.baseline)}-{settings_digest}"
 
 
 @dataclass(frozen=True)
 class RunIdentity:
+    """What makes a requested run the same as a stored one: its settings, images, initial weights and code."""
+
     request: Request
     job: Job
 
     def default_names(self) -> Iterator[str]:
-        """The second is for files that have changed under the same names."""
+        """Yield the usual name of the run's folder, then one for when its files have changed under the same names."""
         splits = self.job.splits
-        yield (name := usual_name(self.request, splits))
-        yield f"{name}-{digest(splits.training_content, [round(each, 3) for each in self._initial_weights or ()])[:4]}"
+        name = usual_name(self.request, splits)
+        yield name
+        weights = [round(value, 3) for value in self._initial_weights or ()]
+        yield f"{name}-{digest(splits.training_content, weights)[:4]}"
 
     def differences(self, run: RunFolder) -> list[str]:
-        """Between this run and any that the folder holds."""
+        """Return, in words, how this run differs from the one that the folder holds, if it holds one."""
         if not run.has_something_to_lose():
             return []
-        stored, known, splits = run.read_study(), run.records.identity(), self.job.splits
+        stored = run.read_study()
+        recorded = run.records.identity()
+        splits = self.job.splits
         images = stored.pop(IMAGES_KEY, None)
-        before, now = checked(RunSettings, stored).training_settings(), self.request.training_settings()
+        before = checked(RunSettings, stored).training_settings()
+        now = self.request.training_settings()
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             return [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed]
-        if images != splits.training_fingerprint or known.training_content not in (None, splits.training_content):
+        if images != splits.training_fingerprint or recorded.training_content not in (None, splits.training_content):
             return [_OTHER_IMAGES]
         weights = self._initial_weights
-        return (
-            [_OTHER_WEIGHTS] if known.initial_weights and weights and not agree(weights, known.initial_weights) else []
-        )
+        if recorded.initial_weights and weights and not agree(weights, recorded.initial_weights):
+            return [_OTHER_WEIGHTS]
+        return []
 
     def require(self, run: RunFolder) -> None:
+        """Refuse a folder that holds a different run."""
         if not (differences := self.differences(run)):
             return
         remedy = "choose another out=" if self.request.run is None else "to train anew, give out= in place of run="
@@ -72,35 +82,50 @@ class RunIdentity:
         raise UserError(f"{run.path} holds a run with other training settings ({'; '.join(differences)}): {remedy}")
 
     def note(self, run: RunFolder) -> list[str]:
-        """Stores what the run does not know of itself yet. Returns warnings of code that has changed since."""
+        """Store what the folder lacks of the run's identity, and return warnings of code that has been edited since."""
         if not run.has_something_to_lose():
             run.records.write("identity", {})
-        with run.records.updating_identity() as known:
-            known.training_content, known.heads = self.job.splits.training_content, self.job.network.heads
-            known.twins |= duplicates.decisions if (duplicates := self.job.splits.duplicates) else {}
-            known.initial_weights = known.initial_weights or self._initial_weights
-            changed = [name for name, code in self._code().items() if known.code.setdefault(name, code) != code]
+        with run.records.updating_identity() as recorded:
+            recorded.training_content = self.job.splits.training_content
+            recorded.heads = self.job.network.heads
+            if duplicates := self.job.splits.duplicates:
+                recorded.twins |= duplicates.decisions
+            recorded.initial_weights = recorded.initial_weights or self._initial_weights
+            changed = []
+            for name, code in self._code_digests().items():
+                if recorded.code.setdefault(name, code) != code:
+                    changed.append(name)
         edited = "has been edited since this run began to train: for results of the new code, choose another out="
         return [f"{name} {edited}" for name in changed]
 
     @cached_property
     def _initial_weights(self) -> list[float] | None:
-        """Those that another seed leaves as they are, and so were loaded. They matter only to a task that trains."""
+        """A summary of the loaded weights, which another seed leaves as they are. None if nothing is trained."""
         job = self.job
         if not self.request.trains or job.network.kind not in ("vit", "timm", "transformers", "custom"):
             return None
         if frozen := job.network.frozen_backbone:
-            return summary_of(each for name, each in frozen.tensors().items() if name not in ("mean", "std"))
-        own, other = job.network.state_dict(), job.new_network(len(job.splits.classes), job.seed + 1).state_dict()
-        names = (name for name, each in own.items() if isinstance(each, torch.Tensor) and name not in ("mean", "std"))
-        return summary_of(own[name] for name in names if torch.equal(own[name], other[name]))
+            return summary_of(tensor for name, tensor in frozen.tensors().items() if name not in ("mean", "std"))
+        state = job.network.state_dict()
+        reseeded = job.new_network(len(job.splits.classes), job.seed + 1).state_dict()
+        names = (
+            name for name, tensor in state.items() if isinstance(tensor, torch.Tensor) and name not in ("mean", "std")
+        )
+        return summary_of(state[name] for name in names if torch.equal(state[name], reseeded[name]))
 
-    def _code(self) -> dict[str, str]:
-        """Of the user's own classes and functions, less their comments and layout. What they call is not followed."""
-        found, stored, groups = {}, self.request.stored(), ("model", "method", "optimizer", "scheduler", "training")
-        for target in targets_in([stored[group] for group in groups]) if self.request.trains else ():
+    def _code_digests(self) -> dict[str, str]:
+        """Return a digest of each of the user's own classes and functions that training calls, by its `_target_`.
+
+        Comments and layout do not count, and what the code calls is not followed.
+        """
+        if not self.request.trains:
+            return {}
+        stored = self.request.stored()
+        groups = ("model", "method", "optimizer", "scheduler", "training")
+        digests = {}
+        for target in targets_in([stored[group] for group in groups]):
             with suppress(UserError, OSError, TypeError, SyntaxError):  # It has no source.
                 code = bind({TARGET: target}, target).func
                 if not Path(inspect.getfile(code)).is_relative_to(sysconfig.get_path("purelib")):
-                    found[target] = digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-        return found
+                    digests[target] = digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+        return digests

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from warnings import warn
 
@@ -69,7 +70,7 @@ def evaluate(
     seed: int = 0,
     device: str | torch.device | None = None,
 ) -> Evaluation:
-    """Measures the accuracy and calibration of models on clean, shifted and attacked images.
+    """Measure the accuracy and calibration of models on clean, shifted and attacked images.
 
     It changes neither the models nor the state of any random generator. `shifts`, `attacks`, `scores` and `metrics` are
     each a dict whose keys name the rows or columns, or a list of built-in names. `contracts.py` has their forms.
@@ -87,14 +88,14 @@ def evaluate(
         out: A folder to write the report into. By default, nothing is written or printed but progress bars.
         images: False leaves every image of the data out of that report.
         mean, std: The models' normalisation, which comes after shifts and attacks. A bundle keeps its own.
-        severities: Of the corruptions. By default, 1 to 5.
+        severities: The severities of the corruptions. By default, 1 to 5.
         limit: Test this many images: a seeded sample of a data set, or the first of a loader.
         attack_limit: Attack only this many of them.
         batch_size: Images in a forward pass.
         precision: "32-true", "bf16-mixed" or "auto". Attacks are always in float32.
-        resamples: Of the bootstrap. 0 leaves the intervals out.
-        seed: Of all that is random in shifts and attacks.
-        device: By default, the first model's.
+        resamples: The number of bootstrap resamples. 0 leaves the intervals out.
+        seed: The seed of all that is random in shifts and attacks.
+        device: Where the models run. By default, the first model's.
 
     Returns:
         The results, with a `table`, `warnings` and a method `report`.
@@ -105,11 +106,21 @@ def evaluate(
         print(results.table, results.ood)
         ```
     """
-    given = {"limit": limit, "attack_limit": attack_limit, "batch_size": batch_size, "precision": precision}
-    options = checked(_Options, given | {"resamples": resamples, "seed": seed})
+    options = checked(
+        _Options,
+        {
+            "limit": limit,
+            "attack_limit": attack_limit,
+            "batch_size": batch_size,
+            "precision": precision,
+            "resamples": resamples,
+            "seed": seed,
+        },
+    )
     with seeded(seed), torch.inference_mode(False):
         subjects = _subjects(predictors, mean, std, device)
-        read = partial(read_images, limit=limit, device=device_of(next(iter(subjects.values()))), predictors=subjects)
+        first_subject, *_ = subjects.values()
+        read = partial(read_images, limit=limit, device=device_of(first_subject), predictors=subjects)
         test = read(data)
         if groups is not None:
             test.source.groups = groups_of_read(data, groups, len(test))
@@ -123,7 +134,7 @@ def evaluate(
             InferenceSettings(batch_size, precision),
             arguments.uncertainty_scores(scores),
         )
-        own_metrics = arguments.own_metrics(metrics, len(test.source.classes))
+        extra_metrics = arguments.own_metrics(metrics, len(test.source.classes))
         warnings = {name: look_at(predictor, test, bool(plan.attacks)) for name, predictor in subjects.items()}
         _try_scores(subjects, plan)
         if out is not None:
@@ -132,8 +143,8 @@ def evaluate(
         records = MemoryRecords()
         records.describe(_about(list(subjects), test))
         record([_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records)
-        every = (each for predictor in records.predictors() for each in labelled_records(records, predictor))
-        measure_custom(records, every if own_metrics else (), own_metrics, resamples)
+        labelled = chain.from_iterable(labelled_records(records, info) for info in records.predictors())
+        measure_custom(records, labelled if extra_metrics else (), extra_metrics, resamples)
         keep_mistaken(records, plan.eval_sets, wanted_thumbnails(records))
         results = Evaluation(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
     for warning in results.warnings:
@@ -149,6 +160,7 @@ def _subjects(
     std: Statistics | None,
     device: str | torch.device | None,
 ) -> dict[str, Predictor]:
+    """Return each model as a `Predictor`, by name. All are on one device, by default the first model's."""
     models = {"model": models} if isinstance(models, nn.Module) else models
     if not isinstance(models, Mapping) or not models:
         raise UserError('predictors must be a model, or a dict of them by name, such as {"mine": model}')
@@ -171,6 +183,7 @@ def _outlier_sets(sets: Mapping[str, Pictures], test: Images, limit: int | None)
 
 @torch.no_grad()
 def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
+    """Refuse a score that fails on a few images, before any long work."""
     for name, score in plan.scores.items():
         with expecting(f"the score {name} must take the members' logits [M, N, K] to a value for each image"):
             for predictor in subjects.values():
@@ -178,9 +191,11 @@ def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
 
 
 def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -> NamedPredictor:
+    """Return the predictor with the description that its records are kept under."""
     # Two models may have the same weights and still differ, so the name and the answers are part of the digest.
     answers = behaviour(predictor, test.preprocessing.shape, test.device)
-    identity, metadata = digest(name, weights_digest(predictor), answers), {"members": float(predictor.members.count)}
+    identity = digest(name, weights_digest(predictor), answers)
+    metadata = {"members": float(predictor.members.count)}
     info = PredictorInfo(
         name, identity, metadata, warnings, passes=predictor.passes, is_baseline=name in BASELINE_NAMES
     )
@@ -188,7 +203,9 @@ def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -
 
 
 def _about(names: list[str], test: Images) -> About:
-    classes, shape = test.source.classes, test.preprocessing.shape
+    """Return the report's title and description."""
+    classes = test.source.classes
+    shape = test.preprocessing.shape
     title = f"Calibration of {names[0] if len(names) == 1 else f'{len(names)} predictors'}"
     subtitle = f"{len(test):,} test images of {'×'.join(map(str, shape))} in {len(classes):,} classes."
     return About(title, subtitle, classes, "", shape, classes_setting="labels")

@@ -18,13 +18,16 @@ from calib_lightning.studies.assembly import reopen
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job
 
-_AUTO_SHARE, _FEWEST_IMAGES = 1 / 3, 4
-_PASSES_OF_A_STEP, _PASSES_TO_SCORE = 3, 2  # For each attacked image, as the time of forward passes.
+_AUTO_SHARE = 1 / 3  # What `limit=auto` may spend, in forward passes for each image of the data.
+_FEWEST_IMAGES = 4  # The lowest limit that `auto` gives.
+_PASSES_OF_A_STEP = 3  # A step of an attack takes about as long as three forward passes.
+_PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
 def make_plan(request: Request, job: Job) -> Plan:
-    """Every file that it needs is checked now, before any work."""
-    test, (corruption, attack) = job.splits.test, _with_limits(request, job)
+    """Return the images and attacks that the predictors are tested under. Their files are checked now."""
+    test = job.splits.test
+    corruption, attack = _with_limits(request, job)
     if request.task == "train":
         return Plan(test, [], [], attack, job.inference)
     test_sets = request.test_sets | request.given_test_sets
@@ -32,9 +35,10 @@ def make_plan(request: Request, job: Job) -> Plan:
     eval_sets += corrupted_sets(corruption, request.data, job.splits)
     eval_sets += outlier_sets(request.ood, request.data, job.splits)
     if request.needs_reference and len(job.splits.validation) < FEWEST_TO_FIT:
-        share = "data.calibration, such as to 0.3" if request.data.is_audit else "data.validation"
-        raise UserError(f"{request.needs_reference} needs {FEWEST_TO_FIT} or more validation images: raise {share}")
-    if (attacks := attack.chosen(len(test))) and job.is_random:
+        setting = "data.calibration, such as to 0.3" if request.data.is_audit else "data.validation"
+        raise UserError(f"{request.needs_reference} needs {FEWEST_TO_FIT} or more validation images: raise {setting}")
+    attacks = attack.chosen(len(test))
+    if attacks and job.is_random:
         raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
     source = _transfer_source(request, job) if attacks else None
     return Plan(
@@ -49,24 +53,32 @@ def make_plan(request: Request, job: Job) -> Plan:
 
 
 def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, AttackSettings]:
-    """`auto` gives the corruptions, and the attacks, each a share of the passes that the data's own images take."""
-    corruption, attack, splits = request.corruption, request.attack, job.splits
-    passes = _AUTO_SHARE * sum(map(len, (splits.train, splits.validation, splits.holdout, splits.test)))
+    """Return the corruption and attack settings, with a number of images in place of `limit=auto`.
 
-    def limit(cost: int) -> dict[str, int]:
-        return {"limit": max(_FEWEST_IMAGES, int(passes / max(cost, 1)))}
+    Each may then take a fixed share of the forward passes that the data's own images take.
+    """
+    corruption = request.corruption
+    attack = request.attack
+    splits = job.splits
+    affordable_passes = _AUTO_SHARE * sum(map(len, (splits.train, splits.validation, splits.holdout, splits.test)))
+
+    def limit(passes_per_image: int) -> dict[str, int]:
+        return {"limit": max(_FEWEST_IMAGES, int(affordable_passes / max(passes_per_image, 1)))}
 
     if corruption.limit == "auto":
         corruption = corruption.model_copy(update=limit(len(corruption.chosen())))
     if attack.limit == "auto":
         predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators)) * (3 if request.tta else 1)
-        cost = sum(_PASSES_OF_A_STEP * each.attack.iterations + _PASSES_TO_SCORE for each in attack.chosen(1))
+        cost = sum(_PASSES_OF_A_STEP * planned.attack.iterations + _PASSES_TO_SCORE for planned in attack.chosen(1))
         attack = attack.model_copy(update=limit(predictors * cost))
     return corruption, attack
 
 
 def _transfer_source(request: Request, job: Job) -> TransferSource | None:
-    """None if there is no transfer attack, or if it is made on this run's baseline, which is not trained yet."""
+    """Return the other run's predictor on which transfer attacks are made.
+
+    It is None if there is no transfer attack, or if that is made on this run's baseline, which is not trained yet.
+    """
     attack = request.attack
     if "transfer" not in attack.threats:
         if attack.transfer_from:
@@ -81,13 +93,13 @@ def _transfer_source(request: Request, job: Job) -> TransferSource | None:
 
 
 def _predictor_of(other: RunFolder, request: Request, job: Job) -> TransferSource:
-    """Another run's first predictor, which is its baseline if it has one, on this job's device."""
-    settings, source = reopen(other, request, {})
-    if (source.splits.classes, source.splits.test.preprocessing.shape) != (
-        job.splits.classes,
-        job.splits.test.preprocessing.shape,
-    ):
+    """Return another run's first predictor, which is its baseline if it has one, on this job's device."""
+    settings, other_job = reopen(other, request, {})
+    has_same_shape = other_job.splits.test.preprocessing.shape == job.splits.test.preprocessing.shape
+    if other_job.splits.classes != job.splits.classes or not has_same_shape:
         raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")
     with other.locked():
-        entry = distributed.rank_zero_first(lambda: settings.method.entry(source, settings.method.wanted(source)[0]))
+        entry = distributed.rank_zero_first(
+            lambda: settings.method.entry(other_job, settings.method.wanted(other_job)[0])
+        )
     return TransferSource(entry.info.digest, entry.predictor)

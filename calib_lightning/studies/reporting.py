@@ -21,51 +21,56 @@ class _Request(Settings):
 
 
 def run_report(command: Command) -> Outcome | None:
-    """Return the run's folder, unless the report is a comparison."""
+    """Write a run's report again and return its folder, or write a comparison of several runs and return None."""
     values = command.complete_values()
-    if not (given := values["runs"] or values["run"]):
-        given, values["out"] = values["out"], None
-    if not given:
+    runs = values["runs"] or values["run"]
+    if not runs:  # Then out= is what to report on.
+        runs = values["out"]
+        values["out"] = None
+    if not runs:
         raise UserError("task=report needs runs=: a run folder, a folder of them, or a list such as [a,b]")
     if "name" in command.typed:
         raise UserError("task=report shows the names that the runs have: task=evaluate run=… name=… changes one")
-    values["runs"] = given
+    values["runs"] = runs
     request = checked(_Request, values)
-    folders = list({folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}.values())
+    by_real_path = {folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}
+    folders = list(by_real_path.values())
     if not (evaluated := [folder for folder in folders if folder.records.predictors()]):
         raise UserError(f"{folders[0].path} has no records yet: task=study run={folders[0].path} makes them")
     studies = [folder for folder in evaluated if folder.read_config().get("made_by") in (None, "evaluate")]
-    out = _comparison_folder(request, folders) if studies else None
-    if out:
-        out.claim()
-    elif (baseline := request.report.baseline) not in (
-        None,
-        *(each.name for each in evaluated[0].records.predictors()),
-    ):
-        raise UserError(f"report.baseline={baseline} is no predictor of {evaluated[0].path}")
+    comparison = _comparison_folder(request, folders) if studies else None
+    if comparison:
+        comparison.claim()
+    else:
+        names = [predictor.name for predictor in evaluated[0].records.predictors()]
+        if request.report.baseline not in (None, *names):
+            raise UserError(f"report.baseline={request.report.baseline} is no predictor of {evaluated[0].path}")
 
     # A comparison needs none of the runs' own reports, which take far longer to make than it does.
-    changed = any(key.startswith(("abstention.", "report.corruptions", "report.images")) for key in command.typed)
+    affects_runs = any(key.startswith(("abstention.", "report.corruptions", "report.images")) for key in command.typed)
     for folder in evaluated:
-        if not out or changed or not (folder.report.exists() and folder.results.exists()):
-            own = checked(_Request, command.with_values(**values).laid_over(folder.read_config(), ["abstention"]))
+        if not comparison or affects_runs or not (folder.report.exists() and folder.results.exists()):
+            run_values = command.with_values(**values).laid_over(folder.read_config(), ["abstention"])
+            run_request = checked(_Request, run_values)
             with folder.locked():
-                _remember(folder, own, command.typed)
-                renew_thresholds(folder, own.abstention)
-                publish(folder, own.report, own.abstention)
-    if out:
+                _remember(folder, run_request, command.typed)
+                renew_thresholds(folder, run_request.abstention)
+                publish(folder, run_request.report, run_request.abstention)
+    if comparison:
         warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
-        for folder in (folder for folder in folders if folder not in studies):
-            why = "it is no study" if folder in evaluated else "it has not been evaluated"
-            warnings.append(f"{folder.path.name} is left out: {why}")
-        with out.files.locked():
-            compare(studies, out, request.report, warnings)
-    return None if out else Outcome(evaluated[0].path)
+        for folder in folders:
+            if folder not in studies:
+                reason = "it is no study" if folder in evaluated else "it has not been evaluated"
+                warnings.append(f"{folder.path.name} is left out: {reason}")
+        with comparison.files.locked():
+            compare(studies, comparison, request.report, warnings)
+    return None if comparison else Outcome(evaluated[0].path)
 
 
 def _remember(folder: RunFolder, request: _Request, typed: list[str]) -> None:
-    """Stores the settings that the next report, and the bundles, must agree with."""
-    config, changes = folder.read_config(), {}
+    """Store the settings that the next report and the bundles must agree with."""
+    config = folder.read_config()
+    changes = {}
     if config.get("report", {}).get("images", True) != request.report.images:
         changes["report"] = config.get("report", {}) | {"images": request.report.images}
     if any(key.startswith("abstention.") for key in typed):
@@ -75,7 +80,7 @@ def _remember(folder: RunFolder, request: _Request, typed: list[str]) -> None:
 
 
 def _comparison_folder(request: _Request, folders: list[RunFolder]) -> SweepFolder | None:
-    """None if the request is for one run's own report."""
+    """Return the folder for the comparison, or None if the request is for one run's own report."""
     first, *others = request.runs
     if request.out:
         return SweepFolder(request.out)

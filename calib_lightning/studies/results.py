@@ -19,12 +19,12 @@ from calib_lightning.bundles import Bundle, load
 from calib_lightning.report import ReportSettings
 from calib_lightning.runs import MANIFEST, MemoryRecords, Records, RunFolder
 
-MADE_BY = "evaluate"
+MADE_BY = "evaluate"  # The `made_by` in the config.yaml of a folder that `evaluate` wrote.
 _SHOWN_COLUMNS = ["predictor", "shift", "severity", "attack", "epsilon", "n", "accuracy", "nll", "ece"]
 
 
 class Results:
-    """A run's table, verdict and bundles. A notebook shows its verdict and that one's figure.
+    """A run's table, verdict and bundles. A notebook shows the verdict and its figure.
 
     Args:
         folder: A run folder.
@@ -42,7 +42,7 @@ class Results:
         self, folder: str | os.PathLike[str], *, model: nn.Module | None = None, trust_code: bool = False
     ) -> None:
         self._run = RunFolder(Path(folder).expanduser().absolute())
-        self._run.read_config()
+        self._run.read_config()  # It refuses a folder that holds no run.
         self._model = model
         self._trust_code = trust_code
 
@@ -54,17 +54,18 @@ class Results:
     @cached_property
     def table(self) -> pd.DataFrame:
         """The rows of results.csv: one for each predictor and condition."""
-        return _read_table(self._reported("results.csv"))
+        return _read_table(self._report_file("results.csv"))
 
     @cached_property
     def ood(self) -> pd.DataFrame | None:
         """The rows of ood.csv, if outliers were tested: one for each predictor, outlier set and score."""
-        return _read_table(path) if (path := self.folder / "ood.csv").exists() else None
+        path = self.folder / "ood.csv"
+        return _read_table(path) if path.exists() else None
 
     @cached_property
     def verdict(self) -> dict[str, Any]:
         """The contents of summary.json. Its `advice` is `ship`, `not_yet` or `do_not_ship`."""
-        return json.loads(self._reported("summary.json").read_bytes())
+        return json.loads(self._report_file("summary.json").read_bytes())
 
     @cached_property
     def warnings(self) -> list[str]:
@@ -80,6 +81,11 @@ class Results:
 
         Returns:
             The predictor, with its classes, preprocessing and thresholds.
+
+        Example:
+            ```python
+            predictions = results.bundle("sgd+temperature").label("new_images")
+            ```
         """
         name = name or self.verdict["predictor"]
         saved = sorted(path.parent.name for path in self.folder.glob(f"bundles/*/{MANIFEST}"))
@@ -99,7 +105,8 @@ class Results:
             page += f'<img width="640" alt="Accuracy and confidence" src="data:image/png;base64,{picture}">'
         return page
 
-    def _reported(self, name: str) -> Path:
+    def _report_file(self, name: str) -> Path:
+        """Return the path of one of the report's files, or refuse if it has not been written."""
         if not (self.folder / name).exists():
             raise UserError(f"{self.folder} has no {name} yet: task=study evaluates it and writes its report")
         return self.folder / name
@@ -109,7 +116,10 @@ class Evaluation(Results):
     """The results of `evaluate`, which stay in memory. They have a `folder` and a `verdict` once `report` wrote one."""
 
     def __init__(self, records: MemoryRecords, inputs: str, resamples: int, config: dict[str, Any]) -> None:
-        self._records, self._inputs, self._resamples, self._config = records, inputs, resamples, config
+        self._records = records
+        self._inputs = inputs
+        self._resamples = resamples
+        self._config = config
         self._written: Path | None = None
         self.table = results_table(records, resamples)
         self.ood = score_outliers(records, resamples)
@@ -117,6 +127,7 @@ class Evaluation(Results):
 
     @property
     def folder(self) -> Path:
+        """The folder that `report` last wrote."""
         if self._written is None:
             raise UserError("these results are only in memory: give evaluate() an out=, or call report() first")
         return self._written
@@ -139,18 +150,23 @@ class Evaluation(Results):
 
         Args:
             out: A folder. It may hold an earlier report of `evaluate` on the same images, whose other models stay.
-            formats: Of the files under `figures/`: any of "png", "pdf" and "svg".
+            formats: The formats of the files under `figures/`: any of "png", "pdf" and "svg".
             style: A matplotlib style's name or file, or several. Whatever is set in `rcParams` counts too.
             images: False leaves every image of the data out of the page and the figures.
 
         Returns:
             The path of report.html.
+
+        Example:
+            ```python
+            page = evaluate(model, dataset).report("my_report", formats=["svg"], images=False)
+            ```
         """
         # Imported only now: matplotlib writes a list of fonts when it is first imported.
         from calib_lightning.report import publish
 
-        given = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}
-        settings = checked(ReportSettings, preset("report") | given)
+        options = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}
+        settings = checked(ReportSettings, preset("report") | options)
         run = RunFolder(Path(out).expanduser().absolute())
         with run.claimed(MADE_BY, self._inputs, self._config):
             self._records.copy_to(run.records)
@@ -165,4 +181,5 @@ def _read_table(path: Path) -> pd.DataFrame:
 
 
 def _warnings_of(records: Records) -> list[str]:
+    """Return the run's warnings, and then each predictor's under its name."""
     return [*records.about().warnings, *(f"{name}: {warning}" for name, warning in predictor_warnings(records))]

@@ -42,13 +42,15 @@ from calib_lightning.training import (
 
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
 _TESTED_UNDER = ("corruption", "attack", "ood", "test_sets")
+# What `run=` takes from that run's config.yaml.
 _FROM_THE_RUN = (*TRAINING_GROUPS, *_TESTED_UNDER, "name", "tta", "adapt", "uncertainty_scores", "speed", "abstention")
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
 _HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged", "encoding", "labels_as_written"}
 DATA_NOT_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
-UNTRAINED = ("pretrained", "selected_ensemble")  # Methods.
-_LONGEST_NAME = 240  # A file name has 255 bytes, and a calibrator's is added.
+UNTRAINED = ("pretrained", "selected_ensemble")  # The methods that train nothing.
+_LONGEST_NAME = 240  # In bytes. A file name can have 255, and a calibrator's name is added to a predictor's.
+# The settings that no run reads, each with the task that it is for.
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
@@ -58,8 +60,8 @@ _OF_OTHER_TASKS = {
 }
 
 
-def _a_folder_name(name: str) -> str:
-    """A predictor's name is also that of its bundle's folder."""
+def _check_folder_name(name: str) -> str:
+    """Refuse a predictor's name that cannot also be the name of its bundle's folder."""
     if not name.strip() or not name.isprintable() or name.startswith(".") or name == SHARED or {"/", "\\"} & set(name):
         raise ValueError(f"{name!r} cannot be a folder's name: leave out slashes and a leading dot")
     if len(name.encode()) > _LONGEST_NAME:
@@ -68,10 +70,10 @@ def _a_folder_name(name: str) -> str:
 
 
 class RunSettings(Settings):
-    """What `config.yaml` holds."""
+    """The settings of a run, as its `config.yaml` holds them."""
 
     seed: NonNegativeInt
-    name: Annotated[Name, AfterValidator(_a_folder_name)] | None = None
+    name: Annotated[Name, AfterValidator(_check_folder_name)] | None = None
     data: DataSettings
     model: ModelSettings
     method: MethodSettings
@@ -95,22 +97,27 @@ class RunSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _rates_suit_the_model(cls, values: dict[str, Any]) -> dict[str, Any]:
-        optimizer, model = values.get("optimizer"), values.get("model")
+        """Replace the optimiser's `auto` learning rates with those for this model."""
+        optimizer = values.get("optimizer")
+        model = values.get("model")
         if not (isinstance(optimizer, dict) and isinstance(model, dict)):
             return values
         return values | {"optimizer": with_auto_rates(optimizer, model)}
 
     @model_validator(mode="after")
     def _holdout_is_sized(self) -> Self:
+        """Give `data.holdout=auto` the range of sizes that the abstention risk and confidence need."""
         if self.data.holdout == "auto" and self.data.holdout_range is None:
             sizes = holdout_sizes(self.abstention.risk, self.abstention.confidence)
+            # The settings are frozen, so plain assignment would be refused.
             vars(self)["data"] = self.data.model_copy(update={"holdout_range": sizes})
         return self
 
     @property
     def baseline(self) -> str:
         """The name of the predictor that plain training gives: that of the user's class, or else the optimiser's."""
-        return label_of(own[TARGET]) if (own := self.method.custom_class) else self.optimizer.label
+        custom_class = self.method.custom_class
+        return label_of(custom_class[TARGET]) if custom_class else self.optimizer.label
 
     @property
     def scores(self) -> set[str]:
@@ -120,18 +127,22 @@ class RunSettings(Settings):
     @property
     def needs_reference(self) -> str | None:
         """The setting that cannot do without the statistics of the run's own images, if there is one."""
-        fitted = [f"the score {name}" for name in get_args(FittedScoreName) if name in self.scores]
-        return next(iter(["adapt=true"] * self.adapt + fitted), None)
+        if self.adapt:
+            return "adapt=true"
+        for name in get_args(FittedScoreName):
+            if name in self.scores:
+                return f"the score {name}"
+        return None
 
     def training_settings(self) -> dict[str, Any]:
-        """Those that decide the trained weights, by dotted key."""
-        first_page = set() if self.data.page else {"page"}  # Where a run with none succeeds, there is no other.
+        """Return the settings that decide the trained weights, by dotted key."""
+        left_out = {*DATA_NOT_TRAINING, "holdout_range"}
+        if not self.data.page:  # A run that names no page succeeds only if there is just one, so 0 is the same run.
+            left_out.add("page")
         return flatten(
             {
                 "seed": self.seed,
-                "data": self.data.model_dump(
-                    mode="json", exclude={*DATA_NOT_TRAINING, "holdout_range", *first_page}, exclude_defaults=True
-                ),
+                "data": self.data.model_dump(mode="json", exclude=left_out, exclude_defaults=True),
                 "model": self.model.model_dump(mode="json", by_alias=True, exclude_defaults=True),
                 "method": self.method.training_settings(),
                 "optimizer": self.optimizer.model_dump(mode="json", by_alias=True, exclude_defaults=True),
@@ -142,11 +153,12 @@ class RunSettings(Settings):
         )
 
     def stored(self) -> dict[str, Any]:
+        """Return what goes into `config.yaml`, which is none of a subclass's further fields."""
         return self.model_dump(mode="json", by_alias=True, include=set(RunSettings.model_fields))
 
 
 class Request(RunSettings):
-    """One command."""
+    """A run's settings, with what one command asks to be done with that run."""
 
     task: str
     out: UserPath | None
@@ -161,6 +173,7 @@ class Request(RunSettings):
 
     @property
     def trains(self) -> bool:
+        """Whether both the task and the method are ones that train."""
         return self.task in ("study", "train") and self.method.name not in UNTRAINED
 
     @model_validator(mode="before")
@@ -170,17 +183,21 @@ class Request(RunSettings):
 
 
 def read_request(command: Command) -> Request:
-    """With `run=`, the settings come from that run's config.yaml, and then the command line's own overrides."""
+    """Return the command's checked settings.
+
+    With `run=`, they come from that run's config.yaml, and then from the command's own overrides.
+    """
     values: dict[str, Any] = command.complete_values() | {"command": command}
     if values["runs"] is not None:
         raise UserError(f"runs= is for task=report and task=ensemble; task={values['task']} takes run=")
     for key in command.typed:
-        if task := _OF_OTHER_TASKS.get(key.partition(".")[0]):
+        group = key.partition(".")[0]
+        if task := _OF_OTHER_TASKS.get(group):
             raise UserError(f"{key}= is for task={task}")
-        if key.partition(".")[0] == "distill" and values["task"] != "distill":
+        if group == "distill" and values["task"] != "distill":
             raise UserError(f"{key}= is for task=distill")
     if values["run"] is None:
-        return checked(Request, _as_it_is(values, command.typed) if values["task"] == "evaluate" else values)
+        return checked(Request, _as_audit(values, command.typed) if values["task"] == "evaluate" else values)
     if values["out"] is not None:
         raise UserError("give run= or out=, not both: results are added to the run's own folder")
     if "experiment" in command.typed:
@@ -191,13 +208,16 @@ def read_request(command: Command) -> Request:
     return checked(Request, command.laid_over(stored, _FROM_THE_RUN) | {"command": command})
 
 
-def _as_it_is(values: dict[str, Any], typed: list[str]) -> dict[str, Any]:
-    """With no run to evaluate, the model itself is audited."""
-    method, share = values["method"], values["data"]["calibration"] or 0
-    kept = {"name": "pretrained"} | {key: method[key] for key in Method.evaluation_settings}
+def _as_audit(values: dict[str, Any], typed: list[str]) -> dict[str, Any]:
+    """Return the values for `task=evaluate` without `run=`, which tests the model as it is (`method=pretrained`)."""
+    method = values["method"]
+    calibration_share = values["data"]["calibration"] or 0
+    pretrained = {"name": "pretrained"} | {key: method[key] for key in Method.evaluation_settings}
     for key in typed:
-        if key.partition(".")[0] == "method" and key.partition(".")[2] not in kept and method["name"] != "pretrained":
+        group, _, name = key.partition(".")
+        if group == "method" and name not in pretrained and method["name"] != "pretrained":
             raise UserError(f"task=evaluate trains nothing, so {key} needs run=, the folder of a trained run")
-        if (key == "method.tune_on" or (key == "method.calibrators" and method["calibrators"])) and not share:
+        needs_fitting = key == "method.tune_on" or (key == "method.calibrators" and method["calibrators"])
+        if needs_fitting and not calibration_share:
             raise UserError(f"{key} needs images to be fitted on: set data.calibration, such as to 0.3")
-    return values | {"method": kept, "data": values["data"] | {"calibration": share}}
+    return values | {"method": pretrained, "data": values["data"] | {"calibration": calibration_share}}

@@ -19,12 +19,14 @@ from calib_lightning.studies.settings import read_request
 
 
 def run_evaluate(command: Command) -> Outcome:
+    """Evaluate a trained run, or a model as it is, and write the report."""
     request = read_request(command)
     with open_job(request) as (request, job, plan):
         return evaluate_and_report(request, job, plan)
 
 
 def run_study(command: Command) -> Outcome:
+    """Train, evaluate and write the report."""
     request = read_request(command)
     with open_job(request) as (request, job, plan):
         dry_run_if_long(request, job, plan)
@@ -33,6 +35,7 @@ def run_study(command: Command) -> Outcome:
 
 
 def run_train(command: Command) -> Outcome:
+    """Train, and evaluate nothing."""
     request = read_request(command)
     with open_job(request) as (request, job, plan):
         dry_run_if_long(request, job, plan)
@@ -41,18 +44,21 @@ def run_train(command: Command) -> Outcome:
 
 
 def run_distill(command: Command) -> Outcome:
+    """Train a student on one of a run's predictors, and add it to that run's report."""
     if command.values["run"] is None:
         raise UserError("task=distill needs run=, the folder of a trained run")
     request = read_request(command)
     with open_job(request) as (request, job, plan):
         if not len(job.splits.train):
             raise UserError(f"task=distill needs training images, and {request.run} tests a model as it is")
-        distill(job, request.method.named(job, request.distill.predictor, "distill.predictor")[0], request.distill)
+        teacher, _ = request.method.named(job, request.distill.predictor, "distill.predictor")
+        distill(job, teacher, request.distill)
         evaluate_and_report(request, job, plan)
     return Outcome(job.run.path)
 
 
 def run_explain(command: Command) -> Outcome:
+    """Add saliency maps of one of a run's predictors to that run's report."""
     request = read_request(command)
     if request.run is None:
         raise UserError("task=explain needs run=, the folder of a trained run")
@@ -60,12 +66,13 @@ def run_explain(command: Command) -> Outcome:
     with open_job(request) as (request, job, plan):
         chosen, family = request.method.named(job, settings.predictor, "explain.predictor")
         references = fit_references(job, family) if request.needs_reference else {}
-        entries = [each for each in monitored(job, family, references, request.scores) if not each.adapt]
+        entries = [entry for entry in monitored(job, family, references, request.scores) if not entry.adapt]
         record(entries, replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
         if not distributed.is_first():
             return Outcome(job.run.path)
         images = job.splits.test.first(settings.images)
-        pixels, labels = to_unit(images.at_once()), torch.from_numpy(images.labels).to(images.device)
+        pixels = to_unit(images.at_once())
+        labels = torch.from_numpy(images.labels).to(images.device)
         arrays = saliency(chosen.predictor, pixels, labels, settings)
         job.run.records.save_saliency(chosen.info, arrays | {"budget": np.array([settings.budget])})
         renew_thresholds(job.run, request.abstention)

@@ -1,4 +1,4 @@
-"""From a caller's models and data to predictors and images, with each tried on the other before any work."""
+"""Turning a caller's models and data into predictors and images, and trying them on each other before any work."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -34,12 +34,12 @@ from calib_lightning.models import (
 from calib_lightning.predictors import Members, Predictor, run_at_once
 from calib_lightning.tables import match_names
 
-Statistics = float | Sequence[float] | Tensor
-_RESIDENT_BYTES = 2e9
+Statistics = float | Sequence[float] | Tensor  # A mean or a standard deviation: one number, or one for each channel.
+_RESIDENT_BYTES = 2e9  # Images stay on the device if they take no more than this.
 
 
 def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None) -> Network:
-    """The model behind its normalisation."""
+    """Return a network that normalises its pixels, (x - mean) / std, and then runs the model."""
     means = torch.as_tensor(0.0 if mean is None else mean).flatten().tolist()
     stds = torch.as_tensor(1.0 if std is None else std).flatten().tolist()
     if min(stds) <= 0:
@@ -50,32 +50,28 @@ def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None
 def as_predictor(
     model: nn.Module, mean: Statistics | None, std: Statistics | None, device: str | torch.device | None
 ) -> Predictor:
-    """In float32 on the device. `mean` and `std` go before every member that does not have ours inside already."""
+    """Return the model as a `Predictor` in float32 on the device, and leave the caller's own unchanged.
+
+    `mean` and `std` go before every member that does not already contain a `Network`, which normalises for itself.
+    """
     if not isinstance(model, nn.Module):
         raise UserError(f"expected an nn.Module, not {describe(model)}: Predictor(models) averages several")
     device = torch.empty(0, device=device or device_of(model)).device
     normalises = mean is not None or std is not None
     if not isinstance(model, Predictor) or type(model).forward not in (Predictor.forward, ServedPredictor.forward):
-        model, normalises = Predictor([nn.Sequential(model) if isinstance(model, Predictor) else model]), True
-    elif normalises or not all(_is_ready(tensor, device) for tensor in chain(model.parameters(), model.buffers())):
+        # A Predictor with a forward of its own is wrapped, so that it counts as one plain member.
+        model = Predictor([nn.Sequential(model) if isinstance(model, Predictor) else model])
+        normalises = True
+    elif normalises or not all(
+        _needs_no_conversion(tensor, device) for tensor in chain(model.parameters(), model.buffers())
+    ):
         model = copy_model(model)
-    for members in _outermost_members(model) if normalises else ():
-        for index, member in enumerate(members):
-            if not isinstance(member, Predictor) and not networks_in(member):
-                members[index] = normalised(member, mean, std)
+    if normalises:
+        for members in _outermost_members(model):
+            for index, member in enumerate(members):
+                if not isinstance(member, Predictor) and not networks_in(member):
+                    members[index] = normalised(member, mean, std)
     return model.float().to(device).eval()
-
-
-def _outermost_members(predictor: Predictor) -> list[Members]:
-    """Its own, and those of the predictors among them."""
-    inner = (
-        each for member in predictor.members if isinstance(member, Predictor) for each in _outermost_members(member)
-    )
-    return [predictor.members, *inner]
-
-
-def _is_ready(tensor: Tensor, device: torch.device) -> bool:
-    return tensor.device == device and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
 
 
 def read_images(
@@ -86,25 +82,28 @@ def read_images(
     rounded: bool = False,
     classes: Sequence[str] = (),
 ) -> Images:
-    """The images, in an order whose every prefix is stratified. Each predictor must take them, and their labels.
+    """Read the images, in an order whose every prefix is stratified. Each predictor must take them and their labels.
 
-    If both the data and the predictors have names for their `classes`, labels are matched by those.
+    If `classes` are given and the data names its own, labels are matched by name. `rounded` rounds pixels to 8 bits.
     """
     pixels, labels = read_dataset(data, limit, rounded)
     if classes and (names := class_names_of(data)) and labels.max() < len(names):
-        places = np.array(match_names(names, classes))
-        if len(unknown := labels[places[labels] < 0]):
-            raise UserError(f"it has the class {names[unknown[0]]!r}, and the first data set has {listed(classes, 4)}")
-        labels = places[labels]
-    few = to_unit(torch.from_numpy(pixels[:3]).to(device))
-    for network in (each for predictor in predictors.values() for each in networks_in(predictor)):
-        network.classes = network.classes or int(labels.max()) + 1
-    counts = {name: count_classes(name, predictor, few) for name, predictor in predictors.items()}
+        class_numbers = np.array(match_names(names, classes))
+        if len(unmatched := labels[class_numbers[labels] < 0]):
+            raise UserError(
+                f"it has the class {names[unmatched[0]]!r}, and the first data set has {listed(classes, 4)}"
+            )
+        labels = class_numbers[labels]
+    sample = to_unit(torch.from_numpy(pixels[:3]).to(device))
+    for predictor in predictors.values():
+        for network in networks_in(predictor):
+            network.classes = network.classes or int(labels.max()) + 1
+    counts = {name: count_classes(name, predictor, sample) for name, predictor in predictors.items()}
     if len(set(counts.values())) > 1:
         raise UserError(f"the models differ in their number of classes: {counts}")
     (count,) = set(counts.values())
-    if len(outside := labels[(labels < 0) | (labels >= count)]):
-        raise UserError(f"the data set has the label {outside[0]}, and the model {count} classes")
+    if len(out_of_range := labels[(labels < 0) | (labels >= count)]):
+        raise UserError(f"the data set has the label {out_of_range[0]}, and the model {count} classes")
     source = ArraySource(labels, [str(label) for label in range(count)], pixels)
     rows = order_for_testing(source, 0)
     return Images(source, rows, Preprocessing(*pixels.shape[1:]), device, _RESIDENT_BYTES / pixels.itemsize, 0)
@@ -112,12 +111,12 @@ def read_images(
 
 @torch.no_grad()
 def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
-    """Refuses a predictor whose members do not give logits for these pixels."""
+    """Return the predictor's number of classes. Refuse it if a member does not give logits for these pixels."""
     with expecting(f"{name} must take pixels {list(pixels.shape)} to logits [N, classes], for two classes or more"):
         for member, _ in predictor.leaves():
             logits = run_at_once(member, pixels.clone())
-            axes = (2, 3) if any(isinstance(each, MethodNetwork) for each in member.modules()) else (2,)
-            is_batch = isinstance(logits, Tensor) and logits.ndim in axes and len(logits) == len(pixels)
+            allowed_ndims = (2, 3) if any(isinstance(module, MethodNetwork) for module in member.modules()) else (2,)
+            is_batch = isinstance(logits, Tensor) and logits.ndim in allowed_ndims and len(logits) == len(pixels)
             if not is_batch or logits.shape[-1] < 2:
                 raise UserError(f"it gave {describe(logits)}")
             refuse_probabilities(logits)
@@ -125,12 +124,31 @@ def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
 
 
 def look_at(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
-    """Refuses a predictor that cannot be tested soundly, and returns warnings. Draws of one model are tried once."""
-    pixels, warnings = to_unit(test.first(3).at_once()), []
-    for member in {repr(member): member for member, _ in predictor.leaves()}.values():
+    """Refuse a predictor that cannot be tested soundly, and return warnings. Draws of one model are tried once."""
+    pixels = to_unit(test.first(3).at_once())
+    one_of_each_architecture = {repr(member): member for member, _ in predictor.leaves()}
+    warnings: list[str] = []
+    for member in one_of_each_architecture.values():
         if not isinstance(member, MethodNetwork) and not (isinstance(member, Network) and member.is_built_in):
-            (found := inspect_model(member, pixels)).require_logits()
-            warnings += found.warnings + [RANDOM] * is_random(partial(run_at_once, member), pixels)
+            inspection = inspect_model(member, pixels)
+            inspection.require_logits()
+            warnings += inspection.warnings
+            if is_random(partial(run_at_once, member), pixels):
+                warnings.append(RANDOM)
     if is_attacked and RANDOM in warnings:
         raise UserError(f"{RANDOM_UNDER_ATTACK}, or leave the attacks out")
     return list(dict.fromkeys(warnings))
+
+
+def _outermost_members(predictor: Predictor) -> list[Members]:
+    """Return the predictor's container of members, and those of the predictors nested directly in it, at any depth."""
+    containers = [predictor.members]
+    for member in predictor.members:
+        if isinstance(member, Predictor):
+            containers += _outermost_members(member)
+    return containers
+
+
+def _needs_no_conversion(tensor: Tensor, device: torch.device) -> bool:
+    """Return whether the tensor is on the device and needs no cast to float32."""
+    return tensor.device == device and (tensor.dtype == torch.float32 or not tensor.is_floating_point())

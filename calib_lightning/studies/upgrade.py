@@ -9,7 +9,7 @@ from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import Request, RunSettings
 
 # Each setting's default in release 0.1, and today's.
-_CHANGED: dict[str, tuple[object, object]] = {
+_CHANGED_DEFAULTS: dict[str, tuple[object, object]] = {
     "data.flip": (True, False),
     "data.resize": ("crop", "squash"),
     "data.holdout": (0.05, "auto"),
@@ -20,45 +20,54 @@ _CHANGED: dict[str, tuple[object, object]] = {
     "method.batchnorm_augment": (False, None),
     "method.correct_evidence_weight": (0, 1),
 }
-_RATES = {"sgd": 0.05, "adam": 1e-3}  # In release 0.1, for every model.
+_EARLIER_LEARNING_RATES = {"sgd": 0.05, "adam": 1e-3}  # Each optimiser's learning rate in release 0.1, for every model.
 
 
 def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[RunFolder, Request]]:
-    """Yields each of the folders whose run has the settings that the command had then, with that request."""
+    """Yield each folder whose run this command began under earlier defaults, with the request as it read then."""
     for run in map(RunFolder, folders):
         with suppress(UserError):  # It holds no run of ours.
             if not run.has_earlier_defaults():
                 continue
-            stored = checked(RunSettings, {key: each for key, each in run.read_study().items() if key != IMAGES_KEY})
-            if (earlier := _with_defaults_of(stored, request)).training_settings() == stored.training_settings():
+            stored = checked(RunSettings, {key: value for key, value in run.read_study().items() if key != IMAGES_KEY})
+            earlier = _with_defaults_of(stored, request)
+            if earlier.training_settings() == stored.training_settings():
                 yield run, earlier
 
 
 def kept_defaults(today: Request, earlier: Request) -> list[str]:
-    """Returns the settings, as they would be typed, by which the `earlier` request does something else."""
-    idle = {"data.pixel_range", "data.layout"}  # They differ for few sets.
+    """Return the settings, as they would be typed, in which the `earlier` request differs from that of `today`."""
+    not_worth_naming = {"data.pixel_range", "data.layout"}  # They differ for few sets.
     if not today.training.augments_strongly:
-        idle.add("method.batchnorm_augment")  # Both mean plain images.
-    changed = (key for key in _changed(today) if key not in idle and _value(earlier, key) != _value(today, key))
+        not_worth_naming.add("method.batchnorm_augment")  # Both mean plain images.
+    changed = (
+        key
+        for key in _changed_defaults(today)
+        if key not in not_worth_naming and _value(earlier, key) != _value(today, key)
+    )
     return [f"{key}={_value(earlier, key)}".lower() for key in changed]
 
 
 def _with_defaults_of(stored: RunSettings, request: Request) -> Request:
-    for key, (before, now) in _changed(request).items():
+    """Return the request with each earlier default that the `stored` run has, unless that setting is typed."""
+    for key, (before, now) in _changed_defaults(request).items():
         if key not in request.command.typed and (_value(stored, key), _value(request, key)) == (before, now):
             group, name = key.split(".")
             request = request.model_copy(update={group: getattr(request, group).model_copy(update={name: before})})
     return request
 
 
-def _changed(request: Request) -> dict[str, tuple[object, object]]:
+def _changed_defaults(request: Request) -> dict[str, tuple[object, object]]:
+    """Return the earlier default and today's, by dotted key, of each setting whose default has changed."""
     if request.command.values["optimizer"].get("lr") != "auto":  # It was typed, or comes from an experiment.
-        return _CHANGED
-    rate = _RATES[request.optimizer.name], request.optimizer.lr
-    return _CHANGED | {"optimizer.lr": rate, "optimizer.head_lr_factor": (1, request.optimizer.head_lr_factor)}
+        return _CHANGED_DEFAULTS
+    return _CHANGED_DEFAULTS | {
+        "optimizer.lr": (_EARLIER_LEARNING_RATES[request.optimizer.name], request.optimizer.lr),
+        "optimizer.head_lr_factor": (1, request.optimizer.head_lr_factor),
+    }
 
 
 def _value(settings: RunSettings, key: str) -> object:
-    """Returns Ellipsis for a setting that this method does not have."""
+    """Return the setting at a dotted key, or Ellipsis if this method or optimiser does not have it."""
     group, name = key.split(".")
     return getattr(getattr(settings, group), name, ...)

@@ -11,9 +11,12 @@ class _Request(Settings):
 
 
 def run_cache(command: Command) -> None:
-    request, folder = command.own_settings(_Request), cache_folder()
-    for name in DERIVED if request.clear else ():
-        shutil.rmtree(folder / name, ignore_errors=True)
+    """Print the size of each part of the cache, after clearing it if that is asked for."""
+    request = command.own_settings(_Request)
+    folder = cache_folder()
+    if request.clear:
+        for name in DERIVED:
+            shutil.rmtree(folder / name, ignore_errors=True)
     print(folder)
     for subfolder in sorted(folder.glob("*/")):
         if size := sum(stat.st_size for stat in files_in(subfolder).values()):

@@ -38,6 +38,7 @@ class _Request(BundleRequest):
 
 
 def run_calibrate(command: Command) -> None:
+    """Fit a bundle's calibrator and thresholds again on labelled images, and save the result as a new bundle."""
     request = command.own_settings(_Request, only_if_typed=OF_THE_USERS_IMAGES)
     manifest = read_manifest(request.bundle)
     require_empty(request.out)
@@ -48,14 +49,16 @@ def run_calibrate(command: Command) -> None:
     labelled = read_labelled_images(request.input, manifest.classes, request.data)
     labelled = never_trained_on(labelled, read_trained_on(request.bundle))
     fitting, holdout = divide_labelled(labelled, manifest, request.data, abstention, request.trainer.device())
-    new = recalibrate_on(request.load_bundle(), fitting, holdout, calibrator, abstention, request.data.inference)
-    save(new.predictor, request.out)
+    recalibrated = recalibrate_on(
+        request.load_bundle(), fitting, holdout, calibrator, abstention, request.data.inference
+    )
+    save(recalibrated.predictor, request.out)
 
-    print_table(metrics_table("Held-out images, with 95% intervals", "", new.held_out, HEADLINE))
-    if new.accepted is not None:
-        share = f"{new.accepted:.0%}"
+    print_table(metrics_table("Held-out images, with 95% intervals", "", recalibrated.held_out, HEADLINE))
+    if recalibrated.accepted is not None:
+        share = f"{recalibrated.accepted:.0%}"
         log.info("For a risk of %g, it accepts %s of those images, by %s.", abstention.risk, share, abstention.score)
-    for warning in new.warnings:
+    for warning in recalibrated.warnings:
         log.warning("%s", warning)
     log.info("Bundle: %s", request.out)
 
@@ -65,4 +68,4 @@ def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str 
     stored = None if "method.calibrators" in typed else own_calibrator(manifest)
     kinds = [stored] if stored else [*request.method.calibrators]
     check_calibrators(kinds, len(manifest.classes))
-    return next(iter(kinds), None)
+    return kinds[0] if kinds else None

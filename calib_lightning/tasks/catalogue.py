@@ -12,7 +12,10 @@ from calib_lightning.studies import Command, Outcome
 
 @dataclass(frozen=True)
 class Task:
-    """A task's function is named and not imported: Lightning takes seconds, and most tasks do without it."""
+    """A value of `task=`: its function, and how it is run.
+
+    The function is named and not imported: Lightning takes seconds, and most tasks do without it.
+    """
 
     module: str
     function: str
@@ -24,7 +27,8 @@ class Task:
         return getattr(_imported(self.module), self.function)(command)
 
 
-_STUDIES, _TASKS = "calib_lightning.studies", "calib_lightning.tasks"
+_STUDIES = "calib_lightning.studies"
+_TASKS = "calib_lightning.tasks"
 TASKS = {
     "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True),
     "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True),

@@ -19,7 +19,9 @@ from omegaconf.errors import OmegaConfBaseException
 from calib_lightning.base import CONF, Crash, UserError, one_line, storage_error, suggest
 from calib_lightning.studies import Command
 
+# The errors that the user can fix, which are shown as one line with no traceback.
 USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
+# Each of these three matches a `key=value` whose value may need quotes, and captures the key and the value.
 _PATH_OVERRIDE = re.compile(
     r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|test_sets\.[^=]+"
     r"|[\w.]+\.(?:root|weights|frost_photographs|transfer_from|(?:train|test|image)_folder)))=(.+)",
@@ -35,7 +37,7 @@ def compose_command(words: Sequence[str], untyped: Sequence[str] = ()) -> Comman
     """Compose the command line's own words outside its process. The overrides `untyped` count as defaults."""
     if flags := [word for word in words if not isinstance(word, str) or word.startswith("-")]:
         raise UserError(f"{flags[0]!r:.80} is no setting: give each as text, such as 'method=swag'")
-    callers = GlobalHydra.instance().hydra  # The caller may be a Hydra program too.
+    callers_hydra = GlobalHydra.instance().hydra  # The caller may be a Hydra program too.
     GlobalHydra.instance().clear()
     try:
         overrides = on_the_runs_groups([quote_paths(word) for word in words])
@@ -44,8 +46,8 @@ def compose_command(words: Sequence[str], untyped: Sequence[str] = ()) -> Comman
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explain(error)) from error
     finally:
-        if callers:
-            GlobalHydra.instance().initialize(callers)
+        if callers_hydra:
+            GlobalHydra.instance().initialize(callers_hydra)
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -60,7 +62,10 @@ def unquoted(argument: str) -> str:
 
 
 def quote_paths(argument: str) -> str:
-    """Hydra rejects a bare path or name with accents, brackets or `=`. `[a,b]` stays a list of paths."""
+    """Return the argument with quotes around a value that is a path or a name.
+
+    Hydra rejects a bare one with accents, brackets or `=`. `[a,b]` stays a list of paths.
+    """
     match = _PATH_OVERRIDE.fullmatch(argument) or _PATH_OR_LIST.fullmatch(argument) or _FREE_TEXT.fullmatch(argument)
     if match is None or match[2] == "null" or match[2].lstrip("[")[:1] in ("'", '"'):
         return argument
@@ -79,19 +84,24 @@ def quote_paths(argument: str) -> str:
 
 
 def on_the_runs_groups(arguments: list[str]) -> list[str]:
-    """Hydra knows only the default options' keys. Those of the run of `run=` are marked as ones that may be new."""
-    stored: list[Any] = []
-    for override in OverridesParser.create().parse_overrides([each for each in arguments if each.startswith("run=")]):
-        for run in override.sweep_iterator() if override.is_choice_sweep() else [override.value()]:
+    """Return the arguments with `++` before each nested key that the stored run of `run=` has.
+
+    Hydra knows only the keys of the default options, and `++` tells it that a key may be new.
+    """
+    configs: list[Any] = []
+    run_arguments = [argument for argument in arguments if argument.startswith("run=")]
+    for override in OverridesParser.create().parse_overrides(run_arguments):
+        runs = override.sweep_iterator() if override.is_choice_sweep() else [override.value()]
+        for run in runs:
             path = Path(str(getattr(run, "text", run)).replace(r"\${", "${")).expanduser() / "config.yaml"
             with suppress(OSError, yaml.YAMLError):  # The fault is named when the run is opened.
-                stored.append(yaml.safe_load(path.read_bytes()))
-    known = {key for config in stored for key in _keys(config, "") if "." in key}
-    return [f"++{each}" if each.partition("=")[0] in known else each for each in arguments]
+                configs.append(yaml.safe_load(path.read_bytes()))
+    stored_keys = {key for config in configs for key in _dotted_keys(config, "") if "." in key}
+    return [f"++{argument}" if argument.partition("=")[0] in stored_keys else argument for argument in arguments]
 
 
 def explain(error: Exception) -> str:
-    """One line for an error in the settings."""
+    """Return one line that explains an error in the settings."""
     message = str(error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
@@ -102,10 +112,10 @@ def explain(error: Exception) -> str:
         key = unknown[1]
         if key == "experiment":
             return "an experiment is added with a plus: +experiment=NAME"
-        others = [known for known in _built_in_keys() if known != key]
-        if key in _built_in_keys():
+        built_in_keys = _built_in_keys()
+        if key in built_in_keys:
             return f"{key} is not a setting of the chosen {key.partition('.')[0]}"
-        hint = suggest(key, others)
+        hint = suggest(key, built_in_keys)
         if key.startswith("trainer."):
             hint += f"{' ' if hint else '. '}Other Trainer arguments take a plus: +{key}=…"
         return f"there is no setting {key}{hint}"
@@ -113,24 +123,28 @@ def explain(error: Exception) -> str:
 
 
 def reportable(error: Exception) -> UserError | Crash:
-    """As plain text, which can pass between processes. Only a crash keeps its traceback."""
+    """Return the error as one of plain text, which can pass between processes. Only a crash keeps its traceback."""
     if isinstance(error, USERS_TO_FIX):
         return UserError(explain(error))
     if isinstance(error, Crash):
         return error
-    if found := storage_error(error):
-        return found
+    if disk_error := storage_error(error):
+        return disk_error
     return Crash(f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error)))
 
 
-def _keys(node: Any, prefix: str) -> Iterator[str]:
-    for name, value in node.items() if isinstance(node, dict) else ():
+def _dotted_keys(node: Any, prefix: str) -> Iterator[str]:
+    """Yield the dotted key of every group and setting in a nested config."""
+    if not isinstance(node, dict):
+        return
+    for name, value in node.items():
         yield f"{prefix}{name}"
-        yield from _keys(value, f"{prefix}{name}.")
+        yield from _dotted_keys(value, f"{prefix}{name}.")
 
 
 def _built_in_keys() -> list[str]:
-    found = list(_keys(yaml.safe_load((CONF / "config.yaml").read_bytes()), ""))
+    """Return the dotted keys of every file in `conf/`, whichever options are chosen."""
+    keys = list(_dotted_keys(yaml.safe_load((CONF / "config.yaml").read_bytes()), ""))
     for path in CONF.glob("*/*.yaml"):
-        found += [path.parent.name, *_keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
-    return found
+        keys += [path.parent.name, *_dotted_keys(yaml.safe_load(path.read_bytes()), f"{path.parent.name}.")]
+    return keys

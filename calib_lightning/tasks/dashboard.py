@@ -15,14 +15,17 @@ class _Request(Settings):
 
 
 def run_dashboard(command: Command) -> None:
+    """Save the dashboard in W&B or, if the user is not logged in, write its layout to dashboard.json."""
     if command.values["logger"]["name"] != "wandb":
         raise UserError("task=dashboard needs logger=wandb")
     request = command.own_settings(_Request)
-    project, entity = request.logger.project, request.logger.entity
+    project = request.logger.project
+    entity = request.logger.entity
     if not is_logged_in():
         path = (request.out or Path("outputs")) / "dashboard.json"
         layout = workspace_for(entity or "", project)._to_model().spec.model_dump_json(by_alias=True, indent=1)
-        with (out := OutputFolder(path.parent)).locked():
+        out = OutputFolder(path.parent)
+        with out.locked():
             out.write(path.name, layout.encode())
         log.warning("W&B is offline, so only the layout was written, to %s. Run this again after `wandb login`", path)
         return

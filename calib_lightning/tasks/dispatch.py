@@ -24,12 +24,13 @@ def run_task(command: Command) -> Outcome | None:
     if not task.uses_devices:
         return task.run(_in_its_own_folder(command) if command.in_sweep and task.has_output else command)
 
-    trainer, is_launched = command.values["trainer"], started_by_a_launcher()
+    trainer = command.values["trainer"]
+    launched_rank = started_by_a_launcher()
     devices = DeviceRequest.of(trainer["accelerator"], trainer["devices"])
-    ranks = on_this_node(devices.count, trainer["num_nodes"], is_launched)
+    ranks = on_this_node(devices.count, trainer["num_nodes"], launched_rank)
     if ranks[0].size == 1 and not command.in_sweep:
         return task.run(command)
-    if is_launched or not command.in_sweep:
+    if launched_rank or not command.in_sweep:
         return run_workers(task, command, ranks, visible_gpus(devices.accelerator))
     with claim(devices) as gpus:
         if gpus:  # They are the only ones that the job sees.
@@ -43,8 +44,8 @@ def _in_its_own_folder(command: Command) -> Command:
     if command.task == "report" and not (values["out"] and (values["runs"] or values["run"])):
         return command  # It writes into the runs' own folders.
     out = Path(str(values["out"] or "outputs"))
-    read = Path(str(values["input"] or values["file"] or values["bundle"] or command.task))
-    settings = digest(sorted(override for override in command.overrides if not override.startswith("out=")))
-    folder = out / f"{read.stem[:100]}-{settings[:8]}"
+    source = Path(str(values["input"] or values["file"] or values["bundle"] or command.task))
+    settings_digest = digest(sorted(override for override in command.overrides if not override.startswith("out=")))
+    folder = out / f"{source.stem[:100]}-{settings_digest[:8]}"
     is_a_file = out.suffix.lower() in (".csv", ".onnx", ".pt2")
     return command.with_values(out=str(folder / out.name if is_a_file else folder))

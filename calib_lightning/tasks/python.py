@@ -15,7 +15,8 @@ from calib_lightning.studies import Command, Results
 from calib_lightning.tasks.composing import compose_command
 from calib_lightning.tasks.dispatch import run_task
 
-_WITH_A_RUN = ("study", "train", "evaluate", "explain", "distill", "ensemble", "score", "report")
+# The tasks that leave a run folder, whose results `study` can return.
+_TASKS_WITH_A_RUN = ("study", "train", "evaluate", "explain", "distill", "ensemble", "score", "report")
 
 
 def study(
@@ -49,10 +50,10 @@ def study(
     """
     words = [*settings] if out is None else [*settings, f"out={os.fspath(out)}"]
     command = compose_command(words, untyped=[] if data is None else ["data=folder"])
-    if command.task not in _WITH_A_RUN or command.values["dry_run"] is True:
+    if command.task not in _TASKS_WITH_A_RUN or command.values["dry_run"] is True:
         raise UserError(
-            f"study() returns a run's results, so it takes no dry_run=true, and only task={'|'.join(_WITH_A_RUN)}. "
-            "To label, monitor, recalibrate or export, load() a bundle"
+            "study() returns a run's results, so it takes no dry_run=true, "
+            f"and only task={'|'.join(_TASKS_WITH_A_RUN)}. To label, monitor, recalibrate or export, load() a bundle"
         )
     if groups is not None and data is None:
         raise UserError("groups= is for data=: a table has data.group_column")
@@ -71,23 +72,25 @@ def study(
 
 
 def _with_model(command: Command, model: nn.Module) -> Command:
+    """Return the command with the caller's module as its model, and with its fine-tuning and typed model settings."""
     if not isinstance(model, nn.Module):
         raise UserError(
             f"model= must be an nn.Module, not {describe(model)}: a built-in one is the setting 'model=...'"
         )
     if "model" in command.typed:
         raise UserError("give the model as an object or as a setting, not both")
-    chosen = {
+    kept_settings = {
         key: value
         for key, value in command.values["model"].items()
         if key in Finetuning.model_fields or f"model.{key}" in command.typed
     }
-    values = GivenModule.of(model).model_dump() | chosen | {"module": model}
-    typed = "model.module" if command.values["run"] else "model"  # A stored run keeps its other settings.
-    return replace(command.with_values(model=values), overrides=[*command.overrides, typed])
+    values = GivenModule.of(model).model_dump() | kept_settings | {"module": model}
+    typed_key = "model.module" if command.values["run"] else "model"  # A stored run keeps its other settings.
+    return replace(command.with_values(model=values), overrides=[*command.overrides, typed_key])
 
 
 def _with_data(command: Command, parts: DatasetParts) -> Command:
+    """Return the command with the caller's data sets as its data."""
     if {"data", "data.root"}.intersection(command.typed):
         raise UserError("give the data as an object or as a setting, not both")
     values = command.values["data"] | {"name": "dataset", "root": None, "given": parts}
@@ -96,7 +99,7 @@ def _with_data(command: Command, parts: DatasetParts) -> Command:
 
 def _with_test_sets(command: Command, sets: Mapping[str, Data | str | os.PathLike[str]]) -> Command:
     """Return the command with the paths among `sets` as settings, which the run stores, and the others beside them."""
-    paths = {name: os.fspath(given) for name, given in sets.items() if isinstance(given, str | os.PathLike)}
-    objects = {name: given for name, given in sets.items() if name not in paths}
+    paths = {name: os.fspath(test_set) for name, test_set in sets.items() if isinstance(test_set, str | os.PathLike)}
+    objects = {name: test_set for name, test_set in sets.items() if name not in paths}
     command = command.with_values(test_sets=command.values["test_sets"] | paths, given_test_sets=objects)
     return replace(command, overrides=[*command.overrides, *(f"test_sets.{name}" for name in paths)])

@@ -24,9 +24,12 @@ OF_THE_USERS_IMAGES = ("data.group_column", "data.duplicates")
 
 
 class Hardware(Settings):
+    """The one setting of `trainer.*` that a task on a bundle reads."""
+
     accelerator: str
 
     def device(self) -> torch.device:
+        """Return the device that `accelerator` asks for, or refuse it if it is not available."""
         available = torch.accelerator.current_accelerator(check_available=True)
         if self.accelerator == "cpu" or (self.accelerator == "auto" and available is None):
             return torch.device("cpu")
@@ -80,11 +83,13 @@ def run_predict(command: Command) -> None:
     )
     counts: Counter[str] = Counter()
     with folder.locked(), folder.writing(out.name) as partial, partial.open("wb") as file:
-        for place, table in enumerate(tables):
+        for index, table in enumerate(tables):
             counts.update({name: int(table[name].sum()) for name in ("abstain", "unknown")})
-            file.write(csv_bytes(table, header=place == 0))
-    unknown = f", and marks {counts['unknown']:,} unknown" if counts["unknown"] else ""
-    log.info("%s images, of which it abstains on %s%s: %s", f"{len(images):,}", f"{counts['abstain']:,}", unknown, out)
+            file.write(csv_bytes(table, header=index == 0))
+    unknown_note = f", and marks {counts['unknown']:,} unknown" if counts["unknown"] else ""
+    log.info(
+        "%s images, of which it abstains on %s%s: %s", f"{len(images):,}", f"{counts['abstain']:,}", unknown_note, out
+    )
 
 
 def run_export(command: Command) -> None:
@@ -99,6 +104,7 @@ def run_export(command: Command) -> None:
 
 
 def _predictions_file(request: _PredictRequest, manifest: Manifest) -> Path:
+    """Return the CSV file to write: `out=` itself, or predictions.csv in that folder or in a default one."""
     parts = [manifest.digest, str(request.input)]
     if request.adapt:
         parts.append("adapt")

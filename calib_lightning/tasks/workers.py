@@ -21,16 +21,42 @@ from calib_lightning.tasks.composing import reportable
 from calib_lightning.tasks.devices import RankInfo, visible_gpus
 
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
-_PATIENCE = timedelta(days=30)
-_STEP_PATIENCE = timedelta(hours=6)  # In training, the others wait while the first saves what may be 16 GB.
+_WAITING_TIMEOUT = timedelta(days=30)
+_TRAINING_STEP_TIMEOUT = timedelta(hours=6)  # In training, the others wait while the first saves what may be 16 GB.
 
 _SECONDS_TO_FOLLOW = 1  # After one rank has failed, for the others to show whether they were first.
 
 
-def work(
+def run_workers(task: Task, command: Command, ranks: list[RankInfo], gpus: list[str]) -> Outcome | None:
+    """Run the task in a process for each of the `ranks`, and return the first one's result. A failure ends them all."""
+    context = _context(task, gpus)
+    environment = dict(os.environ)
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    with tempfile.TemporaryDirectory(prefix="calib") as scratch, ExitStack() as running:
+        folder = Path(scratch)
+        workers: dict[int, BaseProcess] = {}
+        for info in ranks:
+            worker = context.Process(
+                target=_work, args=(task, command, info, environment, folder, len(ranks) == info.size)
+            )
+            worker.start()
+            running.callback(worker.join)
+            running.callback(worker.kill)
+            workers[info.rank] = worker
+        while alive := [worker for worker in workers.values() if worker.exitcode is None]:
+            has_failed = any(worker.exitcode for worker in workers.values())
+            if not wait([worker.sentinel for worker in alive], _SECONDS_TO_FOLLOW if has_failed else None):
+                break
+        if any(worker.exitcode for worker in workers.values()):
+            raise _cause(folder, {rank: worker.exitcode for rank, worker in workers.items()})
+        return pickle.loads((folder / f"{ranks[0].rank}.outcome").read_bytes())
+
+
+def _work(
     task: Task, command: Command, info: RankInfo, environment: dict[str, str], folder: Path, on_one_node: bool
 ) -> None:
-    """It prints no error, but leaves it or the result in `folder`."""
+    """Run one rank of the task, as a worker's main function. Its result or error is left in `folder`, not printed."""
     os.environ.clear()
     os.environ.update(environment | info.environment())
     keep_memory()
@@ -43,18 +69,21 @@ def work(
         outcome = _run(task, command, info, folder if on_one_node else None)
     except Exception as error:
         outcome = reportable(error)
-    (partial := folder / f"{info.rank}.partial").write_bytes(pickle.dumps(outcome))
+    partial = folder / f"{info.rank}.partial"
+    partial.write_bytes(pickle.dumps(outcome))
     partial.replace(partial.with_suffix(".outcome"))
     sys.exit(1 if isinstance(outcome, Exception) else 0)
 
 
 def _end_with_parent() -> None:
+    """Wait for the parent process to end, and then end this one."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
 def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | None) -> object:
+    """Connect to the other ranks and run the task. On one node, the ranks meet through a file in `meeting_place`."""
     import torch
     import torch.distributed as dist
 
@@ -72,8 +101,8 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
     backend = "nccl" if visible_gpus(command.values["trainer"]["accelerator"]) and torch.cuda.is_available() else "gloo"
     rendezvous = f"file://{meeting_place / 'store'}" if meeting_place else "env://"
     try:
-        dist.init_process_group(backend, rendezvous, _STEP_PATIENCE, info.size, info.rank)
-        distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        dist.init_process_group(backend, rendezvous, _TRAINING_STEP_TIMEOUT, info.size, info.rank)
+        distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_WAITING_TIMEOUT))
     except RuntimeError as error:
         raise UserError(
             f"the ranks could not connect ({one_line(error):.300}). Where a host's name resolves to 127.0.0.1, set "
@@ -86,34 +115,10 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
     return result
 
 
-def run_workers(task: Task, command: Command, ranks: list[RankInfo], gpus: list[str]) -> Outcome | None:
-    """Returns what the task returns in the first of them."""
-    context, environment = _context(task, gpus), dict(os.environ)
-    if gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    with tempfile.TemporaryDirectory(prefix="calib") as scratch, ExitStack() as running:
-        folder = Path(scratch)
-        workers: dict[int, BaseProcess] = {}
-        for info in ranks:
-            worker = context.Process(
-                target=work, args=(task, command, info, environment, folder, len(ranks) == info.size)
-            )
-            worker.start()
-            running.callback(worker.join)
-            running.callback(worker.kill)
-            workers[info.rank] = worker
-        while alive := [worker for worker in workers.values() if worker.exitcode is None]:
-            has_failed = any(worker.exitcode for worker in workers.values())
-            if not wait([worker.sentinel for worker in alive], _SECONDS_TO_FOLLOW if has_failed else None):
-                break
-        if any(worker.exitcode for worker in workers.values()):
-            raise _cause(folder, {rank: worker.exitcode for rank, worker in workers.items()})
-        return pickle.loads((folder / f"{ranks[0].rank}.outcome").read_bytes())
-
-
 def _context(task: Task, gpus: list[str]) -> Any:
-    """Forking from a server that has done the imports saves their seconds for each job and rank.
+    """Return the multiprocessing context that starts the workers: a fork server where that is safe, or else spawn.
 
+    Forking from a server that has done the imports saves their seconds for each job and rank.
     But an import may start CUDA, which no fork survives, and Slurm's signals would kill the server and hide the cause.
     """
     if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's, which a new process would not know.
@@ -125,14 +130,20 @@ def _context(task: Task, gpus: list[str]) -> Any:
 
 
 def _cause(folder: Path, statuses: dict[int, int | None]) -> BaseException:
-    """When one rank fails, the others lose their connection to it. Only the first failure says anything."""
+    """Return the error that explains a failed job, from its ranks' exit statuses and the outcomes in `folder`.
+
+    When one rank fails, the others lose their connection to it. Only the first failure says anything.
+    """
     if {STOPPED, -signal.SIGTERM}.intersection(statuses.values()):
         return SystemExit(STOPPED)
     for rank, status in statuses.items():
         if status and not (folder / f"{rank}.outcome").exists():
             how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            why = ", as when memory runs out" * (-status == getattr(signal, "SIGKILL", None))  # Windows has none.
+            was_killed = -status == getattr(signal, "SIGKILL", None)  # Windows has no SIGKILL.
+            why = ", as when memory runs out" if was_killed else ""
             return Crash(f"the process of rank {rank} {how}{why}. The same command goes on from its last checkpoint")
-    outcomes = sorted(folder.glob("*.outcome"), key=lambda path: path.stat().st_mtime_ns)
-    errors = [each for path in outcomes if isinstance(each := pickle.loads(path.read_bytes()), Exception)]
+    oldest_first = sorted(folder.glob("*.outcome"), key=lambda path: path.stat().st_mtime_ns)
+    outcomes = [pickle.loads(path.read_bytes()) for path in oldest_first]
+    errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    # The earliest UserError is chosen, or else the earliest error of any kind.
     return min(errors, key=lambda error: not isinstance(error, UserError), default=Crash("a process failed as it left"))

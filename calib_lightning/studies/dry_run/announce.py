@@ -22,19 +22,20 @@ from calib_lightning.studies.jobs import checked_job, describe_run
 from calib_lightning.studies.settings import Request, read_request
 from calib_lightning.training import Job
 
-_HOUR, _DAY = 3600, 86_400
-_UNITS = {"weeks": 7 * _DAY, "days": _DAY, "hours": _HOUR, "minutes": 60}
+_HOUR = 3600
+_DAY = 86_400
+_SECONDS_BY_UNIT = {"weeks": 7 * _DAY, "days": _DAY, "hours": _HOUR, "minutes": 60, "seconds": 1}
 
 
 def run_dry(command: Command) -> None:
-    """Under `dry_run=true`, takes the place of the task. It writes no run."""
+    """Forecast the task in place of running it, as `dry_run=true` asks. No run is written."""
     request, job, plan, _ = checked_job(read_request(command))
     log.info("%s", job.splits.description)
     _forecast(Study(request, job, plan), distributed.broadcast(time_untrained_pass(job)))
 
 
 def dry_run_if_long(request: Request, job: Job, plan: Plan) -> None:
-    """Under `dry_run=auto`, makes one first if there is training left, and the study seems to need over an hour."""
+    """Make a dry run under `dry_run=auto`, if there is training left and the study seems to need over an hour."""
     study = Study(request, job, plan)
     if request.dry_run != "auto" or not study.epochs_left():
         return
@@ -45,12 +46,21 @@ def dry_run_if_long(request: Request, job: Job, plan: Plan) -> None:
         log.info("Going on as typed.")
 
 
+def duration(seconds: float) -> str:
+    """Return the time in words, in the largest unit of which there are two or more."""
+    unit = next((unit for unit, length in _SECONDS_BY_UNIT.items() if seconds >= 2 * length), "seconds")
+    count = seconds / _SECONDS_BY_UNIT[unit]
+    return f"{count:.1f} {unit}" if count < 10 else f"{count:,.0f} {unit}"
+
+
 def _forecast(study: Study, seconds_per_pass: float) -> None:
+    """Rehearse the study and print what each stage will cost. Refuse a new run that will not fit on the disk."""
     seconds = study.total_passes() * seconds_per_pass
     if seconds > _HOUR:
         log.info("By the time of one forward pass, this takes roughly %s here.", duration(seconds))
     if seconds > _DAY and (shorter := shorter_command(study, seconds_per_pass)):
-        log.info("This shorter one would take roughly %s:\n  %s", duration(shorter[1]), shorter[0])
+        command_line, shorter_seconds = shorter
+        log.info("This shorter one would take roughly %s:\n  %s", duration(shorter_seconds), command_line)
     log.info("Dry run: trying every stage for a few steps. dry_run=false leaves this out.")
     run = study.job.run.path
     with _scratch_folder(run) as folder, _quietly():
@@ -63,7 +73,8 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
     if distributed.is_first():
         print_table(_table(costs, study.job.trainers.device.type))
     if not study.job.run.has_checkpoints():  # Or some of it may be on the disk already.
-        needed, free = sum(each.disk for each in costs.values()), shutil.disk_usage(nearest_existing(run)).free
+        needed = sum(cost.disk for cost in costs.values())
+        free = shutil.disk_usage(nearest_existing(run)).free
         if needed > free:
             raise UserError(
                 f"the run needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free: choose another out="
@@ -72,7 +83,7 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
 
 @contextmanager
 def _scratch_folder(run: Path) -> Iterator[Path]:
-    """It is on the run's own disk, which all ranks share and whose speed counts."""
+    """Yield a temporary run folder on the run's own disk, which all ranks share and whose speed counts."""
     with ExitStack() as stack:
         scratch = None
         if distributed.is_first():
@@ -85,7 +96,7 @@ def _scratch_folder(run: Path) -> Iterator[Path]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """A verdict and warnings about a model of a few steps would only mislead."""
+    """Hide all output but errors: a verdict and warnings about a model of a few steps would only mislead."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:
@@ -96,10 +107,11 @@ def _quietly() -> Iterator[None]:
 
 
 def _table(costs: dict[str, Cost], device: str) -> Table:
+    """Return the table of each stage's time, memory and disk, with their totals."""
     total = Cost(
-        seconds=sum(each.seconds for each in costs.values()),
-        memory=max((each.memory for each in costs.values()), default=0),
-        disk=sum(each.disk for each in costs.values()),
+        seconds=sum(cost.seconds for cost in costs.values()),
+        memory=max((cost.memory for cost in costs.values()), default=0),
+        disk=sum(cost.disk for cost in costs.values()),
     )
     rows = {
         stage: [Cell(duration(cost.seconds)), Cell(format_bytes(cost.memory)), Cell(format_bytes(cost.disk))]
@@ -107,10 +119,3 @@ def _table(costs: dict[str, Cost], device: str) -> Table:
     }
     header = ["Stage", "Expected time", f"Peak {device} memory", "Disk"]
     return Table(f"Every stage works. Expect {duration(total.seconds)} in all.", "", header, rows)
-
-
-def duration(seconds: float) -> str:
-    """Says it in the largest unit of which there are two or more."""
-    unit, length = next(((unit, length) for unit, length in _UNITS.items() if seconds >= 2 * length), ("seconds", 1))
-    count = seconds / length
-    return f"{count:.1f} {unit}" if count < 10 else f"{count:,.0f} {unit}"

@@ -15,16 +15,23 @@ from calib_lightning.models import fixed_images
 from calib_lightning.predictors import run_at_once
 from calib_lightning.training import Job, now
 
-_LONG_ENOUGH = 0.5  # Seconds. A batch that takes so long keeps any device busy.
-_FIRST_BATCH, _GROWTH, _MOST_TRIES = 2, 4, 10
-_MOST_MADE = 2048  # Images.
-_RESAMPLES_TIMED = 50
+_LONG_ENOUGH_SECONDS = 0.5  # A batch that takes so long keeps any device busy.
+_FIRST_BATCH = 2  # The size of the first batch that is timed.
+_GROWTH = 4  # Each batch size is this many times the one before.
+_MOST_TRIES = 10  # The most timings at one batch size.
+_MOST_IMAGES_MADE = 2048  # The most images that are read and corrupted for one timing.
+_RESAMPLES_TIMED = 50  # The time of further bootstrap resamples is extrapolated.
 
 
 def seconds_per_image(work: Callable[[int], object], most: int, device: torch.device, enough: float = 0) -> float:
-    """Returns the best time of the `work`, on growing batches of up to `most` images, or the first below `enough`."""
-    count, fastest = min(_FIRST_BATCH, most), math.inf
-    tries, seconds_spent = 0, 0.0  # At this batch size, whose first try may load kernels and allocate.
+    """Return the fewest seconds for an image that `work(count)` takes, on growing batches of up to `most` images.
+
+    The timing stops as soon as an image takes `enough` seconds or fewer.
+    """
+    count = min(_FIRST_BATCH, most)
+    fastest = math.inf
+    tries = 0  # This and `seconds_spent` are for the present batch size.
+    seconds_spent = 0.0
     while fastest > enough:
         began = now(device)
         try:
@@ -34,24 +41,28 @@ def seconds_per_image(work: Callable[[int], object], most: int, device: torch.de
                 raise
             break
         seconds = now(device) - began
-        fastest, tries, seconds_spent = min(fastest, seconds / count), tries + 1, seconds_spent + seconds
-        if tries < 2:
+        fastest = min(fastest, seconds / count)
+        tries += 1
+        seconds_spent += seconds
+        if tries < 2:  # The first try at a size may load kernels and allocate.
             continue
-        if count < most and seconds < _LONG_ENOUGH:
-            count, tries, seconds_spent = min(most, _GROWTH * count), 0, 0.0
-        elif seconds_spent > _LONG_ENOUGH or tries == _MOST_TRIES:
+        if count < most and seconds < _LONG_ENOUGH_SECONDS:
+            count = min(most, _GROWTH * count)
+            tries = 0
+            seconds_spent = 0.0
+        elif seconds_spent > _LONG_ENOUGH_SECONDS or tries == _MOST_TRIES:
             break
     return fastest
 
 
 def made_up_pixels(job: Job, count: int) -> Tensor:
-    """Returns so many images of the job's shape, on its device."""
+    """Return `count` copies of a made-up image of the job's shape, on its device."""
     return fixed_images(job.splits.test.preprocessing.shape, job.trainers.device)[0].repeat(count, 1, 1, 1)
 
 
 @torch.no_grad()
 def time_pass(job: Job, member: nn.Module, inference: InferenceSettings, enough: float = 0) -> float:
-    """Returns the seconds that one image takes through the member in evaluation."""
+    """Return the seconds that one image takes through the member in evaluation."""
     images = job.splits.test
     most = min(len(images), inference.batch_for(member, images.preprocessing.shape, images.device))
     pixels = made_up_pixels(job, most)
@@ -59,13 +70,14 @@ def time_pass(job: Job, member: nn.Module, inference: InferenceSettings, enough:
 
 
 def time_untrained_pass(job: Job, enough: float = 0) -> float:
+    """Return the seconds that one image takes through the job's network, before any training."""
     with seeded(0):
         network = job.network.frozen_backbone or copy_model(job.network).eval().to(job.trainers.device)
         return time_pass(job, network, job.inference, enough)
 
 
 def time_gradient(job: Job, member: nn.Module, most: int) -> float:
-    """Returns the seconds that one image's gradient takes through the member, as in an attack."""
+    """Return the seconds that one image's gradient takes through the member, as in an attack."""
     pixels = made_up_pixels(job, most)
 
     def gradient(count: int) -> None:
@@ -76,16 +88,18 @@ def time_gradient(job: Job, member: nn.Module, most: int) -> float:
 
 
 def time_making(eval_set: EvaluationSet) -> float:
-    """Returns the seconds that it takes to read one of the set's images, and to corrupt it."""
+    """Return the seconds that it takes to read one of the set's images, and to corrupt it."""
     images = eval_set.load()
-    most = min(len(images), chunk_size(images), _MOST_MADE)
+    most = min(len(images), chunk_size(images), _MOST_IMAGES_MADE)
     return seconds_per_image(lambda count: list(eval_set.chunks(images.first(count))), most, images.device)
 
 
 def time_intervals(images: int, classes: int, resamples: int) -> float:
-    """Returns the seconds that the metrics of one record take, with their intervals."""
-    generator, timed = np.random.default_rng(0), min(resamples, _RESAMPLES_TIMED)
-    logits, labels = generator.normal(size=(images, classes)), generator.integers(classes, size=images)
+    """Return the seconds that the metrics of one record take, with their intervals."""
+    generator = np.random.default_rng(0)
+    timed_resamples = min(resamples, _RESAMPLES_TIMED)
+    logits = generator.normal(size=(images, classes))
+    labels = generator.integers(classes, size=images)
     began = time.perf_counter()
-    summarise(Outcomes.from_logits(logits, labels), timed)
-    return (time.perf_counter() - began) * (resamples + 1) / (timed + 1)
+    summarise(Outcomes.from_logits(logits, labels), timed_resamples)
+    return (time.perf_counter() - began) * (resamples + 1) / (timed_resamples + 1)

@@ -14,10 +14,12 @@ from calib_lightning.studies.dry_run.workload import Study
 from calib_lightning.training import Job, TrainerFactory, TrainerSettings
 
 EPOCHS = 2  # The first warms up and the second is timed. A posterior needs two observations too.
-_SECONDS_OF_AN_EPOCH, _MOST_BATCHES = 2, 20
-_SECONDS_OF_A_SPLIT, _MOST_IMAGES = 0.1, 100  # For one network.
+_SECONDS_OF_AN_EPOCH = 2  # What a rehearsed epoch should take.
+_MOST_BATCHES = 20  # The most in a rehearsed epoch.
+_SECONDS_OF_A_SPLIT = 0.1  # What one network should take on a rehearsed split.
+_MOST_IMAGES = 100  # The most in a rehearsed split.
 _ATTACKED_IMAGES = 2
-_GENTLER = 0.01  # Times the learning rate, in place of a warm-up.
+_LR_FACTOR_WITHOUT_WARMUP = 0.01  # A lower learning rate takes the place of the warm-up.
 # The user's callbacks and profiler may write elsewhere. The others would lengthen two short epochs, or not fit them.
 _TRAINER_ARGUMENTS_LEFT_OUT = {
     *("callbacks", "profiler", "max_time", "min_epochs", "min_steps"),
@@ -26,29 +28,40 @@ _TRAINER_ARGUMENTS_LEFT_OUT = {
 
 
 def rehearsal_of(study: Study, folder: Path, seconds_per_pass: float) -> Study:
-    """Returns the shrunken study, in a run folder of its own. The faster a pass is, the more it is given to do."""
+    """Return the shrunken study, in a run folder of its own. The faster a pass is, the more it is given to do."""
     job = study.job
     seconds_per_batch = 0 if job.network.frozen_backbone else 3 * seconds_per_pass * job.data.batch_size
-    batches = min(job.batches_per_epoch, _MOST_BATCHES, max(1, int(_SECONDS_OF_AN_EPOCH / (seconds_per_batch + 1e-9))))
+    affordable_batches = max(1, int(_SECONDS_OF_AN_EPOCH / (seconds_per_batch + 1e-9)))
+    batches = min(job.batches_per_epoch, _MOST_BATCHES, affordable_batches)
     images = min(_MOST_IMAGES, max(FEWEST_TO_FIT, int(_SECONDS_OF_A_SPLIT / seconds_per_pass)))
-    small = _shrunken_job(job, RunFolder(folder), batches, images)
+    small_job = _shrunken_job(job, RunFolder(folder), batches, images)
 
-    method = study.request.method.for_dry_run(job, small.steps_per_epoch)
+    method = study.request.method.for_dry_run(job, small_job.steps_per_epoch)
     task = "study" if study.request.task == "evaluate" else study.request.task  # Its own weights must come first.
     request = study.request.model_copy(update={"method": method, "task": task})
-    one_of_each_kind = {(each.condition.source, each.condition.shift): each for each in study.plan.eval_sets}
-    attacks = {each.attack.kind: each for each in study.plan.attacks if not isinstance(each.attack, AutoAttack)}
+    set_of_each_shift = {
+        (eval_set.condition.source, eval_set.condition.shift): eval_set for eval_set in study.plan.eval_sets
+    }
+    attack_of_each_kind = {
+        planned.attack.kind: planned for planned in study.plan.attacks if not isinstance(planned.attack, AutoAttack)
+    }
     plan = replace(
         study.plan,
-        test=small.splits.test,
-        eval_sets=[first_images(each, images) for each in one_of_each_kind.values()],
-        attacks=[_one_step(each) for each in attacks.values()],
+        test=small_job.splits.test,
+        eval_sets=[first_images(eval_set, images) for eval_set in set_of_each_shift.values()],
+        attacks=[_one_step(planned) for planned in attack_of_each_kind.values()],
         compiles=False,
     )
-    return Study(request, small, plan)
+    return Study(request, small_job, plan)
+
+
+def first_images(eval_set: EvaluationSet, count: int) -> EvaluationSet:
+    """Return the set with only its first `count` images."""
+    return replace(eval_set, size=min(count, eval_set.size), load=lambda: eval_set.load().first(count))
 
 
 def _shrunken_job(job: Job, run: RunFolder, batches: int, images: int) -> Job:
+    """Return the job with two epochs of this many `batches`, and up to this many `images` in each held-out split."""
     train = job.splits.train.first(max(images, batches * job.data.batch_size))
     if job.network.frozen_backbone:  # Each image costs a pass, and its repeats cost none.
         train = replace(train, rows=np.resize(train.rows[:images], len(train)))
@@ -61,7 +74,7 @@ def _shrunken_job(job: Job, run: RunFolder, batches: int, images: int) -> Job:
     trainer = TrainerSettings(**arguments | {"max_epochs": EPOCHS, "limit_train_batches": 1.0})
     optimizer = job.optimizer
     if job.scheduler.warmup and optimizer.lr:
-        optimizer = optimizer.model_copy(update={"lr": _GENTLER * optimizer.lr})
+        optimizer = optimizer.model_copy(update={"lr": _LR_FACTOR_WITHOUT_WARMUP * optimizer.lr})
     return replace(
         job,
         run=run,
@@ -74,10 +87,9 @@ def _shrunken_job(job: Job, run: RunFolder, batches: int, images: int) -> Job:
     )
 
 
-def first_images(eval_set: EvaluationSet, count: int) -> EvaluationSet:
-    return replace(eval_set, size=min(count, eval_set.size), load=lambda: eval_set.load().first(count))
-
-
 def _one_step(planned: Planned) -> Planned:
-    once: dict[str, int] = {name: 1 for name in ("steps", "searches") if name in type(planned.attack).model_fields}
-    return replace(planned, attack=planned.attack.model_copy(update=once), images=_ATTACKED_IMAGES)
+    """Return the attack with one step and one search, on a few images."""
+    single_step: dict[str, int] = {
+        name: 1 for name in ("steps", "searches") if name in type(planned.attack).model_fields
+    }
+    return replace(planned, attack=planned.attack.model_copy(update=single_step), images=_ATTACKED_IMAGES)

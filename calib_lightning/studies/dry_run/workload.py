@@ -11,7 +11,7 @@ from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job, Stage
 
 _PASSES_OF_A_STEP = 3  # A forward and a backward pass take about as long as three forward passes.
-_FLOAT32_SLOWDOWN = 3  # Roughly, against bfloat16. Attacks are always in float32.
+_FLOAT32_SLOWDOWN = 3  # Roughly how many times slower float32 is than bfloat16. Attacks are always in float32.
 PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
@@ -28,7 +28,9 @@ class Study:
         return self.request.task != "train"
 
     def epochs_left(self) -> dict[str, int]:
-        """Returns them by stage, in the order of training, for the stages that have any."""
+        """Return the epochs that are left to train, by stage and in the order of training, without finished stages."""
+        if not self.request.trains:
+            return {}
         left: dict[str, int] = {}
 
         def add(stage: Stage) -> None:
@@ -38,43 +40,49 @@ class Study:
                 done = stage.parent.until
             left[stage.name] = stage.until - done
 
-        for stage in self.request.method.stages(self.job) if self.request.trains else ():
+        for stage in self.request.method.stages(self.job):
             add(stage)
         return {name: epochs for name, epochs in left.items() if epochs}
 
     def members(self) -> list[int]:
-        """Returns the passes that each predictor takes for an image. A calibrated variant takes none of its own."""
+        """Return the passes that each predictor takes for an image. A calibrated variant takes none of its own."""
         plain = self._plain_members()
         return plain + [2 * passes for passes in plain] if self.job.tta else plain
 
     def _plain_members(self) -> list[int]:
-        method, job = self.request.method, self.job
+        """Return the passes that each predictor takes for an image, without test-time augmentation."""
+        method = self.request.method
+        job = self.job
         return [1 if job.network.frozen_backbone else method.passes_of(job, name) for name in method.wanted(job)]
 
     def feature_passes(self) -> int:
-        """Returns the passes that give a frozen backbone's features of the training and validation images."""
+        """Return the passes that give a frozen backbone's features of the training and validation images."""
         splits = self.job.splits
         return count_uncached(self.job.network.frozen_backbone, [splits.train, splits.validation], self.job.inference)
 
     def fitting_passes(self) -> int:
+        """Return the passes that making and tuning the predictors takes, once training is done."""
         if self.job.network.frozen_backbone:
             return 0
         mirrored = 2 * sum(self._plain_members()) * len(self.job.splits.validation) if self.job.tta else 0
         return self.request.method.fitting_passes(self.job) + mirrored
 
     def reference_passes(self) -> int:
-        """Returns the passes behind the statistics for monitoring."""
+        """Return the passes behind the statistics for monitoring."""
         if not (self.request.bundles or self.request.needs_reference):
             return 0
         if frozen := self.job.network.frozen_backbone:  # It is the first to need the holdout's features.
             return count_uncached(frozen, [self.job.splits.holdout], self.job.inference)
-        members, (training, held_out) = self.members(), images_to_fit(self.job.splits)
+        members = self.members()
+        training, held_out = images_to_fit(self.job.splits)
         # The training images go through one member for their features, and for BatchNorm's moments once more through
         # each network that was trained on its own.
         trained = sum(members) if isinstance(self.request.method, DeepEnsemble) else len(members)
-        return training * (len(members) + (trained if has_batchnorm(self.job.network) else 0)) + held_out * sum(members)
+        batchnorm_passes = trained if has_batchnorm(self.job.network) else 0
+        return training * (len(members) + batchnorm_passes) + held_out * sum(members)
 
     def passes_on(self, eval_set: EvaluationSet) -> int:
+        """Return the passes that all predictors together take on this set."""
         frozen = self.job.network.frozen_backbone
         if frozen is None:
             return eval_set.size * sum(self.members()) * (2 if self.job.adapt else 1)
@@ -84,25 +92,26 @@ class Study:
         return 0 if eval_set.condition.is_split else count_uncached(frozen, [eval_set.load()], self.job.inference)
 
     def attack_steps(self) -> int:
-        """Returns the gradient steps of all attacks on one predictor, counted for each image."""
+        """Return the gradient steps of all attacks on one predictor, counted for each image."""
         variants = 1 + len(self.request.method.calibrators)
         with_other_labels = 1 + sum(kind != "temperature" for kind in self.request.method.calibrators)
         return sum(
-            each.images
-            * each.attack.iterations
-            * (with_other_labels if each.attack.serves_any_temperature else variants)
-            for each in self.plan.distinct_attacks()
+            planned.images
+            * planned.attack.iterations
+            * (with_other_labels if planned.attack.serves_any_temperature else variants)
+            for planned in self.plan.distinct_attacks()
         )
 
     def attacked_images(self) -> int:
-        return sum(each.images for each in self.plan.attacks) * len(self.plan.attack_settings.threats)
+        """Return the number of attacked images, counted once for each attack and threat model."""
+        return sum(planned.images for planned in self.plan.attacks) * len(self.plan.attack_settings.threats)
 
     def total_passes(self) -> float:
-        """Returns all the work of one rank as so many passes. It is rough, and needs no stage to have run."""
+        """Return all the work of one rank as a number of passes. It is rough, and needs no stage to have run."""
         job = self.job
         if job.network.frozen_backbone:
             training = len(job.splits.train) + len(job.splits.validation)
-            testing = sum(each.size for each in self.plan.eval_sets)
+            testing = sum(eval_set.size for eval_set in self.plan.eval_sets)
         else:
             steps = job.options.view_count + (job.options.pgd_steps if job.options.pgd_budget else 0)
             epoch = job.batches_per_epoch * job.data.batch_size * steps * _PASSES_OF_A_STEP + len(job.splits.validation)
