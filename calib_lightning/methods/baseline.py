@@ -12,7 +12,7 @@ from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.training import Job, Learner, Schedule, Stage, Trained, TrainingOptions
 
-_SEEN = (
+_DATA_LEAKAGE_WARNING = (
     "if the model was trained on this data's training images, its calibrators and guarantees rest on images it has seen"
 )
 
@@ -20,11 +20,13 @@ _SEEN = (
 def baseline_stage(
     job: Job, parent: Stage | None = None, name: str = "baseline", learner: Learner | None = None
 ) -> Stage:
+    """Return a stage that follows the job's schedule to the last epoch, and collects nothing."""
     epochs = job.trainers.max_epochs
     return Stage(name, Schedule(job.scheduler, epochs), epochs, parent, learner)
 
 
 def fit_baseline(job: Job, trained: Trained) -> Fitted:
+    """Make the baseline's predictor, which is the trained network alone."""
     info = PredictorInfo(job.baseline, trained.digest, {"members": 1}, training_seconds=trained.seconds)
     return validated(job, info, Predictor(Members([trained.network])))
 
@@ -51,6 +53,8 @@ class Baseline(OverAnyClassifier):
 
 
 class Pretrained(Method):
+    """`method=pretrained`: the model with the weights that it comes with, and no training."""
+
     name: Literal["pretrained"]
 
     def predictor_names(self, baseline: str) -> list[str]:
@@ -61,8 +65,8 @@ class Pretrained(Method):
         if job.options != TrainingOptions():
             raise UserError("method=pretrained trains nothing, so training.* has no effect on it")
         classes = len(job.splits.classes)
-        is_random = weights_digest(job.network) != weights_digest(job.new_network(classes, job.seed + 1))
-        if is_random or self._blank_head(job):
+        has_random_weights = weights_digest(job.network) != weights_digest(job.new_network(classes, job.seed + 1))
+        if has_random_weights or self._has_blank_head(job):
             raise UserError(
                 f"a model that is not trained needs weights for every layer, and this has none for {classes} classes: "
                 "give model.weights=, list all of its classes in data.classes, or fine-tune it with another method"
@@ -73,14 +77,14 @@ class Pretrained(Method):
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         network = copy_model(job.network).requires_grad_(False).eval().to(job.trainers.device)
-        function = function_digest(
+        network_digest = function_digest(
             network, weights_digest(network), job.run.records, job.splits.test, job.inference.identity
         )
-        info = PredictorInfo(
-            self.name, job.inference.identity(function), {"members": 1}, [_SEEN] * (not job.data.is_audit)
-        )
+        warnings = [] if job.data.is_audit else [_DATA_LEAKAGE_WARNING]
+        info = PredictorInfo(self.name, job.inference.identity(network_digest), {"members": 1}, warnings)
         yield validated(job, info, Predictor(Members([network])))
 
-    def _blank_head(self, job: Job) -> bool:
-        """A ViT's new head starts from zero, so it does not depend on the seed."""
-        return any(not job.network.backbone.get_submodule(head).weight.any() for head in job.network.heads)  # type: ignore[operator]
+    def _has_blank_head(self, job: Job) -> bool:
+        """Tell whether a head's weights are all zero, as those of a ViT's new head are for every seed."""
+        heads = (job.network.backbone.get_submodule(name) for name in job.network.heads)
+        return any(not head.weight.any() for head in heads)  # type: ignore[operator]

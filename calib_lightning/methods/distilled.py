@@ -13,11 +13,13 @@ from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.training import Job, Learner, Schedule, Stage, Student, TrainingOptions
 
-SUFFIX = "+distill"
-_TIMES_THE_EPOCHS = 3
+_STUDENT_SUFFIX = "+distill"  # Added to the teacher's name.
+_STUDENT_EPOCHS_FACTOR = 3  # By default a student trains this many times as long as the run did.
 
 
 class DistillSettings(Settings):
+    """The settings `distill.*`."""
+
     predictor: Name | None
     epochs: PositiveInt | None
     mixup_alpha: NonNegativeFloat
@@ -31,51 +33,58 @@ class _Distillation(Settings):
     mixup_alpha: NonNegativeFloat
 
     def stage(self, job: Job, learner: Learner | None = None) -> Stage:
+        """Return the student's stage, whose name changes with the teacher and the settings."""
         name = f"student_{digest(self.teacher.digest, self.epochs, self.mixup_alpha)[:8]}"
         return Stage(name, Schedule(job.scheduler, self.epochs), self.epochs, learner=learner)
 
 
 def distill(job: Job, teacher: NamedPredictor, settings: DistillSettings) -> None:
-    """Does what is left of a student's training. It then takes the place of any earlier one of that teacher."""
-    epochs = settings.epochs or _TIMES_THE_EPOCHS * job.trainers.max_epochs
+    """Do what is left of a student's training. It then takes the place of any earlier one of that teacher."""
+    epochs = settings.epochs or _STUDENT_EPOCHS_FACTOR * job.trainers.max_epochs
     distillation = _Distillation(teacher=teacher.info, epochs=epochs, mixup_alpha=settings.mixup_alpha)
     module = partial(Student, teacher=teacher.predictor, mixup_alpha=settings.mixup_alpha)
-    _plain(job).train(
-        distillation.stage(job, Learner(partial(copy_model, job.network), derive_seed(job.seed, "student"), module))
-    )
+    learner = Learner(partial(copy_model, job.network), derive_seed(job.seed, "student"), module)
+    _student_job(job).train(distillation.stage(job, learner))
     records = job.run.records
-    records.write(
-        "students", (records.read("students") or {}) | {teacher.info.file_name: distillation.model_dump(mode="json")}
-    )
+    earlier_students = records.read("students") or {}
+    records.write("students", earlier_students | {teacher.info.file_name: distillation.model_dump(mode="json")})
     distributed.broadcast(None)  # The other ranks read that file next.
 
 
 def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
-    """`names` has what the run's predictors are called now, by their file names."""
-    job = _plain(job)
+    """Yield the run's trained students. `names` has what its predictors are called now, by their file names."""
+    job = _student_job(job)
     for key, stored in (job.run.records.read("students") or {}).items():
         distillation = _Distillation.model_validate(stored)
-        stage, teacher = distillation.stage(job), distillation.teacher
+        stage = distillation.stage(job)
+        teacher = distillation.teacher
+        teacher_name = names.get(key, teacher.name)
         if not job.finished(stage):
-            again = [typed_path("run", job.run.path), as_typed("distill.predictor", names.get(key, teacher.name))]
-            again += [f"distill.epochs={distillation.epochs}", f"distill.mixup_alpha={distillation.mixup_alpha:g}"]
-            log.warning("the student's checkpoint is gone. To train it again: calib task=distill %s", " ".join(again))
+            arguments = [
+                typed_path("run", job.run.path),
+                as_typed("distill.predictor", teacher_name),
+                f"distill.epochs={distillation.epochs}",
+                f"distill.mixup_alpha={distillation.mixup_alpha:g}",
+            ]
+            log.warning(
+                "the student's checkpoint is gone. To train it again: calib task=distill %s", " ".join(arguments)
+            )
             continue
         trained = job.trained(stage)
-        own = {"distill.epochs": distillation.epochs, "distill.mixup_alpha": distillation.mixup_alpha}
+        student_settings = {"distill.epochs": distillation.epochs, "distill.mixup_alpha": distillation.mixup_alpha}
         info = PredictorInfo(
-            names.get(key, teacher.name) + SUFFIX,
+            teacher_name + _STUDENT_SUFFIX,
             trained.digest,
             {"members": 1},
-            settings=teacher.settings | own,
+            settings=teacher.settings | student_settings,
             passes=1,
             training_seconds=trained.seconds + (teacher.training_seconds or 0),
             method="distill",
-            key=key + SUFFIX,
+            key=key + _STUDENT_SUFFIX,
         )
         yield validated(job, info, Predictor(Members([trained.network])))
 
 
-def _plain(job: Job) -> Job:
-    """A student is the run's network alone. Of the method and `training.*`, it keeps only the transform."""
+def _student_job(job: Job) -> Job:
+    """Return the job that trains a student: with no class of the user's, and only the transform of `training.*`."""
     return replace(job, custom=None, options=TrainingOptions(transform=job.options.transform))

@@ -25,7 +25,10 @@ Selection = Literal["best", "greedy"]
 
 
 class DeepEnsemble(OverAnyClassifier):
-    """Its first member is the baseline. No member depends on how many there are, so an ensemble can grow."""
+    """`method=ensemble`: networks that are trained alike, from different seeds.
+
+    Its first member is the baseline. No member depends on how many there are, so an ensemble can grow.
+    """
 
     name: Literal["ensemble"]
     members: Annotated[int, Field(ge=2)]
@@ -39,22 +42,21 @@ class DeepEnsemble(OverAnyClassifier):
         return self.members if name == self.name else 1
 
     def footprint(self, job: Job) -> Footprint:
-        return Footprint(0, self.members * weight_bytes(job.network), 0)
+        return Footprint(posterior=0, members=self.members * weight_bytes(job.network), offloaded=0)
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        wanted, (baseline, *others) = self.wanted(job), self.stages(job)
-        first = job.trained(baseline)
+        wanted = self.wanted(job)
+        first_stage, *other_stages = self.stages(job)
+        first = job.trained(first_stage)
         if job.baseline in wanted:
             yield fit_baseline(job, first)
         if self.name not in wanted:
             return
-        offloader, members, digests = (
-            Offloader(job.trainers.device, job.run.checkpoints),
-            [first.network],
-            [first.digest],
-        )
+        offloader = Offloader(job.trainers.device, job.run.checkpoints)
+        members = [first.network]
+        digests = [first.digest]
         seconds = first.seconds
-        for trained in map(job.trained, others):
+        for trained in map(job.trained, other_stages):
             members.append(offloader.place(trained.network, first.network))
             digests.append(trained.digest)
             seconds += trained.seconds
@@ -63,7 +65,9 @@ class DeepEnsemble(OverAnyClassifier):
 
     def stages(self, job: Job) -> list[Stage]:
         stages = [baseline_stage(job)]
-        for number in range(2, self.members + 1) if self.name in self.wanted(job) else ():
+        if self.name not in self.wanted(job):
+            return stages
+        for number in range(2, self.members + 1):
             seed = derive_seed(job.seed, "ensemble", number)
             learner = Learner(partial(job.new_network, len(job.splits.classes), seed), seed)
             stages.append(baseline_stage(job, name=f"member_{number}", learner=learner))
@@ -71,16 +75,19 @@ class DeepEnsemble(OverAnyClassifier):
 
 
 def select(likelihoods: Sequence[Tensor], members: int, selection: Selection) -> list[int]:
-    """Indices of the chosen candidates, from each one's log-probability of the right class [N] on validation.
+    """Return the indices of the chosen candidates, from each one's log-probabilities [N] of the validation labels.
 
     `best` ranks them by their own NLL. `greedy` adds, each time, the one that gives the ensemble the lowest NLL.
     """
-    candidates = torch.stack(list(likelihoods)).double()
-    chosen, pooled = [], torch.full_like(candidates[0], -math.inf)
+    candidates = torch.stack(list(likelihoods)).double()  # [candidates, N]
+    chosen: list[int] = []
+    pooled = torch.full_like(candidates[0], -math.inf)  # The log of the chosen members' summed probabilities.
     for _ in range(members):
         scores = (candidates if selection == "best" else candidates.logaddexp(pooled)).mean(1)
-        chosen.append(max((index for index in range(len(scores)) if index not in chosen), key=scores.__getitem__))
-        pooled = pooled.logaddexp(candidates[chosen[-1]])
+        remaining = [index for index in range(len(scores)) if index not in chosen]
+        best = max(remaining, key=scores.__getitem__)
+        chosen.append(best)
+        pooled = pooled.logaddexp(candidates[best])
     return chosen
 
 
@@ -95,7 +102,7 @@ class Chosen(Settings):
 
 
 class SelectedEnsemble(Method):
-    """Each run has one vote, however many draws it averages."""
+    """An ensemble of predictors from finished runs. Each run has one vote, however many draws it averages."""
 
     name: Literal["selected_ensemble"]
     runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
@@ -117,13 +124,14 @@ class SelectedEnsemble(Method):
         return name == "best_member"
 
     def stages(self, job: Job) -> list[Stage]:
-        """There is nothing to train: the members are finished runs."""
+        """Return no stage, since the members are finished runs."""
         return []
 
     def fit(self, job: Job) -> Iterator[Fitted]:
         entries = [self._borrow(job, chosen) for chosen in self.runs]
-        wanted, best = self.wanted(job), entries[0]
+        wanted = self.wanted(job)
         if "best_member" in wanted:
+            best = entries[0]
             identity = job.inference.identity(best.info.digest)
             info = PredictorInfo("best_member", identity, {"members": len(best.predictor.members)})
             info = replace(info, training_seconds=best.info.training_seconds)
@@ -136,13 +144,15 @@ class SelectedEnsemble(Method):
             yield validated(job, info, Predictor(Members(entry.predictor for entry in entries)))
 
     def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
+        """Load a member from its own run or, if that run's checkpoints are gone, from this run's bundle."""
         try:
             if not chosen.run.is_dir():
-                again = f"task=ensemble runs=… out={job.run.path} finds the members again"
-                raise MissingTraining(f"the member {chosen.run} is gone; if it was moved, {again}")
+                remedy = f"task=ensemble runs=… out={job.run.path} finds the members again"
+                raise MissingTraining(f"the member {chosen.run} is gone; if it was moved, {remedy}")
             entry = job.borrow(chosen.run, chosen.predictor, chosen.method)
         except MissingTraining:
-            if (member := self._bundled_member(job, chosen)) is None:
+            member = self._bundled_member(job, chosen)
+            if member is None:
                 raise
             return NamedPredictor(PredictorInfo(chosen.predictor, chosen.digest), member)
         if entry.info.digest != chosen.digest:
@@ -150,10 +160,11 @@ class SelectedEnsemble(Method):
         return entry
 
     def _bundled_member(self, job: Job, chosen: Chosen) -> Predictor | None:
-        """Returns the copy in this run's own bundle, which outlives the member's checkpoints."""
+        """Return the member's copy in this run's own bundle, if any, which outlives the member's checkpoints."""
         for info in job.run.records.predictors():
-            if info.file_name == "ensemble" and current_manifest(bundle := job.run.bundles / info.name, info.digest):
-                ensemble = load(bundle, device=job.trainers.device, trust_code=job.has_foreign_code)
+            bundle_path = job.run.bundles / info.name
+            if info.file_name == "ensemble" and current_manifest(bundle_path, info.digest):
+                ensemble = load(bundle_path, device=job.trainers.device, trust_code=job.has_foreign_code)
                 member = ensemble.members[self.runs.index(chosen)]
                 return member if isinstance(member, Predictor) else None
         return None

@@ -18,6 +18,8 @@ from calib_lightning.training import BinaryEvidentialClassifier, EvidentialClass
 
 
 class _Evidential(Method):
+    """What both evidential methods share: one stage, which trains a network to give evidence in place of logits."""
+
     evidence: Evidence
     kl_weight: NonNegativeFloat
     kl_epochs: NonNegativeInt
@@ -49,50 +51,60 @@ class _Evidential(Method):
         yield validated(job, info, Predictor(Members([trained.network]), self._readout()))
 
     def _stage(self, job: Job) -> Stage:
-        terms = self.model_dump(include={"kl_weight", "kl_epochs", "correct_evidence_weight"})
-        module = partial(self._module(), readout=self._readout(), **terms)
-        return baseline_stage(job, name=self.name, learner=Learner(lambda: self._network(job), job.seed, module))
+        loss_settings = self.model_dump(include={"kl_weight", "kl_epochs", "correct_evidence_weight"})
+        module = partial(self._classifier_class(), readout=self._readout(), **loss_settings)
+        learner = Learner(lambda: self._initial_network(job), job.seed, module)
+        return baseline_stage(job, name=self.name, learner=learner)
 
-    def _network(self, job: Job) -> nn.Module:
+    def _initial_network(self, job: Job) -> nn.Module:
         return copy_model(job.network)
 
     def _readout(self) -> Dirichlet | OneVsRest:
         return Dirichlet(self.evidence)
 
-    def _module(self) -> type[EvidentialClassifier]:
+    def _classifier_class(self) -> type[EvidentialClassifier]:
         return EvidentialClassifier
 
 
 class Evidential(_Evidential):
+    """`method=evidential`: one Dirichlet over all classes."""
+
     name: Literal["evidential"]
 
 
 class BinaryEvidential(_Evidential):
+    """`method=binary_evidential`: a yes/no Dirichlet for each class, from one network or from `separate` ones."""
+
     name: Literal["binary_evidential"]
     separate: bool
 
     def check(self, job: Job) -> None:
         super().check(job)
-        outputs, classes = self._outputs(job), len(job.splits.classes)
-        one = job.new_network(outputs, job.seed)  # A user's model may not take another number of outputs.
-        needed = classes * (2 + job.optimizer.state_vectors) * sum(parameter.nbytes for parameter in one.parameters())
-        if self.separate and needed > (free := free_memory(job.trainers.device)):
+        classes = len(job.splits.classes)
+        # It is built even if the networks are not separate: a user's model may not take another number of outputs.
+        network = job.new_network(self._outputs_per_network(job), job.seed)
+        if not self.separate:
+            return
+        copies = 2 + job.optimizer.state_vectors  # The weights, their gradients and the optimiser's state.
+        needed = classes * copies * sum(parameter.nbytes for parameter in network.parameters())
+        free = free_memory(job.trainers.device)
+        if needed > free:
             raise UserError(
                 f"{classes} separate networks need {format_bytes(needed)} to train, and {format_bytes(free)} is free: "
                 "set method.separate=false"
             )
 
-    def _outputs(self, job: Job) -> int:
+    def _outputs_per_network(self, job: Job) -> int:
         return 2 if self.separate else 2 * len(job.splits.classes)
 
-    def _network(self, job: Job) -> nn.Module:
+    def _initial_network(self, job: Job) -> nn.Module:
         if not self.separate:
-            return job.new_network(self._outputs(job), job.seed)
+            return job.new_network(self._outputs_per_network(job), job.seed)
         seeds = (derive_seed(job.seed, "class", label) for label in range(len(job.splits.classes)))
-        return SideBySide(job.new_network(self._outputs(job), seed) for seed in seeds)
+        return SideBySide(job.new_network(self._outputs_per_network(job), seed) for seed in seeds)
 
     def _readout(self) -> OneVsRest:
         return OneVsRest(self.evidence)
 
-    def _module(self) -> type[EvidentialClassifier]:
+    def _classifier_class(self) -> type[EvidentialClassifier]:
         return BinaryEvidentialClassifier

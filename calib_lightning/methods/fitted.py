@@ -22,29 +22,32 @@ class Fitted:
     info: PredictorInfo
     predictor: Predictor
     validation: Tensor
-    redraw: Callable[[], Predictor] | None = None
+    redraw: Callable[[], Predictor] | None = None  # Makes it again with other random members, if it draws them.
 
 
 def fitted_path(job: Job, name: str, identity: str) -> Path:
+    """Return the cache file of something that is fitted after training. `identity` is a digest of its inputs."""
     return job.run.checkpoints / "fitted" / f"{name}-{identity}.pt"
 
 
 def tuned_path(job: Job, name: str, identity: str) -> Path:
-    """For what depends on the validation images too."""
+    """Return the cache file of something that depends on the validation images as well as on `identity`."""
     return fitted_path(job, name, digest(identity, job.tuning.inputs))
 
 
 def validated(
     job: Job, info: PredictorInfo, predictor: Predictor, redraw: Callable[[], Predictor] | None = None
 ) -> Fitted:
-    """Its validation outputs are computed only once."""
+    """Pair a predictor with its log-probabilities on the validation split, which are cached in the run folder."""
     path = tuned_path(job, info.name, info.digest)
     stored = cached(path, lambda: {"validation": predict_validation(job, predictor)})
     return Fitted(info, predictor, stored["validation"], redraw)
 
 
 def predict_validation(job: Job, predictor: Predictor) -> Tensor:
-    if not len(images := job.splits.validation):
+    """Return the predictor's log-probabilities [N, K] on the validation images, as `method.tune_on` has them."""
+    images = job.splits.validation
+    if not len(images):
         return torch.empty(0, len(job.splits.classes))
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
         (prediction,) = predict([predictor], job.tuning_chunks(predictor.members.mirrors), job.inference, bar)
@@ -52,14 +55,21 @@ def predict_validation(job: Job, predictor: Predictor) -> Tensor:
 
 
 def validation_nll(job: Job, log_probs: Tensor) -> float:
+    """Return the mean NLL of the validation labels under these log-probabilities [N, K]."""
     return torch.nn.functional.nll_loss(log_probs.double(), torch.from_numpy(job.splits.validation.labels)).item()
 
 
 def calibrate(job: Job, fitted: Fitted, kind: CalibratorName) -> NamedPredictor:
+    """Return the predictor's variant with a calibrator, which is fitted on the validation split and cached."""
+
     def fit() -> dict[str, Any]:
         labels = torch.from_numpy(job.splits.validation.labels)
-        found = Calibration.fit(CALIBRATORS[kind], fitted.validation, labels)
-        return {"state": found.module.state_dict(), "facts": found.metadata, "warnings": found.warnings}
+        calibration = Calibration.fit(CALIBRATORS[kind], fitted.validation, labels)
+        return {
+            "state": calibration.module.state_dict(),
+            "facts": calibration.metadata,
+            "warnings": calibration.warnings,
+        }
 
     identity = digest(fitted.info.digest, kind, job.tuning.inputs)
     stored = cached(fitted_path(job, f"{fitted.info.key}+{kind}", identity), fit)
@@ -71,6 +81,8 @@ def calibrate(job: Job, fitted: Fitted, kind: CalibratorName) -> NamedPredictor:
 
 
 def mirrored(job: Job, fitted: Fitted) -> Fitted:
-    predictor, redraw = fitted.predictor.mirroring(), fitted.redraw
+    """Return the predictor's variant that averages over each image and its mirror image."""
+    predictor = fitted.predictor.mirroring()
+    redraw = fitted.redraw
     info = replace(fitted.info.augmented("flip", digest(fitted.info.digest, "flip")), passes=predictor.passes)
-    return validated(job, info, predictor, redraw and (lambda: redraw().mirroring()))
+    return validated(job, info, predictor, (lambda: redraw().mirroring()) if redraw else None)

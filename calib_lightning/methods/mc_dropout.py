@@ -16,10 +16,12 @@ from calib_lightning.predictors import Members, Predictor, dropout_layers, shari
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.training import Job, Learner, Stage
 
-_ADDED_RATE = 0.2
+_DEFAULT_DROPOUT_RATE = 0.2  # Of the dropout that is added to a model with none, unless `method.dropout` is set.
 
 
 class McDropout(Method):
+    """`method=mc_dropout`: one trained network, whose members each have fixed dropout masks of their own."""
+
     name: Literal["mc_dropout"]
     dropout: Annotated[float, Field(gt=0, lt=1)] | None
     members: PositiveInt
@@ -30,16 +32,16 @@ class McDropout(Method):
         return [baseline, self.name]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
-        if name == job.baseline and self._added_at(job):  # It is not the baseline of the other methods.
-            return {"dropout": self.dropout or _ADDED_RATE}
+        if name == job.baseline and self._head_needing_dropout(job):  # It is not the baseline of the other methods.
+            return {"dropout": self.dropout or _DEFAULT_DROPOUT_RATE}
         return super().settings_of(job, name)
 
     def check(self, job: Job) -> None:
         super().check(job)
-        own = dropout_layers(job.network)
-        if own and self.dropout:
+        has_dropout = bool(dropout_layers(job.network))
+        if has_dropout and self.dropout:
             raise UserError("method.dropout is for a model with no dropout: set this model's own, as in model.dropout")
-        if not own and job.network.head() is None:
+        if not has_dropout and job.network.head() is None:
             raise UserError(
                 "method=mc_dropout needs a model with an nn.Dropout layer, or a linear one to put it before"
             )
@@ -48,19 +50,21 @@ class McDropout(Method):
         return [self._stage(job)]
 
     def passes_of(self, job: Job, name: str) -> int:
-        return self.members if name == self.name and not self._added_at(job) else 1
+        return self.members if name == self.name and not self._head_needing_dropout(job) else 1
 
     def fit(self, job: Job) -> Iterator[Fitted]:
-        wanted, trained = self.wanted(job), job.trained(self._stage(job))
+        wanted = self.wanted(job)
+        trained = job.trained(self._stage(job))
         if job.baseline in wanted:
             yield fit_baseline(job, trained)
 
         def draw(stream: str) -> Predictor:
             layers = dropout_layers(trained.network)
-            seeds = (
-                {name: derive_seed(job.seed, stream, index, name) for name in layers} for index in range(self.members)
-            )
-            members, head = [with_masks(trained.network, each) for each in seeds], self._added_at(job)
+            members = []
+            for index in range(self.members):
+                seed_by_layer = {name: derive_seed(job.seed, stream, index, name) for name in layers}
+                members.append(with_masks(trained.network, seed_by_layer))
+            head = self._head_needing_dropout(job)
             return Predictor(sharing_features(members, head, job.example_inputs()) if head else Members(members))
 
         if self.name in wanted:
@@ -68,15 +72,15 @@ class McDropout(Method):
             info = PredictorInfo(self.name, identity, {"members": self.members}, training_seconds=trained.seconds)
             yield validated(job, info, draw("member"), cache(lambda: draw("fresh")))
 
-    def _added_at(self, job: Job) -> str | None:
-        """The layer that gets dropout before it, if the model has none."""
+    def _head_needing_dropout(self, job: Job) -> str | None:
+        """Return the name of the head, which gets dropout before it, or None if the model has dropout already."""
         return None if dropout_layers(job.network) else in_network(job.network.head())
 
     def _stage(self, job: Job) -> Stage:
         def initial() -> nn.Module:
             network = copy_model(job.network)
-            if self._added_at(job):
-                network.add_dropout(self.dropout or _ADDED_RATE)
+            if self._head_needing_dropout(job):
+                network.add_dropout(self.dropout or _DEFAULT_DROPOUT_RATE)
             return network
 
         return baseline_stage(job, learner=Learner(initial, job.seed))

@@ -40,55 +40,58 @@ class Method(Settings, ABC):
 
     @abstractmethod
     def predictor_names(self, baseline: str) -> list[str]:
-        """The names of its predictors. `baseline` is that of the one that plain training gives."""
+        """Return the names of the method's predictors. `baseline` is the name of the one that plain training gives."""
 
     @abstractmethod
     def stages(self, job: Job) -> list[Stage]:
-        """The training that the wanted predictors need, in order. Each stage brings its parent."""
+        """Return the stages that the wanted predictors need, in order. Each stage brings its parent."""
 
     @abstractmethod
     def fit(self, job: Job) -> Iterator[Fitted]:
-        """The wanted predictors, from finished training."""
+        """Yield the wanted predictors, from finished training."""
 
     def train(self, job: Job) -> None:
-        """Does what is left of its stages."""
+        """Train what is left of the method's stages."""
         for stage in self.stages(job):
             job.train(stage)
 
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
-        self.shown_names(job)
+        self.shown_names(job)  # It refuses unknown predictors, and names that clash.
         self.check_schedule(job)
         check_calibrators(self.calibrators, len(job.splits.classes))
 
     def check_schedule(self, job: Job) -> None:
-        """Refuses a job with too few epochs or steps for what is to happen in them."""
+        """Refuse a job with too few epochs or steps for what is to happen in them."""
         Schedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
 
     def passes_of(self, job: Job, name: str) -> int:
-        """Says, before any training, how many forward passes a predictor will take for an image."""
+        """Say, before any training, how many forward passes a predictor will take for an image."""
         return 1
 
     def fitting_passes(self, job: Job) -> int:
-        """Says, before any training, about how many images will go through a network in `fit`."""
+        """Say, before any training, about how many images will go through a network in `fit`."""
         return len(job.splits.validation) * sum(self.passes_of(job, name) for name in self.wanted(job))
 
     def footprint(self, job: Job) -> Footprint:
-        """Says what its posteriors and members will take."""
-        return Footprint(0, 0, 0)
+        """Say how much memory the method's posteriors and members will take."""
+        return Footprint(posterior=0, members=0, offloaded=0)
 
     def for_dry_run(self, job: Job, steps: int) -> Self:
-        """Returns the method with two members, to be trained for two epochs of so many `steps`."""
+        """Return the method with two members, to be trained for two epochs of so many `steps`."""
         return self.with_members(2)
 
     def with_members(self, most: int) -> Self:
+        """Return the method with at most so many members, or as it is if it has no such setting."""
         members = getattr(self, "members", None) if "members" in type(self).model_fields else None
         return self.model_copy(update={"members": min(most, members)}) if members else self
 
     def label(self, baseline: str) -> str:
+        """Return a short name for a run of this method. `baseline` is the name of plain training's predictor."""
         return self.name
 
     def training_settings(self) -> dict[str, Any]:
+        """Return the settings that bear on the trained weights, without those that are at their defaults."""
         return self.model_dump(mode="json", exclude=self.evaluation_settings, exclude_defaults=True)
 
     @property
@@ -97,41 +100,45 @@ class Method(Settings, ABC):
         return self.model_extra or None
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
-        """Those that bear on one predictor. A comparison takes predictors that agree in them for the same."""
+        """Return the settings that bear on one predictor. A comparison pools the predictors that agree in them."""
         if name == job.baseline:
             return self.custom_class or {}
         return self.model_dump(mode="json", exclude={"name", *Method.evaluation_settings})
 
     def origin_of(self, name: str) -> tuple[str, list[int]]:
-        """The method that a predictor comes from, and the numbers that tell it from others of that method."""
+        """Return the method that a predictor comes from, and the numbers that tell it from others of that method."""
         return name, []
 
     def is_baseline(self, job: Job, name: str) -> bool:
+        """Tell whether this predictor is one that others are compared with. A user's own method is not."""
         return name == job.baseline and not job.custom
 
     def wanted(self, job: Job) -> list[str]:
-        """The predictors that `method.predictors` asks for. `swagbm` also asks for `swagbm_5`."""
+        """Return the names of the predictors that `method.predictors` asks for. `swagbm` also asks for `swagbm_5`."""
         offered = self.predictor_names(job.baseline)
-        names = {name: {name, self.origin_of(name)[0]} for name in offered}
+        aliases = {name: {name, self.origin_of(name)[0]} for name in offered}
         if job.name and job.name not in offered:
-            names[offered[-1]].add(job.name)
-        if unknown := set(self.predictors or []).difference(*names.values()):
+            aliases[offered[-1]].add(job.name)
+        if unknown := set(self.predictors or []).difference(*aliases.values()):
             raise UserError(f"method.predictors: no {min(unknown)} here; {self.name} has {', '.join(offered)}")
-        return [name for name in offered if self.predictors is None or names[name].intersection(self.predictors)]
+        return [name for name in offered if self.predictors is None or aliases[name].intersection(self.predictors)]
 
     def own(self, job: Job) -> str:
-        """The predictor that stands for the run: the method's own, unless `method.predictors` leaves it out."""
+        """Name the run's main predictor, which is the method's own unless `method.predictors` leaves that out."""
         return self.wanted(job)[-1]
 
     def shown_names(self, job: Job) -> dict[str, str]:
-        """Every name that a report of this run can show, with the predictor that it is or is a variant of."""
-        own, calibrators = self.own(job), ["", *(f"+{kind}" for kind in [*self.calibrators, *[ADAPT] * job.adapt])]
-        suffixes = [tta + kind for tta in ["", *[f"+{job.tta}"] * bool(job.tta)] for kind in calibrators]
-        shown = [
-            ((job.name if job.name and key == own else key) + suffix, key)
-            for key in self.predictor_names(job.baseline)
-            for suffix in suffixes
-        ]
+        """Map every name that a report of this run can show to the predictor that it is, or is a variant of."""
+        main_predictor = self.own(job)
+        calibrator_suffixes = ["", *(f"+{kind}" for kind in self.calibrators)]
+        if job.adapt:
+            calibrator_suffixes.append(f"+{ADAPT}")
+        tta_suffixes = ["", f"+{job.tta}"] if job.tta else [""]
+        suffixes = [tta + calibrator for tta in tta_suffixes for calibrator in calibrator_suffixes]
+        shown: list[tuple[str, str]] = []
+        for predictor in self.predictor_names(job.baseline):
+            stem = job.name if job.name and predictor == main_predictor else predictor
+            shown += [(stem + suffix, predictor) for suffix in suffixes]
         for name, count in Counter(name.casefold() for name, _ in shown).items():
             if count > 1:
                 raise UserError(
@@ -140,63 +147,90 @@ class Method(Settings, ABC):
         return dict(shown)
 
     def entries(self, job: Job, only: str | None = None) -> list[NamedPredictor]:
-        """Each wanted predictor and student, or `only` one, followed by its variants with calibrators and `tta`."""
-        stopwatch, chosen, own = Stopwatch(), self._narrowed(only) if only else self, self.own(job)
+        """Return each wanted predictor and student, or `only` one, followed by its calibrated and `tta` variants."""
+        stopwatch = Stopwatch()
+        method = self._narrowed(only) if only else self
+        main_predictor = self.own(job)
         entries = distributed.rank_zero_first(
-            lambda: [entry for fitted in chosen.fit(job) for entry in self._variants(job, fitted)]
+            lambda: [entry for fitted in method.fit(job) for entry in self._variants(job, fitted)]
         )
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
-        entries = [replace(each, info=_named(each.info, own, job.name)) for each in entries]
-        return entries if only else entries + distributed.rank_zero_first(lambda: self._students(job, entries))
+        entries = [replace(entry, info=_with_user_name(entry.info, main_predictor, job.name)) for entry in entries]
+        if only:
+            return entries
+        return entries + distributed.rank_zero_first(lambda: self._students(job, entries))
 
     def named(self, job: Job, name: str | None, setting: str) -> tuple[NamedPredictor, list[NamedPredictor]]:
-        """The predictor that a report shows under this name, by default the run's own, and all variants of it."""
-        shown, name = self.shown_names(job), name or job.name or self.own(job)
+        """Return the predictor that a report shows under this name, by default the main one, and all its variants.
+
+        `setting` is where the user gave the name, for the error if there is no such predictor.
+        """
+        shown = self.shown_names(job)
+        name = name or job.name or self.own(job)
         family = self.entries(job, only=shown[name]) if name in shown else []
-        if not (found := [each for each in family if each.info.name == name]):
-            raise UserError(f"{setting}={name} is not one of {', '.join([each.info.name for each in family] or shown)}")
-        return found[0], family
+        for entry in family:
+            if entry.info.name == name:
+                return entry, family
+        choices = [entry.info.name for entry in family] or list(shown)
+        raise UserError(f"{setting}={name} is not one of {', '.join(choices)}")
 
     def fit_one(self, job: Job, name: str) -> Fitted:
+        """Fit this predictor alone, from finished training."""
         return next(self._narrowed(name).fit(job))
 
     def entry(self, job: Job, name: str) -> NamedPredictor:
-        """One predictor, with no calibrator."""
+        """Return one predictor, with no calibrator, as an entry for the records."""
         return next(self._variants(job, self.fit_one(job, name)))
 
     def _students(self, job: Job, teachers: list[NamedPredictor]) -> list[NamedPredictor]:
-        found = students(job, {each.info.file_name: each.info.name for each in teachers})
-        return [entry for fitted in found for entry in self._family(job, fitted, self._tuned(fitted.info.settings))]
+        """Return the run's distilled students, each followed by its variants."""
+        teacher_names = {teacher.info.file_name: teacher.info.name for teacher in teachers}
+        entries: list[NamedPredictor] = []
+        for student in students(job, teacher_names):
+            entries += self._family(job, student, self._with_tune_on(student.info.settings))
+        return entries
 
-    def _tuned(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def _with_tune_on(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Add `tune_on` to the settings of something that is tuned on validation images, unless those are clean."""
         return settings if self.tune_on == "clean" else settings | {"tune_on": self.tune_on}
 
     def _narrowed(self, name: str) -> Self:
+        """Return the method with this as its only wanted predictor."""
         return self.model_copy(update={"predictors": [name]})
 
     def _variants(self, job: Job, fitted: Fitted) -> Iterator[NamedPredictor]:
-        name, members = fitted.info.name, fitted.predictor.members
-        settings, (method, variant) = self.settings_of(job, name), self.origin_of(name)
-        tuned = self._tuned(settings)
+        """Add the method's settings and origin to a predictor's entry, and yield it followed by its variants."""
+        name = fitted.info.name
+        members = fitted.predictor.members
+        settings = self.settings_of(job, name)
+        method, variant = self.origin_of(name)
+        tuned_settings = self._with_tune_on(settings)
+        metadata = dict(fitted.info.metadata)
+        if members.count > len(members):
+            metadata["members"] = members.count
         info = replace(
             fitted.info,
-            metadata=fitted.info.metadata | ({"members": members.count} if members.count > len(members) else {}),
-            settings=tuned if "auto" in settings.values() else settings,
+            metadata=metadata,
+            settings=tuned_settings if "auto" in settings.values() else settings,
             passes=fitted.predictor.passes,
             method=method,
             variant=variant,
             is_baseline=self.is_baseline(job, name),
         )
-        return self._family(job, replace(fitted, info=info), tuned)
+        return self._family(job, replace(fitted, info=info), tuned_settings)
 
-    def _family(self, job: Job, fitted: Fitted, tuned: dict[str, Any]) -> Iterator[NamedPredictor]:
-        """`tuned` are the settings of the calibrated variants."""
-        yield from self._with_calibrators(job, fitted, tuned)
+    def _family(self, job: Job, fitted: Fitted, tuned_settings: dict[str, Any]) -> Iterator[NamedPredictor]:
+        """Yield the predictor and its calibrated variants, and then the same with `tta`.
+
+        `tuned_settings` are the settings that the calibrated variants are recorded with.
+        """
+        yield from self._with_calibrators(job, fitted, tuned_settings)
         if job.tta:
-            yield from self._with_calibrators(job, mirrored(job, fitted), tuned)
+            yield from self._with_calibrators(job, mirrored(job, fitted), tuned_settings)
 
-    def _with_calibrators(self, job: Job, fitted: Fitted, tuned: dict[str, Any]) -> Iterator[NamedPredictor]:
+    def _with_calibrators(self, job: Job, fitted: Fitted, tuned_settings: dict[str, Any]) -> Iterator[NamedPredictor]:
+        """Yield the predictor, and then its variant with each calibrator, which is recorded with `tuned_settings`."""
         info = fitted.info
         if not len(job.splits.validation):  # An audit that keeps no image back.
             yield NamedPredictor(info, fitted.predictor)
@@ -204,15 +238,7 @@ class Method(Settings, ABC):
         metadata = info.metadata | {"validation_nll": validation_nll(job, fitted.validation)}
         yield NamedPredictor(replace(info, metadata=metadata), fitted.predictor, fitted.redraw)
         for kind in self.calibrators:
-            yield calibrate(job, replace(fitted, info=replace(info, settings=tuned)), kind)
-
-
-def _named(info: PredictorInfo, own: str, name: str | None) -> PredictorInfo:
-    """The variants of the predictor `own` get the `name`. Weights from elsewhere become a baseline by taking one's."""
-    if name is None or info.key != own + (tta := f"+{info.tta}" * bool(info.tta)):
-        return info
-    name += tta
-    return replace(info.named(name), is_baseline=info.is_baseline or (name in BASELINE_NAMES and not info.calibrator))
+            yield calibrate(job, replace(fitted, info=replace(info, settings=tuned_settings)), kind)
 
 
 class OverAnyClassifier(Method):
@@ -223,5 +249,18 @@ class OverAnyClassifier(Method):
     @model_validator(mode="after")
     def _arguments_need_a_class(self) -> Self:
         if self.model_extra and TARGET not in self.model_extra:
-            raise ValueError(f"there is no setting method.{next(iter(self.model_extra))}")
+            unknown_setting = next(iter(self.model_extra))
+            raise ValueError(f"there is no setting method.{unknown_setting}")
         return self
+
+
+def _with_user_name(info: PredictorInfo, main_predictor: str, name: str | None) -> PredictorInfo:
+    """Give the user's `name=` to the main predictor or a variant of it, and leave any other as it is.
+
+    Weights from elsewhere become a baseline by taking a baseline's name.
+    """
+    tta_suffix = f"+{info.tta}" if info.tta else ""
+    if name is None or info.key != main_predictor + tta_suffix:
+        return info
+    name += tta_suffix
+    return replace(info.named(name), is_baseline=info.is_baseline or (name in BASELINE_NAMES and not info.calibrator))

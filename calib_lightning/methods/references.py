@@ -21,51 +21,69 @@ from calib_lightning.predictors import Predictor, Temperature
 from calib_lightning.runs import ADAPT, DECLINED, add_timing, cached
 from calib_lightning.training import Job
 
-_VERSION = 2  # Raise it when the statistics or the adaptation change, so that stored results are not reused.
+_REFERENCE_VERSION = 2  # Raise it when the statistics or the adaptation change, so that no stored result is reused.
 
 
 def fit_references(job: Job, entries: Sequence[NamedPredictor]) -> dict[str, Reference]:
-    """By key, since calibrated variants share theirs. There are none with too few validation images."""
-    splits, stopwatch = job.splits, Stopwatch()
+    """Fit each uncalibrated predictor's reference statistics, or none if there are too few validation images.
 
-    def fitted(entry: NamedPredictor) -> Reference:
+    They are returned by the predictor's key, which its calibrated variants share.
+    """
+    splits = job.splits
+    stopwatch = Stopwatch()
+
+    def fit_or_load(entry: NamedPredictor) -> Reference:
         fit = partial(Reference.fit, entry.predictor, splits.train, splits.validation, splits.holdout, job.inference)
-        path = fitted_path(job, f"{entry.info.key}+reference", _identity(job, entry))
+        path = fitted_path(job, f"{entry.info.key}+reference", _reference_digest(job, entry))
         return Reference.from_state(cached(path, lambda: dict(fit().state())))
 
-    plain = [each for each in entries if not each.info.calibrator and len(splits.validation) >= FEWEST_TO_FIT]
-    found = distributed.rank_zero_first(
-        lambda: {each.info.key: fitted(each) for each in progress(plain, "Describing the images", unit="predictor")}
+    has_enough_images = len(splits.validation) >= FEWEST_TO_FIT
+    uncalibrated = [entry for entry in entries if not entry.info.calibrator] if has_enough_images else []
+    references = distributed.rank_zero_first(
+        lambda: {
+            entry.info.key: fit_or_load(entry)
+            for entry in progress(uncalibrated, "Describing the images", unit="predictor")
+        }
     )
     add_timing(job.run.records, "reference", stopwatch.lap())
-    return found
+    return references
 
 
 def monitored(
     job: Job, entries: Sequence[NamedPredictor], references: dict[str, Reference], scores: Collection[str]
 ) -> Iterator[NamedPredictor]:
-    """The entries with these scores and, under `adapt`, an adapting variant after each family."""
-    for key, family in groupby(entries, lambda each: each.info.key):
-        own = scores_named(scores, reference := references.get(key))
-        plain, *calibrated = (replace(each, predictor=each.predictor.scored_by(own)) for each in family)
+    """Yield the entries with these uncertainty scores and, under `adapt`, an adapting variant after each family.
+
+    A family is a predictor followed by its calibrated variants.
+    """
+    for key, family in groupby(entries, lambda entry: entry.info.key):
+        reference = references.get(key)
+        fitted_scores = scores_named(scores, reference)
+        plain, *calibrated = (replace(entry, predictor=entry.predictor.scored_by(fitted_scores)) for entry in family)
         yield from (plain, *calibrated)
         if job.adapt and reference:
             metadata = {name: value for name, value in plain.info.metadata.items() if name != "validation_nll"}
-            info = plain.info.calibrated(ADAPT, digest(_identity(job, plain), ADAPT), metadata, [])
+            info = plain.info.calibrated(ADAPT, digest(_reference_digest(job, plain), ADAPT), metadata, [])
             yield NamedPredictor(
-                info, plain.predictor, adapt=partial(_adapted, plain.predictor, reference, job.inference)
+                info, plain.predictor, adapt=partial(_adapt_to, plain.predictor, reference, job.inference)
             )
 
 
-def _identity(job: Job, entry: NamedPredictor) -> str:
+def _reference_digest(job: Job, entry: NamedPredictor) -> str:
+    """Return the digest of what a reference depends on: the predictor, and the validation and holdout images."""
     held_out = job.splits.validation, job.splits.holdout
-    return digest(_VERSION, entry.info.digest, *(digest(each.fingerprint, each.contents) for each in held_out))
+    return digest(
+        _REFERENCE_VERSION, entry.info.digest, *(digest(images.fingerprint, images.contents) for images in held_out)
+    )
 
 
-def _adapted(
+def _adapt_to(
     predictor: Predictor, reference: Reference, inference: InferenceSettings, eval_set: EvaluationSet
 ) -> tuple[Predictor, str]:
-    """It sees no label. Where it declines, it has the reference's temperature."""
+    """Adapt the predictor to a set's images, with no labels, and return it with a note of what changed.
+
+    Where adaptation is declined, the predictor gets the reference's temperature.
+    """
     images = eval_set.load()
     images = images.first(sample_size(images.preprocessing.shape))
     if len(images) < FEWEST_IMAGES:
@@ -74,5 +92,5 @@ def _adapted(
         sample = Sample.read(predictor, images, inference)
     else:
         sample = Sample.of(predictor, eval_set.chunks(images), inference, images.groups)
-    found = assess(predictor, reference, sample, inference)
-    return found.adapted(), ", ".join(found.changes) or DECLINED
+    assessment = assess(predictor, reference, sample, inference)
+    return assessment.adapted(), ", ".join(assessment.changes) or DECLINED

@@ -17,12 +17,17 @@ from calib_lightning.predictors import Draws, Offloader, Predictor
 from calib_lightning.runs import PredictorInfo, load_checkpoint, save_checkpoint
 from calib_lightning.training import Batch, Job, mixup
 
-_SCALE_BOUNDS = (2.0**-7, 2.0**6)
+# The bounds of the search for a scale.
+_SMALLEST_SCALE = 2.0**-7
+_LARGEST_SCALE = 2.0**6
 
 
 @dataclass(frozen=True)
 class BatchNormImages:
-    """Every member gets the same batches, which are no smaller than the training's."""
+    """The images from which members get their BatchNorm statistics.
+
+    Every member gets the same batches, which are no smaller than the training's.
+    """
 
     job: Job
     images: Images
@@ -31,30 +36,33 @@ class BatchNormImages:
     augment: bool
 
     def refresh(self, member: nn.Module) -> dict[str, Tensor]:
+        """Recompute the member's BatchNorm statistics on these images, and return them."""
         with self.job.inference.autocast(self.images.device):
             return refresh_batchnorm(member, self._pixels(), self.frozen)
 
     def _pixels(self) -> Iterator[Tensor]:
         if self.job.options.pgd_budget:
-            yield from (pixels.to(self.images.device) for pixels in self._attacked)
+            yield from (pixels.to(self.images.device) for pixels in self._attacked_pixels)
         else:
             yield from (pixels for pixels, _ in self._batches())
 
     def _batches(self) -> Iterator[Batch]:
         has_pixels = self.job.network.frozen_backbone is None
-        return self._augmented() if self.augment and has_pixels else self._plain()
+        return self._augmented_batches() if self.augment and has_pixels else self._plain_batches()
 
     @property
-    def _count(self) -> int:
+    def _batch_count(self) -> int:
         return max(1, len(self.images) // self.job.data.batch_size)
 
-    def _plain(self) -> Iterator[Batch]:
-        positions = torch.arange(len(self.images)).tensor_split(self._count)
+    def _plain_batches(self) -> Iterator[Batch]:
+        positions = torch.arange(len(self.images)).tensor_split(self._batch_count)
         labels = torch.from_numpy(self.images.labels).to(self.images.device)
         return zip(map(to_unit, self.images.read(positions)), (labels[rows] for rows in positions), strict=True)
 
-    def _augmented(self) -> Iterator[Batch]:
-        options, seed = self.job.options, derive_seed(self.job.seed, "batchnorm augmentation")
+    def _augmented_batches(self) -> Iterator[Batch]:
+        """Yield the batches with the training's augmentation, which is seeded to be the same at every call."""
+        options = self.job.options
+        seed = derive_seed(self.job.seed, "batchnorm augmentation")
         transform = options.make_transform(self.job.example_inputs())
         for index, (pixels, labels) in enumerate(TrainingLoader(self.images, self.job.data, seed, is_sharded=False)):
             # The user's transform runs outside autocast, as it does in training.
@@ -65,9 +73,10 @@ class BatchNormImages:
             yield views.flatten(0, 1), labels
 
     @cached_property
-    def _attacked(self) -> list[Tensor]:
+    def _attacked_pixels(self) -> list[Tensor]:
+        """The batches, attacked once for all members and kept in main memory."""
         network = self.network.backbone if isinstance(self.network, MethodNetwork) else self.network
-        batches = progress(self._batches(), "Attacking BatchNorm's images", total=self._count)
+        batches = progress(self._batches(), "Attacking BatchNorm's images", total=self._batch_count)
         return [
             self.job.options.attacked(network, pixels, labels, derive_seed(self.job.seed, "batchnorm", index)).cpu()
             for index, (pixels, labels) in enumerate(batches)
@@ -76,18 +85,23 @@ class BatchNormImages:
 
 def search_scale(nll: Callable[[float], float], start: float) -> float:
     """Double the scale while `nll` falls or, if the first doubling does not help, halve it while it falls."""
-    best, lowest = start, nll(start)
+    best_scale = start
+    best_nll = nll(start)
     for factor in (2, 0.5):
-        while _SCALE_BOUNDS[0] <= best * factor <= _SCALE_BOUNDS[1] and (candidate := nll(best * factor)) < lowest:
-            best, lowest = best * factor, candidate
-        if best != start:
+        while _SMALLEST_SCALE <= best_scale * factor <= _LARGEST_SCALE:
+            candidate_nll = nll(best_scale * factor)
+            if not candidate_nll < best_nll:  # Also if it is NaN.
+                break
+            best_scale *= factor
+            best_nll = candidate_nll
+        if best_scale != start:
             break
-    return best
+    return best_scale
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws one predictor's members. Member i has the same noise at every scale, so scales compare fairly."""
+    """The source of one predictor's members. Member i has the same noise at every scale, so scales compare fairly."""
 
     job: Job
     name: str
@@ -102,6 +116,7 @@ class Sampler:
     stream: str = "member"  # Another name gives other members.
 
     def at(self, scale: float, warnings: tuple[str, ...] = ()) -> Fitted:
+        """Draw the predictor at this scale of the posterior's covariance."""
         predictor, validation = self._draw(scale)
         if not validation.isfinite().all():
             raise UserError(f"{self.name}'s members overflow at scale {scale:g}: lower method.scale")
@@ -111,21 +126,21 @@ class Sampler:
         return Fitted(replace(info, training_seconds=self.training_seconds), predictor, validation, redraw)
 
     def tuned(self, start: float) -> Fitted:
-        """At the scale with the lowest validation NLL."""
+        """Draw the predictor at the scale with the lowest validation NLL, searching from the scale `start`."""
 
         def nll(scale: float) -> float:
-            path = self._path(scale)
-            return validation_nll(
-                self.job, load_checkpoint(path)["validation"] if path.exists() else self._draw(scale)[1]
-            )
+            path = self._cache_path(scale)
+            log_probs = load_checkpoint(path)["validation"] if path.exists() else self._draw(scale)[1]
+            return validation_nll(self.job, log_probs)
 
         scale = search_scale(nll, start)
-        at_bound = scale in _SCALE_BOUNDS
-        return self.at(scale, (f"the search for a scale ended at its bound of {scale:g}",) if at_bound else ())
+        if scale in (_SMALLEST_SCALE, _LARGEST_SCALE):
+            return self.at(scale, warnings=(f"the search for a scale ended at its bound of {scale:g}",))
+        return self.at(scale)
 
     def _draw(self, scale: float) -> tuple[Predictor, Tensor]:
-        """The predictor and its validation outputs. Those and the BatchNorm statistics are computed only once."""
-        path = self._path(scale)
+        """Return the predictor and its validation log-probabilities. Those and the BatchNorm statistics are cached."""
+        path = self._cache_path(scale)
         stored = load_checkpoint(path) if path.exists() else None
         seeds = [derive_seed(self.job.seed, self.stream, index) for index in range(self.members)]
         members = Draws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
@@ -140,6 +155,8 @@ class Sampler:
         return predictor, stored["validation"]
 
     def _digest(self, scale: float) -> str:
+        """Return the digest of everything that the members at this scale depend on."""
+        augmentation = ["augmented"] if self.batchnorm.augment else []
         return digest(
             self.origin,
             self.name,
@@ -149,8 +166,8 @@ class Sampler:
             len(self.batchnorm.images),
             self.stream,
             *self.batchnorm.frozen,
-            *["augmented"] * self.batchnorm.augment,
+            *augmentation,
         )
 
-    def _path(self, scale: float) -> Path:
+    def _cache_path(self, scale: float) -> Path:
         return tuned_path(self.job, self.name, self._digest(scale))

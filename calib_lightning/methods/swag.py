@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -26,28 +27,16 @@ from calib_lightning.posteriors import (
 from calib_lightning.predictors import Offloader, with_weights
 from calib_lightning.training import Job, Schedule, Stage
 
-_ENTRIES = 100  # Of each parameter: all of a CIFAR head's biases, and as many weights as a figure can show.
+# The entries of each parameter whose covariance is recorded: all of a CIFAR head's biases, and as many weights as a
+# figure can show.
+_COVARIANCE_ENTRIES = 100
 
 _USUAL_TRIES = 4  # About as many draws of all members as the search for a scale takes.
 
 
-def record_covariance(job: Job, posteriors: dict[str, LowRankGaussian]) -> None:
-    """Writes {parameter: {predictor: matrix}} at scale 1, if there are several posteriors to compare."""
-    head = job.network.head()
-    if head is None or len(posteriors) < 2:
-        return
-    covered = next(iter(posteriors.values())).layout
-    matrices = {
-        parameter: {name: posterior.covariance(parameter, _ENTRIES).tolist() for name, posterior in posteriors.items()}
-        for parameter in (f"{head}.bias", f"{head}.weight")
-        if parameter in covered
-    }
-    job.run.records.write("covariance", matrices)
-
-
 @dataclass(frozen=True)
 class _Collector:
-    """One callback of the collection stage."""
+    """The settings of one callback of the collection stage."""
 
     every: Interval
     batch_size: int
@@ -56,12 +45,15 @@ class _Collector:
     half_precision: bool
 
     def callback(self, job: Job, start: int, offload: bool = False) -> SWAGBM:
-        """It covers the whole of a user's method if that adds to the network, and otherwise the network's backbone."""
-        is_whole = job.custom and not job.custom.keeps_network
-        return SWAGBM(start=start, submodule="" if is_whole else "network.backbone", offload=offload, **vars(self))
+        """Make the callback. It covers the network's backbone, or all of a user's method that adds to the network."""
+        covers_whole_method = job.custom and not job.custom.keeps_network
+        submodule = "" if covers_whole_method else "network.backbone"
+        return SWAGBM(start=start, submodule=submodule, offload=offload, **vars(self))
 
 
 class Swag(OverAnyClassifier):
+    """`method=swa`, `swag_diag`, `swag` and `swagbm`: a Gaussian that is fitted to the iterates of training."""
+
     name: Literal["swa", "swag_diag", "swag", "swagbm"]
     start: Annotated[StrictInt, Field(ge=0)] | Share
     collection_lr: PositiveFloat | None
@@ -83,7 +75,7 @@ class Swag(OverAnyClassifier):
     }
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _refuse_conflicts(self) -> Self:
         check_sizes(self.rank, 1)
         if self.name != "swagbm" and self.batch_size != [1]:
             raise ValueError(f"batch_size is for method=swagbm, not {self.name}")
@@ -94,15 +86,16 @@ class Swag(OverAnyClassifier):
         return self
 
     def predictor_names(self, baseline: str) -> list[str]:
-        own = ["swa", "swag_diag", "swag", *self._batched()] if self.name == "swagbm" else [self.name]
-        return [baseline, *own]
+        if self.name == "swagbm":
+            return [baseline, "swa", "swag_diag", "swag", *self._swagbm_variants()]
+        return [baseline, self.name]
 
     def settings_of(self, job: Job, name: str) -> dict[str, Any]:
         settings = super().settings_of(job, name)
         if name == job.baseline:
             return settings
         collector = self._collectors(job)[name]
-        unused = {
+        unused_by_predictor = {
             "swa": {"rank", "half_precision", "parameters", "members", "scale", "diagonal_scale"},
             "swag_diag": {"rank", "half_precision", "diagonal_scale"},
         }
@@ -110,15 +103,19 @@ class Swag(OverAnyClassifier):
         settings["batchnorm_augment"] = True
         if not self._augments_batchnorm(job):  # So that it is pooled with runs whose records lack that setting.
             del settings["batchnorm_augment"]
-        return {key: value for key, value in settings.items() if key not in {"offload", *unused.get(name, ())}}
+        unused = {"offload", *unused_by_predictor.get(name, ())}
+        return {key: value for key, value in settings.items() if key not in unused}
 
     def origin_of(self, name: str) -> tuple[str, list[int]]:
-        if self.name != "swagbm" or name not in self._batched():
+        if self.name != "swagbm" or name not in self._swagbm_variants():
             return name, []
-        every, size = self._batched()[name]
-        return "swagbm", [size] * (len(self.batch_size) > 1) + (
-            [every] if len(self.every) > 1 and every != "epoch" else []
-        )
+        every, batch_size = self._swagbm_variants()[name]
+        varying = []
+        if len(self.batch_size) > 1:
+            varying.append(batch_size)
+        if len(self.every) > 1 and every != "epoch":
+            varying.append(every)
+        return "swagbm", varying
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -127,11 +124,13 @@ class Swag(OverAnyClassifier):
 
     def check_schedule(self, job: Job) -> None:
         super().check_schedule(job)
-        self._collectors(job)  # It refuses too few observations,
-        self._collection_stage(job)  # and this a warm-up that lasts into the collection.
+        self._collectors(job)  # It refuses too few observations.
+        self._collection_stage(job)  # It refuses a warm-up that lasts into the collection.
 
     def stages(self, job: Job) -> list[Stage]:
-        collection, wanted, stages = self._collection_stage(job), self.wanted(job), []
+        collection = self._collection_stage(job)
+        wanted = self.wanted(job)
+        stages = []
         if job.baseline in wanted:
             stages.append(baseline_stage(job, collection.parent))
         if wanted != [job.baseline]:
@@ -142,35 +141,46 @@ class Swag(OverAnyClassifier):
         return 1 if name in (job.baseline, "swa") else self.members
 
     def fitting_passes(self, job: Job) -> int:
-        drawn = sum(self.passes_of(job, name) for name in self.wanted(job) if name != job.baseline)
-        refreshing = drawn * len(job.splits.train.first(self.batchnorm_images)) if has_batchnorm(job.network) else 0
-        return (super().fitting_passes(job) + refreshing) * (_USUAL_TRIES if self.scale == "auto" else 1)
+        members = sum(self.passes_of(job, name) for name in self.wanted(job) if name != job.baseline)
+        batchnorm_passes = 0
+        if has_batchnorm(job.network):
+            batchnorm_passes = members * len(job.splits.train.first(self.batchnorm_images))
+        tries = _USUAL_TRIES if self.scale == "auto" else 1
+        return (super().fitting_passes(job) + batchnorm_passes) * tries
 
     def footprint(self, job: Job) -> Footprint:
-        """With `offload=auto`, the deviations leave the device only if they would crowd out a training step."""
-        collectors, covered = self._collectors(job), job.network.backbone
+        """Say how much memory the posteriors and members will take.
+
+        With `offload=auto`, the deviations leave the device only if they would crowd out a training step.
+        """
+        collectors = self._collectors(job)
+        module = job.network.backbone
         if job.custom and not job.custom.keeps_network:
-            covered = make_method(job.custom.config, copy_model(job.network), job.seed)
-        sizes = {
-            collector: sum(each.nbytes for each in select_parameters(covered, collector.parameters).values())
+            module = make_method(job.custom.config, copy_model(job.network), job.seed)
+        covered_bytes = {
+            collector: sum(parameter.nbytes for parameter in select_parameters(module, collector.parameters).values())
             for collector in collectors.values()
         }
         sampled = [name for name in self.wanted(job) if name in collectors and name != "swa"]
-        members = self.members * sum(sizes[collectors[name]] for name in sampled)
+        member_bytes = self.members * sum(covered_bytes[collectors[name]] for name in sampled)
         activations = step_activations(job)
 
         def footprint(offload: bool) -> Footprint:
-            held = {each: vectors_held(each.rank, each.batch_size, each.half_precision, offload) for each in sizes}
-            posterior = sum(sizes[each] * (on + off) for each, (on, off) in held.items())
-            offloaded = sum(sizes[each] * off for each, (_, off) in held.items())
-            return Footprint(posterior, members, offloaded, activations)
+            # The copies of its weights that each collector keeps on the device, and off it.
+            copies = {
+                collector: vectors_held(collector.rank, collector.batch_size, collector.half_precision, offload)
+                for collector in covered_bytes
+            }
+            posterior = sum(covered_bytes[collector] * (on + off) for collector, (on, off) in copies.items())
+            offloaded = sum(covered_bytes[collector] * off for collector, (_, off) in copies.items())
+            return Footprint(posterior, member_bytes, offloaded, activations)
 
         if self.offload == "auto":
             return footprint(offload=crowds_the_device(job, footprint(offload=False)))
         return footprint(self.offload)
 
     def for_dry_run(self, job: Job, steps: int) -> Self:
-        """It collects from the start, into one posterior of each kind, with the least rank."""
+        """Return a method that collects from the start, into one posterior of each kind, with the least rank."""
         changes: dict[str, Any] = {"start": 0, "collection_lr": None, "rank": min(self.rank, 2), "every": ["epoch"]}
         if self.name == "swagbm":
             changes |= {"every": [1], "batch_size": [min(*self.batch_size, steps)]}
@@ -193,75 +203,121 @@ class Swag(OverAnyClassifier):
             for collector in set(collectors.values())
         }
         posteriors = {name: gaussians[collector] for name, collector in collectors.items()}
-        record_covariance(job, {name: p for name, p in posteriors.items() if name not in ("swa", "swag_diag")})
+        low_rank = {name: posterior for name, posterior in posteriors.items() if name not in ("swa", "swag_diag")}
+        _record_covariance(job, low_rank)
         # Weights that a posterior leaves out sit at their average, not at the last noisy iterate.
         averaged = {in_network(name): mean for name, mean in posteriors["swa"].sample(0, 0).items()}
         network = with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
         frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
-        first = job.training_inputs.first(self.batchnorm_images)
-        images = BatchNormImages(job, first, trained.network, frozen, self._augments_batchnorm(job))
-        shared = images, Offloader(job.trainers.device, job.run.checkpoints), trained.seconds
+        images = job.training_inputs.first(self.batchnorm_images)
+        make_sampler = partial(
+            Sampler,
+            job,
+            network=network,
+            origin=origin,
+            batchnorm=BatchNormImages(job, images, trained.network, frozen, self._augments_batchnorm(job)),
+            offloader=Offloader(job.trainers.device, job.run.checkpoints),
+            training_seconds=trained.seconds,
+        )
 
         for name in wanted:
-            if name == "swa":
-                yield Sampler(job, name, posteriors[name].diagonal(), network, origin, 1, None, *shared).at(0)
+            posterior = posteriors[name]
+            if name == "swa":  # The mean is the only draw at scale 0.
+                yield make_sampler(name, posterior.diagonal(), members=1, diagonal_scale=None).at(0)
                 continue
             if name == "swag_diag":
-                posterior, diagonal_scale, published = posteriors[name].diagonal(), None, 1.0
+                sampler = make_sampler(name, posterior.diagonal(), members=self.members, diagonal_scale=None)
+                published_scale = 1.0
             else:
-                posterior, diagonal_scale, published = posteriors[name], self.diagonal_scale, 0.5
-            sampler = Sampler(job, name, posterior, network, origin, self.members, diagonal_scale, *shared)
+                sampler = make_sampler(name, posterior, members=self.members, diagonal_scale=self.diagonal_scale)
+                published_scale = 0.5  # Σ = (Σ_diagonal + Σ_low-rank) / 2 (Maddox et al. 2019).
             if self.scale == "auto":
-                yield sampler.tuned(published)
+                yield sampler.tuned(published_scale)
             else:
-                yield sampler.at(published if self.scale is None else self.scale)
+                yield sampler.at(published_scale if self.scale is None else self.scale)
 
     def _augments_batchnorm(self, job: Job) -> bool:
-        """Statistics of plain images would undo much of the robustness that a strong augmentation has trained."""
+        """Tell whether members get their BatchNorm statistics from augmented images.
+
+        Statistics of plain images would undo much of the robustness that a strong augmentation has trained.
+        """
         return job.options.augments_strongly if self.batchnorm_augment is None else self.batchnorm_augment
 
-    def _batched(self) -> dict[str, tuple[Interval, int]]:
-        """Each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""
-        name = "swagbm" + "_{size}" * (len(self.batch_size) > 1) + "_every_{every}" * (len(self.every) > 1)
-        variants = product(self.every, self.batch_size)
-        return {name.format(size=size, every=every): (every, size) for every, size in variants}
+    def _swagbm_variants(self) -> dict[str, tuple[Interval, int]]:
+        """Return each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""
+        variants = {}
+        for every, batch_size in product(self.every, self.batch_size):
+            name = "swagbm"
+            if len(self.batch_size) > 1:
+                name += f"_{batch_size}"
+            if len(self.every) > 1:
+                name += f"_every_{every}"
+            variants[name] = (every, batch_size)
+        return variants
 
-    def _start(self, job: Job) -> int:
+    def _start_epoch(self, job: Job) -> int:
         return first_epoch(self.start, job.trainers.max_epochs)
 
     def _collection_stage(self, job: Job) -> Stage:
-        schedule = Schedule(job.scheduler, self._start(job), collects=True, collection_lr=self.collection_lr)
+        """Return the stage that collects the posteriors. Its parent, if any, is the trunk that the baseline shares."""
+        schedule = Schedule(job.scheduler, self._start_epoch(job), collects=True, collection_lr=self.collection_lr)
         # Until this schedule starts to fall, the baseline's is the same, so those epochs are trained once.
         # A user's method may depend on the number of epochs, which the trunk's Trainer would give wrongly.
-        shared = 0 if job.custom else job.scheduler.flat_epochs(schedule.span)
-        trunk = Stage("trunk", schedule, shared) if shared else None
+        shared_epochs = 0 if job.custom else job.scheduler.flat_epochs(schedule.span)
+        trunk = Stage("trunk", schedule, shared_epochs) if shared_epochs else None
         return Stage("collection", schedule, job.trainers.max_epochs, trunk, collectors=lambda: self._callbacks(job))
 
     def _callbacks(self, job: Job) -> list[SWAGBM]:
-        offload, collectors = self.footprint(job).offloaded > 0, dict.fromkeys(self._collectors(job).values())
-        return [collector.callback(job, self._start(job), offload) for collector in collectors]
+        """Make one callback for each distinct collector."""
+        offload = self.footprint(job).offloaded > 0
+        collectors = dict.fromkeys(self._collectors(job).values())
+        return [collector.callback(job, self._start_epoch(job), offload) for collector in collectors]
 
     def _collectors(self, job: Job) -> dict[str, _Collector]:
-        """The collector that each predictor reads. Equal ones are collected once."""
+        """Return the collector that each predictor reads. Equal ones are collected once."""
         subset = None if self.parameters is None else tuple(self.parameters)
-        start, epochs, steps = self._start(job), job.trainers.max_epochs, job.steps_per_epoch
+        start = self._start_epoch(job)
+        epochs = job.trainers.max_epochs
+        steps = job.steps_per_epoch
 
         def collector(name: str, every: Interval, batch_size: int) -> _Collector:
             observations = count_snapshots(every, (epochs - start) * steps, steps) // batch_size
             if observations < 2:
-                smaller = "" if every == "epoch" else ", method.every or method.batch_size"
+                other_settings = "" if every == "epoch" else ", method.every or method.batch_size"
                 raise UserError(
                     f"{name} needs at least 2 observations and would get {observations}, "
                     f"collecting after epoch {start} of {epochs} ({steps} steps each): "
-                    f"raise trainer.max_epochs, or lower method.start{smaller}"
+                    f"raise trainer.max_epochs, or lower method.start{other_settings}"
                 )
             return _Collector(every, batch_size, min(self.rank, observations), subset, self.half_precision)
 
         if self.name == "swagbm":
             plain = collector("swag", "epoch", 1)
-            batched = {name: collector(name, *variant) for name, variant in self._batched().items()}
+            batched = {name: collector(name, *variant) for name, variant in self._swagbm_variants().items()}
         else:
-            plain, batched = collector(self.name, self.every[0], 1), {}
+            plain = collector(self.name, self.every[0], 1)
+            batched = {}
+        # SWA averages every weight, even where the posteriors cover only some.
         whole = plain if subset is None else replace(plain, rank=0, parameters=None)
         return {"swa": whole, "swag_diag": plain, "swag": plain, **batched}
+
+
+def _record_covariance(job: Job, posteriors: dict[str, LowRankGaussian]) -> None:
+    """Record the covariance of the head's weights and biases at scale 1, if there are several posteriors to compare.
+
+    The record is {parameter: {predictor: matrix}}.
+    """
+    head = job.network.head()
+    if head is None or len(posteriors) < 2:
+        return
+    first_posterior = next(iter(posteriors.values()))  # They all cover the same parameters.
+    matrices = {
+        parameter: {
+            name: posterior.covariance(parameter, _COVARIANCE_ENTRIES).tolist()
+            for name, posterior in posteriors.items()
+        }
+        for parameter in (f"{head}.bias", f"{head}.weight")
+        if parameter in first_posterior.layout
+    }
+    job.run.records.write("covariance", matrices)

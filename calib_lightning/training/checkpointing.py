@@ -12,11 +12,15 @@ from pytorch_lightning.plugins import CheckpointIO
 from calib_lightning.base import distributed
 from calib_lightning.runs import load_checkpoint, save_checkpoint
 
-WORK_PER_SAVE = 10  # A checkpoint with a ViT's posterior is 16 GB. Saving may take a tenth of the time, no more.
+# Seconds of training between two checkpoints, for each second that saving took. One with a ViT's posterior is 16 GB.
+WORK_PER_SAVE = 10
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Lightning's own builds the whole file in memory, and is atomic only if /tmp is on the same file system."""
+    """Checkpoint files that are written straight to disk and replaced atomically.
+
+    Lightning's own plugin builds the whole file in memory, and is atomic only if /tmp is on the same file system.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         save_checkpoint(checkpoint, Path(path))
@@ -31,9 +35,15 @@ class AtomicCheckpointIO(CheckpointIO):
 
 
 class EpochCheckpoint(Checkpoint):
+    """A callback that saves after an epoch, as often as `WORK_PER_SAVE` allows and whenever training is about to stop.
+
+    Without `saves_last`, the caller must save the last epoch.
+    """
+
     def __init__(self, path: Path, saves_last: bool = True) -> None:
-        self._path, self._saves_last = path, saves_last
-        self._next_save = 0.0
+        self._path = path
+        self._saves_last = saves_last
+        self._next_save_time = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning calls this hook also for an epoch that a time limit cut short.
@@ -41,13 +51,13 @@ class EpochCheckpoint(Checkpoint):
         if not trainer.is_last_batch or (is_last and not self._saves_last):
             return
         began = time.monotonic()
-        leaving = is_last or trainer.should_stop or trainer.received_sigterm
-        if distributed.broadcast(leaving or began >= self._next_save):
+        is_stopping = is_last or trainer.should_stop or trainer.received_sigterm
+        if distributed.broadcast(is_stopping or began >= self._next_save_time):
             trainer.save_checkpoint(self._path, weights_only=False)  # Here False means: with the optimiser's state.
             ended = time.monotonic()
-            self._next_save = ended + WORK_PER_SAVE * (ended - began)
+            self._next_save_time = ended + WORK_PER_SAVE * (ended - began)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # A restored timer would count the earlier attempts, and stop the next one at once.
         checkpoint["callbacks"].pop("Timer", None)
-        checkpoint.pop("hyper_parameters", None)  # A method's would hold its network. config.yaml has the others.
+        checkpoint.pop("hyper_parameters", None)  # They would hold a user's network. config.yaml has the settings.

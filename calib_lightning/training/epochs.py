@@ -14,13 +14,21 @@ from calib_lightning.training.classifier import Recipe
 
 
 def shard_weight(loader: TrainingLoader) -> float:
-    """This rank's share of a batch, over an even share. DDP takes the plain mean, and shares may differ by an image."""
-    return len(range(loader.batch_size)[distributed.shard(loader.batch_size)]) * distributed.size() / loader.batch_size
+    """Return this rank's share of a batch, divided by an even share.
+
+    It weights the rank's loss, since DDP takes the plain mean of the ranks and their shares may differ by an image.
+    """
+    shard_size = len(range(loader.batch_size)[distributed.shard(loader.batch_size)])
+    return shard_size * distributed.size() / loader.batch_size
 
 
 class RepeatableEpochs(Callback):
+    """A callback that seeds each epoch and step by its number, and weights this rank's gradient by its shard's size."""
+
     def __init__(self, loader: TrainingLoader, recipe: Recipe) -> None:
-        self._loader, self._recipe, self._weight = loader, recipe, shard_weight(loader)
+        self._loader = loader
+        self._recipe = recipe
+        self._shard_weight = shard_weight(loader)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         seed_globally(self._seed("dropout", trainer.current_epoch))
@@ -30,14 +38,16 @@ class RepeatableEpochs(Callback):
         self._recipe.step_seed = self._seed("pgd", trainer.current_epoch, batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._weight != 1:
-            loss.register_hook(lambda gradient: gradient * self._weight)
+        if self._shard_weight != 1:
+            loss.register_hook(lambda gradient: gradient * self._shard_weight)
 
     def _seed(self, purpose: str, *parts: int) -> int:
         return derive_seed(self._loader.seed, purpose, *parts) + distributed.rank()
 
 
 class StageProgress(Callback):
+    """One progress bar for all the epochs that are left of a stage."""
+
     def __init__(self, title: str) -> None:
         self._title = title
 
@@ -61,7 +71,7 @@ class StageProgress(Callback):
 
 
 class Timekeeper(Callback):
-    """Keeps each stage's work in the checkpoints, so that it adds up over resumes, and a branch has its parent's."""
+    """A callback that keeps each stage's work in the checkpoints, so that it adds up over resumes and branches."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
@@ -77,42 +87,44 @@ class Timekeeper(Callback):
         return {stage: asdict(work) for stage, work in self.work.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.work = _read(state_dict)
+        self.work = _work_by_stage(state_dict)
 
 
 def work_in(callbacks: dict[str, Any]) -> dict[str, Work]:
-    """By stage, from the callbacks' states in a checkpoint."""
-    return _read(callbacks.get(Timekeeper.__qualname__, {}))
-
-
-def _read(state: dict[str, Any]) -> dict[str, Work]:
-    return {stage: Work(**work) for stage, work in state.items()}
+    """Return the work that each stage took, from the callbacks' states in a checkpoint."""
+    return _work_by_stage(callbacks.get(Timekeeper.__qualname__, {}))
 
 
 def now(device: torch.device) -> float:
-    """Returns the time once the device has done all that it was given."""
+    """Return the time once the device has done all that it was given."""
     if device.type != "cpu":
         torch.accelerator.synchronize()
     return time.perf_counter()
 
 
 class TrainingClock(Callback):
-    """Times the batches of a stage's last epoch, and its last checkpoint."""
+    """A callback that times the batches of a stage's last epoch, and its last checkpoint."""
 
-    seconds_per_batch = seconds_to_save = 0.0
+    seconds_per_batch = 0.0
+    seconds_to_save = 0.0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0:
-            self._began = now(pl_module.device)
+            self._epoch_began = now(pl_module.device)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if batch_idx + 1 == trainer.num_training_batches:
-            self.seconds_per_batch = (now(pl_module.device) - self._began) / (batch_idx + 1)
+            self.seconds_per_batch = (now(pl_module.device) - self._epoch_began) / (batch_idx + 1)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saving_began = time.perf_counter()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.seconds_to_save = time.perf_counter() - self._saving_began
+
+
+def _work_by_stage(state: dict[str, Any]) -> dict[str, Work]:
+    """Decode a `Timekeeper`'s state."""
+    return {stage: Work(**work) for stage, work in state.items()}

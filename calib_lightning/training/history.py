@@ -14,49 +14,61 @@ from calib_lightning.base import UserError
 from calib_lightning.training.diagnostics import collection_diagnostics
 from calib_lightning.training.schedules import FollowSchedule
 
-History = list[dict[str, float]]
-_CHECK_ON_CPU, _CHECK_ON_GPU = 25, 1000  # Steps between looks at the loss, each of which stalls a GPU.
+History = list[dict[str, float]]  # One row of metrics for each epoch.
+
+# The steps between checks that the loss is finite. Each check stalls a GPU.
+_CPU_CHECK_INTERVAL = 25
+_GPU_CHECK_INTERVAL = 1000
 
 
 class EpochMetrics(Callback):
-    """Logs `lr`, `train_loss`, `val_nll` and `val_accuracy`. `weight` is that of this rank's loss."""
+    """A callback that logs `lr`, `train_loss`, `val_nll` and `val_accuracy`, and stops training that has diverged.
 
-    def __init__(self, schedule: FollowSchedule, weight: float) -> None:
-        self._schedule, self._weight = schedule, weight
-        self._validation = {name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")}
+    `shard_weight` multiplies this rank's loss before the ranks' losses are averaged.
+    """
+
+    def __init__(self, schedule: FollowSchedule, shard_weight: float) -> None:
+        self._schedule = schedule
+        self._shard_weight = shard_weight
+        self._validation_metrics = {name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")}
         self._losses: list[Tensor] = []
-        self._first_backward: Tensor | None = None
+        self._first_loss_of_step: Tensor | None = None
         self.row: dict[str, float] = {}
         self.has_begun = False
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._losses, self.has_begun = [], True
+        self._losses = []
+        self.has_begun = True
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        """For manual optimisation, which need not return its loss. In float16 this one is scaled, and so no use."""
-        if self._first_backward is None and getattr(trainer.precision_plugin, "scaler", None) is None:
-            self._first_backward = loss.detach()
+        """Keep the step's first loss, which manual optimisation need not return. In float16 it is scaled, so no use."""
+        if self._first_loss_of_step is None and getattr(trainer.precision_plugin, "scaler", None) is None:
+            self._first_loss_of_step = loss.detach()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        loss, self._first_backward = loss if isinstance(loss, Tensor) else self._first_backward, None
+        if not isinstance(loss, Tensor):
+            loss = self._first_loss_of_step
+        self._first_loss_of_step = None
         if loss is None:
             return
-        factor = self._weight * trainer.accumulate_grad_batches  # Lightning has divided by the latter.
+        factor = self._shard_weight * trainer.accumulate_grad_batches  # Lightning has divided by the latter.
         self._losses.append((loss.detach() if factor == 1 else loss.detach() * factor).reshape(()))
-        if len(self._losses) % (steps := _CHECK_ON_CPU if loss.is_cpu else _CHECK_ON_GPU) == 0:
-            self._require_finite(trainer, self._losses[-steps:])
+        interval = _CPU_CHECK_INTERVAL if loss.is_cpu else _GPU_CHECK_INTERVAL
+        if len(self._losses) % interval == 0:
+            self._require_finite(trainer, self._losses[-interval:])
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for metric in self._validation.values():
+        for metric in self._validation_metrics.values():
             metric.to(pl_module.device).reset()
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, *_: Any
     ) -> None:
         if isinstance(outputs, Mapping) and (logits := outputs.get("logits")) is not None:
-            self._validation["val_nll"](functional.cross_entropy(logits, batch[1], reduction="none"))
-            self._validation["val_accuracy"]((logits.argmax(1) == batch[1]).float())
+            labels = batch[1]
+            self._validation_metrics["val_nll"](functional.cross_entropy(logits, labels, reduction="none"))
+            self._validation_metrics["val_accuracy"]((logits.argmax(1) == labels).float())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # This hook runs before the checkpoint is saved, so a diverged epoch never replaces a good one.
@@ -64,13 +76,14 @@ class EpochMetrics(Callback):
         self.row = {"lr": self._schedule.rate}
         if self._losses:
             self.row["train_loss"] = float(trainer.strategy.reduce(torch.stack(self._losses).mean()))
-        for name, metric in self._validation.items():
+        for name, metric in self._validation_metrics.items():
             if metric.update_called:
                 self.row[name] = metric.compute().item()
                 metric.reset()
         pl_module.log_dict(self.row, sync_dist=True)
 
     def _require_finite(self, trainer: Trainer, values: list[Tensor]) -> None:
+        """Stop training, with the likely cause, if one of these scalars is NaN or infinite."""
         if torch.stack([value.float() for value in values]).isfinite().all():
             return
         if trainer.current_epoch == 0 and self._losses and not self._losses[0].isfinite():
@@ -84,21 +97,25 @@ class EpochMetrics(Callback):
 
 
 class KeepHistory(Checkpoint):
-    """Adds each epoch's row to `history`, which the checkpoints hold, with whatever the method has logged.
+    """A callback that adds each epoch's row, with whatever the method logged, to `history` and to the checkpoints.
 
     It is a `Checkpoint` because Lightning calls those after the module's own end of the epoch.
     """
 
     def __init__(self, history: History, metrics: EpochMetrics, on_epoch: Callable[[History], None]) -> None:
-        self._history, self._metrics, self._on_epoch = history, metrics, on_epoch
-        self._ours: set[str] = set()
+        self._history = history
+        self._metrics = metrics
+        self._on_epoch = on_epoch
+        self._built_in_names: set[str] = set()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        ours = {"epoch": trainer.current_epoch + 1, **self._metrics.row, **collection_diagnostics(trainer)}
-        # Lightning keeps a value until it is logged again, which would repeat ours where an epoch has no validation.
-        self._ours |= ours.keys()
-        logged = {name: value.item() for name, value in trainer.callback_metrics.items() if name not in self._ours}
-        self._history.append(ours | logged)
+        row = {"epoch": trainer.current_epoch + 1, **self._metrics.row, **collection_diagnostics(trainer)}
+        # Lightning keeps a value until it is logged again, which would repeat val_nll in an epoch with no validation.
+        self._built_in_names |= row.keys()
+        logged_by_method = {
+            name: value.item() for name, value in trainer.callback_metrics.items() if name not in self._built_in_names
+        }
+        self._history.append(row | logged_by_method)
         self._on_epoch(self._history)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

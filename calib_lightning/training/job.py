@@ -51,11 +51,13 @@ from calib_lightning.training.speed import Accelerate, SpeedSettings
 from calib_lightning.training.stage import Learner, Stage, Trained
 from calib_lightning.training.trainer import TrainerFactory
 
-_STANDARDISED_BY = 50_000  # Training images.
+_IMAGES_TO_STANDARDISE_BY = 50_000  # The most training images whose features standardise a linear probe's input.
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a method needs to train and fit its predictors: the data, the network and the run's settings."""
+
     run: RunFolder
     data: DataSettings
     splits: Splits
@@ -97,48 +99,37 @@ class Job:
         return None if weights is None else weights.to(self.trainers.device)
 
     def example_inputs(self) -> Tensor:
-        """A few images to try a network on, as it takes them."""
+        """Return two training images to try the network on, or their features if it has a frozen backbone."""
         return sample_inputs(self.network, self.splits.train, 2)
 
     @cached_property
     def training_inputs(self) -> Images:
         """The training images, or their features if the network has a frozen backbone."""
-        return self._as_trained_on(self.splits.train)
+        return self._inputs_in_training_precision(self.splits.train)
 
     @cached_property
     def validation_inputs(self) -> Images:
-        return self._as_trained_on(self.splits.validation)
+        """The validation images, or their features if the network has a frozen backbone."""
+        return self._inputs_in_training_precision(self.splits.validation)
 
     def tuning_chunks(self, as_pixels: bool = False) -> Iterable[Tensor]:
-        """The images of `tuning`, by default as the network takes them."""
+        """Return the images of `tuning` in chunks: as features if the backbone is frozen, unless `as_pixels` is set."""
         if self.network.frozen_backbone and not as_pixels:
             return [self._tuning_features]
         return map(to_unit, self.tuning.chunks(self.splits.validation))
 
-    @cached_property
-    def _tuning_features(self) -> Tensor:
-        frozen, images, inference = self.network.frozen_backbone, self.splits.validation, self.inference
-        assert frozen is not None
-        if self.tuning.change is None:
-            return inputs_for(frozen, images, inference).at_once()
-        return torch.cat([inference.run(frozen, to_unit(chunk)) for chunk in self.tuning.chunks(images)])
-
-    def _as_trained_on(self, images: Images) -> Images:
-        precision = SpeedSettings().evaluation(self.trainers.settings.precision)
-        return inputs_for(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
-
     def compute_features(self) -> None:
-        """Each rank computes its share, and then finds the others' in the cache."""
+        """Cache the frozen backbone's features. Each rank computes its share, and then reads the others'."""
         stopwatch = Stopwatch()
         for images in (self.training_inputs, self.validation_inputs):
             _ = images.shard().resident
         add_timing(self.run.records, "features", stopwatch.lap())
-        distributed.broadcast(None)
+        distributed.broadcast(None)  # Wait for the other ranks.
 
     def check_custom_parts(self) -> None:
-        """Tries the user's own loss, class weights, transform, optimiser and scheduler, before any training."""
+        """Try the user's own loss, class weights, transform, optimiser and scheduler, before any training."""
         self.options.make_loss(len(self.splits.classes), self.trainers.device)
-        _ = self.class_weights
+        _ = self.class_weights  # This refuses a list of the wrong length.
         if self.options.transform:
             self.options.make_transform(self.example_inputs())
         if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):
@@ -147,32 +138,42 @@ class Job:
                 self.scheduler.build(optimizer)
 
     def finished(self, stage: Stage) -> bool:
+        """Tell whether the stage's checkpoint has all of its epochs."""
         return self.epochs_done(stage) == stage.until
 
     def train(self, stage: Stage, callbacks: Callable[[], Sequence[Callback]] = list) -> None:
-        """Does what is left of the stage, with these further callbacks, and of its parent."""
+        """Train what is left of the stage and its parent, and record the history and timings.
+
+        `callbacks` makes further callbacks, for this stage alone.
+        """
         if not self.finished(stage):
-            self._fit(stage, [*(stage.collectors or list)(), *callbacks()])
+            make_collectors = stage.collectors or list
+            self._train_remaining_epochs(stage, [*make_collectors(), *callbacks()])
             gc.collect()  # A Trainer is full of cycles, which would keep the optimiser and the posterior in memory.
             if self.has_foreign_code:
-                distributed.rank_zero_first(lambda: self.trained(stage))  # Which notes how it behaves.
-        checkpoint, records = load_checkpoint(self.checkpoint(stage)), self.run.records
-        records.write("training", (records.read("training") or {}) | {stage.name: stage.own(checkpoint["history"])})
+                # Loading the network records its outputs, by which a later change to its code is noticed.
+                distributed.rank_zero_first(lambda: self.trained(stage))
+        checkpoint = load_checkpoint(self.checkpoint(stage))
+        records = self.run.records
+        histories = records.read("training") or {}
+        records.write("training", histories | {stage.name: stage.own(checkpoint["history"])})
         for name, work in work_in(checkpoint["callbacks"]).items():
             set_timing(records, f"train {name}", work)
 
     def trained(self, stage: Stage) -> Trained:
+        """Load the end of a stage from its checkpoint, or raise `MissingTraining` if it is unfinished."""
         if not self.finished(stage):
             raise MissingTraining(
                 f"{self.checkpoint(stage)} is missing or unfinished: task=study run={self.run.path} trains it"
             )
         checkpoint = load_checkpoint(self.checkpoint(stage))
-        network = self._restored(self.learner(stage), checkpoint["state_dict"])
+        network = self._restore_network(self.learner(stage), checkpoint["state_dict"])
         seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
-        return Trained(network, self.inference.identity(self._unchanged(network)), checkpoint["callbacks"], seconds)
+        identity = self.inference.identity(self._checked_digest(network))
+        return Trained(network, identity, checkpoint["callbacks"], seconds)
 
     def untrained(self, learner: Learner) -> nn.Module:
-        """With the layers that it has after training."""
+        """Build the learner's network with its initial weights, and with the layers that it has after training."""
         network = learner.initial()
         if self.custom and not self.custom.keeps_network:
             assert isinstance(network, Network)
@@ -184,131 +185,85 @@ class Job:
         """Whether it predicts through code that may change between two commands."""
         return not self.network.is_built_in or bool(self.custom and not self.custom.keeps_network)
 
-    def _unchanged(self, network: nn.Module) -> str:
-        """The digest of its weights. It must compute with them what it did before."""
-        weights, test = weights_digest(network), self.splits.test
+    def learner(self, stage: Stage) -> Learner:
+        """Return what the stage trains, which by default is a copy of the job's network with the job's seed."""
+        return stage.learner or Learner(lambda: copy_model(self.network), self.seed)
+
+    def checkpoint(self, stage: Stage) -> Path:
+        """Return the path of the stage's checkpoint, which may not exist yet."""
+        return self.run.checkpoints / f"{stage.name}.ckpt"
+
+    def epochs_done(self, stage: Stage) -> int:
+        """Count the epochs in the stage's checkpoint, its parent's included. Without a checkpoint there are none."""
+        path = self.checkpoint(stage)
+        return len(load_checkpoint(path)["history"]) if path.exists() else 0
+
+    @cached_property
+    def _tuning_features(self) -> Tensor:
+        """The frozen backbone's features [N, D] of the images of `tuning`."""
+        backbone = self.network.frozen_backbone
+        images = self.splits.validation
+        inference = self.inference
+        assert backbone is not None
+        if self.tuning.change is None:
+            return inputs_for(backbone, images, inference).at_once()
+        return torch.cat([inference.run(backbone, to_unit(chunk)) for chunk in self.tuning.chunks(images)])
+
+    def _inputs_in_training_precision(self, images: Images) -> Images:
+        """Return the images, or a frozen backbone's features of them, which `speed.eval_precision` must not change."""
+        precision = SpeedSettings().evaluation(self.trainers.settings.precision)
+        return inputs_for(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
+
+    def _checked_digest(self, network: nn.Module) -> str:
+        """Return the digest of the network's weights. Refuse it if they give other outputs than they did before."""
+        weights = weights_digest(network)
         if not self.has_foreign_code or self.is_random:
             return weights
-        if function_digest(network, weights, self.run.records, test, self.inference.identity) != weights:
-            raise self._changed("with the same weights, it gives other outputs")
+        if function_digest(network, weights, self.run.records, self.splits.test, self.inference.identity) != weights:
+            raise self._code_changed_error("with the same weights, it gives other outputs")
         return weights
 
-    def _changed(self, how: str) -> UserError:
+    def _code_changed_error(self, how: str) -> UserError:
         what = "code or frozen backbone" if self.network.frozen_backbone else "code"
         return UserError(
             f"the model's {what} has changed since {self.run.path} was trained ({how}): "
             "restore it, or train again with another out= in place of this folder"
         )
 
-    def _restored(self, learner: Learner, state: dict[str, Tensor]) -> nn.Module:
+    def _restore_network(self, learner: Learner, state: dict[str, Tensor]) -> nn.Module:
+        """Build the learner's network from a `Classifier`'s state dict, frozen and on the device."""
         network = self.untrained(learner)
         try:
             if isinstance(network, MethodNetwork):
                 load_tensors(network.backbone, state)
             else:
-                load_tensors(
-                    network, {key.partition(".")[2]: t for key, t in state.items() if key.startswith("network.")}
-                )
+                network_state = {
+                    key.removeprefix("network."): tensor for key, tensor in state.items() if key.startswith("network.")
+                }
+                load_tensors(network, network_state)
         except RuntimeError as error:
-            raise self._changed(f"{one_line(error):.300}") from error
+            raise self._code_changed_error(f"{one_line(error):.300}") from error
         network.requires_grad_(False).eval().to(self.trainers.device)
         if isinstance(network, MethodNetwork):
             network.measure(self.example_inputs())
         return network
 
-    def _fit(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
+    def _train_remaining_epochs(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
+        """Train from the stage's checkpoint, or else from the end of its parent, or else from the initial weights."""
         start = None
-        if done := self.epochs_done(stage):
-            log.info("Resuming the %s stage after epoch %d", stage.name, done)
+        if epochs_done := self.epochs_done(stage):
+            log.info("Resuming the %s stage after epoch %d", stage.name, epochs_done)
             start = self.checkpoint(stage)
         elif stage.parent:
             self.train(stage.parent)
             start = self.checkpoint(stage.parent)
         if self.has_foreign_code:  # So that it does not go on as another model.
-            self._unchanged(self.untrained(self.learner(stage)).eval().to(self.trainers.device))
+            self._checked_digest(self.untrained(self.learner(stage)).eval().to(self.trainers.device))
         if self.network.frozen_backbone:
             self.compute_features()
-        fit(self, stage, callbacks, start)
+        _run_trainer(self, stage, callbacks, start)
         if not self.finished(stage):
             raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
-
-    def learner(self, stage: Stage) -> Learner:
-        return stage.learner or Learner(lambda: copy_model(self.network), self.seed)
-
-    def checkpoint(self, stage: Stage) -> Path:
-        return self.run.checkpoints / f"{stage.name}.ckpt"
-
-    def epochs_done(self, stage: Stage) -> int:
-        path = self.checkpoint(stage)
-        return len(load_checkpoint(path)["history"]) if path.exists() else 0
-
-
-def fit(job: Job, stage: Stage, callbacks: Sequence[Callback], start: Path | None) -> None:
-    """Trains the stage from the checkpoint `start`, or else from its initial weights."""
-    learner, images, path = job.learner(stage), job.validation_inputs, job.checkpoint(stage)
-    network = learner.initial().train()
-    augmentation = job.data
-    for probe in (each for each in networks_in(network) if isinstance(each, LinearProbe)):
-        probe.standardise_by(next(job.training_inputs.batches(_STANDARDISED_BY)))
-        augmentation = job.data.model_copy(update={"flip": False, "shift": 0, "min_crop_area": None})
-    module = make_method(job.custom.config, network, learner.seed) if job.custom else learner.module(network)
-    loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
-    module._recipe = Recipe(job.options, loss, partial(_optimizer, job), job.class_weights)
-    module._log_hyperparams = False  # A method's would hold its network.
-    transform = job.options.make_transform(job.example_inputs()) if job.options.transform else None
-    training = TrainingLoader(job.training_inputs, augmentation, learner.seed, transform=transform)
-    # A rank with no image would leave the others waiting for it.
-    validation = OrderedLoader(
-        images.shard() if len(images) >= distributed.size() else images,
-        job.inference.batch_for(module, images.preprocessing.shape, images.device),
-    )
-
-    history: History = []
-    schedule = FollowSchedule(stage.schedule, history)
-    metrics = EpochMetrics(schedule, shard_weight(training))
-    trainer = job.trainers(
-        first=[schedule],  # So that a user's monitor reads the rate of this step.
-        uses_every_weight=not job.custom and job.network.is_built_in,
-        max_epochs=stage.until,
-        callbacks=[
-            *callbacks,
-            *([StageProgress(f"Training: {stage.name}")] if job.trainers.shows_progress else []),
-            *([FirstSteps(module, module._recipe)] if job.custom else []),
-            RepeatableEpochs(training, module._recipe),
-            Accelerate(job.speed, job.custom is not None),
-            Timekeeper(stage.name),
-            metrics,
-            KeepHistory(history, metrics, lambda rows: job.on_epoch(stage.name, stage.own(rows))),
-            EpochCheckpoint(path, saves_last=not job.custom),
-        ],
-        plugins=[AtomicCheckpointIO()],
-        logger=CSVLogger(job.run.path / "logs", name=stage.name),
-        default_root_dir=job.run.path,
-    )
-    try:
-        with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
-            trainer.fit(module, training, validation, ckpt_path=start, weights_only=True)
-    except (MisconfigurationException, ValueError) as error:
-        if isinstance(error, UserError) or (metrics.has_begun and isinstance(error, ValueError)):
-            raise
-        # Lightning checks some of its arguments only once it sees the data.
-        raise UserError(f"{type(module).__name__ if job.custom else 'trainer'}: {one_line(error)}") from error
-    if trainer.received_sigterm:
-        log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
-        raise SystemExit(STOPPED)
-    if job.custom and len(history) == stage.until and trainer.is_last_batch:
-        trainer.save_checkpoint(path, weights_only=False)  # Only now, since a method may set weights as training ends.
-
-
-def _optimizer(job: Job, module: Classifier) -> torch.optim.Optimizer:
-    # Lightning will not clip for a fused optimiser, and fused SGD fails on a parameter that is used only at times.
-    may_clip = module.trainer.gradient_clip_val or not module.automatic_optimization
-    fused = not may_clip and all(each.is_built_in for each in networks_in(module))
-    optimizer = job.optimizer.build(module, fused and module.device.type in ("cpu", "cuda"))
-    if job.custom and job.optimizer.name == "sgd" and job.optimizer.momentum:
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)  # Which lifts that limit.
-    return optimizer
 
 
 def quieten_lightning() -> None:
@@ -323,3 +278,82 @@ def quieten_lightning() -> None:
         "Detected call of `lr_scheduler.step",  # After resuming, the optimiser's step came in the process before.
     ):
         warnings.filterwarnings("ignore", message)
+
+
+def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: Path | None) -> None:
+    """Train the stage with Lightning, from the checkpoint `start` or else from its initial weights."""
+    learner = job.learner(stage)
+    validation_inputs = job.validation_inputs
+    checkpoint_path = job.checkpoint(stage)
+    network = learner.initial().train()
+    data_settings = job.data
+    for part in networks_in(network):
+        if isinstance(part, LinearProbe):
+            part.standardise_by(next(job.training_inputs.batches(_IMAGES_TO_STANDARDISE_BY)))
+            # It trains on cached features, which cannot be flipped, shifted or cropped.
+            data_settings = job.data.model_copy(update={"flip": False, "shift": 0, "min_crop_area": None})
+    module = make_method(job.custom.config, network, learner.seed) if job.custom else learner.module(network)
+    loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
+    module._recipe = Recipe(job.options, loss, partial(_build_optimizer, job), job.class_weights)
+    module._log_hyperparams = False  # The hyperparameters of a user's method would hold its network.
+    transform = job.options.make_transform(job.example_inputs()) if job.options.transform else None
+    training_loader = TrainingLoader(job.training_inputs, data_settings, learner.seed, transform=transform)
+    # A rank with no image would leave the others waiting for it.
+    validation_loader = OrderedLoader(
+        validation_inputs.shard() if len(validation_inputs) >= distributed.size() else validation_inputs,
+        job.inference.batch_for(module, validation_inputs.preprocessing.shape, validation_inputs.device),
+    )
+
+    history: History = []
+    schedule = FollowSchedule(stage.schedule, history)
+    metrics = EpochMetrics(schedule, shard_weight(training_loader))
+    stage_callbacks = list(callbacks)
+    if job.trainers.shows_progress:
+        stage_callbacks.append(StageProgress(f"Training: {stage.name}"))
+    if job.custom:
+        stage_callbacks.append(FirstSteps(module, module._recipe))
+    stage_callbacks += [
+        RepeatableEpochs(training_loader, module._recipe),
+        Accelerate(job.speed, is_custom=job.custom is not None),
+        Timekeeper(stage.name),
+        metrics,
+        KeepHistory(history, metrics, lambda rows: job.on_epoch(stage.name, stage.own(rows))),
+        EpochCheckpoint(checkpoint_path, saves_last=not job.custom),
+    ]
+    trainer = job.trainers(
+        first=[schedule],  # So that a user's monitor reads the rate of this step.
+        uses_every_weight=not job.custom and job.network.is_built_in,
+        max_epochs=stage.until,
+        callbacks=stage_callbacks,
+        plugins=[AtomicCheckpointIO()],
+        logger=CSVLogger(job.run.path / "logs", name=stage.name),
+        default_root_dir=job.run.path,
+    )
+    try:
+        with suppress(SIGTERMException):  # Left alone it exits with 0, and a scheduler would think the job done.
+            trainer.fit(module, training_loader, validation_loader, ckpt_path=start, weights_only=True)
+    except (MisconfigurationException, ValueError) as error:
+        if isinstance(error, UserError) or (metrics.has_begun and isinstance(error, ValueError)):
+            raise
+        # Lightning checks some of its arguments only once it sees the data.
+        raise UserError(f"{type(module).__name__ if job.custom else 'trainer'}: {one_line(error)}") from error
+    if trainer.received_sigterm:
+        log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
+        raise SystemExit(STOPPED)
+    if job.custom and len(history) == stage.until and trainer.is_last_batch:
+        # The last epoch is saved only now, since a user's method may set weights as training ends.
+        trainer.save_checkpoint(checkpoint_path, weights_only=False)
+
+
+def _build_optimizer(job: Job, module: Classifier) -> torch.optim.Optimizer:
+    """Build the optimiser of `optimizer=`, with fused kernels where they are safe."""
+    # Lightning will not clip for a fused optimiser, and fused SGD fails on a parameter that is used only at times.
+    may_clip = module.trainer.gradient_clip_val or not module.automatic_optimization
+    fused = not may_clip and all(network.is_built_in for network in networks_in(module))
+    optimizer = job.optimizer.build(module, fused and module.device.type in ("cpu", "cuda"))
+    if job.custom and job.optimizer.name == "sgd" and job.optimizer.momentum:
+        # With its momentum in place from the start, fused SGD copes with a parameter that is used only at times.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

@@ -10,26 +10,35 @@ from calib_lightning.base import Settings, Share, Target, UserError, call, descr
 from calib_lightning.models import networks_in
 
 # `optimizer.lr=auto`, by what is trained. experiments/finetuning_rates.py compares those for pretrained weights.
-_RATES = {
+_AUTO_RATES = {
     "sgd": {"scratch": 0.05, "pretrained": 1e-3, "head": 5e-3},
     "adam": {"scratch": 1e-3, "pretrained": 1e-4, "head": 1e-3},
 }
-_NEW_HEAD_FACTOR = 10
+_NEW_HEAD_FACTOR = 10  # How much faster a new head learns than the pretrained weights under it.
 
 
 def with_auto_rates(optimizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-    """Returns the optimiser's settings with each `auto` replaced. Rates for training from scratch ruin good weights."""
-    has_weights = model.get("pretrained") or (model.get("weights") and model.get("kind") != "vit")
-    trained = "head" if model.get("finetune") == "head" else "pretrained" if has_weights else "scratch"
-    chosen: dict[str, float] = {"head_lr_factor": 1}
-    if optimizer.get("lr") == "auto" and optimizer.get("name") in _RATES:
-        chosen["lr"] = _RATES[optimizer["name"]][trained]
-        if trained == "pretrained":
-            chosen["head_lr_factor"] = _NEW_HEAD_FACTOR
-    return optimizer | {key: rate for key, rate in chosen.items() if optimizer.get(key) == "auto"}
+    """Return the optimiser's settings with each `auto` replaced. Rates for training from scratch ruin good weights."""
+    if model.get("finetune") == "head":
+        regime = "head"
+    elif model.get("pretrained") or (model.get("weights") and model.get("kind") != "vit"):
+        regime = "pretrained"
+    else:
+        regime = "scratch"
+    auto_values: dict[str, float] = {"head_lr_factor": 1}
+    if optimizer.get("lr") == "auto" and optimizer.get("name") in _AUTO_RATES:
+        auto_values["lr"] = _AUTO_RATES[optimizer["name"]][regime]
+        if regime == "pretrained":
+            auto_values["head_lr_factor"] = _NEW_HEAD_FACTOR
+    return optimizer | {key: value for key, value in auto_values.items() if optimizer.get(key) == "auto"}
 
 
 class _Optimizer(Settings):
+    """The settings that all optimisers have.
+
+    Each subclass also has `build`, and `state_vectors`: how many tensors of state it keeps for each parameter.
+    """
+
     name: str
     lr: PositiveFloat | None
     head_lr_factor: PositiveFloat
@@ -40,17 +49,20 @@ class _Optimizer(Settings):
         return self.name
 
     def groups(self, network: nn.Module) -> list[dict[str, Any]]:
-        """The trainable parameters, each group with the factor by which it multiplies the scheduled rate."""
-        heads = [each.backbone.get_submodule(head) for each in networks_in(network) for head in each.heads]
-        in_head = {parameter for head in heads for parameter in head.parameters()}
+        """Group the trainable parameters by the factor that multiplies their scheduled learning rate."""
+        heads = [part.backbone.get_submodule(head) for part in networks_in(network) for head in part.heads]
+        head_parameters = {parameter for head in heads for parameter in head.parameters()}
         by_factor: dict[float, list[nn.Parameter]] = {}
         for parameter in network.parameters():
             if parameter.requires_grad:
-                by_factor.setdefault(self.head_lr_factor if parameter in in_head else 1.0, []).append(parameter)
+                factor = self.head_lr_factor if parameter in head_parameters else 1.0
+                by_factor.setdefault(factor, []).append(parameter)
         return [{"params": parameters, "factor": factor} for factor, parameters in by_factor.items()]
 
 
 class Sgd(_Optimizer):
+    """`optimizer=sgd`: stochastic gradient descent, with optional momentum."""
+
     name: Literal["sgd"]
     lr: PositiveFloat
     weight_decay: NonNegativeFloat
@@ -71,6 +83,8 @@ class Sgd(_Optimizer):
 
 
 class Adam(_Optimizer):
+    """`optimizer=adam`: Adam, or AdamW if the weight decay is `decoupled`."""
+
     name: Literal["adam"]
     lr: PositiveFloat
     weight_decay: NonNegativeFloat
@@ -84,7 +98,7 @@ class Adam(_Optimizer):
 
 
 class CustomOptimizer(_Optimizer, Target):
-    """Any further `+optimizer.x=` goes to its constructor."""
+    """`optimizer=custom`: any torch optimiser. Any further `+optimizer.x=` goes to its constructor."""
 
     name: Literal["custom"]
     lr: PositiveFloat | None
@@ -95,7 +109,10 @@ class CustomOptimizer(_Optimizer, Target):
         return label_of(self.target)
 
     def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
-        optimizer = call(self.config | ({"lr": self.lr} if self.lr else {}), "optimizer", self.groups(network))
+        config = self.config
+        if self.lr:
+            config = config | {"lr": self.lr}
+        optimizer = call(config, "optimizer", self.groups(network))
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise UserError(f"optimizer._target_={self.target} must make a torch Optimizer, not {describe(optimizer)}")
         return optimizer

@@ -27,6 +27,8 @@ from calib_lightning.training.augmentation import augmix, prime
 
 
 class TrainingOptions(Settings):
+    """The settings `training.*`: the loss, strong augmentation and adversarial training."""
+
     pgd_budget: Annotated[Budget, Field(le=1)] = 0
     pgd_steps: PositiveInt = 7
     label_smoothing: Share = 0
@@ -40,8 +42,9 @@ class TrainingOptions(Settings):
     transform: Target | None = None
 
     @model_validator(mode="after")
-    def _compatible(self) -> Self:
-        if len(losses := [name for name in ("loss", "label_smoothing", "focal_gamma") if getattr(self, name)]) > 1:
+    def _refuse_conflicts(self) -> Self:
+        losses = [name for name in ("loss", "label_smoothing", "focal_gamma") if getattr(self, name)]
+        if len(losses) > 1:
             raise ValueError(f"{' and '.join(losses)} each replace the cross-entropy: choose one")
         if self.class_weights and self.loss:
             raise ValueError(
@@ -58,17 +61,19 @@ class TrainingOptions(Settings):
 
     @property
     def augments_strongly(self) -> bool:
+        """Whether training uses AugMix, PRIME or a user's transform."""
         return bool(self.augmix or self.prime or self.transform)
 
     @property
     def attack(self) -> Pgd:
+        """The attack of adversarial training."""
         # Together the steps can cross the ball from any start, with a little to spare.
         return Pgd(
             kind="pgd", budgets=[self.pgd_budget], limit=None, steps=self.pgd_steps, step_size=2.5 / self.pgd_steps
         )
 
     def weights_of_classes(self, labels: np.ndarray, classes: list[str]) -> Tensor | None:
-        """[K], with a mean of 1 over the training `labels`, which leaves the learning rate its meaning."""
+        """Return the class weights [K], if any. They average 1 over `labels`, to keep the learning rate's scale."""
         if self.class_weights is None:
             return None
         counts = np.bincount(labels, minlength=len(classes))
@@ -80,26 +85,27 @@ class TrainingOptions(Settings):
         return torch.from_numpy(weights / weights[labels].mean()).float()
 
     def make_loss(self, classes: int, device: torch.device) -> Loss | None:
-        """The user's own, once it has been tried."""
+        """Build the user's own loss, if any, and try it on random logits."""
         if self.loss is None:
             return None
         with seeded(0), torch.enable_grad():
-            loss = _on(device, function_from(self.loss.config, "training.loss"))
+            loss = _move_to(device, function_from(self.loss.config, "training.loss"))
             with expecting(f"training.loss._target_={self.loss.target} must take (logits, labels) to a scalar loss"):
                 logits = torch.randn(classes + 1, classes, device=device, requires_grad=True)
-                value = loss(logits + 0, torch.arange(classes + 1, device=device) % classes)
+                labels = torch.arange(classes + 1, device=device) % classes
+                value = loss(logits + 0, labels)  # Not the leaf itself, which a loss could not change in place.
                 if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
                     raise UserError(f"it gave {describe(value)}, and must give the batch's mean, with a gradient")
-                if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+                if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
                     raise UserError("it has parameters to train: freeze them, or make it part of a method")
         return loss
 
     def make_transform(self, pixels: Tensor) -> Transform | None:
-        """The user's own, once it has been tried on `pixels`."""
+        """Build the user's own transform, if any, and try it on `pixels`."""
         if self.transform is None:
             return None
         with seeded(0):
-            transform = _on(pixels.device, function_from(self.transform.config, "training.transform"))
+            transform = _move_to(pixels.device, function_from(self.transform.config, "training.transform"))
             with expecting(f"training.transform._target_={self.transform.target} must take pixels in [0, 1] to pixels"):
                 require_pixels(transform(pixels.clone()), pixels)
         return transform
@@ -110,27 +116,34 @@ class TrainingOptions(Settings):
         return 3 if self.augmix and self.augmix_consistency else 1
 
     def views(self, pixels: Tensor) -> Tensor:
-        """[V, N, C, H, W], with any AugMix and PRIME. The first is scored, and others should agree with it."""
-        if self.view_count > 1:
-            return torch.stack([pixels, self._augmented(pixels), self._augmented(pixels)])
-        return self._augmented(pixels)[None]
+        """Return the versions [V, N, C, H, W] of a batch that a step trains on, with any AugMix and PRIME.
 
-    def _augmented(self, pixels: Tensor) -> Tensor:
-        pixels = augmix(pixels) if self.augmix else pixels
-        return prime(pixels, self.prime) if self.prime else pixels
+        The loss is taken on the first. AugMix's consistency loss makes any others agree with it.
+        """
+        if self.view_count > 1:
+            return torch.stack([pixels, self._augment(pixels), self._augment(pixels)])
+        return self._augment(pixels)[None]
+
+    def _augment(self, pixels: Tensor) -> Tensor:
+        if self.augmix:
+            pixels = augmix(pixels)
+        if self.prime:
+            pixels = prime(pixels, self.prime)
+        return pixels
 
     def attacked(self, network: nn.Module, pixels: Tensor, labels: Tensor, seed: int) -> Tensor:
-        """`pixels`, attacked if training is adversarial. `network` gives logits."""
+        """Return `pixels`, attacked if training is adversarial. `network` gives logits."""
         if not self.pgd_budget:
             return pixels
-        training = network.training
+        was_training = network.training
         try:
             # In evaluation mode, so that the attack's passes neither use dropout nor move BatchNorm's statistics.
             rng = PerSampleRNG(seed, torch.arange(len(pixels), device=pixels.device))
             return self.attack.craft(network.eval(), pixels, labels, self.pgd_budget, rng).candidates[0]
         finally:
-            network.train(training)
+            network.train(was_training)
 
 
-def _on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+def _move_to(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Move a module to the device, and leave a plain function as it is."""
     return function.to(device) if isinstance(function, nn.Module) else function

@@ -18,7 +18,7 @@ class Learner:
 
     initial: Callable[[], nn.Module]  # Makes the network afresh, with the same weights each time.
     seed: int  # Of the shuffling, augmentation and dropout.
-    module: Callable[[nn.Module], Classifier] = Classifier  # Unless the job has a user's own.
+    module: Callable[[nn.Module], Classifier] = Classifier  # Wraps the network, unless the user has a class.
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class Stage:
     collectors: Callable[[], Sequence[Callback]] | None = None  # Makes the callbacks that collect its posteriors.
 
     def own(self, history: History) -> History:
-        """Without the parent's epochs."""
-        return history[self.parent.until if self.parent else 0 :]
+        """Return the rows of the stage's own epochs, without its parent's."""
+        first_epoch = self.parent.until if self.parent else 0
+        return history[first_epoch:]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,6 @@ class Trained:
     """The end of a stage."""
 
     network: nn.Module  # Frozen, on the device.
-    digest: str
+    digest: str  # Of its weights, and of how it is run in evaluation.
     callbacks: dict[str, Any]  # Their states, by state key.
     seconds: float  # Of training, from the initial weights.
