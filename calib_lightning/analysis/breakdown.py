@@ -17,7 +17,7 @@ _Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Breakdown:
-    """per_class.csv, slices.csv and confusion.csv. A table is None where there is nothing for it."""
+    """The tables per_class.csv, slices.csv and confusion.csv. One is None where there is nothing for it."""
 
     per_class: pd.DataFrame | None
     slices: pd.DataFrame | None
@@ -25,42 +25,56 @@ class Breakdown:
 
     @classmethod
     def of(cls, records: Records, resamples: int) -> Self:
-        classes, tables = records.about().label_names, ([], [], [])  # type: ignore[var-annotated]
+        classes = records.about().label_names
+        per_class: list[_Row] = []
+        per_slice: list[_Row] = []
+        confusion: list[_Row] = []
         for predictor in progress(in_order(records.predictors()), "Scoring classes", unit="predictor"):
-            shown = (c for c in records.conditions(predictor) if c == CLEAN or (c.is_custom and not c.severity))
-            for record in (records.load(predictor, condition) for condition in shown):
-                if record.has_every_class:
-                    parts = _Parts(record, records.groups(record), resamples)
-                    slices = records.attributes(record.condition).slices_of(record.ids)
-                    found = parts.by_class(classes), parts.by_slice(slices), parts.confusion(classes)
-                    for table, rows in zip(tables, found, strict=True):
-                        table += ({"predictor": predictor.name, "shift": record.condition.shift} | row for row in rows)
-        return cls(*(pd.DataFrame(rows) if rows else None for rows in tables))
+            for condition in records.conditions(predictor):
+                is_shown = condition == CLEAN or (condition.is_custom and not condition.severity)
+                if not is_shown:
+                    continue
+                record = records.load(predictor, condition)
+                if not record.has_every_class:
+                    continue
+                parts = _Parts(record, records.groups(record), resamples)
+                slices = records.attributes(record.condition).slices_of(record.ids)
+                first_columns = {"predictor": predictor.name, "shift": record.condition.shift}
+                per_class += (first_columns | row for row in parts.by_class(classes))
+                per_slice += (first_columns | row for row in parts.by_slice(slices))
+                confusion += (first_columns | row for row in parts.confusion(classes))
+        return cls(*(pd.DataFrame(rows) if rows else None for rows in (per_class, per_slice, confusion)))
 
 
 class _Parts:
+    """One record's images, divided by class or by slice."""
+
     def __init__(self, record: Record, groups: np.ndarray | None, resamples: int) -> None:
-        self._record, self._groups, self._resamples = record, groups, resamples
+        self._record = record
+        self._groups = groups
+        self._resamples = resamples
         self._answers = record.log_probs.argmax(axis=1)
 
     def by_class(self, classes: list[str]) -> Iterator[_Row]:
-        """A class's accuracy is its recall."""
-        answered = dict(_places(self._answers))
-        for label, rows in _places(self._record.labels):
+        """Yield a row of metrics for each class that has images. A class's accuracy is its recall."""
+        rows_by_answer = dict(_rows_by_value(self._answers))
+        for label, rows in _rows_by_value(self._record.labels):
             precision = dict.fromkeys(("precision", "precision_low", "precision_high"), np.nan)
-            if (given := answered.get(label)) is not None:
-                right = self._record.labels[given] == label
-                values = right.mean(), *map(float, rate_interval(right, self._groups_of(given)))
-                precision = dict(zip(precision, values, strict=True))
+            if (answered_rows := rows_by_answer.get(label)) is not None:
+                right = self._record.labels[answered_rows] == label
+                low, high = rate_interval(right, self._groups_of(answered_rows))
+                precision = {"precision": right.mean(), "precision_low": float(low), "precision_high": float(high)}
             yield {"class": classes[label]} | self._summary(rows) | precision
 
     def by_slice(self, slices: dict[str, np.ndarray]) -> Iterator[_Row]:
+        """Yield a row of metrics for each value of each column. `slices` holds each column's values [N]."""
         for column, values in slices.items():
-            yield from ({"column": column, "value": value} | self._summary(rows) for value, rows in _places(values))
+            for value, rows in _rows_by_value(values):
+                yield {"column": column, "value": value} | self._summary(rows)
 
     def confusion(self, classes: list[str]) -> Iterator[_Row]:
-        """The cells that are not empty, each with its share of the true class."""
-        for label, rows in _places(self._record.labels):
+        """Yield each cell of the confusion matrix that is not empty, with its share of the true class."""
+        for label, rows in _rows_by_value(self._record.labels):
             answers, counts = np.unique(self._answers[rows], return_counts=True)
             bounds = rate_interval(self._answers[rows, None] == answers, self._groups_of(rows))
             for answer, count, low, high in zip(answers, counts, *bounds, strict=True):
@@ -75,8 +89,8 @@ class _Parts:
         return None if self._groups is None else self._groups[rows]
 
 
-def _places(values: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
-    """Each value in order, with the rows that have it."""
+def _rows_by_value(values: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """Yield each distinct value in rising order, with the rows that have it."""
     order = np.argsort(values, kind="stable")
     distinct, starts = np.unique(values[order], return_index=True)
     return zip(distinct, np.split(order, starts[1:]), strict=True)

@@ -11,35 +11,17 @@ from calib_lightning.base import as_typed, listed
 from calib_lightning.runs import CLEAN, About, PredictorInfo, Record, Records
 from calib_lightning.tables import better_order
 
-_MOST_TO_TYPE = 100  # Classes.
+_MOST_CLASSES_TO_TYPE = 100
 
 
 def predictor_warnings(records: Records) -> Iterator[tuple[str, str]]:
-    """Each with its predictor's name."""
+    """Yield each warning about a predictor, as a pair of the predictor's name and the warning."""
     about = records.about()
-    for each in in_order(records.predictors()):
-        own = [*each.warnings, *attack_warnings(attack_records(records, each))]
-        if about.classes_setting and not each.calibrator and (clean := records.find(each, CLEAN)):
-            own += _class_order(clean, about)
-        yield from ((each.name, warning) for warning in own)
-
-
-def _class_order(clean: Record, about: About) -> list[str]:
-    if (better := better_order(clean.log_probs.argmax(axis=1), clean.labels, len(about.classes))) is None:
-        return []
-    names = [about.classes[label] for label in better[0]]
-    if about.classes_setting == "labels":
-        remedy = "number the labels as the model numbers its outputs"
-    elif len(names) > _MOST_TO_TYPE:
-        remedy = (
-            f"list the classes in the model's order in a file, and give it as {about.classes_setting} with another out="
-        )
-    else:
-        remedy = f"set {as_typed(about.classes_setting, names)} and another out="
-    return [
-        f"the accuracy is {clean.correct.mean():.3f}, and would be {better[1]:.3f} with the classes in another order: "
-        f"if that is the model's, {remedy}"
-    ]
+    for predictor in in_order(records.predictors()):
+        warnings = [*predictor.warnings, *attack_warnings(attack_records(records, predictor))]
+        if about.classes_setting and not predictor.calibrator and (clean := records.find(predictor, CLEAN)):
+            warnings += _class_order_warnings(clean, about)
+        yield from ((predictor.name, warning) for warning in warnings)
 
 
 def shift_warnings(
@@ -49,50 +31,92 @@ def shift_warnings(
     observed: pd.DataFrame | None,
     shown: PredictorInfo,
 ) -> Iterator[str]:
-    """For each further test set: doubts about its images, and where the predictor `shown` does clearly worse."""
-    own = shown.base_name
-    calibrated = {each.name: each.calibrator for each in records.predictors() if each.base_name == own != each.name}
+    """Yield doubts about each further test set's images, and where the predictor `shown` does clearly worse on it."""
+    base_name = shown.base_name
+    calibrators = {
+        predictor.name: predictor.calibrator
+        for predictor in records.predictors()
+        if predictor.base_name == base_name and predictor.name != base_name
+    }
     for shift, rows in results[results["source"] == "test_set"].groupby("shift", sort=False):
-        found = list(records.attributes(condition_of(next(rows.itertuples()))).warnings)
-        found += _harmful_calibrators(rows.set_index("predictor"), own, calibrated)
+        condition = condition_of(next(rows.itertuples()))
+        warnings = list(records.attributes(condition).warnings)
+        warnings += _harmful_calibrators(rows.set_index("predictor"), base_name, calibrators)
         if per_class is not None:
-            found += _fallen_classes(per_class[per_class["predictor"] == shown.name], str(shift), shown.name)
+            warnings += _fallen_classes(per_class[per_class["predictor"] == shown.name], str(shift), shown.name)
         if observed is not None:
             broken = observed[(observed["shift"] == shift) & (observed["risk_low"] > observed["promised_risk"])]
-            found += (
+            warnings += (
                 f"{row.predictor} errs on {row.risk:.3f} of the answers that it accepts, against a promise of "
                 f"{row.promised_risk:g}"
                 for row in broken[broken["predictor"] == shown.name].itertuples()
             )
-        yield from (f"{shift}: {sentence}" for sentence in found)
-
-
-def _harmful_calibrators(rows: pd.DataFrame, own: str, calibrated: dict[str, str]) -> Iterator[str]:
-    for name, kind in calibrated.items() if own in rows.index and "ece_high" in rows else ():
-        if name in rows.index and (after := rows.at[name, "ece"]) > rows.at[own, "ece_high"]:
-            yield f"the {kind} calibrator raises the ECE of {own} from {rows.at[own, 'ece']:.3f} to {after:.3f}"
-
-
-def _fallen_classes(rows: pd.DataFrame, shift: str, own: str) -> Iterator[str]:
-    """Those whose intervals do not meet."""
-    clean, shifted = (rows[rows["shift"] == each].set_index("class") for each in ("clean", shift))
-    both = clean.join(shifted.add_suffix("_there"), how="inner")
-    fallen = both[both["accuracy_high_there"] < both["accuracy_low"]]
-    if len(drops := (fallen["accuracy"] - fallen["accuracy_there"]).sort_values(ascending=False)):
-        worst, others = fallen.loc[drops.index[0]], drops.index[1:]
-        yield (
-            f"the accuracy of {own} on {drops.index[0]!r} falls from {worst.accuracy:.2f} to {worst.accuracy_there:.2f}"
-            + f", and it also falls on {listed(others, 4)}" * bool(len(others))
-        )
+        yield from (f"{shift}: {warning}" for warning in warnings)
 
 
 def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:
-    """From pairs of a name and a warning: each warning once, after those of all the `predictors` that it concerns."""
-    concerned: dict[str, dict[str, None]] = {}
+    """Return each distinct warning once, after the names of the predictors that it concerns.
+
+    `warnings` are pairs of a predictor's name and a warning. `predictors` is how many there are in all.
+    """
+    names_by_warning: dict[str, dict[str, None]] = {}
     for name, warning in warnings:
-        concerned.setdefault(warning, {})[name] = None
+        names_by_warning.setdefault(warning, {})[name] = None
     everyone = max(predictors, 3)  # Fewer are quickly named.
     return [
         f"{'every predictor' if len(names) == everyone else ', '.join(names)}: {warning}"
-        for warning, names in concerned.items()
+        for warning, names in names_by_warning.items()
     ]
+
+
+def _class_order_warnings(clean: Record, about: About) -> list[str]:
+    """Return a warning if the model would be far more accurate with its classes in another order."""
+    better = better_order(clean.log_probs.argmax(axis=1), clean.labels, len(about.classes))
+    if better is None:
+        return []
+    order, accuracy = better
+    names = [about.classes[label] for label in order]
+    if about.classes_setting == "labels":
+        remedy = "number the labels as the model numbers its outputs"
+    elif len(names) > _MOST_CLASSES_TO_TYPE:
+        remedy = (
+            f"list the classes in the model's order in a file, and give it as {about.classes_setting} with another out="
+        )
+    else:
+        remedy = f"set {as_typed(about.classes_setting, names)} and another out="
+    return [
+        f"the accuracy is {clean.correct.mean():.3f}, and would be {accuracy:.3f} with the classes in another order: "
+        f"if that is the model's, {remedy}"
+    ]
+
+
+def _harmful_calibrators(rows: pd.DataFrame, base_name: str, calibrators: dict[str, str]) -> Iterator[str]:
+    """Yield a warning for each calibrator that raises the ECE beyond the uncalibrated predictor's interval.
+
+    `rows` are one test set's results, indexed by predictor. `calibrators` gives each calibrated predictor's kind.
+    """
+    if base_name not in rows.index or "ece_high" not in rows:
+        return
+    for name, kind in calibrators.items():
+        if name in rows.index and rows.at[name, "ece"] > rows.at[base_name, "ece_high"]:
+            before, after = rows.at[base_name, "ece"], rows.at[name, "ece"]
+            yield f"the {kind} calibrator raises the ECE of {base_name} from {before:.3f} to {after:.3f}"
+
+
+def _fallen_classes(per_class: pd.DataFrame, shift: str, predictor: str) -> Iterator[str]:
+    """Yield one warning about the classes whose interval of accuracy under the shift lies below their clean one."""
+    clean = per_class[per_class["shift"] == "clean"].set_index("class")
+    shifted = per_class[per_class["shift"] == shift].set_index("class")
+    both = clean.join(shifted.add_suffix("_there"), how="inner")
+    fallen = both[both["accuracy_high_there"] < both["accuracy_low"]]
+    drops = (fallen["accuracy"] - fallen["accuracy_there"]).sort_values(ascending=False)
+    if drops.empty:
+        return
+    worst_class, other_classes = drops.index[0], drops.index[1:]
+    worst = fallen.loc[worst_class]
+    warning = (
+        f"the accuracy of {predictor} on {worst_class!r} falls from {worst.accuracy:.2f} to {worst.accuracy_there:.2f}"
+    )
+    if len(other_classes):
+        warning += f", and it also falls on {listed(other_classes, 4)}"
+    yield warning

@@ -20,7 +20,7 @@ from calib_lightning.runs import Records, read_timings
 
 @dataclass(frozen=True)
 class Findings:
-    """A table is None where the run has nothing for it."""
+    """All the numbers of one run's report. A table is None where the run has nothing for it."""
 
     results: pd.DataFrame
     benchmarks: list[Benchmark]
@@ -34,11 +34,12 @@ class Findings:
 
     @classmethod
     def of(cls, records: Records, resamples: int, baseline: str | None, abstention: AbstentionSettings) -> Self:
-        results, guarantees = results_table(records, resamples), fit_guarantees(records, abstention)
+        results = results_table(records, resamples)
+        guarantees = fit_guarantees(records, abstention)
         recommendation = recommend(records)
         return cls(
             results,
-            list(benchmarks(results, _baseline(records, baseline))),
+            list(benchmarks(results, _baseline_name(records, baseline))),
             score_outliers(records, resamples),
             score_selection(records, abstention.risk, resamples),
             guarantees,
@@ -49,21 +50,14 @@ class Findings:
         )
 
 
-def _baseline(records: Records, chosen: str | None) -> str | None:
-    """`report.baseline` if this run has it. It may be meant for a comparison, and be in another run."""
-    predictors = in_order(records.predictors())
-    if any(each.name == chosen for each in predictors):
-        return chosen
-    return next((each.name for each in predictors if each.is_baseline), None)
-
-
 def duplicates_table(records: Records) -> pd.DataFrame | None:
-    found = records.read("duplicates")
-    return pd.DataFrame(found["table"]) if found and found["pairs"] else None
+    """Return the table of duplicate images, or None if none were found."""
+    duplicates = records.read("duplicates")
+    return pd.DataFrame(duplicates["table"]) if duplicates and duplicates["pairs"] else None
 
 
 def timings(records: Records) -> pd.DataFrame | None:
-    """timings.csv."""
+    """Return timings.csv, with a row for each stage, or None if nothing was timed."""
     rows = [
         {
             "stage": stage,
@@ -77,13 +71,25 @@ def timings(records: Records) -> pd.DataFrame | None:
     return pd.DataFrame(rows) if rows else None
 
 
-def run_warnings(records: Records, found: Findings, abstention: AbstentionSettings) -> list[str]:
+def run_warnings(records: Records, findings: Findings, abstention: AbstentionSettings) -> list[str]:
+    """Return all the report's warnings: about the run, then its further test sets, then its predictors."""
     about = records.about()
-    own = [
+    by_predictor = [
         *predictor_warnings(records),
-        *shortfalls(found.guarantees, abstention, about.holdout_setting, about.classes),
+        *shortfalls(findings.guarantees, abstention, about.holdout_setting, about.classes),
     ]
-    shifted = shift_warnings(
-        records, found.results, found.breakdown.per_class, found.observed, found.recommendation.predictor
+    by_test_set = shift_warnings(
+        records, findings.results, findings.breakdown.per_class, findings.observed, findings.recommendation.predictor
     )
-    return [*about.warnings, *shifted, *each_once(own, len(records.predictors()))]
+    return [*about.warnings, *by_test_set, *each_once(by_predictor, len(records.predictors()))]
+
+
+def _baseline_name(records: Records, chosen: str | None) -> str | None:
+    """Return `chosen` if this run has such a predictor, or else the name of its plain one.
+
+    `chosen` is `report.baseline`, which may be meant for a comparison, and be in another run.
+    """
+    predictors = in_order(records.predictors())
+    if any(predictor.name == chosen for predictor in predictors):
+        return chosen
+    return next((predictor.name for predictor in predictors if predictor.is_baseline), None)

@@ -31,10 +31,12 @@ from calib_lightning.runs import (
     set_abstention,
 )
 
-_EVERY_PREDICTOR_HAS = "one_minus_confidence"
+_FALLBACK_SCORE = "one_minus_confidence"  # Every predictor has it.
 
 
 class AbstentionSettings(Settings):
+    """The settings `abstention.*`: the risk to promise for answers, and the coverage for prediction sets."""
+
     risk: Rate
     confidence: Rate
     score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity", ScoreName]
@@ -62,27 +64,33 @@ class Guarantee:
 
     @property
     def set_threshold(self) -> float | list[float] | None:
+        """The `certified_set_threshold`, unless the test images refute it."""
         return None if self.are_sets_refuted else self.certified_set_threshold
 
     @property
     def certified_set_threshold(self) -> float | list[float] | None:
-        """A log-probability. A class that has too few images for one of its own is in every set."""
-        if len(self.sets) == 1 or all(each.threshold is None for each in self.sets):
+        """The lowest log-probability that puts a class in a set: one for all classes, or one for each.
+
+        A class that has too few images for a threshold of its own is in every set.
+        """
+        if len(self.sets) == 1 or all(certified.threshold is None for certified in self.sets):
             return self.sets[0].threshold
-        return [-np.inf if each.threshold is None else each.threshold for each in self.sets]
+        return [-np.inf if certified.threshold is None else certified.threshold for certified in self.sets]
 
     def stored(self, settings: AbstentionSettings) -> Abstention:
+        """Return the thresholds and their settings in the form that a bundle stores."""
         thresholds = {"threshold": self.threshold, "set_threshold": self.set_threshold}
         finite = {name: value and np.nan_to_num(value).tolist() for name, value in thresholds.items()}  # For JSON.
         return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
 
 
 def announce_best_risk(count: int, are_groups: bool, settings: AbstentionSettings, remedy: str) -> None:
-    """Before any work, what a holdout of this many images or groups can support."""
-    best, unit = best_risk(count, settings.confidence), "groups" if are_groups else "images"
+    """Log the lowest risk that a holdout of `count` images or groups can guarantee, and warn if it is too high."""
+    best = best_risk(count, settings.confidence)
+    unit = "groups, of which one random image each counts," if are_groups else "images"
     sentence = (
-        f"holdout of {count:,} {unit}{', of which one random image each counts,' * are_groups} can guarantee a risk of "
-        f"{best:.3g} at best, with confidence {settings.confidence:g}"
+        f"holdout of {count:,} {unit} can guarantee a risk of {best:.3g} at best, "
+        f"with confidence {settings.confidence:g}"
     )
     if best <= settings.risk:
         log.info("The %s.", sentence)
@@ -94,56 +102,42 @@ def announce_best_risk(count: int, are_groups: bool, settings: AbstentionSetting
 def fit_guarantee(
     validation: Record, holdout: Record, settings: AbstentionSettings, groups: np.ndarray | None = None
 ) -> Guarantee:
-    """`groups` are those of the holdout's images. Which of each counts depends on no predictor's answers."""
-    holdout = _independent(holdout, groups)
+    """Return the thresholds for answers and for prediction sets that the holdout certifies.
+
+    The validation images propose the candidates. `groups` [N] are those of the holdout's images. Only one image of each
+    group counts, and which one depends on no predictor's answers.
+    """
+    holdout = _one_image_per_group(holdout, groups)
     is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
-    score = settings.score if is_recorded else _EVERY_PREDICTOR_HAS
+    score = settings.score if is_recorded else _FALLBACK_SCORE
     sets = [CertifiedThreshold()]
     if holdout.has_every_class:
-        asked = holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence
-        sets = class_set_thresholds(*asked) if settings.per_class else [set_threshold(*asked)]
+        arguments = holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence
+        sets = class_set_thresholds(*arguments) if settings.per_class else [set_threshold(*arguments)]
     answers = risk_threshold(
         risk_coverage(validation, score), risk_coverage(holdout, score), settings.risk, settings.confidence
     )
     return Guarantee(score, len(holdout.ids), groups is not None, answers, sets)
 
 
-def tested(guarantee: Guarantee, test: Record, settings: AbstentionSettings, groups: np.ndarray | None) -> Guarantee:
-    """Returns the guarantee with each promise withdrawn that the test images refute, by a one-sided binomial test.
-
-    The mathematics holds only for images that are independent, were never trained on, and are like the holdout's.
-    Where one of those premises is badly broken, this is how it shows.
-    """
-    test = _independent(test, groups)
-    if guarantee.answers.threshold is not None and guarantee.score in test.uncertainties:
-        accepted = test.uncertainties[guarantee.score] <= guarantee.answers.threshold
-        guarantee = replace(guarantee, is_refuted=refutes(~test.correct[accepted], settings.risk))
-    # A coverage that is promised only on average over holdouts may fall short for any one of them.
-    if guarantee.certified_set_threshold is not None and settings.set_confidence:
-        included = test.log_probs >= guarantee.certified_set_threshold
-        missed = ~included[np.arange(len(included)), test.labels]
-        guarantee = replace(guarantee, are_sets_refuted=refutes(missed, 1 - settings.set_coverage))
-    return guarantee
-
-
 def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, Guarantee]:
-    """Returns each predictor's, once it has met the test images. There are none under `data.holdout=0`."""
+    """Return each predictor's guarantee by its name, checked on the test images. `data.holdout=0` gives none."""
     guarantees = {}
     for predictor in records.predictors():
         if holdout := records.find(predictor, HOLDOUT):
             fitted = fit_guarantee(records.load(predictor, VALIDATION), holdout, settings, records.groups(holdout))
             test = records.load(predictor, CLEAN)
-            guarantees[predictor.name] = tested(fitted, test, settings, records.groups(test))
+            guarantees[predictor.name] = _withdraw_refuted(fitted, test, settings, records.groups(test))
     return guarantees
 
 
 def thresholds_to_ship(records: Records, settings: AbstentionSettings) -> dict[str, Abstention]:
-    """Returns what each predictor's bundle may promise, by its name."""
+    """Return what each predictor's bundle may promise, by the predictor's name."""
     return {name: guarantee.stored(settings) for name, guarantee in fit_guarantees(records, settings).items()}
 
 
 def renew_thresholds(run: RunFolder, settings: AbstentionSettings) -> None:
-    """Makes bundles that were saved under other settings, or by an earlier release, promise what the verdict does."""
+    """Make bundles that were saved under other settings, or by an earlier release, promise what the verdict does."""
     if not run.bundles.exists():
         return
     thresholds = thresholds_to_ship(run.records, settings)
@@ -153,39 +147,38 @@ def renew_thresholds(run: RunFolder, settings: AbstentionSettings) -> None:
 
 
 def lowest_risk(records: Records, predictor: PredictorInfo, settings: AbstentionSettings) -> float | None:
-    """Returns the lowest whole percentage above the risk that was asked for, up to a half, that gets a guarantee."""
-    validation, holdout, test = (records.load(predictor, each) for each in (VALIDATION, HOLDOUT, CLEAN))
-    holdout = _independent(holdout, records.groups(holdout))
-    test = _independent(test, records.groups(test))
+    """Return the lowest risk that gets a guarantee, among whole percentages above `settings.risk` and up to 50%."""
+    validation, holdout, test = (records.load(predictor, split) for split in (VALIDATION, HOLDOUT, CLEAN))
+    holdout = _one_image_per_group(holdout, records.groups(holdout))
+    test = _one_image_per_group(test, records.groups(test))
     for percent in range(math.floor(100 * settings.risk) + 1, 51):
         higher = settings.model_copy(update={"risk": percent / 100, "per_class": False})
-        if tested(fit_guarantee(validation, holdout, higher), test, higher, None).threshold is not None:
+        guarantee = fit_guarantee(validation, holdout, higher)
+        if _withdraw_refuted(guarantee, test, higher, None).threshold is not None:
             return percent / 100
     return None
 
 
-def _independent(record: Record, groups: np.ndarray | None) -> Record:
-    """Keeps one random image of each group."""
-    if groups is None:
-        return record
-    rows = one_of_each(groups, derive_seed(0, "guarantee", digest(record.ids)))
-    kept = {name: getattr(record, name)[rows] for name in ("ids", "labels", "log_probs")}
-    return replace(record, **kept, uncertainties={name: each[rows] for name, each in record.uncertainties.items()})
-
-
 def risk_coverage(record: Record, score: str) -> RiskCoverage:
+    """Return the record's risk–coverage curve under the uncertainty score of this name."""
     return RiskCoverage.of(record.uncertainties[score], record.correct)
 
 
 def shortfalls(
-    guarantees: dict[str, Guarantee], settings: AbstentionSettings, share: str, classes: list[str]
+    guarantees: dict[str, Guarantee], settings: AbstentionSettings, holdout_setting: str, classes: list[str]
 ) -> Iterator[tuple[str, str]]:
-    """Each predictor with what was asked of it and could not be given. Those that lack images share one sentence."""
-    needs = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
-    about = " to ".join(dict.fromkeys(f"{rows:,}" for rows in needs[:1] + needs[-1:]))
+    """Yield a predictor's name and a warning for each promise that was asked of it and could not be given.
+
+    Predictors that lack holdout images all get the same sentence, so that it can be shown once. `holdout_setting` names
+    the setting that would give them more.
+    """
+    sizes_needed = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
+    needed_range = " to ".join(
+        dict.fromkeys(f"{rows:,}" for rows in sizes_needed[:1] + sizes_needed[-1:])
+    )  # The least to the most.
     for name, guarantee in guarantees.items():
         unit = "groups" if guarantee.is_by_group else "images"
-        remedy = f"holdout {unit}, and there are {guarantee.holdout:,}: raise {share}"
+        remedy = f"holdout {unit}, and there are {guarantee.holdout:,}: raise {holdout_setting}"
         if guarantee.score != settings.score:
             yield name, f"it has no {settings.score}, so it abstains by {guarantee.score}"
         if guarantee.is_refuted:
@@ -193,13 +186,46 @@ def shortfalls(
         if guarantee.are_sets_refuted:
             yield name, f"the test images refute its sets' coverage of {settings.set_coverage:g}, so it has no sets"
         if guarantee.answers.rows_needed:
-            yield name, f"guaranteeing a risk of {settings.risk:g} needs about {about} {remedy}"
+            yield name, f"guaranteeing a risk of {settings.risk:g} needs about {needed_range} {remedy}"
         elif guarantee.answers.threshold is None:
             yield name, f"no threshold reaches a risk of {settings.risk:g} on held-out images: raise abstention.risk"
-        if lacking := {label: each.rows_needed for label, each in enumerate(guarantee.sets) if each.rows_needed}:
+        lacking = {
+            label: certified.rows_needed for label, certified in enumerate(guarantee.sets) if certified.rows_needed
+        }
+        if lacking:
             need = f"sets with a coverage of {settings.set_coverage:g} need at least {max(lacking.values()):,}"
             if settings.per_class:
                 names = listed((classes[label] for label in lacking), 4)
                 outcome = "there are none" if guarantee.set_threshold is None else f"every set holds {names}"
-                remedy = f"holdout {unit} of each class, so {outcome}: raise {share}"
+                remedy = f"holdout {unit} of each class, so {outcome}: raise {holdout_setting}"
             yield name, f"{need} {remedy}"
+
+
+def _one_image_per_group(record: Record, groups: np.ndarray | None) -> Record:
+    """Return the record with one random image of each group, so that its images are independent."""
+    if groups is None:
+        return record
+    rows = one_of_each(groups, derive_seed(0, "guarantee", digest(record.ids)))
+    kept = {name: getattr(record, name)[rows] for name in ("ids", "labels", "log_probs")}
+    uncertainties = {name: values[rows] for name, values in record.uncertainties.items()}
+    return replace(record, **kept, uncertainties=uncertainties)
+
+
+def _withdraw_refuted(
+    guarantee: Guarantee, test: Record, settings: AbstentionSettings, groups: np.ndarray | None
+) -> Guarantee:
+    """Return the guarantee with each promise withdrawn that the test images refute, by a one-sided binomial test.
+
+    The mathematics holds only for images that are independent, were never trained on, and are like the holdout's.
+    Where one of those premises is badly broken, this is how it shows.
+    """
+    test = _one_image_per_group(test, groups)
+    if guarantee.answers.threshold is not None and guarantee.score in test.uncertainties:
+        accepted = test.uncertainties[guarantee.score] <= guarantee.answers.threshold
+        guarantee = replace(guarantee, is_refuted=refutes(~test.correct[accepted], settings.risk))
+    # A coverage that is promised only on average over holdouts may fall short for any one of them.
+    if guarantee.certified_set_threshold is not None and settings.set_confidence:
+        included = test.log_probs >= guarantee.certified_set_threshold
+        missed = ~included[np.arange(len(included)), test.labels]
+        guarantee = replace(guarantee, are_sets_refuted=refutes(missed, 1 - settings.set_coverage))
+    return guarantee

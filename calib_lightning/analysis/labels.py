@@ -34,9 +34,11 @@ _METHOD_ORDER = (
     *("ensemble", "evidential", "binary_evidential", "distill"),
 )
 _CALIBRATOR_ORDER = ("", "temperature", "vector", "dirichlet", ADAPT)
+
 NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 
-_ATTACKS = {
+# The braces take the number of steps.
+_ATTACK_TITLES = {
     "fgsm": "FGSM",
     "pgd": "PGD-{}",
     "pgd_l2": "L2 PGD-{}",
@@ -48,45 +50,57 @@ _ATTACKS = {
 
 
 def budget_label(budget: float, norm: str = "linf") -> str:
-    """`8/255` where that is how it would be typed."""
+    """Return an attack's budget as it would be typed, such as `8/255` or `0.3`."""
     levels = round(budget * 255, 2)
     in_levels = norm == "linf" and levels > 0 and abs(budget * 255 - levels) < 1e-6 and round(budget, 3) != budget
     return f"{levels:g}/255" if in_levels else f"{budget:g}"
 
 
 def series_label(attack: str, steps: int, threat: str) -> str:
+    """Return the title of an attack at any budget, such as "PGD-10, white-box"."""
     threats = {"worst": "", "white_box": ", white-box"}
-    name = _ATTACKS[attack].format(steps) if attack in _ATTACKS else attack
+    name = _ATTACK_TITLES[attack].format(steps) if attack in _ATTACK_TITLES else attack
     return name + threats.get(threat, f", {threat.replace('_', ' ')}")
 
 
 def attack_label(condition: Condition) -> str:
+    """Return the title of an attack with its budget, such as "PGD-10, white-box, 8/255"."""
     return f"{series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"
 
 
 def condition_label(condition: Condition, severity: bool = True) -> str:
+    """Return the title of any condition, such as "fog 3 (published)". `severity` says whether to show the number."""
     if condition.attack != "none":
         return attack_label(condition)
+    name = f"{condition.shift} {condition.severity}" if severity and condition.severity else condition.shift
     if condition.is_custom:
-        return condition.shift + f" {condition.severity}" * bool(severity and condition.severity)
+        return name
     if not condition.severity:
         return "Clean images"
     origin = condition.source if condition.constants == "none" else f"{condition.constants} constants"
-    return f"{condition.shift}{f' {condition.severity}' * severity} ({origin})"
+    return f"{name} ({origin})"
 
 
 def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
-    """Sorts plain training first, then users' methods, then ours. A calibrated variant follows its predictor."""
-    methods, calibrators = _METHOD_ORDER, _CALIBRATOR_ORDER
+    """Return a sort key that puts plain training first, then users' methods, then the other built-in ones.
+
+    A calibrated variant follows its predictor.
+    """
+    is_built_in = predictor.method in _METHOD_ORDER
+    method_rank = _METHOD_ORDER.index(predictor.method) if is_built_in else _METHOD_ORDER.index("swa") - 0.5
+    calibrator_rank = len(_CALIBRATOR_ORDER)
+    if predictor.calibrator in _CALIBRATOR_ORDER:
+        calibrator_rank = _CALIBRATOR_ORDER.index(predictor.calibrator)
     return (
-        methods.index(predictor.method) if predictor.method in methods else methods.index("swa") - 0.5,
+        method_rank,
         predictor.method,
         predictor.variant,
-        predictor.base_name if predictor.is_named and predictor.method in methods else "",
+        predictor.base_name if predictor.is_named and is_built_in else "",
         predictor.tta,
-        calibrators.index(predictor.calibrator) if predictor.calibrator in calibrators else len(calibrators),
+        calibrator_rank,
     )
 
 
 def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
+    """Return the predictors in the order of every table and figure."""
     return sorted(predictors, key=place_of)

@@ -9,12 +9,15 @@ from calib_lightning.base import format_of
 from calib_lightning.metrics import clopper_pearson
 
 NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
-_NAMED, _NOTABLE = 3, 0.05
-_NOTABLY_FEWER = 0.95
+_CHANGES_NAMED = 3
+_NOTABLE_GAIN = 0.05  # A rise in a class's share that is worth a mention even where the images have changed.
+_NOTABLY_FEWER = 0.95  # Groups and copies are mentioned if they leave at most this share of the images.
 
 
 @dataclass(frozen=True)
 class DriftTest:
+    """The result of comparing one statistic between the new images and the reference images."""
+
     p_value: float  # Times the number of tests.
     beyond_class_shares: float | None  # The same, against reference images in the new class shares.
     above_median: float | None  # The share of new images above the median of those.
@@ -22,6 +25,8 @@ class DriftTest:
 
 @dataclass(frozen=True)
 class StrangeImage:
+    """One of the new images that are least like the reference images."""
+
     path: str
     label: str
     confidence: float
@@ -31,7 +36,7 @@ class StrangeImage:
 
 @dataclass(frozen=True)
 class Monitored:
-    """The fields are the keys of monitor.json."""
+    """What the monitor found in a set of unlabelled images. The fields are the keys of monitor.json."""
 
     predictor: str
     images: int
@@ -57,10 +62,12 @@ class Monitored:
 
     @property
     def sentences(self) -> list[str]:
+        """The findings in plain words, one entry for each subject that there is something to say about."""
         parts = self._on_groups(), self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()
-        return [each for each in parts if each]
+        return [sentence for sentence in parts if sentence]
 
     def as_json(self) -> str:
+        """Return the text of monitor.json."""
         document = {
             "made_by": "task=monitor",
             "format": format_of("monitor"),
@@ -81,10 +88,11 @@ class Monitored:
             return f"No drift: {test} cannot tell these images from {reference}. It can miss a small shift."
         how = "New class shares explain that, with no sign of a change in the images themselves."
         if self.changed:
-            how = f"The largest changes are: {', '.join(map(self._change, self.changed[:_NAMED]))}."
+            changes = ", ".join(self._describe_change(name) for name in self.changed[:_CHANGES_NAMED])
+            how = f"The largest changes are: {changes}."
         return f"Drift: these images differ from {reference}, by {test}. {how} No guarantee holds for them."
 
-    def _change(self, name: str) -> str:
+    def _describe_change(self, name: str) -> str:
         return f"{name} is {'higher' if (self.tests[name].above_median or 0) > 0.5 else 'lower'}"
 
     def _on_accuracy(self) -> str:
@@ -97,11 +105,11 @@ class Monitored:
 
     def _on_shares(self) -> str:
         gains = {name: share - self.reference_class_shares[name] for name, share in self.class_shares.items()}
-        name = max(gains, key=gains.__getitem__)
-        if not self.drift or (self.changed and gains[name] < _NOTABLE):
+        name = max(gains, key=lambda name: gains[name])
+        if not self.drift or (self.changed and gains[name] < _NOTABLE_GAIN):
             return ""
         rise = f"from {self.reference_class_shares[name]:.0%} to about {self.class_shares[name]:.0%}"
-        doubt = " Badly damaged images can mimic that." * bool(self.changed)
+        doubt = " Badly damaged images can mimic that." if self.changed else ""
         return f"The class that has grown most is {name}, {rise}.{doubt}"
 
     def _on_unknown(self) -> str:
@@ -110,7 +118,7 @@ class Monitored:
         sentence = (
             f"It marks {self.unknown_share:.1%} as unknown, against {100 * self.unknown_rate:.3g}% with no shift."
         )
-        is_more = clopper_pearson(np.round(self.unknown_share * self.images), self.images)[0] > 2 * self.unknown_rate
-        if is_more and not self.no_estimate_because:
+        lowest_share, _ = clopper_pearson(np.round(self.unknown_share * self.images), self.images)
+        if lowest_share > 2 * self.unknown_rate and not self.no_estimate_because:
             sentence += " If those are of new classes, its accuracy is lower than estimated."
         return sentence

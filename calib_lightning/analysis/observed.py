@@ -1,4 +1,4 @@
-"""abstention.csv: what each predictor promised, and what each condition made of it."""
+"""abstention.csv: what each predictor promised, and what it did under each condition."""
 
 from dataclasses import asdict
 from typing import Any
@@ -14,7 +14,7 @@ from calib_lightning.runs import PredictorInfo, Record, Records
 
 
 def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
-    """abstention.csv: a row for each predictor and condition."""
+    """Return abstention.csv, with a row for each predictor and condition, or None if no predictor has a guarantee."""
     rows = [
         _row(predictor, record, records.groups(record), guarantees[predictor.name], settings)
         for predictor in in_order(records.predictors())
@@ -31,6 +31,7 @@ def _row(
     guarantee: Guarantee,
     settings: AbstentionSettings,
 ) -> dict[str, Any]:
+    """Return what the certified thresholds do on one record's images. A column is NaN where there is no threshold."""
     row = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids), "score": guarantee.score}
     answers = dict.fromkeys(["threshold", "promised_risk", "risk", "risk_low", "risk_high", "coverage"], np.nan)
     if (threshold := guarantee.answers.threshold) is not None and guarantee.score in record.uncertainties:
@@ -41,11 +42,11 @@ def _row(
             low, high = rate_interval(wrong, None if groups is None else groups[accepted])
             answers |= {"risk": wrong.mean(), "risk_low": float(low), "risk_high": float(high)}
     sets = dict.fromkeys(["set_threshold", "promised_set_coverage", "set_coverage", "set_size"], np.nan)
-    lowest = np.nan
+    lowest_class_coverage = np.nan
     if (thresholds := guarantee.certified_set_threshold) is not None:
         included = record.log_probs >= thresholds
         covered = included[np.arange(len(included)), record.labels] & (record.labels >= 0)
-        lowest = pd.Series(covered).groupby(record.labels).mean().min()
+        lowest_class_coverage = pd.Series(covered).groupby(record.labels).mean().min()
         sets = {
             "set_threshold": np.nan if isinstance(thresholds, list) else np.exp(thresholds),
             "promised_set_coverage": settings.set_coverage,
@@ -54,4 +55,4 @@ def _row(
         }
     holdout = {"holdout": guarantee.holdout, "holdout_needed": guarantee.answers.rows_needed}
     refuted = {"refuted": guarantee.is_refuted, "sets_refuted": guarantee.are_sets_refuted}
-    return row | answers | sets | holdout | {"lowest_class_coverage": lowest} | refuted
+    return row | answers | sets | holdout | {"lowest_class_coverage": lowest_class_coverage} | refuted

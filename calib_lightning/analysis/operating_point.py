@@ -9,52 +9,63 @@ from calib_lightning.runs import CLEAN, PredictorInfo, Record, Records
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """Only a guaranteed threshold is ever offered. Without one, the figures are those of deferring nothing."""
+    """A threshold for sending images to a person, with its coverage and risk on the test images.
+
+    Only a guaranteed threshold is ever offered. Without one, the figures are those of deferring nothing.
+    """
 
     score: str
     threshold: float | None  # None defers nothing.
     guaranteed: bool
     coverage: float
     risk: float | None
-    lowest_risk: float | None  # That could be promised, if the one that was asked for cannot.
+    lowest_risk: float | None  # The lowest that could be promised, if the one that was asked for cannot.
     sentence: str
 
 
 def operating_point(
     records: Records, predictor: PredictorInfo, guarantee: Guarantee | None, settings: AbstentionSettings
 ) -> OperatingPoint:
-    test, score = records.load(predictor, CLEAN), guarantee.score if guarantee else "one_minus_confidence"
+    """Return the threshold to offer and what it does on the test images or, if there is none, the reason."""
+    test = records.load(predictor, CLEAN)
+    score = guarantee.score if guarantee else "one_minus_confidence"
     lowest = None
     if guarantee is None:
         sentence = "There is no threshold for sending images to a person, since none were held out to certify one."
     elif guarantee.threshold is not None:
-        coverage, risk = _at(test, score, guarantee.threshold)
-        sentence = f"{_rule(score, guarantee.threshold, coverage, risk)} {_promise(guarantee, settings)}"
+        coverage, risk = _coverage_and_risk(test, score, guarantee.threshold)
+        sentence = (
+            f"{_describe_rule(score, guarantee.threshold, coverage, risk)} {_describe_promise(guarantee, settings)}"
+        )
         finite = None if guarantee.threshold == math.inf else guarantee.threshold
         return OperatingPoint(score, finite, True, coverage, risk, None, sentence)
-    elif guarantee.answers.threshold is not None:
+    elif guarantee.answers.threshold is not None:  # It was certified, and the test images refute it.
+        _, risk = _coverage_and_risk(test, score, guarantee.answers.threshold)
         sentence = (
             f"The holdout gave a threshold for a risk of {_percent(settings.risk)}, but with it the model gets "
-            f"{_at(test, score, guarantee.answers.threshold)[1]:.1%} of its answers on the test images wrong. So it is "
+            f"{risk:.1%} of its answers on the test images wrong. So it is "
             "withdrawn. Look for a way in which the test images differ from the others, or for copies between splits."
         )
     else:
         lowest = lowest_risk(records, predictor, settings)
-        sentence = _shortfall(guarantee, lowest, settings)
-    return OperatingPoint(score, None, False, *_at(test, score, math.inf), lowest, sentence)
+        sentence = _describe_shortfall(guarantee, lowest, settings)
+    coverage, risk = _coverage_and_risk(test, score, math.inf)
+    return OperatingPoint(score, None, False, coverage, risk, lowest, sentence)
 
 
-def _at(test: Record, score: str, threshold: float) -> tuple[float, float | None]:
-    """Returns the coverage and the risk."""
+def _coverage_and_risk(test: Record, score: str, threshold: float) -> tuple[float, float | None]:
+    """Return the share of images that the threshold accepts, and the error among them, if there are any."""
     accepted = test.uncertainties[score] <= threshold
-    return float(accepted.mean()), float((~test.correct[accepted]).mean()) if accepted.any() else None
+    risk = float((~test.correct[accepted]).mean()) if accepted.any() else None
+    return float(accepted.mean()), risk
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def _rule(score: str, threshold: float, coverage: float, risk: float | None) -> str:
+def _describe_rule(score: str, threshold: float, coverage: float, risk: float | None) -> str:
+    """Say when to send an image to a person, and what that does on the test images."""
     if threshold == math.inf:
         return f"No image need go to a person. The model gets {risk:.1%} of the test images wrong."
     when = f"its {score} is above {threshold:.3g}"
@@ -64,7 +75,7 @@ def _rule(score: str, threshold: float, coverage: float, risk: float | None) -> 
     return f"Send an image to a person when {when}. The model then handles {coverage:.0%} of the test images{mistakes}."
 
 
-def _promise(guarantee: Guarantee, settings: AbstentionSettings) -> str:
+def _describe_promise(guarantee: Guarantee, settings: AbstentionSettings) -> str:
     subject = "a random image of a new group" if guarantee.is_by_group else "images"
     return (
         f"A risk of at most {_percent(settings.risk)} is guaranteed, with {_percent(settings.confidence)} "
@@ -72,7 +83,8 @@ def _promise(guarantee: Guarantee, settings: AbstentionSettings) -> str:
     )
 
 
-def _shortfall(guarantee: Guarantee, lowest: float | None, settings: AbstentionSettings) -> str:
+def _describe_shortfall(guarantee: Guarantee, lowest: float | None, settings: AbstentionSettings) -> str:
+    """Say that the risk cannot be promised, which `lowest` risk can, and whether more labels would help."""
     unit = "groups" if guarantee.is_by_group else "images"
     sentence = (
         f"No threshold can promise a risk of {_percent(settings.risk)} from {guarantee.holdout:,} held-out {unit}."

@@ -14,65 +14,88 @@ _PRICE_OF_DOUBLING = 1.01  # Twice the forward passes must lower the NLL by this
 
 @dataclass(frozen=True)
 class Recommendation:
+    """The predictor to ship, a cheaper one that may do as well, and the sentence that says so."""
+
     predictor: PredictorInfo  # If nothing could be chosen, the first.
     is_chosen: bool
-    cheapest: PredictorInfo  # Of those within noise of it.
+    cheapest: PredictorInfo  # The cheapest of those whose NLL is within noise of it.
     sentence: str
 
 
 def recommend(records: Records) -> Recommendation:
+    """Choose the predictor with the lowest expected NLL on the validation images, allowing for its forward passes."""
     predictors = in_order(records.predictors())
-    found = {each.name: record for each in predictors if (record := records.find(each, VALIDATION))}
+    validation = {predictor.name: record for predictor in predictors if (record := records.find(predictor, VALIDATION))}
     if len(predictors) == 1:
         return Recommendation(predictors[0], True, predictors[0], "")
-    if not found:
+    if not validation:
         sentence = (
             f"No images were kept for choosing a predictor, so we recommend none. This is about {predictors[0].name}."
         )
         return Recommendation(predictors[0], False, predictors[0], sentence)
 
-    candidates = [each for each in predictors if each.name in found]
-    nll = {each.name: _expected_nll(each, found[each.name]) for each in candidates}
-    best = min(candidates, key=lambda each: nll[each.name] * _PRICE_OF_DOUBLING ** math.log2(_passes(each)))
-    own = found[best.name]
-    alike = [each for each in candidates if nll[each.name] - nll[best.name] <= _noise(found[each.name], own, records)]
-    cheapest = min(alike, key=lambda each: (_passes(each), each is not best, nll[each.name]))
+    candidates = [predictor for predictor in predictors if predictor.name in validation]
+    nll = {predictor.name: _expected_nll(predictor, validation[predictor.name]) for predictor in candidates}
+    best = min(
+        candidates, key=lambda predictor: nll[predictor.name] * _PRICE_OF_DOUBLING ** math.log2(_passes(predictor))
+    )
+    best_record = validation[best.name]
+    within_noise = [
+        predictor
+        for predictor in candidates
+        if nll[predictor.name] - nll[best.name] <= _nll_margin(validation[predictor.name], best_record, records)
+    ]
+    cheapest = min(within_noise, key=lambda predictor: (_passes(predictor), predictor is not best, nll[predictor.name]))
 
     sentence = f"We recommend {best.name}{_cost(best)}: of {len(candidates)} predictors, it has the best expected NLL"
-    sentence += f"{' for its cost' * bool(best.passes)}, by {len(own.ids):,} validation images."
+    if best.passes:
+        sentence += " for its cost"
+    sentence += f", by {len(best_record.ids):,} validation images."
     if cheapest is not best:
         sentence += f" The cheapest within noise of it is {cheapest.name}{_cost(cheapest)}."
-    elif len(alike) == len(candidates):
+    elif len(within_noise) == len(candidates):
         sentence += " Those are too few images to tell it from the others."
-    elif any(_passes(each) < _passes(best) for each in candidates):
+    elif any(_passes(predictor) < _passes(best) for predictor in candidates):
         sentence += " None that is cheaper is within noise of it."
     return Recommendation(best, True, cheapest, sentence)
 
 
 def _passes(predictor: PredictorInfo) -> int:
+    """Return the forward passes that an image takes, or 1 if that is not known."""
     return predictor.passes or 1
 
 
 def _cost(predictor: PredictorInfo) -> str:
-    return f" ({predictor.passes} pass{'es' * (predictor.passes > 1)} an image)" if predictor.passes else ""
+    """Return the words on a predictor's cost that follow its name, if the cost is known."""
+    if not predictor.passes:
+        return ""
+    unit = "passes" if predictor.passes > 1 else "pass"
+    return f" ({predictor.passes} {unit} an image)"
 
 
-def _losses(record: Record) -> np.ndarray:
+def _nll_by_image(record: Record) -> np.ndarray:
     return -record.log_probs[np.arange(len(record.labels)), record.labels].astype(np.float64)
 
 
 def _expected_nll(predictor: PredictorInfo, record: Record) -> float:
-    """A calibrator was fitted on these images, so each of its parameters is charged ln N / 2N (Schwarz 1978).
+    """Return the NLL to expect on new images, from the validation record.
 
-    Akaike's 1 / N is fair on average, but on a few dozen images it often lets a harmful temperature through.
+    A calibrator was fitted on these N images, so each of its parameters is charged ln N / 2N (Schwarz 1978). Akaike's 1
+    / N is fair on average, but on a few dozen images it often lets a harmful temperature through.
     """
     rows, classes = record.log_probs.shape
     parameters = {"temperature": 1, "vector": 2 * classes - 1, "dirichlet": classes**2 - 1}.get(predictor.calibrator, 0)
-    return predictor.metadata.get("validation_nll", _losses(record).mean()) + parameters * math.log(rows) / (2 * rows)
+    return predictor.metadata.get("validation_nll", _nll_by_image(record).mean()) + parameters * math.log(rows) / (
+        2 * rows
+    )
 
 
-def _noise(first: Record, second: Record, records: Records) -> float:
-    """Half of the 95% interval of the difference in NLL."""
-    gaps, groups = _losses(first) - _losses(second), records.groups(first)
+def _nll_margin(first: Record, second: Record, records: Records) -> float:
+    """Return half of the 95% interval of the difference in NLL between two records of the same N images.
+
+    With G groups, and s_g the sum of group g's centred differences, the standard error is √(G / (G − 1) Σ s_g²) / N.
+    """
+    gaps = _nll_by_image(first) - _nll_by_image(second)
+    groups = records.groups(first)
     sums = np.bincount(np.arange(len(gaps)) if groups is None else groups, gaps - gaps.mean())
     return Z_95 * math.sqrt(np.square(sums).sum() * len(sums) / max(len(sums) - 1, 1)) / len(gaps)

@@ -1,4 +1,4 @@
-"""results.csv: a row for each predictor and condition, with our metrics and the user's own."""
+"""results.csv: a row for each predictor and condition, with the built-in metrics and the user's own."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,80 +18,190 @@ from calib_lightning.metrics import Outcomes, Reliability, bootstrap, reliabilit
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
 
 _SUMMARIES_FILE = "summaries"
-_VERSION = 3  # Raise it when a metric or an interval changes, so that stored ones are not reused.
-_THREADS = 8  # Each holds a record and some 100 MB of resamples.
-
 _CUSTOM_METRICS_FILE = "custom_metrics"
-
+_SUMMARY_VERSION = 3  # Raise it when a metric or an interval changes, so that stored ones are not reused.
+_MOST_THREADS = 8  # Each holds a record and some 100 MB of resamples.
 _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "inputs"]
 
 
 def summary_threads() -> int:
-    return min(_THREADS, distributed.threads_or(cpu_count()))
+    """Return how many records are summarised at once."""
+    return min(_MOST_THREADS, distributed.threads_or(cpu_count()))
 
 
 class Summaries:
-    """Keyed by a record's own outputs, so a stored summary can never belong to other ones."""
+    """A cache of each record's metrics and intervals, which is stored beside the records.
+
+    It is keyed by a record's own outputs, so a stored summary can never belong to other ones.
+    """
 
     def __init__(self, records: Records, resamples: int) -> None:
-        self._records, self._resamples = records, resamples
+        self._records = records
+        self._resamples = resamples
         self._stored: dict[str, dict[str, float]] = {}
         self._used: dict[str, dict[str, float]] = {}
         with suppress(UserError):  # A damaged file is written anew.
             self._stored = records.read(_SUMMARIES_FILE) or {}
 
     def of(self, records: Iterable[Record]) -> Iterator[tuple[Record, dict[str, float]]]:
-        """In order. Outliers have no labels, and so no metrics."""
+        """Yield each record with its metrics, in order. Outliers have no labels, and so no metrics."""
         with threadpool_limits(1):
-            yield from Parallel(summary_threads(), "threading", return_as="generator")(map(delayed(self._one), records))
+            parallel = Parallel(summary_threads(), "threading", return_as="generator")
+            yield from parallel(delayed(self._summarise)(record) for record in records)
 
     def save(self) -> None:
+        """Store the summaries that were asked for, and drop the others. Without intervals, store nothing."""
         if self._resamples and self._used != self._stored:
             self._records.write(_SUMMARIES_FILE, self._used)
 
-    def _one(self, record: Record) -> tuple[Record, dict[str, float]]:
+    def _summarise(self, record: Record) -> tuple[Record, dict[str, float]]:
         if record.condition.is_outlier:
             return record, {}
         groups = self._records.groups(record)
-        key = digest(_VERSION, self._resamples, record.log_probs, record.labels, groups)
-        found = self._stored.get(key) or summarise(
+        key = digest(_SUMMARY_VERSION, self._resamples, record.log_probs, record.labels, groups)
+        summary = self._stored.get(key) or summarise(
             Outcomes.from_logits(record.log_probs, record.labels), self._resamples, groups=groups
         )
-        self._used[key] = found
-        return record, found
+        self._used[key] = summary
+        return record, summary
 
 
-def measure_custom(records: Records, every: Iterable[Record], metrics: Mapping[str, Metric], resamples: int) -> None:
-    """Stores each metric of each record in `every`, with its bootstrap interval."""
-    values = {_key(record): _with_intervals(record, records.groups(record), metrics, resamples) for record in every}
+def measure_custom(
+    records: Records, to_measure: Iterable[Record], metrics: Mapping[str, Metric], resamples: int
+) -> None:
+    """Compute and store the user's `metrics` for each record in `to_measure`, with bootstrap intervals."""
+    values = {
+        _outputs_digest(record): _custom_summary(record, records.groups(record), metrics, resamples)
+        for record in to_measure
+    }
     records.write(_CUSTOM_METRICS_FILE, {"names": list(metrics), "values": values})
 
 
 def custom_metrics(records: Records) -> list[str]:
+    """Return the names of the user's metrics that `measure_custom` stored."""
     return (records.read(_CUSTOM_METRICS_FILE) or {}).get("names", [])
 
 
 class CustomValues:
-    """What `measure_custom` stored, by record."""
+    """The values of the user's metrics that `measure_custom` stored, by record."""
 
     def __init__(self, records: Records) -> None:
         self._values = (records.read(_CUSTOM_METRICS_FILE) or {}).get("values", {})
 
     def of(self, record: Record) -> dict[str, float]:
-        return self._values.get(_key(record), {}) if self._values else {}
+        return self._values.get(_outputs_digest(record), {}) if self._values else {}
 
 
-def _key(record: Record) -> str:
-    return digest(record.log_probs, record.labels)
+def is_our_column(name: str) -> bool:
+    """Tell whether results.csv has, or may have, a built-in column of this name."""
+    measures = TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
+    columns = {"predictor", "n", "clean_accuracy", "ece_chance", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
+    return name.removesuffix("_low").removesuffix("_high") in columns or name.startswith("auroc_")
 
 
-def _with_intervals(
+def load_reliability(
+    records: Records, predictor: PredictorInfo, conditions: Iterable[Condition], equal_mass: bool
+) -> Reliability:
+    """Return the reliability diagram of these conditions' images together. Versions of one image count as one group."""
+    parts = []
+    for condition in conditions:
+        record = records.load(predictor, condition)
+        outcomes = Outcomes.from_logits(record.log_probs, record.labels)
+        groups = records.groups(record)
+        units = record.ids if groups is None else groups
+        parts.append((outcomes.confidence, outcomes.correct, units[outcomes.rows]))
+    confidence, correct, units = (np.concatenate(column) for column in zip(*parts, strict=True))
+    order = np.argsort(confidence, kind="stable")
+    are_independent = len(parts) == 1 and groups is None
+    return reliability(confidence[order], correct[order], equal_mass, None if are_independent else units[order])
+
+
+def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
+    """Return the predictor's stored attack records by rising budget, then the worst cases over them."""
+    stored = [
+        records.load(predictor, condition) for condition in records.conditions(predictor) if condition.attack != "none"
+    ]
+    if not stored:
+        return []
+    contested = contested_budgets(
+        condition for other in records.predictors() for condition in records.conditions(other)
+    )
+    return [*stored, *worst_cases(stored, contested)]
+
+
+def labelled_records(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
+    """Yield the predictor's records but for the outliers', with the worst cases over attacks last."""
+    return (record for record in _every_record(records, predictor) if not record.condition.is_outlier)
+
+
+def condition_of(row: tuple) -> Condition:
+    """Return the condition of a row of results.csv, as `itertuples` gives it."""
+    return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
+
+
+def results_table(records: Records, resamples: int) -> pd.DataFrame:
+    """Return results.csv, with a row for each predictor and condition. With no `resamples` it has no intervals."""
+    summaries = Summaries(records, resamples)
+    predictors = in_order(records.predictors())
+    custom = CustomValues(records)
+    total = sum(len(records.conditions(predictor)) for predictor in predictors)
+    rows = []
+    with progress(None, "Scoring", total=total, unit="record") as bar:
+        for predictor in predictors:
+            for record, metrics in summaries.of(_every_record(records, predictor)):
+                rows.append(_row(predictor.name, record, metrics | custom.of(record)))
+                bar.update(1 if bar.n < total else 0)  # The worst cases over attacks are not counted.
+    summaries.save()
+    table = pd.DataFrame(rows)
+    # Newer columns come at the very end, so that those of format 1 keep their places.
+    last_columns = [
+        *_LAST_COLUMNS,
+        *table.filter(regex="^balanced_accuracy(_low|_high)?$"),
+        *table.filter(["ece_chance", "adaptation"]),
+    ]
+    return table[[*table.columns.drop(last_columns), *last_columns]]
+
+
+def clean_rows(results: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of results.csv for the clean test images, indexed by predictor."""
+    return results[(results["shift"] == "clean") & (results["attack"] == "none")].set_index("predictor")
+
+
+def _every_record(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
+    """Yield a record for each of the predictor's rows of results.csv, with the attacks last."""
+    for condition in records.conditions(predictor):
+        if condition.attack == "none":
+            yield records.load(predictor, condition)
+    yield from attack_records(records, predictor)
+
+
+def _row(predictor: str, record: Record, metrics: dict[str, float]) -> dict[str, Any]:
+    """Return one record's row of results.csv."""
+    row = {
+        "predictor": predictor,
+        **asdict(record.condition),
+        "n": len(record.ids),
+        "inputs": record.inputs,
+        "norm": "none",
+        "frost": "none",
+        "precision": "none",
+        **record.notes,
+    }
+    if record.condition.is_outlier:  # No answer is right, so confidence is all there is to measure.
+        return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}
+    row |= metrics
+    return row if record.condition.attack == "none" else row | attack_columns(record)
+
+
+def _custom_summary(
     record: Record, groups: np.ndarray | None, metrics: Mapping[str, Metric], resamples: int
 ) -> dict[str, float]:
-    probs, rows = np.exp(record.log_probs, dtype=np.float64), np.arange(len(record.labels))
+    """Return the user's metrics of one record, with intervals. Each metric is called once for each resample."""
+    probs = np.exp(record.log_probs, dtype=np.float64)
+    rows = np.arange(len(record.labels))
 
     def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
-        samples = [rows.repeat(each) for each in counts.astype(int)]
+        samples = [rows.repeat(repeats) for repeats in counts.astype(int)]
         return {
             name: np.array([metric(probs[sample], record.labels[sample]) for sample in samples], np.float64)
             for name, metric in metrics.items()
@@ -100,82 +210,5 @@ def _with_intervals(
     return bootstrap(measure, [len(rows)], resamples, groups=groups)
 
 
-def is_our_column(name: str) -> bool:
-    """Whether results.csv has, or may have, a column of this name."""
-    measures = TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
-    ours = {"predictor", "n", "clean_accuracy", "ece_chance", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
-    return name.removesuffix("_low").removesuffix("_high") in ours or name.startswith("auroc_")
-
-
-def load_reliability(
-    records: Records, predictor: PredictorInfo, conditions: Iterable[Condition], equal_mass: bool
-) -> Reliability:
-    """Returns the diagram of these conditions' images together. Versions of one image count as one group."""
-    parts = []
-    for record in (records.load(predictor, condition) for condition in conditions):
-        outcomes, groups = Outcomes.from_logits(record.log_probs, record.labels), records.groups(record)
-        parts.append((outcomes.confidence, outcomes.correct, (record.ids if groups is None else groups)[outcomes.rows]))
-    confidence, correct, units = map(np.concatenate, zip(*parts, strict=True))
-    order, are_independent = np.argsort(confidence, kind="stable"), len(parts) == 1 and groups is None
-    return reliability(confidence[order], correct[order], equal_mass, None if are_independent else units[order])
-
-
-def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
-    """The stored ones by rising budget, then the worst cases over them."""
-    stored = [records.load(predictor, each) for each in records.conditions(predictor) if each.attack != "none"]
-    if not stored:
-        return []
-    contested = contested_budgets(each for other in records.predictors() for each in records.conditions(other))
-    return [*stored, *worst_cases(stored, contested)]
-
-
-def _every_record(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
-    yield from (records.load(predictor, each) for each in records.conditions(predictor) if each.attack == "none")
-    yield from attack_records(records, predictor)
-
-
-def labelled_records(records: Records, predictor: PredictorInfo) -> Iterator[Record]:
-    return (record for record in _every_record(records, predictor) if not record.condition.is_outlier)
-
-
-def condition_of(row: tuple) -> Condition:
-    """Of a row of results, from `itertuples`."""
-    return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
-
-
-def results_table(records: Records, resamples: int) -> pd.DataFrame:
-    rows, summaries, predictors = [], Summaries(records, resamples), in_order(records.predictors())
-    custom = CustomValues(records)
-    total = sum(len(records.conditions(each)) for each in predictors)
-    with progress(None, "Scoring", total=total, unit="record") as bar:
-        for predictor in predictors:
-            for record, metrics in summaries.of(_every_record(records, predictor)):
-                rows.append(_row(predictor.name, record, metrics | custom.of(record)))
-                bar.update(bar.n < total)  # The worst cases over attacks are not counted.
-    summaries.save()
-    table = pd.DataFrame(rows)
-    # After them, so that the columns of format 1 keep their places.
-    last = [
-        *_LAST_COLUMNS,
-        *table.filter(regex="^balanced_accuracy(_low|_high)?$"),
-        *table.filter(["ece_chance", "adaptation"]),
-    ]
-    return table[[*table.columns.drop(last), *last]]
-
-
-def _row(predictor: str, record: Record, metrics: dict[str, float]) -> dict[str, Any]:
-    row = {
-        "predictor": predictor,
-        **asdict(record.condition),
-        "n": len(record.ids),
-        "inputs": record.inputs,
-        **{"norm": "none", "frost": "none", "precision": "none"} | record.notes,
-    }
-    if record.condition.is_outlier:  # No answer is right, so confidence is all there is to measure.
-        return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}
-    row |= metrics
-    return row if record.condition.attack == "none" else row | attack_columns(record)
-
-
-def clean_rows(results: pd.DataFrame) -> pd.DataFrame:
-    return results[(results["shift"] == "clean") & (results["attack"] == "none")].set_index("predictor")
+def _outputs_digest(record: Record) -> str:
+    return digest(record.log_probs, record.labels)

@@ -32,7 +32,7 @@ class Benchmark:
         return [name for name in ALL if name in set(self.rows["shift"])]
 
     def by_corruption(self) -> pd.DataFrame:
-        """Means over severities, by predictor and corruption, then `mean_common` and `mean_extra` over corruptions.
+        """Return the means over severities by corruption and predictor, then `mean_common` and `mean_extra` of those.
 
         `corruption_error` is the error divided by the baseline's, so its mean is Hendrycks and Dietterich's mCE with
         our baseline in AlexNet's place. It is missing, and left out of the means, where the baseline makes no error.
@@ -40,7 +40,8 @@ class Benchmark:
         means = self.rows.groupby(["predictor", "shift"], sort=False)[HEADLINE].mean()
         errors = 1 - means["accuracy"]
         if self.baseline:
-            means["corruption_error"] = errors.div(errors[self.baseline].where(lambda e: e > 1e-12), level="shift")
+            baseline_errors = errors[self.baseline].where(lambda error: error > 1e-12)
+            means["corruption_error"] = errors.div(baseline_errors, level="shift")
         parts = {name: means.xs(name, level="shift") for name in self.corruptions}
         for title, names in (("mean_common", COMMON), ("mean_extra", EXTRA)):
             if present := [parts[name] for name in names if name in parts]:
@@ -49,16 +50,18 @@ class Benchmark:
 
 
 def benchmarks(results: pd.DataFrame, baseline: str | None = None) -> Iterator[Benchmark]:
+    """Yield a benchmark for each origin of corrupted images in results.csv."""
     corrupted = results[(results["severity"] > 0) & (results["source"] != "custom")]
     for (source, constants), rows in corrupted.groupby(["source", "constants"]):
         cell = ["shift", "severity", "inputs"]  # With another seed or another number of images, it is another cell.
         complete = rows.groupby(cell)["predictor"].transform("size") == rows["predictor"].nunique()
         if complete.any():
-            left_out, tested = len(rows[~complete].groupby(["shift", "severity"])), set(rows["predictor"])
-            yield Benchmark(source, constants, rows[complete], left_out, baseline if baseline in tested else None)
+            left_out = len(rows[~complete].groupby(["shift", "severity"]))
+            predictors = set(rows["predictor"])
+            yield Benchmark(source, constants, rows[complete], left_out, baseline if baseline in predictors else None)
 
 
-def summary_table(found: list[Benchmark]) -> pd.DataFrame | None:
-    """corruptions.csv."""
-    parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in found}
+def summary_table(all_benchmarks: list[Benchmark]) -> pd.DataFrame | None:
+    """Return corruptions.csv, or None if there is no benchmark."""
+    parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in all_benchmarks}
     return pd.concat(parts, names=["source", "constants"]).reset_index() if parts else None

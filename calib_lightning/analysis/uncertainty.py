@@ -17,12 +17,20 @@ from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Records
 
 
 def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
-    """A row for each predictor, outlier set and uncertainty score."""
-    cells = [(p, c) for p in in_order(records.predictors()) for c in records.conditions(p) if c.is_outlier]
+    """Return ood.csv, with a row for each predictor, outlier set and uncertainty score, or None with no outliers."""
+    cells = [
+        (predictor, condition)
+        for predictor in in_order(records.predictors())
+        for condition in records.conditions(predictor)
+        if condition.is_outlier
+    ]
     rows = []
     for predictor, condition in progress(cells, "Scoring detection", unit="record"):
-        clean, outliers = records.load(predictor, CLEAN), records.load(predictor, condition)
-        for score in filter(clean.uncertainties.__contains__, outliers.uncertainties):
+        clean = records.load(predictor, CLEAN)
+        outliers = records.load(predictor, condition)
+        for score in outliers.uncertainties:
+            if score not in clean.uncertainties:
+                continue
             rows.append(
                 {"predictor": predictor.name, "shift": condition.shift, "score": score, "positive": "in_distribution"}
                 | {"n_in": len(clean.ids), "n_out": len(outliers.ids)}
@@ -33,9 +41,37 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
     return pd.DataFrame(rows) if rows else None
 
 
-def _measure(
+def chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
+    """Return each score's threshold with the best selective accuracy on the validation images, if any were kept."""
+    if (validation := records.find(predictor, VALIDATION)) is None:
+        return {}
+    return {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
+
+
+def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
+    """Return selective.csv, with a row for each predictor, condition and score. Only the clean rows have intervals."""
+    rows: list[dict[str, Any]] = []
+    for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
+        thresholds = chosen_thresholds(records, predictor)
+        for record in labelled_records(records, predictor):
+            thresholds = thresholds or dict.fromkeys(record.uncertainties, np.nan)  # The clean one comes first.
+            first_columns = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
+            for score, threshold in thresholds.items():
+                if score not in record.uncertainties:
+                    continue
+                measure = partial(_selection_measure, record.uncertainties[score], record.correct, threshold, risk)
+                record_resamples = resamples if record.condition == CLEAN else 0
+                groups = records.groups(record) if record_resamples else None
+                metrics = bootstrap_rows(measure, len(record.ids), record_resamples, groups=groups)
+                rows.append(first_columns | {"score": score, "threshold": threshold, "risk": risk} | metrics)
+    return pd.DataFrame(rows)
+
+
+def _selection_measure(
     scores: np.ndarray, correct: np.ndarray, threshold: float, risk: float, rows: Rows
 ) -> Callable[[np.ndarray], dict[str, np.ndarray]]:
+    """Return the function from bootstrap counts [B, N] of these `rows` to the metrics of selective.csv [B]."""
+
     def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
         curve = RiskCoverage.of(scores[rows], correct[rows], counts)
         selective = curve.selective_accuracy[:, curve.level(threshold)]
@@ -48,29 +84,3 @@ def _measure(
         }
 
     return measure
-
-
-def chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
-    """By score, if any validation rows were kept."""
-    if (validation := records.find(predictor, VALIDATION)) is None:
-        return {}
-    return {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
-
-
-def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
-    """A row for each predictor, condition and uncertainty score. The clean rows have intervals."""
-    rows: list[dict[str, Any]] = []
-    for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
-        thresholds = chosen_thresholds(records, predictor)
-        for record in labelled_records(records, predictor):
-            thresholds = thresholds or dict.fromkeys(record.uncertainties, np.nan)  # The clean one comes first.
-            start = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}
-            for score in filter(record.uncertainties.__contains__, thresholds):
-                threshold = thresholds[score]
-                measure = partial(_measure, record.uncertainties[score], record.correct, threshold, risk)
-                times = resamples if record.condition == CLEAN else 0
-                found = bootstrap_rows(
-                    measure, len(record.ids), times, groups=records.groups(record) if times else None
-                )
-                rows.append(start | {"score": score, "threshold": threshold, "risk": risk} | found)
-    return pd.DataFrame(rows)

@@ -25,6 +25,8 @@ _Finding = Literal["overconfident", "underconfident", "miscalibrated", "calibrat
 
 @dataclass(frozen=True)
 class CalibrationTest:
+    """Whether a predictor's confidence differs from its accuracy by more than chance, and which way."""
+
     finding: _Finding
     n: int
     gap: float  # Mean confidence minus accuracy.
@@ -34,30 +36,35 @@ class CalibrationTest:
 
     @classmethod
     def of(cls, record: Record, groups: np.ndarray | None = None) -> Self:
+        """Test the calibration of a record's answers. If its images have `groups` [N], one of each counts."""
         rows = independent_rows(len(record.ids), groups)
-        confidence, correct = np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64), record.correct[rows]
-        found = consistency(confidence, correct)
+        confidence = np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64)
+        correct = record.correct[rows]
+        test = consistency(confidence, correct)
         widest_gap = np.abs(confidence.mean() - np.array(clopper_pearson(correct.sum(), len(rows)))).max()
         finding: _Finding = "calibrated" if widest_gap <= _CLOSE_ENOUGH else "too few images"
-        if found.p_value <= LEVEL:
-            one_way: _Finding = "overconfident" if found.gap > 0 else "underconfident"
-            finding = one_way if round(abs(found.gap), 12) > found.chance else "miscalibrated"
+        if test.p_value <= LEVEL:
+            one_way: _Finding = "overconfident" if test.gap > 0 else "underconfident"
+            finding = one_way if round(abs(test.gap), 12) > test.chance else "miscalibrated"
         opening = {
             "miscalibrated": "It is miscalibrated at some levels of confidence, though on average",
             "calibrated": "We find no sign that it is over- or underconfident:",
             "too few images": "There are too few images to tell whether it is over- or underconfident:",
         }.get(finding, f"It is {finding}:")
-        opening += " on one image of each group," * (groups is not None)
-        gap = f"{100 * abs(found.gap):.1f} points {'above' if found.gap > 0 else 'below'}"
-        doubt = f"where chance gives up to {100 * found.chance:.1f}"
+        if groups is not None:
+            opening += " on one image of each group,"
+        gap = f"{100 * abs(test.gap):.1f} points {'above' if test.gap > 0 else 'below'}"
+        doubt = f"where chance gives up to {100 * test.chance:.1f}"
         if finding == "too few images":
             doubt = f"and the true gap could be {100 * widest_gap:.1f}"
         sentence = f"{opening} its confidence is {gap} its accuracy, {doubt}."
-        return cls(finding, len(rows), found.gap, found.chance, found.p_value, sentence)
+        return cls(finding, len(rows), test.gap, test.chance, test.p_value, sentence)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a report concludes about the recommended predictor."""
+
     advice: Advice
     recommendation: Recommendation
     clean: Spot
@@ -69,31 +76,35 @@ class Verdict:
     next_step: tuple[str, str] | None  # What it is for, and the command.
 
     @classmethod
-    def of(cls, run: RunFolder, found: Findings, settings: AbstentionSettings) -> Self:
-        records, predictor = run.records, found.recommendation.predictor
-        point = operating_point(records, predictor, found.guarantees.get(predictor.name), settings)
+    def of(cls, run: RunFolder, findings: Findings, settings: AbstentionSettings) -> Self:
+        records = run.records
+        predictor = findings.recommendation.predictor
+        guarantee = findings.guarantees.get(predictor.name)
+        point = operating_point(records, predictor, guarantee, settings)
         clean = records.load(predictor, CLEAN)
-        advice = advise(records, predictor, found.guarantees.get(predictor.name), settings)
+        advice = advise(records, predictor, guarantee, settings)
         return cls(
             advice,
-            found.recommendation,
-            spot("clean test images", clean_rows(found.results).loc[predictor.name]),
+            findings.recommendation,
+            spot("clean test images", clean_rows(findings.results).loc[predictor.name]),
             CalibrationTest.of(clean, records.groups(clean)),
             point,
-            find_weak_spots(records, found.results, found.breakdown, predictor),
-            bool((found.results["attack"] == "autoattack").any()),
+            find_weak_spots(records, findings.results, findings.breakdown, predictor),
+            bool((findings.results["attack"] == "autoattack").any()),
             list(outdated(run, predictor)),
-            next_step(run, found, point, advice),
+            next_step(run, findings, point, advice),
         )
 
     @property
     def sentences(self) -> list[str]:
-        """The advice, and then one or two on each subject."""
+        """The advice, and then the findings."""
         return [self.advice.sentence, *self.findings]
 
     @property
     def findings(self) -> list[str]:
-        clean, subject = self.clean, "It" if self.recommendation.sentence else "The model"
+        """A sentence or two on each subject: old faults, the choice, accuracy, abstention and weak spots."""
+        clean = self.clean
+        subject = "It" if self.recommendation.sentence else "The model"
         accuracy = (
             f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} test images right "
             f"({clean.accuracy_low:.1%} to {clean.accuracy_high:.1%})."
@@ -101,28 +112,42 @@ class Verdict:
         choice = self.recommendation.sentence
         if self.advice.advice == "do_not_ship":
             choice = choice.replace("We recommend", "The best predictor is", 1)
-        parts = *self.outdated, choice, f"{accuracy} {self.calibration.sentence}", self.abstention.sentence
-        return [each for each in (*parts, " ".join(weak_spot_sentences(self.worst, self.has_met_autoattack))) if each]
+        weak_spots = " ".join(weak_spot_sentences(self.worst, self.has_met_autoattack))
+        parts = [
+            *self.outdated,
+            choice,
+            f"{accuracy} {self.calibration.sentence}",
+            self.abstention.sentence,
+            weak_spots,
+        ]
+        return [part for part in parts if part]
 
     def as_json(self) -> str:
-        chosen, constant = self.recommendation, self.advice.constant
+        """Return the text of summary.json."""
+        chosen = self.recommendation
+        constant = self.advice.constant
         document = {
             "made_by": "calib_lightning",
             "format": format_of("summary"),
             "advice": self.advice.advice,
             "reasons": self.advice.reasons,
-            "constant": constant and {key: _numbers(constant)[key] for key in ("accuracy", "nll")},
+            "constant": constant and {key: _json_fields(constant)[key] for key in ("accuracy", "nll")},
             "recommended": chosen.predictor.name if chosen.is_chosen else None,
             "cheapest_within_noise": chosen.cheapest.name if chosen.is_chosen else None,
             "predictor": chosen.predictor.name,
-            **{name: _numbers(getattr(self, name)) for name in ("clean", "calibration", "abstention")},
-            "worst": {kind.replace(" ", "_"): _numbers(each) for kind, each in self.worst.items()},
+            "clean": _json_fields(self.clean),
+            "calibration": _json_fields(self.calibration),
+            "abstention": _json_fields(self.abstention),
+            "worst": {kind.replace(" ", "_"): _json_fields(weak_spot) for kind, weak_spot in self.worst.items()},
             "sentences": self.sentences,
             "next_command": self.next_step and self.next_step[1],
         }
         return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
-def _numbers(part: Any) -> dict[str, Any]:
-    values = {key: value for key, value in asdict(part).items() if key != "sentence"}
-    return {key: None if isinstance(each, float) and not math.isfinite(each) else each for key, each in values.items()}
+def _json_fields(part: Any) -> dict[str, Any]:
+    """Return a dataclass's fields without its sentence, and with None for the numbers that JSON cannot hold."""
+    fields = {key: value for key, value in asdict(part).items() if key != "sentence"}
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields.items()
+    }

@@ -12,14 +12,16 @@ from calib_lightning.analysis.results import condition_of, labelled_records
 from calib_lightning.metrics import clopper_pearson, lower_rate_p_value
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
 
-_LEVEL = 0.05
-_MUCH_STANDING = 0.5  # An accuracy under attack.
-_PLACES = {"shift": "under {name} ({accuracy:.0%})", "attack": "under {name} (at most {accuracy:.0%})"}
-_WIDE = 0.1  # An interval of accuracy.
+_SIGNIFICANCE_LEVEL = 0.05
+_SEEMINGLY_ROBUST = 0.5  # An accuracy under attack that is high enough to need confirming with AutoAttack.
+_WIDE_INTERVAL = 0.1  # An interval of accuracy that is wider than this says too little.
+_PLACE_TEMPLATES = {"shift": "under {name} ({accuracy:.0%})", "attack": "under {name} (at most {accuracy:.0%})"}
 
 
 @dataclass(frozen=True)
 class Spot:
+    """A predictor's accuracy, with its 95% interval, and its mean confidence on one set of images."""
+
     name: str
     n: int
     accuracy: float
@@ -30,7 +32,9 @@ class Spot:
 
 
 def spot(name: str, row: pd.Series, is_clearly_worse: bool = False) -> Spot:
-    count, right = int(row["n"]), round(row["n"] * row["accuracy"])
+    """Return the spot of a row of results. Where the row has no interval, compute the exact one."""
+    count = int(row["n"])
+    right = round(row["n"] * row["accuracy"])
     low, high = row.get("accuracy_low", np.nan), row.get("accuracy_high", np.nan)
     if not low < high:
         low, high = clopper_pearson(np.array(right), count)
@@ -42,77 +46,106 @@ def spot(name: str, row: pd.Series, is_clearly_worse: bool = False) -> Spot:
 def find_weak_spots(
     records: Records, results: pd.DataFrame, breakdown: Breakdown, predictor: PredictorInfo
 ) -> dict[str, Spot]:
-    """Returns the worst of each kind that was tested. The worst of many must pass Bonferroni's stricter test."""
-    own = results[(results["predictor"] == predictor.name) & results["accuracy"].notna()]
-    by_condition = {
+    """Return the worst test set, shift, attack, class and slice, by kind, for each kind that was tested.
+
+    To be called clearly worse, the worst of m must pass Bonferroni's stricter test: m p < 0.05.
+    """
+    return _worst_conditions(records, results, predictor) | _worst_parts(records, breakdown, predictor)
+
+
+def weak_spot_sentences(spots: dict[str, Spot], has_met_autoattack: bool) -> Iterator[str]:
+    """Yield sentences on the spots that are clearly worse, and then on the kinds where none is."""
+    clearly_worse = [kind for kind in spots if spots[kind].is_clearly_worse]
+    clearly_worse.sort(key=lambda kind: spots[kind].accuracy)
+    places = [
+        _PLACE_TEMPLATES.get(kind, "on {name} ({accuracy:.0%})").format_map(vars(spots[kind])) for kind in clearly_worse
+    ]
+    if places:
+        yield f"Its accuracy is lowest {_join_words(places, 'and')}."
+    if "attack" in spots and spots["attack"].accuracy >= _SEEMINGLY_ROBUST and not has_met_autoattack:
+        yield "A stronger attack may leave less: try attack=autoattack before you call it robust."
+    unclear = {
+        kind: worst.accuracy_high - worst.accuracy_low > _WIDE_INTERVAL
+        for kind, worst in spots.items()
+        if not worst.is_clearly_worse
+    }
+    if kinds := [kind for kind, is_wide in unclear.items() if is_wide]:
+        yield f"There are too few images to tell whether any {_join_words(kinds, 'or')} is worse than the rest."
+    if kinds := [kind for kind, is_wide in unclear.items() if not is_wide]:
+        yield f"No {_join_words(kinds, 'or')} is clearly worse than the rest."
+
+
+def _worst_conditions(records: Records, results: pd.DataFrame, predictor: PredictorInfo) -> dict[str, Spot]:
+    """Return the test set, the shift and the attack with the lowest accuracy, each tested against the clean images."""
+    scored = results[(results["predictor"] == predictor.name) & results["accuracy"].notna()]
+    correct_and_groups = {
         record.condition: (record.correct, records.groups(record)) for record in labelled_records(records, predictor)
     }
-    kinds = {
-        "test set": own["source"] == "test_set",
-        "shift": ~own["source"].isin(["none", "test_set"]),
-        "attack": own["attack"] != "none",
+    masks = {
+        "test set": scored["source"] == "test_set",
+        "shift": ~scored["source"].isin(["none", "test_set"]),
+        "attack": scored["attack"] != "none",
     }
-    found = {}
-    for kind, rows in ((kind, own[chosen]) for kind, chosen in kinds.items() if chosen.any()):
+    spots = {}
+    for kind, mask in masks.items():
+        if not mask.any():
+            continue
+        rows = scored[mask]
         worst = rows.nsmallest(1, "accuracy")
         condition = condition_of(next(worst.itertuples()))
-        p_value = lower_rate_p_value(*by_condition[condition], *by_condition[CLEAN])
-        found[kind] = spot(_short_label(condition), worst.iloc[0], p_value * len(rows) < _LEVEL)
+        p_value = lower_rate_p_value(*correct_and_groups[condition], *correct_and_groups[CLEAN])
+        spots[kind] = spot(_short_label(condition), worst.iloc[0], p_value * len(rows) < _SIGNIFICANCE_LEVEL)
+    return spots
 
-    wholes = {each.shift: each for each in by_condition if each.attack == "none" and not each.severity}
+
+def _worst_parts(records: Records, breakdown: Breakdown, predictor: PredictorInfo) -> dict[str, Spot]:
+    """Return the class and the slice that fall most significantly below the rest of their set."""
+    conditions_by_shift = {
+        condition.shift: condition
+        for condition in records.conditions(predictor)
+        if condition.attack == "none" and not condition.severity and not condition.is_outlier
+    }
+    spots = {}
     for kind, table in (("class", breakdown.per_class), ("slice", breakdown.slices)):
-        if table is None or not len(rows := table[table["predictor"] == predictor.name]):
+        if table is None:
             continue
-        p_values = []
+        rows = table[table["predictor"] == predictor.name]
+        if rows.empty:
+            continue
+        p_values_by_set = []
         for shift, parts in rows.groupby("shift", sort=False):
-            record = records.load(predictor, wholes[str(shift)])
-            tests = _p_values_of_parts(record, records, parts)
-            p_values.append(pd.Series(list(tests), parts.index))
-        every = pd.concat(p_values)
-        row = rows.loc[every.idxmin()]
+            record = records.load(predictor, conditions_by_shift[str(shift)])
+            p_values_by_set.append(pd.Series(list(_p_values_of_parts(record, records, parts)), parts.index))
+        p_values = pd.concat(p_values_by_set)
+        row = rows.loc[p_values.idxmin()]
         name = f"class {row['class']}" if kind == "class" else f"{row['column']} {row['value']}"
         where = "" if row["shift"] == "clean" else f" on {row['shift']}"
-        found[kind] = spot(name + where, row, bool(every.min() * len(rows) < _LEVEL))
-    return found
+        spots[kind] = spot(name + where, row, bool(p_values.min() * len(rows) < _SIGNIFICANCE_LEVEL))
+    return spots
 
 
 def _p_values_of_parts(record: Record, records: Records, parts: pd.DataFrame) -> Iterator[float]:
-    """Tests each row of per_class.csv or slices.csv against the record's other images, and not against all of them."""
-    correct, groups = record.correct, records.groups(record)
+    """Yield a p-value for each row of per_class.csv or slices.csv: is it worse than the record's other images?"""
+    correct = record.correct
+    groups = records.groups(record)
     labels = np.array(records.about().label_names, object)[record.labels]
     slices = records.attributes(record.condition).slices_of(record.ids)
     for _, part in parts.iterrows():
         inside = labels == part["class"] if "class" in part else slices[part["column"]] == part["value"]
-        own_groups, other_groups = (None, None) if groups is None else (groups[inside], groups[~inside])
-        yield lower_rate_p_value(correct[inside], own_groups, correct[~inside], other_groups)
+        inside_groups, outside_groups = (None, None) if groups is None else (groups[inside], groups[~inside])
+        yield lower_rate_p_value(correct[inside], inside_groups, correct[~inside], outside_groups)
 
 
 def _short_label(condition: Condition) -> str:
+    """Return a condition's name as it reads in a sentence, such as "fog at severity 3" or "PGD-10 at 8/255"."""
     if condition.attack == "none":
-        return condition.shift + f" at severity {condition.severity}" * bool(condition.severity)
+        return f"{condition.shift} at severity {condition.severity}" if condition.severity else condition.shift
     label = condition_label(condition).replace(", white-box", "").replace("Worst case over the", "the worst of the")
     return " at ".join(label.rsplit(", ", 1))
 
 
-def weak_spot_sentences(spots: dict[str, Spot], has_met_autoattack: bool) -> Iterator[str]:
-    clear = sorted(
-        ((kind, each) for kind, each in spots.items() if each.is_clearly_worse), key=lambda pair: pair[1].accuracy
-    )
-    places = [_PLACES.get(kind, "on {name} ({accuracy:.0%})").format_map(vars(each)) for kind, each in clear]
-    if places:
-        yield f"Its accuracy is lowest {_joined(places, 'and')}."
-    if "attack" in spots and spots["attack"].accuracy >= _MUCH_STANDING and not has_met_autoattack:
-        yield "A stronger attack may leave less: try attack=autoattack before you call it robust."
-    unclear = {
-        kind: each.accuracy_high - each.accuracy_low > _WIDE
-        for kind, each in spots.items()
-        if not each.is_clearly_worse
-    }
-    if kinds := [kind for kind, is_wide in unclear.items() if is_wide]:
-        yield f"There are too few images to tell whether any {_joined(kinds, 'or')} is worse than the rest."
-    if kinds := [kind for kind, is_wide in unclear.items() if not is_wide]:
-        yield f"No {_joined(kinds, 'or')} is clearly worse than the rest."
-
-
-def _joined(words: list[str], last: str) -> str:
-    return f" {last} ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+def _join_words(words: list[str], conjunction: str) -> str:
+    """Return the words as in "a, b and c"."""
+    if len(words) == 1:
+        return words[0]
+    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}"

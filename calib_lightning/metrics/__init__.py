@@ -1,8 +1,8 @@
 """Accuracy and calibration metrics, in float64.
 
-The five that are named here take probabilities and labels. In the modules, a metric is a function of `counts` [B, N],
-which says how often each of N rows occurs in each of B bootstrap resamples. The estimate itself is the case of a single
-row of ones, so an interval and its estimate come from the same code.
+`accuracy`, `aurc`, `brier`, `ece` and `nll` take probabilities and labels. Inside the modules, a metric is a function
+of `counts` [B, N], which says how often each of N rows occurs in each of B bootstrap resamples. The estimate itself is
+the case of a single row of ones, so an interval and its estimate come from the same code.
 """
 
 import lazy_loader

@@ -12,7 +12,7 @@ HEADLINE = ["accuracy", "nll", "ece"]  # In the order that `resampled` gives the
 
 
 def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
-    """[N, 1 + B]: ones, and then the Bayesian bootstrap's weights (Rubin 1981).
+    """Return weights [N, 1 + B]: a column of ones, and then those of the Bayesian bootstrap (Rubin 1981).
 
     Unlike counts they are never zero, so any subset of the images can take its rows of the same resamples.
     """
@@ -22,17 +22,24 @@ def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
 
 
 def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """[3 + BINS, N], whose sums give the metrics: one, correct, the NLL, and confidence − correct in its bin's row."""
-    rows, answers = np.arange(len(labels)), log_probs.argmax(axis=1)
-    confidence, correct = np.exp(log_probs[rows, answers], dtype=np.float64), answers == labels
+    """Return each image's terms [3 + BINS, N], whose weighted sums give the headline metrics.
+
+    The rows are one, correct, the NLL, and then a row for each bin with its images' confidence − correct.
+    """
+    rows = np.arange(len(labels))
+    answers = log_probs.argmax(axis=1)
+    confidence = np.exp(log_probs[rows, answers], dtype=np.float64)
+    correct = answers == labels
     terms = np.zeros((3 + BINS, len(rows)), np.float32)
-    terms[0], terms[1], terms[2] = 1, correct, np.where(labels < 0, np.nan, -log_probs[rows, labels])
+    terms[0] = 1
+    terms[1] = correct
+    terms[2] = np.where(labels < 0, np.nan, -log_probs[rows, labels])
     terms[3 + equal_width_bins(confidence), rows] = confidence - correct
     return terms
 
 
 def resampled(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    """Accuracy, NLL and ECE [R, 3, 1 + B] of R records of the same images. The first column is the estimate.
+    """Return accuracy, NLL and ECE [R, 3, 1 + B] of R records of the same images. The first column is the estimate.
 
     One product for many records is several times quicker than one for each.
     """
@@ -40,12 +47,15 @@ def resampled(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
     sums = (stacked @ weights).astype(np.float64)
     sums[:, 0] = stacked.sum(axis=1, dtype=np.float64)
     sums = sums.reshape(len(terms), 3 + BINS, -1)
-    return np.concatenate([sums[:, 1:3], np.abs(sums[:, 3:]).sum(axis=1, keepdims=True)], axis=1) / sums[:, :1]
+    total_weight = sums[:, :1]
+    correct_and_nll = sums[:, 1:3]
+    calibration_gap = np.abs(sums[:, 3:]).sum(axis=1, keepdims=True)
+    return np.concatenate([correct_and_nll, calibration_gap], axis=1) / total_weight
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Each array has an entry for each metric."""
+    """The paired difference between two methods. Each array has an entry for each headline metric."""
 
     mean: np.ndarray
     margin: np.ndarray  # Half of the 95% interval. NaN with no resamples.
@@ -56,15 +66,18 @@ class Difference:
         return np.abs(self.mean) <= self.margin
 
 
-def difference(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Difference:
-    """From `resampled` for each seed, in the same order and on the same weights.
+def difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Difference:
+    """Return `first` minus `second`. Each has `resampled`'s scores by seed, in the same order and weights.
 
-    The images' part is the spread of the resampled mean difference. Resampling seeds has a closed form, the standard
-    error of their mean, but with few of them that is itself uncertain, so it gets Student's quantile.
+    The images' part of the margin is the spread of the resampled mean difference. Resampling S seeds has a closed form,
+    the standard error of their mean, but with few of them that is itself uncertain, so it gets Student's quantile:
+
+        margin² = (z sd_resamples)² + (t_{S−1} sd_seeds)² / S
     """
-    gaps = np.stack(ours) - np.stack(theirs)  # [S, metrics, 1 + B]
-    seeds, estimates = len(gaps), gaps[..., 0]
-    if gaps.shape[-1] < 3:
+    gaps = np.stack(first) - np.stack(second)  # [S, metrics, 1 + B]
+    seeds = len(gaps)
+    estimates = gaps[..., 0]
+    if gaps.shape[-1] < 3:  # A spread needs two resamples.
         return Difference(estimates.mean(0), np.full(gaps.shape[1], np.nan), seeds)
     margin = Z_95 * gaps[..., 1:].mean(0).std(-1, ddof=1)
     if seeds > 1:

@@ -7,14 +7,14 @@ from calib_lightning.analysis import TITLES
 from calib_lightning.metrics import HEADLINE
 from calib_lightning.tracking.series import AXES
 
-_SECTIONS = {
+_SECTION_TITLES = {
     "generated_cifar": "Corruptions, generated with CIFAR's constants",
     "generated_imagenet": "Corruptions, generated with ImageNet's constants",
     "published": "Corruptions, published",
     "attacked_linf": "L∞ attacks, worst case",
     "attacked_l2": "L2 attacks, worst case",
 }
-_CURVES = {
+_TRAINING_CURVE_TITLES = {
     "train_loss": "Training loss",
     "val_nll": "Validation NLL",
     "val_accuracy": "Validation accuracy",
@@ -23,15 +23,15 @@ _CURVES = {
 
 
 def workspace_for(entity: str, project: str) -> workspaces.Workspace:
-    """A line for each predictor and run."""
+    """Return a workspace of the project's corruption, attack and training plots, with a line per predictor and run."""
 
     def section(name: str, axis: str, panels: dict[str, str]) -> workspaces.Section:
-        plots = [reports.LinePlot(title=title, x=axis, metric_regex=keys) for keys, title in panels.items()]
+        plots = [reports.LinePlot(title=title, x=axis, metric_regex=pattern) for pattern, title in panels.items()]
         return workspaces.Section(name=name, panels=[*plots], is_open=True)
 
     sections = [
         section(title, AXES[name], {f"^{name}/{metric}/": TITLES[metric] for metric in HEADLINE})
-        for name, title in _SECTIONS.items()
+        for name, title in _SECTION_TITLES.items()
     ]
-    sections.append(section("Training", "epoch", {f"/{key}$": title for key, title in _CURVES.items()}))
+    sections.append(section("Training", "epoch", {f"/{key}$": title for key, title in _TRAINING_CURVE_TITLES.items()}))
     return workspaces.Workspace(entity=entity, project=project, name="Calibration", sections=sections)

@@ -18,32 +18,34 @@ AXES = {
 }
 
 
-def _named(section: str, rows: pd.DataFrame) -> dict[str, float]:
-    """`rows` are indexed by predictor."""
-    return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in HEADLINE for name in rows.index}
-
-
 def summary(results: pd.DataFrame) -> dict[str, float]:
-    """The clean images, and each further test set."""
-    found = _named("clean", clean_rows(results))
+    """Return the metrics for the W&B run's summary: those of the clean images and of each further test set."""
+    metrics = _named_metrics("clean", clean_rows(results))
     for name, rows in results[results["source"] == "test_set"].groupby("shift"):
-        found |= _named(f"test_sets/{name}", rows.set_index("predictor"))
-    return found
+        metrics |= _named_metrics(f"test_sets/{name}", rows.set_index("predictor"))
+    return metrics
 
 
 def series(results: pd.DataFrame) -> Iterator[dict[str, float]]:
-    """A point for each severity, as the mean over corruptions, and for each budget, as the worst case over attacks."""
-    levels = {}
+    """Yield the points of each section's curves, starting with the clean images at 0.
+
+    A severity's point is the mean over corruptions, and a budget's is the worst case over attacks.
+    """
+    tables_by_section = {}
     for benchmark in benchmarks(results):
         common = benchmark.rows[benchmark.rows["shift"].isin(COMMON)]
-        levels[benchmark.name] = (
-            (common if len(common) else benchmark.rows).groupby(["severity", "predictor"])[HEADLINE].mean()
-        )
+        rows = common if len(common) else benchmark.rows
+        tables_by_section[benchmark.name] = rows.groupby(["severity", "predictor"])[HEADLINE].mean()
     attacked = results[~results["threat"].isin(["none", "fresh_draws"])]
     for norm, rows in attacked.groupby("norm"):
         worst_last = rows.sort_values("threat", key=lambda threat: threat == "worst")
-        levels[f"attacked_{norm}"] = worst_last.groupby(["epsilon", "predictor"])[HEADLINE].last()
-    for section, table in levels.items():
-        yield {AXES[section]: 0, **_named(section, clean_rows(results))}
+        tables_by_section[f"attacked_{norm}"] = worst_last.groupby(["epsilon", "predictor"])[HEADLINE].last()
+    for section, table in tables_by_section.items():
+        yield {AXES[section]: 0, **_named_metrics(section, clean_rows(results))}
         for level, rows in table.groupby(level=0):
-            yield {AXES[section]: float(level), **_named(section, rows.droplevel(0))}
+            yield {AXES[section]: float(level), **_named_metrics(section, rows.droplevel(0))}
+
+
+def _named_metrics(section: str, rows: pd.DataFrame) -> dict[str, float]:
+    """Return the headline metrics of `rows`, which are indexed by predictor, under their names in W&B."""
+    return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in HEADLINE for name in rows.index}

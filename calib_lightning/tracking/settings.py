@@ -1,4 +1,4 @@
-"""`logger=`."""
+"""The settings that `logger=` chooses between."""
 
 from typing import Annotated, Literal
 
@@ -8,10 +8,14 @@ from calib_lightning.base import Name, Settings, ZeroOrMore
 
 
 class Csv(Settings):
+    """The settings of `logger=csv`, which sends nothing anywhere."""
+
     name: Literal["csv"]
 
 
 class Wandb(Settings):
+    """The settings of `logger=wandb`."""
+
     name: Literal["wandb"]
     project: Annotated[Name, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
     entity: Name | None
