@@ -1,4 +1,4 @@
-"""The blur family."""
+"""The blur corruptions. Each takes float32 pixels [N, C, H, W] in [0, 255]."""
 
 import math
 
@@ -15,36 +15,41 @@ def gaussian_blur(pixels: Tensor, _: PerSampleRNG, sigma: float) -> Tensor:
 
 
 def defocus_blur(pixels: Tensor, _: PerSampleRNG, radius: float, softening: float) -> Tensor:
-    """A disc with a softened rim.
+    """Blur with a disc of this `radius`, whose rim is softened by a Gaussian of deviation `softening`.
 
     The benchmark softens it on a canvas that ends at the rim from radius 8 up. The mirrored edge then makes the kernel
     sum to a little over 1, so those severities are about 1% brighter. That is kept.
     """
-    soft = 1 if radius <= 8 else 2
-    half = min(max(8, int(radius)), math.floor(radius) + soft + 1)
-    squares = torch.arange(-half, half + 1, device=pixels.device) ** 2
+    softening_radius = 1 if radius <= 8 else 2
+    half_side = min(max(8, int(radius)), math.floor(radius) + softening_radius + 1)
+    squares = torch.arange(-half_side, half_side + 1, device=pixels.device) ** 2
     disc = (squares[:, None] + squares <= radius**2).float()
-    kernel = gaussian(disc / disc.sum(), softening, "mirror", soft)
-    return correlate(pixels, kernel[None, None], half, half, "mirror")
+    kernel = gaussian(disc / disc.sum(), softening, "mirror", softening_radius)
+    return correlate(pixels, kernel[None, None], half_side, half_side, "mirror")
 
 
 def motion_blur(pixels: Tensor, rng: PerSampleRNG, radius: int, sigma: float) -> Tensor:
+    """Smear each image along a random direction within 45° of the horizontal."""
     return streak(pixels, radius, sigma, rng.uniform(-45, 45), (-45, 45))
 
 
 def zoom_blur(pixels: Tensor, _: PerSampleRNG, stop: float, step: float) -> Tensor:
-    """The mean of the image and its zooms. Rounding decides if `stop` is among them, as in the benchmark."""
+    """Average the image and its zooms by factors from 1 to `stop`.
+
+    Rounding decides whether `stop` is among them, as in the benchmark.
+    """
     factors = np.arange(1, stop, step).tolist()
     height, width = pixels.shape[-2:]
     # As the channels of one image, in channels-last order, the whole batch is resampled by vector instructions.
     planes = pixels.reshape(1, -1, height, width).contiguous(memory_format=torch.channels_last)
-    total = planes * 2
+    total = planes * 2  # The image itself, and its zoom by 1.
     for factor in factors[1:]:
         total += enlarge(planes[..., zoom_window(height, factor), zoom_window(width, factor)], factor, height, width)
     return total.div_(len(factors) + 1).reshape(pixels.shape)
 
 
 def glass_blur(pixels: Tensor, rng: PerSampleRNG, sigma: float, reach: int, rounds: int) -> Tensor:
+    """Blur, let each pixel copy a random neighbour within `reach` for some `rounds`, and blur again."""
     height, width = pixels.shape[-2:]
     sources = None
     for _ in range(rounds):
@@ -56,7 +61,7 @@ def glass_blur(pixels: Tensor, rng: PerSampleRNG, sigma: float, reach: int, roun
 
 
 def glass_sources(offsets: Tensor, reach: int) -> Tensor:
-    """Where each pixel's value comes from after one round, [N, H·W], given each pixel's `offsets` [N, 2, H, W].
+    """Return where each pixel's value comes from after one round, [N, H·W], given the `offsets` [N, 2, H, W].
 
     The benchmark walks backwards over the pixels, and each copies a neighbour: its "swap" of NumPy views is a copy. A
     neighbour that the walk has passed has already copied another, so copies form chains. Pointer doubling follows

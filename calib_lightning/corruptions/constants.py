@@ -1,14 +1,13 @@
-"""Each corruption's arguments at severities 1 to 5: those of the benchmark's generators for CIFAR and for ImageNet."""
+"""Each corruption's arguments at severities 1 to 5: those of the benchmark's generators for CIFAR and for ImageNet.
+
+A tuple is in the order of the parameters of the corruption's function, after the pixels and the generator.
+"""
 
 from typing import Any, Literal
 
 Constants = Literal["cifar", "imagenet"]
 
-_LARGEST_SMALL_IMAGE = 84  # Halfway between 32 and 224 pixels, as a ratio.
-
-
-def constants_for(height: int, width: int) -> Constants:
-    return "cifar" if min(height, width) <= _LARGEST_SMALL_IMAGE else "imagenet"
+_LARGEST_SMALL_IMAGE = 84  # The longest short side for CIFAR's constants: the geometric mean of 32 and 224 pixels.
 
 
 _CIFAR: dict[str, list[Any]] = {
@@ -84,6 +83,13 @@ _IMAGENET: dict[str, list[Any]] = {
 }
 
 
+def constants_for(height: int, width: int) -> Constants:
+    """Return which benchmark's constants suit images of this size."""
+    return "cifar" if min(height, width) <= _LARGEST_SMALL_IMAGE else "imagenet"
+
+
 def arguments(constants: Constants, name: str, severity: int) -> tuple[Any, ...]:
-    values = {"cifar": _CIFAR, "imagenet": _IMAGENET}[constants][name][severity - 1]
+    """Return the arguments that a corruption's function takes at this severity."""
+    table = {"cifar": _CIFAR, "imagenet": _IMAGENET}[constants]
+    values = table[name][severity - 1]
     return values if isinstance(values, tuple) else (values,)

@@ -15,8 +15,8 @@ from calib_lightning.base import PerSampleRNG, UserError, one_line
 from calib_lightning.corruptions.filters import gaussian, like
 from calib_lightning.corruptions.weather import plasma
 
-_LEVELS = 9
-_SIDE = 2**_LEVELS
+_PANE_LEVELS = 9  # How many times the diamond-square algorithm doubles a drawn pane's side.
+_PANE_SIDE = 2**_PANE_LEVELS  # Pixels.
 # Each drawn pane's mean colour and number of ferns. Brightness and roughness are set to match the photographs'.
 _PANES = (
     ((96, 126, 150), 60),
@@ -30,23 +30,32 @@ _PANES = (
 def frost(
     pixels: Tensor, rng: PerSampleRNG, kept: float, added: float, scale: float, photographs: Path | None = None
 ) -> Tensor:
+    """Lay a random part of a picture of ice over each image: x′ = kept · x + added · ice.
+
+    The pictures are resized by `scale`. They are drawn, unless there is a folder of `photographs`.
+    """
     height, width = pixels.shape[-2:]
-    stack, room = _pictures(photographs, scale, height, width, pixels.device)
-    choice = rng.integers(len(stack))
+    pictures, room = _frost_pictures(photographs, scale, height, width, pixels.device)
+    choice = rng.integers(len(pictures))
     top, left = rng.integers(room[choice], 2).unbind(1)
-    parts = stack.unfold(2, height, 1).unfold(3, width, 1)[choice, :, top, left]
-    return pixels.mul_(kept).add_(like(parts, pixels), alpha=added)
+    ice = pictures.unfold(2, height, 1).unfold(3, width, 1)[choice, :, top, left]
+    return pixels.mul_(kept).add_(like(ice, pixels), alpha=added)
 
 
 def photograph_files(folder: Path) -> list[Path]:
-    """In name order. The benchmark ships a sixth that its generators never pick, so that one is left out."""
+    """Return the photographs of frost in the folder, in name order.
+
+    The benchmark ships a sixth that its generators never pick, so that one is left out.
+    """
     files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in (".png", ".jpg", ".jpeg")]
-    if not (files := [path for path in files if path.stem != "frost6"]):
+    files = [path for path in files if path.stem != "frost6"]
+    if not files:
         raise UserError(f"found no PNG or JPEG photograph of frost in {folder}")
     return files
 
 
 def read_photograph(path: Path) -> Tensor:
+    """Return the photograph as float32 [3, H, W] in [0, 255]."""
     try:
         with Image.open(path) as image:
             return torch.tensor(np.asarray(image.convert("RGB"))).permute(2, 0, 1).float()
@@ -55,12 +64,13 @@ def read_photograph(path: Path) -> Tensor:
 
 
 @lru_cache(maxsize=4)
-def _pictures(
+def _frost_pictures(
     folder: Path | None, scale: float, height: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """The pictures, padded to one size [P, 3, H, W], and how far an image can move within each [P, 2]."""
+    """Return the pictures, padded to one size [P, 3, H, W], and how far an image can move within each [P, 2]."""
+    originals = map(read_photograph, photograph_files(folder)) if folder else _drawn_panes()
     pictures = []
-    for picture in map(read_photograph, photograph_files(folder)) if folder else _drawn_panes():
+    for picture in originals:
         factor = max(scale, (height + 2) / picture.shape[1], (width + 2) / picture.shape[2])
         pictures.append(functional.interpolate(picture[None], scale_factor=factor, mode="bilinear")[0].round())
     sizes = torch.tensor([picture.shape[1:] for picture in pictures])
@@ -72,10 +82,10 @@ def _pictures(
 
 @lru_cache(maxsize=1)
 def _drawn_panes() -> Tensor:
-    """Feathery crystals over uneven rime, [5, 3, 512, 512]. They are the same in every run."""
+    """Draw feathery crystals over uneven rime, [5, 3, 512, 512]. They are the same in every run."""
     rng = PerSampleRNG(0, torch.arange(len(_PANES)))
-    rime = plasma(rng, _LEVELS, 1.45)[:, None]
-    grain = gaussian(rng.normal(1, 1, _SIDE, _SIDE), 0.8)
+    rime = plasma(rng, _PANE_LEVELS, 1.45)[:, None]
+    grain = gaussian(rng.normal(1, 1, _PANE_SIDE, _PANE_SIDE), 0.8)
     ferns = torch.stack([_draw_ferns(count, seed) for seed, (_, count) in enumerate(_PANES)])[:, None]
     shade = 90 * rime + 42 * grain + 70 * gaussian(ferns, 0.6) + 50 * gaussian(ferns, 4)
     colours = torch.tensor([colour for colour, _ in _PANES])[..., None, None]
@@ -83,17 +93,22 @@ def _drawn_panes() -> Tensor:
 
 
 def _draw_ferns(count: int, seed: int) -> Tensor:
-    canvas = Image.new("L", (_SIDE, _SIDE))
+    """Draw `count` fern-like crystals of random place, size and brightness, as one plane in [0, 1]."""
+    canvas = Image.new("L", (_PANE_SIDE, _PANE_SIDE))
     pen = ImageDraw.Draw(canvas)
     for x, y, turn, length, bend, light in PerSampleRNG(seed, torch.arange(count)).uniform(0, 1, 6).tolist():
-        root, heading = complex(x, y) * _SIDE, math.tau * turn
+        root = complex(x, y) * _PANE_SIDE
+        heading = math.tau * turn
         for start, end in _fern(root, heading, 40 + 110 * length, 0.12 * (bend - 0.5), depth=2):
             pen.line((start.real, start.imag, end.real, end.imag), fill=int(120 + 135 * light))
     return torch.tensor(np.asarray(canvas)) / 255
 
 
 def _fern(root: complex, heading: float, length: float, bend: float, depth: int) -> Iterator[tuple[complex, complex]]:
-    """Line segments: a curved stem whose barbs leave at ice's 60°, on alternate sides, and shorten towards its tip."""
+    """Yield the line segments of a fern, with points as complex numbers.
+
+    It is a curved stem whose barbs leave at ice's 60°, on alternate sides, and shorten towards its tip.
+    """
     joints = max(1, round(length / 5))
     for joint in range(joints):
         tip = root + length / joints * complex(math.cos(heading), math.sin(heading))
@@ -101,4 +116,5 @@ def _fern(root: complex, heading: float, length: float, bend: float, depth: int)
         if depth and length > 6:
             barb = 0.3 * length * (1 - joint / joints) * (0.7 + 0.3 * math.sin(joint * heading))
             yield from _fern(tip, heading + (-1) ** joint * math.pi / 3, barb, bend, depth - 1)
-        root, heading = tip, heading + bend
+        root = tip
+        heading += bend

@@ -7,6 +7,8 @@ FAMILIES = {
     "weather": ("snow", "frost", "fog", "brightness", "spatter"),
     "digital": ("contrast", "elastic_transform", "pixelate", "jpeg_compression", "saturate"),
 }
-EXTRA = tuple(family[-1] for family in FAMILIES.values())  # Meant for tuning, so that the others stay unseen.
+# The last of each family is meant for tuning, so that the others stay unseen.
+EXTRA = tuple(family[-1] for family in FAMILIES.values())
+# The 15 that the benchmark tests on.
 COMMON = tuple(name for family in FAMILIES.values() for name in family[:-1])
 ALL = COMMON + EXTRA

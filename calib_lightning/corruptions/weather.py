@@ -1,4 +1,7 @@
-"""The weather family, but for frost and spatter, which have files of their own."""
+"""The weather corruptions, but for frost and spatter, which have files of their own.
+
+Each takes float32 pixels [N, C, H, W] in [0, 255], and may overwrite them.
+"""
 
 import torch
 from torch import Tensor
@@ -8,13 +11,14 @@ from calib_lightning.corruptions.filters import enlarge, luma, streak, truncate,
 
 
 def brightness(pixels: Tensor, _: PerSampleRNG, gain: float) -> Tensor:
-    """Adds to the value of HSV, which scales all channels alike."""
+    """Raise the value of HSV, which scales all channels alike: V′ = min(V + gain, 1)."""
     value = pixels.amax(1, keepdim=True)
     black = value == 0  # It has no hue, and turns grey.
     return pixels.add_(black).mul_((value + 255 * gain).clamp_(max=255).div_(value.add_(black)))
 
 
 def fog(pixels: Tensor, rng: PerSampleRNG, density: float, decay: float) -> Tensor:
+    """Add a fractal haze in [0, 1]: x′ = (x + density · haze) · max x / (max x + density), for x in [0, 1]."""
     height, width = pixels.shape[-2:]
     haze = plasma(rng, (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
     peak = pixels.amax((1, 2, 3), keepdim=True)
@@ -22,18 +26,25 @@ def fog(pixels: Tensor, rng: PerSampleRNG, density: float, decay: float) -> Tens
 
 
 def plasma(rng: PerSampleRNG, levels: int, decay: float) -> Tensor:
-    """Diamond-square height maps that wrap around, [N, 2^levels, 2^levels] in [0, 1]."""
+    """Return diamond-square height maps that wrap around, [N, 2^levels, 2^levels] in [0, 1].
+
+    The higher the `decay`, the smoother they are.
+    """
     corners = torch.zeros(len(rng.ids), 1, 1, device=rng.ids.device)
     for level in range(levels):
-        side, roughness = 2**level, decay ** (-2 * level)
+        side = 2**level
+        roughness = decay ** (-2 * level)
         centres, across, down = rng.uniform(-roughness, roughness, 3, side, side).unbind(1)
-        beside, below = corners + corners.roll(-1, 2), corners + corners.roll(-1, 1)
+        beside = corners + corners.roll(-1, 2)
+        below = corners + corners.roll(-1, 1)
         centres += (beside + beside.roll(-1, 1)) / 4
         across += (beside + centres + centres.roll(1, 1)) / 4
         down += (below + centres + centres.roll(1, 2)) / 4
         finer = corners.new_empty(len(corners), 2 * side, 2 * side)
-        finer[:, ::2, ::2], finer[:, ::2, 1::2] = corners, across
-        finer[:, 1::2, ::2], finer[:, 1::2, 1::2] = down, centres
+        finer[:, ::2, ::2] = corners
+        finer[:, ::2, 1::2] = across
+        finer[:, 1::2, ::2] = down
+        finer[:, 1::2, 1::2] = centres
         corners = finer
     corners -= corners.amin((1, 2), keepdim=True)
     return corners.div_(corners.amax((1, 2), keepdim=True))
@@ -50,7 +61,7 @@ def snow(
     sigma: float,
     clearness: float,
 ) -> Tensor:
-    """Enlarged noise above a threshold, streaked and laid twice over a whitened image."""
+    """Lay flakes twice over a whitened image. They are enlarged noise above a threshold, streaked as if falling."""
     height, width = pixels.shape[-2:]
     rows, columns = zoom_window(height, zoom), zoom_window(width, zoom)
     noise = rng.normal(std, 1, rows.stop - rows.start, columns.stop - columns.start).add_(mean)

@@ -1,10 +1,10 @@
-"""The values of `data=`: their settings, and finding their images."""
+"""The settings of `data=`, and finding the labelled images that they name."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torchvision import datasets
@@ -20,8 +20,25 @@ from calib_lightning.data.sources import DatasetParts
 from calib_lightning.tables import read_classes
 
 
+class _NamedSet(NamedTuple):
+    """A public data set that `data=` knows by name."""
+
+    read: Callable[[Path], DatasetParts | None]  # Reads the set's own format from a folder.
+    torchvision_folder: str  # Where torchvision keeps it under a root.
+    class_count: int
+
+
+_NAMED_SETS = {
+    "mnist": _NamedSet(partial(read_idx, classes=list("0123456789")), "MNIST/raw", 10),
+    "fashion_mnist": _NamedSet(partial(read_idx, classes=datasets.FashionMNIST.classes), "FashionMNIST/raw", 10),
+    "cifar10": _NamedSet(partial(read_cifar, classes=10), "cifar-10-batches-py", 10),
+    "cifar100": _NamedSet(partial(read_cifar, classes=100), "cifar-100-python", 100),
+}
+_KNOWN_LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files (train-*.parquet)"
+
+
 class Location(Settings):
-    """Which images, and where they are."""
+    """The settings that say which images to read, and where they are."""
 
     name: Literal[
         "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet", "csv", "dataset"
@@ -43,22 +60,27 @@ class Location(Settings):
 
     @property
     def columns(self) -> Columns:
+        """The settings that name a table's columns."""
         slices = tuple(self.slice_columns)
         return Columns(self.image_column, self.label_column, self.split_column, self.group_column, slices)
 
     def table(self, path: Path) -> ImageTable:
+        """Return a reader for the table of images at `path`."""
         return ImageTable(
             path, self.columns, self.sheet, self.image_folder, encoding=self.encoding, as_written=self.labels_as_written
         )
 
 
 class DataSettings(Location):
+    """The `data.*` settings: where the images are, and how they are split, resized, augmented and loaded."""
+
     image_size: Annotated[int, Field(ge=8)] | None
     limit_train: PositiveInt | None
     limit_test: PositiveInt | None
     validation: Annotated[float, Field(gt=0, lt=1)]
     holdout: Share | Literal["auto"]
-    holdout_range: tuple[int, int] | None = None  # Under auto: the fewest that are of use, and enough. It is set once.
+    # Under holdout=auto: the smallest holdout that is of use, and a size that is enough. It is set once.
+    holdout_range: tuple[int, int] | None = None
     test: Annotated[float, Field(gt=0, lt=1)]
     split_seed: NonNegativeInt
     batch_size: Annotated[int, Field(ge=2)]
@@ -79,7 +101,10 @@ class DataSettings(Location):
     @model_validator(mode="before")
     @classmethod
     def _with_resize(cls, values: Any) -> Any:
-        """A model that is tested as it is keeps its own preprocessing. One that trains here sees the whole frame."""
+        """Choose `resize` if it is null.
+
+        A model that is tested as it is keeps its own preprocessing. One that trains here sees the whole frame.
+        """
         if isinstance(values, dict) and values.get("resize", "") is None:
             return values | {"resize": "squash" if values.get("calibration") is None else "crop"}
         return values
@@ -90,22 +115,16 @@ class DataSettings(Location):
         return self.calibration is not None
 
     def table(self, path: Path) -> ImageTable:
+        """Return a reader for the table at `path` that also follows `data.classes` and `data.skip_damaged`."""
         classes = [] if self.classes is None else read_classes(self.classes, "data.classes")
         return replace(super().table(path), classes=classes, skip_missing=self.skip_damaged)
 
 
-# A named set's own format, the folder that torchvision keeps it in, and its number of classes.
-_NAMED: dict[str, tuple[Callable[[Path], DatasetParts | None], str, int]] = {
-    "mnist": (partial(read_idx, classes=list("0123456789")), "MNIST/raw", 10),
-    "fashion_mnist": (partial(read_idx, classes=datasets.FashionMNIST.classes), "FashionMNIST/raw", 10),
-    "cifar10": (partial(read_cifar, classes=10), "cifar-10-batches-py", 10),
-    "cifar100": (partial(read_cifar, classes=100), "cifar-100-python", 100),
-}
-_LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files (train-*.parquet)"
-
-
 def find_images(location: Location, key: str = "data") -> DatasetParts:
-    """Whatever the root holds, or the named set's download. `key` is the group of settings that messages name."""
+    """Return the labelled images at the location's root. A named set that has no root is downloaded.
+
+    `key` is the group of settings that messages name.
+    """
     name, root = location.name, location.root
     if name == "dataset":
         if location.given is None:
@@ -118,35 +137,34 @@ def find_images(location: Location, key: str = "data") -> DatasetParts:
     if root is None:
         if name == "csv":
             raise UserError(f"csv needs {key}.root=: a table with a path and a label for each image")
-        if name not in _NAMED:
+        if name not in _NAMED_SETS:
             reason = " (its licence needs an account at image-net.org or huggingface.co)" if name == "imagenet" else ""
-            raise UserError(f"{name} needs {key}.root={reason}: a folder with {_LAYOUTS}")
+            raise UserError(f"{name} needs {key}.root={reason}: a folder with {_KNOWN_LAYOUTS}")
         root = download(name, key)
     if not root.exists():
         raise UserError(f"{key}.root={root} does not exist")
-    if not (dataset := _read_any(location, root, key)):
-        own = f"torchvision's {name} files, " if name in _NAMED else ""
-        table = f". For a table of files, set {key}=csv" * root.is_file()
-        raise UserError(f"found no labelled images in {root}: expected {own}{_LAYOUTS}{table}")
-    if (found := len(class_names(dataset))) > limits.CLASSES:
-        raise UserError(f"the data in {root} has {found:,} classes, and the limit is {limits.CLASSES:,}")
-    if name in _NAMED and found != _NAMED[name][2]:
-        raise UserError(f"{name} has {_NAMED[name][2]} classes, but the data in {root} has {found}")
+    if not (dataset := _read_any_format(location, root, key)):
+        native_format = f"torchvision's {name} files, " if name in _NAMED_SETS else ""
+        table_hint = f". For a table of files, set {key}=csv" if root.is_file() else ""
+        raise UserError(f"found no labelled images in {root}: expected {native_format}{_KNOWN_LAYOUTS}{table_hint}")
+    if (class_count := len(class_names(dataset))) > limits.CLASSES:
+        raise UserError(f"the data in {root} has {class_count:,} classes, and the limit is {limits.CLASSES:,}")
+    if name in _NAMED_SETS and class_count != _NAMED_SETS[name].class_count:
+        raise UserError(f"{name} has {_NAMED_SETS[name].class_count} classes, but the data in {root} has {class_count}")
     return dataset
 
 
 def read_parts(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetParts:
-    """The data of a run, with its classes in the order of the model's outputs, which may have `labels`."""
+    """Return the data of a run, with its classes in the order of the model's outputs.
+
+    `labels` are the names of those outputs, if the model has any.
+    """
     dataset = find_images(settings)
-    names, first = class_names(dataset), next(iter(dataset.values()))
-    is_ignored = (settings.group_column and first.groups is None) or (settings.slice_columns and not first.slices)
-    if is_ignored or (settings.split_column and settings.name != "csv"):
-        raise UserError("data.split_column is for data=csv, and data.group_column and .slice_columns for Parquet too")
-    if (
-        settings.classes is None
-        and not (labels and settings.is_audit)
-        and not (names[1:] or names[0].isdecimal() or has_wordnet_ids(dataset))
-    ):
+    _refuse_ignored_columns(settings, dataset)
+    names = class_names(dataset)
+    # A single class will do if it can be placed among others: by a list of them, by its number or by its WordNet id.
+    has_class_list = settings.classes is not None or (labels and settings.is_audit)
+    if not (has_class_list or len(names) > 1 or names[0].isdecimal() or has_wordnet_ids(dataset)):
         raise UserError(
             f"{settings.root or 'the data'} has one class, {names[0]!r}, and a classifier needs two or more: "
             f"{HOW_TO_SORT}"
@@ -169,15 +187,28 @@ def read_parts(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetPar
     return dataset
 
 
-def _read_any(location: Location, root: Path, key: str) -> DatasetParts | None:
+def _refuse_ignored_columns(settings: DataSettings, dataset: DatasetParts) -> None:
+    """Refuse settings for columns that the data's format does not have."""
+    any_part = next(iter(dataset.values()))
+    ignores_groups = settings.group_column and any_part.groups is None
+    ignores_slices = settings.slice_columns and not any_part.slices
+    ignores_splits = settings.split_column and settings.name != "csv"
+    if ignores_groups or ignores_slices or ignores_splits:
+        raise UserError("data.split_column is for data=csv, and data.group_column and .slice_columns for Parquet too")
+
+
+def _read_any_format(location: Location, root: Path, key: str) -> DatasetParts | None:
+    """Read `root` in the first format that fits: a table, a named set's own files, Parquet, or class folders."""
     if location.name == "csv":
         return location.table(root).read()
-    if location.name in _NAMED and root.is_dir():
-        read, usual_folder, _ = _NAMED[location.name]
-        for folder in (root / usual_folder, root / "raw", root):
-            if dataset := read(folder):
+    if location.name in _NAMED_SETS and root.is_dir():
+        named_set = _NAMED_SETS[location.name]
+        for folder in (root / named_set.torchvision_folder, root / "raw", root):
+            if dataset := named_set.read(folder):
                 return dataset
-    if location.name != "folder" and (dataset := read_parquet(root, location.columns, key, location.layout == "plain")):
+    is_plain = location.layout == "plain"
+    if location.name != "folder" and (dataset := read_parquet(root, location.columns, key, is_plain)):
         return dataset
-    layout = FolderLayout(location.layout == "plain", location.train_folder, location.test_folder)
-    return read_folders(root, layout) if location.name != "parquet" and root.is_dir() else None
+    if location.name != "parquet" and root.is_dir():
+        return read_folders(root, FolderLayout(is_plain, location.train_folder, location.test_folder))
+    return None

@@ -1,4 +1,4 @@
-"""Images that come as objects, such as a torch Dataset or DataLoader, as arrays."""
+"""Reading images that come as Python objects, such as a torch Dataset or DataLoader, into arrays."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -19,52 +19,58 @@ from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import DatasetParts, GivenSource
 
-Data = Dataset | DataLoader
+Data = Dataset | DataLoader  # Its items are pairs of an image and a label.
 Pictures = Data | Tensor | np.ndarray | Image.Image | Sequence[Image.Image | Tensor | np.ndarray]
-_PARTS = ("train", "validation", "holdout", "test")
-_PAIR = "a pair of an image and a class's number"
+_PART_NAMES = ("train", "validation", "holdout", "test")
+_ITEM_FORM = "a pair of an image and a class's number"  # For messages.
 
 
 def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels [N, C, H, W] and labels [N] of all the items, or of `limit`: a seeded sample, or a loader's first.
+    """Return the pixels [N, C, H, W] and labels [N] of all the items, or of `limit` of them.
 
-    The pixels are uint8 if that loses nothing or they are to be `rounded`, and otherwise float32.
+    A limit takes a seeded sample, or a loader's first items. The pixels are uint8 if that loses nothing or they are to
+    be `rounded`, and otherwise float32.
     """
     if limit is not None and limit < 1:
         raise UserError(f"there is nothing to test: limit is {limit}")
-    count, items = _items(data, limit)
+    count, items = _numbered_items(data, limit)
     images: list[Tensor] = []
-    deep: Values | None = None
-    labels, room = [], free_memory(torch.device("cpu")) / 3  # They are copied twice.
+    labels: list[int] = []
+    deep_values: Values | None = None  # Of the images with more than 8 bits.
+    free_bytes = free_memory(torch.device("cpu")) / 3  # The images are copied twice.
     for row, item in progress(items, "Reading images", unit="image", total=count):
-        image, label = _checked(item, row)
+        image, label = _checked_item(item, row)
         if isinstance(item[0], Image.Image) and is_deep(item[0]):
-            deep = Values.of(item[0]) | deep
+            deep_values = Values.of(item[0]) | deep_values
         if images and image.shape != images[0].shape:
             shapes = f"{list(image.shape)}, and the first {list(images[0].shape)}"
             raise UserError(f"item {row} has the shape {shapes}: resize them")
         if image.is_floating_point() and (rounded or (to_unit(to_bytes(image)) - image).abs().max() < 1e-7):
             image = to_bytes(image)
-        if (needed := (total := max(count or 0, len(images))) * math.prod(image.shape) * image.itemsize) > room:
-            raise UserError(f"{total:,} images take {format_bytes(needed)}, too much for this memory: set limit=")
+        total = max(count or 0, len(images))
+        size = total * math.prod(image.shape) * image.itemsize
+        if size > free_bytes:
+            raise UserError(f"{total:,} images take {format_bytes(size)}, too much for this memory: set limit=")
         images.append(image)
         labels.append(label)
     if not images:
         raise UserError("there is nothing to test: the data set has no items")
-    if deep and deep.usual_range() != SIXTEEN_BITS:
+    if deep_values and deep_values.usual_range() != SIXTEEN_BITS:
         raise UserError(
-            f"the images have values from {deep.low:g} to {deep.high:g}, not 16 bits: give tensors in [0, 1]"
+            f"the images have values from {deep_values.low:g} to {deep_values.high:g}, not 16 bits: "
+            "give tensors in [0, 1]"
         )
-    is_float = any(image.is_floating_point() for image in images)
-    return torch.stack(list(map(to_unit, images)) if is_float else images).numpy(), np.array(labels, np.int64)
+    has_floats = any(image.is_floating_point() for image in images)
+    pixels = torch.stack([to_unit(image) for image in images] if has_floats else images)
+    return pixels.numpy(), np.array(labels, np.int64)
 
 
 def labelled_source(data: Data, groups: ArrayLike | None = None, classes: Sequence[str] = ()) -> GivenSource:
     """Read a data set into memory, with 8 bits. If it has no names for its labels, they number these `classes`."""
     pixels, labels = read_dataset(data, None, rounded=True)
     names = class_names_of(data) or list(classes) or [str(label) for label in range(labels.max() + 1)]
-    if len(outside := labels[(labels < 0) | (labels >= len(names))]):
-        raise UserError(f"the data set has the label {outside[0]}, and there are {len(names)} classes")
+    if len(invalid_labels := labels[(labels < 0) | (labels >= len(names))]):
+        raise UserError(f"the data set has the label {invalid_labels[0]}, and there are {len(names)} classes")
     return GivenSource(
         labels, names, pixels, groups=None if groups is None else groups_of_read(data, groups, len(labels))
     )
@@ -74,11 +80,11 @@ def dataset_parts(data: Data | Mapping[str, Data], groups: ArrayLike | None = No
     """Read a data set that is to be divided, or one for each of its parts, such as `train` and `test`."""
     if not isinstance(data, Mapping):
         return {"train": labelled_source(data, groups)}
-    if not data or not set(data) <= set(_PARTS):
-        raise UserError(f"the parts of the data can be {', '.join(_PARTS)}, not {listed(data) or 'none'}")
+    if not data or not set(data) <= set(_PART_NAMES):
+        raise UserError(f"the parts of the data can be {', '.join(_PART_NAMES)}, not {listed(data) or 'none'}")
     if groups is not None:
-        raise UserError("groups= is for one data set, which is then divided so that no group is")
-    parts = {part: labelled_source(data[part]) for part in _PARTS if part in data}
+        raise UserError("groups= is for one data set, which is then split with each group kept whole")
+    parts = {part: labelled_source(data[part]) for part in _PART_NAMES if part in data}
     classes = max((source.classes for source in parts.values()), key=len)
     if any(source.classes != classes[: len(source.classes)] for source in parts.values()):
         raise UserError("the parts of the data differ in their classes: give each the same list as its `classes`")
@@ -102,53 +108,62 @@ def unlabelled_source(images: Pictures, preprocessing: Preprocessing, limit: int
 
 
 def class_names_of(data: Data) -> list[str]:
-    """Returns the names of its labels, if it has them as torchvision's sets do, and does not renumber its labels."""
+    """Return the data set's `classes`, as torchvision's sets have them. Without them, return an empty list.
+
+    The list is empty too if a `target_transform` may have renumbered the labels.
+    """
     inner: object = data
     while isinstance(inner, DataLoader | Subset):
         inner = inner.dataset
     names = getattr(inner, "classes", None)
     is_renumbered = getattr(inner, "target_transform", None) is not None
-    return list(map(str, names)) if isinstance(names, list | tuple) and not is_renumbered else []
+    return [str(name) for name in names] if isinstance(names, list | tuple) and not is_renumbered else []
 
 
-def groups_of_read(data: Data, groups: ArrayLike, read: int) -> np.ndarray:
-    """Returns the groups of the `read` items that `read_dataset` took, from one for each item of the data."""
-    names, source = np.asarray(groups).astype(str), data.dataset if isinstance(data, DataLoader) else data
+def groups_of_read(data: Data, groups: ArrayLike, read_count: int) -> np.ndarray:
+    """Return the groups of the `read_count` items that `read_dataset` took. `groups` has one for every item."""
+    names = np.asarray(groups).astype(str)
+    dataset = data.dataset if isinstance(data, DataLoader) else data
     is_shuffled = isinstance(data, DataLoader) and not isinstance(data.sampler, SequentialSampler)
-    if is_shuffled or not isinstance(source, Sized):
+    if is_shuffled or not isinstance(dataset, Sized):
         raise UserError(
             "groups are matched to the items by their order: give a Dataset, or a loader that keeps its order"
         )
-    if names.shape != (len(source),):
-        raise UserError(f"groups must have one name for each of the {len(source):,} items, not {list(names.shape)}")
-    return names[:read] if isinstance(data, DataLoader | IterableDataset) else names[_sample(len(names), read)]
+    if names.shape != (len(dataset),):
+        raise UserError(f"groups must have one name for each of the {len(dataset):,} items, not {list(names.shape)}")
+    if isinstance(data, DataLoader | IterableDataset):
+        return names[:read_count]
+    return names[_sampled_rows(len(names), read_count)]
 
 
-def _items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
-    """Their number if it is known, and each with its row."""
+def _numbered_items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
+    """Return how many items will be read, if that is known, and an iterator of (row, item)."""
     if isinstance(data, DataLoader | IterableDataset):
         is_batched = isinstance(data, DataLoader) and data.batch_sampler is not None
         return None, islice(enumerate(_unbatched(data) if is_batched else data), limit)
     if not isinstance(data, Sized) or not hasattr(data, "__getitem__") or isinstance(data, str | dict):
         raise UserError(f"the data must be a Dataset or a DataLoader, not a {type(data).__name__}")
-    rows = _sample(len(data), limit).tolist()
+    rows = _sampled_rows(len(data), limit).tolist()
     return len(rows), ((row, data[row]) for row in rows)
 
 
-def _sample(count: int, limit: int | None) -> np.ndarray:
+def _sampled_rows(count: int, limit: int | None) -> np.ndarray:
+    """Return `limit` of `count` rows in rising order. The sample is the same every time."""
     return np.sort(np.random.default_rng(0).permutation(count)[:limit])
 
 
 def _unbatched(loader: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield the (image, label) pairs of a loader's batches one at a time."""
     for batch in loader:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise UserError(f"each item of the loader's data set must be {_PAIR}")
+            raise UserError(f"each item of the loader's data set must be {_ITEM_FORM}")
         yield from zip(*batch, strict=True)
 
 
-def _checked(item: Any, row: int) -> tuple[Tensor, int]:
+def _checked_item(item: Any, row: int) -> tuple[Tensor, int]:
+    """Return an item's pixels [1 or 3, H, W], as uint8 or as float32 in [0, 1], and its label."""
     if not isinstance(item, tuple | list) or len(item) != 2 or np.ndim(item[1]) > 0 or isinstance(item[1], str):
-        raise UserError(f"item {row} of the data set must be {_PAIR}")
+        raise UserError(f"item {row} of the data set must be {_ITEM_FORM}")
     image, label = item
     if label != int(label):
         raise UserError(f"item {row} has the label {float(label):g}, which is no class's number")

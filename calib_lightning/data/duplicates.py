@@ -1,7 +1,7 @@
 """`data.duplicates=group`: copies and near copies of an image never end up in two splits."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,15 +18,15 @@ from calib_lightning.data.sources import SPLITS, ArraySource, Part, Source
 from calib_lightning.data.twins import SIDE, linked, twin_clusters
 
 Decisions = dict[str, list[list[int]]]
-"""What a run has decided about its training images, by what and whose: clusters of rows, and rows that are left out."""
+"""The rows that a run has clustered or left out. A key says which of the two, and has a digest of the images."""
 
-_CACHED_FROM = 200  # Images.
-_AT_ONCE = 64
+_CACHED_FROM = 200  # The clusters of this many images or more are cached on disk.
+_THUMBNAILS_PER_TASK = 64  # How many a thread makes at a time.
 
 
 @dataclass
 class Duplicates:
-    """The search for twins in one run's images.
+    """The search for twins, which are copies or near copies, in one run's images.
 
     A run keeps its `decisions`, so that neither other test images nor another machine's rounding changes its splits.
     """
@@ -35,19 +35,27 @@ class Duplicates:
     _thumbnails: dict[str, np.ndarray] = field(default_factory=dict)
 
     def group(self, source: Source) -> None:
-        """Joins the `source`'s groups wherever they hold twins. If it has neither, it stays without groups."""
-        if (name := f"clusters of {_identity(source)}") not in self.decisions:
-            self.decisions[name] = list(_several(self.clusters([source])[0]))
-        if not (clusters := self.decisions[name]):
+        """Merge the `source`'s groups, in place, wherever they hold twins.
+
+        If it has no groups, each image starts as one. A source with neither groups nor twins stays without groups.
+        """
+        key = f"clusters of {_identity(source)}"
+        if key not in self.decisions:
+            self.decisions[key] = _clusters_of_several(self.clusters([source])[0])
+        clusters = self.decisions[key]
+        if not clusters:
             return
-        rows = range(len(source.labels))
-        names = np.array([*map(source.name, rows)], object) if source.groups is None else source.groups
-        distinct, codes = np.unique(names, return_inverse=True)
-        joined = linked(len(distinct), codes[np.array([(each[0], row) for each in clusters for row in each]).T])
-        source.groups = distinct[np.unique(joined, return_index=True)[1]][joined][codes]
+        groups = source.groups
+        if groups is None:
+            groups = np.array([source.name(row) for row in range(len(source.labels))], object)
+        names, group_of_row = np.unique(groups, return_inverse=True)
+        twin_pairs = np.array([(cluster[0], row) for cluster in clusters for row in cluster]).T  # [2, P]
+        merged = linked(len(names), group_of_row[twin_pairs])
+        merged_names = names[np.unique(merged, return_index=True)[1]]  # Each takes the name of its first group.
+        source.groups = merged_names[merged][group_of_row]
 
     def separated(self, splits: Sequence[Part]) -> list[Part]:
-        """Returns the training, validation, holdout and test images, with no twin or group in two of them.
+        """Return the training, validation, holdout and test images, with no twin or group in two of them.
 
         The later split keeps its image, so the test set stays whole. But if a run has made that decision for other
         test images, it stands, and the new test set gives way.
@@ -55,13 +63,13 @@ class Duplicates:
         *fitted, (test_source, test_rows) = splits
         if all(source is test_source or not len(rows) for source, rows in fitted):
             return list(splits)
-        name = f"left out of {digest([digest(_identity(source), rows) for source, rows in fitted])}"
-        if name not in self.decisions:
-            shared = self._shared(splits)
-            self.decisions[name] = [rows[shared[place]].tolist() for place, (_, rows) in enumerate(fitted)]
+        key = f"left out of {digest([digest(_identity(source), rows) for source, rows in fitted])}"
+        if key not in self.decisions:
+            leaking = self._leaking_rows(splits)
+            self.decisions[key] = [rows[leaking[place]].tolist() for place, (_, rows) in enumerate(fitted)]
         kept = [
-            (source, rows[~np.isin(rows, out)])
-            for (source, rows), out in zip(fitted, self.decisions[name], strict=True)
+            (source, rows[~np.isin(rows, left_out)])
+            for (source, rows), left_out in zip(fitted, self.decisions[key], strict=True)
         ]
         kept.append((test_source, self.unseen((test_source, test_rows), kept, splits)))
         for split, (_, before), (_, after) in zip(SPLITS, splits, kept, strict=True):
@@ -69,75 +77,84 @@ class Duplicates:
                 raise UserError(f"every {split} image has a copy in another split. data.duplicates=keep leaves them in")
         return kept
 
-    def unseen(self, new: Part, known: Sequence[Part], context: Sequence[Part] = ()) -> np.ndarray:
-        """Returns those of the `new` rows that have no twin among the `known` images."""
-        new_clusters, *others = self._clusters_of([new, *known], context)
-        return new[1][~np.isin(new_clusters, np.concatenate(others))]
+    def unseen(self, new: Part, seen: Sequence[Part], context: Sequence[Part] = ()) -> np.ndarray:
+        """Return those of the `new` rows that have no twin among the `seen` images.
+
+        The sources of the `context` are searched along with theirs.
+        """
+        _, new_rows = new
+        new_clusters, *seen_clusters = self._clusters_of([new, *seen], context)
+        return new_rows[~np.isin(new_clusters, np.concatenate(seen_clusters))]
 
     def clusters(self, sources: Sequence[Source]) -> list[np.ndarray]:
-        """Returns a number for each image of each source. Twins share theirs, within a source or across them."""
-        sizes = [len(each.labels) for each in sources]
-        path = cache_folder() / "twins" / f"{digest([*map(_identity, sources)])}.npy"
+        """Return a cluster number for each image of each source. Twins share theirs, within a source or across them."""
+        sizes = [len(source.labels) for source in sources]
+        path = cache_folder() / "twins" / f"{digest([_identity(source) for source in sources])}.npy"
         if stored := read_from_cache(path):
-            found = np.load(io.BytesIO(stored))
+            clusters = np.load(io.BytesIO(stored))
         else:
-            found = twin_clusters(np.concatenate([self._thumbnails_of(each) for each in sources]))
+            clusters = twin_clusters(np.concatenate([self._thumbnails_of(source) for source in sources]))
             if sum(sizes) >= _CACHED_FROM:
                 for source in sources:
                     source.require_unchanged(np.arange(len(source.labels)))
-                np.save(file := io.BytesIO(), found)
+                file = io.BytesIO()
+                np.save(file, clusters)
                 write_to_cache(path, file.getvalue())
-        return np.split(found, np.cumsum(sizes)[:-1])
+        return np.split(clusters, np.cumsum(sizes)[:-1])
 
     def _clusters_of(self, parts: Sequence[Part], context: Sequence[Part] = ()) -> list[np.ndarray]:
-        """Returns those of each part's rows. The sources are searched in the order of the `context`, then their own."""
+        """Return the cluster numbers of each part's rows. The `context`'s sources are searched too, and come first."""
         sources = {id(source): source for source, _ in (*context, *parts)}
-        found = dict(zip(sources, self.clusters([*sources.values()]), strict=True))
-        return [found[id(source)][rows] for source, rows in parts]
+        clusters_by_source = dict(zip(sources, self.clusters(list(sources.values())), strict=True))
+        return [clusters_by_source[id(source)][rows] for source, rows in parts]
 
-    def _shared(self, splits: Sequence[Part]) -> list[np.ndarray]:
-        """Tells, for each split but the last, which of its rows have a twin or a group in a later one."""
-        clusters, shared = self._clusters_of(splits), []
+    def _leaking_rows(self, splits: Sequence[Part]) -> list[np.ndarray]:
+        """Return, for each split but the last, a mask of its rows that have a twin or a group in a later one."""
+        clusters = self._clusters_of(splits)
+        masks = []
         for place, (source, rows) in enumerate(splits[:-1]):
-            shared.append(np.isin(clusters[place], np.concatenate(clusters[place + 1 :])))
-            for other, its_rows in splits[place + 1 :]:
-                if source.groups is not None and other.groups is not None:
-                    shared[-1] |= pd.Index(source.groups[rows]).isin(other.groups[its_rows])
-        return shared
+            leaks = np.isin(clusters[place], np.concatenate(clusters[place + 1 :]))
+            for later_source, later_rows in splits[place + 1 :]:
+                if source.groups is not None and later_source.groups is not None:
+                    leaks |= pd.Index(source.groups[rows]).isin(later_source.groups[later_rows])
+            masks.append(leaks)
+        return masks
 
     def _thumbnails_of(self, source: Source) -> np.ndarray:
-        if (name := _identity(source)) not in self._thumbnails:
-            self._thumbnails[name] = thumbnails_of(source)
-        return self._thumbnails[name]
-
-
-def _identity(source: Source) -> str:
-    rows = np.arange(len(source.labels))
-    return digest(source.fingerprint(rows), source.contents(rows))
-
-
-def _several(clusters: np.ndarray) -> Iterator[list[int]]:
-    """Yields the rows of each cluster that has more than one."""
-    rows = np.flatnonzero(np.bincount(clusters)[clusters] > 1)
-    return (each.tolist() for _, each in pd.Series(rows).groupby(clusters[rows]))
+        if (identity := _identity(source)) not in self._thumbnails:
+            self._thumbnails[identity] = thumbnails_of(source)
+        return self._thumbnails[identity]
 
 
 def thumbnails_of(source: Source) -> np.ndarray:
-    """Returns grey uint8 [N, SIDE, SIDE]. An image that cannot be read is left blank here, and is named later."""
-    found = np.zeros((len(source.labels), SIDE, SIDE), np.uint8)
+    """Return grey thumbnails, uint8 [N, side, side]. An unreadable image is left blank, and is reported later."""
+    thumbnails = np.zeros((len(source.labels), SIDE, SIDE), np.uint8)
 
     def fill(rows: np.ndarray) -> int:
         if isinstance(source, ArraySource):
-            found[rows] = adaptive_avg_pool2d(torch.from_numpy(source.pixels[rows]).float().mean(1), SIDE).round()
+            thumbnails[rows] = adaptive_avg_pool2d(torch.from_numpy(source.pixels[rows]).float().mean(1), SIDE).round()
             return len(rows)
         for row in rows.tolist():
             with suppress(DamagedImage), opened(source, row, page=0) as image:
                 image.draft(None, (4 * SIDE, 4 * SIDE))
                 pixel_range = Values.of(as_shown(image)).usual_range() if is_deep(image) else None
-                found[row] = Preprocessing(1, SIDE, SIDE, squash=True, pixel_range=pixel_range).fit(image)[0]
+                thumbnails[row] = Preprocessing(1, SIDE, SIDE, squash=True, pixel_range=pixel_range).fit(image)[0]
         return len(rows)
 
-    with ThreadPoolExecutor() as threads, progress(None, "Looking for copies", total=len(found), unit="image") as bar:
-        for done in threads.map(fill, np.array_split(np.arange(len(found)), len(found) // _AT_ONCE + 1)):
+    count = len(thumbnails)
+    with ThreadPoolExecutor() as threads, progress(None, "Looking for copies", total=count, unit="image") as bar:
+        for done in threads.map(fill, np.array_split(np.arange(count), count // _THUMBNAILS_PER_TASK + 1)):
             bar.update(done)
-    return found
+    return thumbnails
+
+
+def _identity(source: Source) -> str:
+    """Return a digest of all the source's images."""
+    rows = np.arange(len(source.labels))
+    return digest(source.fingerprint(rows), source.contents(rows))
+
+
+def _clusters_of_several(clusters: np.ndarray) -> list[list[int]]:
+    """Return the rows of each cluster that has more than one, given each row's cluster number."""
+    rows = np.flatnonzero(np.bincount(clusters)[clusters] > 1)
+    return [members.tolist() for _, members in pd.Series(rows).groupby(clusters[rows])]

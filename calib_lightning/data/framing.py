@@ -14,33 +14,49 @@ from calib_lightning.data.scanning import Scan
 
 AskedRange = Sequence[float] | Literal["auto", "whole"] | None  # `data.pixel_range`
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
-_LONG = 1.9  # A long side over a short one, beyond any usual photograph's.
+_ELONGATED_ASPECT = 1.9  # A long side over a short one, beyond any usual photograph's.
 
 
 def choose_preprocessing(settings: DataSettings, scans: list[Scan], resize: Resize) -> Preprocessing:
-    """`scans` are of the splits, with the test images last. Where there are training images, only they count."""
-    shape = _shape(settings, scans[-1] if settings.is_audit else scans[0], resize)
+    """Choose the shape and pixel range at which a run reads its images. `resize` is the model's own.
+
+    `scans` are of the splits, with the training images first and the test images last. Where there are training
+    images, only they count.
+    """
+    training_scan, test_scan = scans[0], scans[-1]
+    preprocessing = _choose_shape(settings, test_scan if settings.is_audit else training_scan, resize)
     if settings.resize == "squash":
-        shape = replace(shape, crop=1.0, squash=True)
-    return replace(
-        shape,
-        page=settings.page,
-        pixel_range=pixel_range(settings.pixel_range, scans[:1] if scans[0].deep and not settings.is_audit else scans),
-    )
+        preprocessing = replace(preprocessing, crop=1.0, squash=True)
+    range_scans = [training_scan] if training_scan.deep and not settings.is_audit else scans
+    return replace(preprocessing, page=settings.page, pixel_range=pixel_range(settings.pixel_range, range_scans))
 
 
 def pixel_range(asked: AskedRange, scans: list[Scan]) -> Sequence[float] | None:
-    """None if no image has more than 8 bits."""
-    if asked is None or not (values := [each.deep for each in scans if each.deep]):
+    """Return the values of black and white for `data.pixel_range`, or None if no image has more than 8 bits."""
+    deep_values = [scanned.deep for scanned in scans if scanned.deep]
+    if asked is None or not deep_values:
         return None
     if asked == "auto":
-        return reduce(or_, values).telling_range()
-    return reduce(or_, values).usual_range() if asked == "whole" else asked
+        return reduce(or_, deep_values).telling_range()
+    if asked == "whole":
+        return reduce(or_, deep_values).usual_range()
+    return asked
 
 
-def _shape(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing:
-    """Images of one modest size keep it. Others take the model's."""
-    channels, size = (3, None) if settings.name == "imagenet" else (found.channels, found.size)
+def preprocessing_warnings(preprocessing: Preprocessing, scanned: Scan) -> Iterator[str]:
+    """Yield a warning if the preprocessing crops much of the scanned images, and one if it loses their values."""
+    if scanned.aspect >= _ELONGATED_ASPECT and scanned.size != preprocessing.shape[1:] and not preprocessing.squash:
+        yield (
+            f"the images are {scanned.aspect:.1f} times as long as they are wide, and the centre crop drops "
+            f"{1 - 1 / scanned.aspect:.0%} of each: a run with data.resize=squash keeps all of it"
+        )
+    if scanned.deep and (misfit := scanned.deep.misfit(preprocessing.pixel_range or SIXTEEN_BITS)):
+        yield f"in the images with more than 8 bits, {misfit}"
+
+
+def _choose_shape(settings: DataSettings, scanned: Scan, resize: Resize) -> Preprocessing:
+    """Keep the images' size if they share a modest one. Otherwise take `data.image_size`, or the model's."""
+    channels, size = (3, None) if settings.name == "imagenet" else (scanned.channels, scanned.size)
     if settings.is_audit and not (settings.image_size or resize.size):  # A guess would only seem to test the model.
         if size is None:
             raise UserError("the images differ in size: give model.image_size=, as the model was trained with it")
@@ -49,14 +65,3 @@ def _shape(settings: DataSettings, found: Scan, resize: Resize) -> Preprocessing
     if size is not None and settings.image_size is None and max(size) <= max(side, _SIZE_FOR_ANY_MODEL):
         return Preprocessing(channels, *size)
     return Preprocessing(channels, side, side, resize.crop, resize.interpolation, resize.squash)
-
-
-def preprocessing_warnings(preprocessing: Preprocessing, found: Scan) -> Iterator[str]:
-    """Warnings of what it does to these images."""
-    if found.aspect >= _LONG and found.size != preprocessing.shape[1:] and not preprocessing.squash:
-        yield (
-            f"the images are {found.aspect:.1f} times as long as they are wide, and the centre crop drops "
-            f"{1 - 1 / found.aspect:.0%} of each: a run with data.resize=squash keeps all of it"
-        )
-    if found.deep and (misfit := found.deep.misfit(preprocessing.pixel_range or SIXTEEN_BITS)):
-        yield f"in the images with more than 8 bits, {misfit}"

@@ -31,20 +31,26 @@ from calib_lightning.tables import (
     require_single_labels,
 )
 
-_BLANK, _GROUP_SETTING = "(blank)", "data.group_column"
+_BLANK_SLICE = "(blank)"  # The slice of the rows whose cell is empty.
+_GROUP_SETTING = "data.group_column"
 
-_IMAGE: Role = (
+# The usual headers of the columns of files and of labels, in tiers, with the surest first.
+_IMAGE_HEADERS: Role = (
     ("path", "filepath", "imagepath", "imgpath"),
     ("file", "filename", "imagefile", "imagename", "image", "img", "photo", "photograph"),
 )
-_LABEL: Role = (*TRUTH, ("classname", "category"))
-_SPLITS = PART_WORDS | {"holdout": "holdout", "calibration": "holdout", "unused": "unused"}
-_MOST_LISTED = 50  # Of each kind of fault.
+_LABEL_HEADERS: Role = (*TRUTH, ("classname", "category"))
+_SPLIT_WORDS = PART_WORDS | {"holdout": "holdout", "calibration": "holdout", "unused": "unused"}
+_MOST_LISTED = 50  # How many faults of each kind are logged.
+_PROBED_PATHS = 50  # How many of a table's paths are tried, to tell which folder they start from.
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Headers as the user has typed them. None is found by its header, and False is not looked for."""
+    """The headers of a table's columns, as the user has typed them.
+
+    None means that the column is found by its usual header, and False that it is not looked for.
+    """
 
     image: str | None = None
     label: str | None = None
@@ -55,32 +61,38 @@ class Columns:
 
     @property
     def named(self) -> list[str]:
-        return [each for each in (self.image, self.label, self.split, self.group, *self.slices) if each]
+        """All the headers that the user has typed."""
+        return [header for header in (self.image, self.label, self.split, self.group, *self.slices) if header]
 
     def among(self, headers: list[str]) -> Self:
-        """Without the inherited ones that a table lacks."""
-        lacking = {each for each in self.named if self.are_inherited and key(each) not in map(key, headers)}
-        single: dict[str, Any] = {name: None for name, each in vars(self).items() if each in lacking}
-        return replace(self, **single, slices=tuple(each for each in self.slices if each not in lacking))
+        """Return these columns without the inherited ones that a table with these `headers` lacks."""
+        if not self.are_inherited:
+            return self
+        present = {key(header) for header in headers}
+        absent = {header for header in self.named if key(header) not in present}
+        cleared: dict[str, Any] = {role: None for role, header in vars(self).items() if header in absent}
+        return replace(self, **cleared, slices=tuple(header for header in self.slices if header not in absent))
 
     def group_in(self, table: Table, *taken: str | None) -> str | None:
-        """Returns the column of groups, which is none of those that are `taken`."""
+        """Return the table's column of groups, if it has one that is neither `taken` nor a slice."""
         return group_column(table, self.group, _GROUP_SETTING, [*taken, *self.slices])
 
     def slices_in(self, table: Table) -> dict[str, np.ndarray]:
-        found = {}
-        for given in self.slices:
-            values = table.texts(table.named(given, "data.slice_columns")).replace("", _BLANK)
+        """Return each slice column's values [N], by its header."""
+        slices = {}
+        for header in self.slices:
+            values = table.texts(table.named(header, "data.slice_columns")).replace("", _BLANK_SLICE)
             if (count := values.nunique()) > limits.SLICES:
                 raise UserError(
-                    f"data.slice_columns: {given!r} has {count:,} different values in {table.path}, and the limit is "
+                    f"data.slice_columns: {header!r} has {count:,} different values in {table.path}, and the limit is "
                     f"{limits.SLICES}: put them into ranges"
                 )
-            found[given] = values.to_numpy(object)
-        return found
+            slices[header] = values.to_numpy(object)
+        return slices
 
 
 def groups_in(table: Table, column: str | None) -> np.ndarray | None:
+    """Return each row's group, or None if there is no `column` of groups."""
     return None if column is None else group_names(table, column, _GROUP_SETTING)
 
 
@@ -91,7 +103,7 @@ class ImageTable:
     path: Path
     columns: Columns
     sheet: str | None = None
-    folder: Path | None = None  # That its paths start from, if not its own.
+    folder: Path | None = None  # Where its paths start, if not in the table's own folder.
     classes: Collection[str] = ()  # Those that the user has listed.
     skip_missing: bool = False
     has_labels: bool = True  # If not, all its images get one class with no name.
@@ -99,36 +111,40 @@ class ImageTable:
     as_written: bool = True  # Whether every label is a class, even one that looks like several or like a probability.
 
     def read(self) -> DatasetParts:
-        """Rows are taken in the order of their paths, so that sorting the table changes no split."""
-        table, columns, image, root = self._located()
+        """Return the table's images by part, or refuse it with all its faults at once.
+
+        Rows are taken in the order of their paths, so that sorting the table changes no split.
+        """
+        table, columns, image_column, root = self._locate_files()
         faults: list[str] = []
 
         def attempt(read: Callable[[], object], fallback: object) -> Any:
-            """Goes on after a fault, so that one run names them all."""
+            """Return `read()`, or note its fault and return `fallback`, so that one run names every fault."""
             try:
                 return read()
             except UserError as error:
                 faults.append(str(error))
                 return fallback
 
-        typed = _paths(table, image)
-        if len(blank := np.flatnonzero(typed == "")):
-            faults.append(f"{table.row(blank[0])} has no file in column {image!r}")
-        found = list(map(FileFinder(root), typed))
-        on_disk = {printable(file): file for file, _ in found}  # pandas cannot hold a name that is not UTF-8.
+        paths = _typed_paths(table, image_column)
+        if len(blank_rows := np.flatnonzero(paths == "")):
+            faults.append(f"{table.row(blank_rows[0])} has no file in column {image_column!r}")
+        find_file = FileFinder(root)
+        files = [find_file(path) for path in paths]
+        on_disk = {printable(file): file for file, _ in files}  # pandas cannot hold a name that is not UTF-8.
         rows = pd.DataFrame(
-            [(printable(file), exists) for file, exists in found], table.cells.index, ["file", "exists"]
+            [(printable(file), exists) for file, exists in files], table.cells.index, ["file", "exists"]
         )
-        label_columns, rows["label"] = attempt(lambda: self._labels(table, columns, image), ([], ""))
+        label_columns, rows["label"] = attempt(lambda: self._labels(table, columns, image_column), ([], ""))
         split = _split_column(table, columns)
-        rows["split"] = attempt(lambda: _parts(table, split), "train") if split else "train"
-        group = attempt(lambda: columns.group_in(table, image, split, *label_columns), None)
+        rows["split"] = attempt(lambda: _split_of_rows(table, split), "train") if split else "train"
+        group = attempt(lambda: columns.group_in(table, image_column, split, *label_columns), None)
         rows["group"] = attempt(lambda: groups_in(table, group), None)
         slices = attempt(lambda: columns.slices_in(table), {})
-        rows = rows.assign(place=range(len(rows)))[(rows["split"] != "unused") & (typed != "")]
+        rows = rows.assign(place=range(len(rows)))[(rows["split"] != "unused") & (paths != "")]
         if rows.empty or not rows["exists"].any():
             faults.append(
-                f"none of the files in column {image!r} of {self.path} is in {root}, such as {typed.iloc[0]!r}: "
+                f"none of the files in column {image_column!r} of {self.path} is in {root}, such as {paths.iloc[0]!r}: "
                 "data.image_folder= says where their paths start"
             )
         else:
@@ -136,63 +152,72 @@ class ImageTable:
             attempt(lambda: self._report_faults(rows, root), None)
         if faults:
             raise UserError(". Also, ".join(faults))
-        used = {"images": [image], "labels": label_columns, "splits": [split], "groups": [group]}
-        log.info(
-            "%s: %s.",
-            self.path,
-            ", ".join(f"{what} from {listed(names)}" for what, names in used.items() if any(names)),
-        )
+        used = {"images": [image_column], "labels": label_columns, "splits": [split], "groups": [group]}
+        origins = [f"{role} from {listed(headers)}" for role, headers in used.items() if any(headers)]
+        log.info("%s: %s.", self.path, ", ".join(origins))
 
-        rows, classes = rows.drop_duplicates("file").sort_values("file"), self._classes(rows["label"])
+        classes = self._classes(rows["label"])
+        rows = rows.drop_duplicates("file").sort_values("file")
         return {
             str(part): FileSource(
-                pd.Index(classes).get_indexer(own["label"]),
+                pd.Index(classes).get_indexer(part_rows["label"]),
                 classes,
                 root,
-                [on_disk[file] for file in own["file"]],
-                groups=own["group"].to_numpy(object) if group else None,
-                slices={name: values[own["place"]] for name, values in slices.items()},
+                [on_disk[file] for file in part_rows["file"]],
+                groups=part_rows["group"].to_numpy(object) if group else None,
+                slices={name: values[part_rows["place"]] for name, values in slices.items()},
             )
-            for part, own in rows.groupby("split")
+            for part, part_rows in rows.groupby("split")
         }
 
     def settings(self) -> list[str]:
-        """Returns those, as they are typed, that another command needs in order to read this table alike."""
-        _, columns, _, root = self._located()
-        named = {"image_column": columns.image, "label_column": columns.label, "group_column": columns.group}
-        named |= {"sheet": self.sheet, "encoding": self.encoding}
-        typed = [as_typed(f"data.{name}", value) for name, value in named.items() if value]
+        """Return the settings, as they are typed, that another command needs in order to read this table alike."""
+        _, columns, _, root = self._locate_files()
+        values = {
+            "image_column": columns.image,
+            "label_column": columns.label,
+            "group_column": columns.group,
+            "sheet": self.sheet,
+            "encoding": self.encoding,
+        }
+        overrides = [as_typed(f"data.{name}", value) for name, value in values.items() if value]
         if root != self.path.parent:
-            typed.append(typed_path("data.image_folder", root))
-        return typed + (["data.labels_as_written=true"] if self.as_written else [])
+            overrides.append(typed_path("data.image_folder", root))
+        if self.as_written:
+            overrides.append("data.labels_as_written=true")
+        return overrides
 
-    def _located(self) -> tuple[Table, Columns, str, Path]:
-        """Returns the table, the settings for its columns, the column of files, and the folder that they start from."""
+    def _locate_files(self) -> tuple[Table, Columns, str, Path]:
+        """Return the table, the settings for its columns, its column of files, and the folder that those start from."""
         options = ReadOptions("data", self.columns.named, self.sheet, as_text=True, encoding=self.encoding)
         table = read_table(self.path, replace(options, is_data=is_image_name))
         columns = self.columns.among(table.columns)
-        image, root = _image_column(table, columns), self.folder or self.path.parent
-        beside_it = FileFinder(self.path.parent)
-        if columns.are_inherited and any(beside_it(typed)[1] for typed in _paths(table, image).head(_MOST_LISTED)):
-            root = self.path.parent
-        return table, columns, image, root
+        image_column = _image_column(table, columns)
+        root = self.folder or self.path.parent
+        if columns.are_inherited:  # The folder was typed for another table too, so files beside this one come first.
+            find_beside_table = FileFinder(self.path.parent)
+            probes = map(find_beside_table, _typed_paths(table, image_column).head(_PROBED_PATHS))
+            if any(exists for _, exists in probes):
+                root = self.path.parent
+        return table, columns, image_column, root
 
-    def _labels(self, table: Table, columns: Columns, image: str) -> tuple[list[str], np.ndarray | str]:
-        """Returns the columns that have them, and each row's."""
+    def _labels(self, table: Table, columns: Columns, image_column: str) -> tuple[list[str], np.ndarray | str]:
+        """Return the columns that hold the labels, of which one-hot labels have several, and each row's label."""
         if not self.has_labels:
             return [], ""
         if columns.label:
             column: str | None = table.named(columns.label, "data.label_column")
         elif table.has_header:
-            column = table.with_role(_LABEL, "data.label_column", table.columns)
+            column = table.with_role(_LABEL_HEADERS, "data.label_column", table.columns)
         else:
-            others = [each for each in table.columns if each != image]
+            others = [header for header in table.columns if header != image_column]
             column = others[0] if len(others) == 1 else None
         if column is None:
-            binary = [each for each in table.columns if np.isin(table.sample(each), (0, 1)).all()]
-            if one_hot := one_hot_labels(table, [each for each in binary if each not in columns.named]):
-                return one_hot[0], np.asarray(one_hot[1], object)
-            examples = (f"{each} ({table.cells[each].iloc[0]})" for each in table.columns)
+            binary = [header for header in table.columns if np.isin(table.sample(header), (0, 1)).all()]
+            if one_hot := one_hot_labels(table, [header for header in binary if header not in columns.named]):
+                one_hot_columns, names = one_hot
+                return one_hot_columns, np.asarray(names, object)
+            examples = (f"{header} ({table.cells[header].iloc[0]})" for header in table.columns)
             raise UserError(
                 f"set data.label_column to the column of {self.path} with the classes: "
                 f"{listed(table.columns if table.has_header else examples)}"
@@ -203,8 +228,12 @@ class ImageTable:
         return [column], labels
 
     def _classes(self, labels: pd.Series) -> list[str]:
-        names, spellings = sorted(set(labels)), {}  # type: ignore[var-annotated]
-        for name in (each for each in names if each not in self.classes):
+        """Return the distinct labels in order. Refuse two spellings of one, unless the user has listed them."""
+        names = sorted(set(labels))
+        spellings: dict[str, str] = {}
+        for name in names:
+            if name in self.classes:
+                continue
             if (other := spellings.setdefault(folded(name), name)) != name:
                 raise UserError(
                     f"{self.path} has the labels {other!r} and {name!r}, as in rows {(labels == other).idxmax()} and "
@@ -213,87 +242,106 @@ class ImageTable:
         return sorted(names, key=int) if all(map(is_integer, names)) else names
 
     def _report_faults(self, rows: pd.DataFrame, root: Path) -> None:
-        """Lists them all. A row that only repeats another counts once, and the others stop the run."""
+        """Log the faulty rows, and then refuse the table, unless they only repeat other rows."""
         missing = rows.loc[~rows["exists"], "file"]
-        again = [(file, own) for file, own in rows[rows.duplicated("file", keep=False)].groupby("file")]
-        kinds = {
+        repeated = list(rows[rows.duplicated("file", keep=False)].groupby("file"))
+        faults = {
             "missing files": [f"row {row}: {root / file} does not exist" for row, file in missing.items()],
-            "conflicting rows": [sentence for file, own in again for sentence in _conflicts(file, own)],
-            "groups in several splits": list(_straddling(rows)),
+            "conflicting rows": [sentence for file, file_rows in repeated for sentence in _conflicts(file, file_rows)],
+            "groups in several splits": list(_divided_groups(rows)),
             "repeated rows": [
-                f"rows {_numbers(own)} repeat {file}, which counts once"
-                for file, own in again
-                if not any(_conflicts(file, own))
+                f"rows {_row_numbers(file_rows)} repeat {file}, which counts once"
+                for file, file_rows in repeated
+                if not any(_conflicts(file, file_rows))
             ],
         }
         if self.skip_missing:  # They are named with the damaged files.
-            del kinds["missing files"]
-        for kind, sentences in kinds.items():
-            more = [f"{len(sentences) - _MOST_LISTED:,} more {kind}"] * (len(sentences) > _MOST_LISTED)
-            for sentence in (*sentences[:_MOST_LISTED], *more):
+            del faults["missing files"]
+        for kind, sentences in faults.items():
+            logged = sentences[:_MOST_LISTED]
+            if len(sentences) > _MOST_LISTED:
+                logged.append(f"{len(sentences) - _MOST_LISTED:,} more {kind}")
+            for sentence in logged:
                 log.warning("%s, %s", self.path.name, sentence)
-        if fatal := {kind: each for kind, each in kinds.items() if each and kind != "repeated rows"}:
-            found = "; ".join(f"{kind} ({len(each):,}), such as {each[0]}" for kind, each in fatal.items())
-            hint = ". data.skip_damaged=true leaves missing files out" * ("missing files" in fatal)
-            hint += ". data.group_column=false takes no column for groups" * ("groups in several splits" in fatal)
-            raise UserError(f"{self.path} has {found}{hint}")
+
+        fatal = {kind: sentences for kind, sentences in faults.items() if sentences and kind != "repeated rows"}
+        if not fatal:
+            return
+        summary = "; ".join(f"{kind} ({len(sentences):,}), such as {sentences[0]}" for kind, sentences in fatal.items())
+        if "missing files" in fatal:
+            summary += ". data.skip_damaged=true leaves missing files out"
+        if "groups in several splits" in fatal:
+            summary += ". data.group_column=false takes no column for groups"
+        raise UserError(f"{self.path} has {summary}")
 
 
-def _paths(table: Table, column: str) -> pd.Series:
+def _typed_paths(table: Table, column: str) -> pd.Series:
+    """Return the column's paths as text, with an empty string for a blank cell."""
     return table.cells[column].astype("string").fillna("").str.strip()
 
 
 def _joined_by_their_files(rows: pd.DataFrame) -> np.ndarray:
-    """Returns each row's group. Those that list the same file are one, since dividing them would leak that image."""
-    codes, names = pd.factorize(rows["group"])
-    first_of_file = pd.Series(codes).groupby(rows["file"].to_numpy()).transform("first").to_numpy()
-    joined = linked(len(names), np.stack([codes, first_of_file]))
-    return pd.Series(names).groupby(joined).transform("min").to_numpy(object)[codes]
+    """Return each row's group. Groups that list one file are merged, since dividing them would leak it."""
+    group_of_row, names = pd.factorize(rows["group"])
+    first_group_of_file = pd.Series(group_of_row).groupby(rows["file"].to_numpy()).transform("first").to_numpy()
+    merged = linked(len(names), np.stack([group_of_row, first_group_of_file]))
+    return pd.Series(names).groupby(merged).transform("min").to_numpy(object)[group_of_row]
 
 
-def _numbers(rows: pd.DataFrame) -> str:
+def _row_numbers(rows: pd.DataFrame) -> str:
+    """List the numbers of the first ten rows, for a message."""
     return ", ".join(map(str, rows.index[:10]))
 
 
 def _conflicts(file: object, rows: pd.DataFrame) -> Iterator[str]:
+    """Yield a sentence if the `rows` that list one `file` disagree on its label, and one if on its split."""
     for column in ("label", "split"):
         if rows[column].nunique() > 1:
-            yield f"rows {_numbers(rows)} give {file} the {column}s {listed(rows[column].unique())}"
+            yield f"rows {_row_numbers(rows)} give {file} the {column}s {listed(rows[column].unique())}"
 
 
-def _straddling(rows: pd.DataFrame) -> Iterator[str]:
-    firsts = rows.dropna(subset="group").drop_duplicates(["group", "split"])
-    for group, own in firsts[firsts.duplicated("group", keep=False)].groupby("group"):
-        yield f"rows {_numbers(own)} put the group {group!r} into {' and '.join(own['split'])}"
+def _divided_groups(rows: pd.DataFrame) -> Iterator[str]:
+    """Yield a sentence for each group that has rows in more than one split."""
+    first_rows = rows.dropna(subset="group").drop_duplicates(["group", "split"])
+    for group, group_rows in first_rows[first_rows.duplicated("group", keep=False)].groupby("group"):
+        yield f"rows {_row_numbers(group_rows)} put the group {group!r} into {' and '.join(group_rows['split'])}"
 
 
 def _image_column(table: Table, columns: Columns) -> str:
+    """Return the column of files: the user's, or the one with a usual header, or the only one with images' names."""
     if columns.image:
         return table.named(columns.image, "data.image_column")
-    with_files = [each for each in table.columns if table.cells[each].head(20).map(str).map(is_image_name).any()]
+    with_files = [header for header in table.columns if table.cells[header].head(20).map(str).map(is_image_name).any()]
+    candidates = with_files
+    for usual_headers in _IMAGE_HEADERS:
+        if matches := [header for header in with_files or table.columns if key(header) in usual_headers]:
+            candidates = matches
+            break
     # Any two columns of files pair off row by row, so that is no sign that they say the same.
-    named = ([each for each in with_files or table.columns if key(each) in keys] for keys in _IMAGE)
-    if len(found := next(filter(None, named), with_files)) != 1:
+    if len(candidates) != 1:
         raise UserError(f"set data.image_column to the column of {table.path} with the files: {listed(table.columns)}")
-    return found[0]
+    return candidates[0]
 
 
 def _split_column(table: Table, columns: Columns) -> str | None:
+    """Return the column of splits, if there is one: the user's, or one that is headed "split" in any case."""
     if columns.split is None:
-        return next((each for each in table.columns if key(each) == "split"), None)
+        return next((header for header in table.columns if key(header) == "split"), None)
     return table.named(columns.split, "data.split_column") if columns.split else None
 
 
-def _parts(table: Table, column: str) -> np.ndarray:
+def _split_of_rows(table: Table, column: str) -> np.ndarray:
+    """Return each row's split: train, validation, holdout, test or unused."""
     cells = table.cells[column].astype("string").fillna("")
-    parts = cells.map(lambda cell: _SPLITS.get(key(as_name(cell)))).to_numpy(object)
-    if len(odd := np.flatnonzero(pd.isna(parts))):
+    splits = cells.map(lambda cell: _SPLIT_WORDS.get(key(as_name(cell)))).to_numpy(object)
+    if len(invalid_rows := np.flatnonzero(pd.isna(splits))):
+        row = invalid_rows[0]
         raise UserError(
-            f"{table.row(odd[0])} has {cells.iloc[odd[0]]!r:.40} in column {column!r}, and a split is train, "
+            f"{table.row(row)} has {cells.iloc[row]!r:.40} in column {column!r}, and a split is train, "
             "validation, holdout, test or unused. data.split_column=false passes over that column"
         )
-    if "holdout" in parts and "test" not in parts:
+    if "holdout" in splits and "test" not in splits:
         raise UserError(
             f"column {column!r} of {table.path} has no test rows: if its holdout rows are those, call them so"
         )
-    return parts
+    return splits

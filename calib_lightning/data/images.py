@@ -18,17 +18,20 @@ from calib_lightning.data.sources import ArraySource, Source
 
 
 def to_unit(pixels: Tensor) -> Tensor:
-    """uint8 → float32 in [0, 1]. Floats stay as they are."""
+    """Convert uint8 pixels to float32 in [0, 1]. Floats stay as they are."""
     return pixels if pixels.is_floating_point() else pixels.float().div_(255)
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
-    """Floats in [0, 1] → the nearest uint8. Bytes stay as they are."""
+    """Round pixels in [0, 1] to the nearest uint8. Bytes stay as they are."""
     return (255 * pixels).round_().clamp_(0, 255).byte() if pixels.is_floating_point() else pixels
 
 
 def require_pixels(changed: object, pixels: Tensor) -> Tensor:
-    """Checks what a user's shift or transform made of `pixels`. Noise may overshoot; normalising goes much further."""
+    """Return what a user's shift or transform made of `pixels` as float32, or refuse it if it is not pixels.
+
+    Noise may overshoot [0, 1] a little, which is allowed. Normalising goes much further.
+    """
     if not (isinstance(changed, Tensor) and changed.is_floating_point() and changed.shape[:-2] == pixels.shape[:2]):
         raise UserError(f"for {describe(pixels)} it gave {describe(changed)}")
     low, high = changed.aminmax()
@@ -39,14 +42,16 @@ def require_pixels(changed: object, pixels: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RandomCrop:
-    min_area: float
+    """The settings of one epoch's random resized crops."""
+
+    min_area: float  # The smallest share of the image that a crop keeps.
     seed: int
     squash: bool  # Whether it is cut from the image once that is square, so that it can reach all of it.
 
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """Some rows of a source. Any prefix of a split is a stratified sample of it."""
+    """Some rows of a source, and how to read them. Any prefix of a split is a stratified sample of it."""
 
     source: Source
     rows: np.ndarray  # [N]; they are also the example ids
@@ -59,10 +64,11 @@ class Images:
         return len(self.rows)
 
     def first(self, count: int | None) -> Self:
+        """Return the first `count` images, or all of them for None."""
         return self if count is None or count >= len(self) else replace(self, rows=self.rows[:count])
 
     def shard(self, unit: int = 1) -> Self:
-        """This rank's part, in whole `unit`s."""
+        """Return this rank's share of the images, in whole multiples of `unit`."""
         rows = self.rows[distributed.shard(len(self), unit)]
         if len(rows) == len(self):
             return self
@@ -72,6 +78,7 @@ class Images:
 
     @cached_property
     def _shards(self) -> dict[int, Self]:
+        """The shards that have been made so far, by their unit."""
         return {}
 
     @property
@@ -84,19 +91,21 @@ class Images:
 
     @property
     def independent(self) -> int:
-        """How many groups there are, or else images."""
+        """The number of independent units: groups if there are any, and otherwise images."""
         return len(self) if self.groups is None else len(set(self.groups))
 
     @cached_property
     def fingerprint(self) -> str:
+        """A quick digest of these images, their labels and their preprocessing."""
         return digest(self.source.fingerprint(self.rows), self.rows, self.labels, self.preprocessing.stored())
 
     @cached_property
     def contents(self) -> np.ndarray:
+        """A digest of each image's bytes, int64 [N]. It is empty if the `fingerprint` covers them already."""
         return self.source.contents(self.rows)
 
     @property
-    def _ready(self) -> np.ndarray | None:
+    def _ready_pixels(self) -> np.ndarray | None:
         """The source's own pixels, if they need neither decoding nor resizing."""
         if isinstance(self.source, ArraySource) and self.source.pixels.shape[1:] == self.preprocessing.shape:
             return self.source.pixels
@@ -104,6 +113,7 @@ class Images:
 
     @property
     def stays_on_device(self) -> bool:
+        """Whether the images are few enough to be decoded once and kept on the device."""
         return len(self) * math.prod(self.preprocessing.shape) <= self.resident_bytes
 
     @cached_property
@@ -111,33 +121,36 @@ class Images:
         """All the pixels, uint8 [N, C, H, W] on the device, if they are few enough."""
         if not self.stays_on_device:
             return None
-        if (ready := self._ready) is not None:
+        if (ready := self._ready_pixels) is not None:
             return torch.from_numpy(ready[self.rows]).to(self.device)
         pixels = torch.empty(len(self), *self.preprocessing.shape, dtype=torch.uint8, device=self.device)
-        batches = self._in_order(256)
+        batches = self._batch_positions(256)
         for batch, decoded in zip(progress(batches, "Reading images", unit="batch"), self.stream(batches), strict=True):
             pixels[batch] = decoded
         return pixels
 
     def batches(self, size: int) -> Iterator[Tensor]:
-        """All images in order, uint8 [≤ size, C, H, W] on the device."""
-        return self.read(self._in_order(size))
+        """Yield all the images in order, as uint8 [≤ size, C, H, W] on the device."""
+        return self.read(self._batch_positions(size))
 
     def at_once(self) -> Tensor:
-        """All images as one batch."""
+        """Return all the images as one batch."""
         return next(self.batches(len(self)))
 
     def read(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        """The images at each tensor of positions."""
-        if (pixels := self.resident) is None and (ready := self._ready) is not None and ready.dtype != np.uint8:
+        """Yield the images at each tensor of positions in `batches`, from the device's memory if they are there."""
+        resident = self.resident
+        ready = self._ready_pixels
+        if resident is None and ready is not None and ready.dtype != np.uint8:  # Streaming decodes only bytes.
             return (torch.from_numpy(ready[self.rows[batch.numpy()]]).to(self.device) for batch in batches)
-        if pixels is None or not batches:
+        if resident is None or not batches:
             return self.stream(batches)
-        # In one copy, since each waits for the device.
+        # The positions go to the device in one copy, since each copy waits for it.
         positions = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])
-        return (pixels.index_select(0, batch) for batch in positions)
+        return (resident.index_select(0, batch) for batch in positions)
 
     def stream(self, batches: Sequence[Tensor], crop: RandomCrop | None = None) -> Iterator[Tensor]:
+        """Decode and yield the images at each tensor of positions, in worker processes if there are many batches."""
         workers = min(8, cpu_count() - 1) if self.workers is None else self.workers
         loader = DataLoader(
             _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, crop),
@@ -149,14 +162,17 @@ class Images:
         for pixels in loader:
             if isinstance(pixels, UserError):
                 raise pixels
-            yield pixels.to(self.device, non_blocking=self.device.type == "cuda")  # Elsewhere it can corrupt them.
+            yield pixels.to(self.device, non_blocking=self.device.type == "cuda")  # Only on CUDA is that safe.
 
-    def _in_order(self, size: int) -> Sequence[Tensor]:
+    def _batch_positions(self, size: int) -> Sequence[Tensor]:
+        """Return the positions of all the images, in order and in batches of `size`."""
         return torch.arange(len(self)).split(size) if len(self) else ()
 
 
 @dataclass
 class _Decoder(Dataset):
+    """A data set whose items are whole decoded batches, for a DataLoader's workers."""
+
     source: Source
     batches: list[np.ndarray]
     preprocessing: Preprocessing

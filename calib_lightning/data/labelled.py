@@ -1,4 +1,4 @@
-"""Further labelled images for a model whose classes are settled: class folders, a table or Parquet."""
+"""Reading further labelled images, from class folders, a table or Parquet, for a model whose classes are settled."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,15 +17,20 @@ from calib_lightning.tables import match_names
 
 @dataclass(frozen=True)
 class Labelled:
+    """Images whose labels have been renumbered as a model's outputs."""
+
     source: Source  # Its labels are the model's, and −1 for a class that the model lacks.
     rows: np.ndarray  # In a seeded, stratified order.
     warnings: list[str]
 
 
 def read_labelled(table: ImageTable, classes: list[str], parts: Sequence[str], seed: int, setting: str) -> Labelled:
-    """The first of the `parts` that is at `table.path`, whatever its format. Classes are matched by name."""
-    dataset = _read(table, setting)
-    part = next(each for each in parts if each in dataset)
+    """Read the first of the `parts` that the data at `table.path` has, whatever its format.
+
+    Its classes are matched to the model's `classes` by name. `setting` is what messages call the data.
+    """
+    dataset = _read_any_format(table, setting)
+    part = next(name for name in parts if name in dataset)
     if len(dataset) > 1:
         log.warning("%s has %s images, and only the %s ones are used", table.path, " and ".join(dataset), part)
     return matched_to(dataset[part], classes, seed, setting)
@@ -34,12 +39,13 @@ def read_labelled(table: ImageTable, classes: list[str], parts: Sequence[str], s
 def matched_to(source: Source, classes: list[str], seed: int, setting: str) -> Labelled:
     """Renumber the source's labels as a model's `classes`, by name. `setting` is what messages call the source."""
     labels = np.array(match_names(source.classes, classes))[source.labels]
-    unknown = [source.classes[each] for each in np.unique(source.labels[labels < 0])]
+    unknown = [source.classes[label] for label in np.unique(source.labels[labels < 0])]
     if (labels < 0).all():
         raise UserError(
             f"{setting} has the classes {listed(unknown, 4)}, and the model {listed(classes, 4)}: none match"
         )
-    rows, warnings = order_for_testing(source, seed), []
+    rows = order_for_testing(source, seed)
+    warnings = []
     if unknown:
         warnings.append(
             f"the model has no class {listed(unknown)}, so {(labels < 0).sum():,} of the {len(labels):,} images "
@@ -48,13 +54,15 @@ def matched_to(source: Source, classes: list[str], seed: int, setting: str) -> L
     return Labelled(replace(source, labels=labels, classes=classes), rows, warnings)
 
 
-def _read(table: ImageTable, setting: str) -> DatasetParts:
+def _read_any_format(table: ImageTable, setting: str) -> DatasetParts:
+    """Read `table.path` as a table of files, as class folders or as Parquet, whichever it is."""
     path: Path = table.path
     if not path.exists():
         raise UserError(f"{setting}={path} does not exist")
     if path.is_file() and not holds_images(path):
         return table.read()
     folders = read_folders(path, FolderLayout(is_plain=False)) if path.is_dir() else None
-    if not (dataset := folders or read_parquet(path, table.columns, "data")):
+    dataset = folders or read_parquet(path, table.columns, "data")
+    if not dataset:
         raise UserError(f"{setting}: found no labelled images in {path}: give class folders, a table or Parquet files")
     return dataset

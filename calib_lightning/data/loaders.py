@@ -12,22 +12,24 @@ from calib_lightning.contracts import Transform
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.images import Images, RandomCrop, to_unit
 
-_MOVED_AT_ONCE = 2**21  # Pixels.
+_MOVED_AT_ONCE = 2**21  # Flips and shifts are drawn for about this many pixels at a time.
 
 
 def draw_moves(count: int, height: int, width: int, flip: bool, shift: int, generator: torch.Generator) -> Tensor:
-    """Mirror half of `count` images, and move each by up to `shift` pixels with reflected edges.
+    """Draw flips and shifts: mirror half of `count` images, and move each by up to `shift` with reflected edges.
 
-    Returns where each pixel comes from, [count, 1, H·W] on the generator's device.
+    The result says where each pixel comes from: [count, 1, H·W] on the generator's device.
     """
     device = generator.device
 
     def shifted(length: int) -> Tensor:
+        """Return the place that each place along one axis is read from, [count, length]."""
         offsets = torch.randint(-shift, shift + 1, (count, 1), generator=generator, device=device)
         places = (torch.arange(length, device=device) + offsets).abs()
         return torch.minimum(places, 2 * (length - 1) - places)
 
-    rows, columns = shifted(height), shifted(width)
+    rows = shifted(height)
+    columns = shifted(width)
     if flip:
         mirrored = torch.rand(count, 1, generator=generator, device=device) < 0.5
         columns = torch.where(mirrored, columns.flip(1), columns)
@@ -35,6 +37,7 @@ def draw_moves(count: int, height: int, width: int, flip: bool, shift: int, gene
 
 
 def moved(pixels: Tensor, places: Tensor) -> Tensor:
+    """Return `pixels` [N, C, H, W] with each one read from its place in `places` [N, 1, H·W]."""
     flat = pixels.flatten(2)
     return flat.gather(2, places.expand_as(flat)).view_as(pixels)
 
@@ -59,31 +62,45 @@ class TrainingLoader:
 
     @property
     def batch_size(self) -> int:
-        """Over all ranks."""
+        """The size of a batch over all ranks together."""
         return min(len(self.images), self.settings.batch_size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        settings, device = self.settings, self.images.device
-        shuffle, crop, augment = (derive_seed(self.seed, use, self.epoch) for use in ("shuffle", "crop", "augment"))
-        order = torch.randperm(len(self.images), generator=torch.Generator().manual_seed(shuffle))
-        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, self._shard]
-        batches, labels = order.unbind(), torch.from_numpy(self.images.labels)[order].to(device)
+        settings = self.settings
+        device = self.images.device
+        shuffle_seed = derive_seed(self.seed, "shuffle", self.epoch)
+        crop_seed = derive_seed(self.seed, "crop", self.epoch)
+        augment_seed = derive_seed(self.seed, "augment", self.epoch)
+        order = torch.randperm(len(self.images), generator=torch.Generator().manual_seed(shuffle_seed))
+        order = order[: len(self) * self.batch_size].view(len(self), -1)[:, self._shard]  # [steps, this rank's share]
+        batches = order.unbind()
+        labels = torch.from_numpy(self.images.labels)[order].to(device)
         if settings.min_crop_area is None:
             stream = self.images.read(batches)
         else:
-            stream = self.images.stream(batches, RandomCrop(settings.min_crop_area, crop, settings.resize == "squash"))
-        moves = self._moves(torch.Generator(device).manual_seed(augment))
+            random_crop = RandomCrop(settings.min_crop_area, crop_seed, squash=settings.resize == "squash")
+            stream = self.images.stream(batches, random_crop)
+        moves = self._moves(torch.Generator(device).manual_seed(augment_seed))
         for pixels, batch_labels in zip(stream, labels, strict=True):
-            pixels = to_unit(moved(pixels, next(moves)) if settings.flip or settings.shift else pixels)
-            yield pixels if self.transform is None else self.transform(pixels), batch_labels
+            if settings.flip or settings.shift:
+                pixels = moved(pixels, next(moves))
+            pixels = to_unit(pixels)
+            if self.transform is not None:
+                pixels = self.transform(pixels)
+            yield pixels, batch_labels
 
     @property
     def _shard(self) -> slice:
+        """This rank's share of a batch."""
         return distributed.shard(self.batch_size) if self.is_sharded else slice(None)
 
     def _moves(self, generator: torch.Generator) -> Iterator[Tensor]:
-        """This rank's share for each batch. Many are drawn at once, which leaves a step one kernel to launch."""
-        (_, height, width), size = self.images.preprocessing.shape, self.batch_size
+        """Yield this rank's flips and shifts for each batch.
+
+        Those of many batches are drawn at once, which leaves a step only one kernel to launch.
+        """
+        _, height, width = self.images.preprocessing.shape
+        size = self.batch_size
         batches = max(1, min(len(self), _MOVED_AT_ONCE // (size * height * width)))
         while True:
             places = draw_moves(batches * size, height, width, self.settings.flip, self.settings.shift, generator)
@@ -92,6 +109,8 @@ class TrainingLoader:
 
 @dataclass
 class OrderedLoader:
+    """Batches of all the images, in order and with no augmentation."""
+
     images: Images
     batch_size: int
 

@@ -20,10 +20,16 @@ from torchvision.datasets.utils import download_url
 from calib_lightning.base import UserError, cache_folder, log, one_line
 from calib_lightning.data.sources import ArraySource, DatasetParts
 
-_DAMAGED = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, pickle.UnpicklingError)
+_DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, pickle.UnpicklingError)
+# By the number of classes: the files of the training set, of the test set and of the class names, and the labels' key.
+_CIFAR_FILES = {
+    10: ([f"data_batch_{index}" for index in range(1, 6)], ["test_batch"], "batches.meta", "label"),
+    100: (["train"], ["test"], "meta", "fine_label"),
+}
 
 
 def read_digits() -> DatasetParts:
+    """Return scikit-learn's digits, enlarged from 8 × 8 to 32 × 32 pixels, as one part."""
     return {"train": _digits()}
 
 
@@ -38,12 +44,13 @@ def _digits() -> ArraySource:
 
 
 def read_idx(root: Path, classes: list[str]) -> DatasetParts | None:
-    """MNIST's four files, gzipped or not."""
+    """Read MNIST's four IDX files, gzipped or not. Return None if the folder has none of them."""
     if not any(root.glob("*idx[13]-ubyte*")):
         return None
     dataset: DatasetParts = {}
     for part, prefix in (("train", "train"), ("test", "t10k")):
-        pixels, labels = _idx_array(root, f"{prefix}-images", 3), _idx_array(root, f"{prefix}-labels", 1)
+        pixels = _idx_array(root, f"{prefix}-images", 3)
+        labels = _idx_array(root, f"{prefix}-labels", 1)
         if len(pixels) != len(labels):
             raise UserError(f"the {prefix} files in {root} have {len(pixels)} images but {len(labels)} labels")
         dataset[part] = ArraySource(labels.astype(np.int64), classes, pixels[:, None])
@@ -51,7 +58,8 @@ def read_idx(root: Path, classes: list[str]) -> DatasetParts | None:
 
 
 def _idx_array(root: Path, stem: str, dimensions: int) -> np.ndarray:
-    names = [f"{stem}{joint}idx{dimensions}-ubyte{suffix}" for suffix in (".gz", "") for joint in "-."]
+    """Read one IDX file: four bytes of magic number, a big-endian length for each dimension, and the values."""
+    names = [f"{stem}{separator}idx{dimensions}-ubyte{suffix}" for suffix in (".gz", "") for separator in "-."]
     path = next((root / name for name in names if (root / name).is_file()), None)
     if path is None:
         raise UserError(f"{root} lacks {names[0]}")
@@ -59,12 +67,12 @@ def _idx_array(root: Path, stem: str, dimensions: int) -> np.ndarray:
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
-    except _DAMAGED as error:
+    except _DAMAGED_FILE_ERRORS as error:
         raise UserError(f"{path} is damaged: {one_line(error)}") from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """CIFAR's batches are pickles. This builds NumPy arrays from them and refuses to run anything else."""
+    """A reader of CIFAR's pickled batches that builds NumPy arrays, and refuses to run anything else."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_array = module.split(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
@@ -73,16 +81,11 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, which a CIFAR batch does not")
 
 
-_CIFAR = {  # Files of the training set, of the test set and of the class names; the labels' key.
-    10: ([f"data_batch_{index}" for index in range(1, 6)], ["test_batch"], "batches.meta", "label"),
-    100: (["train"], ["test"], "meta", "fine_label"),
-}
-
-
 def read_cifar(root: Path, classes: int) -> DatasetParts | None:
-    """The "python version" of CIFAR-10 or CIFAR-100, unpacked or as its archive."""
-    train, test, meta, key = _CIFAR[classes]
-    wanted, archive = [*train, *test, meta], root / f"cifar-{classes}-python.tar.gz"
+    """Read the "python version" of CIFAR-10 or CIFAR-100, unpacked or as its archive. Return None if it is absent."""
+    train_files, test_files, names_file, label_key = _CIFAR_FILES[classes]
+    wanted = [*train_files, *test_files, names_file]
+    archive = root / f"cifar-{classes}-python.tar.gz"
 
     def unpickle(file: IO[bytes] | None) -> dict[str, Any]:
         assert file is not None
@@ -90,7 +93,7 @@ def read_cifar(root: Path, classes: int) -> DatasetParts | None:
             return _ArrayUnpickler(file, encoding="latin1").load()
 
     try:
-        if (root / meta).is_file():
+        if (root / names_file).is_file():
             files = {name: unpickle((root / name).open("rb")) for name in wanted if (root / name).is_file()}
         elif archive.is_file():
             with tarfile.open(archive) as tar:
@@ -98,22 +101,22 @@ def read_cifar(root: Path, classes: int) -> DatasetParts | None:
                 files = {Path(member.name).name: unpickle(tar.extractfile(member)) for member in members}
         else:
             return None
-    except _DAMAGED as error:
+    except _DAMAGED_FILE_ERRORS as error:
         raise UserError(f"the CIFAR-{classes} files in {root} are damaged: {one_line(error)}") from error
     if missing := [name for name in wanted if name not in files]:
         raise UserError(f"the CIFAR-{classes} files in {root} lack {', '.join(missing)}")
     return {
         part: ArraySource(
-            np.concatenate([files[name][f"{key}s"] for name in names]).astype(np.int64),
-            list(files[meta][f"{key}_names"]),
+            np.concatenate([files[name][f"{label_key}s"] for name in names]).astype(np.int64),
+            list(files[names_file][f"{label_key}_names"]),
             np.concatenate([files[name]["data"] for name in names]).reshape(-1, 3, 32, 32),
         )
-        for part, names in (("train", train), ("test", test))
+        for part, names in (("train", train_files), ("test", test_files))
     }
 
 
-def _files(name: str) -> list[tuple[str, str, list[str]]]:
-    """Each file's name, MD5 and mirrors."""
+def _files_to_download(name: str) -> list[tuple[str, str, list[str]]]:
+    """Return the name, MD5 and mirrors of each of a named set's files."""
     if name in ("mnist", "fashion_mnist"):
         idx = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
         return [(file, md5, [mirror + file for mirror in idx.mirrors]) for file, md5 in idx.resources]
@@ -122,10 +125,13 @@ def _files(name: str) -> list[tuple[str, str, list[str]]]:
 
 
 def download(name: str, key: str) -> Path:
-    """The folder that holds the set's files, once all are there."""
+    """Download those of a named set's files that the cache lacks, and return their folder.
+
+    `key` is the group of settings that messages name.
+    """
     folder = cache_folder() / name
     folder.mkdir(parents=True, exist_ok=True)
-    files = _files(name)
+    files = _files_to_download(name)
     for file, md5, mirrors in files:
         with FileLock(folder.with_suffix(".lock")):  # Jobs that start together download once.
             failure = None if (folder / file).exists() else _fetch(mirrors, md5, folder / file)
@@ -138,7 +144,10 @@ def download(name: str, key: str) -> Path:
 
 
 def _fetch(mirrors: list[str], md5: str, path: Path) -> str | None:
-    """Returns every mirror's failure if none works. Only a whole, verified file gets the final name."""
+    """Download a file from the first mirror that works. Return None, or every mirror's failure if none does.
+
+    Only a whole, verified file gets the final name.
+    """
     failures = []
     for url in mirrors:
         log.info("Downloading %s", url)

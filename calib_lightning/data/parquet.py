@@ -34,17 +34,19 @@ from calib_lightning.data.image_table import Columns, groups_in
 from calib_lightning.data.sources import DatasetParts, Source, content_digests
 from calib_lightning.tables import Table, may_hold_groups
 
-_LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet.
-
-_LABEL_COLUMNS = ("label", "labels", "fine_label")
+_LARGEST_IN_MEMORY = 2**30  # Bytes of Parquet. A larger set is unpacked into a file, which is mapped.
+_LABEL_COLUMNS = ("label", "labels", "fine_label")  # The usual names of the column of labels.
+# The part that each word in the name of a file on the Hub stands for.
 _HUB_PARTS = PART_NAMES | {"eval": "test", "evaluation": "test", "dev": "validation"}
 
 
 @dataclass
 class EncodedSource(Source):
+    """Images that lie, encoded as files are, in a column of Parquet files."""
+
     files: list[Path]
     column: str
-    origin: str  # For messages.
+    origin: str  # What messages call these files.
     is_mapped: bool = False  # Whether even a small set is read from an unpacked file.
 
     def open(self, row: int) -> Image.Image:
@@ -54,14 +56,14 @@ class EncodedSource(Source):
         return digest(pa.compute.binary_length(self.images).to_numpy()[rows])
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        _ = self.images  # Before there are threads.
+        _ = self.images  # Loaded here, before several threads could each load it.
         return content_digests(self._identity, rows, rows + 1, self._bytes)
 
     def name(self, row: int) -> str:
         return f"row {row} of {self.origin}"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Spawned workers each map one unpacked file, instead of each getting a copy of the images."""
+        """Leave the images out of a pickle, so that spawned workers all map one unpacked file and copy nothing."""
         self._unpacked()
         return {name: value for name, value in vars(self).items() if name != "images"} | {"is_mapped": True}
 
@@ -77,6 +79,7 @@ class EncodedSource(Source):
 
     @cached_property
     def _identity(self) -> str:
+        """A digest of the files' paths, sizes and times, under which work on them is cached."""
         stats = ((str(path.resolve()), path.stat()) for path in self.files)
         return digest([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats], self.column)
 
@@ -84,11 +87,16 @@ class EncodedSource(Source):
         return self.images[row].as_py() or b""
 
     def _chunks(self, path: Path) -> list[pa.Array]:
+        """Read one file's encoded images. The Hub wraps each in a struct of `bytes` and `path`."""
         images = pq.read_table(path, columns=[self.column])[0]
-        return [(c.field("bytes") if pa.types.is_struct(c.type) else c).cast(pa.large_binary()) for c in images.chunks]
+        chunks = [chunk.field("bytes") if pa.types.is_struct(chunk.type) else chunk for chunk in images.chunks]
+        return [chunk.cast(pa.large_binary()) for chunk in chunks]
 
     def _unpacked(self) -> Path:
-        """Parquet cannot give one row without decoding thousands, so it is unpacked once into a file to be mapped."""
+        """Return the path of a cached Arrow file of the images, and write it first if need be.
+
+        Parquet cannot give one row without decoding thousands, whereas an Arrow file can be mapped.
+        """
         unpacked = cache_folder() / "parquet" / f"{self._identity}.arrow"
         unpacked.parent.mkdir(parents=True, exist_ok=True)
         mark_used(unpacked)
@@ -104,84 +112,107 @@ class EncodedSource(Source):
 
 
 def read_parquet(root: Path, columns: Columns, key: str, is_plain: bool = False) -> DatasetParts | None:
-    """If it `is_plain`, the Hub's further words for a part, such as `eval`, are not known."""
+    """Return the parts in the Parquet files at `root`, or None if there are none.
+
+    `key` is the group of settings that messages name. With `is_plain`, the Hub's further words for a part, such as
+    `eval`, do not count.
+    """
     shards = _find_shards(root, PART_NAMES if is_plain else _HUB_PARTS)
     if not shards:
         return None
     try:
-        schema = pq.read_schema(next(iter(shards.values()))[0])
+        all_files = [file for files in shards.values() for file in files]
+        schema = pq.read_schema(all_files[0])
         columns = columns.among(schema.names)
-        image_column = _choose(
-            schema, f"{key}.image_column", columns.image, [f.name for f in schema if _holds_bytes(f.type)]
-        )
-        label_column = _choose(
-            schema, f"{key}.label_column", columns.label, [n for n in schema.names if n in _LABEL_COLUMNS]
-        )
-        by_file = {file: _read_labels(file, label_column) for files in shards.values() for file in files}
-        labels = {part: [label for file in files for label in by_file[file][1]] for part, files in shards.items()}
-        # The Hub marks a test set whose labels are secret with −1.
-        labels = {part: column for part, column in labels.items() if set(column) - {-1}}
-        declared = [name for names, _ in by_file.values() for name in names]
-        used = sorted({label for column in labels.values() for label in column} - {-1, "", None}, key=_in_order)
-        numbers = {label: number for number, label in enumerate(dict.fromkeys([*declared, *used]))}
-        described = _described(shards, schema, columns, label_column)
+        image_candidates = [field.name for field in schema if _holds_bytes(field.type)]
+        image_column = _choose_column(schema, f"{key}.image_column", columns.image, image_candidates)
+        label_candidates = [name for name in schema.names if name in _LABEL_COLUMNS]
+        label_column = _choose_column(schema, f"{key}.label_column", columns.label, label_candidates)
+
+        declared_classes: list[str] = []
+        labels_by_part: dict[str, list[Any]] = {}
+        for part, files in shards.items():
+            labels = []
+            for file in files:
+                file_classes, file_labels = _read_labels(file, label_column)
+                declared_classes += file_classes
+                labels += file_labels
+            if set(labels) - {-1}:  # The Hub marks a test set whose labels are secret with −1.
+                labels_by_part[part] = labels
+        used_classes = {label for labels in labels_by_part.values() for label in labels} - {-1, "", None}
+        classes = dict.fromkeys([*declared_classes, *sorted(used_classes, key=_label_sort_key)])
+        number_of = {label: number for number, label in enumerate(classes)}
+
+        groups_and_slices = _groups_and_slices(shards, schema, columns, label_column)
         dataset: DatasetParts = {}
-        for part, column in labels.items():
+        for part, labels in labels_by_part.items():
             origin = f"the {part} files in {root}"
-            if unknown := [row for row, label in enumerate(column) if label not in numbers]:
-                raise UserError(f"row {unknown[0]} of {origin} has the label {column[unknown[0]]}, which is no class")
-            numbered, classes = np.array([numbers[label] for label in column]), list(map(str, numbers))
-            dataset[part] = EncodedSource(numbered, classes, shards[part], image_column, origin, **described[part])
+            if unknown := [row for row, label in enumerate(labels) if label not in number_of]:
+                raise UserError(f"row {unknown[0]} of {origin} has the label {labels[unknown[0]]}, which is no class")
+            dataset[part] = EncodedSource(
+                np.array([number_of[label] for label in labels]),
+                [str(label) for label in classes],
+                shards[part],
+                image_column,
+                origin,
+                **groups_and_slices[part],
+            )
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
     return dataset
 
 
 def holds_images(path: Path) -> bool:
-    """Whether it is a Parquet file with a column of bytes."""
+    """Tell whether it is a Parquet file with a column of bytes."""
     with suppress(pa.ArrowException, OSError):
         return path.suffix == ".parquet" and any(_holds_bytes(field.type) for field in pq.read_schema(path))
     return False
 
 
-def _described(
+def _groups_and_slices(
     shards: dict[str, list[Path]], schema: pa.Schema, columns: Columns, label_column: str
 ) -> dict[str, dict[str, Any]]:
-    """Returns each part's groups and slices."""
-    plain = [field.name for field in schema if not _holds_bytes(field.type)]
-    if not (columns.group or columns.slices or (columns.group is None and any(map(may_hold_groups, plain)))):
+    """Return each part's groups and slices, as keyword arguments for its source."""
+    other_columns = [field.name for field in schema if not _holds_bytes(field.type)]
+    may_find_groups = columns.group is None and any(map(may_hold_groups, other_columns))
+    if not (columns.group or columns.slices or may_find_groups):
         return {part: {} for part in shards}
     tables = {}
     for part, files in shards.items():
-        cells = pa.concat_tables(pq.read_table(file, columns=plain) for file in files).to_pandas()
+        cells = pa.concat_tables(pq.read_table(file, columns=other_columns) for file in files).to_pandas()
         tables[part] = Table(files[0], cells.set_axis(range(1, len(cells) + 1)))
-    whole = replace(next(iter(tables.values())), cells=pd.concat(each.cells for each in tables.values()))
+    first_table, *_ = tables.values()
+    whole = replace(first_table, cells=pd.concat(table.cells for table in tables.values()))
     if group := columns.group_in(whole, label_column):
         log.info("%s: groups from %r.", whole.path, group)
     return {
-        part: {"groups": groups_in(each, group), "slices": columns.slices_in(each)} for part, each in tables.items()
+        part: {"groups": groups_in(table, group), "slices": columns.slices_in(table)} for part, table in tables.items()
     }
 
 
-def _find_shards(root: Path, parts: dict[str, str]) -> dict[str, list[Path]]:
-    """Files by the part that their name or folder states. Files that state none are one set, to be split."""
+def _find_shards(root: Path, part_words: dict[str, str]) -> dict[str, list[Path]]:
+    """Return the files by the part that their name or folder states. If none states one, all are one set.
+
+    `part_words` has the part that each word stands for.
+    """
     if root.is_file():
         return {"train": [root]} if root.suffix == ".parquet" else {}
     shards: dict[str, list[Path]] = {}
     for depth in range(3):
-        found = sorted(root.glob("*/" * depth + "*.parquet"))
-        if files := [path for path in found if not any(part[0] == "." for part in path.relative_to(root).parts)]:
+        matches = sorted(root.glob("*/" * depth + "*.parquet"))
+        if files := [path for path in matches if not any(name[0] == "." for name in path.relative_to(root).parts)]:
             break
     for path in files:
         words = re.split(r"[^a-z]+", path.relative_to(root).as_posix().lower())
-        shards.setdefault(next((parts[w] for w in reversed(words) if w in parts), ""), []).append(path)
+        stated_parts = [part_words[word] for word in words if word in part_words]
+        shards.setdefault(stated_parts[-1] if stated_parts else "", []).append(path)
     for paths in shards.values():
         if len(folders := sorted({str(path.parent) for path in paths})) > 1:
             raise UserError(f"{root} holds several sets of Parquet files; point the root at one: {', '.join(folders)}")
         if (total := re.search(r"-of-(\d+)", paths[0].name)) and int(total[1]) != len(paths):
             raise UserError(f"{paths[0]} is one of {int(total[1])} files, but its folder has {len(paths)} of them")
     if (unnamed := shards.pop("", None)) and shards:
-        log.warning("%s in %s left out, as named for no part", listed(each.name for each in unnamed), root)
+        log.warning("%s in %s left out, as named for no part", listed(file.name for file in unnamed), root)
     return shards or ({"train": unnamed} if unnamed else {})
 
 
@@ -191,27 +222,31 @@ def _holds_bytes(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def _choose(schema: pa.Schema, setting: str, given: str | None, candidates: list[str]) -> str:
-    if given in schema.names or (given is None and len(candidates) == 1):
-        return given or candidates[0]
+def _choose_column(schema: pa.Schema, setting: str, typed: str | None, candidates: list[str]) -> str:
+    """Return the column that the user has typed for `setting`, or else the only one of the `candidates`."""
+    if typed in schema.names or (typed is None and len(candidates) == 1):
+        return typed or candidates[0]
     raise UserError(f"set {setting} to one of the Parquet columns: {', '.join(schema.names)}")
 
 
 def _read_labels(file: Path, column: str) -> tuple[list[str], list[Any]]:
-    """Returns the class names that the file declares, and its labels: by those names, if it has any."""
+    """Return the class names that the file declares, and its labels: as those names, if it has any."""
     table = pq.read_table(file, columns=[column])
-    if pa.types.is_nested(kind := table[0].type) or pa.types.is_floating(kind):
+    kind = table[0].type
+    if pa.types.is_nested(kind) or pa.types.is_floating(kind):
         raise UserError(
             f"the column {column!r} of {file} holds {kind}, and each image needs one class's number or name"
         )
     metadata = json.loads((pq.read_schema(file).metadata or {}).get(b"huggingface", "{}"))
     names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names") or []
     names = [f"{name} ({place})" if name in names[:place] else name for place, name in enumerate(names)]
-    by_number, labels = dict(enumerate(names)), table[0].to_pylist()
-    if names and (odd := [row for row, label in enumerate(labels) if label not in by_number and label != -1]):
-        raise UserError(f"row {odd[0]} of {file} has the label {labels[odd[0]]}, which is no class")
+    by_number = dict(enumerate(names))
+    labels = table[0].to_pylist()
+    if names and (unknown := [row for row, label in enumerate(labels) if label not in by_number and label != -1]):
+        raise UserError(f"row {unknown[0]} of {file} has the label {labels[unknown[0]]}, which is no class")
     return names, [by_number.get(label, label) for label in labels]
 
 
-def _in_order(label: int | str) -> tuple[bool, int | str]:
+def _label_sort_key(label: int | str) -> tuple[bool, int | str]:
+    """Return a key that sorts numbers before names."""
     return isinstance(label, str), label

@@ -21,14 +21,14 @@ class Preprocessing:
     channels: int
     height: int
     width: int
-    crop: float = 1.0
+    crop: float = 1.0  # The share of each resized side that the centre crop keeps.
     interpolation: str = "bilinear"
     squash: bool = False  # Whether the resize gives up the aspect ratio.
     pixel_range: Sequence[float] | None = None  # Black and white, in an image of more than 8 bits.
-    page: int | None = None  # Of a file that has several. None refuses those.
+    page: int | None = None  # Which page to read from a file that has several. None refuses such files.
 
     def stored(self) -> dict[str, Any]:
-        """Returns its fields, without a `pixel_range` of 16 bits or a first page. Runs are identified by them."""
+        """Return the fields that identify a run: all but a `pixel_range` of 16 bits and a first `page`."""
         fields = asdict(self)
         if tuple(self.pixel_range or SIXTEEN_BITS) == SIXTEEN_BITS:
             del fields["pixel_range"]
@@ -46,26 +46,31 @@ class Preprocessing:
         return sides_before_crop(self.shape[1:], self.crop)
 
     def read(self, source: Source, row: int) -> Tensor:
-        """One image, uint8 [C, H, W]."""
+        """Read one image of the source, as uint8 [C, H, W]."""
         with opened(source, row, self.page) as image:
             return self.fit(image)
 
     def fit(self, image: Image.Image) -> Tensor:
-        image = self._plain(image)
+        """Convert, resize and crop an image to this shape, as uint8 [C, H, W]."""
+        image = self._converted(image)
         if image.size != (self.width, self.height):
             image = resize_and_crop(image, self.shape[1:], self.crop, self.interpolation, self.squash)
         return functional.pil_to_tensor(image)
 
     def read_random_crop(self, source: Source, row: int, min_area: float, seed: int, squash: bool = False) -> Tensor:
-        """ImageNet's usual training crop of one image, uint8 [C, H, W]. With `squash`, that is made square first."""
+        """Read ImageNet's usual training crop of one image, as uint8 [C, H, W]. `squash` makes it square first."""
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
         with opened(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            image = self._plain(image)
-            return functional.pil_to_tensor(crop(image.resize((max(image.size),) * 2) if squash else image))
+            image = self._converted(image)
+            if squash:
+                long_side = max(image.size)
+                image = image.resize((long_side, long_side))
+            return functional.pil_to_tensor(crop(image))
 
-    def _plain(self, image: Image.Image) -> Image.Image:
-        """Returns it as a viewer shows it, in 8 bits."""
-        if is_deep(image := as_shown(image)):
+    def _converted(self, image: Image.Image) -> Image.Image:
+        """Return the image as a viewer shows it, in 8 bits and with this many channels."""
+        image = as_shown(image)
+        if is_deep(image):
             image = to_eight_bits(image, self.pixel_range)
         return image.convert("L" if self.channels == 1 else "RGB")

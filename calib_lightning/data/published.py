@@ -11,7 +11,7 @@ from calib_lightning.data.sources import ArraySource, FileSource, Source
 
 
 def read_published(root: Path, name: str, severity: int, classes: list[str]) -> Source:
-    """One corruption at one severity, with the labels that were published beside it."""
+    """Read one corruption at one severity, with the labels that were published beside it."""
     if not root.is_dir():
         raise UserError(f"corruption.root={root} is not a folder")
     if any(root.glob("*.npy")):
@@ -24,15 +24,16 @@ def read_published(root: Path, name: str, severity: int, classes: list[str]) -> 
 
 
 def same_order(published: Source, clean: Source) -> bool:
-    """Whether each row is a copy of the clean set's, as far as the labels and any file names show."""
+    """Tell whether each row is a copy of the clean set's same row, as far as the labels and any file names show."""
     if isinstance(published, FileSource) and isinstance(clean, FileSource):
-        ours, theirs = ([PurePosixPath(file).stem for file in each.files] for each in (published, clean))
-        if ours != theirs and set(ours) & set(theirs):
+        published_stems = [PurePosixPath(file).stem for file in published.files]
+        clean_stems = [PurePosixPath(file).stem for file in clean.files]
+        if published_stems != clean_stems and set(published_stems) & set(clean_stems):
             return False
     return np.array_equal(published.labels, clean.labels)
 
 
-def _map(path: Path) -> np.ndarray:
+def _memory_mapped(path: Path) -> np.ndarray:
     if not path.is_file():
         raise UserError(f"{path} is missing")
     try:
@@ -42,9 +43,13 @@ def _map(path: Path) -> np.ndarray:
 
 
 def _from_arrays(root: Path, name: str, severity: int, classes: list[str]) -> Source:
-    """An array holds the test set five times over, by rising severity. The labels come once, or five times too."""
-    path, labels = root / f"{name}.npy", _map(root / "labels.npy").astype(np.int64).ravel()
-    pixels = _map(path)
+    """Read one severity from CIFAR-C's arrays.
+
+    An array holds the test set five times over, by rising severity. The labels come once, or five times too.
+    """
+    path = root / f"{name}.npy"
+    labels = _memory_mapped(root / "labels.npy").astype(np.int64).ravel()
+    pixels = _memory_mapped(path)
     if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] not in (1, 3):
         raise UserError(f"{path} must hold uint8 images [N, H, W, 3], not {pixels.dtype} {list(pixels.shape)}")
     count = len(labels) // len(SEVERITIES)
@@ -53,18 +58,19 @@ def _from_arrays(root: Path, name: str, severity: int, classes: list[str]) -> So
     if len(pixels) != len(SEVERITIES) * count:
         raise UserError(f"{path} has {len(pixels)} rows, but 5 severities of {count} images make {5 * count}")
     # With many images, every class occurs: this tells CIFAR-10-C from CIFAR-100-C, whose files have the same names.
-    found = labels.max() + 1
-    if labels.min() < 0 or found > len(classes) or (found < len(classes) and count >= 20 * len(classes)):
-        raise UserError(f"{root / 'labels.npy'} has {found} classes, but the run's data has {len(classes)}")
+    class_count = labels.max() + 1
+    if labels.min() < 0 or class_count > len(classes) or (class_count < len(classes) and count >= 20 * len(classes)):
+        raise UserError(f"{root / 'labels.npy'} has {class_count} classes, but the run's data has {len(classes)}")
     return ArraySource(labels[:count], classes, pixels[(severity - 1) * count : severity * count].transpose(0, 3, 1, 2))
 
 
 def _from_folder(folder: Path, classes: list[str]) -> Source:
+    """Read one severity of ImageNet-C, which is a folder of class folders."""
     if not folder.is_dir() or not (by_class := images_by_class(folder)):
         raise UserError(f"{folder} is missing or has no class folders with images")
     # ImageNet from the Hub names its classes in words, in the order of the folders' WordNet ids.
-    by_order = len(by_class) == len(classes) == 1000 and not by_class.keys() & set(classes)
-    names = sorted(by_class) if by_order else classes
+    match_by_order = len(by_class) == len(classes) == 1000 and not by_class.keys() & set(classes)
+    names = sorted(by_class) if match_by_order else classes
     if unknown := sorted(by_class.keys() - set(names)):
         raise UserError(f"{folder / unknown[0]} is not a class of the run's data, whose first is '{classes[0]}'")
     labels = np.repeat([names.index(name) for name in by_class], [len(files) for files in by_class.values()])

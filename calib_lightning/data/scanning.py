@@ -13,45 +13,54 @@ from calib_lightning.base import UserError, cache_folder, digest, log, progress,
 from calib_lightning.data.decoding import OUTLYING, UNKNOWN_RANGE, DamagedImage, Values, as_shown, is_deep, opened
 from calib_lightning.data.sources import ArraySource, Source
 
-_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}
-_ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations.
+_GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}  # Pillow's modes that have no colour.
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
 _CACHED_FROM = 1_000  # Images. A set this large is decoded once, and not again for each command.
-_VERSION = 2  # Of what is cached.
-_SAMPLED_VALUES = 2**22  # Of a set's deep images, to find their bulk.
-_DARK = 16  # Of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
+_CACHE_VERSION = 2  # Part of the key of a cached scan.
+_SAMPLED_VALUES = 2**22  # How many pixels of a set's deep images are sampled to find the bulk of their values.
+_NEARLY_BLACK = 16  # A level out of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
 
 
 @dataclass(frozen=True)
 class Scan:
+    """What decoding a set of images has shown about them."""
+
     channels: int
     size: tuple[int, int] | None  # The height and width, if all agree.
-    damaged: dict[int, str]  # A sentence for each such row.
+    damaged: dict[int, str]  # For each row that cannot be read, a sentence that says why.
     aspect: float = 1  # The median of the long side over the short one.
-    deep: Values | None = None  # Of the images with more than 8 bits.
+    deep: Values | None = None  # The values of the images with more than 8 bits, if there are any.
 
     def readable(self, rows: np.ndarray) -> np.ndarray:
+        """Return the `rows` without the damaged ones."""
         return rows[~np.isin(rows, list(self.damaged))]
 
 
 def scan(source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None) -> Scan:
-    """Decodes these images. Without `floats`, an image of them counts as one that cannot be read."""
+    """Decode these images once, and return what that shows. A large set with no damage is cached.
+
+    Without `floats`, an image of floats counts as one that cannot be read.
+    """
     if isinstance(source, ArraySource):
         return Scan(source.pixels.shape[1], source.pixels.shape[2:], {})
     contents = source.contents(rows)
     if len(rows) < _CACHED_FROM:
         return _decode_all(source, rows, floats, page)
-    path, form = cache_folder() / "scans" / digest(_VERSION, contents, floats, page), TypeAdapter(Scan)
+    path = cache_folder() / "scans" / digest(_CACHE_VERSION, contents, floats, page)
+    adapter = TypeAdapter(Scan)
     if stored := read_from_cache(path):
-        return form.validate_json(stored)
-    if not (found := _decode_all(source, rows, floats, page)).damaged:
+        return adapter.validate_json(stored)
+    scanned = _decode_all(source, rows, floats, page)
+    if not scanned.damaged:
         source.require_unchanged(rows)
-        write_to_cache(path, form.dump_json(found))
-    return found
+        write_to_cache(path, adapter.dump_json(scanned))
+    return scanned
 
 
 def report_damage(damaged: list[str], skip: bool) -> None:
-    """Name every one, and then refuse them unless they are to be skipped."""
-    for sentence in damaged if skip else damaged[1:]:
+    """Report every damaged image, and then refuse them unless they are to be skipped."""
+    logged = damaged if skip else damaged[1:]  # The error names the first.
+    for sentence in logged:
         log.warning("%s", sentence)
     if damaged and not skip:
         more = f", and {len(damaged) - 1} more above" if len(damaged) > 1 else ""
@@ -59,31 +68,39 @@ def report_damage(damaged: list[str], skip: bool) -> None:
 
 
 def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None) -> Scan:
-    modes, sizes, deep, samples, brightest, damaged = set(), [], [], [], [], {}
-    sampled_pixels = max(1, _SAMPLED_VALUES // max(len(rows), 1))
+    """Decode these images in several threads, and sum up their shapes, values and damage."""
+    modes: set[str] = set()
+    sizes: list[tuple[int, int]] = []  # Each image's height and width, once it is upright.
+    deep_values: list[Values] = []
+    samples: list[np.ndarray] = []  # Some pixels of each image with more than 8 bits.
+    brightest: list[int] = []  # The highest level of each image that loses its lower byte.
+    damaged: dict[int, str] = {}
+    pixels_per_image = max(1, _SAMPLED_VALUES // max(len(rows), 1))
 
     def decode(row: int) -> None:
         with opened(source, row, page) as image:
             if image.mode == "F" and not floats:
                 raise ValueError(UNKNOWN_RANGE)
-            is_cut, mode, (width, height) = _loses_lower_byte(image), image.mode, image.size
+            # Drafting and decoding change these, so they are read first.
+            loses_lower_byte = _loses_lower_byte(image)
+            mode = image.mode
+            width, height = image.size
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
             shown = as_shown(image)
-            is_turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+            is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
             if is_deep(shown):
-                deep.append(Values.of(shown))
+                deep_values.append(Values.of(shown))
                 values = np.asarray(shown).ravel()
-                samples.append(
-                    np.random.default_rng(row).choice(values, min(sampled_pixels, len(values)), replace=False)
-                )
+                sample_size = min(pixels_per_image, len(values))
+                samples.append(np.random.default_rng(row).choice(values, sample_size, replace=False))
             else:
                 colours = shown.convert("RGB")
-                if is_cut:
+                if loses_lower_byte:
                     brightest.append(np.asarray(colours).max())
         modes.add(mode)
-        sizes.append((width, height) if is_turned else (height, width))
+        sizes.append((width, height) if is_sideways else (height, width))
 
-    def decode_some(batch: np.ndarray) -> int:
+    def decode_batch(batch: np.ndarray) -> int:
         for row in batch.tolist():
             try:
                 decode(row)
@@ -92,27 +109,28 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
         return len(batch)
 
     with ThreadPoolExecutor() as threads, progress(None, "Checking images", total=len(rows), unit="image") as bar:
-        for done in threads.map(decode_some, np.array_split(rows, len(rows) // 64 + 1)):
+        for done in threads.map(decode_batch, np.array_split(rows, len(rows) // 64 + 1)):
             bar.update(done)
-    if len(brightest) == len(sizes) > 0 and max(brightest) < _DARK:
+    if len(brightest) == len(sizes) > 0 and max(brightest) < _NEARLY_BLACK:
         raise UserError(
             f"images such as {source.name(rows[0])} have colours of 16 bits, of which only the upper 8 can be read, "
             "and those are nearly black: save them with 8 bits"
         )
     return Scan(
-        1 if modes <= _GREY_MODES else 3,
-        sizes[0] if len(set(sizes)) == 1 else None,
-        dict(sorted(damaged.items())),
-        float(np.median([max(size) / min(size) for size in sizes] or 1)),
-        replace(reduce(or_, deep), bulk=_bulk(samples)) if deep else None,
+        channels=1 if modes <= _GREY_MODES else 3,
+        size=sizes[0] if len(set(sizes)) == 1 else None,
+        damaged=dict(sorted(damaged.items())),
+        aspect=float(np.median([max(size) / min(size) for size in sizes] or 1)),
+        deep=replace(reduce(or_, deep_values), bulk=_bulk(samples)) if deep_values else None,
     )
 
 
 def _bulk(samples: list[np.ndarray]) -> tuple[float, float]:
+    """Return the range of the sampled pixel values, without the outliers at either end."""
     low, high = np.quantile(np.concatenate(samples), [OUTLYING, 1 - OUTLYING], method="nearest").tolist()
     return float(low), float(high)
 
 
 def _loses_lower_byte(image: Image.Image) -> bool:
-    """Pillow has no mode for colours of 16 bits."""
+    """Tell whether the file has colours of 16 bits. Pillow has no mode for those, and keeps only the upper 8."""
     return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))

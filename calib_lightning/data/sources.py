@@ -17,44 +17,17 @@ from PIL import Image
 
 from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, write_to_cache
 
-_REMEMBERED_FROM = 200  # Images.
+SPLITS = ("training", "validation", "holdout", "test")  # As messages call them.
 UNSETTLED = 0  # The stamp of a file that is so new that another change might leave its times as they are.
-
-_UNKNOWN = -2
-_SETTLING_NS = 2 * 10**9  # The coarsest clock of a common file system.
-
-
-def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Callable[[int], bytes]) -> np.ndarray:
-    """int64 [N]. A row is `read` unless its stamp, a number that changes when it does, is known for this `origin`."""
-    path, known = cache_folder() / "contents" / f"{digest(origin)}.npy", np.zeros((2, 1), np.int64)
-    if stored := read_from_cache(path):
-        known = np.load(io.BytesIO(stored))
-    places = np.searchsorted(known[0], stamps).clip(max=known.shape[1] - 1)
-    found, missing = known[1, places], np.flatnonzero((known[0, places] != stamps) | (stamps == UNSETTLED))
-
-    def fill(some: np.ndarray) -> int:
-        found[some] = np.frombuffer(
-            b"".join(hashlib.sha256(read(row)).digest()[:8] for row in rows[some].tolist()), "<i8"
-        )
-        return len(some)
-
-    with ThreadPoolExecutor() as threads, progress(None, "Reading files", total=len(missing), unit="file") as bar:
-        for done in threads.map(fill, np.array_split(missing, len(missing) // 256 + 1)):
-            bar.update(done)
-    if len(missing) and len(rows) >= _REMEMBERED_FROM:
-        known = np.hstack([known, [stamps[missing], found[missing]]])
-        np.save(file := io.BytesIO(), known[:, np.unique(known[0], return_index=True)[1]])
-        write_to_cache(path, file.getvalue())
-    return found
-
-
-def printable(name: str) -> str:
-    """Returns a file's name with � for each byte that is not UTF-8, as in the names of an old Windows archive."""
-    return os.fsencode(name).decode(errors="replace")
+_SETTLING_NS = 2 * 10**9  # How long a file stays so new: the coarsest clock of a common file system.
+_REMEMBERED_FROM = 200  # The digests of this many images or more are cached on disk.
+_SIZE_NOT_READ = -2  # In place of the size of a file that has not been looked at yet.
 
 
 @dataclass
 class Source(ABC):
+    """A set of labelled images in some kind of storage. An image is known by its row."""
+
     labels: np.ndarray  # [N], indices into `classes`
     classes: list[str]
     _: KW_ONLY
@@ -62,36 +35,40 @@ class Source(ABC):
     slices: dict[str, np.ndarray] = field(default_factory=dict)  # By column, [N] values to break the results down by.
 
     @abstractmethod
-    def open(self, row: int) -> AbstractContextManager[Image.Image]: ...
+    def open(self, row: int) -> AbstractContextManager[Image.Image]:
+        """Open one image, for use in a `with` block."""
 
     @abstractmethod
     def fingerprint(self, rows: np.ndarray) -> str:
-        """A quick digest of these images that is the same wherever the data set is kept. Runs are named by it."""
+        """Return a quick digest of these images that is the same wherever they are kept. Runs are named by it."""
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        """A digest of each image's bytes, int64 [N]. Empty where the `fingerprint` has all of them in it already."""
+        """Return a digest of each image's bytes, int64 [N]. It is empty if the `fingerprint` covers them already."""
         return np.zeros(0, np.int64)
 
     def require_unchanged(self, rows: np.ndarray) -> None:  # noqa: B027
-        """Refuses to go on if these images no longer have their `contents`, under which work on them is cached."""
+        """Refuse to go on if these images no longer have their `contents`, under which work on them is cached."""
 
     def name(self, row: int) -> str:
+        """Return what messages and tables call one image."""
         return f"row {row}"
 
 
-SPLITS = ("training", "validation", "holdout", "test")
-Part = tuple[Source, np.ndarray]  # A split's rows.
+Part = tuple[Source, np.ndarray]  # A source, and those of its rows that are in one split.
 
 DatasetParts = dict[str, Source]
 """A data set's parts by name: `train`, and `test`, `validation` or `holdout` where it has them."""
 
 
 def testing_part(dataset: DatasetParts) -> Source:
+    """Return the part that test images come from: `test`, or else `validation`, or else `train`."""
     return dataset.get("test") or dataset.get("validation") or dataset["train"]
 
 
 @dataclass
 class ArraySource(Source):
+    """Images of one shape in an array."""
+
     pixels: np.ndarray  # [N, C, H, W], uint8. Only those given in Python may be float32 in [0, 1].
 
     def open(self, row: int) -> Image.Image:
@@ -112,8 +89,16 @@ class GivenSource(ArraySource):
 
 @dataclass
 class FileSource(Source):
+    """Images that each have a file of their own."""
+
     root: Path
     files: list[str]  # Relative to the root.
+
+    def __post_init__(self) -> None:
+        # These are filled in row by row, as they are asked for.
+        self._contents = np.zeros(len(self.files), np.int64)
+        self._is_read = np.zeros(len(self.files), bool)
+        self._sizes_and_stamps = np.full((2, len(self.files)), _SIZE_NOT_READ)
 
     @contextmanager
     def open(self, row: int) -> Iterator[Image.Image]:
@@ -126,14 +111,15 @@ class FileSource(Source):
         return digest([(self.files[row], size if size >= 0 else None) for row, size in zip(rows, sizes, strict=True)])
 
     def contents(self, rows: np.ndarray) -> np.ndarray:
-        if len(new := rows[~self._is_read[rows]]):
-            self._contents[new] = content_digests(str(self.root.resolve()), new, self._stats(new)[1], self._bytes)
-            self._is_read[new] = True
+        if len(unread := rows[~self._is_read[rows]]):
+            _, stamps = self._stats(unread)
+            self._contents[unread] = content_digests(str(self.root.resolve()), unread, stamps, self._bytes)
+            self._is_read[unread] = True
         return self._contents[rows]
 
     def require_unchanged(self, rows: np.ndarray) -> None:
-        now = FileSource(self.labels[rows], self.classes, self.root, [self.files[row] for row in rows])
-        if len(changed := rows[now.contents(np.arange(len(rows))) != self.contents(rows)]):
+        reread = FileSource(self.labels[rows], self.classes, self.root, [self.files[row] for row in rows])
+        if len(changed := rows[reread.contents(np.arange(len(rows))) != self.contents(rows)]):
             raise UserError(
                 f"{self.name(changed[0])} changed while it was being read: run again once the images are still"
             )
@@ -141,24 +127,59 @@ class FileSource(Source):
     def name(self, row: int) -> str:
         return printable(str(self.root / self.files[row]))
 
-    def __post_init__(self) -> None:
-        self._contents, self._is_read = np.zeros(len(self.files), np.int64), np.zeros(len(self.files), bool)
-        self._known = np.full((2, len(self.files)), _UNKNOWN)
-
     def _stats(self, rows: np.ndarray) -> np.ndarray:
-        """Each file's size, or −1, and its stamp: [2, N]."""
-        settled = time.time_ns() - _SETTLING_NS
-        for row in progress(rows[self._known[0, rows] == _UNKNOWN].tolist(), "Checking files", unit="file"):
+        """Return [2, N]: each file's size, or −1 if it is missing, and a stamp that changes when the file does."""
+        settled_before = time.time_ns() - _SETTLING_NS
+        unread = rows[self._sizes_and_stamps[0, rows] == _SIZE_NOT_READ]
+        for row in progress(unread.tolist(), "Checking files", unit="file"):
             try:
-                stat, name = os.stat(f"{self.root}/{self.files[row]}"), zlib.crc32(os.fsencode(self.files[row]))  # noqa: PTH116
-                stamp = hash((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-                self._known[:, row] = stat.st_size, stamp if stat.st_ctime_ns < settled else UNSETTLED
+                stat = os.stat(f"{self.root}/{self.files[row]}")  # noqa: PTH116
+                name_checksum = zlib.crc32(os.fsencode(self.files[row]))
+                stamp = hash((name_checksum, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+                is_settled = stat.st_ctime_ns < settled_before
+                self._sizes_and_stamps[:, row] = stat.st_size, stamp if is_settled else UNSETTLED
             except OSError:  # Such as a broken link, which is named when it is read.
-                self._known[:, row] = -1, UNSETTLED
-        return self._known[:, rows]
+                self._sizes_and_stamps[:, row] = -1, UNSETTLED
+        return self._sizes_and_stamps[:, rows]
 
     def _bytes(self, row: int) -> bytes:
+        """Return the file's bytes, or none if it cannot be read."""
         try:
             return (self.root / self.files[row]).read_bytes()
         except OSError:
             return b""
+
+
+def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Callable[[int], bytes]) -> np.ndarray:
+    """Return a digest of each row's bytes, int64 [N].
+
+    A row's stamp is a number that changes when the row does. Only rows whose `stamps` are not in the cache for this
+    `origin` are `read`.
+    """
+    path = cache_folder() / "contents" / f"{digest(origin)}.npy"
+    cached = np.zeros((2, 1), np.int64)  # Sorted stamps, and their digests.
+    if stored := read_from_cache(path):
+        cached = np.load(io.BytesIO(stored))
+    places = np.searchsorted(cached[0], stamps).clip(max=cached.shape[1] - 1)
+    digests = cached[1, places]
+    missing = np.flatnonzero((cached[0, places] != stamps) | (stamps == UNSETTLED))
+
+    def fill(batch: np.ndarray) -> int:
+        hashes = b"".join(hashlib.sha256(read(row)).digest()[:8] for row in rows[batch].tolist())
+        digests[batch] = np.frombuffer(hashes, "<i8")
+        return len(batch)
+
+    with ThreadPoolExecutor() as threads, progress(None, "Reading files", total=len(missing), unit="file") as bar:
+        for done in threads.map(fill, np.array_split(missing, len(missing) // 256 + 1)):
+            bar.update(done)
+    if len(missing) and len(rows) >= _REMEMBERED_FROM:
+        cached = np.hstack([cached, [stamps[missing], digests[missing]]])
+        file = io.BytesIO()
+        np.save(file, cached[:, np.unique(cached[0], return_index=True)[1]])
+        write_to_cache(path, file.getvalue())
+    return digests
+
+
+def printable(name: str) -> str:
+    """Return a file's name with � for each byte that is not UTF-8, as in the names of an old Windows archive."""
+    return os.fsencode(name).decode(errors="replace")
