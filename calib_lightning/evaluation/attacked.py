@@ -18,53 +18,19 @@ from calib_lightning.evaluation.shifted import announce_kept, save_joined
 from calib_lightning.predictors import Prediction, Predictor, Temperature
 from calib_lightning.runs import Condition, Record, Records, add_timing
 
-_EXAMPLES = 6
-_NEEDS = {"one_member": "several members", "fresh_draws": "a posterior that other members can be drawn from"}
+_EXAMPLE_IMAGES = 6  # The images in an attack's contact sheet.
+# What a predictor must have to be attacked under each of these threat models.
+_THREAT_NEEDS = {"one_member": "several members", "fresh_draws": "a posterior that other members can be drawn from"}
 
 
 @dataclass(frozen=True)
 class WorstCase:
-    """One predictor on its worst version of each image."""
+    """One predictor's answers to its worst version of each image, with the clean and the attacked pixels."""
 
     prediction: Prediction
     extras: dict[str, Tensor]
     clean: Tensor
     attacked: Tensor
-
-
-def worst_cases(
-    plan: Planned, defenders: list[Predictor], found: list[AttackResult], images: Images, batch_size: int | None
-) -> Iterator[WorstCase]:
-    """The worst case of each of `defenders`, which share members. The clean image is in every budget, so it counts."""
-    attack, labels, rows = plan.attack, torch.from_numpy(images.labels), torch.arange(len(images))
-    size, inference = chunk_size(images), InferenceSettings(batch_size)
-    clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
-    versions = [clean, *(candidate for each in found for candidate in attack.candidates_at(each, clean, plan.budget))]
-    with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
-        on_device = ((chunk.to(images.device) for chunk in version.split(size)) for version in versions)
-        answers = [predict(defenders, chunks, inference, bar) for chunks in on_device]
-    distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
-    # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
-    allowed = distances <= (plan.budget if attack.minimises else torch.inf)
-    zero_gradient = torch.stack([each.zero_gradient for each in found]).all(0)
-
-    for predictions in zip(*answers, strict=True):
-        log_probs = torch.stack([each.log_probs for each in predictions])  # [V, N, K]
-        wrong = log_probs.argmax(2) != labels
-        gains = torch.stack([attack.gain(each.double(), labels) for each in log_probs])
-        # The worst version is a wrong one if there is any. Among those, the attack's own aim decides.
-        eligible = allowed & (wrong | ~(wrong & allowed).any(0))
-        worst = gains.masked_fill(~eligible, -torch.inf).argmax(0)
-
-        scores, extras = {}, {"distance": distances[worst, rows], "zero_gradient": zero_gradient}
-        for name, when_clean in predictions[0].uncertainties.items():
-            scores[name] = torch.stack([each.uncertainties[name] for each in predictions])[worst, rows]
-            extras[f"clean_{name}"] = when_clean
-        extras["clean_log_probs"] = log_probs[0]
-        if attack.minimises:
-            extras["smallest_distance"] = distances.where(wrong, torch.inf).amin(0)
-        attacked = torch.stack([versions[version][row] for row, version in enumerate(worst.tolist())])
-        yield WorstCase(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)
 
 
 @dataclass(frozen=True)
@@ -77,90 +43,158 @@ class _ThreatScenario:
 
 
 def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
-    """Each record is saved as it finishes.
+    """Record each predictor under every attack and threat model that it lacks, saving each record as it finishes.
 
     All of it is in float32: bfloat16 rounds a pixel by as much as a small budget moves it.
     """
-    settings, other = plan.attack_settings, plan.transfer_source
-    attacker, stopwatch = Attacker(settings), Stopwatch()
-    kept: set[str] = set()
-    unmet: dict[str, str] = {threat: _NEEDS[threat] for threat in settings.threats if threat in _NEEDS and plan.attacks}
+    settings = plan.attack_settings
+    attacker = Attacker(settings)
+    stopwatch = Stopwatch()
+    kept: set[str] = set()  # Attacks whose stored records are of more images, and so stay.
+    # The threat models that have applied to no predictor so far, with what they need.
+    unmet: dict[str, str] = {
+        threat: _THREAT_NEEDS[threat] for threat in settings.threats if threat in _THREAT_NEEDS and plan.attacks
+    }
 
-    def run(planned: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
-        images, steps = plan.test.first(planned.images), planned.attack.iterations
+    def record_scenario(planned: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
+        images = plan.test.first(planned.images)
+        steps = planned.attack.iterations
         condition = Condition(attack=planned.name, epsilon=planned.budget, threat=scenario.threat, steps=steps)
         inputs = digest(images.fingerprint, attacker.recipe(planned), [source.digest for source in scenario.sources])
-        if distributed.broadcast(all(records.has(e.info, condition, inputs, e.predictor.scores) for e in family)):
+        is_done = all(records.has(entry.info, condition, inputs, entry.predictor.scores) for entry in family)
+        if distributed.broadcast(is_done):
             return
-        if distributed.broadcast(all(records.has_more(each.info, condition, len(images)) for each in family)):
+        if distributed.broadcast(all(records.has_more(entry.info, condition, len(images)) for entry in family)):
             kept.add(planned.name)
             return
         defenders = distributed.rank_zero_first(scenario.defenders)
         shards: list[Record] = []
-        if len(images := images.shard(_sharding_unit(planned, settings.batch_size))):
-            found = [attacker.craft(planned, source, images) for source in _to_attack(planned, scenario.sources)]
-            for worst in worst_cases(planned, defenders, found, images, plan.inference.batch_size):
+        images = images.shard(_sharding_unit(planned, settings.batch_size))
+        if len(images):
+            sources = _sources_to_attack(planned, scenario.sources)
+            results = [attacker.craft(planned, source, images) for source in sources]
+            for worst in worst_cases(planned, defenders, results, images, plan.inference.batch_size):
                 if not shards and scenario.threat == "white_box":
                     records.save_example(condition, _contact_sheet(worst), family[0].info)
-                shards.append(_record(condition, inputs, images, planned, worst))
+                shards.append(_make_record(condition, inputs, images, planned, worst))
         save_joined(records, [entry.info for entry in family], shards)
         add_timing(records, "attacks", stopwatch.lap())
 
+    # A family is one predictor and its calibrated variants, which share their members.
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
     for planned, family in progress(list(product(plan.attacks, families)), "Attacking", unit="predictor"):
-        for scenario in _scenarios(family, settings, other):
+        for scenario in _threat_scenarios(family, settings, plan.transfer_source):
             unmet.pop(scenario.threat, None)
-            run(planned, family, scenario)
+            record_scenario(planned, family, scenario)
         if not planned.attack.minimises:  # Else the next budget needs these images too.
-            attacker.keep_only(other)
+            attacker.keep_only(plan.transfer_source)
     announce_kept(kept)
     for threat, need in unmet.items():
         log.warning("attack.threats has %s, which is left out: no predictor here has %s", threat, need)
 
 
+def worst_cases(
+    planned: Planned, defenders: list[Predictor], results: list[AttackResult], images: Images, batch_size: int | None
+) -> Iterator[WorstCase]:
+    """Yield the worst case of each of `defenders`, which share members, among the candidates in an attack's `results`.
+
+    The clean image is within every budget, so it is one of the V versions of each image.
+    """
+    attack = planned.attack
+    labels = torch.from_numpy(images.labels)
+    rows = torch.arange(len(images))
+    size = chunk_size(images)
+    inference = InferenceSettings(batch_size)
+    clean = to_unit(torch.cat([chunk.cpu() for chunk in images.batches(size)]))
+    versions = [clean]
+    for result in results:
+        versions += attack.candidates_at(result, clean, planned.budget)
+    answers = []  # By version, then by defender.
+    with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
+        for version in versions:
+            chunks = (chunk.to(images.device) for chunk in version.split(size))
+            answers.append(predict(defenders, chunks, inference, bar))
+    distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
+    # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
+    allowed = distances <= (planned.budget if attack.minimises else torch.inf)
+    zero_gradient = torch.stack([result.zero_gradient for result in results]).all(0)
+
+    for predictions in zip(*answers, strict=True):
+        log_probs = torch.stack([prediction.log_probs for prediction in predictions])  # [V, N, K]
+        wrong = log_probs.argmax(2) != labels
+        gains = torch.stack([attack.gain(of_version.double(), labels) for of_version in log_probs])
+        # The worst version is a wrong one if there is any. Among those, the attack's own aim decides.
+        is_fooled = (wrong & allowed).any(0)  # [N]
+        eligible = allowed & (wrong | ~is_fooled)
+        worst = gains.masked_fill(~eligible, -torch.inf).argmax(0)
+
+        scores = {}
+        extras = {"distance": distances[worst, rows], "zero_gradient": zero_gradient}
+        for name, when_clean in predictions[0].uncertainties.items():
+            scores[name] = torch.stack([prediction.uncertainties[name] for prediction in predictions])[worst, rows]
+            extras[f"clean_{name}"] = when_clean
+        extras["clean_log_probs"] = log_probs[0]
+        if attack.minimises:
+            extras["smallest_distance"] = distances.where(wrong, torch.inf).amin(0)
+        attacked = torch.stack([versions[version][row] for row, version in enumerate(worst.tolist())])
+        yield WorstCase(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)
+
+
 def _sharding_unit(planned: Planned, batch_size: int) -> int:
-    """Ranks take whole batches of an attack that couples their images, unless that would leave one of them idle."""
-    has_a_batch_for_each = planned.images >= batch_size * distributed.size()
-    return batch_size if planned.attack.couples_images and has_a_batch_for_each else 1
+    """Return the size of the blocks of images that ranks are given.
+
+    Ranks take whole batches of an attack that couples their images, unless that would leave one of them idle.
+    """
+    has_a_batch_per_rank = planned.images >= batch_size * distributed.size()
+    return batch_size if planned.attack.couples_images and has_a_batch_per_rank else 1
 
 
-def _scenarios(
-    family: list[NamedPredictor], settings: AttackSettings, other: TransferSource | None
+def _threat_scenarios(
+    family: list[NamedPredictor], settings: AttackSettings, transfer_source: TransferSource | None
 ) -> Iterator[_ThreatScenario]:
-    first, own = family[0], [entry.predictor for entry in family]
+    """Yield a scenario for each chosen threat model that applies to this predictor and its calibrated variants."""
+    first = family[0]
+    predictors = [entry.predictor for entry in family]
     # A calibrator changes the gradient, and must not seem to add robustness. So each faces the attacks made on any.
-    whole = [TransferSource(entry.info.digest, entry.predictor) for entry in family]
+    whole_family = [TransferSource(entry.info.digest, entry.predictor) for entry in family]
     threats = settings.threats
     if "white_box" in threats:
-        yield _ThreatScenario("white_box", whole, lambda: own)
-    if "transfer" in threats and other and other.digest != first.info.digest:
-        yield _ThreatScenario(
-            f"transfer_{other.digest[:8]}" if settings.transfer_from else "transfer", [other], lambda: own
-        )
+        yield _ThreatScenario("white_box", whole_family, lambda: predictors)
+    if "transfer" in threats and transfer_source and transfer_source.digest != first.info.digest:
+        threat = f"transfer_{transfer_source.digest[:8]}" if settings.transfer_from else "transfer"
+        yield _ThreatScenario(threat, [transfer_source], lambda: predictors)
     if "one_member" in threats and first.predictor.members.count > 1:
         member = TransferSource(digest(first.info.digest, "member"), Predictor(first.predictor.members.first()))
-        yield _ThreatScenario("one_member", [member], lambda: own)
+        yield _ThreatScenario("one_member", [member], lambda: predictors)
     if "fresh_draws" in threats and (redraw := first.redraw):
-        yield _ThreatScenario("fresh_draws", whole, lambda: [each.scored_by({}, redraw().members) for each in own])
+        yield _ThreatScenario(
+            "fresh_draws", whole_family, lambda: [predictor.scored_by({}, redraw().members) for predictor in predictors]
+        )
 
 
-def _to_attack(planned: Planned, sources: list[TransferSource]) -> list[TransferSource]:
-    """Of those that differ in their temperature alone, and so give the same labels, the first may stand for all."""
-    alike = [each for each in sources if isinstance(each.predictor.readout.calibrator, nn.Identity | Temperature)]
-    spared = {each.digest for each in alike[1:]} if planned.attack.serves_any_temperature else set()
-    return [each for each in sources if each.digest not in spared]
+def _sources_to_attack(planned: Planned, sources: list[TransferSource]) -> list[TransferSource]:
+    """Return the sources that need an attack of their own.
+
+    Those that differ in their temperature alone give the same labels, so for some attacks the first stands for all.
+    """
+    alike = [source for source in sources if isinstance(source.predictor.readout.calibrator, nn.Identity | Temperature)]
+    spared = {source.digest for source in alike[1:]} if planned.attack.serves_any_temperature else set()
+    return [source for source in sources if source.digest not in spared]
 
 
-def _record(condition: Condition, inputs: str, images: Images, planned: Planned, worst: WorstCase) -> Record:
+def _make_record(condition: Condition, inputs: str, images: Images, planned: Planned, worst: WorstCase) -> Record:
+    """Return the record of one predictor's worst case on these images."""
     scores = {name: values.numpy() for name, values in worst.prediction.uncertainties.items()}
     extras = {name: values.numpy() for name, values in worst.extras.items()}
-    log_probs, notes = worst.prediction.log_probs.numpy(), {"norm": planned.attack.norm, "precision": "32-true"}
+    log_probs = worst.prediction.log_probs.numpy()
+    notes = {"norm": planned.attack.norm, "precision": "32-true"}
     return Record(condition, inputs, images.rows, images.labels, log_probs, scores, notes, extras)
 
 
 def _contact_sheet(worst: WorstCase) -> np.ndarray:
-    """uint8 [C, 3·H, N·W]: the clean images, the attacked ones, and the differences stretched to the full range."""
-    clean, attacked = worst.clean[:_EXAMPLES], worst.attacked[:_EXAMPLES]
+    """Return uint8 [C, 3·H, N·W]: rows of clean images, attacked ones, and differences stretched to the full range."""
+    clean = worst.clean[:_EXAMPLE_IMAGES]
+    attacked = worst.attacked[:_EXAMPLE_IMAGES]
     change = attacked - clean
     stretched = 0.5 + 0.5 * change / change.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
     rows = [torch.cat(list(images), dim=2) for images in (clean, attacked, stretched)]

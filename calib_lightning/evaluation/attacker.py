@@ -14,7 +14,7 @@ from calib_lightning.predictors import InPieces, Predictor, activation_bytes
 
 @dataclass(frozen=True)
 class TransferSource:
-    """A predictor that attacks are made on."""
+    """A predictor that attacks are made on, with the digest that identifies it."""
 
     digest: str
     predictor: Predictor
@@ -22,54 +22,64 @@ class TransferSource:
 
 @dataclass
 class Attacker:
-    """Makes attacked images, and keeps those that another threat model or budget will ask for again."""
+    """A maker of attacked images, which keeps those that another threat model or budget will ask for again."""
 
     settings: AttackSettings
+    # By the source's digest, the recipe and the digest of the images' ids.
     _made: dict[tuple[str, str, str], AttackResult] = field(default_factory=dict)
 
-    def craft(self, plan: Planned, source: TransferSource, images: Images) -> AttackResult:
-        """On the CPU. A minimising attack's candidates may lie beyond the budget."""
-        key = source.digest, self.recipe(plan), digest(images.rows)
-        self._made = {known: found for known, found in self._made.items() if known[1] == key[1]}
+    def craft(self, planned: Planned, source: TransferSource, images: Images) -> AttackResult:
+        """Attack the images on `source`, or reuse the result if that has been done.
+
+        The result is on the CPU. A minimising attack's candidates may lie beyond the budget.
+        """
+        recipe = self.recipe(planned)
+        self._made = {key: result for key, result in self._made.items() if key[1] == recipe}  # Drop other recipes'.
+        key = source.digest, recipe, digest(images.rows)
         if key not in self._made:
-            self._made[key] = self._craft(plan, source.predictor, images)
+            self._made[key] = self._craft(planned, source.predictor, images)
         return self._made[key]
 
-    def recipe(self, plan: Planned) -> str:
-        budget = None if plan.attack.minimises else plan.budget
-        settings = plan.attack.model_dump(exclude={"budgets", "limit"})
+    def recipe(self, planned: Planned) -> str:
+        """Return a digest of the settings that decide the attacked images. A minimising attack's omits the budget."""
+        budget = None if planned.attack.minimises else planned.budget
+        settings = planned.attack.model_dump(exclude={"budgets", "limit"})
         return digest(settings, budget, self.settings.seed, self.settings.batch_size)
 
     def keep_only(self, source: TransferSource | None) -> None:
-        self._made = {key: found for key, found in self._made.items() if source and key[0] == source.digest}
+        """Forget all attacked images except those that were made on `source`."""
+        self._made = {key: result for key, result in self._made.items() if source and key[0] == source.digest}
 
-    def _craft(self, plan: Planned, predictor: Predictor, images: Images) -> AttackResult:
-        batch_size, parts = min(self.settings.batch_size, len(images)), []
+    def _craft(self, planned: Planned, predictor: Predictor, images: Images) -> AttackResult:
+        """Attack the images a batch at a time, and join the results on the CPU."""
+        batch_size = min(self.settings.batch_size, len(images))
         member, _ = next(predictor.leaves())
         bytes_per_image = activation_bytes(member, fixed_images(images.preprocessing.shape, images.device)[0])
         model = InPieces(predictor, fitting_batch(batch_size, bytes_per_image, images.device))
         ids = torch.from_numpy(images.rows).to(images.device).split(batch_size)
-        with counting_queries(predictor, plan.attack.kind, len(images) * plan.attack.iterations):
+        parts = []
+        with counting_queries(predictor, planned.attack.kind, len(images) * planned.attack.iterations):
             for (pixels, labels), batch_ids in zip(OrderedLoader(images, batch_size), ids, strict=True):
-                for found in self._craft_batch(plan, model, pixels, labels, batch_ids):
-                    parts.append([tensor.cpu() for tensor in (found.zero_gradient, *found.candidates)])
+                for result in self._craft_batch(planned, model, pixels, labels, batch_ids):
+                    parts.append([tensor.cpu() for tensor in (result.zero_gradient, *result.candidates)])
         zero_gradient, *candidates = map(torch.cat, zip(*parts, strict=True))
         return AttackResult(candidates, zero_gradient)
 
     def _craft_batch(
-        self, plan: Planned, model: InPieces, pixels: Tensor, labels: Tensor, ids: Tensor
+        self, planned: Planned, model: InPieces, pixels: Tensor, labels: Tensor, ids: Tensor
     ) -> list[AttackResult]:
-        """Attacks the batch in the model's pieces, which are halved for good if memory runs out.
+        """Attack the batch in the model's pieces, which are halved for good if memory runs out.
 
         Images that affect each other stay one batch to the attack, so that its result does not depend on the memory.
         """
-        attack, seed = plan.attack, derive_seed(self.settings.seed, "attack")
+        attack = planned.attack
+        seed = derive_seed(self.settings.seed, "attack")
         while True:
             size = len(pixels) if attack.couples_images else model.size
             pieces = (slice(start, start + size) for start in range(0, len(pixels), size))
             try:
                 return [
-                    attack.craft(model, pixels[rows], labels[rows], plan.budget, PerSampleRNG(seed, ids[rows]))
+                    attack.craft(model, pixels[rows], labels[rows], planned.budget, PerSampleRNG(seed, ids[rows]))
                     for rows in pieces
                 ]
             except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The images of one condition."""
+"""Evaluation sets: a condition with the means to make its images, and the sets of the clean splits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from calib_lightning.data import Images, Splits
 from calib_lightning.evaluation.inference import chunk_size
 from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, Attributes, Condition
 
-_VALIDATION_IMAGES = 10_000  # They only propose thresholds, for which more would add little.
+_VALIDATION_IMAGES = 10_000  # The most that are recorded. They only propose thresholds, so more would add little.
 
 
 @dataclass(frozen=True)
@@ -32,22 +32,27 @@ class EvaluationSet:
 
     @classmethod
     def plain(cls, condition: Condition, images: Images) -> Self:
+        """Return the set of these images as they are, with no shift."""
         return cls(condition, images.fingerprint, len(images), lambda: images)
 
     @classmethod
     def of_files(cls, condition: Condition, images: Images, load: Callable[[], Images]) -> Self:
-        """`load` gives these `images` anew."""
+        """Return the set of `images` from outside `data=`, with a digest of their files. `load` gives them anew."""
         content = digest(images.contents) if len(images.contents) else None
         return cls(condition, images.fingerprint, len(images), load, content=content)
 
     def chunks(self, images: Images) -> Iterator[Tensor]:
-        """[N, C, H, W], as bytes or floats. A chunk's size depends on their shape and device, not on a batch size."""
+        """Yield the images under the set's shift, in chunks [N, C, H, W] of bytes or floats.
+
+        A chunk's size depends on the images' shape and device, and not on a batch size.
+        """
         size = chunk_size(images)
-        chunks, ids = images.batches(size), torch.from_numpy(images.rows).split(size)
+        chunks = images.batches(size)
+        ids = torch.from_numpy(images.rows).split(size)
         return chunks if self.change is None else map(self._shifted, chunks, ids)
 
     def _shifted(self, pixels: Tensor, ids: Tensor) -> Tensor:
-        """An image's noise belongs to its id, so a chunk that has to be shifted in parts comes out the same."""
+        """Shift a chunk, in parts if memory runs out. An image's noise belongs to its id, so the result is the same."""
         change = self.change
         assert change is not None
         parts = list(in_fitting_batches(lambda rows: change(pixels[rows], ids[rows]), len(ids), len(ids)))
@@ -55,9 +60,9 @@ class EvaluationSet:
 
 
 def clean_sets(splits: Splits) -> list[EvaluationSet]:
-    """The test images as they are, then those that abstention is fitted on."""
+    """Return the test images as they are, then the validation and holdout splits that abstention is fitted on."""
     parts = {CLEAN: splits.test, VALIDATION: splits.validation.first(_VALIDATION_IMAGES), HOLDOUT: splits.holdout}
-    # Of every test image, since a predictor's records may be from another `data.limit_test`.
+    # Attributes are kept for every test image, since a predictor's records may be from another `data.limit_test`.
     described = parts | {CLEAN: replace(splits.test, rows=splits.test_rows)}
     return [
         replace(EvaluationSet.plain(condition, images), attributes=attributes_of(described[condition]))
@@ -67,7 +72,7 @@ def clean_sets(splits: Splits) -> list[EvaluationSet]:
 
 
 def attributes_of(images: Images) -> Attributes | None:
-    """None if they have neither groups nor slices."""
+    """Return the images' groups and slices, or None if they have neither."""
     if images.groups is None and not images.source.slices:
         return None
     groups = None if images.groups is None else np.unique(images.groups, return_inverse=True)[1].tolist()

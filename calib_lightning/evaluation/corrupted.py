@@ -37,19 +37,25 @@ from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.runs import VALIDATION, Condition
 
 GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
-_SETS = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
-_Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
+# The corruptions that each name in the settings stands for.
+_CORRUPTIONS_BY_NAME = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
+# The pairs of a corruption and a severity that validation images are shared among for tuning. Severity 0 is clean.
+_TUNING_MIX = list(product(EXTRA, (0, *SEVERITIES)))
 
 TuneOn = Literal["clean", "corrupted"]
-_MIX = list(product(EXTRA, (0, *SEVERITIES)))
+_Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
 
 
 class _Choice(Settings):
+    """One value of `corruption=`: corruptions or sets of them by name, and their severities."""
+
     names: OneOrMore[str]
     severities: _Severities = Field(default_factory=lambda: list(SEVERITIES))
 
 
 class CorruptionSettings(Selection):
+    """The settings under `corruption.*`. Each key that is not a field holds one choice of corruptions."""
+
     __pydantic_extra__: dict[str, _Choice]
 
     severities: _Severities | None
@@ -61,30 +67,31 @@ class CorruptionSettings(Selection):
 
     @property
     def images(self) -> int | None:
-        """How many to corrupt, at most. A plan has replaced `auto` by then."""
+        """The most images to corrupt, or None for all. A plan has replaced `auto` before this is read."""
         return None if self.limit == "auto" else self.limit
 
     def chosen(self) -> list[tuple[str, int]]:
-        """Each corruption and severity once, in the benchmark's order."""
-        pairs = set()
+        """Return each chosen pair of a corruption and a severity once, in the benchmark's order."""
+        pairs: set[tuple[str, int]] = set()
         for choice in self.__pydantic_extra__.values():
             for name in choice.names:
-                if name not in _SETS:
-                    raise UserError(f"there is no corruption '{name}'; the names are {', '.join(_SETS)}")
-                pairs |= {(each, severity) for each in _SETS[name] for severity in self.severities or choice.severities}
+                if name not in _CORRUPTIONS_BY_NAME:
+                    raise UserError(f"there is no corruption '{name}'; the names are {', '.join(_CORRUPTIONS_BY_NAME)}")
+                pairs.update(product(_CORRUPTIONS_BY_NAME[name], self.severities or choice.severities))
         return sorted(pairs, key=lambda pair: (ALL.index(pair[0]), pair[1]))
 
 
 def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
-    """Every file is checked now, before any work."""
+    """Return a set for each chosen corruption and severity. Any published file is checked now, before any work."""
     if not settings.chosen():
         return []
     if settings.root is None:
         return list(generated_sets(settings, splits.test.first(settings.images)))
-    return _published(settings, data, splits)
+    return _published_sets(settings, data, splits)
 
 
 def generated_sets(settings: CorruptionSettings, test: Images) -> Iterator[EvaluationSet]:
+    """Yield a set for each chosen corruption and severity, which corrupts the `test` images as they are read."""
     shape = test.preprocessing.height, test.preprocessing.width
     check_size(*shape)
     constants = constants_for(*shape) if settings.constants == "auto" else settings.constants
@@ -102,55 +109,70 @@ def generated_sets(settings: CorruptionSettings, test: Images) -> Iterator[Evalu
         yield EvaluationSet(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)
 
 
-def _published(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
+def tuning_set(validation: Images, tune_on: TuneOn) -> EvaluationSet:
+    """Return the validation images to tune on: as they are, or under a mix of the extra corruptions."""
+    eval_set = EvaluationSet.plain(VALIDATION, validation)
+    if tune_on == "clean":
+        return eval_set
+    check_size(validation.preprocessing.height, validation.preprocessing.width)
+    return replace(
+        eval_set, inputs=digest(eval_set.inputs, _TUNING_MIX, GENERATOR_VERSION), change=under_extra_corruptions
+    )
+
+
+def under_extra_corruptions(pixels: Tensor, ids: Tensor) -> Tensor:
+    """Give each image, by its id, one of the four extra corruptions and a severity from 0, which is none, to 5."""
+    mixed = pixels.clone()
+    kinds = ids % len(_TUNING_MIX)
+    for kind, (name, severity) in enumerate(_TUNING_MIX):
+        if severity and len(rows := torch.where(kinds == kind)[0]):
+            mixed[rows] = corrupt(pixels[rows], name, severity, ids=ids[rows])
+    return mixed
+
+
+def _published_sets(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
+    """Return the sets from the files under `corruption.root`, after checking their sizes and their order."""
+
     def load(name: str, severity: int) -> Images:
         assert settings.root is not None
         source = read_published(settings.root, name, severity, splits.classes)
         # Without the copies of the images that an audit fits its calibrators on.
         groups = splits.test.source.groups if same_order(source, splits.test.source) else None
         pool = Pool.of_rows(order_for_testing(source, data.split_seed), source.labels, groups, data.split_seed)
-        rows = pool.set_aside(data.calibration or 0, "data")[0][: data.limit_test][: settings.images]
+        test_rows, _, _ = pool.set_aside(data.calibration or 0, "data")
+        rows = test_rows[: data.limit_test][: settings.images]
         # They were cropped before they were corrupted, so they are never cropped again.
         return replace(
             splits.test, source=source, rows=rows, preprocessing=replace(splits.test.preprocessing, crop=1.0)
         )
 
-    eval_sets, sizes, in_order = [], {}, True
+    eval_sets = []
+    sizes = {}
+    in_order = True
     for name, severity in progress(settings.chosen(), "Checking published files", unit="set"):
         images = load(name, severity)
         sizes[f"{name}/{severity}"] = len(images.source.labels)
         in_order &= same_order(images.source, splits.test.source)
         condition = Condition(name, severity, source="published")
         eval_sets.append(EvaluationSet.of_files(condition, images, partial(load, name, severity)))
-    short, full = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
-    if sizes[short] < sizes[full]:
-        raise UserError(f"{short} in {settings.root} has {sizes[short]} images, but {full} has {sizes[full]}")
+    smallest = min(sizes, key=lambda name: sizes[name])
+    largest = max(sizes, key=lambda name: sizes[name])
+    if sizes[smallest] < sizes[largest]:
+        raise UserError(
+            f"{smallest} in {settings.root} has {sizes[smallest]} images, but {largest} has {sizes[largest]}"
+        )
     if data.calibration and not in_order:
         raise UserError(
             f"the images in {settings.root} are not in the order of the clean ones, so the copies of those that "
             "data.calibration keeps cannot be left out: give the test set in its published order, or drop that setting"
         )
-    if sizes[full] != (stored := len(splits.test.source.labels)):
+    clean_size = len(splits.test.source.labels)
+    if sizes[largest] != clean_size:
         log.warning(
-            "the published files hold %d images and the clean test set %d: they are not the same", sizes[full], stored
+            "the published files hold %d images and the clean test set %d: they are not the same",
+            sizes[largest],
+            clean_size,
         )
     elif not in_order:
         log.warning("the published images are not in the order of the clean ones, so a limit takes other ones of each")
     return eval_sets
-
-
-def tuning_set(validation: Images, tune_on: TuneOn) -> EvaluationSet:
-    eval_set = EvaluationSet.plain(VALIDATION, validation)
-    if tune_on == "clean":
-        return eval_set
-    check_size(validation.preprocessing.height, validation.preprocessing.width)
-    return replace(eval_set, inputs=digest(eval_set.inputs, _MIX, GENERATOR_VERSION), change=under_extra_corruptions)
-
-
-def under_extra_corruptions(pixels: Tensor, ids: Tensor) -> Tensor:
-    """Its id gives each image one of the four extra corruptions, and a severity from 0, which is none, to 5."""
-    mixed, kinds = pixels.clone(), ids % len(_MIX)
-    for kind, (name, severity) in enumerate(_MIX):
-        if severity and len(rows := torch.where(kinds == kind)[0]):
-            mixed[rows] = corrupt(pixels[rows], name, severity, ids=ids[rows])
-    return mixed

@@ -31,34 +31,39 @@ from calib_lightning.data import (
 from calib_lightning.evaluation.conditions import EvaluationSet, attributes_of
 from calib_lightning.runs import Attributes, Condition
 
-_TAKEN = {"clean", "none", "validation", "holdout", *ALL}
+_RESERVED_NAMES = {"clean", "none", "validation", "holdout", *ALL}  # They already mean something in the column `shift`.
 
 
-def _free_names(sets: dict[str, object]) -> dict[str, object]:
+def _check_set_names(sets: dict[str, object]) -> dict[str, object]:
+    """Return the test sets, or refuse a name that a split, a corruption or an outlier set could have."""
     for name in sets:
-        if name.casefold() in _TAKEN or name.casefold().startswith("ood_"):
+        if name.casefold() in _RESERVED_NAMES or name.casefold().startswith("ood_"):
             raise ValueError(f"{name} already means something else in the column shift: choose another name")
     return sets
 
 
-TestSets = Annotated[dict[Name, UserPath | None], AfterValidator(_free_names)]
-GivenTestSets = Annotated[dict[Name, Any], AfterValidator(_free_names)]  # Each is a Dataset or a DataLoader.
+TestSets = Annotated[dict[Name, UserPath | None], AfterValidator(_check_set_names)]
+GivenTestSets = Annotated[dict[Name, Any], AfterValidator(_check_set_names)]  # Each is a Dataset or a DataLoader.
 
 
 def further_test_sets(
     sets: Mapping[str, Path | Data | None], data: DataSettings, splits: Splits
 ) -> Iterator[EvaluationSet]:
-    """Yield each set's test part, or all of it if it has none."""
-    for name, given in sets.items():
-        if given is None:
+    """Yield each set's test part, or all of it if it has none, and log any warnings about its images."""
+    for name, path_or_data in sets.items():
+        if path_or_data is None:
             continue
-        found, typed_settings = _read_test_set(name, given, data, splits.classes)
-        has_groups = found.source.groups is not None
-        found = _without_twins(found, splits, f"test_sets.{name}")
-        images, lost = load_like(
-            splits.test, found.source, found.rows[: data.limit_test], data.pixel_range, data.skip_damaged
+        labelled, typed_settings = _read_test_set(name, path_or_data, data, splits.classes)
+        has_groups = labelled.source.groups is not None
+        labelled = _drop_seen_copies(labelled, splits, f"test_sets.{name}")
+        images, loading_warnings = load_like(
+            splits.test, labelled.source, labelled.rows[: data.limit_test], data.pixel_range, data.skip_damaged
         )
-        warnings = [*found.warnings, *lost, *repeats(images, [splits.train, splits.validation, splits.holdout])]
+        warnings = [
+            *labelled.warnings,
+            *loading_warnings,
+            *repeats(images, [splits.train, splits.validation, splits.holdout]),
+        ]
         warnings += lacking("test", images, splits.test.labels)
         if data.group_column and not has_groups:
             warnings.append(f"it has no column {data.group_column!r}, so its images count as independent")
@@ -70,41 +75,50 @@ def further_test_sets(
         yield replace(eval_set, attributes=attributes)
 
 
-def _read_test_set(name: str, given: Path | Data, data: DataSettings, classes: list[str]) -> tuple[Labelled, list[str]]:
+def _read_test_set(
+    name: str, path_or_data: Path | Data, data: DataSettings, classes: list[str]
+) -> tuple[Labelled, list[str]]:
     """Return the set, and the settings that another command would need to read it."""
     setting = f"test_sets.{name}"
-    if not isinstance(given, Path):
-        return matched_to(labelled_source(given, classes=classes), classes, data.split_seed, setting), []
-    if not given.exists():
-        raise UserError(f"{setting}={given} does not exist: give its place, or +{setting}=null")
-    table = replace(data.table(given), columns=replace(data.columns, are_inherited=True), classes=classes)
-    found = read_labelled(table, classes, ("test", "validation", "train"), data.split_seed, setting)
-    return found, table.settings() if given.is_file() and isinstance(found.source, FileSource) else []
+    if not isinstance(path_or_data, Path):
+        return matched_to(labelled_source(path_or_data, classes=classes), classes, data.split_seed, setting), []
+    path = path_or_data
+    if not path.exists():
+        raise UserError(f"{setting}={path} does not exist: give its place, or +{setting}=null")
+    table = replace(data.table(path), columns=replace(data.columns, are_inherited=True), classes=classes)
+    labelled = read_labelled(table, classes, ("test", "validation", "train"), data.split_seed, setting)
+    lists_image_files = path.is_file() and isinstance(labelled.source, FileSource)
+    return labelled, table.settings() if lists_image_files else []
 
 
-def _without_twins(found: Labelled, splits: Splits, setting: str) -> Labelled:
-    """Groups the set's own copies, and leaves out those of images that the model was fitted on."""
+def _drop_seen_copies(labelled: Labelled, splits: Splits, setting: str) -> Labelled:
+    """Group the set's own copies, and leave out the copies of images that the model was fitted on."""
     if splits.duplicates is None:
-        return found
-    splits.duplicates.group(found.source)
-    rows = splits.duplicates.unseen((found.source, found.rows), splits.fitted_on) if splits.fitted_on else found.rows
+        return labelled
+    splits.duplicates.group(labelled.source)
+    rows = labelled.rows
+    if splits.fitted_on:
+        rows = splits.duplicates.unseen((labelled.source, labelled.rows), splits.fitted_on)
     if not len(rows):
         raise UserError(f"every image of {setting} is a copy of one for training or calibration")
-    left_out = (
-        f"{len(found.rows) - len(rows):,} of its {len(found.rows):,} images are left out, as copies or near copies of "
-        "images for training or calibration"
-    )
-    return replace(found, rows=rows, warnings=found.warnings + [left_out] * (len(rows) < len(found.rows)))
+    warnings = list(labelled.warnings)
+    if len(rows) < len(labelled.rows):
+        warnings.append(
+            f"{len(labelled.rows) - len(rows):,} of its {len(labelled.rows):,} images are left out, as copies or near "
+            "copies of images for training or calibration"
+        )
+    return replace(labelled, rows=rows, warnings=warnings)
 
 
 def outlier_condition(name: str) -> Condition:
+    """Return the condition of the outlier set with this name, or refuse a name with other than word characters."""
     if not re.fullmatch(r"\w+", str(name), re.ASCII):
         raise UserError(f"ood.{name}: name a set with letters, digits and underscores")
     return Condition(f"ood_{name}", source="ood")
 
 
 def outlier_sets(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[EvaluationSet]:
-    """Each set's test part, or all of it if it has none, brought to the shape of the run's images."""
+    """Yield each outlier set's test part, or all of it if it has none, brought to the shape of the run's images."""
     for name, location in sets.items():
         condition = outlier_condition(name)
         if (location.name, location.root) == (data.name, data.root):

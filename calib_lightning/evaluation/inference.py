@@ -14,28 +14,29 @@ from calib_lightning.data import Images
 from calib_lightning.models import FrozenBackbone, Network, networks_in
 from calib_lightning.predictors import Prediction, Predictor, paged_in, passes_of, run_at_once
 
-_CHUNK_VALUES, _CPU_CHUNK, _GPU_CHUNK = 2**26, 1024, 8192
-_BATCH, _GPU_BATCH_PIXELS = 128, 2**21
-_FROZEN_CPU_BATCH = 8
+# A chunk is the images that are held at once. A batch is the part of it that goes through a member at once.
+_CHUNK_VALUES = 2**26  # The most pixel values in a chunk: 256 MB in float32.
+_CPU_CHUNK = 1024  # The most images in a chunk on a CPU.
+_GPU_CHUNK = 8192  # The most on any other device.
+_BATCH = 128  # The images in a batch, by default.
+_GPU_BATCH_PIXELS = 2**21  # On a GPU, a batch of small images grows to this many pixels.
+_FROZEN_CPU_BATCH = 8  # The images in a frozen backbone's batch on a CPU.
 _BYTES_PER_PIXEL = 768  # Three maps of 64 channels in float32 at the input's size, as in VGG. Most models need less.
-
-
-def chunk_size(images: Images) -> int:
-    """How many images to hold at once: enough to be worth paging a member in for, and at most 256 MB as floats."""
-    most = _CPU_CHUNK if images.device.type == "cpu" else _GPU_CHUNK
-    return max(1, min(most, _CHUNK_VALUES // math.prod(images.preprocessing.shape)))
 
 
 @dataclass(frozen=True)
 class InferenceSettings:
+    """How members are run: the batch size, or None to choose one, the precision, and whether they are compiled."""
+
     batch_size: int | None = None
     precision: Precision = "32-true"
     compiles: bool = False
 
     def batch_for(self, member: nn.Module, shape: tuple[int, ...], device: torch.device) -> int:
-        """Returns how many images of a `shape` [C, H, W] to take through the member at once."""
+        """Return how many images of a `shape` [C, H, W] to take through the member at once."""
         if self.batch_size:
             return self.batch_size
+        # A network with an input size of its own may enlarge the images.
         pixels = max([math.prod(shape[1:]), *((network.size or 0) ** 2 for network in networks_in(member))])
         if device.type == "cpu":
             wanted = _FROZEN_CPU_BATCH if isinstance(member, FrozenBackbone) else _BATCH
@@ -44,7 +45,7 @@ class InferenceSettings:
         return fitting_batch(wanted, _BYTES_PER_PIXEL * pixels, device)
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
-        """Returns the member's outputs in float32, a batch at a time. `done` is told of each batch."""
+        """Return the member's outputs in float32, computed a batch at a time. `done` is called with each batch."""
         are_features = pixels.ndim == 2  # They cost a head next to nothing.
         size = len(pixels) if are_features else self.batch_for(member, pixels.shape[1:], pixels.device)
         compiles = self._compiles(member)
@@ -62,29 +63,39 @@ class InferenceSettings:
             return torch.cat(list(in_fitting_batches(forward, len(pixels), size))).float()
 
     def _compiles(self, member: nn.Module) -> bool:
-        """Only our own architectures, and none with a hook, which the code compiled for another member would skip."""
+        """Tell whether to compile this member: only if its architecture is built in, and it has no hook.
+
+        The code compiled for another member would skip the hook.
+        """
         if not (self.compiles and isinstance(member, Network) and member.is_built_in):
             return False
-        return not any(each._forward_pre_hooks or each._forward_hooks for each in member.modules())
+        return not any(module._forward_pre_hooks or module._forward_hooks for module in member.modules())
 
     def autocast(self, device: torch.device) -> torch.autocast:
+        """Return a context that computes in bfloat16 if that is the precision on this device."""
         return torch.autocast(device.type, torch.bfloat16, resolved(self.precision, device) == "bf16-mixed")
 
     def identity(self, weights: str) -> str:
-        """A digest of what these weights answer. `auto` is one setting, so that a run can move between machines."""
+        """Return a digest of what the `weights`, given by their digest, answer in this precision.
+
+        `auto` is one setting whatever it resolves to, so that a run can move between machines.
+        """
         return weights if self.precision == "32-true" else digest(weights, self.precision)
 
 
-@cache
-def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
-    """The weights are among its inputs, so one compilation serves all members of an architecture."""
-    return compiled(lambda backbone, inputs: backbone(inputs))
+def chunk_size(images: Images) -> int:
+    """Return how many images to hold at once: enough to be worth paging a member in for, and at most 256 MB."""
+    most = _CPU_CHUNK if images.device.type == "cpu" else _GPU_CHUNK
+    return max(1, min(most, _CHUNK_VALUES // math.prod(images.preprocessing.shape)))
 
 
 def count_passes(predictors: Iterable[Predictor]) -> int:
-    """The forward passes that one image takes."""
-    once = {each.frozen_backbone.digest if each.frozen_backbone else each.members: each.passes for each in predictors}
-    return sum(once.values())
+    """Count the forward passes that one image takes. Shared members, or a shared frozen backbone, count once."""
+    passes = {}
+    for predictor in predictors:
+        shared = predictor.frozen_backbone.digest if predictor.frozen_backbone else predictor.members
+        passes[shared] = predictor.passes
+    return sum(passes.values())
 
 
 @torch.no_grad()
@@ -95,44 +106,56 @@ def predict(
     bar: tqdm,
     per_class: bool = False,
 ) -> list[Prediction]:
-    """Each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1]. `bar` counts forward passes.
+    """Return each predictor's answers, on the CPU, for `chunks` of pixels [N, C, H, W] in [0, 1].
 
     A chunk is made once for all predictors, and a calibrated variant reuses the outputs of the predictor before it.
-    Heads on one frozen backbone share its pass, or the chunks may be its features.
+    Heads on one frozen backbone share its pass, or the chunks may be its features [N, D]. `bar` counts forward passes.
     Uncertainties `per_class` are as large as the probabilities, so they are kept only if asked for.
     """
 
-    def run(member: nn.Module, pixels: Tensor) -> Tensor:
-        return inference.run(
-            member, pixels, lambda batch: bar.update(len(batch) * passes_of(member) * (batch.ndim > 2))
-        )
+    def run(member: nn.Module, inputs: Tensor) -> Tensor:
+        passes = passes_of(member) if inputs.ndim > 2 else 0  # A head's pass over features is not counted.
+        return inference.run(member, inputs, lambda batch: bar.update(len(batch) * passes))
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
-    with_features = any(each.needs_features for each in predictors)
-    for pixels in chunks:
-        members, features = None, {}
-        bar.update(len(pixels) * (pixels.ndim == 2))
-        for predictor, so_far in zip(predictors, parts, strict=True):
+    with_features = any(predictor.needs_features for predictor in predictors)
+    for chunk in chunks:
+        members = None  # Those that `outputs` are of.
+        features = {}  # By the frozen backbone's digest.
+        if chunk.ndim == 2:  # Features stand for the backbone's pass.
+            bar.update(len(chunk))
+        for predictor, predictor_parts in zip(predictors, parts, strict=True):
             if predictor.members is not members:
-                members, inputs = predictor.members, pixels
-                if (frozen := predictor.frozen_backbone) and pixels.ndim > 2:
+                members = predictor.members
+                inputs = chunk
+                if (frozen := predictor.frozen_backbone) and chunk.ndim > 2:
                     if frozen.digest not in features:
-                        features[frozen.digest] = run(frozen, pixels)
+                        features[frozen.digest] = run(frozen, chunk)
                     inputs = features[frozen.digest]
                 outputs = predictor.run_members(inputs, run, with_features)
             part = predictor.read_out(outputs)
-            kept = _on_cpu(part.per_class) if per_class else {}
-            so_far.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), kept))
-    return [joined(each) for each in parts]
-
-
-def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.cpu() for name, tensor in tensors.items()}
+            class_uncertainties = _on_cpu(part.per_class) if per_class else {}
+            predictor_parts.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), class_uncertainties))
+    return [joined(predictor_parts) for predictor_parts in parts]
 
 
 def joined(parts: list[Prediction]) -> Prediction:
+    """Concatenate the predictions for successive chunks of images."""
     return Prediction(
         torch.cat([part.log_probs for part in parts]),
         {name: torch.cat([part.uncertainties[name] for part in parts]) for name in parts[0].uncertainties},
         {name: torch.cat([part.per_class[name] for part in parts]) for name in parts[0].per_class},
     )
+
+
+@cache
+def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
+    """Return a compiled function that calls a backbone on a batch.
+
+    The weights are among its inputs, so one compilation serves all members of an architecture.
+    """
+    return compiled(lambda backbone, inputs: backbone(inputs))
+
+
+def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}

@@ -25,12 +25,17 @@ class NamedPredictor:
     adapt: Callable[[EvaluationSet], tuple[Predictor, str]] | None = None
 
     def answers_on(self, condition: Condition) -> bool:
-        """One that adapts backs no guarantee, and is not adapted to outliers alone."""
+        """Tell whether it is tested under this condition.
+
+        One that adapts is not tested on the splits, since it backs no guarantee, and is not adapted to outliers alone.
+        """
         return self.adapt is None or not (condition.is_split or condition.is_outlier)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The shifts, attacks and scores that predictors are tested with, and how they are run."""
+
     test: Images
     eval_sets: Sequence[EvaluationSet]  # The clean one first.
     attacks: Sequence[Planned]
@@ -38,12 +43,12 @@ class Plan:
     inference: InferenceSettings
     scores: Mapping[str, Score] = field(default_factory=dict)  # Beyond each predictor's own.
     transfer_source: TransferSource | None = None  # What transfer attacks are made on.
-    compiles: bool | Literal["auto"] = False  # For the `eval_sets`.
+    compiles: bool | Literal["auto"] = False  # Whether members are compiled, for the `eval_sets` only.
 
     def distinct_attacks(self) -> list[Planned]:
-        """Returns those that need a search of their own. One search of a minimising attack serves all its budgets."""
+        """Return the attacks that need a search of their own. One search of a minimising attack serves all budgets."""
         searches = {
-            (each.name, each.attack.iterations, None if each.attack.minimises else each.budget): each
-            for each in self.attacks
+            (planned.name, planned.attack.iterations, None if planned.attack.minimises else planned.budget): planned
+            for planned in self.attacks
         }
         return list(searches.values())

@@ -11,21 +11,29 @@ from calib_lightning.evaluation.plan import NamedPredictor, Plan
 from calib_lightning.evaluation.shifted import record_sets
 from calib_lightning.runs import Records
 
-_PASSES_THAT_REPAY_COMPILING = 3e6
+_PASSES_THAT_REPAY_COMPILING = 3e6  # Forward passes of one image, for each rank.
 
 
 def record(predictors: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
-    """Adds to `records` each predictor's outputs under every condition of the plan that they lack."""
-    scored = [replace(each, predictor=each.predictor.scored_by(plan.scores)) for each in predictors]
+    """Add to `records` each predictor's outputs under every condition of the plan that they lack."""
+    scored = [replace(entry, predictor=entry.predictor.scored_by(plan.scores)) for entry in predictors]
     eval_sets = distributed.rank_zero_first(lambda: by_content(plan.eval_sets, records))
-    records.describe_images({e.condition: e.attributes and replace(e.attributes, inputs=e.inputs) for e in eval_sets})
-    record_sets(scored, eval_sets, records, replace(plan.inference, compiles=_compiles(scored, plan)))
-    record_attacks([each for each in scored if each.adapt is None], plan, records)
+    attributes = {
+        eval_set.condition: replace(eval_set.attributes, inputs=eval_set.inputs) if eval_set.attributes else None
+        for eval_set in eval_sets
+    }
+    records.describe_images(attributes)
+    record_sets(scored, eval_sets, records, replace(plan.inference, compiles=_should_compile(scored, plan)))
+    record_attacks([entry for entry in scored if entry.adapt is None], plan, records)
 
 
-def _compiles(predictors: Sequence[NamedPredictor], plan: Plan) -> bool:
-    """By the whole plan and not by what is left of it, so that a stop changes no result. Its gain is known for CPUs."""
+def _should_compile(predictors: Sequence[NamedPredictor], plan: Plan) -> bool:
+    """Decide whether to compile the members. `auto` does so for long work on a CPU, where the gain is known.
+
+    It goes by the whole plan and not by what is left of it, so that a stop changes no result.
+    """
     if plan.compiles != "auto":
         return plan.compiles
-    passes = sum(each.size for each in plan.eval_sets) * count_passes(each.predictor for each in predictors)
+    images = sum(eval_set.size for eval_set in plan.eval_sets)
+    passes = images * count_passes(entry.predictor for entry in predictors)
     return plan.test.device.type == "cpu" and passes >= _PASSES_THAT_REPAY_COMPILING * distributed.size()

@@ -18,37 +18,17 @@ from calib_lightning.predictors import Predictor
 from calib_lightning.runs import CLEAN, HOLDOUT, Condition, PredictorInfo, Record, Records, add_timing
 
 
-def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
-    """`shards` has this rank's rows for each of `predictors`, or is empty if the rank had no image."""
-    found = [each for each in distributed.gather(shards) if each]
-    for predictor, parts in zip(predictors, zip(*found, strict=True), strict=False):
-        records.save(predictor, _joined(parts))
-
-
-def _joined(parts: tuple[Record, ...]) -> Record:
-    first, *others = parts
-    if not others:
-        return first
-    return replace(
-        first,
-        ids=np.concatenate([part.ids for part in parts]),
-        labels=np.concatenate([part.labels for part in parts]),
-        log_probs=np.concatenate([part.log_probs for part in parts]),
-        uncertainties={
-            name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
-        },
-        extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
-    )
-
-
 def record_sets(
     entries: Sequence[NamedPredictor],
     eval_sets: Sequence[EvaluationSet],
     records: Records,
     inference: InferenceSettings,
 ) -> None:
-    """Each condition is saved as it finishes, and only one is in memory at a time. The first must be the clean one."""
-    kept: set[str] = set()
+    """Record each predictor on every set that it lacks. The first set must be the clean one.
+
+    Each condition is saved as it finishes, and only one is in memory at a time.
+    """
+    kept: set[str] = set()  # Shifts whose stored records are of more images, and so stay.
 
     def is_done(entry: NamedPredictor, eval_set: EvaluationSet) -> bool:
         condition = eval_set.condition
@@ -62,20 +42,17 @@ def record_sets(
 
     done = distributed.broadcast([[is_done(entry, eval_set) for entry in entries] for eval_set in eval_sets])
     announce_kept(kept)
-    work = [
-        (
-            eval_set,
-            [
-                entry
-                for entry, has in zip(entries, row, strict=True)
-                if not has and entry.answers_on(eval_set.condition)
-            ],
-        )
-        for eval_set, row in zip(eval_sets, done, strict=True)
-    ]
-    passes = sum(
-        len(range(eval_set.size)[distributed.shard(eval_set.size)]) * _passes(waiting) for eval_set, waiting in work
-    )
+    work = []  # Each set, with the predictors that still need a record of it.
+    passes = 0
+    for eval_set, done_by_entry in zip(eval_sets, done, strict=True):
+        waiting = [
+            entry
+            for entry, has_record in zip(entries, done_by_entry, strict=True)
+            if not has_record and entry.answers_on(eval_set.condition)
+        ]
+        work.append((eval_set, waiting))
+        images_on_this_rank = len(range(eval_set.size)[distributed.shard(eval_set.size)])
+        passes += images_on_this_rank * _passes_per_image(waiting)
     stopwatch = Stopwatch()
     with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
         for eval_set, waiting in work:
@@ -88,7 +65,18 @@ def record_sets(
                 records.register([entry.info for entry in entries])
 
 
+def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
+    """Gather every rank's part of each predictor's record, and save the whole on the first rank.
+
+    `shards` has this rank's rows for each of `predictors`, or is empty if the rank had no image.
+    """
+    by_rank = [rank_shards for rank_shards in distributed.gather(shards) if rank_shards]
+    for predictor, parts in zip(predictors, zip(*by_rank, strict=True), strict=False):
+        records.save(predictor, _concatenate_records(parts))
+
+
 def announce_kept(names: set[str]) -> None:
+    """Warn that these shifts or attacks were not run again, since their stored records are of more images."""
     if names:
         log.warning(
             "%s: the stored results are of more images, so they stay. Use a copy of the run for fewer",
@@ -96,19 +84,15 @@ def announce_kept(names: set[str]) -> None:
         )
 
 
-def _passes(entries: Sequence[NamedPredictor]) -> int:
-    """For one image, once all is adapted. A predictor that adapts may come to have members of its own."""
-    adapting = (each.predictor.passes for each in entries if each.adapt and not each.predictor.frozen_backbone)
-    return count_passes(each.predictor for each in entries) + sum(adapting)
-
-
 def stage_of(condition: Condition) -> str:
-    """Names the row of `timings.csv` that the condition counts towards."""
+    """Return the name of the row of `timings.csv` that the condition counts towards."""
     if condition.is_test_set:
         return "test sets"
-    return (
-        "outliers" if condition.is_outlier else "corruptions" if condition.severity or condition.is_custom else "clean"
-    )
+    if condition.is_outlier:
+        return "outliers"
+    if condition.severity or condition.is_custom:
+        return "corruptions"
+    return "clean"
 
 
 def _evaluate_shard(
@@ -118,7 +102,9 @@ def _evaluate_shard(
     inference: InferenceSettings,
     bar: tqdm,
 ) -> Iterator[Record]:
-    if not len(images := eval_set.load().shard()):
+    """Yield each predictor's record of this rank's share of the set, or nothing if that has no image."""
+    images = eval_set.load().shard()
+    if not len(images):
         return
     if eval_set.condition == HOLDOUT:  # Its thresholds are for bundles, which are served in float32.
         inference = replace(inference, precision="32-true")
@@ -126,27 +112,55 @@ def _evaluate_shard(
         images = inputs_for(shared_backbone(entry.predictor for entry in entries), images, inference)
 
     def chunks() -> Iterator[Tensor]:
+        """Yield the predictors' inputs, and save the first image as the condition's example."""
         for index, chunk in enumerate(eval_set.chunks(images)):
             if index == 0 and not eval_set.condition.is_split:
+                # A chunk of features has no pixels, so the image is then read again.
                 first = chunk[0] if chunk.ndim > 2 else images.preprocessing.read(images.source, images.rows[0])
                 records.save_example(eval_set.condition, to_bytes(first).cpu().numpy())
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels
     notes = eval_set.notes | {"precision": resolved(inference.precision, images.device)}
-    predictors, own_notes = zip(*(_answering(entry, eval_set) for entry in entries), strict=True)
-    predictions = predict(predictors, chunks(), inference, bar, eval_set.condition == CLEAN)
-    for entry, prediction, own in zip(entries, predictions, own_notes, strict=True):
+    predictors, notes_by_entry = zip(*(_predictor_for_set(entry, eval_set) for entry in entries), strict=True)
+    predictions = predict(predictors, chunks(), inference, bar, per_class=eval_set.condition == CLEAN)
+    for entry, prediction, entry_notes in zip(entries, predictions, notes_by_entry, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {eval_set.condition.key}")
-        outputs = prediction.log_probs.numpy(), {name: u.numpy() for name, u in prediction.uncertainties.items()}
+        log_probs = prediction.log_probs.numpy()
+        scores = {name: values.numpy() for name, values in prediction.uncertainties.items()}
         extras = {f"per_class.{name}": values.numpy() for name, values in prediction.per_class.items()}
-        yield Record(eval_set.condition, eval_set.inputs, images.rows, labels, *outputs, notes | own, extras)
+        yield Record(
+            eval_set.condition, eval_set.inputs, images.rows, labels, log_probs, scores, notes | entry_notes, extras
+        )
 
 
-def _answering(entry: NamedPredictor, eval_set: EvaluationSet) -> tuple[Predictor, dict[str, str]]:
-    """The predictor for this set, with notes for its record."""
+def _predictor_for_set(entry: NamedPredictor, eval_set: EvaluationSet) -> tuple[Predictor, dict[str, str]]:
+    """Return the predictor that answers on this set, adapted to it if it adapts, and notes for its record."""
     if entry.adapt is None:
         return entry.predictor, {}
     adapted, changes = entry.adapt(eval_set)
     return adapted.scored_by(entry.predictor.scores), {"adaptation": changes}
+
+
+def _passes_per_image(entries: Sequence[NamedPredictor]) -> int:
+    """Count the forward passes of one image after adaptation, which may give a predictor members of its own."""
+    adapting = (entry.predictor.passes for entry in entries if entry.adapt and not entry.predictor.frozen_backbone)
+    return count_passes(entry.predictor for entry in entries) + sum(adapting)
+
+
+def _concatenate_records(parts: tuple[Record, ...]) -> Record:
+    """Join the records of successive shards of one condition's images."""
+    first, *others = parts
+    if not others:
+        return first
+    return replace(
+        first,
+        ids=np.concatenate([part.ids for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        log_probs=np.concatenate([part.log_probs for part in parts]),
+        uncertainties={
+            name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
+        },
+        extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
+    )

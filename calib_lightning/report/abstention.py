@@ -1,4 +1,4 @@
-"""The report's section on guarantees."""
+"""The report's section on abstention: what was guaranteed, and what was observed under each condition."""
 
 from collections.abc import Iterator
 
@@ -12,13 +12,16 @@ from calib_lightning.report.page import Section
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
 
-_NOTE = (
+_ABSTENTION_NOTE = (
     "The thresholds are certified on the holdout split, which nothing else is fitted on. They promise nothing for "
     "images unlike those, and this section shows what becomes of them there. abstention.csv has every condition."
 )
-_RISKS = "The error among accepted answers, then in small figures the share accepted. Severities are pooled."
-_FIGURE = "Dashed lines are the promises. Hollow markers are with a calibrator."
-_PANELS = {
+_RISK_TABLE_CAPTION = (
+    "The error among accepted answers, then in small figures the share accepted. Severities are pooled."
+)
+_FIGURE_CAPTION = "Dashed lines are the promises. Hollow markers are with a calibrator."
+# The figure's panels, by the column of abstention.csv that each shows.
+_PANEL_TITLES = {
     "risk": "Risk among accepted answers",
     "coverage": "Share accepted",
     "set_coverage": "Sets that hold the right class",
@@ -26,21 +29,43 @@ _PANELS = {
 }
 
 
+def abstention_section(
+    guarantees: dict[str, Guarantee],
+    observed: pd.DataFrame,
+    settings: AbstentionSettings,
+    gallery: Gallery,
+    styles: Styles,
+) -> Section:
+    """Return the section that sets the guarantees beside what was `observed`, the rows of abstention.csv."""
+    if observed[list(_PANEL_TITLES)].isna().all(axis=None):
+        return Section("Abstention")  # The warnings say why.
+    section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=_ABSTENTION_NOTE)
+    pooled = _pool_severities(observed)
+    section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk, styles)
+    shown = pooled.dropna(subset=list(_PANEL_TITLES), how="all")
+    section.pictures += gallery.draw(
+        "abstention", lambda: _abstention_figure(shown, settings, styles), _FIGURE_CAPTION, settings.model_dump()
+    )
+    return section
+
+
 def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, settings: AbstentionSettings) -> Table:
+    """Return a table of each predictor's threshold, and of the risk and coverage that it gives on clean images."""
     clean = clean_rows(observed)
     body = {
         name: [
             Cell(guarantees[name].score.replace("_", " ")),
-            *(_cell(row, key) for key in ("threshold", *_PANELS, "lowest_class_coverage")),
+            *(_guarantee_cell(row, key) for key in ("threshold", *_PANEL_TITLES, "lowest_class_coverage")),
         ]
         for name, row in clean.iterrows()
     }
-    sets = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
+    assurance = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
+    in_each_class = ", in each class," if settings.per_class else ""
     caption = (
         f"Promised: a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and sets that hold "
-        f"the right class at a rate of {settings.set_coverage:g}{', in each class,' * settings.per_class} {sets}."
+        f"the right class at a rate of {settings.set_coverage:g}{in_each_class} {assurance}."
     )
-    if grouped := next((each for each in guarantees.values() if each.is_by_group), None):
+    if grouped := next((guarantee for guarantee in guarantees.values() if guarantee.is_by_group), None):
         caption += (
             f" Images of one group are not independent, so this rests on one random image of each of the holdout's "
             f"{grouped.holdout:,} groups, and is promised for a random image of a new group."
@@ -49,21 +74,28 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
     return Table("Guarantees on clean test images", caption, header, body)
 
 
-def _cell(row: pd.Series, key: str) -> Cell:
+def _guarantee_cell(row: pd.Series, key: str) -> Cell:
+    """Format the column `key` of a row of abstention.csv, with a remark if the test images refuted its guarantee."""
     is_refuted = (key == "risk" and row["refuted"]) or (key == "set_coverage" and row["sets_refuted"])
     return Cell("none" if np.isnan(row[key]) else f"{row[key]:.3g}", "refuted, and withdrawn" if is_refuted else "")
 
 
-def _pooled(observed: pd.DataFrame) -> pd.DataFrame:
-    """By condition and predictor, with a corruption's severities together. Weaker threat models are left out."""
+def _pool_severities(observed: pd.DataFrame) -> pd.DataFrame:
+    """Return the rates by condition and predictor, pooled over severities. Weaker threat models are left out.
+
+    Each condition counts by its images, except in the risk, where it counts by its accepted answers:
+    risk = Σ n·coverage·risk / Σ n·coverage.
+    """
     rows = observed[observed["threat"].isin(["none", "white_box", "worst"])]
     labels = [condition_label(condition_of(row), severity=False) for row in rows.itertuples()]
-    rates = rows[list(_PANELS)].assign(risk=rows["risk"].fillna(0) * rows["coverage"], n=1)
+    rates = rows[list(_PANEL_TITLES)].assign(risk=rows["risk"].fillna(0) * rows["coverage"], n=1)
     totals = rates.mul(rows["n"], axis=0).groupby([labels, rows["predictor"]], sort=False).sum(min_count=1)
     return totals.div(totals["n"], axis=0).assign(risk=totals["risk"] / totals["coverage"])
 
 
 def _risk_tables(pooled: pd.DataFrame, promised: float, styles: Styles) -> Iterator[Table]:
+    """Yield a table for each calibrator, of the `promised` risk and the observed one under each condition."""
+
     def cell(condition: str, name: str) -> Cell:
         if (condition, name) not in pooled.index:
             return Cell("")
@@ -71,13 +103,19 @@ def _risk_tables(pooled: pd.DataFrame, promised: float, styles: Styles) -> Itera
         return Cell("n/a" if np.isnan(row["risk"]) else f"{row['risk']:.3f}", f"{row['coverage']:.0%}")
 
     for title, names in styles.by_calibrator(pooled.index.unique(1)).items():
-        body = {each: [Cell(f"{promised:g}"), *(cell(each, name) for name in names)] for each in pooled.index.unique(0)}
-        yield Table(f"Promised and observed risk, {title.lower()}", _RISKS, ["Condition", "Promised", *names], body)
+        body = {
+            condition: [Cell(f"{promised:g}"), *(cell(condition, name) for name in names)]
+            for condition in pooled.index.unique(0)
+        }
+        header = ["Condition", "Promised", *names]
+        yield Table(f"Promised and observed risk, {title.lower()}", _RISK_TABLE_CAPTION, header, body)
 
 
-def _figure(pooled: pd.DataFrame, settings: AbstentionSettings, styles: Styles) -> Figure:
-    conditions, names = pooled.index.unique(0), pooled.index.unique(1)
-    panels = [key for key in _PANELS if pooled[key].notna().any()]
+def _abstention_figure(pooled: pd.DataFrame, settings: AbstentionSettings, styles: Styles) -> Figure:
+    """Draw a panel for each rate, with a row for each condition and a marker for each predictor."""
+    conditions = pooled.index.unique(0)
+    names = pooled.index.unique(1)
+    panels = [key for key in _PANEL_TITLES if pooled[key].notna().any()]
     promised = {"risk": settings.risk, "set_coverage": settings.set_coverage}
     figure = Figure(figsize=(2.6 + 2.2 * max(len(panels), 3), 1.4 + 0.3 * len(conditions)))
     grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
@@ -89,28 +127,9 @@ def _figure(pooled: pd.DataFrame, settings: AbstentionSettings, styles: Styles) 
             values = pooled[key].xs(name, level=1)
             heights = conditions.get_indexer(values.index) + 0.6 * ((place + 0.5) / len(names) - 0.5)
             (lines[name],) = axes.plot(values, heights, **styles.look(name) | {"linestyle": "none", "markersize": 3.5})
-        axes.set_title(_PANELS[key])
+        axes.set_title(_PANEL_TITLES[key])
         axes.grid(True)
-    grid[0].set_yticks(range(len(conditions)), [wrap(each, 48) for each in conditions])
+    grid[0].set_yticks(range(len(conditions)), [wrap(condition, 48) for condition in conditions])
     grid[0].set_ylim(len(conditions) - 0.5, -0.5)
     legend_above(figure, lines)
     return figure
-
-
-def abstention_section(
-    guarantees: dict[str, Guarantee],
-    observed: pd.DataFrame,
-    settings: AbstentionSettings,
-    gallery: Gallery,
-    styles: Styles,
-) -> Section:
-    if observed[list(_PANELS)].isna().all(axis=None):
-        return Section("Abstention")  # The warnings say why.
-    section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=_NOTE)
-    pooled = _pooled(observed)
-    section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk, styles)
-    shown = pooled.dropna(subset=list(_PANELS), how="all")
-    section.pictures += gallery.draw(
-        "abstention", lambda: _figure(shown, settings, styles), _FIGURE, settings.model_dump()
-    )
-    return section

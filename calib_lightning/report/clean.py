@@ -14,37 +14,98 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, members_table, metrics_table, predictors_table
 from calib_lightning.runs import CLEAN, RunFolder
 
-_SHOWN = {"accuracy": "higher", "nll": "lower", "ece": "lower", "brier": "lower"}
+# The metrics that are drawn with their intervals, and which way each is better.
+_BETTER_DIRECTION = {"accuracy": "higher", "nll": "lower", "ece": "lower", "brier": "lower"}
 
-_PANELS = {
+_TRAINING_PANELS = {
     "lr": "Learning rate",
     "train_loss": "Training loss",
     "val_nll": "Validation NLL",
     "val_accuracy": "Validation accuracy",
 }
 # The collection has no method's colour, since its iterates are none of the predictors.
-_STAGES = {"trunk": "#999999", "collection": "#44AA99", "other members": "#CC79A7", "student": "#117733"}
-_LABELS = {"member": "other members", "student": "student"}
+_STAGE_COLOURS = {"trunk": "#999999", "collection": "#44AA99", "other members": "#CC79A7", "student": "#117733"}
+_STAGE_LABELS = {"member": "other members", "student": "student"}  # By the first word of a stage's name.
 
-_CAPTION = "Over all devices and attempts. An image counts at each pass: for every member, and every step of an attack."
-
-_INTERVALS = (
+_TIMINGS_CAPTION = (
+    "Over all devices and attempts. An image counts at each pass: for every member, and every step of an attack."
+)
+_RESULTS_CAPTION = (
     "Small figures are 95% bootstrap intervals over {}; they leave out the variation between training runs. "
     "NLL is in nats. ECE is that of the top label, in 15 equal-width bins."
 )
-_ESTIMATORS = "Every estimator of calibration error reads high on few images, so compare them at the same n."
-_CLASSIC = (
+_ESTIMATORS_CAPTION = "Every estimator of calibration error reads high on few images, so compare them at the same n."
+_RELIABILITY_CAPTION = (
     "Accuracy against confidence in 15 equal-width bins: below the diagonal is overconfident. Bands are 95% "
     "Clopper–Pearson intervals, and bars count each bin's images on a log scale. A title gives mean confidence "
     "minus accuracy."
 )
-_COVARIANCE = "Each posterior's covariance on the classifier layer, at scale 1: the diagonal plus the low-rank term."
-_CURVES = "The iterates at the end of each epoch. Stages that share a trunk branch where their schedules part."
+_COVARIANCE_CAPTION = (
+    "Each posterior's covariance on the classifier layer, at scale 1: the diagonal plus the low-rank term."
+)
+_TRAINING_CAPTION = (
+    "The iterates at the end of each epoch. Stages that share a trunk branch where their schedules part."
+)
+
+
+def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
+    """Return the section on the clean test images: each predictor's metrics and reliability diagrams."""
+    rows = clean_rows(results)
+    by_width, by_mass = {}, {}  # Reliability curves, in bins of equal width and of equal mass.
+    for predictor in in_order(run.records.predictors()):
+        if predictor.name in rows.index:
+            by_width[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=False)
+            by_mass[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=True)
+    estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
+    resampled = "test images" if run.records.attributes(CLEAN).groups is None else "whole groups"
+    metrics = ["accuracy", "nll", "ece", "confidence", "balanced_accuracy", *custom_metrics(run.records)]
+    tables = [
+        metrics_table("Results", _RESULTS_CAPTION.format(resampled), rows, metrics),
+        metrics_table("Other measures", _ESTIMATORS_CAPTION, rows, estimators),
+    ]
+    pictures = [
+        *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
+        *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _RELIABILITY_CAPTION),
+        *gallery.draw("reliability_modified", lambda: modified_by_calibrator(by_mass, styles), MODIFIED),
+    ]
+    return Section("Clean images", tables, pictures)
+
+
+def training_section(run: RunFolder, gallery: Gallery) -> Section:
+    """Return the section on how the predictors were made: fitted values, times, training curves and covariances."""
+    stages = run.records.read("training")
+    predictors = run.records.predictors()
+    section = Section("Training" if stages else "Fitting")
+    if any(predictor.metadata.keys() - {"members"} for predictor in predictors):
+        section.tables.append(predictors_table(in_order(predictors)))
+    if runs := run.read_config().get("method", {}).get("runs"):
+        section.tables.append(members_table(runs))
+    if (times := timings(run.records)) is not None:
+        section.tables.append(timings_table(times))
+    if stages:
+        section.pictures += gallery.draw("training", lambda: training_curves(stages), _TRAINING_CAPTION)
+    if matrices := run.records.read("covariance"):
+        names = {predictor.key: predictor.base_name for predictor in predictors}
+        section.pictures += gallery.draw("covariance", lambda: covariance_figure(matrices, names), _COVARIANCE_CAPTION)
+    return section
+
+
+def timings_table(rows: pd.DataFrame) -> Table:
+    """Return a table of each stage's time and throughput, from the rows of timings.csv."""
+    body = {
+        row.stage: [
+            Cell(f"{row.seconds:,.1f}"),
+            Cell(f"{row.images_per_second:,.0f}"),
+            Cell(f"{row.parameters_per_second:.2e}"),
+        ]
+        for row in rows.itertuples()
+    }
+    return Table("Time", _TIMINGS_CAPTION, ["Stage", "Seconds", "Images a second", "Parameters a second"], body)
 
 
 def interval_figure(rows: pd.DataFrame, styles: Styles) -> Figure:
-    """`rows` has one row of results for each predictor, which is its index."""
-    shown = {metric: better for metric, better in _SHOWN.items() if rows[metric].notna().any()}
+    """Draw each predictor's metrics with their intervals. `rows` has the results, indexed by predictor."""
+    shown = {metric: better for metric, better in _BETTER_DIRECTION.items() if rows[metric].notna().any()}
     figure, grid = rows_figure(rows.index, len(shown))
     for axes, (metric, better) in zip(grid, shown.items(), strict=True):
         for place, (name, row) in enumerate(rows.iterrows()):
@@ -55,9 +116,33 @@ def interval_figure(rows: pd.DataFrame, styles: Styles) -> Figure:
     return figure
 
 
+def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
+    """Draw each stage's learning rate, loss and validation metrics by epoch. `stages` has a row for each epoch."""
+    figure = Figure(figsize=(11, 2.8))
+    grid = figure.subplots(1, len(_TRAINING_PANELS))
+    lines = {}
+    for axes, (key, title) in zip(grid, _TRAINING_PANELS.items(), strict=True):
+        for stage, history in stages.items():
+            label = _STAGE_LABELS.get(stage.partition("_")[0], stage)
+            colour = _STAGE_COLOURS.get(label, matplotlib.rcParams["text.color"])
+            # A stage that continues the trunk starts its line at the trunk's last epoch.
+            branch_point = stages.get("trunk", [])[-1:] if label not in ("trunk", "student") else []
+            rows = [row for row in branch_point + history if key in row]
+            (lines[label],) = axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-", color=colour)
+        axes.set(title=title, xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(True)
+    legend_above(figure, lines)
+    return figure
+
+
 def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]], names: dict[str, str]) -> Figure:
-    """A row for each parameter, on one colour scale, and a column for each posterior. `names` renames some."""
-    columns = len(next(iter(matrices.values())))
+    """Draw covariance matrices: a row for each parameter, on one colour scale, and a column for each posterior.
+
+    `matrices` is by parameter, then by the posterior's key. `names` has the titles to show in place of some keys.
+    """
+    first_row, *_ = matrices.values()
+    columns = len(first_row)
     figure = Figure(figsize=(1.3 + 3 * columns, 3.2 * len(matrices)))
     grid = figure.subplots(len(matrices), columns, squeeze=False)
     for row, (parameter, by_name) in zip(grid, matrices.items(), strict=True):
@@ -73,76 +158,3 @@ def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]], names: 
         row[0].set_ylabel(f"{parameter}, entries 0 to {len(array) - 1}")
         figure.colorbar(image, ax=row, label="Covariance", format="%.1e", shrink=0.9, extend="both")
     return figure
-
-
-def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
-    figure = Figure(figsize=(11, 2.8))
-    grid = figure.subplots(1, len(_PANELS))
-    lines = {}
-    for axes, (key, title) in zip(grid, _PANELS.items(), strict=True):
-        for stage, history in stages.items():
-            label = _LABELS.get(stage.partition("_")[0], stage)
-            shade = _STAGES.get(label, matplotlib.rcParams["text.color"])
-            joint = stages.get("trunk", [])[-1:] if label not in ("trunk", "student") else []
-            rows = [row for row in joint + history if key in row]
-            (lines[label],) = axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-", color=shade)
-        axes.set(title=title, xlabel="Epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        axes.grid(True)
-    legend_above(figure, lines)
-    return figure
-
-
-def timings_table(rows: pd.DataFrame) -> Table:
-    body = {
-        row.stage: [
-            Cell(f"{row.seconds:,.1f}"),
-            Cell(f"{row.images_per_second:,.0f}"),
-            Cell(f"{row.parameters_per_second:.2e}"),
-        ]
-        for row in rows.itertuples()
-    }
-    return Table("Time", _CAPTION, ["Stage", "Seconds", "Images a second", "Parameters a second"], body)
-
-
-def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
-    rows = clean_rows(results)
-    by_width, by_mass = {}, {}
-    for predictor in in_order(run.records.predictors()):
-        if predictor.name in rows.index:
-            by_width[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=False)
-            by_mass[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=True)
-    estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
-    return Section(
-        "Clean images",
-        [
-            metrics_table(
-                "Results",
-                _INTERVALS.format("test images" if run.records.attributes(CLEAN).groups is None else "whole groups"),
-                rows,
-                ["accuracy", "nll", "ece", "confidence", "balanced_accuracy", *custom_metrics(run.records)],
-            ),
-            metrics_table("Other measures", _ESTIMATORS, rows, estimators),
-        ],
-        [
-            *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
-            *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _CLASSIC),
-            *gallery.draw("reliability_modified", lambda: modified_by_calibrator(by_mass, styles), MODIFIED),
-        ],
-    )
-
-
-def training_section(run: RunFolder, gallery: Gallery) -> Section:
-    section, predictors = Section("Training" if run.records.read("training") else "Fitting"), run.records.predictors()
-    if any(predictor.metadata.keys() - {"members"} for predictor in predictors):
-        section.tables.append(predictors_table(in_order(predictors)))
-    if runs := run.read_config().get("method", {}).get("runs"):
-        section.tables.append(members_table(runs))
-    if (times := timings(run.records)) is not None:
-        section.tables.append(timings_table(times))
-    if stages := run.records.read("training"):
-        section.pictures += gallery.draw("training", lambda: training_curves(stages), _CURVES)
-    if matrices := run.records.read("covariance"):
-        names = {each.key: each.base_name for each in predictors}
-        section.pictures += gallery.draw("covariance", lambda: covariance_figure(matrices, names), _COVARIANCE)
-    return section

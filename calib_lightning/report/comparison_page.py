@@ -15,41 +15,50 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import as_csv, as_latex, as_markdown, print_table
 from calib_lightning.runs import RunFolder, SweepFolder, file_name
 
-_EXPORTS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
-_DIFFERENCES = "Each predictor minus its baseline, with the 95% interval over images and seeds."
-_CURVES = "The mean over seeds, in a band of one standard deviation."
+_TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+_DIFFERENCES_CAPTION = "Each predictor minus its baseline, with the 95% interval over images and seeds."
+_CURVES_CAPTION = "The mean over seeds, in a band of one standard deviation."
 
 
 def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, warnings: list[str]) -> None:
-    """`runs` are evaluated studies. `warnings` are about the others."""
-    groups, warnings = group_runs(runs, settings.baseline), list(warnings)
-    gallery, styles = Gallery(out.files, settings), _styles(groups, settings)
-    rows, summary, sections = [], [], {}
+    """Write the page, tables and figures that compare evaluated `runs`, and print the findings.
+
+    `warnings` are shown on the page too. They are about the runs that could not be included.
+    """
+    groups = group_runs(runs, settings.baseline)
+    warnings = list(warnings)
+    gallery = Gallery(out.files, settings)
+    styles = _make_styles(groups, settings)
+    rows = []
+    summary = []
+    sections = {}  # By the name that their files start with.
     for number, group in enumerate(groups, 1):
         scores = score_group(group, settings.resamples)
-        found = list(suites(scores))
-        rows.append(all_rows(group, found, scores))
-        lead, prefix = (f"{group.title}: ", f"data{number}_") if len(groups) > 1 else ("", "")
-        summary += [lead + sentence for sentence in findings(group, found)]
-        warnings += [lead + warning for warning in _warnings(group, found)]
+        group_suites = list(suites(scores))
+        rows.append(all_rows(group, group_suites, scores))
+        # Among several groups, text starts with its group's title, and a file's name with its number.
+        lead = f"{group.title}: " if len(groups) > 1 else ""
+        file_prefix = f"data{number}_" if len(groups) > 1 else ""
+        summary += [lead + sentence for sentence in findings(group, group_suites)]
+        warnings += [lead + warning for warning in _group_warnings(group, group_suites)]
         if settings.baseline and not group.chosen:
             warnings.append(f"{lead}{settings.baseline} was not tested on these images, so it is not the baseline here")
-        if any(test.condition.attack != "none" for test in scores) and found[-1].kind != "attacked":
+        if any(test.condition.attack != "none" for test in scores) and group_suites[-1].kind != "attacked":
             warnings.append(f"{lead}the runs share no white-box attack, so attacks are in comparison.csv alone")
         with figure_style(settings.style):
-            for suite in found:
-                name = prefix + (file_name(suite.name) if suite.kind == "shifted" else _file_name(suite.name))
-                sections[name] = _section(group, suite, found[0], lead, name, gallery, styles)
-        sections[f"{prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
+            for suite in group_suites:
+                name = file_prefix + (file_name(suite.name) if suite.kind == "shifted" else _slugify(suite.name))
+                sections[name] = _suite_section(group, suite, group_suites[0], lead, name, gallery, styles)
+        sections[f"{file_prefix}cost"] = Section(f"{lead}Cost", [cost_table(group)])
 
     out.files.write("comparison.csv", csv_bytes(pd.concat(rows)))
-    _export(sections, out.files)
+    _export_tables(sections, out.files)
     with figure_style(settings.style):
         gallery.finish()
     page = render(
         styles,
         out.path,
-        title=f"Comparison of {len(runs)} run{'s' * (len(runs) > 1)}",
+        title=f"Comparison of {len(runs)} {'runs' if len(runs) > 1 else 'run'}",
         subtitle="; ".join(group.title for group in groups)
         + ". Every table is also in tables/, as CSV, Markdown and LaTeX.",
         summary=summary,
@@ -67,46 +76,58 @@ def compare(runs: list[RunFolder], out: SweepFolder, settings: ReportSettings, w
     log.info("Report: %s", out.path / "report.html")
 
 
-def _file_name(title: str) -> str:
+def _slugify(title: str) -> str:
+    """Turn a title into lower-case words joined by underscores, for a file's name."""
     return "_".join(re.findall(r"\w+", title.lower().replace("∞", "inf").replace("images", "")))
 
 
-def _styles(groups: list[Group], settings: ReportSettings) -> Styles:
+def _make_styles(groups: list[Group], settings: ReportSettings) -> Styles:
+    """Return one look for each arm, which it keeps in every group."""
     arms = {arm.label: arm for group in groups for arm in group.arms}
     recipes = {label: arm.recipe_label + arm.settings_label for label, arm in arms.items()}
     with figure_style(settings.style):
         return Styles({label: arm.info for label, arm in arms.items()}, recipes, users_palette())
 
 
-def _section(
+def _suite_section(
     group: Group, suite: Suite, clean: Suite, lead: str, name: str, gallery: Gallery, styles: Styles
 ) -> Section:
+    """Return the section on one suite. `lead` goes before its title, and `name` starts its figures' file names."""
     pictures = gallery.draw(
-        f"{name}_differences", lambda: differences_figure(group, suite.mean(), styles), _DIFFERENCES
+        f"{name}_differences", lambda: differences_figure(group, suite.mean(), styles), _DIFFERENCES_CAPTION
     )
     if any(suite.levels):
-        pictures += gallery.draw(f"{name}_curves", lambda: curves_figure(suite, clean.mean(), styles), _CURVES)
+        pictures += gallery.draw(f"{name}_curves", lambda: curves_figure(suite, clean.mean(), styles), _CURVES_CAPTION)
     return Section(lead + suite.name[0].upper() + suite.name[1:], list(suite_tables(group, suite)), pictures)
 
 
-def _export(sections: dict[str, Section], files: OutputFolder) -> None:
-    current = []
+def _export_tables(sections: dict[str, Section], files: OutputFolder) -> None:
+    """Write every table to tables/ in each format, and remove those that only an earlier comparison had."""
+    paths = []
     for name, section in sections.items():
         for index, table in enumerate(section.tables):
-            what = f"_{_file_name(re.split(',| on ', table.title)[0])}" if index else ""
-            for suffix, export in _EXPORTS.items():
-                current.append(f"tables/{name}{what}.{suffix}")
-                files.offer(current[-1], as_utf8(export(table)))
-    files.remove_stale("tables", current)
+            # A section's first table has its name, and the others add the start of their titles.
+            topic = re.split(",| on ", table.title)[0]
+            stem = f"{name}_{_slugify(topic)}" if index else name
+            for suffix, export in _TABLE_FORMATS.items():
+                path = f"tables/{stem}.{suffix}"
+                files.offer(path, as_utf8(export(table)))
+                paths.append(path)
+    files.remove_stale("tables", paths)
 
 
-def _warnings(group: Group, found: list[Suite]) -> Iterator[str]:
-    for suite in found:
-        scores = next(iter(suite.tests.values()))
+def _group_warnings(group: Group, group_suites: list[Suite]) -> Iterator[str]:
+    """Yield warnings on what the group's means leave out, and then its runs' own warnings."""
+    for suite in group_suites:
+        scores, *_ = suite.tests.values()
         if absent := [arm.label for arm in group.arms if len(scores.get(arm, ())) < len(arm.seeds)]:
             yield f"the means on {suite.name} leave out runs that lack some of its conditions: of {', '.join(absent)}"
         if suite.left_out:
             yield f"the means on {suite.name} leave out {suite.left_out} conditions that only some runs have"
-    runs = ((arm.label, each) for arm in group.arms for each in arm.seeds.values())
-    own = ((label, text) for label, each in runs for text in (*each.run.records.about().warnings, *each.info.warnings))
-    yield from each_once(own, len(group.arms))
+    labelled_warnings = (
+        (arm.label, warning)
+        for arm in group.arms
+        for seed_run in arm.seeds.values()
+        for warning in (*seed_run.run.records.about().warnings, *seed_run.info.warnings)
+    )
+    yield from each_once(labelled_warnings, len(group.arms))

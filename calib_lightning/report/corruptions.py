@@ -20,23 +20,95 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, metrics_table
 from calib_lightning.runs import CLEAN, RunFolder
 
-_PER_BLOCK, _CELL_INCHES = 10, 1.1
+_COLUMNS_PER_BLOCK = 10  # The most columns in the sheet of examples. Further ones go in another block below.
+_CELL_INCHES = 1.1  # The side of one image's place in that sheet.
 
-_ERROR = "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
-_BOXES = (
+_CORRUPTION_ERROR_CAPTION = (
+    "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
+)
+_BOXES_CAPTION = (
     "Each box spans the quartiles over the {} corruptions, with the median as a line and the mean as a marker. "
     "Whiskers reach the best and the worst corruption."
 )
 
 
+def corruption_section(
+    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, gallery: Gallery, styles: Styles
+) -> Section:
+    """Return the section on one benchmark of corruptions: its tables, box plots, reliability diagrams and examples."""
+    rows = benchmark.rows
+    # The four extra corruptions are for tuning, so the headline figure leaves them out.
+    headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
+    boxes = partial(severity_boxes, headline, clean_rows(results), styles)
+    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES_CAPTION.format(headline["shift"].nunique()))
+    for name, pools, caption in _plan_diagrams(benchmark, gallery.settings.corruptions):
+        diagram = partial(_pooled_diagram, run, benchmark, pools, styles)
+        pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
+    if gallery.settings.images and (sheet := _load_examples(run, benchmark)):
+        examples = partial(example_sheet, run.records.example(CLEAN), sheet)
+        pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
+    tables = list(_benchmark_tables(benchmark, styles))
+    return Section(f"Corrupted images ({benchmark.source})", tables, pictures, _describe_benchmark(benchmark))
+
+
+def means_tables(benchmark: Benchmark) -> Iterator[Table]:
+    """Yield the means over the common corruptions and over the extra ones, for those that the benchmark has."""
+    means = benchmark.by_corruption()
+    for kind, names in (("common", COMMON), ("extra", EXTRA)):
+        if count := len(set(names) & set(benchmark.corruptions)):
+            count_of = f"{count} of " if count < len(names) else ""
+            title = f"Mean over {count_of}the {len(names)} {kind} corruptions ({benchmark.source})"
+            yield metrics_table(
+                title, _CORRUPTION_ERROR_CAPTION if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means)
+            )
+
+
+def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles) -> Figure:
+    """Draw box plots over corruptions at each severity, with a row for each metric and a column for each calibrator.
+
+    Both tables have rows of results. `clean` is indexed by predictor.
+    """
+    groups = styles.by_calibrator(corrupted["predictor"].unique())
+    severities = sorted(corrupted["severity"].unique())
+    figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
+    grid = figure.subplots(len(HEADLINE), len(groups), sharex=True, sharey="row", squeeze=False)
+    lines: dict[str, Artist] = {}
+    for column, (title, names) in zip(grid.T, groups.items(), strict=True):
+        column[0].set_title(title)
+        column[-1].set_xlabel("Severity")
+        width = 0.8 / len(names)
+        for axes, metric in zip(column, HEADLINE, strict=True):
+            for index, name in enumerate(names):
+                rows = corrupted[corrupted["predictor"] == name]
+                values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
+                places = np.arange(len(severities) + 1) + (index - (len(names) - 1) / 2) * width
+                _draw_boxes(axes, styles.colour(name), values, places[1:], 0.75 * width)
+                means = [clean[metric].get(name, np.nan), *(np.mean(at_severity) for at_severity in values)]
+                (line,) = axes.plot(places, means, **styles.look(name) | {"linestyle": "none", "markersize": 4})
+                lines.setdefault(styles.base_name(name), line)
+            axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
+            axes.set_xlim(-0.6, len(severities) + 0.6)
+            axes.grid(True, axis="y")
+    for axes, metric in zip(grid[:, 0], HEADLINE, strict=True):
+        axes.set_ylabel(TITLES[metric])
+    legend_above(figure, lines)
+    return figure
+
+
 def example_sheet(clean: np.ndarray | None, corrupted: dict[str, dict[int, np.ndarray]]) -> Figure:
-    """A column for each corruption and a row for each severity. Images are uint8 [H, W] or [H, W, 3]."""
+    """Draw one image with a column for each corruption and a row for each severity.
+
+    `corrupted` is by corruption, then by severity. Images are uint8 [H, W] or [H, W, 3].
+    """
     severities = sorted({severity for images in corrupted.values() for severity in images})
-    columns = list((({} if clean is None else {"clean": {severities[0]: clean}}) | corrupted).items())
-    blocks = [columns[start : start + _PER_BLOCK] for start in range(0, len(columns), _PER_BLOCK)]
+    clean_column = {} if clean is None else {"clean": {severities[0]: clean}}
+    columns = list((clean_column | corrupted).items())
+    blocks = [columns[start : start + _COLUMNS_PER_BLOCK] for start in range(0, len(columns), _COLUMNS_PER_BLOCK)]
     # Placed by hand, as a layout engine takes seconds over a hundred axes. Units are cells.
-    margin, block_height = 0.3, len(severities) + 0.4
-    width, height = margin + len(blocks[0]), block_height * len(blocks)
+    margin = 0.3
+    block_height = len(severities) + 0.4
+    width = margin + len(blocks[0])
+    height = block_height * len(blocks)
     figure = Figure(figsize=(width * _CELL_INCHES, height * _CELL_INCHES))
     figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1))
@@ -57,79 +129,16 @@ def example_sheet(clean: np.ndarray | None, corrupted: dict[str, dict[int, np.nd
     return figure
 
 
-def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles) -> Figure:
-    """A row for each metric and a column for each calibrator. `clean` is indexed by predictor."""
-    groups = styles.by_calibrator(corrupted["predictor"].unique())
-    severities = sorted(corrupted["severity"].unique())
-    figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
-    grid = figure.subplots(len(HEADLINE), len(groups), sharex=True, sharey="row", squeeze=False)
-    lines: dict[str, Artist] = {}
-    for column, (title, names) in zip(grid.T, groups.items(), strict=True):
-        column[0].set_title(title)
-        column[-1].set_xlabel("Severity")
-        width = 0.8 / len(names)
-        for axes, metric in zip(column, HEADLINE, strict=True):
-            for index, name in enumerate(names):
-                rows = corrupted[corrupted["predictor"] == name]
-                values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
-                places = np.arange(len(severities) + 1) + (index - (len(names) - 1) / 2) * width
-                _draw_boxes(axes, styles.colour(name), values, places[1:], 0.75 * width)
-                points = [clean[metric].get(name, np.nan), *(np.mean(each) for each in values)]
-                (line,) = axes.plot(places, points, **styles.look(name) | {"linestyle": "none", "markersize": 4})
-                lines.setdefault(styles.base_name(name), line)
-            axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
-            axes.set_xlim(-0.6, len(severities) + 0.6)
-            axes.grid(True, axis="y")
-    for axes, metric in zip(grid[:, 0], HEADLINE, strict=True):
-        axes.set_ylabel(TITLES[metric])
-    legend_above(figure, lines)
-    return figure
-
-
-def _draw_boxes(axes: Axes, colour: str, values: list[np.ndarray], places: np.ndarray, width: float) -> None:
-    line = {"color": colour, "linewidth": 0.9}
-    axes.boxplot(
-        values,
-        positions=places,
-        widths=width,
-        whis=(0, 100),
-        patch_artist=True,
-        manage_ticks=False,
-        showfliers=False,
-        boxprops={"facecolor": to_rgba(colour, 0.2), "edgecolor": colour, "linewidth": 0.9},
-        medianprops=line | {"linewidth": 1.5},
-        whiskerprops=line,
-        capprops=line,
-    )
-
-
-def corruption_section(
-    run: RunFolder, results: pd.DataFrame, benchmark: Benchmark, gallery: Gallery, styles: Styles
-) -> Section:
-    # The four extra corruptions are for tuning, so the headline figure leaves them out.
+def _describe_benchmark(benchmark: Benchmark) -> str:
+    """Return the section's note: where the corrupted images came from, and what is left out."""
     rows = benchmark.rows
-    headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
-    boxes = partial(severity_boxes, headline, clean_rows(results), styles)
-    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES.format(headline["shift"].nunique()))
-    for name, pools, caption in _diagrams(benchmark, gallery.settings.corruptions):
-        diagram = partial(_diagram, run, benchmark, pools, styles)
-        pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
-    if gallery.settings.images and (sheet := _examples(run, benchmark)):
-        examples = partial(example_sheet, run.records.example(CLEAN), sheet)
-        pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
-    tables = list(_tables(benchmark, styles))
-    return Section(f"Corrupted images ({benchmark.source})", tables, pictures, _origin(benchmark))
-
-
-def _origin(benchmark: Benchmark) -> str:
-    rows = benchmark.rows
-    made = (
+    origin = (
         "Read from the published files"
         if benchmark.source == "published"
         else f"Generated with the {benchmark.constants} constants"
     )
     sentences = [
-        f"{made}, at severities {', '.join(map(str, sorted(rows['severity'].unique())))}, "
+        f"{origin}, at severities {', '.join(map(str, sorted(rows['severity'].unique())))}, "
         f"on {' or '.join(f'{n:,}' for n in rows['n'].unique())} images each.",
         "results.csv has every condition with its intervals.",
     ]
@@ -142,16 +151,8 @@ def _origin(benchmark: Benchmark) -> str:
     return " ".join(sentences)
 
 
-def means_tables(benchmark: Benchmark) -> Iterator[Table]:
-    means = benchmark.by_corruption()
-    for kind, names in (("common", COMMON), ("extra", EXTRA)):
-        if count := len(set(names) & set(benchmark.corruptions)):
-            some = f"{count} of " if count < len(names) else ""
-            title = f"Mean over {some}the {len(names)} {kind} corruptions ({benchmark.source})"
-            yield metrics_table(title, _ERROR if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means))
-
-
-def _tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
+def _benchmark_tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
+    """Yield the means over corruptions, and then a table of every corruption for each calibrator."""
     yield from means_tables(benchmark)
     means = benchmark.by_corruption()
     for title, names in styles.by_calibrator(benchmark.predictors).items():
@@ -169,26 +170,50 @@ def _tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
         )
 
 
-def _diagrams(benchmark: Benchmark, detailed: list[str] | None) -> Iterator[tuple[str, dict[str, pd.DataFrame], str]]:
-    """Each reliability diagram's name, panels and caption. With no `detailed` corruptions, the worst gets its own."""
+def _draw_boxes(axes: Axes, colour: str, values: list[np.ndarray], places: np.ndarray, width: float) -> None:
+    """Draw a box for each array of `values`, with whiskers at its least and greatest."""
+    line = {"color": colour, "linewidth": 0.9}
+    axes.boxplot(
+        values,
+        positions=places,
+        widths=width,
+        whis=(0, 100),
+        patch_artist=True,
+        manage_ticks=False,
+        showfliers=False,
+        boxprops={"facecolor": to_rgba(colour, 0.2), "edgecolor": colour, "linewidth": 0.9},
+        medianprops=line | {"linewidth": 1.5},
+        whiskerprops=line,
+        capprops=line,
+    )
+
+
+def _plan_diagrams(
+    benchmark: Benchmark, detailed: list[str] | None
+) -> Iterator[tuple[str, dict[str, pd.DataFrame], str]]:
+    """Yield each reliability diagram's name, the rows of results that each of its panels pools, and its caption.
+
+    There is one diagram for the families, and one for each `detailed` corruption. If that is None, the corruption with
+    the first predictor's highest ECE gets one.
+    """
     rows = benchmark.rows
     families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in FAMILIES.items()}
     yield "families", families, "Each panel pools a family's corruptions and severities."
     if detailed is None:
-        first = rows[rows["predictor"] == benchmark.predictors[0]]
-        detailed = [first.groupby("shift")["ece"].mean().idxmax()]
+        of_first_predictor = rows[rows["predictor"] == benchmark.predictors[0]]
+        detailed = [of_first_predictor.groupby("shift")["ece"].mean().idxmax()]
     for name in detailed:
         if name in benchmark.corruptions:
             panels = {f"{name} {severity}": part for severity, part in rows[rows["shift"] == name].groupby("severity")}
             yield name, panels, f"Each panel is one severity of {name}; report.corruptions=[…] draws others."
 
 
-def _diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame], styles: Styles) -> Figure:
-    """A column for each pool of rows, and a row for each calibrator."""
+def _pooled_diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame], styles: Styles) -> Figure:
+    """Draw reliability diagrams, with a column for each pool of rows of results and a row for each calibrator."""
     pools = {title: rows for title, rows in pools.items() if len(rows)}
     panels = {
         f"{title}\n{variant.lower()}": {
-            predictor: _pooled(run, rows[rows["predictor"] == predictor]) for predictor in names
+            predictor: _pooled_reliability(run, rows[rows["predictor"] == predictor]) for predictor in names
         }
         for variant, names in styles.by_calibrator(benchmark.predictors).items()
         for title, rows in pools.items()
@@ -196,13 +221,15 @@ def _diagram(run: RunFolder, benchmark: Benchmark, pools: dict[str, pd.DataFrame
     return modified_diagram(panels, styles, columns=len(pools) if len(pools) > 1 else 2)
 
 
-def _pooled(run: RunFolder, rows: pd.DataFrame) -> Reliability:
-    """One predictor's reliability over several conditions."""
-    predictor = next(p for p in run.records.predictors() if p.name == rows["predictor"].iloc[0])
+def _pooled_reliability(run: RunFolder, rows: pd.DataFrame) -> Reliability:
+    """Return one predictor's reliability curve over all the conditions in its `rows` of results."""
+    name = rows["predictor"].iloc[0]
+    predictor = next(predictor for predictor in run.records.predictors() if predictor.name == name)
     return load_reliability(run.records, predictor, map(condition_of, rows.itertuples()), equal_mass=True)
 
 
-def _examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
+def _load_examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
+    """Return the stored example images, by corruption and then by severity."""
     sheet: dict[str, dict[int, np.ndarray]] = {}
     for row in benchmark.rows.drop_duplicates(["shift", "severity"]).itertuples():
         if (image := run.records.example(condition_of(row))) is not None:

@@ -13,15 +13,16 @@ from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
 
-_NOW, _BEFORE = "#0072B2", "#999999"
-_MOST_CLASSES = 20
-_ESTIMATORS = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
-_ESTIMATE = (
+_CURRENT_COLOUR = "#0072B2"
+_REFERENCE_COLOUR = "#999999"
+_MOST_CLASSES = 20  # The most classes in the figure of class shares.
+_ESTIMATOR_TITLES = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
+_ESTIMATE_CAPTION = (
     "The estimate is the median of the three. Its interval allows for chance, and widens as they disagree and as "
     "confidence falls. After a shift it is never above the accuracy in validation, which is the dashed line."
 )
-_STRANGEST = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
-_TESTS = (
+_STRANGEST_CAPTION = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
+_DRIFT_CAPTION = (
     "Each p-value is multiplied by the number of tests. The second is against the bundle's own images in the estimated "
     "class shares, so it is small only if the images themselves have changed. "
     "With no change, half of the images are above the median."
@@ -29,35 +30,41 @@ _TESTS = (
 
 
 def render_monitor_page(
-    found: Monitored,
+    monitored: Monitored,
     thumbnails: list[bytes | None],
     next_step: tuple[str, str],
     out: OutputFolder,
     settings: ReportSettings,
     config: str,
 ) -> str:
-    """`thumbnails` are JPEG files of the strangest images."""
+    """Save the figures in `out`, and return the page's HTML. `thumbnails` are JPEG files of the strangest images."""
     gallery = Gallery(out, settings)
     with figure_style(settings.style):
-        estimate = gallery.draw("estimate", lambda: _estimate_figure(found), _ESTIMATE) if found.estimators else []
-        caption = f"The {_MOST_CLASSES} classes that have changed most. " * (len(found.class_shares) > _MOST_CLASSES)
-        shares = gallery.draw("class_shares", lambda: _shares_figure(found), caption + "monitor.json has every class.")
+        estimate = []
+        if monitored.estimators:
+            estimate = gallery.draw("estimate", lambda: _estimate_figure(monitored), _ESTIMATE_CAPTION)
+        caption = "monitor.json has every class."
+        if len(monitored.class_shares) > _MOST_CLASSES:
+            caption = f"The {_MOST_CLASSES} classes that have changed most. {caption}"
+        shares = gallery.draw("class_shares", lambda: _shares_figure(monitored), caption)
         gallery.finish()
-    tests = {name.capitalize(): _test_cells(test) for name, test in found.tests.items()}
+    tests = {name.capitalize(): _drift_cells(test) for name, test in monitored.tests.items()}
+    header = ["Test", "p-value", "Beyond class shares", "Above the median"]
+    strangest = Sheet("", _STRANGEST_CAPTION, _caption_thumbnails(monitored, thumbnails))
     sections = [
-        Section("The strangest images", sheets=[Sheet("", _STRANGEST, _sheet(found, thumbnails))]),
+        Section("The strangest images", sheets=[strangest]),
         Section("Class shares", pictures=shares),
-        Section(
-            "Drift tests", [Table("", _TESTS, ["Test", "p-value", "Beyond class shares", "Above the median"], tests)]
-        ),
+        Section("Drift tests", [Table("", _DRIFT_CAPTION, header, tests)]),
     ]
-    sampled = f" The tests and estimates use a random {found.sampled:,} of them." * (found.sampled < found.images)
+    subtitle = f"{monitored.images:,} unlabelled images."
+    if monitored.sampled < monitored.images:
+        subtitle += f" The tests and estimates use a random {monitored.sampled:,} of them."
     return render(
         Styles({}),
         out.path,
-        title=f"Monitoring {found.predictor}",
-        subtitle=f"{found.images:,} unlabelled images.{sampled}",
-        summary=found.sentences,
+        title=f"Monitoring {monitored.predictor}",
+        subtitle=subtitle,
+        summary=monitored.sentences,
         next_step=next_step,
         figures=estimate,
         warnings=[],
@@ -67,51 +74,66 @@ def render_monitor_page(
     )
 
 
-def _sheet(found: Monitored, thumbnails: list[bytes | None]) -> list[Thumbnail]:
-    return [
-        Thumbnail(content, f"{each.label}, {each.confidence:.0%} sure" + ", unknown" * bool(each.unknown), each.path)
-        for each, content in zip(found.strangest, thumbnails, strict=True)
-    ]
+def _caption_thumbnails(monitored: Monitored, thumbnails: list[bytes | None]) -> list[Thumbnail]:
+    """Pair the JPEG file of each of the strangest images with the predictor's answer and the image's path."""
+    captioned = []
+    for image, jpeg in zip(monitored.strangest, thumbnails, strict=True):
+        answer = f"{image.label}, {image.confidence:.0%} sure"
+        if image.unknown:
+            answer += ", unknown"
+        captioned.append(Thumbnail(jpeg, answer, image.path))
+    return captioned
 
 
-def _test_cells(test: DriftTest) -> list[Cell]:
-    p_values = (
-        "" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}" for p in (test.p_value, test.beyond_class_shares)
+def _drift_cells(test: DriftTest) -> list[Cell]:
+    """Return a drift test's row of the table: its two p-values, and the share of images above the median."""
+    above_median = "" if test.above_median is None else f"{test.above_median:.0%}"
+    return [Cell(_format_p_value(test.p_value)), Cell(_format_p_value(test.beyond_class_shares)), Cell(above_median)]
+
+
+def _format_p_value(p_value: float | None) -> str:
+    if p_value is None:
+        return ""
+    return "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"
+
+
+def _estimate_figure(monitored: Monitored) -> Figure:
+    """Draw the estimated accuracy with its interval, above the three estimators that it is the median of."""
+    accuracy = cast(float, monitored.estimated_accuracy)
+    low = cast(float, monitored.estimated_accuracy_low)
+    high = cast(float, monitored.estimated_accuracy_high)
+    figure = Figure(figsize=(5.2, 2.2))
+    axes = figure.subplots()
+    axes.axvline(monitored.reference_accuracy, color=_REFERENCE_COLOUR, linestyle="--", linewidth=1)
+    axes.hlines(0, low, high, _CURRENT_COLOUR, linewidth=2)
+    axes.plot(accuracy, 0, "o", color=_CURRENT_COLOUR, markersize=7)
+    axes.plot(
+        [monitored.estimators[name] for name in _ESTIMATOR_TITLES],
+        [1, 2, 3],
+        "o",
+        color=_CURRENT_COLOUR,
+        markerfacecolor="white",
     )
-    return [*map(Cell, p_values), Cell("" if test.above_median is None else f"{test.above_median:.0%}")]
-
-
-def _estimate_figure(found: Monitored) -> Figure:
-    low, accuracy, high = (
-        cast(float, each)
-        for each in (found.estimated_accuracy_low, found.estimated_accuracy, found.estimated_accuracy_high)
-    )
-    axes = (figure := Figure(figsize=(5.2, 2.2))).subplots()
-    axes.axvline(found.reference_accuracy, color=_BEFORE, linestyle="--", linewidth=1)
-    axes.hlines(0, low, high, _NOW, linewidth=2)
-    axes.plot(accuracy, 0, "o", color=_NOW, markersize=7)
-    axes.plot([found.estimators[name] for name in _ESTIMATORS], [1, 2, 3], "o", color=_NOW, markerfacecolor="white")
-    axes.set_yticks(range(4), ["Estimate", *_ESTIMATORS.values()])
+    axes.set_yticks(range(4), ["Estimate", *_ESTIMATOR_TITLES.values()])
     axes.set(ylim=(3.5, -0.5), xlabel="Accuracy")
     axes.grid(True, axis="x")
     return figure
 
 
-def _shares_figure(found: Monitored) -> Figure:
-    now, before = found.class_shares, found.reference_class_shares
-    most = set(sorted(now, key=lambda name: -abs(now[name] - before[name]))[:_MOST_CLASSES])
-    labels = [wrap(name) for name in now if name in most]
-    rows, lines = np.arange(len(labels)), 1 + max(label.count("\n") for label in labels)
-    axes = (figure := Figure(figsize=(7, 1.1 + (0.15 + font(0.15) * lines) * len(labels)))).subplots()
-    bars = {
-        title: axes.barh(rows + offset, [shares[name] for name in now if name in most], 0.38, color=colour)[0]
-        for title, shares, offset, colour in (
-            ("In validation", before, -0.2, _BEFORE),
-            ("Now, estimated", now, 0.2, _NOW),
-        )
-    }
+def _shares_figure(monitored: Monitored) -> Figure:
+    """Draw the class shares in validation beside those estimated now, for the classes that have changed most."""
+    now, before = monitored.class_shares, monitored.reference_class_shares
+    most_changed = set(sorted(now, key=lambda name: -abs(now[name] - before[name]))[:_MOST_CLASSES])
+    classes = [name for name in now if name in most_changed]
+    labels = [wrap(name) for name in classes]
+    label_lines = 1 + max(label.count("\n") for label in labels)
+    figure = Figure(figsize=(7, 1.1 + (0.15 + font(0.15) * label_lines) * len(labels)))
+    axes = figure.subplots()
+    rows = np.arange(len(labels))
+    bars_before = axes.barh(rows - 0.2, [before[name] for name in classes], 0.38, color=_REFERENCE_COLOUR)
+    bars_now = axes.barh(rows + 0.2, [now[name] for name in classes], 0.38, color=_CURRENT_COLOUR)
     axes.set_yticks(rows, labels)
     axes.set(ylim=(len(labels) - 0.4, -0.6), xlabel="Share of the images")
     axes.grid(True, axis="x")
-    legend_above(figure, bars)
+    legend_above(figure, {"In validation": bars_before[0], "Now, estimated": bars_now[0]})
     return figure

@@ -1,4 +1,4 @@
-"""The one self-contained page."""
+"""The parts of a page, and their rendering into one self-contained HTML file by page.html."""
 
 import base64
 from collections.abc import Iterable
@@ -15,6 +15,8 @@ from calib_lightning.report.tables import Table
 
 @dataclass
 class Picture:
+    """A rendered figure, as a page shows it."""
+
     name: str
     caption: str
     width: int  # In CSS pixels.
@@ -24,17 +26,22 @@ class Picture:
 
 @dataclass(frozen=True)
 class Thumbnail:
-    jpeg: bytes | None  # If the image is to be had.
+    """A small image in a sheet, with two lines of text under it."""
+
+    jpeg: bytes | None  # None if the image is not available, or not to be shown.
     answer: str
     place: str  # Its path, or its row.
 
     @property
     def source(self) -> str | None:
+        """The image as a data URL, if there is one."""
         return f"data:image/jpeg;base64,{base64.b64encode(self.jpeg).decode()}" if self.jpeg else None
 
 
 @dataclass(frozen=True)
 class Sheet:
+    """A grid of thumbnails."""
+
     title: str
     caption: str
     thumbnails: list[Thumbnail]
@@ -42,6 +49,8 @@ class Sheet:
 
 @dataclass
 class Section:
+    """A part of a page that can be folded away."""
+
     title: str
     tables: list[Table] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
@@ -50,9 +59,10 @@ class Section:
 
 
 def render(styles: Styles, folder: Path, sections: Iterable[Section], **content: object) -> str:
-    """Returns the page for this `folder`, without the sections that have nothing to show.
+    """Return the HTML of the page for this `folder`, without the sections that have nothing to show.
 
-    A page gets passed around, so it has no absolute path. Its command works in the folder above its own.
+    `content` has the template's other variables. A page gets passed around, so it has no absolute path. Its command
+    works in the folder above its own.
     """
 
     def without_paths(value: object) -> object:
@@ -60,7 +70,7 @@ def render(styles: Styles, folder: Path, sections: Iterable[Section], **content:
             return value
         return shorten_paths(value.replace(str(folder.absolute()), folder.name))
 
-    shown = [each for each in sections if each.tables or each.pictures or each.sheets]
+    shown = [section for section in sections if section.tables or section.pictures or section.sheets]
     loader = jinja2.PackageLoader("calib_lightning.report", "")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, finalize=without_paths, undefined=jinja2.StrictUndefined, trim_blocks=True

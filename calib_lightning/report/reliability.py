@@ -1,5 +1,6 @@
-"""Reliability diagrams."""
+"""Reliability diagrams: the classic one of accuracy, and the modified one of confidence minus accuracy."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,24 +15,19 @@ from calib_lightning.report.style import Styles
 
 MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _MOST_CONFIDENT = 1 - 1e-6  # The logit axis has no place for 1.
-_TICKS = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
-
-
-def verdict(curve: Reliability) -> str:
-    gap = curve.overconfidence
-    digits = 2 if abs(gap) >= 0.1 else 3
-    return f"{'over' if gap > 0 else 'under'}confident by {abs(gap):.{digits}f}"
+_CONFIDENCE_TICKS = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
 
 
 def classic_diagram(curves: dict[str, Reliability], styles: Styles) -> Figure:
-    """A panel for each predictor: accuracy against confidence in equal-width bins, over the bins' counts."""
+    """Draw a panel for each predictor: accuracy against confidence in equal-width bins, over the bins' counts."""
     rows = list(styles.by_calibrator(curves).values())
     columns = max(map(len, rows))
     figure = Figure(figsize=(0.6 + 2.35 * columns, 3.3 * len(rows)))
     grid = figure.add_gridspec(2 * len(rows), columns, height_ratios=[3, 1] * len(rows))
     for row, names in enumerate(rows):
         for column, name in enumerate(names):
-            top, bottom = figure.add_subplot(grid[2 * row, column]), figure.add_subplot(grid[2 * row + 1, column])
+            top = figure.add_subplot(grid[2 * row, column])
+            bottom = figure.add_subplot(grid[2 * row + 1, column])
             _draw_accuracy(top, name, curves[name], styles)
             _draw_counts(bottom, curves[name], styles.colour(name))
             if column == 0:
@@ -40,31 +36,13 @@ def classic_diagram(curves: dict[str, Reliability], styles: Styles) -> Figure:
     return figure
 
 
-def _bin_centres(curve: Reliability) -> np.ndarray:
-    return (np.ceil(curve.confidence * BINS - 1e-9) - 0.5) / BINS
-
-
-def _draw_accuracy(axes: Axes, name: str, curve: Reliability, styles: Styles) -> None:
-    axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
-    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=styles.colour(name), alpha=0.17)
-    axes.plot(curve.confidence, curve.accuracy, clip_on=False, **styles.look(name))
-    axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
-    axes.set_title(f"{wrap(name, 30)}\n{verdict(curve)}, n = {curve.count.sum():,}", fontsize=font(8.5), pad=9)
-
-
-def _draw_counts(axes: Axes, curve: Reliability, colour: str) -> None:
-    # On a log scale, since the last bin often holds nearly everything.
-    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour, alpha=0.6, log=True)
-    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=font(6), rotation=90, padding=1.5)
-    axes.set(xlim=(0, 1), ylim=(0.5, 20 * curve.count.sum() ** 1.4), xlabel="Confidence")
-    axes.yaxis.set_major_locator(NullLocator())
-    axes.yaxis.set_minor_locator(NullLocator())
-
-
 def modified_diagram(panels: dict[str, dict[str, Reliability]], styles: Styles, columns: int = 2) -> Figure:
-    """Confidence minus accuracy against confidence, in equal-mass bins: above zero is overconfident."""
+    """Draw confidence minus accuracy against confidence, in equal-mass bins: above zero is overconfident.
+
+    `panels` has the curves by the panel's title, then by predictor.
+    """
     columns = min(columns, len(panels))
-    rows = -(-len(panels) // columns)
+    rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(0.6 + min(5, 11 / columns) * columns, 0.6 + 2.8 * rows))
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     lines: dict[str, Artist] = {}
@@ -78,27 +56,60 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], styles: Styles, 
         axes.grid(True)
     for axes in grid.flat[len(panels) :]:
         axes.set_visible(False)
-    _label_confidence(
-        grid[0, 0], (curve for curves in panels.values() for curve in curves.values()), narrow=columns > 2
-    )
+    all_curves = [curve for curves in panels.values() for curve in curves.values()]
+    _set_confidence_axis(grid[0, 0], all_curves, narrow=columns > 2)
     figure.supxlabel("Confidence (logit scale)", fontsize=font(9))
     figure.supylabel("Confidence − accuracy", fontsize=font(9))
     legend_above(figure, lines)
     return figure
 
 
-def _label_confidence(axes: Axes, curves: Iterable[Reliability], narrow: bool) -> None:
-    seen = np.minimum(np.concatenate([curve.confidence for curve in curves]), _MOST_CONFIDENT)
-    low, high = min(seen.min() * 0.8, 0.5), max(1 - (1 - seen.max()) * 0.7, 0.9)
-    ticks = [tick for tick in _TICKS if low <= tick <= high]
+def modified_by_calibrator(curves: dict[str, Reliability], styles: Styles) -> Figure:
+    """Draw the modified diagram of these predictors, with a panel for each calibrator."""
+    panels = {title: {name: curves[name] for name in names} for title, names in styles.by_calibrator(curves).items()}
+    return modified_diagram(panels, styles)
+
+
+def _describe_overconfidence(curve: Reliability) -> str:
+    """Return the gap between mean confidence and accuracy in words, such as "overconfident by 0.031"."""
+    gap = curve.overconfidence
+    digits = 2 if abs(gap) >= 0.1 else 3
+    return f"{'over' if gap > 0 else 'under'}confident by {abs(gap):.{digits}f}"
+
+
+def _bin_centres(curve: Reliability) -> np.ndarray:
+    """Return the centre of the equal-width bin that each of the curve's mean confidences lies in."""
+    return (np.ceil(curve.confidence * BINS - 1e-9) - 0.5) / BINS
+
+
+def _draw_accuracy(axes: Axes, name: str, curve: Reliability, styles: Styles) -> None:
+    """Draw each bin's accuracy with its interval, over the diagonal of perfect calibration."""
+    axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
+    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=styles.colour(name), alpha=0.17)
+    axes.plot(curve.confidence, curve.accuracy, clip_on=False, **styles.look(name))
+    axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
+    axes.set_title(
+        f"{wrap(name, 30)}\n{_describe_overconfidence(curve)}, n = {curve.count.sum():,}", fontsize=font(8.5), pad=9
+    )
+
+
+def _draw_counts(axes: Axes, curve: Reliability, colour: str) -> None:
+    """Draw the number of images in each bin, on a log scale since the last bin often holds nearly all."""
+    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour, alpha=0.6, log=True)
+    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=font(6), rotation=90, padding=1.5)
+    axes.set(xlim=(0, 1), ylim=(0.5, 20 * curve.count.sum() ** 1.4), xlabel="Confidence")
+    axes.yaxis.set_major_locator(NullLocator())
+    axes.yaxis.set_minor_locator(NullLocator())
+
+
+def _set_confidence_axis(axes: Axes, curves: Iterable[Reliability], narrow: bool) -> None:
+    """Fit the limits and ticks of the logit axis to the curves. A `narrow` panel gets fewer ticks."""
+    confidences = np.minimum(np.concatenate([curve.confidence for curve in curves]), _MOST_CONFIDENT)
+    low = min(confidences.min() * 0.8, 0.5)
+    high = max(1 - (1 - confidences.max()) * 0.7, 0.9)
+    ticks = [tick for tick in _CONFIDENCE_TICKS if low <= tick <= high]
     if narrow and len(ticks) > 4:
         ticks = [tick for tick in ticks if tick in (0.5, 0.99, 0.9999)]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(low, high)
-
-
-def modified_by_calibrator(curves: dict[str, Reliability], styles: Styles) -> Figure:
-    """The modified diagram of these predictors, with a panel for each calibrator."""
-    panels = {title: {name: curves[name] for name in names} for title, names in styles.by_calibrator(curves).items()}
-    return modified_diagram(panels, styles)

@@ -35,53 +35,61 @@ from calib_lightning.runs import RunFolder
 def publish(
     run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False, advises: bool = True
 ) -> pd.DataFrame:
-    """Writes the run's tables, figures and page, and prints the verdict. Returns the rows of results.csv.
+    """Write the run's tables, figures and page, print the verdict unless `quiet`, and return the rows of results.csv.
 
     Unless it `advises`, what is printed says nothing of shipping. That suits one job among the many of a sweep.
     """
     run.refuse_users_files()
-    found, predictors = (
-        Findings.of(run.records, settings.resamples, settings.baseline, abstention),
-        in_order(run.records.predictors()),
-    )
-    _write_tables(run, found)
-    verdict, warnings = Verdict.of(run, found, abstention), run_warnings(run.records, found, abstention)
+    findings = Findings.of(run.records, settings.resamples, settings.baseline, abstention)
+    predictors = in_order(run.records.predictors())
+    _write_tables(run, findings)
+    verdict = Verdict.of(run, findings, abstention)
+    warnings = run_warnings(run.records, findings, abstention)
     run.files.offer(run.verdict.name, as_utf8(verdict.as_json()))
 
     release_memory()
     about = run.records.about()
     with figure_style(settings.style):
         gallery = Gallery(run.files, settings, run.records.state())
-        styles = Styles({each.name: each for each in predictors}, palette=users_palette())
+        styles = Styles({predictor.name: predictor for predictor in predictors}, palette=users_palette())
         caption = CAPTION.format(verdict.recommendation.predictor.name)
-        figure = gallery.draw("verdict", lambda: verdict_figure(verdict), caption)
-        sections = _sections(run, found, abstention, gallery, styles)
+        pictures = gallery.draw("verdict", lambda: verdict_figure(verdict), caption)
+        sections = _make_sections(run, findings, abstention, gallery, styles)
         gallery.finish()
-    config = run.config.read_text(encoding="utf-8")
-    head = {"title": about.title, "subtitle": about.subtitle, "warnings": warnings}
-    opening = {"summary": verdict.sentences, "next_step": verdict.next_step, "figures": figure}
-    page = render(styles, run.path, **head, **opening, sections=sections, config=config)
+    page = render(
+        styles,
+        run.path,
+        title=about.title,
+        subtitle=about.subtitle,
+        summary=verdict.sentences,
+        next_step=verdict.next_step,
+        figures=pictures,
+        warnings=warnings,
+        sections=sections,
+        config=run.config.read_text(encoding="utf-8"),
+    )
     run.files.write(run.report.name, as_utf8(page))
     if not quiet:
-        print_verdict(verdict, found, advises)
+        print_verdict(verdict, findings, advises)
         for warning in warnings:
             log.warning("%s", warning)
     log.info("Report: %s", run.report)
-    return found.results
+    return findings.results
 
 
-def _write_tables(run: RunFolder, found: Findings) -> None:
+def _write_tables(run: RunFolder, findings: Findings) -> None:
+    """Write the run's CSV files, and remove any that this report has no table for."""
     tables = {
-        run.results: found.results,
-        run.summary("corruptions"): summary_table(found.benchmarks),
-        run.summary("ood"): found.detection,
-        run.summary("selective"): found.selection,
-        run.summary("abstention"): found.observed,
+        run.results: findings.results,
+        run.summary("corruptions"): summary_table(findings.benchmarks),
+        run.summary("ood"): findings.detection,
+        run.summary("selective"): findings.selection,
+        run.summary("abstention"): findings.observed,
         run.summary("timings"): timings(run.records),
         run.summary("duplicates"): duplicates_table(run.records),
-        run.summary("mistakes"): found.mistakes.tested,
-        run.summary("label_errors"): found.mistakes.suspects if found.breakdown.per_class is not None else None,
-    } | {run.summary(name): table for name, table in vars(found.breakdown).items()}
+        run.summary("mistakes"): findings.mistakes.tested,
+        run.summary("label_errors"): findings.mistakes.suspects if findings.breakdown.per_class is not None else None,
+    } | {run.summary(name): table for name, table in vars(findings.breakdown).items()}
     for path, table in tables.items():
         if table is None:
             run.files.remove(path.name)  # It would describe predictors that are no longer current.
@@ -89,25 +97,29 @@ def _write_tables(run: RunFolder, found: Findings) -> None:
             run.files.offer(path.name, csv_bytes(table))
 
 
-def _sections(
-    run: RunFolder, found: Findings, abstention: AbstentionSettings, gallery: Gallery, styles: Styles
+def _make_sections(
+    run: RunFolder, findings: Findings, abstention: AbstentionSettings, gallery: Gallery, styles: Styles
 ) -> list[Section]:
-    results = found.results
-    makers = [partial(mistakes_section, run.records, found.mistakes, gallery.settings.images)]
-    makers.append(partial(duplicates_section, run.records, gallery.settings.images))
-    makers.append(partial(clean_section, run, results, gallery, styles))
-    makers.append(partial(further_sets_section, run.records, results, gallery, styles))
-    makers.append(partial(classes_section, found.breakdown, found.recommendation.predictor.name, gallery))
-    makers += [partial(corruption_section, run, results, each, gallery, styles) for each in found.benchmarks]
-    makers.append(partial(custom_shift_section, run.records, results))
-    makers.append(partial(adaptation_section, results))
-    if found.detection is not None:
-        makers.append(partial(outlier_section, found.detection))
+    """Return the page's sections in order. All are listed before any is made, so that a progress bar can count them."""
+    results = findings.results
+    makers = [
+        partial(mistakes_section, run.records, findings.mistakes, gallery.settings.images),
+        partial(duplicates_section, run.records, gallery.settings.images),
+        partial(clean_section, run, results, gallery, styles),
+        partial(further_sets_section, run.records, results, gallery, styles),
+        partial(classes_section, findings.breakdown, findings.recommendation.predictor.name, gallery),
+        *(partial(corruption_section, run, results, benchmark, gallery, styles) for benchmark in findings.benchmarks),
+        partial(custom_shift_section, run.records, results),
+        partial(adaptation_section, results),
+    ]
+    if findings.detection is not None:
+        makers.append(partial(outlier_section, findings.detection))
     if (results["attack"] != "none").any():
         makers.append(partial(attack_section, run, results, gallery, styles))
-    makers.append(partial(selective_section, run, found.selection, gallery, styles))
-    if found.observed is not None:
-        makers.append(partial(abstention_section, found.guarantees, found.observed, abstention, gallery, styles))
-    makers += [partial(saliency_section, run, gallery)] * gallery.settings.images
+    makers.append(partial(selective_section, run, findings.selection, gallery, styles))
+    if findings.observed is not None:
+        makers.append(partial(abstention_section, findings.guarantees, findings.observed, abstention, gallery, styles))
+    if gallery.settings.images:
+        makers.append(partial(saliency_section, run, gallery))
     makers.append(partial(training_section, run, gallery))
     return [make() for make in progress(makers, "Making the report", unit="section")]

@@ -17,24 +17,24 @@ from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records, RunFolder
 
-_NAMED_CLASSES = 20  # More than these get numbers on an axis.
-_POINTS = 10_000  # More than these add nothing to a figure but time.
+_NAMED_CLASSES = 20  # The most classes that an axis names. More get numbers.
+_MOST_POINTS = 10_000  # The most points that are drawn of a curve or a scatter. More add nothing but time.
 
-_NOTE = (
+_SELECTIVE_NOTE = (
     "An answer is accepted if its uncertainty is at most a threshold. Selective accuracy counts right answers that are "
     "accepted and wrong ones that are deferred, so a predictor that is always wrong and always defers scores 1. "
     "selective.csv has every predictor, condition and score."
 )
-_TABLE = (
+_TABLE_CAPTION = (
     "Selective accuracy is at the threshold that is best on the validation split. Coverage is the largest with a risk "
     "of at most {:g} on these very images, so it promises nothing."
 )
-_CURVES = "The error among accepted answers, by one minus confidence. Lower is better."
-_SCATTER = (
+_RISK_COVERAGE_CAPTION = "The error among accepted answers, by one minus confidence. Lower is better."
+_SCATTER_CAPTION = (
     "{}. Above, each answer's probability and uncertainty. Below, selective accuracy at each threshold, beside the "
     "plain accuracy; the dotted line is the threshold chosen on the validation split."
 )
-_PER_CLASS = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
+_PER_CLASS_CAPTION = "The mean uncertainty about each class (columns) on the clean images of each class (rows)."
 
 _OUTLIER_NOTE = (
     "In-distribution is the positive class, and an image is accepted if its uncertainty is low. FPR95 is the share of "
@@ -43,25 +43,56 @@ _OUTLIER_NOTE = (
 )
 
 
-def _thinned(length: int) -> np.ndarray:
-    """Evenly spaced places, the first and the last among them."""
-    return np.linspace(0, length - 1, min(length, _POINTS)).round().astype(int)
-
-
 @dataclass(frozen=True)
 class Scored:
+    """A record, with the uncertainty score and the threshold by which its answers are deferred."""
+
     record: Record
     score: str
     threshold: float  # Chosen on the validation split.
 
 
+def selective_section(run: RunFolder, table: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
+    """Return the section on selective classification. `table` has the rows of selective.csv."""
+    conditions = _choose_conditions(table)
+    tables = [_condition_table(table, condition, styles) for condition in conditions]
+    pictures = list(_draw_pictures(run, conditions, gallery, styles))
+    return Section("Selective classification", tables, pictures, _SELECTIVE_NOTE)
+
+
+def outlier_section(scores: pd.DataFrame) -> Section:
+    """Return the section with a table for each outlier set and score. `scores` has the rows of ood.csv."""
+    tables = [
+        metrics_table(
+            f"{str(shift).removeprefix('ood_')} as outliers, by {str(score).replace('_', ' ')}",
+            f"{rows['n_in'].max():,} clean test images against {rows['n_out'].max():,} outliers.",
+            rows.set_index("predictor"),
+            ["auroc", "aupr", "fpr95"],
+        )
+        for (shift, score), rows in scores.groupby(["shift", "score"])
+    ]
+    return Section("Out-of-distribution detection", tables, note=_OUTLIER_NOTE)
+
+
+def own_score(record: Record) -> str:
+    """Return the name of the record's uncertainty score that is most particular to its method."""
+    by_preference = ("vacuity", "spread", "entropy", "one_minus_confidence")
+    return next(score for score in by_preference if score in record.uncertainties)
+
+
+def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
+    """Return the record with its method's score, and that score's threshold from validation, or NaN if it has none."""
+    score = own_score(record)
+    return Scored(record, score, chosen_thresholds(records, predictor).get(score, np.nan))
+
+
 def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Styles) -> Figure:
-    """A panel for each condition, and a curve for each predictor."""
+    """Draw risk against coverage, with a panel for each condition and a curve for each predictor."""
     figure = Figure(figsize=(1.4 + 3.2 * len(panels), 3.2))
     lines = {}
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, curve in curves.items():
-            shown = 1 + _thinned(len(curve.thresholds) - 1)
+            shown = 1 + _spaced_indices(len(curve.thresholds) - 1)
             (lines[name],) = axes.plot(
                 curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **styles.look(name)
             )
@@ -73,12 +104,12 @@ def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Sty
 
 
 def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
-    """Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
+    """Draw Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
     figure = Figure(figsize=(0.6 + min(3.4, 11 / len(columns)) * len(columns), 5.4))
     grid = figure.subplots(2, len(columns), squeeze=False, sharey="row")
-    for (top, bottom), (name, scored) in zip(grid.T, columns.items(), strict=True):
-        _draw_answers(top, scored)
-        _draw_selective_accuracy(bottom, scored, styles.colour(name))
+    for (top, bottom), (name, scored_record) in zip(grid.T, columns.items(), strict=True):
+        _draw_answers(top, scored_record)
+        _draw_selective_accuracy(bottom, scored_record, styles.colour(name))
         top.set_title(wrap(name, 24))
     grid[0, 0].set_ylabel("Probability of the answer")
     grid[1, 0].set_ylabel("Accuracy")
@@ -87,109 +118,106 @@ def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
     return figure
 
 
-def _draw_answers(axes: Axes, scored: Scored) -> None:
-    record, shown = scored.record, _thinned(len(scored.record.ids))
-    uncertainty, right = record.uncertainties[scored.score][shown], record.correct[shown]
-    probability = np.exp(record.log_probs.max(axis=1)[shown])
-    dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
-    dots(uncertainty[right], probability[right], ".", color="#999999", label="right")
-    dots(uncertainty[~right], probability[~right], "x", color="#CC3311", label="wrong")
-    axes.set(xlabel=scored.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
-
-
-def _draw_selective_accuracy(axes: Axes, scored: Scored, colour: str) -> None:
-    curve = RiskCoverage.of(scored.record.uncertainties[scored.score], scored.record.correct)
-    shown = _thinned(len(curve.thresholds))
-    thresholds, accuracy = np.maximum(curve.thresholds[shown], 0), curve.selective_accuracy[0, shown]
-    axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
-    axes.step(thresholds, accuracy, where="post", color=colour, label="selective")
-    axes.axvline(np.clip(scored.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
-    axes.set(xlabel=f"Threshold on {scored.score.replace('_', ' ')}", ylim=(0, 1.03))
-    axes.grid(True)
-
-
-def class_uncertainty(panels: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Figure:
-    """Each panel has labels [N] and uncertainties [N, K]."""
+def class_uncertainty_figure(panels: dict[str, tuple[np.ndarray, np.ndarray]], classes: list[str]) -> Figure:
+    """Draw the mean uncertainty about each class by true class. Each panel has labels [N] and uncertainties [N, K]."""
     figure = Figure(figsize=(min(4.4, 11.4 / len(panels)) * len(panels), 3.6))
-    for axes, (title, (labels, values)) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
-        means = pd.DataFrame(values).groupby(labels).mean().reindex(range(len(classes)))
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, (title, (labels, uncertainties)) in zip(grid, panels.items(), strict=True):
+        means = pd.DataFrame(uncertainties).groupby(labels).mean().reindex(range(len(classes)))
         figure.colorbar(axes.imshow(means, cmap="cividis", vmin=0, interpolation="nearest"), shrink=0.7)
         axes.set(title=wrap(title, 30), xlabel="Uncertain about", ylabel="True class")
         if len(classes) <= _NAMED_CLASSES:
             names = [f"{name:.12}" for name in classes]
-            axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 2), fontsize=font(7))
+            rotation = 90 if max(map(len, names)) > 2 else 0
+            axes.set_xticks(range(len(names)), names, rotation=rotation, fontsize=font(7))
             axes.set_yticks(range(len(names)), names, fontsize=font(7))
     return figure
 
 
-def own_score(record: Record) -> str:
-    """The uncertainty that is particular to its method."""
-    return next(filter(record.uncertainties.__contains__, ("vacuity", "spread", "entropy", "one_minus_confidence")))
+def _choose_conditions(table: pd.DataFrame) -> list[Condition]:
+    """Return the conditions to show: clean images, the most harmful shift, and the most harmful white-box attack."""
+    shifted = table[table["shift"] != "clean"]
+    attacked = table[table["threat"] == "white_box"]
+    condition_columns = list(asdict(CLEAN))
+    conditions = [CLEAN]
+    for rows in (shifted, attacked):
+        if len(rows):
+            means = rows.groupby(condition_columns)["accuracy"].mean().reset_index()
+            worst = next(means.nsmallest(1, "accuracy").itertuples())
+            conditions.append(condition_of(worst))
+    return conditions
 
 
-def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
-    score = own_score(record)
-    return Scored(record, score, chosen_thresholds(records, predictor).get(score, np.nan))
-
-
-def _showcase(table: pd.DataFrame) -> list[Condition]:
-    """Clean images, the most harmful shift, and the most harmful white-box attack."""
-    kinds = table[table["shift"] != "clean"], table[table["threat"] == "white_box"]
-    means = (rows.groupby(list(asdict(CLEAN)))["accuracy"].mean().reset_index() for rows in kinds if len(rows))
-    return [CLEAN, *(condition_of(next(rows.nsmallest(1, "accuracy").itertuples())) for rows in means)]
-
-
-def selective_section(run: RunFolder, table: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
-    shown = _showcase(table)
-    tables = [_table(table, condition, styles) for condition in shown]
-    return Section("Selective classification", tables, list(_pictures(run, shown, gallery, styles)), _NOTE)
-
-
-def _table(table: pd.DataFrame, condition: Condition, styles: Styles) -> Table:
+def _condition_table(table: pd.DataFrame, condition: Condition, styles: Styles) -> Table:
+    """Return the metrics under one condition, with a row for each score of each predictor that has no calibrator."""
     rows = table[(table[list(asdict(condition))] == pd.Series(asdict(condition))).all(axis=1)]
     rows = rows[rows["predictor"].map(styles.calibrator) == ""]
     rows.index = rows["predictor"] + " by " + rows["score"].str.replace("_", " ")
     metrics = ["accuracy", "selective_accuracy", "aurc", "augrc", "coverage_at_risk"]
-    return metrics_table(condition_label(condition), _TABLE.format(table["risk"].iloc[0]), rows, metrics)
+    return metrics_table(condition_label(condition), _TABLE_CAPTION.format(table["risk"].iloc[0]), rows, metrics)
 
 
-def _pictures(run: RunFolder, shown: list[Condition], gallery: Gallery, styles: Styles) -> Iterator[Picture]:
-    predictors = {each.name: each for each in in_order(run.records.predictors()) if not each.calibrator}
-    found = {
-        condition: {name: record for name, each in predictors.items() if (record := run.records.find(each, condition))}
-        for condition in shown
+def _draw_pictures(run: RunFolder, conditions: list[Condition], gallery: Gallery, styles: Styles) -> Iterator[Picture]:
+    """Yield the risk-coverage curves, the selective accuracy under the last condition, and the uncertainty by class."""
+    predictors = {
+        predictor.name: predictor for predictor in in_order(run.records.predictors()) if not predictor.calibrator
+    }
+    by_condition = {
+        condition: {
+            name: record for name, predictor in predictors.items() if (record := run.records.find(predictor, condition))
+        }
+        for condition in conditions
     }
     panels = {
-        condition_label(condition): {name: risk_coverage(r, "one_minus_confidence") for name, r in records.items()}
-        for condition, records in found.items()
+        condition_label(condition): {
+            name: risk_coverage(record, "one_minus_confidence") for name, record in records.items()
+        }
+        for condition, records in by_condition.items()
     }
-    yield from gallery.draw("risk_coverage", lambda: risk_coverage_curves(panels, styles), _CURVES)
+    yield from gallery.draw("risk_coverage", lambda: risk_coverage_curves(panels, styles), _RISK_COVERAGE_CAPTION)
 
-    hardest = shown[-1]
-    columns = {name: scored(run.records, predictors[name], record) for name, record in found[hardest].items()}
-    caption = _SCATTER.format(condition_label(hardest))
+    hardest = conditions[-1]
+    columns = {name: scored(run.records, predictors[name], record) for name, record in by_condition[hardest].items()}
+    caption = _SCATTER_CAPTION.format(condition_label(hardest))
     yield from gallery.draw("selective", lambda: selective_figure(columns, styles), caption)
 
     per_class = {
         f"{name}: {own_score(record)}": (record.labels, record.extras[key])
-        for name, record in found[CLEAN].items()
+        for name, record in by_condition[CLEAN].items()
         if (key := f"per_class.{own_score(record)}") in record.extras
     }
     if per_class:
         classes = run.records.about().classes
-        yield from gallery.draw("class_uncertainty", lambda: class_uncertainty(per_class, classes), _PER_CLASS)
+        figure = partial(class_uncertainty_figure, per_class, classes)
+        yield from gallery.draw("class_uncertainty", figure, _PER_CLASS_CAPTION)
 
 
-def outlier_section(scores: pd.DataFrame) -> Section:
-    tables = [
-        metrics_table(
-            f"{str(shift).removeprefix('ood_')} as outliers, by {str(score).replace('_', ' ')}",
-            f"{rows['n_in'].max():,} clean test images against {rows['n_out'].max():,} outliers.",
-            rows.set_index("predictor"),
-            ["auroc", "aupr", "fpr95"],
-        )
-        for (shift, score), rows in scores.groupby(["shift", "score"])
-    ]
-    return Section("Out-of-distribution detection", tables, note=_OUTLIER_NOTE)
+def _draw_answers(axes: Axes, scored_record: Scored) -> None:
+    """Scatter each answer's probability against its uncertainty, marked as right or wrong."""
+    record = scored_record.record
+    shown = _spaced_indices(len(record.ids))
+    uncertainty = record.uncertainties[scored_record.score][shown]
+    right = record.correct[shown]
+    probability = np.exp(record.log_probs.max(axis=1)[shown])
+    dots = partial(axes.plot, markersize=3.5, markeredgewidth=0.7, alpha=0.6, rasterized=True)
+    dots(uncertainty[right], probability[right], ".", color="#999999", label="right")
+    dots(uncertainty[~right], probability[~right], "x", color="#CC3311", label="wrong")
+    axes.set(xlabel=scored_record.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
+
+
+def _draw_selective_accuracy(axes: Axes, scored_record: Scored, colour: str) -> None:
+    """Draw selective accuracy against the threshold, with lines at the plain accuracy and at the chosen threshold."""
+    curve = RiskCoverage.of(scored_record.record.uncertainties[scored_record.score], scored_record.record.correct)
+    shown = _spaced_indices(len(curve.thresholds))
+    thresholds = np.maximum(curve.thresholds[shown], 0)
+    accuracy = curve.selective_accuracy[0, shown]
+    axes.axhline(accuracy[-1], color="#999999", linestyle="--", label="plain")
+    axes.step(thresholds, accuracy, where="post", color=colour, label="selective")
+    axes.axvline(np.clip(scored_record.threshold, 0, thresholds[-1]), color="#555555", linestyle=":", linewidth=1)
+    axes.set(xlabel=f"Threshold on {scored_record.score.replace('_', ' ')}", ylim=(0, 1.03))
+    axes.grid(True)
+
+
+def _spaced_indices(length: int) -> np.ndarray:
+    """Return at most `_MOST_POINTS` evenly spaced indices into a sequence, the first and the last among them."""
+    return np.linspace(0, length - 1, min(length, _MOST_POINTS)).round().astype(int)

@@ -1,4 +1,4 @@
-"""`report.*`."""
+"""The settings under `report.*`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,16 +9,20 @@ from calib_lightning.base import Name, OneOrMore, Settings, ZeroOrMore
 from calib_lightning.corruptions import ALL
 
 
-def _a_corruption(name: str) -> str:
+def _check_corruption(name: str) -> str:
+    """Return the name, or refuse it if no corruption has it."""
     if name not in ALL:
         raise ValueError(f"there is no corruption '{name}'; the names are {', '.join(ALL)}")
     return name
 
 
-def _a_style(sheet: str) -> str:
+def _check_style(sheet: str) -> str:
+    """Return a matplotlib style's name or its file's absolute path, or refuse a style that cannot be loaded."""
     import matplotlib.style
 
-    sheet = str(path.absolute()) if (path := Path(sheet).expanduser()).is_file() else sheet
+    path = Path(sheet).expanduser()
+    if path.is_file():
+        sheet = str(path.absolute())
     try:
         with matplotlib.style.context(sheet):
             return sheet
@@ -27,10 +31,12 @@ def _a_style(sheet: str) -> str:
 
 
 class ReportSettings(Settings):
+    """What a report computes and shows, and the formats and style of its figures."""
+
     resamples: NonNegativeInt
-    corruptions: OneOrMore[Annotated[str, AfterValidator(_a_corruption)]] | None
+    corruptions: OneOrMore[Annotated[str, AfterValidator(_check_corruption)]] | None
     baseline: Name | None = None
     figures: bool = True
     images: bool = True
     formats: ZeroOrMore[Literal["png", "pdf", "svg"]] = Field(default=["png", "pdf"])
-    style: ZeroOrMore[Annotated[str, AfterValidator(_a_style)]] = Field(default_factory=list)
+    style: ZeroOrMore[Annotated[str, AfterValidator(_check_style)]] = Field(default_factory=list)
