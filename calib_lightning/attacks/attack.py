@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from calib_lightning.base import OneOrMore, PerSampleRNG, Settings, UserError, deterministic_if_possible, progress
 
 Norm = Literal["linf", "l2", "l1", "l0"]
-ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}
+ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}  # Each norm's p.
 
 
 class BrokenAttack(UserError, RuntimeError):
     """An attack made images that its threat model does not allow."""
 
 
-def _fraction(value: Any) -> Any:
+def _parse_fraction(value: Any) -> Any:
+    """Turn a string such as "8/255" into a float. Any other type passes unchanged."""
     if not isinstance(value, str):
         return value
     numerator, slash, denominator = value.replace(" ", "").partition("/")
@@ -33,16 +34,17 @@ def _fraction(value: Any) -> Any:
         raise ValueError(f"'{value}' is neither a number nor a fraction such as 8/255") from None
 
 
-Budget = Annotated[NonNegativeFloat, BeforeValidator(_fraction)]
+Budget = Annotated[NonNegativeFloat, BeforeValidator(_parse_fraction)]
+"""The largest perturbation that an attack may make, in its norm and in pixel units of [0, 1]."""
 
 
 def distance(attacked: Tensor, clean: Tensor, norm: Norm) -> Tensor:
-    """[N], in pixel units of [0, 1]."""
+    """Return the size of each image's perturbation in this norm, [N], in pixel units of [0, 1]."""
     return torch.linalg.vector_norm((attacked - clean).flatten(1), ORDERS[norm], dim=1)
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    """log p / (1 − p) of each row's class, [N].
+    """Return log(p / (1 − p)) = z_c − log Σ_{k ≠ c} exp z_k for each row's logits z and class c, [N].
 
     Cross-entropy is a monotone function of this, so both give the same direction of steepest ascent. But its gradient
     underflows to zero on a confident model, which then looks robust. This one's never does.
@@ -82,17 +84,19 @@ class Attack(Settings, ABC):
     @abstractmethod
     def _craft(
         self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG
-    ) -> AttackResult: ...
+    ) -> AttackResult:
+        """Run the attack itself. `craft` calls this with gradients on, and checks the images that it gives."""
 
     def gain(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """What the attacker wants high, [N]."""
+        """Return the objective that the attacker maximises, [N]."""
         return -log_odds(logits, labels)
 
-    def candidates_at(self, found: AttackResult, clean: Tensor, budget: float) -> list[Tensor]:
-        """The images to score at one budget. A minimising attack's are found once, for all budgets."""
-        return found.candidates
+    def candidates_at(self, result: AttackResult, clean: Tensor, budget: float) -> list[Tensor]:
+        """Return the images to score at one budget. A minimising attack's are found once, for all budgets."""
+        return result.candidates
 
     def check(self, budget: float) -> None:
+        """Refuse a budget at which this attack cannot run."""
         if self.norm == "linf" and budget > 1:
             raise UserError(
                 f"budgets are in pixel units of [0, 1], and {budget:g} is more: did you mean {budget:g}/255?"
@@ -100,28 +104,29 @@ class Attack(Settings, ABC):
 
     def craft(self, model: nn.Module, pixels: Tensor, labels: Tensor, budget: float, rng: PerSampleRNG) -> AttackResult:
         """Attack `model`, which must be in evaluation mode. Its weights gather no gradient."""
-        low, high = pixels.min().item(), pixels.max().item()
+        low = pixels.min().item()
+        high = pixels.max().item()
         if not 0 <= low <= high <= 1:
             raise UserError(f"attacks take pixels in [0, 1], not [{low:g}, {high:g}]: normalise inside the model")
         if budget == 0 and not self.minimises:
             return AttackResult([], torch.zeros_like(labels, dtype=torch.bool))
         with torch.inference_mode(False), torch.enable_grad():
-            found = deterministic_if_possible(
+            result = deterministic_if_possible(
                 lambda: self._craft(model, pixels.clone(), labels.clone(), budget, copy.copy(rng))
             )
-        for candidate in found.candidates:
-            inside = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
-            if not (inside and 0 <= candidate.min() <= candidate.max() <= 1):
+        for candidate in result.candidates:
+            in_budget = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
+            if not (in_budget and 0 <= candidate.min() <= candidate.max() <= 1):
                 raise BrokenAttack(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
-        return found
+        return result
 
 
 @contextmanager
 def counting_queries(model: nn.Module, title: str, total: int) -> Iterator[None]:
-    """Counts the images that go through `model`."""
+    """Show a progress bar of the images that go through `model` within the block."""
     with progress(None, title, total=total, unit="step", unit_scale=True, leave=False) as bar:
 
-        def count(_: nn.Module, inputs: tuple[Tensor, ...], __: Tensor) -> None:
+        def count(_model: nn.Module, inputs: tuple[Tensor, ...], _outputs: Tensor) -> None:
             bar.update(len(inputs[0]))
 
         with model.register_forward_hook(count):

@@ -11,11 +11,13 @@ from calib_lightning.base import PerSampleRNG, UserError
 
 
 class AutoAttack(Attack):
+    """The standard suite of APGD, targeted APGD, targeted FAB and the Square attack."""
+
     kind: Literal["autoattack"]
 
     @property
     def iterations(self) -> int:
-        return 100  # Of each of its gradient attacks.
+        return 100  # The steps of each of its gradient attacks.
 
     def check(self, budget: float) -> None:
         super().check(budget)

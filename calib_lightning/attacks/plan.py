@@ -19,13 +19,15 @@ _AnyAttack = Annotated[Fgsm | Pgd | PgdL2 | Confidence | CarliniWagner | AutoAtt
 class Planned:
     """One attack at one budget."""
 
-    name: str  # In the column `attack`.
+    name: str  # Its value in the column `attack`.
     attack: Attack
     budget: float
     images: int  # How many of the test images it is made on.
 
 
 class AttackSettings(Selection):
+    """The settings under `attack`: each selected attack's own, and those that apply to them all."""
+
     __pydantic_extra__: dict[str, _AnyAttack]
 
     budgets: OneOrMore[Budget] | None
@@ -36,10 +38,14 @@ class AttackSettings(Selection):
     seed: NonNegativeInt
 
     def chosen(self, available: int) -> list[Planned]:
-        """Each attack and budget once. Where selections overlap, the one with more images wins."""
+        """Plan each attack at each budget once, on at most the `available` images.
+
+        Where selections overlap, the one with more images wins.
+        """
+        shared_limit = None if self.limit == "auto" else self.limit
         plans: dict[tuple[str, int, float], Planned] = {}
         for attack in self.__pydantic_extra__.values():
-            images = min((None if self.limit == "auto" else self.limit) or attack.limit or available, available)
+            images = min(shared_limit or attack.limit or available, available)
             for budget in self.budgets or attack.budgets:
                 attack.check(budget)
                 key = attack.kind, attack.iterations, budget

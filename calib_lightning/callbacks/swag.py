@@ -12,19 +12,21 @@ from calib_lightning.posteriors import SwagMoments, check_sizes, resting_layers,
 from calib_lightning.predictors import Predictor
 
 Interval = int | Literal["epoch"]
+"""The time between snapshots: a number of optimiser steps, or an epoch."""
 
 
 def first_epoch(start: float, max_epochs: int) -> int:
-    """The number of epochs before collection. A float is a share of `max_epochs`."""
+    """Return the number of epochs before collection. An int counts them, and a float is a share of `max_epochs`."""
     return start if isinstance(start, int) else math.floor(round(start * max_epochs, 6))
 
 
 def count_snapshots(every: Interval, steps: int, steps_per_epoch: int) -> int:
+    """Return how many snapshots are taken in `steps` optimiser steps of collection."""
     return max(steps, 0) // (steps_per_epoch if every == "epoch" else every)
 
 
 class SWAG(Callback):
-    """Collects a SWAG posterior in `moments`, and keeps it in the Trainer's checkpoints.
+    """A callback that collects a SWAG posterior in `moments`, and keeps it in the Trainer's checkpoints.
 
     It only reads: the weights, the optimiser and the learning rate stay yours.
 
@@ -34,10 +36,18 @@ class SWAG(Callback):
         rank: How many of the latest deviations to keep. 0 gives a diagonal posterior.
         parameters: Names or glob patterns of the modules or parameters to cover. By default, all that are trainable.
         submodule: The attribute of the LightningModule that parameter names start from. By default, the module itself.
-        half_precision, offload: Keep the deviations in bfloat16, or off the GPU.
+        half_precision: Keep the deviations in bfloat16.
+        offload: Keep the deviations in main memory, and not on the GPU.
+
+    Example:
+        ```python
+        swag = SWAG(start=0.5)
+        Trainer(max_epochs=20, callbacks=[swag]).fit(module, loader)
+        probabilities = swag.predictor(module, loader)(inputs).exp()
+        ```
     """
 
-    _batch_size = 1
+    _batch_size = 1  # The snapshots in one observation.
 
     def __init__(
         self,
@@ -55,14 +65,19 @@ class SWAG(Callback):
         if every != "epoch" and not (isinstance(every, int) and every >= 1):
             raise UserError(f"every must be 'epoch' or a positive number of steps; got {every!r}")
         check_sizes(rank, self._batch_size)
-        self._start, self._every, self._rank, self._submodule = start, every, rank, submodule
-        self._patterns = [parameters] if isinstance(parameters, str) else parameters and list(parameters)
+        self._start = start
+        self._every = every
+        self._rank = rank
+        self._submodule = submodule
+        if isinstance(parameters, str):
+            parameters = [parameters]
+        self._patterns = list(parameters) if parameters else parameters
         self._storage = {"half_precision": half_precision, "offload": offload}
         self._moments: SwagMoments | None = None
-        self._restored: dict[str, Any] | None = None
+        self._restored: dict[str, Any] | None = None  # A checkpoint's moments, until the model is on its device.
         self._steps = 0  # Optimiser steps since collection began.
         self._step_before_batch = 0
-        self._frozen: list[str] | None = None  # The BatchNorm layers that rested when collection began.
+        self._frozen: list[str] | None = None  # The BatchNorm layers that were not updating when collection began.
 
     @property
     def moments(self) -> SwagMoments:
@@ -74,17 +89,23 @@ class SWAG(Callback):
     def predictor(
         self, module: LightningModule, loader: Iterable[Any], members: int = 30, scale: float = 0.5, seed: int = 0
     ) -> Predictor:
-        """Draws members from the posterior, and refreshes the BatchNorm statistics of each that moved in training.
+        """Draw members from the posterior, and recompute for each the BatchNorm statistics that moved in training.
 
         Args:
             module: The module that was trained. It stays as it is. If it has no `forward`, its one network is used.
             loader: Training batches, as inputs or as (inputs, labels). It is read once for each member with BatchNorm.
             members: How many to draw.
             scale: Multiplies the covariance. 0 gives the mean of the weights (SWA).
-            seed: Another gives other members.
+            seed: Names the draws. Another seed gives other members.
 
         Returns:
             A `Predictor` on the module's device.
+
+        Example:
+            ```python
+            averaged = swag.predictor(module, loader, members=30)
+            probabilities = averaged(inputs).exp()
+            ```
         """
         draws = self.moments.samples(scale, range(seed * members, (seed + 1) * members))
         return predictor_from(module, self._submodule, draws, loader, members, seed, self._frozen)
@@ -96,6 +117,7 @@ class SWAG(Callback):
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Refuse a Trainer or a module that cannot give a posterior, and start afresh under a new Trainer."""
         if stage != "fit":
             return
         if getattr(trainer.strategy, "_start_method", "popen") != "popen":
@@ -104,26 +126,31 @@ class SWAG(Callback):
             raise UserError(f"start={self._start} is a share of max_epochs, which is not set: give a number of epochs")
         select_parameters(pl_module.get_submodule(self._submodule), self._patterns)
         if trainer.global_step == 0:  # A new Trainer: what an earlier fit collected belongs to another trajectory.
-            self._moments, self._steps, self._frozen = None, 0, None
+            self._moments = None
+            self._steps = 0
+            self._frozen = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A checkpoint is read before the model is on its device, so its moments wait until now.
+        """Restore a checkpoint's moments. They wait until now, since it is read before the model is on its device."""
         if self._restored is not None and trainer.is_global_zero:
             self._moments = self._new_moments(pl_module, self._patterns or list(self._restored["layout"]))
             self._moments.load_state_dict(self._restored)
         self._restored = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse training that would give fewer than two observations, if its length is known."""
         if math.isinf(trainer.num_training_batches) or getattr(trainer, "fast_dev_run", False):
             return
         steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        limits = [limit for limit in ((trainer.max_epochs or -1) * steps_per_epoch, trainer.max_steps) if limit > 0]
-        if not limits:
+        steps_in_max_epochs = (trainer.max_epochs or -1) * steps_per_epoch
+        step_limits = [limit for limit in (steps_in_max_epochs, trainer.max_steps) if limit > 0]  # −1 is no limit.
+        if not step_limits:
             return
         # A checkpoint from before this callback was added may already be past the start.
-        missed = trainer.current_epoch if self._steps == 0 else 0
-        steps = min(limits) - max(self._first_epoch(trainer), missed) * steps_per_epoch
-        if (observations := count_snapshots(self._every, steps, steps_per_epoch) // self._batch_size) < 2:
+        missed_epochs = trainer.current_epoch if self._steps == 0 else 0
+        steps = min(step_limits) - max(self._first_epoch(trainer), missed_epochs) * steps_per_epoch
+        observations = count_snapshots(self._every, steps, steps_per_epoch) // self._batch_size
+        if observations < 2:
             raise UserError(
                 f"{type(self).__name__} needs at least 2 observations and would get {observations}: "
                 "train for longer, start earlier or take snapshots more often"
@@ -135,28 +162,35 @@ class SWAG(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        """Take a snapshot of the weights, if one is due."""
         if trainer.current_epoch < self._first_epoch(trainer):
             return
         stepped = trainer.global_step != self._step_before_batch  # False while gradients accumulate.
         # An optimiser that is stepped behind Lightning's back never moves that count, so each batch counts as a step.
-        stepped |= not pl_module.automatic_optimization and trainer.global_step == 0 < trainer.current_epoch
-        self._steps += stepped
+        if not pl_module.automatic_optimization and trainer.global_step == 0 and trainer.current_epoch > 0:
+            stepped = True
+        if stepped:
+            self._steps += 1
         if self._every == "epoch":
             # Not in on_train_epoch_end: ModelCheckpoint saves before that hook when it follows validation.
             due = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         else:
             due = stepped and self._steps % self._every == 0
         if due and trainer.is_global_zero:
-            self._moments = self._moments or self._new_moments(pl_module, self._patterns)
+            if self._moments is None:
+                self._moments = self._new_moments(pl_module, self._patterns)
             self._moments.update()
-            self._frozen = resting_layers(pl_module) if self._frozen is None else self._frozen
+            if self._frozen is None:
+                self._frozen = resting_layers(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         moments = self._moments.state_dict() if self._moments else self._restored
         return {"steps": self._steps, "moments": moments, "frozen": self._frozen}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._steps, self._restored, self._moments = state_dict["steps"], state_dict["moments"], None
+        self._steps = state_dict["steps"]
+        self._restored = state_dict["moments"]
+        self._moments = None
         self._frozen = state_dict.get("frozen")
 
     def _first_epoch(self, trainer: Trainer) -> int:
@@ -168,9 +202,20 @@ class SWAG(Callback):
 
 
 class SWAGBM(SWAG):
-    """SWAG with batch means: `batch_size` snapshots, by default one a step, are averaged into each observation.
+    """A callback for SWAG with batch means, which averages several snapshots into each observation.
 
-    The other arguments are those of `SWAG`.
+    Its other arguments are those of `SWAG`.
+
+    Args:
+        batch_size: The snapshots in one observation.
+        every: "epoch", or the number of optimiser steps between snapshots. By default, each step gives one.
+
+    Example:
+        ```python
+        swagbm = SWAGBM(batch_size=10, start=0.5)
+        Trainer(max_epochs=6, callbacks=[swagbm]).fit(module, loader)
+        probabilities = swagbm.predictor(module, loader)(inputs).exp()
+        ```
     """
 
     def __init__(

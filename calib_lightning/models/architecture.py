@@ -16,38 +16,50 @@ Finetune = Literal["all", "head", "lora"]
 
 
 class Finetuning(Settings):
+    """What is trained: all the weights, a linear head on frozen features, or LoRA updates of rank `lora_rank`."""
+
     finetune: Finetune = "all"
     lora_rank: PositiveInt = 8
 
 
 class Architecture(Settings):
+    """The settings of one value of `model=`, and the way to build its network."""
+
     kind: str
     image_size: Side | None
 
     @property
     def label(self) -> str:
+        """The name that users see for this model."""
         return self.kind
 
     @property
     def finetuning(self) -> Finetuning:
+        """What is trained. By default, all the weights."""
         return Finetuning()
 
     def class_names(self) -> list[str]:
-        """Those of its outputs, if it comes with any."""
+        """Return the names of the model's outputs, if it comes with any."""
         return []
 
     def input_spec(self) -> InputSpec:
+        """Return the size, crop and normalisation that the model's input needs."""
         return InputSpec(self.image_size)
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
+        """Build the module from normalised pixels to logits, with any weights that these settings name."""
         raise NotImplementedError
 
     def network(self, classes: int, mean: Sequence[float], std: Sequence[float]) -> Network:
-        """`mean` and `std` are the training images', for an architecture that has none of its own."""
+        """Build the network from raw pixels to logits.
+
+        `mean` and `std` are the training images'. They serve an architecture that has no normalisation of its own.
+        """
         input_spec = self.input_spec()
-        mean, std = input_spec.mean or mean, input_spec.std or std
+        mean = input_spec.mean or mean
+        std = input_spec.std or std
         backbone = self.backbone(classes, len(mean))
-        # Convolutions are faster in this layout, but a stranger's forward pass may rely on the usual one.
+        # Convolutions are faster in this layout, but a third party's forward pass may rely on the usual one.
         if self.kind not in ("custom", "python", "transformers"):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         network = Network(backbone, mean, std, input_spec.size, input_spec.interpolation)
@@ -56,16 +68,16 @@ class Architecture(Settings):
         return network
 
     def blueprint(self) -> dict[str, Any]:
-        """Its settings, but for those that say what is trained."""
+        """Return these settings as JSON values, without those that say what is trained."""
         return self.model_dump(mode="json", by_alias=True, exclude=set(self.finetuning.model_fields_set))
 
     def without_weights(self) -> Self:
-        """The same architecture, which reads no file and downloads nothing."""
+        """Return settings for the same architecture that read no file and download nothing."""
         return self
 
 
 class Pretrainable(Architecture, Finetuning):
-    """One that may come with weights, of which only some need be trained."""
+    """An architecture that may come with weights, of which only some need be trained."""
 
     @property
     def finetuning(self) -> Finetuning:
@@ -73,7 +85,7 @@ class Pretrainable(Architecture, Finetuning):
 
 
 class WithArguments(Architecture):
-    """Any further `+model.x=` goes to the constructor."""
+    """An architecture whose constructor gets any further `+model.x=`, and whose weights may come from a file."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -81,13 +93,17 @@ class WithArguments(Architecture):
     weights_prefix: str | None = None
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
+        """Build the backbone, without loading the file `weights`."""
         raise NotImplementedError
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         model = self.construct_backbone(classes, channels)
         if self.weights:
             load_weights(
-                model, self.weights, self.weights_prefix, lambda other: self.construct_backbone(other, channels)
+                model,
+                self.weights,
+                self.weights_prefix,
+                for_classes=lambda saved_classes: self.construct_backbone(saved_classes, channels),
             )
         return model
 

@@ -22,14 +22,19 @@ _GOOGLES_VIT = "google/vit-base-patch16-224"
 
 
 class SmallCnn(Architecture):
+    """A small CNN with two convolutions for each of its `widths`. `fast_cnn` whitens its input first."""
+
     kind: Literal["cnn", "fast_cnn"]
     widths: Annotated[list[PositiveInt], Field(min_length=1)]
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
-        return (small_cnn if self.kind == "cnn" else fast_cnn)(classes, channels, self.widths)
+        build = small_cnn if self.kind == "cnn" else fast_cnn
+        return build(classes, channels, self.widths)
 
 
 class MnistCnn(Architecture):
+    """The MNIST network of Pautsch et al. 2023."""
+
     kind: Literal["mnist_cnn"]
     image_size: Side
     dropout: Share
@@ -39,6 +44,8 @@ class MnistCnn(Architecture):
 
 
 class Vgg16(Architecture):
+    """VGG-16, without or with BatchNorm."""
+
     kind: Literal["vgg16", "vgg16bn"]
     dropout: Share
 
@@ -47,6 +54,8 @@ class Vgg16(Architecture):
 
 
 class PreResNet(Architecture):
+    """A pre-activation ResNet."""
+
     kind: Literal["preresnet"]
     depth: int
 
@@ -59,30 +68,36 @@ class PreResNet(Architecture):
 
 
 class Vit(Pretrainable):
+    """ViT-B/16. Its `weights` are a repository on the Hugging Face Hub, or a folder."""
+
     kind: Literal["vit"]
     image_size: Annotated[int, Field(ge=16, multiple_of=16)]
     weights: str
     pretrained: bool
 
     def _description(self) -> "Description | None":
-        """Returns what the repository says of itself. The default one is known, and a folder may hold weights alone."""
+        """Return what the weights' repository says of itself, or None if the default preprocessing applies.
+
+        It applies to random weights, to Google's weights, and to a folder that holds weights alone.
+        """
         folder = Path(self.weights).expanduser()
-        is_bare = folder.is_dir() and not (folder / "preprocessor_config.json").is_file()
-        if not self.pretrained or self.weights == _GOOGLES_VIT or is_bare:
+        has_weights_alone = folder.is_dir() and not (folder / "preprocessor_config.json").is_file()
+        if not self.pretrained or self.weights == _GOOGLES_VIT or has_weights_alone:
             return None
         from calib_lightning.models.hugging_face import describe
 
         return describe(str(folder) if folder.is_dir() else self.weights)
 
     def class_names(self) -> list[str]:
-        return described.labels if (described := self._description()) else []
+        description = self._description()
+        return description.labels if description else []
 
     def input_spec(self) -> InputSpec:
-        if (described := self._description()) is None:
+        description = self._description()
+        if description is None:
             return InputSpec(self.image_size, crop=0.9, mean=(0.5,) * 3, std=(0.5,) * 3)
-        return InputSpec(
-            self.image_size, **{key: described.preprocessing[key] for key in ("crop", "squash", "mean", "std")}
-        )
+        preprocessing = {key: description.preprocessing[key] for key in ("crop", "squash", "mean", "std")}
+        return InputSpec(self.image_size, **preprocessing)
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         from calib_lightning.models.vision_transformer import vit
@@ -94,6 +109,8 @@ class Vit(Pretrainable):
 
 
 class Custom(WithArguments):
+    """A user's model, which the function or class `_target_` builds."""
+
     kind: Literal["custom"]
     target: str = Field(alias=TARGET)
     mean: Annotated[list[float], Field(min_length=1)] | None
@@ -108,17 +125,19 @@ class Custom(WithArguments):
     @model_validator(mode="before")
     @classmethod
     def _without_unset_finetuning(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Drop `finetune` and `lora_rank` where they are null, so that they do not reach the constructor."""
         return {key: value for key, value in values.items() if value is not None or key not in Finetuning.model_fields}
 
     @property
     def finetuning(self) -> Finetuning:
-        """A constructor that has a parameter of either name is given that setting instead."""
-        given = {key: value for key, value in (self.model_extra or {}).items() if key in Finetuning.model_fields}
-        if given.get("finetune") not in get_args(Finetune):
+        """What is trained. If the constructor has a parameter `finetune` or `lora_rank`, it gets that setting."""
+        requested = {key: value for key, value in (self.model_extra or {}).items() if key in Finetuning.model_fields}
+        if requested.get("finetune") not in get_args(Finetune):
             return Finetuning()
-        takes = inspect.signature(bind({TARGET: self.target}, "model").func).parameters
-        ours = {} if "finetune" in takes else {key: value for key, value in given.items() if key not in takes}
-        return checked(Finetuning, ours)
+        parameters = inspect.signature(bind({TARGET: self.target}, "model").func).parameters
+        if "finetune" in parameters:
+            return Finetuning()
+        return checked(Finetuning, {key: value for key, value in requested.items() if key not in parameters})
 
     def input_spec(self) -> InputSpec:
         if len(self.mean or ()) != len(self.std or ()):
@@ -126,11 +145,10 @@ class Custom(WithArguments):
         return InputSpec(self.image_size, self.crop, self.interpolation, mean=self.mean, std=self.std)
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
-        ours = self.finetuning.model_fields_set
-        config = {TARGET: self.target} | {
-            key: each for key, each in (self.model_extra or {}).items() if key not in ours
-        }
-        if self.target.startswith("torchvision.models."):  # Their signatures hide it among the keywords.
+        finetuning_keys = self.finetuning.model_fields_set
+        arguments = {key: value for key, value in (self.model_extra or {}).items() if key not in finetuning_keys}
+        config = {TARGET: self.target} | arguments
+        if self.target.startswith("torchvision.models."):  # Their signatures hide num_classes in **kwargs.
             config.setdefault("num_classes", classes)
         model = call(config, "model", num_classes=classes, in_chans=channels, in_channels=channels)
         if not isinstance(model, nn.Module):
@@ -139,16 +157,17 @@ class Custom(WithArguments):
 
 
 class GivenModule(Pretrainable):
-    """A module that came as an object. Only its weights are stored, so whoever opens them brings an instance."""
+    """A model given as a Python object. Only its weights are stored, so whoever opens them brings an instance."""
 
     kind: Literal["python"]
-    name: str  # Of its class.
+    name: str  # The name of the module's class.
     layers: str  # A digest of its tensors' names and shapes.
     pretrained: bool
     module: Any = Field(None, exclude=True, repr=False)
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:
+        """Return the settings that describe `module`."""
         shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(module).items()}
         # A normalisation layer starts with one scale for all its channels, and only training makes them differ.
         scales = (tensor for name, tensor in module.named_parameters() if name.endswith("weight") and tensor.ndim == 1)
@@ -167,11 +186,12 @@ class GivenModule(Pretrainable):
 
     def with_instance(self, modules: Sequence[nn.Module]) -> Self:
         """Return these settings with the one of the `modules` that has the stored layers."""
-        fitting = [given for given in map(self.of, modules) if given.layers == self.layers]
-        if modules and not fitting:
+        candidates = [self.of(module) for module in modules]
+        matches = [candidate for candidate in candidates if candidate.layers == self.layers]
+        if modules and not matches:
             raise UserError(f"model= has other layers than the {self.name} that was saved")
-        fitting.sort(key=lambda given: given.name != self.name)
-        return self.model_copy(update={"module": fitting[0].module}) if fitting else self
+        matches.sort(key=lambda match: match.name != self.name)  # One of the saved class comes first.
+        return self.model_copy(update={"module": matches[0].module}) if matches else self
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
         if self.module is None:

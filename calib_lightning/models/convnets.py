@@ -1,4 +1,4 @@
-"""Our own convolutional networks."""
+"""The built-in convolutional networks: three small CNNs, VGG-16 and pre-activation ResNets."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,20 +9,21 @@ from torch.nn import functional
 
 from calib_lightning.base import UserError
 
-_PATCH = 2
-_VARIANCE_FLOOR = 1e-3  # About two grey levels, so that whitening does not magnify rounding.
-_FEATURE_SCALE = 0.25  # Maxima are large, and would give the head too steep a loss for the other layers' rate.
-
-_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Width and number of convolutions.
+_WHITENING_PATCH = 2  # The side of the patches that are whitened, in pixels.
+# Added to each whitened channel's variance. It is about two grey levels, so that whitening does not magnify rounding.
+_VARIANCE_FLOOR = 1e-3
+# Multiplies the pooled maxima. They are large, and would give the head too steep a loss for the other layers' rate.
+_FEATURE_SCALE = 0.25
+_VGG16_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # Each stage's width and number of convolutions.
 
 
 def convolution_stages(channels: int, widths: Sequence[int], round_up: bool = True) -> nn.Module:
-    """Two convolutions for each width. Each stage halves the feature maps, and rounds an odd side up or down."""
+    """Build a stage of two convolutions for each width. Each halves the feature maps, rounding up or down."""
     stages = []
-    for before, width in zip([channels, *widths], widths, strict=False):
+    for in_channels, width in zip([channels, *widths], widths, strict=False):
         stages.append(
             nn.Sequential(
-                nn.Conv2d(before, width, 3, padding=1, bias=False),
+                nn.Conv2d(in_channels, width, 3, padding=1, bias=False),
                 nn.MaxPool2d(2, ceil_mode=round_up),  # Pooling first leaves BatchNorm a quarter of the pixels.
                 nn.BatchNorm2d(width),
                 nn.ReLU(inplace=True),
@@ -35,7 +36,7 @@ def convolution_stages(channels: int, widths: Sequence[int], round_up: bool = Tr
 
 
 def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
-    """Two convolutions for each width, then global average pooling, so that any image size fits."""
+    """Build a CNN of two convolutions for each width, then global average pooling, so that any image size fits."""
     return nn.Sequential(
         OrderedDict(
             features=convolution_stages(channels, widths),
@@ -47,7 +48,7 @@ def small_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Modu
 
 
 def mnist_cnn(num_classes: int, channels: int, image_size: int, dropout: float) -> nn.Module:
-    """The network of Pautsch et al. 2023: 110,986 parameters on MNIST."""
+    """Build the network of Pautsch et al. 2023, which has 110,986 parameters on MNIST."""
     return nn.Sequential(
         OrderedDict(
             features=nn.Sequential(
@@ -65,14 +66,14 @@ def mnist_cnn(num_classes: int, channels: int, image_size: int, dropout: float) 
 
 
 def cosine_basis(size: int) -> Tensor:
-    """The orthonormal DCT-II, [size, size], with a frequency in each row."""
+    """Return the orthonormal DCT-II, [size, size]: row k is cos(π k (n + ½) / size), scaled to unit length."""
     index = torch.arange(size)
     waves = torch.cos(torch.pi * index[:, None] * (index + 0.5) / size)
     return functional.normalize(waves, dim=1)
 
 
 class Whitening(nn.Module):
-    """Turns each 2 × 2 patch into channels of unit variance that hardly correlate. It has nothing to train.
+    """A layer with nothing to train, from each 2 × 2 patch to channels of unit variance that hardly correlate.
 
     The principal components of such patches of photographs are close to their cosine transform over rows, columns and
     colours. So it needs no pass over the data, and BatchNorm finds each component's variance.
@@ -82,7 +83,9 @@ class Whitening(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        filters = torch.einsum("ac,bi,dj->abdcij", cosine_basis(channels), *[cosine_basis(_PATCH)] * 2)
+        colour_basis = cosine_basis(channels)
+        spatial_basis = cosine_basis(_WHITENING_PATCH)
+        filters = torch.einsum("ac,bi,dj->abdcij", colour_basis, spatial_basis, spatial_basis)
         self.register_buffer("filters", filters.flatten(0, 2).contiguous())
         self.norm = nn.BatchNorm2d(len(self.filters), _VARIANCE_FLOOR, affine=False)
 
@@ -91,25 +94,27 @@ class Whitening(nn.Module):
 
 
 class ScaledMaxPool(nn.Module):
-    """Feature maps [N, C, H, W] → a fixed share of each one's maximum, [N, C]."""
+    """Global max pooling from feature maps [N, C, H, W] to a fixed share of each one's maximum, [N, C]."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return _FEATURE_SCALE * maps.amax((2, 3))
 
 
 def fast_cnn(num_classes: int, channels: int, widths: Sequence[int]) -> nn.Module:
-    """Whitening, then two convolutions for each width. Each convolution starts by passing its input on unchanged."""
+    """Build a CNN that whitens its input, then has two convolutions for each width, which start as the identity."""
     whitening = Whitening(channels)
     features = convolution_stages(len(whitening.filters), widths, round_up=False)  # A quarter less work at 32 pixels.
-    for layer in (each for each in features.modules() if isinstance(each, nn.Conv2d)):
-        nn.init.dirac_(layer.weight[: layer.in_channels])
+    for layer in features.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.dirac_(layer.weight[: layer.in_channels])
     head = nn.Linear(widths[-1], num_classes)
     return nn.Sequential(OrderedDict(whitening=whitening, features=features, pool=ScaledMaxPool(), head=head))
 
 
 def vgg16(num_classes: int, channels: int, batch_norm: bool, dropout: float) -> nn.Module:
+    """Build VGG-16 with global average pooling and two hidden layers of 512 units, so that any image size fits."""
     features = nn.Sequential()
-    for width, convolutions in _STAGES:
+    for width, convolutions in _VGG16_STAGES:
         for _ in range(convolutions):
             convolution = nn.Conv2d(channels, width, 3, padding=1)
             # With torch's default, the signal dies out in thirteen layers that have no BatchNorm.
@@ -122,54 +127,36 @@ def vgg16(num_classes: int, channels: int, batch_norm: bool, dropout: float) -> 
             features.append(nn.ReLU(inplace=True))
             channels = width
         features.append(nn.MaxPool2d(2, ceil_mode=True))
-    hidden = [layer for _ in range(2) for layer in (nn.Dropout(dropout), nn.Linear(512, 512), nn.ReLU(inplace=True))]
+    hidden = nn.Sequential()
+    for _ in range(2):
+        hidden.extend([nn.Dropout(dropout), nn.Linear(512, 512), nn.ReLU(inplace=True)])
     return nn.Sequential(
         OrderedDict(
             features=features,
             pool=nn.AdaptiveAvgPool2d(1),
             flatten=nn.Flatten(),
-            hidden=nn.Sequential(*hidden),
+            hidden=hidden,
             head=nn.Linear(512, num_classes),
         )
     )
 
 
-def _convolution(before: int, after: int, kernel: int, stride: int = 1) -> nn.Conv2d:
-    layer = nn.Conv2d(before, after, kernel, stride, padding=kernel // 2, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-    return layer
-
-
-class _Block(nn.Module):
-    def __init__(self, before: int, width: int, stride: int, bottleneck: bool) -> None:
-        super().__init__()
-        if bottleneck:
-            shapes = [(before, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
-        else:
-            shapes = [(before, width, 3, stride), (width, width, 3, 1)]
-        self.channels = shapes[-1][1]
-        self.residual = nn.Sequential()
-        for shape in shapes:
-            self.residual.extend([nn.BatchNorm2d(shape[0]), nn.ReLU(inplace=True), _convolution(*shape)])
-        unchanged = stride == 1 and before == self.channels
-        self.shortcut = nn.Identity() if unchanged else _convolution(before, self.channels, 1, stride)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.shortcut(features) + self.residual(features)
-
-
 def preresnet(num_classes: int, channels: int, depth: int) -> nn.Module:
-    """A depth of 9n + 2 from 47 up has bottleneck blocks, as SWAG's 110 and 164 do. Any other 6n + 2 has basic ones."""
+    """Build a pre-activation ResNet of three stages.
+
+    A depth of 9n + 2 from 47 up has bottleneck blocks, as SWAG's 110 and 164 do. Any other 6n + 2 has basic ones.
+    """
     bottleneck = depth >= 47 and depth % 9 == 2
-    blocks, spare = divmod(depth - 2, 9 if bottleneck else 6)
-    if spare or blocks < 1:
+    blocks, spare_layers = divmod(depth - 2, 9 if bottleneck else 6)
+    if spare_layers or blocks < 1:
         raise UserError(f"model.depth={depth}: use 6n + 2 (8, 14, 20, …) or, from 47 up, 9n + 2 (56, 110, 164, …)")
-    stem, channels = _convolution(channels, 16, 3), 16
+    stem = _convolution(channels, 16, 3)
+    channels = stem.out_channels
     stages = nn.Sequential()
     for width, stride in ((16, 1), (32, 2), (64, 2)):
         stage = nn.Sequential()
         for index in range(blocks):
-            block = _Block(channels, width, stride if index == 0 else 1, bottleneck)
+            block = _PreActivationBlock(channels, width, stride if index == 0 else 1, bottleneck)
             stage.append(block)
             channels = block.channels
         stages.append(stage)
@@ -184,3 +171,31 @@ def preresnet(num_classes: int, channels: int, depth: int) -> nn.Module:
             head=nn.Linear(channels, num_classes),
         )
     )
+
+
+class _PreActivationBlock(nn.Module):
+    """A residual block with BatchNorm and a ReLU before each convolution. It puts out `channels` feature maps."""
+
+    def __init__(self, in_channels: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        # Each convolution's input channels, output channels, kernel size and stride.
+        if bottleneck:
+            shapes = [(in_channels, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+        else:
+            shapes = [(in_channels, width, 3, stride), (width, width, 3, 1)]
+        self.channels = shapes[-1][1]
+        self.residual = nn.Sequential()
+        for shape in shapes:
+            self.residual.extend([nn.BatchNorm2d(shape[0]), nn.ReLU(inplace=True), _convolution(*shape)])
+        keeps_shape = stride == 1 and in_channels == self.channels
+        self.shortcut = nn.Identity() if keeps_shape else _convolution(in_channels, self.channels, 1, stride)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.shortcut(features) + self.residual(features)
+
+
+def _convolution(in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    """Build a padded convolution with He initialisation and no bias."""
+    layer = nn.Conv2d(in_channels, out_channels, kernel, stride, padding=kernel // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer

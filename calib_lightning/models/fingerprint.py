@@ -1,4 +1,4 @@
-"""A few numbers that tell one function from another, and that rounding on another machine hardly moves."""
+"""Fingerprints: a few numbers that tell one model from another, and that rounding on another machine hardly moves."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,55 +10,66 @@ from torch.nn import functional
 
 from calib_lightning.base import PerSampleRNG, seeded
 
-_COLUMNS = 13  # A prime, so that no usual layout puts like values into one.
-_TOLERANCE = 3e-4  # Of the largest number. CPUs and GPUs differ by some 1e-5 in float32.
+_COLUMNS = 13  # The sums in a fingerprint of one row. A prime, so that no usual layout puts like values into one.
+_TOLERANCE = 3e-4  # A share of a fingerprint's largest number. CPUs and GPUs differ by some 1e-5 in float32.
 
 
 def fixed_images(shape: Sequence[int], device: torch.device) -> Tensor:
-    """[3, C, H, W] in [0, 1], the same everywhere: noise, and a dark and a bright one of smooth patches."""
+    """Return three images [3, C, H, W] in [0, 1] that are the same everywhere: noise, and dark and bright patches."""
     rng = PerSampleRNG(0, torch.arange(3))
-    noise, patches = rng.uniform(0, 1, *shape), rng.uniform(0, 1, shape[0], 4, 4)
+    noise = rng.uniform(0, 1, *shape)
+    patches = rng.uniform(0, 1, shape[0], 4, 4)
     smooth = functional.interpolate(patches, tuple(shape[1:]), mode="bilinear")
     return torch.stack([noise[0], smooth[1] ** 2, smooth[2] ** 0.5]).to(device)
 
 
-def _folded(values: Tensor) -> Tensor:
-    """[·, L] → [·, 13], by adding up every 13th."""
-    values = functional.pad(values, (0, -values.shape[-1] % _COLUMNS))
-    return values.unflatten(-1, (-1, _COLUMNS)).sum(-2, dtype=torch.float64)
-
-
 @torch.no_grad()
 def behaviour(model: nn.Module, shape: Sequence[int], device: torch.device) -> list[float]:
-    """From its float32 answers to fixed images."""
+    """Return a fingerprint of the model's float32 outputs for fixed images of this `shape`, [C, H, W]."""
     with seeded(0), without_tf32():
         return behaviour_in(model(fixed_images(shape, device)))
 
 
 def behaviour_in(answers: Tensor) -> list[float]:
-    return _folded(answers.flatten(1).cpu().nan_to_num(0, 0, 0)).flatten().tolist()
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """It uses torch's newer switch, since reading the older one raises once a user has set that."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
+    """Return a fingerprint of a model's outputs [N, …]: 13 sums for each image. Values that are not finite count 0."""
+    return _column_sums(answers.flatten(1).cpu().nan_to_num(0, 0, 0)).flatten().tolist()
 
 
 def summary_of(tensors: Iterable[Tensor]) -> list[float]:
-    """Each tensor counts alike, however large it is. One whose values are all alike does not count."""
+    """Return a fingerprint of the tensors' values.
+
+    Each tensor counts alike, however large it is. One whose values are all equal does not count.
+    """
     total = torch.zeros(_COLUMNS + 1, dtype=torch.float64)
     for tensor in tensors:
         values = tensor.detach().cpu().flatten().float().nan_to_num(0, 0, 0)
-        if (norm := torch.linalg.vector_norm(values, dtype=torch.float64)) > 0 and values.min() < values.max():
-            total += torch.cat([_folded(values) / norm, norm.log()[None].sin()])
+        norm = torch.linalg.vector_norm(values, dtype=torch.float64)
+        if norm > 0 and values.min() < values.max():
+            total += torch.cat([_column_sums(values) / norm, norm.log()[None].sin()])  # The sine bounds the scale.
     return total.tolist()
 
 
 def agree(first: Sequence[float], second: Sequence[float]) -> bool:
-    return len(first) == len(second) and np.allclose(first, second, 0, _TOLERANCE * np.abs(first).max() + 1e-6)
+    """Return whether two fingerprints differ by no more than rounding explains."""
+    if len(first) != len(second):
+        return False
+    return np.allclose(first, second, rtol=0, atol=_TOLERANCE * np.abs(first).max() + 1e-6)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Run cuDNN's convolutions in full float32 within the block."""
+    # This is torch's newer switch. Reading the older one raises once a user has set this one.
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    previous_precision = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = previous_precision
+
+
+def _column_sums(values: Tensor) -> Tensor:
+    """Reduce values […, L] to […, 13], by adding up every 13th."""
+    values = functional.pad(values, (0, -values.shape[-1] % _COLUMNS))
+    return values.unflatten(-1, (-1, _COLUMNS)).sum(-2, dtype=torch.float64)

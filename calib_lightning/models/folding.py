@@ -12,32 +12,11 @@ Folds = dict[str, str]
 """BatchNorm layers by the convolution whose output they alone read. Names start from the backbone."""
 
 
-def find_folds(network: Network) -> Folds:
-    """Empty for a model whose forward pass cannot be traced."""
-    modules = dict(network.backbone.named_modules())
-    plain = {name: type(module) for name, module in modules.items() if _is_plain(module)}
-    if nn.BatchNorm2d not in plain.values():
-        return {}
-    try:
-        nodes = fx.Tracer().trace(network.backbone).nodes
-    except Exception:  # A stranger's code can meet a proxy for a tensor with any error.
-        return {}
-    uses = Counter(str(n.target).rpartition(".")[0] if n.op == "get_attr" else n.target for n in nodes)
-
-    def is_only_use_of(node: fx.Node, kind: type) -> bool:
-        return node.op == "call_module" and plain.get(str(node.target)) is kind and uses[node.target] == 1
-
-    pairs = ((node, *node.users) for node in nodes if len(node.users) == 1 and is_only_use_of(node, nn.Conv2d))
-    return {str(first.target): str(then.target) for first, then in pairs if is_only_use_of(then, nn.BatchNorm2d)}
-
-
-def _is_plain(module: nn.Module) -> bool:
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    return not has_hooks and getattr(module, "track_running_stats", True)
-
-
 class FoldedBatchNorm(nn.Identity):
-    """Stands where a BatchNorm layer was. What reaches it is centred on that layer's `bias`, and scaled by `weight`."""
+    """The identity, in place of a BatchNorm layer that was folded away.
+
+    It keeps that layer's `bias` and `weight`: what reaches it is centred on the first, and scaled by the second.
+    """
 
     weight: Tensor
     bias: Tensor
@@ -45,23 +24,61 @@ class FoldedBatchNorm(nn.Identity):
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
         ones = torch.ones_like(norm.get_buffer("running_var"))
-        self.register_buffer("weight", norm.weight.detach().clone() if norm.affine else ones, persistent=False)
-        self.register_buffer("bias", norm.bias.detach().clone() if norm.affine else 0 * ones, persistent=False)
+        weight = norm.weight.detach().clone() if norm.affine else ones
+        bias = norm.bias.detach().clone() if norm.affine else torch.zeros_like(ones)
+        self.register_buffer("weight", weight, persistent=False)
+        self.register_buffer("bias", bias, persistent=False)
+
+
+def find_folds(network: Network) -> Folds:
+    """Return the BatchNorm layers that can be folded, by their convolutions. A model that defies tracing has none."""
+    plain_types = {name: type(module) for name, module in network.backbone.named_modules() if _is_plain(module)}
+    if nn.BatchNorm2d not in plain_types.values():
+        return {}
+    try:
+        nodes = fx.Tracer().trace(network.backbone).nodes
+    except Exception:  # A third party's code can raise any error when it meets a proxy for a tensor.
+        return {}
+    # Reading one of a module's tensors counts as a use of that module.
+    uses = Counter(str(node.target).rpartition(".")[0] if node.op == "get_attr" else node.target for node in nodes)
+
+    def is_only_use_of(node: fx.Node, kind: type) -> bool:
+        return node.op == "call_module" and plain_types.get(str(node.target)) is kind and uses[node.target] == 1
+
+    folds = {}
+    for node in nodes:
+        if len(node.users) == 1 and is_only_use_of(node, nn.Conv2d):
+            (reader,) = node.users
+            if is_only_use_of(reader, nn.BatchNorm2d):
+                folds[str(node.target)] = str(reader.target)
+    return folds
 
 
 def fold(network: Network, folds: Folds) -> Network:
-    """Changes the layers of `network`, but none of their tensors, which it may share."""
+    """Fold each BatchNorm layer of `folds` into its convolution, and return `network`.
+
+        W′ = W γ / √(σ² + ε)        b′ = (b − μ) γ / √(σ² + ε) + β
+
+    This changes the layers of `network`, but none of their tensors, which it may share.
+    """
     layers = dict(network.backbone.named_modules())
-    folded: dict[nn.Module, nn.Module] = {}
-    for first, then in folds.items():
-        convolution, norm = layers[first], layers[then]
+    replacements: dict[nn.Module, nn.Module] = {}
+    for convolution_name, norm_name in folds.items():
+        convolution = layers[convolution_name]
+        norm = layers[norm_name]
         assert isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d)
         assert norm.running_mean is not None and norm.running_var is not None
         convolution.weight, convolution.bias = fuse_conv_bn_weights(
             convolution.weight, convolution.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        folded[norm] = FoldedBatchNorm(norm)
+        replacements[norm] = FoldedBatchNorm(norm)
     for name, module in list(network.named_modules(remove_duplicate=False)):
-        if module in folded:
-            network.set_submodule(name, folded[module])
+        if module in replacements:
+            network.set_submodule(name, replacements[module])
     return network
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Return whether the module has no forward hook and, if it is a BatchNorm layer, keeps running statistics."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return not has_hooks and getattr(module, "track_running_stats", True)

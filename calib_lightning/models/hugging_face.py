@@ -17,15 +17,19 @@ from torch import Tensor, nn
 
 from calib_lightning.base import UserError, listed, log, one_line, resize_and_crop
 
-# What is not the architecture. Some of these could name code to fetch.
-_LEFT_OUT = re.compile(r"_.*|.*_implementation|auto_map|quantization_config|id2label|label2id|transformers_version")
+# Keys of a config that are not the architecture. Some of these could name code to fetch.
+_NOT_ARCHITECTURE = re.compile(
+    r"_.*|.*_implementation|auto_map|quantization_config|id2label|label2id|transformers_version"
+)
 _BICUBIC = Image.Resampling.BICUBIC
-_SAME_PIXELS = 0.5  # Grey levels, on average.
-_SQUASHED_FROM = 384  # Pixels. From this size on, ConvNeXt's processor does not crop.
+_SAME_PIXELS = 0.5  # The mean difference, in grey levels, up to which two images count as the same.
+_SQUASHED_FROM = 384  # The side, in pixels, from which ConvNeXt's processor does not crop.
 
 
 @dataclass(frozen=True)
 class Description:
+    """What a repository says of its model."""
+
     config: dict[str, Any]
     preprocessing: dict[str, Any]  # The fields of an InputSpec, and `is_bgr`.
     labels: list[str]  # Empty if its outputs have no names.
@@ -33,7 +37,7 @@ class Description:
 
 @cache
 def describe(name: str) -> Description:
-    """`name` is a repository on the Hub, or a folder that `save_pretrained` wrote."""
+    """Read the description of `name`: a repository on the Hub, or a folder that `save_pretrained` wrote."""
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -51,91 +55,30 @@ def describe(name: str) -> Description:
             f"{one_line(error):.300}"
         ) from error
     labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
-    are_names = len(labels) > 1 and not all(re.fullmatch(r"LABEL_\d+", each) for each in labels)
-    return Description(_plain(config.to_dict()) | {"num_labels": len(labels)}, preprocessing, labels * are_names)
-
-
-def _plain(config: Any) -> Any:
-    if isinstance(config, dict):
-        return {str(key): _plain(value) for key, value in config.items() if not _LEFT_OUT.fullmatch(str(key))}
-    return config
-
-
-def _preprocessing(processor: Any) -> dict[str, Any]:
-    """Processors scale values in many ways, so that is read off their answers to plain colours."""
-    colours = [Image.new("RGB", (300, 300), colour) for colour in ("black", "white", "red")]
-    pixels = processor(colours, return_tensors="pt")["pixel_values"].double()
-    side, (black, white, red) = pixels.shape[-1], pixels[:, :, pixels.shape[-2] // 2, pixels.shape[-1] // 2]
-    is_bgr = bool(((red - black) / (white - black)).argmax())
-    mean, std = (each.flip(0) if is_bgr else each for each in (-black / (white - black), 1 / (white - black)))
-
-    settings = processor.to_dict()
-    size, share = settings["size"], settings.get("crop_pct")
-    resized = size.get("shortest_edge") or size["height"]
-    is_squashed = not size.get("shortest_edge") or bool(share and side >= _SQUASHED_FROM)
-    stated: dict[str, Any] = {
-        "crop": share if share and side < _SQUASHED_FROM else min(1, side / (resized + 1e-9)),  # So as to round up.
-        "interpolation": "bicubic" if settings.get("resample") == _BICUBIC else "bilinear",
-        "squash": is_squashed,
-    }
-    picture = _test_picture(side)
-    theirs = processor([picture], return_tensors="pt")["pixel_values"][0].double()
-    theirs = 255 * ((theirs.flip(0) if is_bgr else theirs).permute(1, 2, 0) * std + mean)
-    statistics: dict[str, Any] = {
-        "mean": mean.round(decimals=6).tolist(),
-        "std": std.round(decimals=6).tolist(),
-        "is_bgr": is_bgr,
-    }
-    return {"size": side, **_geometry_that_gives(theirs.numpy(), picture, stated), **statistics}
-
-
-def _test_picture(side: int) -> Image.Image:
-    """Returns blotches, half as wide again as they are high, in which any other view shows."""
-    coarse = np.random.default_rng(0).integers(256, size=(24, 36, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize((3 * side, 2 * side), _BICUBIC)
-
-
-def _geometry_that_gives(theirs: np.ndarray, picture: Image.Image, stated: dict[str, Any]) -> dict[str, Any]:
-    """Returns the resize and crop that make the processor's own pixels [H, W, 3] of the `picture`.
-
-    That is the one which its settings seem to state, if it does. Some processors do more than they state.
-    """
-    side = theirs.shape[1]
-
-    def gap(geometry: dict[str, Any]) -> float:
-        ours = np.asarray(resize_and_crop(picture, (side, side), **geometry))
-        return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else np.inf
-
-    best = stated
-    if gap(stated) > _SAME_PIXELS:
-        views: list[dict[str, Any]] = [
-            {"crop": min(1, side / (resized + 1e-9)), "squash": squash}
-            for resized, squash in product(range(side, 3 * side // 2 + 1), (False, True))
-        ]
-        view = min((stated | other for other in views), key=gap)
-        best = min((view | {"interpolation": each} for each in ("bilinear", "bicubic")), key=gap)
-        best = min(stated, best, key=gap)
-    if (remaining := gap(best)) > _SAME_PIXELS:
-        log.warning(
-            "our preprocessing differs from that of the model's own processor by %.1f grey levels on average, since it "
-            "only resizes and crops to a square. To use the processor itself, call evaluate() in Python",
-            remaining,
-        )
-    return best
+    are_names = len(labels) > 1 and not all(re.fullmatch(r"LABEL_\d+", label) for label in labels)
+    architecture = _architecture_only(config.to_dict()) | {"num_labels": len(labels)}
+    return Description(architecture, preprocessing, labels if are_names else [])
 
 
 def classifier(config: dict[str, Any], classes: int, weights: str | None, size: int, is_bgr: bool) -> nn.Module:
-    """With the `weights` of a repository or folder, or else random ones. A head for other classes is new."""
-    outputs = 1 if (config.get("num_labels"), classes) == (1, 2) else classes
+    """Build a classifier with the `weights` of a repository or folder, or else random ones.
+
+    A head for another number of classes starts untrained.
+    """
+    outputs = 1 if config.get("num_labels") == 1 and classes == 2 else classes
     try:
-        own = transformers.AutoConfig.for_model(**_plain(config) | {"num_labels": outputs})
-        has_head = type(own) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-        kind: Any = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
-        model = kind.from_config(own, dtype=torch.float32) if weights is None else _pretrained(kind, weights, own)
-        options = {"interpolate_pos_encoding": True}
-        takes = inspect.signature(model.forward).parameters if getattr(own, "image_size", size) != size else {}
-        given = {name: value for name, value in options.items() if name in takes}
-        model.register_forward_pre_hook(partial(_as_it_takes_them, is_bgr, given), with_kwargs=True)
+        model_config = transformers.AutoConfig.for_model(**_architecture_only(config) | {"num_labels": outputs})
+        has_head = type(model_config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        auto_class: Any = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
+        if weights is None:
+            model = auto_class.from_config(model_config, dtype=torch.float32)
+        else:
+            model = _load_pretrained(auto_class, weights, model_config)
+        options = {}
+        is_resized = getattr(model_config, "image_size", size) != size
+        if is_resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+            options["interpolate_pos_encoding"] = True
+        model.register_forward_pre_hook(partial(_pass_as_pixel_values, is_bgr, options), with_kwargs=True)
         return model if has_head else _PooledBackbone(model, size, classes)
     except Exception as error:
         raise UserError(
@@ -143,23 +86,120 @@ def classifier(config: dict[str, Any], classes: int, weights: str | None, size: 
         ) from error
 
 
-def _pretrained(kind: Any, name: str, config: Any) -> nn.Module:
+def _architecture_only(config: Any) -> Any:
+    """Return a config without the keys that are not its architecture, at any depth."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        str(key): _architecture_only(value)
+        for key, value in config.items()
+        if not _NOT_ARCHITECTURE.fullmatch(str(key))
+    }
+
+
+def _preprocessing(processor: Any) -> dict[str, Any]:
+    """Return what an image processor does, as the fields of an `InputSpec` and `is_bgr`.
+
+    Processors scale values in many ways, so the normalisation is read off their outputs for plain colours.
+    """
+    colours = [Image.new("RGB", (300, 300), colour) for colour in ("black", "white", "red")]
+    pixels = processor(colours, return_tensors="pt")["pixel_values"].double()
+    side = pixels.shape[-1]
+    black, white, red = pixels[:, :, pixels.shape[-2] // 2, side // 2]
+    is_bgr = bool(((red - black) / (white - black)).argmax())
+    # black = (0 − mean) / std and white = (1 − mean) / std
+    mean = -black / (white - black)
+    std = 1 / (white - black)
+    if is_bgr:
+        mean = mean.flip(0)
+        std = std.flip(0)
+
+    stated = _stated_geometry(processor.to_dict(), side)
+    picture = _test_picture(side)
+    processed = processor([picture], return_tensors="pt")["pixel_values"][0].double()
+    if is_bgr:
+        processed = processed.flip(0)
+    grey_levels = 255 * (processed.permute(1, 2, 0) * std + mean)
+    return {
+        "size": side,
+        **_geometry_that_gives(grey_levels.numpy(), picture, stated),
+        "mean": mean.round(decimals=6).tolist(),
+        "std": std.round(decimals=6).tolist(),
+        "is_bgr": is_bgr,
+    }
+
+
+def _stated_geometry(settings: dict[str, Any], side: int) -> dict[str, Any]:
+    """Return the resize and crop that a processor's `settings` seem to state, for images that end up `side` wide."""
+    size = settings["size"]
+    crop_share = settings.get("crop_pct")
+    resized_side = size.get("shortest_edge") or size["height"]
+    return {
+        "crop": crop_share if crop_share and side < _SQUASHED_FROM else _crop_share(side, resized_side),
+        "interpolation": "bicubic" if settings.get("resample") == _BICUBIC else "bilinear",
+        "squash": not size.get("shortest_edge") or bool(crop_share and side >= _SQUASHED_FROM),
+    }
+
+
+def _crop_share(side: int, resized_side: int) -> float:
+    """Return `side / resized_side`, at most 1, and a shade less so that dividing by it never rounds a pixel short."""
+    return min(1, side / (resized_side + 1e-9))
+
+
+def _test_picture(side: int) -> Image.Image:
+    """Return a picture of random blotches, half as wide again as it is high, in which any change of crop shows."""
+    coarse = np.random.default_rng(0).integers(256, size=(24, 36, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((3 * side, 2 * side), _BICUBIC)
+
+
+def _geometry_that_gives(target: np.ndarray, picture: Image.Image, stated: dict[str, Any]) -> dict[str, Any]:
+    """Return the resize and crop that come closest to making the processor's pixels, `target` [H, W, 3], of `picture`.
+
+    That is the `stated` one if it gives them. Some processors do more than they state, and then others are searched.
+    """
+    side = target.shape[1]
+
+    def mean_error(geometry: dict[str, Any]) -> float:
+        pixels = np.asarray(resize_and_crop(picture, (side, side), **geometry))
+        return float(np.abs(pixels - target).mean()) if pixels.shape == target.shape else np.inf
+
+    best = stated
+    if mean_error(stated) > _SAME_PIXELS:
+        crops: list[dict[str, Any]] = [
+            {"crop": _crop_share(side, resized_side), "squash": squash}
+            for resized_side, squash in product(range(side, 3 * side // 2 + 1), (False, True))
+        ]
+        best_crop = min((stated | crop for crop in crops), key=mean_error)
+        best = min((best_crop | {"interpolation": mode} for mode in ("bilinear", "bicubic")), key=mean_error)
+        best = min(stated, best, key=mean_error)
+    if (remaining_error := mean_error(best)) > _SAME_PIXELS:
+        log.warning(
+            "our preprocessing differs from that of the model's own processor by %.1f grey levels on average, since it "
+            "only resizes and crops to a square. To use the processor itself, call evaluate() in Python",
+            remaining_error,
+        )
+    return best
+
+
+def _load_pretrained(auto_class: Any, name: str, config: Any) -> nn.Module:
+    """Load the model `name`, and warn of any layer other than its head for which it has no weights."""
     options = {"ignore_mismatched_sizes": True, "output_loading_info": True, "trust_remote_code": False}
-    model, found = kind.from_pretrained(name, config=config, dtype=torch.float32, **options)
-    new = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-    if beyond_head := sorted(key for key in new if "classifier" not in key):
+    model, loading_info = auto_class.from_pretrained(name, config=config, dtype=torch.float32, **options)
+    untrained = [*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])]
+    if beyond_head := sorted(key for key in untrained if "classifier" not in key):
         log.warning("%s has no weights for %s, which start at random", name, listed(beyond_head, 4))
     return model
 
 
-def _as_it_takes_them(
-    is_bgr: bool, options: dict[str, Any], _: nn.Module, inputs: tuple[Tensor], __: dict[str, Any]
+def _pass_as_pixel_values(
+    is_bgr: bool, options: dict[str, Any], _model: nn.Module, inputs: tuple[Tensor], _keywords: dict[str, Any]
 ) -> tuple[tuple[()], dict[str, Any]]:
+    """Turn a call with RGB pixels into the keyword arguments that the model takes. This is a forward pre-hook."""
     return (), {"pixel_values": inputs[0].flip(1) if is_bgr else inputs[0], **options}
 
 
 class _PooledBackbone(nn.Module):
-    """For an architecture that has no classifier in the library: its pooled output, and a linear head."""
+    """A linear head on the pooled output of an architecture that has no classifier in the library."""
 
     def __init__(self, model: nn.Module, size: int, classes: int) -> None:
         super().__init__()
@@ -171,6 +211,7 @@ class _PooledBackbone(nn.Module):
         return self.classifier(self._features(pixels))
 
     def _features(self, pixels: Tensor) -> Tensor:
+        """Return the model's own pooled output [N, D], or else the mean over its last tokens or feature map."""
         output = self.model(pixels)
         if (pooled := output.get("pooler_output")) is not None:
             return pooled.flatten(1)

@@ -1,4 +1,4 @@
-"""`model=timm` and `model=transformers`. Both libraries take seconds to import, so only their models do."""
+"""`model=timm` and `model=transformers`. Both libraries take seconds to import, so only their models import them."""
 
 import re
 from dataclasses import fields, replace
@@ -18,31 +18,13 @@ if TYPE_CHECKING:
 
     from calib_lightning.models.hugging_face import Description
 
+# The arguments by which timm reads a file or downloads one.
 _TIMM_LOADS_FROM = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
 
 
-def _timm_name(name: str) -> str:
-    """timm knows its own repositories on the Hub without asking there."""
-    import timm
-
-    own = re.sub(r"^(hf[-_]hub:)?timm/", "", name)
-    return own if ":" not in name or (timm.is_model(own) and "@" not in own) else name
-
-
-@cache
-def _described(name: str) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
-    """The preprocessing, the architecture and its arguments, for `hf-hub:` or `local-dir:` and a repository."""
-    from timm.models import _hub
-
-    source, _, place = _timm_name(name).partition(":")
-    read = {"hf-hub": _hub.load_model_config_from_hf, "local-dir": _hub.load_model_config_from_path}
-    try:
-        return read[source.replace("_", "-")](place) if place else None  # type: ignore[operator]
-    except Exception as error:  # The Hub client's network errors share no base class.
-        raise UserError(f"model.name={name}: timm could not read its config.json: {one_line(error)}") from error
-
-
 class Timm(Pretrainable, WithArguments):
+    """A model of timm, by its name there, or from `hf-hub:` or `local-dir:`."""
+
     kind: Literal["timm"]
     name: str
     pretrained: bool
@@ -53,11 +35,13 @@ class Timm(Pretrainable, WithArguments):
         return self.name
 
     def _config(self) -> "PretrainedCfg":
+        """Return timm's record of the model's input and weights."""
         import timm
 
-        if described := _described(self.name):
-            known = {field.name for field in fields(timm.models.PretrainedCfg)}
-            return timm.models.PretrainedCfg(**{key: value for key, value in described[0].items() if key in known})
+        if repository := _read_timm_repository(self.name):
+            stated, _, _ = repository
+            field_names = {field.name for field in fields(timm.models.PretrainedCfg)}
+            return timm.models.PretrainedCfg(**{key: value for key, value in stated.items() if key in field_names})
         try:
             config = timm.models.get_pretrained_cfg(_timm_name(self.name))
         except RuntimeError as error:
@@ -67,8 +51,10 @@ class Timm(Pretrainable, WithArguments):
         return config
 
     def class_names(self) -> list[str]:
-        names = self._config().label_names if _described(self.name) else None
-        return list(map(str, names.values() if isinstance(names, dict) else names or []))
+        names = self._config().label_names if _read_timm_repository(self.name) else None
+        if isinstance(names, dict):
+            names = list(names.values())
+        return [str(name) for name in names or []]
 
     def input_spec(self) -> InputSpec:
         config = self._config()
@@ -77,12 +63,13 @@ class Timm(Pretrainable, WithArguments):
         return InputSpec(size, config.crop_pct, self.resize_by or config.interpolation, squash, config.mean, config.std)
 
     def without_weights(self) -> Self:
-        kept = {key: value for key, value in super().without_weights() if key not in _TIMM_LOADS_FROM}
-        if described := _described(self.name):  # A bundle must not need that description again.
-            _, architecture, arguments = described
+        settings = {key: value for key, value in super().without_weights() if key not in _TIMM_LOADS_FROM}
+        if repository := _read_timm_repository(self.name):  # A bundle must not need the repository again.
+            _, architecture, arguments = repository
             spec = self.input_spec()
-            kept = arguments | kept | {"name": architecture, "image_size": spec.size, "resize_by": spec.interpolation}
-        return self.model_validate(kept | {"pretrained": False})
+            resolved = {"name": architecture, "image_size": spec.size, "resize_by": spec.interpolation}
+            settings = arguments | settings | resolved
+        return self.model_validate(settings | {"pretrained": False})
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         import timm
@@ -99,10 +86,14 @@ class Timm(Pretrainable, WithArguments):
 
 
 def _absolute_if_a_folder(name: str) -> str:
-    return str(folder.absolute()) if ((folder := Path(name).expanduser()) / "config.json").is_file() else name
+    """Return the absolute path if `name` is a model's folder, and otherwise `name` as it is."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if (folder / "config.json").is_file() else name
 
 
 class Transformers(Pretrainable, WithArguments):
+    """A model of transformers, from a repository on the Hub or a folder."""
+
     kind: Literal["transformers"]
     name: Annotated[str, AfterValidator(_absolute_if_a_folder)]
     pretrained: bool
@@ -121,8 +112,8 @@ class Transformers(Pretrainable, WithArguments):
         return self._description().labels
 
     def input_spec(self) -> InputSpec:
-        own = {key: value for key, value in self._description().preprocessing.items() if key != "is_bgr"}
-        return replace(InputSpec(**own), size=self.image_size or own["size"])
+        preprocessing = {key: value for key, value in self._description().preprocessing.items() if key != "is_bgr"}
+        return replace(InputSpec(**preprocessing), size=self.image_size or preprocessing["size"])
 
     def without_weights(self) -> Self:
         described = vars(replace(self._description(), labels=[]))
@@ -132,8 +123,38 @@ class Transformers(Pretrainable, WithArguments):
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
         from calib_lightning.models.hugging_face import classifier
 
-        own, changes = self._description(), self.model_extra or {}
-        for key in changes.keys() - own.config.keys():
-            raise UserError(f"model.{key} is not in the config of {self.name}{suggest(key, own.config)}")
-        weights, size = self.name if self.pretrained and not self.weights else None, self.input_spec().size or 0
-        return classifier(own.config | changes, classes, weights, size, own.preprocessing["is_bgr"])
+        description = self._description()
+        changes = self.model_extra or {}
+        for key in changes:
+            if key not in description.config:
+                raise UserError(f"model.{key} is not in the config of {self.name}{suggest(key, description.config)}")
+        weights = self.name if self.pretrained and not self.weights else None
+        size = self.input_spec().size or 0
+        return classifier(description.config | changes, classes, weights, size, description.preprocessing["is_bgr"])
+
+
+def _timm_name(name: str) -> str:
+    """Return `name` without the prefix of timm's own repositories on the Hub, which timm knows without asking there."""
+    import timm
+
+    bare_name = re.sub(r"^(hf[-_]hub:)?timm/", "", name)
+    is_built_in = ":" not in name or (timm.is_model(bare_name) and "@" not in bare_name)
+    return bare_name if is_built_in else name
+
+
+@cache
+def _read_timm_repository(name: str) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
+    """Return the preprocessing, the architecture and its arguments, from the config.json of a repository.
+
+    That is for a name that starts with `hf-hub:` or `local-dir:`. A built-in name gives None.
+    """
+    from timm.models import _hub
+
+    source, _, location = _timm_name(name).partition(":")
+    if not location:
+        return None
+    readers = {"hf-hub": _hub.load_model_config_from_hf, "local-dir": _hub.load_model_config_from_path}
+    try:
+        return readers[source.replace("_", "-")](location)  # type: ignore[operator]
+    except Exception as error:  # The Hub client's network errors share no base class.
+        raise UserError(f"model.name={name}: timm could not read its config.json: {one_line(error)}") from error

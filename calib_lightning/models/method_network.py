@@ -10,21 +10,21 @@ from calib_lightning.models.network import Network, networks_in
 
 
 def make_method(config: dict[str, Any], network: nn.Module, seed: int) -> Any:
-    """The method's module around `network`. The seed decides any weights that it adds."""
+    """Build the module of a user's method around `network`. The seed decides any weights that it adds."""
     with seeded(derive_seed(seed, "method")):
         return call(config, "method", network)
 
 
 class MethodNetwork(Network):
-    """Its backbone is the whole method, which resizes and normalises in the network that it was given.
+    """A network whose backbone is a user's whole method. The network inside that method resizes and normalises.
 
-    Pixels [N, C, H, W] → logits [N, K] or, if the method has M members of its own, [N, M, K].
+    It takes pixels [N, C, H, W] to logits [N, K] or, if the method has M members of its own, [N, M, K].
     """
 
     def __init__(self, config: dict[str, Any], network: Network, seed: int) -> None:
         super().__init__(make_method(config, network, seed), [0], [1], network.size)
         self.recipe = network.recipe | {"method": config, "method_seed": seed}
-        vars(self)["frozen_backbone"] = network.frozen_backbone
+        vars(self)["frozen_backbone"] = network.frozen_backbone  # Plain assignment would register it as a submodule.
         self.members = self.passes = 1  # Until `measure` has counted them.
 
     @property
@@ -37,13 +37,14 @@ class MethodNetwork(Network):
 
     @torch.no_grad()
     def measure(self, pixels: Tensor) -> None:
-        """Counts its members, and how often each image goes through a network."""
-        seen: list[int] = []
+        """Set `members` and `passes`, the times that each image goes through a network, from one forward pass."""
+        batch_sizes: list[int] = []
         hooks = [
-            each.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
-            for each in networks_in(self.backbone)
+            network.register_forward_pre_hook(lambda _, inputs: batch_sizes.append(len(inputs[0])))
+            for network in networks_in(self.backbone)
         ]
         logits = self(pixels)
         for hook in hooks:
             hook.remove()
-        self.members, self.passes = logits.shape[1] if logits.ndim == 3 else 1, max(1, sum(seen) // len(pixels))
+        self.members = logits.shape[1] if logits.ndim == 3 else 1
+        self.passes = max(1, sum(batch_sizes) // len(pixels))

@@ -15,51 +15,66 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from calib_lightning.base import Resize, UserError, describe, digest, seeded, work
 from calib_lightning.models.fingerprint import fixed_images, without_tf32
 
-_NAMES = ("logits", "logit", "out", "output")
+_LOGIT_NAMES = ("logits", "logit", "out", "output")  # The keys and attributes under which models return logits.
 
 
 def as_logits(output: object, classes: int | None = None) -> Tensor:
-    """[N, K] from a tensor, an object or a dict with `logits`, or a tuple. A single logit z becomes the two (0, z)."""
+    """Return the logits [N, K] in a model's output: a tensor, a tuple, or an object or a dict with `logits`.
+
+    A single logit z becomes the two (0, z).
+    """
     logits = main_output(output, classes)
-    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.ndim == 2 and logits.shape[1] == 1 else logits
+    if logits.ndim == 2 and logits.shape[1] == 1:
+        return torch.cat([torch.zeros_like(logits), logits], 1)
+    return logits
 
 
 def main_output(output: object, classes: int | None = None) -> Tensor:
-    """Among several, the first with a column for each of the `classes`. Auxiliary outputs are left out."""
+    """Return the tensor that holds the logits in a model's output, and leave out any auxiliary outputs.
+
+    Among several without a telling name, that is the first with a column for each of the `classes`.
+    """
     if isinstance(output, Tensor):
         if output.ndim == 1:
             return output[:, None]
         return output.flatten(1) if output.ndim == 4 and output.shape[2:] == (1, 1) else output
-    for name in _NAMES:
+    for name in _LOGIT_NAMES:
         named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if isinstance(named, Tensor):
             return main_output(named)
-    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else ()
-    tensors = [main_output(each) for each in parts if isinstance(each, Tensor) and each.is_floating_point()]
-    if not (tables := [each for each in tensors if each.ndim == 2]):
+    parts: Iterable[object] = ()
+    if isinstance(output, Mapping):
+        parts = output.values()
+    elif isinstance(output, tuple | list):
+        parts = output
+    tensors = [main_output(part) for part in parts if isinstance(part, Tensor) and part.is_floating_point()]
+    matrices = [tensor for tensor in tensors if tensor.ndim == 2]
+    if not matrices:
         raise UserError(
             f"the model must return logits, alone, in a tuple or under the name logits, not {describe(output)}"
         )
-    widths = [each.shape[1] for each in tables]
+    widths = [matrix.shape[1] for matrix in matrices]
     if classes in widths:
-        return tables[widths.index(classes)]
+        return matrices[widths.index(classes)]
     if classes == 2 and 1 in widths:
-        return tables[widths.index(1)]
-    if any(1 < width < widths[0] for width in widths) or widths[0] == 1 < max(widths):
+        return matrices[widths.index(1)]
+    first_may_be_features = any(1 < width < widths[0] for width in widths)
+    first_may_be_a_score = widths[0] == 1 and max(widths) > 1
+    if first_may_be_features or first_may_be_a_score:
         raise UserError(
             f"the model returns outputs of the widths {widths}: return the logits under that name, in a dict"
         )
-    return tables[0]
+    return matrices[0]
 
 
 def refuse_probabilities(outputs: Tensor) -> None:
-    """A second softmax would make any model look underconfident."""
+    """Refuse outputs [N, K] that are probabilities. A second softmax would make any model look underconfident."""
     if outputs.shape[-1] > 1 and (outputs >= 0).all() and (outputs.double().sum(-1) - 1).abs().max() < 1e-4:
         raise UserError("the model returns probabilities, and must return logits: take its softmax off")
 
 
 def resized(pixels: Tensor, size: int, interpolation: str) -> Tensor:
-    """Resizes images [N, C, H, W] to [N, C, size, size], with antialiasing."""
+    """Resize images [N, C, H, W] to [N, C, size, size], with antialiasing."""
     if not (pixels.requires_grad and torch.are_deterministic_algorithms_enabled()):
         return functional.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
     # CUDA has no deterministic backward pass for that call. It is linear in each axis, so two products can stand in.
@@ -69,7 +84,7 @@ def resized(pixels: Tensor, size: int, interpolation: str) -> Tensor:
 
 
 def _resizing_matrix(side: int, size: int, interpolation: str) -> Tensor:
-    """Returns the weights [size, side] that each new pixel of a row gives to the old ones."""
+    """Return the weights [size, side] that each new pixel of a row gives to the old ones."""
     return functional.interpolate(torch.eye(side)[None, None], (size, side), mode=interpolation, antialias=True)[0, 0]
 
 
@@ -82,7 +97,7 @@ class InputSpec(Resize):
 
 
 class Network(nn.Module):
-    """Pixels [N, C, H, W] in [0, 1] → logits [N, K].
+    """A classifier from pixels [N, C, H, W] in [0, 1] to logits [N, K].
 
     Resizing and normalising happen in here, so that corruptions and attack budgets apply to the data's own pixels.
     """
@@ -90,7 +105,7 @@ class Network(nn.Module):
     mean: Tensor
     std: Tensor
     frozen_backbone: "FrozenBackbone | None" = None  # If it has one, it also takes that one's features [N, D].
-    freezes_batchnorm = False
+    freezes_batchnorm = False  # If so, its BatchNorm layers stay in evaluation mode while it trains.
 
     def __init__(
         self,
@@ -106,7 +121,8 @@ class Network(nn.Module):
         self.interpolation = interpolation
         self._parameter_count = sum(parameter.numel() for parameter in backbone.parameters())
         self.classes: int | None = None  # If known, it tells the logits from the backbone's other outputs.
-        self.heads = [name for name in [last_linear(backbone)] if name is not None]  # Until inspection finds others.
+        head = last_linear(backbone)
+        self.heads = [] if head is None else [head]  # The layers that make the logits, until inspection finds others.
         self.recipe: dict[str, Any] = {}  # What builds this architecture again. The catalogue fills it in.
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
@@ -115,21 +131,23 @@ class Network(nn.Module):
         return as_logits(self.outputs(pixels), self.classes)
 
     def inputs(self, pixels: Tensor) -> Tensor:
-        """What its trained part takes."""
+        """Return what the trained part takes: the pixels, or a frozen backbone's features [N, D] of them."""
         return pixels if self.frozen_backbone is None or pixels.ndim == 2 else self.frozen_backbone(pixels)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for layer in self.modules() if self.freezes_batchnorm else ():
-            layer.training &= not isinstance(layer, _BatchNorm)
+        if self.freezes_batchnorm:
+            for layer in self.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.training = False
         return self
 
     def outputs(self, pixels: Tensor) -> object:
-        """Whatever the backbone returns."""
+        """Return the backbone's output for raw pixels, in whatever form it has."""
         return self.backbone(self.normalised(pixels))
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """What the backbone takes. This counts as a pass."""
+        """Resize and normalise pixels for the backbone, and count them as one forward pass of work."""
         if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
             work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
@@ -139,7 +157,7 @@ class Network(nn.Module):
 
     @property
     def kind(self) -> str:
-        """Return its value of `model=`. A module that came as an object counts as `custom`."""
+        """Its value of `model=`. A module that came as an object counts as `custom`."""
         kind = self.recipe.get("model", {}).get("kind", "custom")
         return "custom" if kind == "python" else kind
 
@@ -149,23 +167,24 @@ class Network(nn.Module):
         return self.kind not in ("timm", "transformers", "custom") and not self.recipe.keys() & {"lora", "frozen"}
 
     def head(self) -> str | None:
-        """The name, within the backbone, of the last of the layers that make the logits."""
+        """Return the name, within the backbone, of the last of the layers that make the logits."""
         return self.heads[-1] if self.heads else None
 
     def add_dropout(self, rate: float) -> None:
-        """Before the head."""
+        """Put dropout before the head, and note that in the recipe."""
         head = in_network(self.head())
-        place = {} if self.head() == last_linear(self.backbone) else {"dropout_before": self.head()}
+        position = {} if self.head() == last_linear(self.backbone) else {"dropout_before": self.head()}
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
-        self.recipe = self.recipe | {"added_dropout": rate} | place
+        self.recipe = self.recipe | {"added_dropout": rate} | position
 
 
 def in_network(name: str | None) -> str:
-    """A Network's name for what its backbone calls `name`. The empty name is the backbone itself."""
+    """Return a Network's name for what its backbone calls `name`. The empty name is the backbone itself."""
     return f"backbone.{name}" if name else "backbone"
 
 
 def last_linear(model: nn.Module) -> str | None:
+    """Return the name of the model's last linear layer, in the order of definition, if it has one."""
     names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     return names[-1] if names else None
 
@@ -182,72 +201,87 @@ class SideBySide(nn.ModuleList):
 
 
 def networks_in(module: nn.Module) -> list[Network]:
-    """The outermost ones, each once."""
+    """Return the outermost `Network`s in a module, each once."""
     if isinstance(module, Network):
         return [module]
     return list(dict.fromkeys(network for child in module.children() for network in networks_in(child)))
 
 
 def device_of(model: nn.Module) -> torch.device:
+    """Return the device of the model's first tensor, or the default device if it has none."""
     return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and lasting buffers themselves. A tied one comes once."""
-    lasting = module.state_dict().keys()
-    return {name: tensor for name, tensor in (*module.named_parameters(), *module.named_buffers()) if name in lasting}
+    """Return the module's parameters and persistent buffers by name, not copied. A tied one comes once."""
+    stored_names = module.state_dict().keys()
+    tensors = chain(module.named_parameters(), module.named_buffers())
+    return {name: tensor for name, tensor in tensors if name in stored_names}
 
 
 def weights_digest(module: nn.Module) -> str:
-    return tensors_digest(each for each in module.state_dict().values() if isinstance(each, Tensor))
+    """Return a digest of the tensors in the module's state dict."""
+    return tensors_digest(value for value in module.state_dict().values() if isinstance(value, Tensor))
 
 
 def tensors_digest(tensors: Iterable[Tensor]) -> str:
-    return digest(*((each.float() if each.dtype == torch.bfloat16 else each).numpy(force=True) for each in tensors))
+    """Return a digest of the tensors' values. NumPy has no bfloat16, so that counts as float32."""
+    convertible = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor for tensor in tensors)
+    return digest(*(tensor.numpy(force=True) for tensor in convertible))
 
 
 class FrozenBackbone(nn.Module):
-    """Pixels [N, C, H, W] in [0, 1] → features [N, D]: what the network's own head would receive."""
+    """A fixed network from pixels [N, C, H, W] in [0, 1] to features [N, D]: what its own head would receive."""
 
     def __init__(self, network: Network) -> None:
         super().__init__()
         if not network.heads:
             raise UserError("model.finetune=head needs a model whose logits come from a linear layer or a convolution")
-        self.network, self.heads = network.requires_grad_(False).eval(), list(network.heads)
-        self._fixed: dict[tuple[int, ...], Tensor] = {}
+        self.network = network.requires_grad_(False).eval()
+        self.heads = list(network.heads)
+        self._fixed_features: dict[tuple[int, ...], Tensor] = {}  # By the images' shape.
 
     def train(self, mode: bool = True) -> "FrozenBackbone":
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        seen: dict[nn.Module, Tensor] = {}
-        layers = [self.network.get_submodule(in_network(name)) for name in self.heads]
+        head_inputs: dict[nn.Module, Tensor] = {}
+
+        def keep_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            head_inputs[head] = inputs[0]
+
+        heads = [self.network.get_submodule(in_network(name)) for name in self.heads]
         with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(lambda own, inputs: seen.update({own: inputs[0]})))
+            for head in heads:
+                hooks.enter_context(head.register_forward_pre_hook(keep_input))
             self.network.outputs(pixels)
-        return torch.cat([pooled(seen[layer], layer).float() for layer in layers], 1)
+        return torch.cat([pooled(head_inputs[head], head).float() for head in heads], 1)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The network's, but for those of its own head, which change no feature."""
-        unused = tuple(f"{in_network(name)}." for name in self.heads)
-        return {name: each for name, each in stored_tensors(self.network).items() if not name.startswith(unused)}
+        """Return the network's tensors by name, except those of its own head, which change no feature."""
+        head_prefixes = tuple(f"{in_network(name)}." for name in self.heads)
+        tensors = stored_tensors(self.network)
+        return {name: tensor for name, tensor in tensors.items() if not name.startswith(head_prefixes)}
 
     @cached_property
     def digest(self) -> str:
-        """Of its weights and its architecture."""
+        """A digest of its weights and its architecture."""
         return digest(tensors_digest(self.tensors().values()), self.network.recipe["model"], self.heads)
 
     @torch.no_grad()
     def fixed_features(self, shape: Sequence[int]) -> Tensor:
-        """Those of three images that are the same everywhere. They show how it behaves, and serve to try a head on."""
-        if tuple(shape) not in self._fixed:
+        """Return the features [3, D] of three images of this `shape` that are the same everywhere.
+
+        They show how the backbone behaves, and serve to try a head on.
+        """
+        key = tuple(shape)
+        if key not in self._fixed_features:
             with seeded(0), without_tf32():
-                self._fixed[tuple(shape)] = self(fixed_images(shape, self.network.mean.device))
-        return self._fixed[tuple(shape)]
+                self._fixed_features[key] = self(fixed_images(shape, self.network.mean.device))
+        return self._fixed_features[key]
 
 
 def pooled(inputs: Tensor, layer: nn.Module) -> Tensor:
-    """A head may be applied at every place of a feature map, or to every token."""
+    """Average a head's `inputs` to features [N, D]. It may be applied at every place of a map, or to every token."""
     by_channel = inputs.movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs
     return by_channel.flatten(2).mean(2) if inputs.ndim > 2 else inputs

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from calib_lightning.base import UserError, one_line
 
 _LAYER_NORM_EPS = 1e-12  # The value that these weights were exported with; timm's own is 1e-6.
-_RENAMES = {
+# Patterns in transformers' names of tensors, and what timm has in their place. They apply in this order.
+_TIMM_NAMES = {
     r"^vit\.embeddings\.cls_token": "cls_token",
     r"^vit\.embeddings\.position_embeddings": "pos_embed",
     r"^vit\.embeddings\.patch_embeddings\.projection": "patch_embed.proj",
@@ -31,17 +32,21 @@ _RENAMES = {
 
 
 def vit(num_classes: int, image_size: int, weights: str | None) -> nn.Module:
-    """`weights` is a Hugging Face repository or a folder that holds its `model.safetensors`. None starts at random."""
+    """Build ViT-B/16.
+
+    `weights` is a Hugging Face repository, or a folder that holds its `model.safetensors`. None starts at random.
+    """
     model = timm.create_model("vit_base_patch16_224", num_classes=num_classes, img_size=image_size)
     assert isinstance(model, VisionTransformer)
     if weights is None:
-        _use_their_epsilon(model)  # The same architecture, so that a bundle's weights can be put into it.
+        _set_layer_norm_eps(model)  # The same architecture, so that a bundle's weights can be put into it.
     else:
         load_transformers_weights(model, load_file(_weights_file(weights)))
     return model
 
 
 def _weights_file(weights: str) -> Path:
+    """Return the path of `model.safetensors` in the folder `weights`, or else download it from that repository."""
     local = Path(weights).expanduser() / "model.safetensors"
     if local.is_file():
         return local
@@ -55,16 +60,19 @@ def _weights_file(weights: str) -> Path:
 
 
 def load_transformers_weights(model: VisionTransformer, source: dict[str, Tensor]) -> None:
-    """Load strictly. Positions are resampled to the model's grid, and a head for other classes starts from zero."""
+    """Load a state dict of transformers' ViT strictly into timm's.
+
+    Positions are resampled to the model's grid, and a head for another number of classes starts from zero.
+    """
     state = {}
     for name, tensor in source.items():
-        for pattern, replacement in _RENAMES.items():
+        for pattern, replacement in _TIMM_NAMES.items():
             name = re.sub(pattern, replacement, name)
         if not name.startswith("vit.pooler."):
             state[name] = tensor
-    for query in [name for name in state if ".query." in name]:
-        parts = [state.pop(query.replace("query", part)) for part in ("query", "key", "value")]
-        state[query.replace("query", "qkv")] = torch.cat(parts)
+    for query_name in [name for name in state if ".query." in name]:  # timm joins the three projections.
+        parts = [state.pop(query_name.replace("query", part)) for part in ("query", "key", "value")]
+        state[query_name.replace("query", "qkv")] = torch.cat(parts)
     if len(state.get("head.bias", ())) != model.num_classes:
         state |= {f"head.{name}": torch.zeros_like(value) for name, value in model.head.named_parameters()}
     try:
@@ -72,10 +80,11 @@ def load_transformers_weights(model: VisionTransformer, source: dict[str, Tensor
         model.load_state_dict(state)
     except (KeyError, RuntimeError) as error:
         raise UserError(f"model.weights does not hold a ViT-B/16 from transformers: {one_line(error):.200}") from error
-    _use_their_epsilon(model)
+    _set_layer_norm_eps(model)
 
 
-def _use_their_epsilon(model: nn.Module) -> None:
+def _set_layer_norm_eps(model: nn.Module) -> None:
+    """Give every LayerNorm the ε that transformers' weights were exported with."""
     for module in model.modules():
         if isinstance(module, nn.LayerNorm):
             module.eps = _LAYER_NORM_EPS

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from calib_lightning.base import UserError, load_tensors, one_line
 from calib_lightning.models.network import last_linear
 
+# What torch.compile, FSDP and activation checkpointing put into the names of tensors.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _State = dict[str, Tensor]
 
 
 class _Ignored:
-    """Stands in for the objects that a checkpoint holds beside its tensors, such as a config or a path."""
+    """A stand-in for the objects that a checkpoint holds beside its tensors, such as a config or a path."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -30,33 +31,45 @@ class _Ignored:
 def load_weights(
     model: nn.Module, path: Path, prefix: str | None, for_classes: Callable[[int], nn.Module] | None = None
 ) -> None:
-    """Strictly, except that a head for another number of classes stays as it is, untrained.
+    """Load the file `path` strictly, except that a head for another number of classes stays as it is, untrained.
 
-    `for_classes` makes the same architecture with another number of them, which shows what its head is.
+    Args:
+        model: The module to load into.
+        path: A weights file, or a folder of safetensors shards.
+        prefix: What the file puts before the model's own names. None finds it.
+        for_classes: Builds the same architecture for another number of classes, which shows what its head is.
     """
-    found, own = dict(_tensors(_read(path))), model.state_dict(keep_vars=True)
+    saved = dict(_named_tensors(_read_checkpoint(path)))
+    current = model.state_dict(keep_vars=True)
     wrappers = _WRAPPERS | {"module"}  # That is DataParallel's, unless leaving it out confuses two names.
-    if any(len({_without(wrappers, name) for name in names}) < len(names) for names in (found, own)):
+    if any(len({_unwrapped(name, wrappers) for name in names}) < len(names) for names in (saved, current)):
         wrappers = _WRAPPERS
-    found = {_without(wrappers, name): tensor for name, tensor in found.items()}
-    names = {_without(wrappers, name): name for name, each in own.items() if isinstance(each, Tensor)}
+    saved = {_unwrapped(name, wrappers): tensor for name, tensor in saved.items()}
+    full_names = {_unwrapped(name, wrappers): name for name, value in current.items() if isinstance(value, Tensor)}
     # A tied weight may be stored under any one of its names.
     aliases: dict[int, list[str]] = {}
-    for plain in (each for each in names if not each.endswith("num_batches_tracked")):
-        aliases.setdefault(id(own[names[plain]]), []).append(plain)
+    for name, full_name in full_names.items():
+        if not name.endswith("num_batches_tracked"):
+            aliases.setdefault(id(current[full_name]), []).append(name)
 
-    start = _prefix(path, list(found), list(aliases.values())) if prefix is None else _without(wrappers, prefix + ".")
-    start = f"{start.rstrip('.')}.".lstrip(".")
-    state = {name.removeprefix(start): tensor for name, tensor in found.items() if name.startswith(start)}
-    for tied in aliases.values():
-        state = {name: state[other] for other in tied if other in state for name in tied} | state if tied[1:] else state
-    # What lies outside the model's own modules, such as a loss's weights, is none of its business.
-    modules = {name.partition(".")[0] for name in names}
-    state = {names.get(name, name): tensor for name, tensor in state.items() if name.partition(".")[0] in modules}
-    kept = [*_new_head(model, state, for_classes), *own.keys() - names.values()]
+    if prefix is None:
+        prefix = _find_prefix(path, list(saved), list(aliases.values()))
+    else:
+        prefix = _unwrapped(prefix + ".", wrappers)
+    prefix = f"{prefix.rstrip('.')}.".lstrip(".")  # It now ends in one dot, or is empty.
+    state = {name.removeprefix(prefix): tensor for name, tensor in saved.items() if name.startswith(prefix)}
+    for tied_names in aliases.values():
+        stored_names = [name for name in tied_names if name in state]
+        if len(tied_names) > 1 and stored_names:
+            state = dict.fromkeys(tied_names, state[stored_names[-1]]) | state
+    # What lies outside the model's own modules, such as a loss's weights, is left out.
+    modules = {name.partition(".")[0] for name in full_names}
+    state = {full_names.get(name, name): tensor for name, tensor in state.items() if name.partition(".")[0] in modules}
+    not_tensors = current.keys() - full_names.values()
+    unchanged = [*_head_for_other_classes(model, state, for_classes), *not_tensors]
     try:
-        state |= {name: own[name] for name in kept}
-        if state.keys() == own.keys():
+        state |= {name: current[name] for name in unchanged}
+        if state.keys() == current.keys():
             load_tensors(model, state)
         else:  # Its modules may know an older layout.
             model.load_state_dict(state)
@@ -64,83 +77,112 @@ def load_weights(
         raise UserError(f"model.weights={path} does not fit the model: {one_line(error):.400}") from error
 
 
-def _without(wrappers: Iterable[str], name: str) -> str:
+def _unwrapped(name: str, wrappers: Iterable[str]) -> str:
+    """Return a dotted name without those of its parts that are `wrappers`."""
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
-def _new_head(model: nn.Module, state: _State, for_classes: Callable[[int], nn.Module] | None) -> list[str]:
-    """The names of the tensors that differ in shape, if the number of classes explains them all."""
-    own = model.state_dict()
-    odd = [name for name in state if name in own and state[name].shape != own[name].shape]
-    if not odd or any(state[name].ndim != own[name].ndim for name in odd):
+def _head_for_other_classes(
+    model: nn.Module, state: _State, for_classes: Callable[[int], nn.Module] | None
+) -> list[str]:
+    """Return the names of the tensors that differ in shape from the model's, if the number of classes explains all."""
+    current = model.state_dict()
+    mismatched = [name for name in state if name in current and state[name].shape != current[name].shape]
+    if not mismatched or any(state[name].ndim != current[name].ndim for name in mismatched):
         return []
-    head = f"{last_linear(model)}.".lstrip(".")
-    if all(name.startswith(head) and state[name].shape[1:] == own[name].shape[1:] for name in odd):
-        return odd
-    classes = next(
-        theirs for theirs, ours in zip(state[odd[-1]].shape, own[odd[-1]].shape, strict=True) if theirs != ours
-    )
+    head_prefix = f"{last_linear(model)}.".lstrip(".")
+    if all(name.startswith(head_prefix) and state[name].shape[1:] == current[name].shape[1:] for name in mismatched):
+        return mismatched
+    # Guess the saved number of classes from a side that differs, and see whether a model for that many fits.
+    sides = zip(state[mismatched[-1]].shape, current[mismatched[-1]].shape, strict=True)
+    saved_classes = next(saved_side for saved_side, current_side in sides if saved_side != current_side)
     with torch.random.fork_rng(devices=[]), suppress(UserError):
-        other = for_classes(classes).state_dict() if for_classes else own
-        return odd if all(name in other and other[name].shape == state[name].shape for name in odd) else []
+        rebuilt = for_classes(saved_classes).state_dict() if for_classes else current
+        if all(name in rebuilt and rebuilt[name].shape == state[name].shape for name in mismatched):
+            return mismatched
     return []
 
 
-def _read(path: Path) -> object:
-    """By its first bytes, since either format goes by many suffixes. A folder's safetensors files are shards."""
+def _read_checkpoint(path: Path) -> object:
+    """Read a weights file, or a folder of safetensors shards.
+
+    A file's format is told by its first bytes, since either goes by many suffixes.
+    """
     try:
         if shards := sorted(path.glob("*.safetensors")):
             return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
         if not path.is_file():
             raise UserError(f"model.weights={path} is not a file")
         with path.open("rb") as file:
-            if file.read(9).endswith(b"{"):
+            if file.read(9).endswith(b"{"):  # Safetensors starts with a length of 8 bytes, and then JSON.
                 return load_file(path)
-            others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-            return _unpickle(path, others)
+            ignored = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+            return _unpickle(path, ignored)
     except UserError:
         raise
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, ValueError, LookupError, EOFError, OSError) as error:
-        raise UserError(_unreadable(path)) from error
+        raise UserError(_unreadable_message(path)) from error
 
 
-def _unpickle(path: Path, others: list[str]) -> object:
-    """`others` are classes to ignore. torch lists none for its older format, but names each as it meets it."""
+def _unpickle(path: Path, ignored: list[str]) -> object:
+    """Load a torch file without running its code, with a stand-in for each of the `ignored` classes.
+
+    torch lists no classes for its older format, but names each as it meets it. The load is then tried again.
+    """
     try:
-        with torch.serialization.safe_globals([(_Ignored, name) for name in others]), path.open("rb") as file:
+        with torch.serialization.safe_globals([(_Ignored, name) for name in ignored]), path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        if not (met := re.search(r"Unsupported global: GLOBAL (\S+)", str(error))) or met[1] in others:
+        unsupported = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        if not unsupported or unsupported[1] in ignored:
             raise
-        return _unpickle(path, [*others, met[1]])
+        return _unpickle(path, [*ignored, unsupported[1]])
 
 
-def _unreadable(path: Path) -> str:
+def _unreadable_message(path: Path) -> str:
     return (
         f"model.weights={path} is damaged, or holds objects that only running its code could rebuild: "
         "save the weights alone, with torch.save(model.state_dict(), …) and its default pickle_protocol"
     )
 
 
-def _tensors(content: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def _named_tensors(content: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield every tensor in nested dicts, lists and tuples, with its dotted name."""
     if isinstance(content, Tensor):
         yield name, content
     elif isinstance(content, Mapping | list | tuple):
-        for key, value in content.items() if isinstance(content, Mapping) else enumerate(content):
-            yield from _tensors(value, f"{name}.{key}" if name else str(key))
+        entries = content.items() if isinstance(content, Mapping) else enumerate(content)
+        for key, value in entries:
+            yield from _named_tensors(value, f"{name}.{key}" if name else str(key))
 
 
-def _prefix(path: Path, found: list[str], needed: list[list[str]]) -> str:
-    """What checkpoints put before the model's own names, such as `state_dict.model.`. Each needed one has aliases."""
-    if not found:
-        raise UserError(_unreadable(path))
-    names, first = set(found), needed[0] if needed else []
-    starts = dict.fromkeys(name.removesuffix(own) for name in found for own in first if f".{name}".endswith(f".{own}"))
-    whole = [start for start in starts if all(any(start + name in names for name in tied) for tied in needed)]
-    if len(whole) > 1:
-        raise UserError(
-            f"model.weights={path} holds the model {len(whole)} times: set model.weights_prefix to one of {whole}"
+def _find_prefix(path: Path, saved_names: list[str], needed: list[list[str]]) -> str:
+    """Return what a checkpoint puts before the model's own names, such as `state_dict.model.`.
+
+    `needed` has a list for each of the model's tensors, with every name that it goes by.
+    """
+    if not saved_names:
+        raise UserError(_unreadable_message(path))
+    first_aliases = needed[0] if needed else []
+    candidates = list(
+        dict.fromkeys(
+            name.removesuffix(alias)
+            for name in saved_names
+            for alias in first_aliases
+            if f".{name}".endswith(f".{alias}")
         )
-    if not starts:
-        raise UserError(f"model.weights={path} does not fit the model: it has {found[0]}, and no {' '.join(first[:1])}")
-    return next(iter(whole or starts))
+    )
+    available = set(saved_names)
+
+    def holds_whole_model(prefix: str) -> bool:
+        return all(any(prefix + alias in available for alias in aliases) for aliases in needed)
+
+    complete = [prefix for prefix in candidates if holds_whole_model(prefix)]
+    if len(complete) > 1:
+        raise UserError(
+            f"model.weights={path} holds the model {len(complete)} times: set model.weights_prefix to one of {complete}"
+        )
+    if not candidates:
+        missing = first_aliases[0] if first_aliases else ""
+        raise UserError(f"model.weights={path} does not fit the model: it has {saved_names[0]}, and no {missing}")
+    return (complete or candidates)[0]

@@ -7,28 +7,28 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 
-def _layers(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm) and m.track_running_stats}
-
-
 def has_batchnorm(model: nn.Module) -> bool:
-    return bool(_layers(model))
+    """Return whether the model has a BatchNorm layer that keeps running statistics."""
+    return bool(_batchnorm_layers(model))
 
 
 def unmoved_layers(trained: nn.Module, initial: nn.Module) -> list[str]:
-    """The names of the BatchNorm layers whose statistics training left as they were."""
-    before = _layers(initial)
+    """Return the names of the BatchNorm layers whose statistics training left as they were."""
+    initial_layers = _batchnorm_layers(initial)
+
+    def variance(layer: _BatchNorm) -> Tensor:
+        return layer.get_buffer("running_var").cpu()
+
     return [
         name
-        for name, layer in _layers(trained).items()
-        if name in before
-        and torch.equal(layer.get_buffer("running_var").cpu(), before[name].get_buffer("running_var").cpu())
+        for name, layer in _batchnorm_layers(trained).items()
+        if name in initial_layers and torch.equal(variance(layer), variance(initial_layers[name]))
     ]
 
 
 def resting_layers(model: nn.Module) -> list[str]:
-    """The names of the BatchNorm layers whose statistics a step would not move, in the model's present mode."""
-    return [name for name, layer in _layers(model).items() if not layer.training or layer.momentum == 0]
+    """Return the names of the BatchNorm layers whose statistics a step would not move, in the model's present mode."""
+    return [name for name, layer in _batchnorm_layers(model).items() if not layer.training or layer.momentum == 0]
 
 
 @torch.no_grad()
@@ -39,7 +39,7 @@ def refresh_batchnorm(model: nn.Module, batches: Iterable[Tensor], frozen: Colle
     model predicts. The `frozen` layers keep theirs, which the layers after them were trained on. The model is left in
     evaluation mode. With no layer to refresh, no batch is read.
     """
-    layers = {name: layer for name, layer in _layers(model.eval()).items() if name not in frozen}
+    layers = {name: layer for name, layer in _batchnorm_layers(model.eval()).items() if name not in frozen}
     if not layers:
         return {}
     momenta = [layer.momentum for layer in layers.values()]
@@ -47,13 +47,24 @@ def refresh_batchnorm(model: nn.Module, batches: Iterable[Tensor], frozen: Colle
         for layer in layers.values():
             layer.reset_running_stats()
             layer.training = True
-        seen = 0
+        images_seen = 0
         for batch in batches:
-            seen += len(batch)
+            images_seen += len(batch)
             for layer in layers.values():
-                layer.momentum = len(batch) / seen
+                layer.momentum = len(batch) / images_seen
             model(batch)
     finally:
         for layer, momentum in zip(layers.values(), momenta, strict=True):
-            layer.momentum, layer.training = momentum, False
-    return {key: buffer.clone() for name, layer in layers.items() for key, buffer in layer.named_buffers(name, False)}
+            layer.momentum = momentum
+            layer.training = False
+    return {
+        key: buffer.clone()
+        for name, layer in layers.items()
+        for key, buffer in layer.named_buffers(prefix=name, recurse=False)
+    }
+
+
+def _batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
+    """Return the BatchNorm layers that keep running statistics, by name."""
+    modules = model.named_modules()
+    return {name: layer for name, layer in modules if isinstance(layer, _BatchNorm) and layer.track_running_stats}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class KroneckerGaussian:
-    """Parameters are independent of each other. One's precision is G ⊗ A + τ I, or G + τ I for a bias.
+    """A Gaussian with an independent block for each parameter, of precision G ⊗ A + τ I, or G + τ I for a bias.
 
     G is the curvature at a layer's outputs, A the second moment of its inputs, and τ the prior's precision. Each factor
     is kept as its eigenvalues and eigenvectors, in which the precision is diagonal for every τ.
@@ -19,13 +19,22 @@ class KroneckerGaussian:
     eigenvectors: dict[str, list[Tensor]]
 
     def sample(self, prior_precision: float, seed: int) -> dict[str, Tensor]:
-        generator, weights = torch.Generator().manual_seed(seed), {}
+        """Draw weights, by parameter name.
+
+            W = mean + U_G (Z ⊘ √(λ_G λ_Aᵀ + τ)) U_Aᵀ
+
+        Here λ and U are a factor's eigenvalues and eigenvectors, and Z is standard normal. A bias has no factor A.
+        """
+        generator = torch.Generator().manual_seed(seed)
+        weights = {}
         for name, mean in self.mean.items():
-            values, vectors = self.eigenvalues[name], self.eigenvectors[name]
+            values = self.eigenvalues[name]
+            vectors = self.eigenvectors[name]
             curvature = torch.outer(*values) if len(values) == 2 else values[0]
             # Noise comes from the CPU, so that a seed names the same member on every device.
             noise = torch.randn(curvature.shape, generator=generator).to(curvature)
             step = vectors[0] @ (noise * (curvature + prior_precision).rsqrt())
-            step = step @ vectors[1].T if len(vectors) == 2 else step
+            if len(vectors) == 2:
+                step = step @ vectors[1].T
             weights[name] = mean + step.view(mean.shape).to(mean)
         return weights

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from calib_lightning.base import UserError
 from calib_lightning.posteriors.gaussian import LowRankGaussian, select_parameters, unflatten
 
-_FORMAT = 1
-_BLOCK_FOR_A_THREAD = 2**16  # Weights. The update's five passes over them stay in a CPU's cache.
+_STATE_FORMAT = 1  # The version of the state dict's layout.
+_BLOCK_FOR_A_THREAD = 2**16  # The weights that a thread updates at a time, so that five passes stay in a CPU's cache.
 
 
 def check_sizes(rank: int, batch_size: int) -> None:
+    """Refuse a rank, or a number of snapshots in an observation, that gives no posterior."""
     if rank < 0 or rank == 1:
         raise UserError(f"rank must be 0 (a diagonal posterior) or at least 2; got {rank}")
     if batch_size < 1:
@@ -22,10 +23,14 @@ def check_sizes(rank: int, batch_size: int) -> None:
 
 
 def vectors_held(rank: int, batch_size: int, half_precision: bool, offload: bool) -> tuple[float, float]:
-    """How many float32 copies of the covered weights a collector keeps on the device, and how many off it."""
-    moments, deviations = 3 + (batch_size > 1), rank / (1 + half_precision)
-    scratch = half_precision or offload or not rank
-    return (moments + scratch, deviations) if offload else (moments + scratch + deviations, 0)
+    """Return how many float32 copies of the covered weights a collector keeps on the device, and how many off it."""
+    on_device = 3  # The origin, the offset and the squares.
+    if batch_size > 1:
+        on_device += 1  # The unfinished observation.
+    if half_precision or offload or not rank:
+        on_device += 1  # The update's scratch vector.
+    deviations = rank / (2 if half_precision else 1)
+    return (on_device, deviations) if offload else (on_device + deviations, 0)
 
 
 class SwagMoments:
@@ -46,6 +51,17 @@ class SwagMoments:
         parameters: Names or glob patterns of the modules or parameters to cover. By default, all that are trainable.
         half_precision: Keep the deviations in bfloat16, which halves them. The mean and variance stay as they are.
         offload: Keep the deviations in main memory, and not on the model's device.
+
+    Example:
+        ```python
+        moments = SwagMoments(model, rank=20, batch_size=10)
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            loss_function(model(inputs), labels).backward()
+            optimizer.step()
+            moments.update()
+        weights = moments.sample(scale=0.5, seed=0)
+        ```
     """
 
     def __init__(
@@ -62,20 +78,27 @@ class SwagMoments:
         chosen = select_parameters(model, parameters)
         self._parameters = list(chosen.values())
         self._layout = {name: list(parameter.shape) for name, parameter in chosen.items()}
-        self._rank, self._batch_size = rank, batch_size
+        self._rank = rank
+        self._batch_size = batch_size
         self._snapshots = 0
 
-        size, device = sum(parameter.numel() for parameter in self._parameters), self._parameters[0].device
+        size = sum(parameter.numel() for parameter in self._parameters)
+        device = self._parameters[0].device
         dtype = reduce(torch.promote_types, (parameter.dtype for parameter in self._parameters), torch.float32)
-        self._origin, self._offset, self._squares = (torch.zeros(size, dtype=dtype, device=device) for _ in range(3))
-        # Each has its parameter's strides, so that a snapshot is one pass through memory and one kernel on a GPU.
-        self._pending = [torch.zeros_like(each, dtype=dtype) for each in self._parameters if batch_size > 1]
+        self._origin = torch.zeros(size, dtype=dtype, device=device)  # The first observation.
+        self._offset = torch.zeros(size, dtype=dtype, device=device)  # The mean, less the origin.
+        self._squares = torch.zeros(size, dtype=dtype, device=device)  # The sum of squared deviations from the mean.
+        self._pending: list[Tensor] = []  # The mean of the snapshots in the unfinished observation.
+        if batch_size > 1:
+            # Each has its parameter's strides, so that a snapshot is one pass through memory and one kernel on a GPU.
+            self._pending = [torch.zeros_like(parameter, dtype=dtype) for parameter in self._parameters]
+        # The latest deviations. A new one overwrites the oldest.
         self._ring = torch.empty(
             rank, size, dtype=torch.bfloat16 if half_precision else dtype, device="cpu" if offload else device
         )
         # The update works in the row that it is about to overwrite, if it can.
-        in_ring = rank and (self._ring.dtype, self._ring.device) == (dtype, device)
-        self._scratch = None if in_ring else torch.empty_like(self._origin)
+        works_in_ring = rank > 0 and self._ring.dtype == dtype and self._ring.device == device
+        self._scratch = None if works_in_ring else torch.empty_like(self._origin)
 
     @property
     def count(self) -> int:
@@ -84,12 +107,20 @@ class SwagMoments:
 
     @torch.no_grad()
     def update(self) -> None:
-        """Take one snapshot of the model's weights now."""
+        """Take one snapshot of the model's weights now. This allocates nothing.
+
+        Example:
+            ```python
+            optimizer.step()
+            moments.update()
+            ```
+        """
         weights: list[Tensor] = list(self._parameters)
-        if waiting := self._snapshots % self._batch_size:
+        pending_snapshots = self._snapshots % self._batch_size
+        if pending_snapshots:
             dtype = self._origin.dtype
-            weights = [each if each.dtype == dtype else each.to(dtype) for each in weights]
-            torch._foreach_lerp_(self._pending, weights, 1 / (waiting + 1))
+            weights = [weight if weight.dtype == dtype else weight.to(dtype) for weight in weights]
+            torch._foreach_lerp_(self._pending, weights, 1 / (pending_snapshots + 1))
         elif self._pending:
             torch._foreach_copy_(self._pending, weights)
         self._snapshots += 1
@@ -97,6 +128,10 @@ class SwagMoments:
             self._observe(self._pending or weights)
 
     def _observe(self, observation: list[Tensor]) -> None:
+        """Take the n-th observation x into the moments by Welford's update, and keep its deviation.
+
+        With δ = x − mean:   mean += δ / n;   squares += δ² (n − 1) / n;   deviation = δ (n − 1) / n
+        """
         n = self.count
         row = self._ring[(n - 1) % self._rank] if self._scratch is None else self._scratch
         torch._foreach_copy_(list(unflatten(row, self._layout).values()), observation)
@@ -113,22 +148,56 @@ class SwagMoments:
             self._ring[(n - 1) % self._rank] = row
 
     def sample(self, scale: float = 0.5, seed: int = 0, diagonal_scale: float | None = None) -> dict[str, Tensor]:
-        """Draw weights, by parameter name. `scale` multiplies the covariance, so 0 gives the mean (SWA).
+        """Draw weights from the posterior.
 
-        `diagonal_scale`, if given, takes the place of `scale` for the diagonal term.
+        Args:
+            scale: Multiplies the covariance, so 0 gives the mean (SWA).
+            seed: Names the draw. It gives the same noise on every device.
+            diagonal_scale: If given, takes the place of `scale` for the diagonal term.
+
+        Returns:
+            A tensor for each covered parameter, by name.
+
+        Example:
+            ```python
+            model.load_state_dict(moments.sample(scale=0.5, seed=0), strict=False)
+            ```
         """
         return next(self.samples(scale, [seed], diagonal_scale))
 
     def samples(
         self, scale: float, seeds: Iterable[int], diagonal_scale: float | None = None
     ) -> Iterator[dict[str, Tensor]]:
-        """What `sample` gives for each seed, but faster. Take them all before the next `update`."""
+        """Draw what `sample` gives for each seed, but faster. Take them all before the next `update`.
+
+        Args:
+            scale: Multiplies the covariance, so 0 gives the mean (SWA).
+            seeds: One for each draw.
+            diagonal_scale: If given, takes the place of `scale` for the diagonal term.
+
+        Returns:
+            An iterator over the draws, each a dict of tensors by parameter name.
+
+        Example:
+            ```python
+            draws = list(moments.samples(0.5, range(30)))
+            ```
+        """
         return LowRankGaussian.from_moments(self.state_dict()).samples(scale, list(seeds), diagonal_scale)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that is needed to go on, an unfinished batch included. Like a module's, it refers to the live tensors."""
+        """Return all that is needed to go on collecting, an unfinished observation included.
+
+        Returns:
+            A dict of tensors and plain values. Like a module's, it refers to the live tensors.
+
+        Example:
+            ```python
+            torch.save(moments.state_dict(), "moments.pt")
+            ```
+        """
         return {
-            "format": _FORMAT,
+            "format": _STATE_FORMAT,
             "layout": self._layout,
             "rank": self._rank,
             "batch_size": self._batch_size,
@@ -142,6 +211,7 @@ class SwagMoments:
         }
 
     def _rows_in_use(self) -> Tensor:
+        """Return the deviations [k, P] that have been written so far, without a copy."""
         rows = self._ring[: min(self.count, self._rank)]
         if len(rows) == len(self._ring):
             return rows
@@ -149,7 +219,17 @@ class SwagMoments:
         return torch.from_dlpack(rows) if len(rows) else rows.clone()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["format"] > _FORMAT:
+        """Restore saved moments.
+
+        Args:
+            state: What `state_dict` returned, for the same parameters, rank and batch size.
+
+        Example:
+            ```python
+            moments.load_state_dict(torch.load("moments.pt"))
+            ```
+        """
+        if state["format"] > _STATE_FORMAT:
             raise UserError(f"these moments have format {state['format']}: upgrade calib_lightning to read them")
         for key, size in (("rank", self._rank), ("batch_size", self._batch_size)):
             if state[key] != size:
@@ -160,6 +240,6 @@ class SwagMoments:
         self._origin.copy_(state["origin"])
         self._offset.copy_(state["offset"])
         self._squares.copy_(state["squares"])
-        for ours, saved in zip(self._pending, state["pending"], strict=True):
-            ours.copy_(saved)
+        for pending, saved in zip(self._pending, state["pending"], strict=True):
+            pending.copy_(saved)
         self._ring[: len(state["deviations"])] = state["deviations"]

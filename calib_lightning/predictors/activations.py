@@ -9,17 +9,18 @@ from torch.utils.checkpoint import checkpoint
 from calib_lightning.base import free_memory, is_main_memory
 from calib_lightning.predictors.members import run_at_once
 
-_SHARE_OF_FREE_MEMORY, _MOST_BYTES = 0.25, 4e9
+_SHARE_OF_FREE_MEMORY = 0.25  # How much of a device's free memory the activations may take.
+_MOST_BYTES = 4e9  # The most that they may take of main memory, which other jobs may share.
 
 
 def room_for_activations(device: torch.device) -> float:
-    """Returns the bytes that members may keep between a forward and a backward pass."""
+    """Return the bytes that members may keep between a forward and a backward pass."""
     room = _SHARE_OF_FREE_MEMORY * free_memory(device)
-    return min(room, _MOST_BYTES) if is_main_memory(device) else room  # Other jobs may share main memory.
+    return min(room, _MOST_BYTES) if is_main_memory(device) else room
 
 
 def activation_bytes(module: nn.Module, image: Tensor) -> int:
-    """Measures what the module keeps for its backward pass for each image like this one, [C, H, W]."""
+    """Measure the bytes that the module keeps for its backward pass, for each image like this one, [C, H, W]."""
 
     def saved_bytes(count: int) -> int:
         pixels = torch.stack([image] * count).requires_grad_().clone()  # A model may change its input in place.
@@ -30,21 +31,22 @@ def activation_bytes(module: nn.Module, image: Tensor) -> int:
 
 
 def _with_saved_bytes(module: nn.Module, pixels: Tensor) -> tuple[Tensor, int]:
-    """Returns the outputs of a forward pass, and the bytes that it saved for the backward pass."""
-    saved: dict[int, int] = {}
+    """Return the outputs of a forward pass, and the bytes that it saved for the backward pass."""
+    saved: dict[int, int] = {}  # Each tensor's bytes by its address, so that one saved twice counts once.
 
-    def note(tensor: Tensor) -> Tensor:
+    def record_size(tensor: Tensor) -> Tensor:
         saved[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        return run_at_once(module, pixels), sum(saved.values())
+    with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
+        outputs = run_at_once(module, pixels)
+    return outputs, sum(saved.values())
 
 
 class KeepingWhatFits:
-    """Runs the members of one forward pass. Those for which there is no room run again in the backward pass.
+    """A `Run` for the members of one forward pass, which keeps their activations for as long as there is room.
 
-    The first shows how much each takes.
+    The other members run again in the backward pass (gradient checkpointing). The first shows how much each takes.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -63,11 +65,12 @@ class KeepingWhatFits:
 
 
 class InPieces(nn.Module):
-    """Gives a model's outputs and gradients for a whole batch, while only `size` images are in it at a time."""
+    """A wrapper that gives a model's outputs and gradients for a whole batch, with `size` images in it at a time."""
 
     def __init__(self, model: nn.Module, size: int) -> None:
         super().__init__()
-        self.model, self.size = model, size
+        self.model = model
+        self.size = size
         self.training = model.training
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -77,14 +80,15 @@ class InPieces(nn.Module):
 
 
 class _Recomputed(torch.autograd.Function):
-    """Keeps only the pixels, and runs the model again in the backward pass.
+    """A forward pass that keeps only the pixels, and runs the model again in the backward pass.
 
     torch's `checkpoint` cannot go around `KeepingWhatFits`, which may keep other members the second time.
     """
 
     @staticmethod
     def forward(context: Any, pixels: Tensor, model: nn.Module) -> Tensor:
-        context.pixels, context.model = pixels.detach(), model
+        context.pixels = pixels.detach()
+        context.model = model
         return model(context.pixels)
 
     @staticmethod

@@ -16,21 +16,23 @@ from calib_lightning.contracts import Calibrator
 from calib_lightning.metrics import Z_95
 from calib_lightning.models import refuse_probabilities
 
-_LOWEST, _HIGHEST = 0.01, 100.0
+_LOWEST_TEMPERATURE = 0.01
+_HIGHEST_TEMPERATURE = 100.0
 
-_PRECISIONS = (1e6, 1e4, 1e3, 1e2, 10.0, 1.0, 0.1)
-_FOLDS = 4
-_ROWS_TO_CHOOSE_ON = 10_000
+_PRIOR_PRECISIONS = (1e6, 1e4, 1e3, 1e2, 10.0, 1.0, 0.1)  # Those that cross-validation tries, the firmest first.
+_CROSS_VALIDATION_FOLDS = 4
+_CROSS_VALIDATION_ROWS = 10_000  # The most images that cross-validation uses.
 
 
 class Temperature(nn.Module):
-    """Log-probabilities [N, K] → log softmax(· / T)."""
+    """A fitted temperature T, which takes log-probabilities z [N, K] to log softmax(z / T)."""
 
     temperature: Tensor
 
     def __init__(self, temperature: float, warning: str | None = None) -> None:
         super().__init__()
-        self.metadata, self.warnings = {"temperature": temperature}, [warning] if warning else []
+        self.metadata = {"temperature": temperature}
+        self.warnings = [warning] if warning else []
         self.register_buffer("temperature", torch.tensor(temperature))
 
     def forward(self, log_probs: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ class Temperature(nn.Module):
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
-    """The T with the lowest NLL on `logits` [N, K], and a warning if the data cannot settle it.
+    """Return the temperature T with the lowest NLL on `logits` [N, K], and a warning if the data cannot settle it.
 
     The NLL is convex in 1/T, so its slope has at most one root.
     """
@@ -48,13 +50,16 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
         return 1.0, "no validation image is wrong, so no temperature can be fitted and it stays at 1"
 
     def slope(log_temperature: float) -> float:
+        """Return −∂NLL / ∂(1/T) = −mean Σₖ pₖ (zₖ − z_label), which has the sign of the NLL's slope in T."""
         return -((margins / math.exp(log_temperature)).softmax(1) * margins).sum(1).mean().item()
 
-    low, high = math.log(_LOWEST), math.log(_HIGHEST)
+    low = math.log(_LOWEST_TEMPERATURE)
+    high = math.log(_HIGHEST_TEMPERATURE)
     if slope(low) < 0 < slope(high):
-        temperature, warning = math.exp(brentq(slope, low, high)), None
+        temperature = math.exp(brentq(slope, low, high))
+        warning = None
     else:
-        temperature = _HIGHEST if slope(high) <= 0 else _LOWEST
+        temperature = _HIGHEST_TEMPERATURE if slope(high) <= 0 else _LOWEST_TEMPERATURE
         warning = f"the temperature hit its bound of {temperature:g}: do not trust it"
     if temperature < 1 and _fisher_information(margins / temperature) < Z_95**2:
         # The 95% interval of 1/T reaches zero. One narrow mistake gives a T as ruinous as none does.
@@ -65,18 +70,25 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
 
 
 def _fisher_information(logits: Tensor) -> float:
-    """What labels for `logits` [N, K] say about log T. At the fitted T, it is one over the variance of log T."""
+    """Return the Fisher information about log T in labels for the scaled `logits` z [N, K].
+
+        I = Σₙ Σₖ pₙₖ (zₙₖ − z̄ₙ)²,   where p = softmax z and z̄ₙ = Σₖ pₙₖ zₙₖ
+
+    At the fitted T, it is one over the variance of log T.
+    """
     probabilities = logits.softmax(1)
     deviations = logits - (probabilities * logits).sum(1, keepdim=True)
     return (probabilities * deviations.square()).sum().item()
 
 
 def _affine(log_probs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return ((log_probs * weight if weight.ndim == 1 else log_probs @ weight.T) + bias).log_softmax(-1)
+    """Return log softmax(W z + b) of log-probabilities z [N, K]. `weight` is W [K, K], or its diagonal [K]."""
+    scaled = log_probs * weight if weight.ndim == 1 else log_probs @ weight.T
+    return (scaled + bias).log_softmax(-1)
 
 
 class Affine(nn.Module):
-    """Log-probabilities [N, K] → log softmax(W · + b). `weight` is W [K, K], or its diagonal [K]."""
+    """A fitted map from log-probabilities z [N, K] to log softmax(W z + b). `weight` is W [K, K], or its diagonal."""
 
     weight: Tensor
     bias: Tensor
@@ -93,11 +105,16 @@ class Affine(nn.Module):
 
 
 def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) -> Affine:
-    """Minimises Σ NLL + precision · (‖T W − I‖² + ‖b‖²) / 2, which is convex. T is the fitted temperature."""
-    temperature, classes = fit_temperature(log_probs, labels)[0], log_probs.shape[1]
+    """Fit an affine calibrator, with a `full` or a diagonal matrix W, under a prior centred on temperature scaling.
+
+    It minimises Σ NLL + precision · (‖T W − I‖² + ‖b‖²) / 2, which is convex. T is the fitted temperature.
+    """
+    temperature, _ = fit_temperature(log_probs, labels)
+    classes = log_probs.shape[1]
     inputs = log_probs.double() / temperature
     identity = (torch.eye(classes) if full else torch.ones(classes)).double()
-    change, bias = torch.zeros_like(identity, requires_grad=True), inputs.new_zeros(classes, requires_grad=True)
+    change = torch.zeros_like(identity, requires_grad=True)  # T W − I
+    bias = inputs.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS([change, bias], max_iter=500, history_size=10, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
@@ -112,31 +129,37 @@ def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) 
 
 
 def choose_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:
-    """The firmest prior whose cross-validated NLL is within one standard error of the best."""
+    """Return the precision of the firmest prior whose cross-validated NLL is within one standard error of the best."""
     # Not stratified: folds that shared the split's chance excess of a class would reward learning it.
-    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_ROWS_TO_CHOOSE_ON]
-    log_probs, labels = log_probs[rows], labels[rows]
-    if len(labels) < _FOLDS:
-        return _PRECISIONS[0]
-    fold = torch.arange(len(labels)) % _FOLDS
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_CROSS_VALIDATION_ROWS]
+    log_probs = log_probs[rows]
+    labels = labels[rows]
+    if len(labels) < _CROSS_VALIDATION_FOLDS:
+        return _PRIOR_PRECISIONS[0]
+    fold_of_row = torch.arange(len(labels)) % _CROSS_VALIDATION_FOLDS
 
     def held_out_nll(precision: float) -> Iterator[Tensor]:
-        for held in (fold == index for index in range(_FOLDS)):
-            calibrator = fit_affine(log_probs[~held], labels[~held], full, precision)
-            yield functional.nll_loss(calibrator(log_probs[held]), labels[held], reduction="none")
+        """Yield the NLL of each fold's images, under a calibrator that was fitted on the other folds."""
+        for fold in range(_CROSS_VALIDATION_FOLDS):
+            held_out = fold_of_row == fold
+            calibrator = fit_affine(log_probs[~held_out], labels[~held_out], full, precision)
+            yield functional.nll_loss(calibrator(log_probs[held_out]), labels[held_out], reduction="none")
 
     losses: dict[float, Tensor] = {}
-    for precision in _PRECISIONS:
+    for precision in _PRIOR_PRECISIONS:
         losses[precision] = torch.cat(list(held_out_nll(precision)))
         best = min(losses.values(), key=torch.mean)
         # The firmest priors all give nearly the temperature's answer, so only a clear rise ends the search.
         if losses[precision].mean() > 1.01 * best.mean():
             break
-    excess = {precision: loss - best for precision, loss in losses.items()}
-    return max(precision for precision, each in excess.items() if each.mean() <= each.std() / math.sqrt(len(each)))
+    excesses = {precision: loss - best for precision, loss in losses.items()}
+    return max(
+        precision for precision, excess in excesses.items() if excess.mean() <= excess.std() / math.sqrt(len(excess))
+    )
 
 
 def check_calibrators(kinds: Sequence[str], classes: int) -> None:
+    """Refuse Dirichlet calibration, if it is among the `kinds`, for more classes than it can take."""
     if "dirichlet" in kinds and classes > limits.DIRICHLET_CLASSES:
         raise UserError(
             "the dirichlet calibrator fits a weight for each pair of classes, so it takes up to "
@@ -145,14 +168,17 @@ def check_calibrators(kinds: Sequence[str], classes: int) -> None:
 
 
 def calibrator_from(state: dict[str, Tensor]) -> nn.Module:
+    """Rebuild a fitted built-in calibrator from its state dict. An empty one gives the identity."""
     if not state:
         return nn.Identity()
-    return (
-        Temperature(state["temperature"].item()) if "temperature" in state else Affine(state["weight"], state["bias"])
-    )
+    if "temperature" in state:
+        return Temperature(state["temperature"].item())
+    return Affine(state["weight"], state["bias"])
 
 
 class TemperatureScaling:
+    """The calibrator that fits one temperature for all classes."""
+
     def fit(self, log_probs: Tensor, labels: Tensor) -> Temperature:
         return Temperature(*fit_temperature(log_probs, labels))
 
@@ -164,7 +190,8 @@ class AffineScaling:
     full: bool
 
     def fit(self, log_probs: Tensor, labels: Tensor) -> Affine:
-        check_calibrators(["dirichlet"] * self.full, log_probs.shape[1])
+        if self.full:
+            check_calibrators(["dirichlet"], log_probs.shape[1])
         return fit_affine(log_probs, labels, self.full, choose_precision(log_probs, labels, self.full))
 
 
@@ -185,6 +212,7 @@ class Calibration:
 
     @classmethod
     def fit(cls, calibrator: Calibrator, log_probs: Tensor, labels: Tensor) -> Self:
+        """Fit the calibrator on log-probabilities [N, K] and labels [N], and check what a user's own one returns."""
         with torch.enable_grad():
             module = calibrator.fit(log_probs.clone(), labels.clone())
         if isinstance(module, Temperature | Affine):
@@ -196,7 +224,8 @@ class Calibration:
             raise UserError(f"{expected}, not {describe(module)}")
         with expecting(expected), torch.no_grad():
             module = copy.deepcopy(module).eval()
-            if getattr(logits := module(log_probs.clone()), "shape", None) != log_probs.shape:
+            logits = module(log_probs.clone())
+            if getattr(logits, "shape", None) != log_probs.shape:
                 raise UserError(f"for {describe(log_probs)} it gave {describe(logits)}")
             refuse_probabilities(logits)
         return cls(nn.Sequential(module, nn.LogSoftmax(-1)), {}, [])

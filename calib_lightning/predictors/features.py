@@ -13,15 +13,15 @@ from calib_lightning.predictors.members import Run
 
 @dataclass(frozen=True)
 class FeatureScore:
-    """An uncertainty [N] of the members' logits [M, N, K] and the predictor's features [N, D]."""
+    """An uncertainty score [N] that reads the members' logits [M, N, K] and the predictor's features [N, D]."""
 
     score: Callable[[Tensor, Tensor], Tensor]
 
 
 class FeatureTap:
-    """Stands in for `run`, and keeps the `features` [N, D] of the first module that it runs.
+    """A wrapper of `run` that keeps the `features` [N, D] of the first module that it runs.
 
-    If that calls no linear or convolutional layer with a row for each image, its outputs serve instead.
+    If that module calls no linear or convolutional layer with a row for each image, its outputs serve instead.
     """
 
     def __init__(self, run: Run) -> None:
@@ -31,15 +31,18 @@ class FeatureTap:
     def __call__(self, module: nn.Module, pixels: Tensor) -> Tensor:
         if self.features is not None:
             return self._run(module, pixels)
-        latest: list[tuple[Tensor, nn.Module]] = []
+        latest: tuple[Tensor, nn.Module] | None = None  # The input of the layer that was called last, and that layer.
         batches: list[Tensor] = []
 
         def before_a_layer(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            latest[:] = [(each, layer) for each in inputs[:1]]
+            nonlocal latest
+            latest = (inputs[0], layer) if inputs else None
 
         def after_a_batch(_module: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
-            has_rows = not isinstance(module, FrozenBackbone) and latest and latest[0][0].shape[0] == inputs[0].shape[0]
-            batches.append(pooled(*latest[0]) if has_rows else as_logits(outputs).flatten(1))
+            if not isinstance(module, FrozenBackbone) and latest and latest[0].shape[0] == inputs[0].shape[0]:
+                batches.append(pooled(*latest))
+            else:
+                batches.append(as_logits(outputs).flatten(1))
 
         with ExitStack() as hooks:
             for layer in module.modules():

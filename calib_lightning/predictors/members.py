@@ -15,60 +15,67 @@ from torch.func import functional_call
 from calib_lightning.base import copy_model, free_memory
 from calib_lightning.models import FrozenBackbone, MethodNetwork, as_logits, networks_in, shared_backbone
 
-RESIDENT_SHARE = 0.5  # Of the device's free memory. The rest is for images and activations.
-
+RESIDENT_SHARE = 0.5  # The members' share of the device's free memory. The rest is for images and activations.
 
 _M = TypeVar("_M", bound=nn.Module)
 Run = Callable[[nn.Module, Tensor], Tensor]
-"""Takes pixels through a module, perhaps in batches or with a checkpoint."""
+"""A function that takes pixels through a module, perhaps in batches or with a checkpoint."""
 
 
 def run_at_once(module: nn.Module, pixels: Tensor) -> Tensor:
+    """Return the module's logits for the whole batch, or its features if it is an `_InputOf`."""
     return module(pixels) if isinstance(module, _InputOf) else as_logits(module(pixels))
 
 
 def by_member(outputs: Tensor) -> Tensor:
-    """A module's outputs [N, ·], or [N, M, ·] if it has members of its own → [M, N, ·]."""
+    """Reshape a module's outputs [N, ·], or [N, M, ·] if it has members of its own, to [M, N, ·]."""
     return outputs.movedim(1, 0) if outputs.ndim == 3 else outputs[None]
 
 
 def _method_network(member: nn.Module) -> MethodNetwork | None:
+    """Return the member's network if it predicts through a user's own method, and otherwise None."""
     network = member.network if isinstance(member, OnDisk) else member
     return network if isinstance(network, MethodNetwork) else None
 
 
 def passes_of(member: nn.Module) -> int:
-    return own.passes if (own := _method_network(member)) else 1
+    """Return how many forward passes one image takes in this member."""
+    network = _method_network(member)
+    return network.passes if network else 1
 
 
 class Members(nn.ModuleList):
-    """Pixels [N, C, H, W] → each member's outputs [M, N, ·]. `run` makes each of the `passes` over the pixels."""
+    """A predictor's modules, from pixels [N, C, H, W] to each member's outputs [M, N, ·]."""
 
     mirrors = False  # Whether a predictor also shows them each image's mirror image.
 
     @property
     def count(self) -> int:
-        """M. It is more than the number of modules if a user's method has members of its own."""
-        return sum(own.members if (own := _method_network(member)) else 1 for member in self)
+        """The number of members, M. It exceeds the number of modules if a user's method has members of its own."""
+        networks = [_method_network(member) for member in self]
+        return sum(network.members if network else 1 for network in networks)
 
     @property
     def passes(self) -> int:
-        return sum(map(passes_of, self))
+        """The forward passes that one image takes through them all."""
+        return sum(passes_of(member) for member in self)
 
     def forward(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+        """Return each member's outputs [M, N, ·]. `run` makes each pass over the pixels."""
         return torch.cat([by_member(run(member, pixels)) for member in self])
 
     def first(self) -> "Members":
+        """Return the first member alone."""
         return Members([self[0] if self.count == len(self) else _FirstOf(self[0])])
 
     def mirroring(self) -> Self:
-        """The same modules, for a predictor that averages each image with its mirror image."""
+        """Return the same modules, for a predictor that averages each image with its mirror image."""
         members = copy.copy(self)
         members.mirrors = True
         return members
 
     def replaced(self, change: Callable[[nn.Module], nn.Module]) -> Self:
-        """Members of the same kind, made of other modules."""
+        """Return members of the same kind, with `change(module)` in place of each module."""
         members = copy.copy(self)
         members._modules = {name: change(member) for name, member in self._modules.items()}
         return members
@@ -86,20 +93,24 @@ class _FirstOf(nn.Sequential):
 
 
 class _InputOf(nn.Module):
-    """Pixels → what one layer of a network receives."""
+    """A module from pixels to what one layer of a network receives."""
 
     def __init__(self, network: nn.Module, layer: str) -> None:
         super().__init__()
-        self.network, self.layer = network, layer
+        self.network = network
+        self.layer = layer
 
     def forward(self, pixels: Tensor) -> Tensor:
-        seen: list[Tensor] = []
-        with self.network.get_submodule(self.layer).register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+        layer = self.network.get_submodule(self.layer)
+        layer_inputs: list[Tensor] = []
+        with layer.register_forward_pre_hook(lambda _, inputs: layer_inputs.extend(inputs)):
             self.network(pixels)
-        return seen[-1]
+        return layer_inputs[-1]
 
 
 class _SharingFeatures(Members):
+    """Members that differ in the layer `head` alone. The first computes that layer's input for them all."""
+
     def __init__(self, members: Sequence[nn.Module], head: str) -> None:
         super().__init__(members)
         self.head = head
@@ -115,23 +126,30 @@ class _SharingFeatures(Members):
 
 @torch.no_grad()
 def sharing_features(members: Sequence[nn.Module], head: str, example: Tensor) -> Members:
-    """Members that differ in the layer `head` alone, and so need only one pass up to it.
+    """Group members that differ in the layer `head` alone, so that they share one pass up to it.
 
-    That holds unless the network goes on to change the layer's output, which the pixels `example` reveal.
+    If the network goes on to change that layer's output, which the pixels `example` reveal, each keeps its own pass.
     """
-    shared, whole = _SharingFeatures(members, head), members[0](example)
-    short = shared(example)[0]
-    return shared if short.shape == whole.shape and torch.allclose(short, whole, atol=1e-5) else Members(members)
+    shared = _SharingFeatures(members, head)
+    logits = members[0](example)
+    head_outputs = shared(example)[0]
+    if head_outputs.shape == logits.shape and torch.allclose(head_outputs, logits, atol=1e-5):
+        return shared
+    return Members(members)
 
 
 def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
-    """A copy of `network` with these parameters replaced. It shares the others, and has buffers of its own."""
-    own = dict(network.named_parameters())
-    parameters = {id(parameter): parameter for parameter in own.values()}
+    """Return a copy of `network` with these parameters replaced. It shares the others, and has its own buffers."""
+    parameters = dict(network.named_parameters())
+    # What the copy holds in place of each object, by that object's id. An object that stands for itself is shared.
+    replacements: dict[int, object] = {id(parameter): parameter for parameter in parameters.values()}
     for name, value in weights.items():
-        parameters[id(own[name])] = nn.Parameter(torch.empty_like(own[name]).copy_(value), requires_grad=False)
-    frozen = (each.frozen_backbone for each in networks_in(network) if each.frozen_backbone)
-    return copy_model(network, parameters | {id(each): each for each in frozen})
+        original = parameters[name]
+        replacements[id(original)] = nn.Parameter(torch.empty_like(original).copy_(value), requires_grad=False)
+    for inner in networks_in(network):
+        if inner.frozen_backbone:
+            replacements[id(inner.frozen_backbone)] = inner.frozen_backbone
+    return copy_model(network, replacements)
 
 
 class OnDisk(nn.Module):
@@ -151,7 +169,8 @@ class OnDisk(nn.Module):
                 Path(name).unlink()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return functional_call(self.network, {name: t.to(pixels.device) for name, t in self.tensors.items()}, pixels)
+        on_device = {name: tensor.to(pixels.device) for name, tensor in self.tensors.items()}
+        return functional_call(self.network, on_device, pixels)
 
     @property
     def frozen_backbone(self) -> FrozenBackbone | None:
@@ -160,7 +179,7 @@ class OnDisk(nn.Module):
 
 @contextmanager
 def paged_in(member: nn.Module, device: torch.device) -> Iterator[None]:
-    """Holds a member that is on disk on the device, so that it is copied there once for many batches."""
+    """Hold an `OnDisk` member's tensors on the device within the block, so that many batches need only one copy."""
     if not isinstance(member, OnDisk):
         yield
         return
@@ -173,16 +192,21 @@ def paged_in(member: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 class Offloader:
-    """Keeps members on the device while there is room, and the rest on disk in `folder`."""
+    """A store that keeps members on the device while there is room, and the rest on disk in `folder`."""
 
     def __init__(self, device: torch.device, folder: Path) -> None:
-        self._device, self._folder = device, folder
+        self._device = device
+        self._folder = folder
         self._reserve = (1 - RESIDENT_SHARE) * free_memory(device)
 
     def place(self, member: nn.Module, network: nn.Module) -> nn.Module:
-        """`member` is a `with_weights` copy of `network`."""
+        """Return `member` if there is room for it, and otherwise its `OnDisk` form.
+
+        `member` must be a copy of `network` that shares the parameters in which the two do not differ.
+        """
         if free_memory(self._device) > self._reserve:
             return member
         shared = {id(parameter) for parameter in network.parameters()}
         tensors = [*member.named_parameters(), *member.named_buffers()]
-        return OnDisk(network, {name: t.detach() for name, t in tensors if id(t) not in shared}, self._folder)
+        unshared = {name: tensor.detach() for name, tensor in tensors if id(tensor) not in shared}
+        return OnDisk(network, unshared, self._folder)
