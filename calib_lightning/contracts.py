@@ -15,38 +15,38 @@ if TYPE_CHECKING:
 
 
 class Shift(Protocol):
-    """Changes test images. If it has a parameter `ids`, it also gets each image's row in the data set, [N]."""
+    """A function that changes test images. If it has a parameter `ids`, it also gets their rows in the data, [N]."""
 
     def __call__(self, pixels: Tensor, /) -> Tensor: ...
 
 
 class Score(Protocol):
-    """The members' logits [M, N, K] → an uncertainty [N], which is higher when the predictor is less sure."""
+    """A function from the members' logits [M, N, K] to an uncertainty [N], which is higher when they are less sure."""
 
     def __call__(self, logits: Tensor, /) -> Tensor: ...
 
 
 class Metric(Protocol):
-    """Probabilities [N, K] and labels [N] → a number. It may be written for NumPy or for torch."""
+    """A function from probabilities [N, K] and labels [N] to a number. It may be written for NumPy or for torch."""
 
     def __call__(self, probabilities: np.ndarray, labels: np.ndarray, /) -> float: ...
 
 
 @runtime_checkable
 class Calibrator(Protocol):
-    """Learns a correction from log-probabilities [N, K] and labels [N] of validation images."""
+    """An object that learns a correction from log-probabilities [N, K] and labels [N] of validation images."""
 
     def fit(self, log_probs: Tensor, labels: Tensor) -> nn.Module:
-        """Returns a module from log-probabilities [N, K] to corrected logits [N, K]."""
+        """Return a module from log-probabilities [N, K] to corrected logits [N, K]."""
 
 
 class Loss(Protocol):
-    """Logits [N, K] and labels [N] → the mean loss of the batch, as a scalar with a gradient."""
+    """A function from logits [N, K] and labels [N] to the mean loss of the batch, as a scalar with a gradient."""
 
     def __call__(self, logits: Tensor, labels: Tensor, /) -> Tensor: ...
 
 
 class Transform(Protocol):
-    """Augments a batch of training pixels."""
+    """A function that augments a batch of training pixels."""
 
     def __call__(self, pixels: Tensor, /) -> Tensor: ...

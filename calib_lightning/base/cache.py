@@ -23,9 +23,9 @@ DERIVED = {
     "contents": "digests of files",
     "twins": "copies among images",
 }
-_DEFAULT_GB = 10
-_IN_USE_SECONDS = 24 * 3600
-_CHECKSUM_BYTES = 32
+_DEFAULT_BOUND_GB = 10
+_IN_USE_SECONDS = 24 * 3600  # A file that was used this recently is never removed.
+_CHECKSUM_BYTES = 32  # The SHA-256 that each file begins with.
 
 
 def cache_folder() -> Path:
@@ -33,24 +33,25 @@ def cache_folder() -> Path:
 
 
 def cache_bound() -> float:
-    """Returns the most bytes to keep of what can be made again."""
+    """Return the most bytes to keep in the `DERIVED` subfolders together."""
     try:
-        return 1e9 * float(os.environ.get("CALIB_CACHE_GB", _DEFAULT_GB))
+        return 1e9 * float(os.environ.get("CALIB_CACHE_GB", _DEFAULT_BOUND_GB))
     except ValueError as error:
         raise UserError("CALIB_CACHE_GB must be a number of gigabytes, such as 10") from error
 
 
 def files_in(subfolder: Path) -> dict[Path, os.stat_result]:
-    found = {}
+    """Return the `stat` of each file in the subfolder, at any depth."""
+    stats = {}
     for path in subfolder.rglob("*"):
         with suppress(OSError):  # Another job has removed it.
             if path.is_file():
-                found[path] = path.stat()
-    return found
+                stats[path] = path.stat()
+    return stats
 
 
 def read_from_cache(path: Path) -> bytes | None:
-    """Returns what `write_to_cache` was given, if it is there and whole."""
+    """Return the content that `write_to_cache` stored, or None if the file is missing or damaged."""
     try:
         stored = path.read_bytes()
     except OSError:
@@ -63,23 +64,25 @@ def read_from_cache(path: Path) -> bytes | None:
 
 
 def write_to_cache(path: Path, content: bytes) -> None:
-    """Writes a file whole or not at all, while other jobs may do the same."""
+    """Write a file with its checksum, whole or not at all, while other jobs may do the same."""
     trim_cache(cache_folder())
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (partial := Path(scratch, "partial")).write_bytes(hashlib.sha256(content).digest() + content)
+            partial = Path(scratch, "partial")
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
             partial.replace(path)
 
 
 def mark_used(path: Path) -> None:
+    """Set the file's time of change to now, so that `trim_cache` removes it last."""
     with suppress(OSError):
         os.utime(path)
 
 
 @cache
 def trim_cache(folder: Path) -> None:
-    """Once in a process, removes the files that were used longest ago until the rest are within the bound.
+    """Remove the least recently used files until the rest are within `cache_bound`, once in a process.
 
     Those of the last day stay, since a running job would only make them again.
     """

@@ -12,16 +12,16 @@ from calib_lightning.base.errors import UserError
 from calib_lightning.base.memory import free_memory
 
 _T = TypeVar("_T")
-_SHARE_OF_FREE_MEMORY = 0.5
+_SHARE_OF_FREE_MEMORY = 0.5  # The most that one batch may take.
 # Only CUDA's allocator has a class of error for it. The CPU's, Apple's and CUDA's libraries say it in words.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
-
-_SECONDS_BETWEEN_LOOKS = 0.02
+_POLL_SECONDS = 0.02  # How often `PeakMemory` reads main memory.
 
 
 def fitting_batch(wanted: int, bytes_per_image: float, device: torch.device) -> int:
-    """Returns `wanted`, halved until it fits. Halving keeps the size steady while the free memory wavers."""
-    room, size = _SHARE_OF_FREE_MEMORY * free_memory(device), wanted
+    """Return the `wanted` batch size, halved until it fits. Halving keeps it steady while the free memory wavers."""
+    room = _SHARE_OF_FREE_MEMORY * free_memory(device)
+    size = wanted
     while size > 1 and size * bytes_per_image > room:
         size = (size + 1) // 2
     return size
@@ -32,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def halved(size: int, error: RuntimeError) -> int:
-    """Returns the batch size to try after `error`. Any error but a lack of memory is raised again."""
+    """Return the batch size to try after `error`. Any error but a lack of memory is raised again."""
     if not is_out_of_memory(error):
         raise error
     if size == 1:
@@ -43,7 +43,10 @@ def halved(size: int, error: RuntimeError) -> int:
 
 
 def in_fitting_batches(work: Callable[[slice], _T], count: int, size: int) -> Iterator[_T]:
-    """Yields the `work` on each slice of `count` images. A slice that runs out of memory is done again in halves."""
+    """Yield the result of `work` on each slice of `count` images, `size` at a time.
+
+    After a slice runs out of memory, it and all later ones are done at half its size.
+    """
     start = 0
     while start < count:
         stop = min(count, start + size)
@@ -57,21 +60,22 @@ def in_fitting_batches(work: Callable[[slice], _T], count: int, size: int) -> It
 
 
 def memory_in_use(device: torch.device) -> int:
-    """Returns the bytes that this process holds: what torch has reserved on a GPU, or else its main memory.
+    """Return the bytes that this process holds: what torch has reserved on a GPU, or else its main memory.
 
     Mapped files are left out where the system tells them apart, since it takes their pages back when it needs them.
     """
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device)
-    held = psutil.Process().memory_info()
-    return held.rss - getattr(held, "shared", 0)
+    usage = psutil.Process().memory_info()
+    return usage.rss - getattr(usage, "shared", 0)
 
 
 class PeakMemory:
-    """A context, after which `bytes` is the highest `memory_in_use` within it."""
+    """A context manager that leaves the highest `memory_in_use` of its block in `bytes`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._has_ended = device, threading.Event()
+        self._device = device
+        self._has_ended = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self.bytes = 0
 
@@ -92,5 +96,5 @@ class PeakMemory:
 
     def _watch(self) -> None:
         self.bytes = memory_in_use(self._device)
-        while not self._has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not self._has_ended.wait(_POLL_SECONDS):
             self.bytes = max(self.bytes, memory_in_use(self._device))

@@ -1,4 +1,4 @@
-"""Errors that the command line reports."""
+"""Errors that the command line reports, and the pieces that their messages are made of."""
 
 import difflib
 import errno
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-STOPPED = 128 + signal.SIGTERM  # The exit status after that signal.
+STOPPED = 128 + signal.SIGTERM  # The exit status of a process that SIGTERM has stopped.
 
 
 class UserError(ValueError):
@@ -31,18 +31,19 @@ class Crash(RuntimeError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error message, fit to quote inside one of ours."""
+    """Return a library's error message on one line, fit to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a `word` that is not `known`."""
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, known, 1))
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return "; did you mean …?" with the choice that is closest to a mistyped `word`, or "" if none is close."""
+    matches = difflib.get_close_matches(word, choices, 1)
+    return f"; did you mean {matches[0]}?" if matches else ""
 
 
 @contextmanager
 def expecting(expectation: str) -> Iterator[None]:
-    """Around a first try of a user's own code. If that fails, the error says what was expected of it, and why."""
+    """Wrap a first try of a user's own code, so that any failure becomes a `UserError` with the `expectation`."""
     try:
         yield
     except Exception as error:
@@ -50,37 +51,47 @@ def expecting(expectation: str) -> Iterator[None]:
 
 
 def describe(value: object) -> str:
-    """What a user's own code returned, for a message."""
+    """Return a value's dtype and shape, or else its type, for a message about what a user's code returned."""
     if (shape := getattr(value, "shape", None)) is not None:
         return f"{str(getattr(value, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:
-    shown = [repr(str(name)) for name in islice(names, most + 1)]
-    return ", ".join(shown[:most]) + ", …" * (len(shown) > most)
+    """Return the names in quotes for a message, with an ellipsis in place of any beyond the first `most`."""
+    quoted = [repr(str(name)) for name in islice(names, most + 1)]
+    text = ", ".join(quoted[:most])
+    return f"{text}, …" if len(quoted) > most else text
 
 
 def as_typed(key: str, value: str | Sequence[str]) -> str:
-    """An override that can be pasted into a shell, with the quotes that it and Hydra need."""
+    """Return the override `key=value`, with the quotes that a shell and Hydra need for it to be pasted."""
 
     def quoted(text: str) -> str:
+        # Hydra takes a plain word or a whole number as it is, but gives words such as `null` a meaning.
         if re.fullmatch(r"(?!(?:true|false|null|nan|inf)$)[a-z_*][\w.*]*|0|[1-9]\d*", text, re.ASCII | re.IGNORECASE):
             return text
         return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
 
-    return shlex.quote(f"{key}={quoted(value) if isinstance(value, str) else '[' + ','.join(map(quoted, value)) + ']'}")
+    typed = quoted(value) if isinstance(value, str) else f"[{','.join(map(quoted, value))}]"
+    return shlex.quote(f"{key}={typed}")
 
 
 def typed_path(key: str, path: Path | str) -> str:
-    """The same for a path, which is relative if it lies in the working directory."""
+    """Return the override `key=path`, quoted for a shell. A path in the working directory is made relative."""
     path = Path(path).absolute()
-    return shlex.quote(f"{key}={path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return shlex.quote(f"{key}={path}")
 
 
 def storage_error(error: BaseException | None, path: object = None) -> UserError | None:
-    """One line, if the disk is to blame for `error` or for one that led to it. Some libraries give only its text."""
+    """Return a one-line error if the disk is to blame for `error` or for one that led to it, and else None.
+
+    `path` is the file that was being written, if the caller knows it.
+    """
     while error is not None and not isinstance(error, UserError):
+        # Some libraries give the error's number only in its text.
         in_text = re.search(r"os error (\d+)|\[Errno (\d+)\]", str(error))
         code = getattr(error, "errno", None) or (in_text and int(in_text[1] or in_text[2]))
         where = path or getattr(error, "filename", None) or "a file"
@@ -94,9 +105,10 @@ def storage_error(error: BaseException | None, path: object = None) -> UserError
 
 @contextmanager
 def one_line_if_storage_fails() -> Iterator[None]:
+    """Turn an error that the disk is to blame for into a `UserError`, and let any other pass."""
     try:
         yield
     except Exception as error:
-        if (found := storage_error(error)) is None:
+        if (user_error := storage_error(error)) is None:
             raise
-        raise found from error
+        raise user_error from error

@@ -1,4 +1,4 @@
-"""What every stored file has in common: it appears whole or not at all, and it states its format."""
+"""What every stored file has in common: it appears whole or not at all, states its format, and is safe to share."""
 
 import csv
 import json
@@ -20,21 +20,35 @@ if TYPE_CHECKING:
 
 
 # The newest format of each kind of file, where that is not 1. docs/run-folder.md says what changed.
-_FORMATS = {"config": 3, "predictors": 2, "variants": 2, "record": 2, "bundle": 3, "monitor": 2}
+_NEWEST_FORMATS = {"config": 3, "predictors": 2, "variants": 2, "record": 2, "bundle": 3, "monitor": 2}
 
 # The folders of an absolute path. A fraction such as 8/255 and a web address have a character before the slash.
-_FOLDERS = re.compile(
+_FOLDERS_OF_PATH = re.compile(
     r"""(?:^|(?<=[\s=:'"(\[,]))(?:/|[A-Za-z]:\\)(?![\s/])(?:[^/\\\s'",]+(?: [^/\\\s'",=]+){0,2}[/\\])+"""
 )
 
 
 def format_of(kind: str) -> int:
-    return _FORMATS.get(kind, 1)
+    """Return the version of the format in which this release writes a `kind` of file, such as "bundle"."""
+    return _NEWEST_FORMATS.get(kind, 1)
+
+
+def check_format(version: object, path: Path, kind: str) -> None:
+    """Refuse a file that states no format `version`, or one that is newer than this release reads."""
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by calib_lightning")
+    if version > (newest := format_of(kind)):
+        raise UserError(f"{path} has format {version}, and this release reads up to {newest}: upgrade calib_lightning")
+
+
+def damaged(path: Path) -> UserError:
+    """Return the error to raise for a file of a run that cannot be read."""
+    return UserError(f"{path} is damaged: restore it, or delete it and run the study again")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which then becomes `path` in one step.
+    """Yield a path to write to, which then becomes `path` in one step.
 
     It lies beside `path`, since a rename is atomic only within one file system. Its name is fixed, so what a killed
     process leaves there is removed by the next; the folder's lock keeps two writers apart.
@@ -58,50 +72,38 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def refuse_links_out(folder: Path, parts: Iterable[str]) -> None:
-    """Refuses a link to a folder elsewhere, among these `parts` of it or in them. A link to a file is only replaced."""
-    for part in (folder / each for each in parts):
-        inner = (Path(parent, name) for parent, names, _ in os.walk(part) for name in names)
-        for link in filter(Path.is_symlink, chain([part], inner)):
-            if not link.resolve().is_relative_to(folder.resolve()):
+    """Refuse a link that leads out of `folder`, if it is one of the subfolders `parts` or a folder within them.
+
+    A link to a file within them does no harm, since it is replaced and never written through.
+    """
+    for part in parts:
+        subfolder = folder / part
+        inner_folders = (Path(parent, name) for parent, names, _ in os.walk(subfolder) for name in names)
+        for path in chain([subfolder], inner_folders):
+            if path.is_symlink() and not path.resolve().is_relative_to(folder.resolve()):
                 raise UserError(
-                    f"{link} is a link to {link.resolve()}, and nothing is written outside {folder}: replace it"
+                    f"{path} is a link to {path.resolve()}, and nothing is written outside {folder}: replace it"
                 )
 
 
 def as_utf8(text: str) -> bytes:
+    """Encode text as UTF-8, escaping what has no encoding, such as the stray bytes of a file's name."""
     return text.encode(errors="backslashreplace")
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file, whole or not at all."""
     with replacing(path) as partial:
         partial.write_bytes(as_utf8(text))
 
 
-def as_text(cell: Any) -> Any:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
-    return re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", cell) if isinstance(cell, str) else cell
-
-
-def csv_bytes(table: "pd.DataFrame", header: bool = True) -> bytes:
-    options: dict[str, Any] = {"header": header, "index": False, "float_format": "%.8g", "lineterminator": "\n"}
-    cells = _as_text(table)
-    if "\r" in (text := cells.to_csv(**options)):  # Which the csv module would leave unquoted, to start a new row.
-        text = cells.to_csv(**options, quoting=csv.QUOTE_ALL)
-    return as_utf8(text)
-
-
-def _as_text(table: "pd.DataFrame") -> "pd.DataFrame":
-    text = {
-        name: column.map(lru_cache(typed=True)(as_text)) for name, column in table.items() if column.dtype.kind == "O"
-    }
-    return table.assign(**text).rename(columns=as_text)
-
-
 def write_json(path: Path, name: str, content: Any) -> None:
+    """Write `content` under the key `name`, beside the format of that kind of file."""
     write_text(path, json.dumps({"format": format_of(name), name: content}, ensure_ascii=False))
 
 
 def read_json(path: Path, name: str) -> Any:
+    """Return the content that `write_json` stored under `name`. Refuse a damaged file or a newer format."""
     try:
         document = json.loads(path.read_bytes())
     except ValueError as error:
@@ -110,17 +112,29 @@ def read_json(path: Path, name: str) -> Any:
     return document[name]
 
 
-def damaged(path: Path) -> UserError:
-    return UserError(f"{path} is damaged: restore it, or delete it and run the study again")
+def as_text(cell: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula. Leave any other cell as it is."""
+    return re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", cell) if isinstance(cell, str) else cell
 
 
-def check_format(version: object, path: Path, kind: str) -> None:
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by calib_lightning")
-    if version > (newest := format_of(kind)):
-        raise UserError(f"{path} has format {version}, and this release reads up to {newest}: upgrade calib_lightning")
+def csv_bytes(table: "pd.DataFrame", header: bool = True) -> bytes:
+    """Return the table as the content of a CSV file that is safe to open in a spreadsheet."""
+    options: dict[str, Any] = {"header": header, "index": False, "float_format": "%.8g", "lineterminator": "\n"}
+    cells = _escape_formulas_in(table)
+    text = cells.to_csv(**options)
+    if "\r" in text:  # The csv module leaves it unquoted, and a reader would start a new row there.
+        text = cells.to_csv(**options, quoting=csv.QUOTE_ALL)
+    return as_utf8(text)
 
 
 def shorten_paths(text: str) -> str:
-    """Returns the text with each absolute path cut down to its last part, as in `…/labels.csv`."""
-    return _FOLDERS.sub("…/", text)
+    """Return the text with each absolute path cut down to its last part, as in `…/labels.csv`."""
+    return _FOLDERS_OF_PATH.sub("…/", text)
+
+
+def _escape_formulas_in(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Return a copy of the table in which no header and no cell would run as a formula."""
+    escaped = {
+        name: column.map(lru_cache(typed=True)(as_text)) for name, column in table.items() if column.dtype.kind == "O"
+    }
+    return table.assign(**escaped).rename(columns=as_text)

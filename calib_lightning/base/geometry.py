@@ -19,13 +19,14 @@ class Resize:
 
 
 def sides_before_crop(sides: Sequence[int], crop: float) -> list[int]:
+    """Return the sides to resize to, so that a centre crop of the share `crop` has these `sides`."""
     return [math.floor(side / crop) for side in sides]
 
 
 def resize_and_crop(
     image: Image.Image, sides: Sequence[int], crop: float, interpolation: str, squash: bool
 ) -> Image.Image:
-    """Returns an image of these `sides`, height and width, which are the share `crop` of the resized one's."""
-    resized = sides_before_crop(sides, crop)
-    image = functional.resize(image, resized if squash else max(resized), InterpolationMode(interpolation))
+    """Resize an image, and crop its centre to `sides` (height, width), which are the share `crop` of its new size."""
+    resized_sides = sides_before_crop(sides, crop)
+    image = functional.resize(image, resized_sides if squash else max(resized_sides), InterpolationMode(interpolation))
     return functional.center_crop(image, sides)

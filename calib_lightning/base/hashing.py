@@ -7,10 +7,11 @@ import numpy as np
 
 
 def digest(*parts: object) -> str:
-    """Sixteen hex digits that change when any part does. Parts are arrays, bytes or JSON values."""
+    """Return sixteen hex digits that change when any part does. Parts are arrays, bytes or JSON values."""
     state = hashlib.sha256()
     for part in parts:
-        part = np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part
+        if isinstance(part, bytes):
+            part = np.frombuffer(part, np.uint8)
         if isinstance(part, np.ndarray):
             state.update(f"{part.dtype}{part.shape}".encode())
             state.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
@@ -20,5 +21,8 @@ def digest(*parts: object) -> str:
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """A seed for one purpose. Hashed, since with `seed + epoch` neighbouring runs would share their streams."""
+    """Return a 63-bit seed for one purpose.
+
+    It is hashed, since with `seed + epoch` neighbouring runs would share their streams.
+    """
     return int(digest(seed, *purpose), 16) >> 1

@@ -14,20 +14,23 @@ if TYPE_CHECKING:
     import torch
 
 
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")  # Lists the control groups that this process is in.
+_CGROUPS = Path("/sys/fs/cgroup")  # Has a folder for each control group.
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Parameters of glibc's `mallopt`, as malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
-_VALUES = 2**19
+_VALUES = 2**19  # In one of the `blocks`.
 
 
 def is_main_memory(device: "torch.device") -> bool:
-    """Tells whether the device is the host's own CPU, whose memory holds everything that is on no other."""
+    """Tell whether the device is the host's own CPU, whose memory holds everything that is on no other."""
     return str(device) == "cpu"
 
 
 def free_memory(device: "torch.device") -> int:
-    """Bytes that can still be allocated on the device."""
+    """Return the bytes that this process can still allocate on the device."""
     if device.type == "cuda":
         import torch
 
@@ -38,35 +41,27 @@ def free_memory(device: "torch.device") -> int:
     return min([free, *(limit - psutil.Process().memory_info().rss for limit in _memory_limits())])
 
 
-def _memory_limits() -> Iterator[int]:
-    """Of this process's control group and of those above it, as a container or Slurm sets them."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, name = (_CGROUPS / "memory", "memory.limit_in_bytes") if controllers else (_CGROUPS, "memory.max")
-        for folder in (own := Path(group.lstrip("/")), *own.parents):
-            if (path := root / folder / name).exists() and (limit := path.read_text().strip()).isdigit():
-                yield int(limit)
-
-
 def nearest_existing(path: Path) -> Path:
-    """Returns the folder whose disk `path` will be on."""
+    """Return `path` or its nearest parent that exists, which is on the disk that `path` will be on."""
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
 
 def format_bytes(size: float) -> str:
+    """Return a size for people to read, such as "1.50GB"."""
     return tqdm.format_sizeof(size, suffix="B")
 
 
 def release_memory() -> None:
-    """Hands back what has been freed in small pieces, which a large array could not reuse."""
+    """Hand back to the system what has been freed in small pieces, which a large array could not reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_memory() -> None:
-    """Call it before torch is imported."""
+    """Make glibc keep freed memory for the next batch, and not ask the system anew for each tensor.
+
+    Call it before torch is imported.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for large tensors.
@@ -76,6 +71,25 @@ def keep_memory() -> None:
 
 
 def blocks(count: int, width: int) -> Iterator[slice]:
-    """Slices of `count` items, each of which has `width` values."""
+    """Cut `count` items of `width` values each into slices that are small enough to work on at once."""
     step = max(1, _VALUES // max(1, width))
     return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _memory_limits() -> Iterator[int]:
+    """Yield the limits in bytes of this process's control group and those above it, as a container or Slurm sets."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # Version 2 of control groups.
+            root, name = _CGROUPS, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = _CGROUPS / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group_folder = Path(group.lstrip("/"))
+        for folder in (group_folder, *group_folder.parents):
+            path = root / folder / name
+            if path.exists() and (limit := path.read_text().strip()).isdigit():
+                yield int(limit)

@@ -8,6 +8,8 @@ from calib_lightning.base import distributed
 
 @dataclass(frozen=True)
 class Work:
+    """The time that a stage took, and the images that went through a network in it."""
+
     seconds: float = 0
     images: int = 0  # Counted at every pass: once for each member, and for each step of an attack.
     parameter_images: int = 0  # The same, each times its network's parameters.
@@ -18,20 +20,28 @@ class Work:
         )
 
 
-_passed = {"images": 0, "parameter_images": 0}
+_totals = {"images": 0, "parameter_images": 0}  # All that this process has counted, by the field of `Work`.
 
 
 def count(images: int, parameters: int) -> None:
-    _passed["images"] += images
-    _passed["parameter_images"] += images * parameters
+    """Count a pass of so many `images` through a network with so many `parameters`."""
+    _totals["images"] += images
+    _totals["parameter_images"] += images * parameters
 
 
 class Stopwatch:
+    """A meter of `Work`, which starts when it is made."""
+
     def __init__(self) -> None:
-        self._time, self._passed = time.perf_counter(), dict(_passed)
+        self._start_lap()
 
     def lap(self) -> Work:
-        """The work since the last lap. Every rank must call it, and the first gets the images of all."""
-        parts = distributed.gather({name: _passed[name] - before for name, before in self._passed.items()})
-        began, self._time, self._passed = self._time, time.perf_counter(), dict(_passed)
-        return Work(self._time - began, **{name: sum(part[name] for part in parts) for name in _passed})
+        """Return the work since the last lap. Every rank must call it, and the first gets the images of all."""
+        by_rank = distributed.gather({name: _totals[name] - before for name, before in self._totals_at_start.items()})
+        began = self._start_time
+        self._start_lap()
+        return Work(self._start_time - began, **{name: sum(counts[name] for counts in by_rank) for name in _totals})
+
+    def _start_lap(self) -> None:
+        self._start_time = time.perf_counter()
+        self._totals_at_start = dict(_totals)

@@ -11,15 +11,16 @@ from calib_lightning.base import UserError, check_format, format_of, replacing
 
 
 def save_checkpoint(content: dict[str, Any], path: Path) -> None:
+    """Write a checkpoint whole or not at all. Refuse content that `weights_only=True` could not load."""
     with replacing(path) as partial:
         with partial.open("wb") as file:
             torch.save({**content, "format": format_of("checkpoint")}, file)
-        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-            raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold {objects[0]}")
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold {unsafe[0]}")
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """The tensors are mapped, not read, so opening even a large file is quick."""
+    """Return a checkpoint's content. Its tensors are mapped, not read, so opening even a large file is quick."""
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (RuntimeError, OSError, pickle.UnpicklingError) as error:
@@ -29,7 +30,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The content of `path`, which is computed first if the file is not there."""
+    """Return the content of the checkpoint at `path`, which is computed and saved first if it is not there."""
     if not path.exists():
         save_checkpoint(compute(), path)
     return load_checkpoint(path)

@@ -21,6 +21,7 @@ class Condition:
 
     @property
     def is_outlier(self) -> bool:
+        """Whether the images are out of distribution, and so of no class that the model knows."""
         return self.source == "ood"
 
     @property
@@ -30,7 +31,7 @@ class Condition:
 
     @property
     def is_test_set(self) -> bool:
-        """Whether it is one of `test_sets`."""
+        """Whether the images are a further test set, one of the setting `test_sets`."""
         return self.source == "test_set"
 
     @property
@@ -40,18 +41,19 @@ class Condition:
 
     @property
     def key(self) -> str:
-        """A file name: the fields that are not at their default."""
-        clean = asdict(CLEAN)
-        key = "-".join(str(value) for name, value in asdict(self).items() if value != clean[name]) or "clean"
+        """The name of its files, made of the fields that are not at their default."""
+        defaults = asdict(CLEAN)
+        key = "-".join(str(value) for name, value in asdict(self).items() if value != defaults[name]) or "clean"
         return key if self.is_outlier else file_name(key)
 
 
 def file_name(text: str) -> str:
-    """`text` itself if every file system keeps it apart from other names, or else its start and a digest."""
+    """Return `text` itself if every file system keeps it apart from other names, or else its start and a digest."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_.+-]{0,99}", text):
         return text
     return "_".join([*re.findall(r"[a-z0-9]+", text.lower()[:40]), digest(text)[:8]])
 
 
 CLEAN = Condition()
-VALIDATION, HOLDOUT = Condition("validation", source="split"), Condition("holdout", source="split")
+VALIDATION = Condition("validation", source="split")
+HOLDOUT = Condition("holdout", source="split")

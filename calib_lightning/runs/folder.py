@@ -1,4 +1,4 @@
-"""Where things are in a run folder."""
+"""The run folder: where its files are, its config.yaml, and the checks that keep one run from overwriting another."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,8 +22,8 @@ from calib_lightning.base import (
 from calib_lightning.runs.records import Records
 from calib_lightning.runs.upgrade import FIRST_FORMAT, from_format_2
 
-IMAGES_KEY = "training_images"  # In config.yaml: their digest.
-# Tables beside results.csv.
+IMAGES_KEY = "training_images"  # The key in config.yaml for the digest of the training images.
+# The names of the tables beside results.csv.
 SUMMARIES = (
     "corruptions",
     "ood",
@@ -37,17 +37,19 @@ SUMMARIES = (
     "label_errors",
     "duplicates",
 )
-_RELEASE = "release"  # In config.yaml.
-_KEYS_OF_OURS = ({"made_by", "inputs"}, {IMAGES_KEY})  # In config.yaml.
+_RELEASE_KEY = "release"  # The key in config.yaml for the release that wrote it.
+_IDENTIFYING_KEYS = ({"made_by", "inputs"}, {IMAGES_KEY})  # A config.yaml of ours has one of these sets of keys.
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run, with its config, checkpoints, records, bundles and report."""
+
     path: Path
 
     @property
     def files(self) -> OutputFolder:
-        """Its tables, figures and page."""
+        """The output folder through which its tables, figures and page are written."""
         return OutputFolder(self.path)
 
     @property
@@ -75,7 +77,7 @@ class RunFolder:
         return self.path / "splits.csv"
 
     def summary(self, name: str) -> Path:
-        """One of SUMMARIES."""
+        """Return the path of one of the tables in `SUMMARIES`."""
         return self.path / f"{name}.csv"
 
     @property
@@ -94,61 +96,70 @@ class RunFolder:
         return any(self.checkpoints.glob("*.ckpt"))
 
     def refuse_users_files(self) -> None:
-        """Where no report can do without ours."""
+        """Refuse to go on if a user's file is in the place of results.csv or report.html, which every run needs."""
         self.files.require_free(self.results.name, self.report.name)
 
     def has_something_to_lose(self) -> bool:
-        """Whether it holds a run that got anywhere. A stranger's files where ours would go are refused."""
+        """Tell whether it holds a run with checkpoints, records or results.
+
+        Refuse a folder that holds no run, but has other files where a run's would go.
+        """
         paths = [self.checkpoints, self.records.path, self.results, self.report, self.figures, self.bundles]
         outputs = [
             path for path in (*paths, *map(self.summary, SUMMARIES)) if path.is_file() or any(path.glob("[!.]*"))
         ]
         if self.config.exists():
-            self.read_config()
+            self.read_config()  # It refuses a config.yaml that is not ours.
             return bool(self.checkpoints in outputs or self.results in outputs or self.records.predictors())
         if outputs:
             raise UserError(f"{outputs[0]} exists and is not part of a run: choose another out=")
         return False
 
     def read_config(self) -> dict[str, Any]:
-        return {key: each for key, each in self._read_in_todays_format().items() if key not in (FIRST_FORMAT, _RELEASE)}
+        """Return the run's settings in the current format, without the keys that describe the file itself."""
+        config = self._read_upgraded_config()
+        return {key: value for key, value in config.items() if key not in (FIRST_FORMAT, _RELEASE_KEY)}
 
     def first_format(self) -> int:
-        """Returns the format that config.yaml had when the run was begun."""
-        return self._read_in_todays_format().get(FIRST_FORMAT, format_of("config"))
+        """Return the format that config.yaml had when the run was begun."""
+        return self._read_upgraded_config().get(FIRST_FORMAT, format_of("config"))
 
     def has_earlier_defaults(self) -> bool:
-        """Whether it holds a run that was begun by release 0.1, some of whose defaults were not today's."""
+        """Tell whether it holds a run that was begun by release 0.1, some of whose defaults have since changed."""
         return self.has_something_to_lose() and self.first_format() <= 2
 
-    def _read_in_todays_format(self) -> dict[str, Any]:
+    def _read_upgraded_config(self) -> dict[str, Any]:
+        """Return config.yaml in the current format. Refuse one that is missing, damaged, too new or not ours."""
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no {self.config.name}")
         try:
             config = yaml.safe_load(self.config.read_bytes())
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
-        check_format(version := config.pop("format", None) if isinstance(config, dict) else None, self.config, "config")
-        if not any(keys <= config.keys() for keys in _KEYS_OF_OURS):
+        version = config.pop("format", None) if isinstance(config, dict) else None
+        check_format(version, self.config, "config")
+        if not any(keys <= config.keys() for keys in _IDENTIFYING_KEYS):
             raise UserError(f"{self.config} was not written by calib_lightning")
         return from_format_2(config, version) if version in (1, 2) else config
 
     def read_study(self) -> dict[str, Any]:
-        """The config of a run that has a model."""
-        if kind := (config := self.read_config()).get("made_by"):
-            raise UserError(f"{self.path} was made by {kind}, and has no model to go on with")
+        """Return the run's settings, and refuse a run that has no model, such as a scored file's."""
+        config = self.read_config()
+        if made_by := config.get("made_by"):
+            raise UserError(f"{self.path} was made by {made_by}, and has no model to go on with")
         return config
 
     def write_config(self, config: dict[str, Any]) -> None:
-        header = {"format": format_of("config"), _RELEASE: VERSION}
+        """Write config.yaml, headed by its format, this release and any earlier format that the run began in."""
+        header = {"format": format_of("config"), _RELEASE_KEY: VERSION}
         if self.config.exists() and self.has_earlier_defaults():
             header[FIRST_FORMAT] = self.first_format()
         write_text(self.config, yaml.safe_dump(header | config, sort_keys=False, allow_unicode=True, width=10_000))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Jobs that share a folder take turns. The system frees the lock when its holder dies."""
-        if not distributed.is_first():  # It holds the lock for the whole job.
+        """Hold the folder's lock, so that jobs that share it take turns. The system frees it when its holder dies."""
+        if not distributed.is_first():  # The first rank holds the lock for the whole job.
             yield
             return
         refuse_links_out(self.path, ("records", "bundles", "figures", "logs", "checkpoints/fitted"))
@@ -157,23 +168,26 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, made_by: str, inputs: str, config: dict[str, Any]) -> Iterator[None]:
-        """Lock it for results that come from no study. It must hold none for other `inputs`, which is a digest."""
+        """Lock the folder and write its config, for results that come from no study.
+
+        `made_by` names the task or function, and `inputs` is a digest of its data. Results for other data are refused.
+        """
         with self.locked():
             self.refuse_other_inputs(made_by, inputs)
             self.write_config({"made_by": made_by, "inputs": inputs} | config)
             yield
 
     def refuse_other_inputs(self, made_by: str, inputs: str) -> None:
-        if (
-            self.has_something_to_lose()
-            and not {"made_by": made_by, "inputs": inputs}.items() <= self.read_config().items()
-        ):
-            raise UserError(f"{self.path} holds results for other data: choose another out=")
+        """Refuse a folder that holds results of another task or for other `inputs`, or a user's files in their way."""
+        if self.has_something_to_lose():
+            config = self.read_config()
+            if config.get("made_by") != made_by or config.get("inputs") != inputs:
+                raise UserError(f"{self.path} holds results for other data: choose another out=")
         self.refuse_users_files()
 
 
 def find_runs(path: Path) -> list[RunFolder]:
-    """`path` if it is a run folder, and those directly in it."""
+    """Return the run folders among `path` and the folders directly in it. There must be at least one."""
     folders = [RunFolder(folder) for folder in [path, *sorted(path.glob("*/"))]]
     if not (runs := [folder for folder in folders if folder.config.exists()]):
         raise UserError(f"found no run in {path}")

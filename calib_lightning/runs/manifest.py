@@ -16,6 +16,8 @@ TensorFile = Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]
 
 
 class LoraSpec(Settings):
+    """The low-rank adapters of a network."""
+
     rank: int
     heads: list[str]  # They are trained whole.
 
@@ -30,6 +32,8 @@ class FrozenSpec(Settings):
 
 
 class NetworkSpec(Settings):
+    """One network: how to build it, and the tensors to load into it."""
+
     model: dict[str, Any]  # The group of settings, without its weights.
     outputs: int
     channels: int
@@ -62,6 +66,8 @@ class DrawsSpec(Settings):
 
 
 class PredictorSpec(Settings):
+    """A predictor: its members, the readout that combines them, and its calibrator."""
+
     # A list of networks is one member, whose outputs are theirs end to end.
     members: "DrawsSpec | list[list[NetworkSpec] | PredictorSpec]"
     differ_only_in: str | None  # A layer, up to which the members share one pass.
@@ -71,24 +77,31 @@ class PredictorSpec(Settings):
     mirrors: bool = False  # Whether it averages each image with its mirror image.
 
     def networks(self) -> Iterator[NetworkSpec]:
-        for member in [[self.members.network]] if isinstance(self.members, DrawsSpec) else self.members:
+        """Yield the network of each member at any depth. Draws from a posterior share one."""
+        if isinstance(self.members, DrawsSpec):
+            yield self.members.network
+            return
+        for member in self.members:
             yield from member.networks() if isinstance(member, PredictorSpec) else member
 
     def states(self) -> Iterator[State]:
-        """Every tensor that it names, beginning with its own calibrator's."""
+        """Yield every state that it names, beginning with its own calibrator's."""
         yield self.calibrator
-        yield from {
-            tuple(each.frozen.state.values()): each.frozen.state for each in self.networks() if each.frozen
-        }.values()
+        backbones = [network.frozen.state for network in self.networks() if network.frozen]
+        distinct_backbones = {tuple(state.values()): state for state in backbones}
+        yield from distinct_backbones.values()
         if isinstance(self.members, DrawsSpec):
             yield from (self.members.network.state, self.members.posterior, *self.members.batchnorm)
             return
         for member in self.members:
-            yield from member.states() if isinstance(member, PredictorSpec) else (each.state for each in member)
+            if isinstance(member, PredictorSpec):
+                yield from member.states()
+            else:
+                yield from (network.state for network in member)
 
 
 class Abstention(Settings):
-    """A threshold is None if the holdout split could not guarantee one."""
+    """The thresholds for abstaining and for prediction sets. Each is None if the holdout could not guarantee one."""
 
     score: str
     threshold: float | None
@@ -101,14 +114,16 @@ class Abstention(Settings):
 
 
 class ReferenceSpec(Settings):
-    """Where the statistics for monitoring are."""
+    """The files and tensors that hold the statistics for monitoring."""
 
     files: list[TensorFile]
     state: State
 
 
 class Manifest(Settings):
-    release: str | None = None  # That saved it. Release 0.1 did not say.
+    """The content of bundle.json."""
+
+    release: str | None = None  # The release that saved it. Release 0.1 did not say.
     name: str
     digest: str
     facts: dict[str, float]
@@ -128,24 +143,24 @@ class Manifest(Settings):
 
 
 def read_manifest(bundle: Path) -> Manifest:
+    """Return a bundle's manifest in the current format. Refuse a folder that has none, or a damaged one."""
     path = bundle / MANIFEST
     if not path.is_file():
-        inside = sorted(str(each.parent) for depth in ("*", "bundles/*") for each in bundle.glob(f"{depth}/{MANIFEST}"))
-        hint = f"; choose one of {', '.join(inside)}" if inside else ""
+        inner_manifests = [*bundle.glob(f"*/{MANIFEST}"), *bundle.glob(f"bundles/*/{MANIFEST}")]
+        inner_bundles = sorted(str(manifest.parent) for manifest in inner_manifests)
+        hint = f"; choose one of {', '.join(inner_bundles)}" if inner_bundles else ""
         raise UserError(f"{bundle} is not a bundle: it has no {MANIFEST}{hint}")
     try:
         document = json.loads(path.read_bytes())
-        check_format(version := document.pop("format", None) if isinstance(document, dict) else None, path, "bundle")
+        version = document.pop("format", None) if isinstance(document, dict) else None
+        check_format(version, path, "bundle")
         if version in (1, 2):
             document["reference"] = separate_reference(bundle, document.get("digest"))
         return Manifest.model_validate(document)
     except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
-        causes = (
-            [each["msg"] for each in error.errors() if each["type"] == "value_error"]
-            if isinstance(error, ValidationError)
-            else []
-        )
-        why = "".join(f" ({cause.removeprefix('Value error, ')})" for cause in causes[:1])
+        problems = error.errors() if isinstance(error, ValidationError) else []
+        causes = [problem["msg"] for problem in problems if problem["type"] == "value_error"]
+        why = f" ({causes[0].removeprefix('Value error, ')})" if causes else ""
         raise UserError(f"{path} is cut short or damaged{why}: copy the bundle again") from error
 
 
@@ -156,7 +171,7 @@ def write_manifest(bundle: Path, manifest: Manifest) -> None:
 
 
 def current_manifest(bundle: Path, digest: str) -> Manifest | None:
-    """The bundle's manifest, if it is there, whole, and of the predictor with this digest."""
+    """Return the bundle's manifest if it is there, whole, and of the predictor with this digest, and else None."""
     try:
         manifest = read_manifest(bundle)
     except UserError:
@@ -165,5 +180,7 @@ def current_manifest(bundle: Path, digest: str) -> Manifest | None:
 
 
 def set_abstention(bundle: Path, digest: str, abstention: Abstention) -> None:
-    if (manifest := current_manifest(bundle, digest)) and manifest.abstention != abstention:
+    """Store new thresholds in the bundle's manifest, if it is of the predictor with this digest."""
+    manifest = current_manifest(bundle, digest)
+    if manifest and manifest.abstention != abstention:
         write_manifest(bundle, manifest.model_copy(update={"abstention": abstention}))

@@ -15,6 +15,8 @@ from calib_lightning.runs.records import Record, Records
 
 @dataclass(frozen=True)
 class MemoryRecords(Records):
+    """The records of `evaluate`, which writes nothing unless it is asked for a report."""
+
     path: Path = Path()
     outlast_the_process: ClassVar[bool] = False
     _documents: dict[str, Any] = field(default_factory=dict)
@@ -44,6 +46,7 @@ class MemoryRecords(Records):
         self._examples.append((condition, image.copy(), predictor))
 
     def copy_to(self, other: Records) -> None:
+        """Add everything to `other`, which keeps its other predictors and their custom metrics."""
         for predictor in self.predictors():
             for record in self._records[self._folder(predictor)].values():
                 other.save(predictor, record)
@@ -53,7 +56,7 @@ class MemoryRecords(Records):
             if name == "custom_metrics" and (earlier := other.read(name)):
                 names = list(dict.fromkeys([*earlier["names"], *content["names"]]))
                 content = {"names": names, "values": earlier["values"] | content["values"]}
-            if name not in ("predictors", "variants"):
+            if name not in ("predictors", "variants"):  # `register` merges those.
                 other.write(name, content)
         other.register(self.predictors())
 

@@ -4,13 +4,15 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
-BASELINE_NAMES = ("sgd", "adam", "best_member")
-ADAPT = "adapt"
+BASELINE_NAMES = ("sgd", "adam", "best_member")  # The predictors that others are measured against.
+ADAPT = "adapt"  # The `calibrator` of a predictor that is adapted to each set of test images.
 DECLINED = "declined"  # In the column `adaptation`, where it moved nothing.
 
 
 @dataclass(frozen=True)
 class PredictorInfo:
+    """A predictor's entry in the records: its names, its digest and where it comes from."""
+
     name: str  # As tables, figures and bundles show it.
     digest: str  # Of its weights and of every setting that changes its answers.
     metadata: dict[str, float] = field(default_factory=dict)  # Members, scale, temperature and the like.
@@ -41,6 +43,7 @@ class PredictorInfo:
 
     @property
     def file_name(self) -> str:
+        """The name that its files are kept under, which `name=` does not change."""
         return self.key + self._suffix
 
     @property
@@ -48,18 +51,26 @@ class PredictorInfo:
         return f"+{self.calibrator}" if self.calibrator else ""
 
     def named(self, base_name: str) -> Self:
+        """Return the entry under another name, which keeps the suffix of its calibrator."""
         return replace(self, name=base_name + self._suffix)
 
     def augmented(self, tta: str, digest: str) -> Self:
-        """Of its variant with a test-time augmentation, which is never a baseline."""
+        """Return the entry of its variant with a test-time augmentation, which is never a baseline."""
         return replace(
             self, name=f"{self.name}+{tta}", key=f"{self.key}+{tta}", tta=tta, digest=digest, is_baseline=False
         )
 
     def calibrated(self, calibrator: str, digest: str, metadata: dict[str, float], warnings: list[str]) -> Self:
-        """Of its variant with a calibrator, which is never a baseline."""
-        own = replace(self, name=f"{self.name}+{calibrator}", calibrator=calibrator, is_baseline=False)
-        return replace(own, digest=digest, metadata=metadata, warnings=warnings)
+        """Return the entry of its variant with a calibrator, which is never a baseline."""
+        return replace(
+            self,
+            name=f"{self.name}+{calibrator}",
+            calibrator=calibrator,
+            is_baseline=False,
+            digest=digest,
+            metadata=metadata,
+            warnings=warnings,
+        )
 
     @property
     def is_adapted(self) -> bool:
@@ -67,16 +78,20 @@ class PredictorInfo:
         return self.calibrator == ADAPT
 
     def stored(self) -> dict[str, Any]:
+        """Return the entry as predictors.json holds it, where `metadata` is called `facts`."""
         return {"facts" if key == "metadata" else key: value for key, value in asdict(self).items()}
 
     @classmethod
     def from_stored(cls, entry: dict[str, Any]) -> Self:
+        """Read an entry of predictors.json, in any format."""
         fields = {"metadata" if key == "facts" else key: value for key, value in entry.items()}
-        return cls(**fields if "method" in fields else fields | _from_format_1(entry["name"]))
+        if "method" not in fields:
+            fields |= _from_format_1(entry["name"])
+        return cls(**fields)
 
 
 def _from_format_1(name: str) -> dict[str, Any]:
-    """Format 1 said all of this in the name alone, as in `swagbm_5_every_25+temperature`."""
+    """Return the fields that format 1 gave in the name alone, as in `swagbm_5_every_25+temperature`."""
     key, _, calibrator = name.partition("+")
     return {
         "method": re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", key),

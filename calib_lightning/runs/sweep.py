@@ -10,6 +10,8 @@ from calib_lightning.base import OutputFolder, UserError, digest, read_json, ref
 
 @dataclass(frozen=True)
 class Failure:
+    """A job of a sweep that failed, and why."""
+
     overrides: list[str]
     reason: str
     traceback: str
@@ -21,36 +23,39 @@ class Failure:
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """The folder that holds a sweep's runs, or a comparison of any runs."""
+
     path: Path
 
     def failures(self) -> list[Failure]:
-        """Of the jobs that have not succeeded since."""
+        """Return the failures of the jobs that have not succeeded since."""
         notes = (Failure(**read_json(path, "failure")) for path in self.path.glob("failed/[!.]*.json"))
         return sorted(notes, key=lambda failure: failure.overrides)
 
     def note_failure(self, failure: Failure) -> None:
         refuse_links_out(self.path, ["failed"])
-        write_json(self._note(failure.overrides), "failure", asdict(failure))
+        write_json(self._failure_path(failure.overrides), "failure", asdict(failure))
 
     def forget_failure(self, overrides: list[str]) -> None:
-        self._note(overrides).unlink(missing_ok=True)
+        self._failure_path(overrides).unlink(missing_ok=True)
 
     @property
     def files(self) -> OutputFolder:
-        """A comparison's tables, figures and page."""
+        """The output folder through which a comparison's tables, figures and page are written."""
         return OutputFolder(self.path)
 
     def claim(self) -> None:
-        """For a comparison, which replaces an earlier one's files and nobody else's."""
+        """Refuse the folder for a comparison if that would replace any files but an earlier comparison's."""
         refuse_links_out(self.path, ("figures", "tables"))
         if (self.path / "config.yaml").exists():
             raise UserError(f"{self.path / 'config.yaml'} exists and is not part of a comparison: choose another out=")
         self.files.require_free("report.html", "comparison.csv")
 
     def link_to(self, path: Path) -> str:
-        """From a page in this folder."""
+        """Return the relative URL of `path`, for a page in this folder."""
         return quote(Path(os.path.relpath(path, self.path)).as_posix())
 
-    def _note(self, overrides: list[str]) -> Path:
-        job = digest(sorted(each for each in overrides if not each.startswith("out=")))
+    def _failure_path(self, overrides: list[str]) -> Path:
+        """Return the file for a job's failure. A job is known by its overrides in any order, less `out=`."""
+        job = digest(sorted(override for override in overrides if not override.startswith("out=")))
         return self.path / "failed" / f"{job}.json"

@@ -5,12 +5,15 @@ from typing import Any
 
 from calib_lightning.base import UserError, read_json
 
-FIRST_FORMAT = "begun_in_format"  # In config.yaml.
-SEPARATE_REFERENCE = "reference.json"  # Beside a bundle.json of format 2.
+FIRST_FORMAT = "begun_in_format"  # The key in config.yaml for the format that an older run was begun in.
+SEPARATE_REFERENCE = "reference.json"  # The file of monitoring statistics beside a bundle.json of format 2.
 
 
 def from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
-    """There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read."""
+    """Return a config of format 1 or 2 in the current format, with the meaning that it had.
+
+    There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read.
+    """
     for group, key in (("data", "group_column"), ("score", "group")):
         if group in config:
             config[group][key] = config[group].get(key) or False

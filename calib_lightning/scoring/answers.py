@@ -10,79 +10,108 @@ from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.tables import Table, better_order, is_integer
 
 
-def named_classes(table: Table, layout: Layout, classes: set[str], given: list[str] | None) -> np.ndarray:
-    """The class that each of the layout's columns is about in each row, [N, columns]."""
-    return np.stack([np.asarray(_by_name(table.names(each, classes), given)) for each in layout.answers], axis=1)
+def named_classes(table: Table, layout: Layout, classes: set[str], class_list: list[str] | None) -> np.ndarray:
+    """Return the class that each of the layout's columns is about in each row, [N, columns].
+
+    `classes` are the true labels, which may include a word such as NA. `class_list` is `score.classes`.
+    """
+    columns = [np.asarray(_numbers_to_names(table.names(column, classes), class_list)) for column in layout.answers]
+    return np.stack(columns, axis=1)
 
 
-def _by_name(names: pd.Categorical, given: list[str] | None) -> pd.Categorical:
-    """Numbers become the names that `score.classes` has in those places."""
-    if not given or any(map(is_integer, given)) or not set(names.categories) <= set(map(str, range(len(given)))):
-        return names
-    return names.rename_categories([given[int(name)] for name in names.categories])
+def unranked(rankings: np.ndarray, class_list: list[str] | None) -> tuple[np.ndarray, Classes] | None:
+    """Return each class's rank in each row, [N, K], and the classes. None if the rankings leave some classes out.
 
-
-def unranked(named: np.ndarray, given: list[str] | None) -> tuple[np.ndarray, Classes] | None:
-    """For a ranking of all the classes, the rank of each in each row, [N, K]. None if it leaves some out."""
-    names = sorted(set(named.ravel()), key=lambda name: (len(name) * is_integer(name), name))
-    places = pd.Index(names).get_indexer(named.ravel()).reshape(named.shape)
-    if not 1 < len(names) == named.shape[1] or (np.sort(places) != np.arange(len(names))).any():
+    `rankings` [N, columns] holds the classes' names, and `class_list` is `score.classes`.
+    """
+    # Whole numbers sort by their length first, so that 9 comes before 10.
+    names = sorted(set(rankings.ravel()), key=lambda name: (len(name) if is_integer(name) else 0, name))
+    places = pd.Index(names).get_indexer(rankings.ravel()).reshape(rankings.shape)
+    if not 1 < len(names) == rankings.shape[1] or (np.sort(places) != np.arange(len(names))).any():
         return None
-    by_number = {number: names.index(name) for number, name in enumerate(given or ()) if name in names}
+    by_number = {number: names.index(name) for number, name in enumerate(class_list or ()) if name in names}
     return places.argsort(), Classes(names, by_number, [])
 
 
 def judge(
-    table: Table, answers: np.ndarray, labels: Labels, given: list[str] | None, settings: ScoreSettings
+    table: Table, answers: np.ndarray, labels: Labels, class_list: list[str] | None, settings: ScoreSettings
 ) -> tuple[np.ndarray, list[str]]:
-    """Whether each answer is the true label, and any warnings."""
-    said, true = pd.Categorical(answers), _by_name(labels.names, given)
-    if settings.label_offset is None and labels.are_numbers and all(map(is_integer, said.categories)):
-        _check_offset(np.asarray(said, np.int64), np.asarray(labels.names, np.int64))
-    both = set(said.categories) & set(true.categories)
-    if len(true.categories) > 1 and not both:
+    """Return whether each of the `answers` [N] is the true label, and any warnings.
+
+    Refuse answers and labels that seem to name the classes in different ways. `class_list` is `score.classes`.
+    """
+    predicted = pd.Categorical(answers)
+    true = _numbers_to_names(labels.names, class_list)
+    if settings.label_offset is None and labels.are_numbers and all(map(is_integer, predicted.categories)):
+        _check_offset(np.asarray(predicted, np.int64), np.asarray(labels.names, np.int64))
+    shared = set(predicted.categories) & set(true.categories)
+    if len(true.categories) > 1 and not shared:
         raise UserError(
-            f"none of the answers ({listed(said.categories, 3)}) is among the true labels "
+            f"none of the answers ({listed(predicted.categories, 3)}) is among the true labels "
             f"({listed(true.categories, 3)}): write both in the same way, or name the numbers with score.classes"
         )
-    folded = {name.casefold() for name in both}
-    for source, names in ((labels.table, true), (table, said)):
-        for name in set(names.categories) - both:
-            if name.casefold() in folded or name == "-1":
+    shared_casefolded = {name.casefold() for name in shared}
+    for source, names in ((labels.table, true), (table, predicted)):
+        for name in set(names.categories) - shared:
+            if name.casefold() in shared_casefolded or name == "-1":
                 fault = "which is no class" if name == "-1" else "which is spelt in another case elsewhere"
                 raise UserError(f"{source.row(np.argmax(names == name))} has the label {name!r}, {fault}")
 
-    classes, warnings = true.categories.union(said.categories), []
-    ours, theirs = (each.set_categories(classes).codes.astype(np.int64) for each in (said, true))
-    if (strange := ~said.isin(both)).mean() > 0.2:
-        warnings.append(f"{strange.sum():,} answers are no row's true label, such as {said[strange.argmax()]!r}")
-    if better := better_order(ours, theirs, len(classes)):
+    classes = true.categories.union(predicted.categories)
+    predicted_codes = predicted.set_categories(classes).codes.astype(np.int64)
+    true_codes = true.set_categories(classes).codes.astype(np.int64)
+    warnings = []
+    unmatched = ~predicted.isin(shared)
+    if unmatched.mean() > 0.2:
+        example = predicted[unmatched.argmax()]
+        warnings.append(f"{unmatched.sum():,} answers are no row's true label, such as {example!r}")
+    if better := better_order(predicted_codes, true_codes, len(classes)):
+        _, accuracy = better
         warnings.append(
-            f"the accuracy would be {better[1]:.3f} if the answers named the classes in another order: "
+            f"the accuracy would be {accuracy:.3f} if the answers named the classes in another order: "
             "check that they and the true labels are numbered alike"
         )
-    return ours == theirs, warnings
+    return predicted_codes == true_codes, warnings
 
 
-def _check_offset(said: np.ndarray, true: np.ndarray) -> None:
-    for offset in (1, -1):
-        now, then = (said == true).mean(), (said == true - offset).mean()
-        if then > 2 * now and (true.min() - said.min() == offset or true.max() - said.max() == offset):
-            raise UserError(
-                f"the true labels run from {true.min()} to {true.max()}, and the answers from {said.min()} to "
-                f"{said.max()}. If their offset is {offset}, set score.label_offset={offset} for an accuracy of "
-                f"{then:.3f}; an offset of 0 keeps it at {now:.3f}"
-            )
+def check_confidence(table: Table, column: str, confidence: np.ndarray, classes: int, is_chosen: bool) -> list[str]:
+    """Refuse a confidence under 1/K, which the best of K classes cannot have.
 
-
-def check_confidence(table: Table, column: str, confidence: np.ndarray, classes: int, is_given: bool) -> list[str]:
-    """The best of K classes has a probability of 1/K or more. If the user has named the column, less is a warning."""
-    if classes < 2 or not len(low := np.flatnonzero(confidence < 1 / classes - 0.005)):
+    If the column `is_chosen` by the user, return a warning instead.
+    """
+    if classes < 2:
         return []
-    fault = (
-        f"{table.row(low[0])} has a confidence of {confidence[low[0]]:.3g}, too low for the best of {classes} classes"
-    )
-    if is_given:
+    low_rows = np.flatnonzero(confidence < 1 / classes - 0.005)  # It may be rounded to two decimals.
+    if not len(low_rows):
+        return []
+    row = low_rows[0]
+    fault = f"{table.row(row)} has a confidence of {confidence[row]:.3g}, too low for the best of {classes} classes"
+    if is_chosen:
         return [fault]
-    other = f"{as_typed('score.columns', column)} if it is the positive class's probability, or " * (classes == 2)
-    raise UserError(f"{fault}: set {other}{as_typed('score.confidence', column)} if there are more classes than occur")
+    remedy = f"{as_typed('score.confidence', column)} if there are more classes than occur"
+    if classes == 2:
+        remedy = f"{as_typed('score.columns', column)} if it is the positive class's probability, or {remedy}"
+    raise UserError(f"{fault}: set {remedy}")
+
+
+def _numbers_to_names(names: pd.Categorical, class_list: list[str] | None) -> pd.Categorical:
+    """Replace class numbers by the names that `score.classes` has in those places. Leave other names as they are."""
+    if not class_list or any(map(is_integer, class_list)):
+        return names
+    if not set(names.categories) <= {str(number) for number in range(len(class_list))}:
+        return names
+    return names.rename_categories([class_list[int(name)] for name in names.categories])
+
+
+def _check_offset(predicted: np.ndarray, true: np.ndarray) -> None:
+    """Refuse class numbers that seem to be off by one: their ranges show it, and a shift would double the accuracy."""
+    accuracy = (predicted == true).mean()
+    for offset in (1, -1):
+        shifted_accuracy = (predicted == true - offset).mean()
+        is_range_shifted = true.min() - predicted.min() == offset or true.max() - predicted.max() == offset
+        if shifted_accuracy > 2 * accuracy and is_range_shifted:
+            raise UserError(
+                f"the true labels run from {true.min()} to {true.max()}, and the answers from {predicted.min()} to "
+                f"{predicted.max()}. If their offset is {offset}, set score.label_offset={offset} for an accuracy of "
+                f"{shifted_accuracy:.3f}; an offset of 0 keeps it at {accuracy:.3f}"
+            )

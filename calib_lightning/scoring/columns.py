@@ -27,98 +27,123 @@ from calib_lightning.tables import (
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that may hold predictions. Each property picks those of one kind."""
+
     table: Table
-    all: list[str]
+    all: list[str]  # The headers, but for those of the true labels and the groups.
     labels: Labels
-    given: list[str]  # score.classes
+    given: list[str]  # The classes that `score.classes` lists.
     settings: ScoreSettings
 
     @cached_property
     def numeric(self) -> list[str]:
-        return list(filter(self.table.is_numeric, self.all))
+        return [column for column in self.all if self.table.is_numeric(column)]
 
     @cached_property
     def named_as_classes(self) -> list[str]:
-        """Those whose whole header is a label, or in `score.classes`."""
+        """The numeric columns whose whole header is a label, or in `score.classes`."""
         places = match_names([*self.labels.distinct, *self.given], self.numeric)
         return [self.numeric[place] for place in sorted(set(places) - {-1})]
 
     @cached_property
     def plain(self) -> list[str]:
-        """Those of numbers whose header is a class's name, or a word with no meaning for us."""
-        known = {*ID, *ROW_NUMBER, *CONFIDENCE[0], *ANSWER[0], *TRUTH[0], key(self.settings.id or "")}
+        """The numeric columns whose header is a class's name, or a word with no meaning for us."""
+        reserved = {*ID, *ROW_NUMBER, *CONFIDENCE[0], *ANSWER[0], *TRUTH[0], key(self.settings.id or "")}
         named = set(self.named_as_classes)
-        return [each for each in self.numeric if each in named or not (key(each) in known or parse(each).kind)]
+        return [
+            column for column in self.numeric if column in named or not (key(column) in reserved or parse(column).kind)
+        ]
 
     @cached_property
     def possible_classes(self) -> list[str]:
-        """The plain ones, less those that are whole numbers or all alike, as a fold or a learning rate is."""
+        """The plain columns, less those that are whole numbers or all alike, as a fold or a learning rate is."""
 
         def varies(column: str) -> bool:
             values = self.table.sample(column)
             return self.table.has_fractions(column) and (len(values) < 3 or np.nanmin(values) < np.nanmax(values))
 
         named = set(self.named_as_classes)
-        return [each for each in self.plain if each in named or varies(each)]
+        return [column for column in self.plain if column in named or varies(column)]
 
     @cached_property
     def families(self) -> list[list[str]]:
-        """Of several columns that share a stem, or that are headed by numbers."""
-        stems: dict[str, list[str]] = {}
+        """The sets of several numeric columns that share a stem, as `prob_cat, prob_dog`, or are headed by numbers."""
+        by_stem: dict[str, list[str]] = {}
         for column in self.numeric:
-            if (header := parse(column)).name and (header.stem or is_integer(column)):
-                stems.setdefault(header.stem, []).append(column)
-        return [family for each in stems.values() if len(family := self.without_summaries(each)) > 1]
+            header = parse(column)
+            if header.name and (header.stem or is_integer(column)):
+                by_stem.setdefault(header.stem, []).append(column)
+        families = [self.without_summaries(columns) for columns in by_stem.values()]
+        return [family for family in families if len(family) > 1]
 
     @cached_property
     def other_families(self) -> list[list[str]]:
-        """Of those with a stem that we do not know, before a number or a class's name: `resnet_0, resnet_1`."""
-        ends = {name.casefold() for name in (*self.labels.distinct, *self.given, *POLARITY) if not is_integer(name)}
+        """The sets of columns that share an unknown stem before a number or a class's name: `resnet_0, resnet_1`."""
+        names = (*self.labels.distinct, *self.given, *POLARITY)
+        endings = {name.casefold() for name in names if not is_integer(name)}
 
-        def stem(header: str) -> str:
-            cuts = (cut for cut in range(len(header)) if header[cut:].casefold() in ends or header[cut:].isdecimal())
-            return header[: next(cuts, 0)]
+        def stem_of(header: str) -> str:
+            for cut in range(len(header)):
+                if header[cut:].casefold() in endings or header[cut:].isdecimal():
+                    return header[:cut]
+            return ""
 
-        stems = [each for each, count in Counter(map(stem, self.possible_classes)).items() if each and count > 1]
-        return [[c for c in self.possible_classes if c.startswith(s) and not is_summary(c[len(s) :])] for s in stems]
+        def family_of(stem: str) -> list[str]:
+            columns = [column for column in self.possible_classes if column.startswith(stem)]
+            return [column for column in columns if not is_summary(column.removeprefix(stem))]
+
+        stem_counts = Counter(stem_of(column) for column in self.possible_classes)
+        return [family_of(stem) for stem, count in stem_counts.items() if stem and count > 1]
 
     @cached_property
     def answer(self) -> str | None:
+        """The column of each row's predicted class, if there is one."""
         if self.settings.predicted is not None:
             return self.table.named(self.settings.predicted, "score.predicted")
-        return self.table.with_role(ANSWER, "score.predicted", (c for c in self.all if not self.table.has_fractions(c)))
+        without_fractions = [column for column in self.all if not self.table.has_fractions(column)]
+        return self.table.with_role(ANSWER, "score.predicted", without_fractions)
 
     @cached_property
     def confidence(self) -> str | None:
+        """The column of the predicted class's probability, if there is one."""
         if self.settings.confidence is not None:
             return self.table.named(self.settings.confidence, "score.confidence")
         return self.table.with_role(CONFIDENCE, "score.confidence", self.all)
 
     def matching(self, patterns: list[str]) -> list[str]:
-        """Those that `score.columns` names."""
+        """Return the columns that the `patterns` of `score.columns` name. Each is a header, or a glob with `*`."""
         columns = []
         for pattern in patterns:
-            found = [
-                each for each in self.numeric if "*" in pattern and fnmatchcase(each.casefold(), pattern.casefold())
+            matches = [
+                column
+                for column in self.numeric
+                if "*" in pattern and fnmatchcase(column.casefold(), pattern.casefold())
             ]
-            found = self.without_summaries([each for each in found if key(each) not in (*ID, *ROW_NUMBER)])
-            columns += found or [self.table.named(pattern, "score.columns")]
+            matches = self.without_summaries([column for column in matches if key(column) not in (*ID, *ROW_NUMBER)])
+            columns += matches or [self.table.named(pattern, "score.columns")]
         if len(set(columns)) < len(columns) or not set(columns) <= set(self.all):
             raise UserError(f"score.columns takes a column twice, or that of the labels: {listed(columns)}")
         return columns
 
     def without_summaries(self, columns: list[str]) -> list[str]:
-        """Less those such as `logit_max`, unless a class has that name."""
-        classes = {key(name) for name in (*self.labels.distinct, *self.given)}
-        names = {key(parse(each).name) for each in columns}
-        classes |= {name for name, others in (("true", {"false"}), ("top1", {"top0", "top2"})) if names & others}
-        return [
-            each
-            for each in columns
-            if key(name := parse(each).name) in classes or not (parse(each).stem and is_summary(name))
-        ]
+        """Return the columns less those about the whole row, such as `logit_max`, unless a class has that name."""
+        class_keys = {key(name) for name in (*self.labels.distinct, *self.given)}
+        header_keys = {key(parse(column).name) for column in columns}
+        # Beside `prob_false`, `prob_true` is about a class. So is `prob_top1` in a ranking.
+        if "false" in header_keys:
+            class_keys.add("true")
+        if header_keys & {"top0", "top2"}:
+            class_keys.add("top1")
+
+        def is_about_row(column: str) -> bool:
+            header = parse(column)
+            return bool(header.stem) and is_summary(header.name) and key(header.name) not in class_keys
+
+        return [column for column in columns if not is_about_row(column)]
 
     def share_named_by(self, columns: list[str]) -> float:
-        """Of the classes, by these headers."""
+        """Return the share of the classes that these headers name."""
         names = self.given or self.labels.distinct
-        return max(float(np.mean(np.array(way) >= 0)) for way in spellings_of(names, header_names(columns, names)))
+        return max(
+            float(np.mean(np.array(places) >= 0)) for places in spellings_of(names, header_names(columns, names))
+        )

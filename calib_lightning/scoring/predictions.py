@@ -1,4 +1,4 @@
-"""A file of predictions, read whole."""
+"""Reading a file of predictions and its true labels into log-probabilities, with an account of how it was read."""
 
 import re
 from contextlib import suppress
@@ -30,12 +30,14 @@ from calib_lightning.tables import (
     read_table,
 )
 
-_GROUP = "score.group"
-_ROUNDING = 0.011  # Of a probability that is written with two decimals.
+_GROUP_SETTING = "score.group"
+_ROUNDING_ERROR = 0.011  # How far two copies of a probability may differ, if they are written with two decimals.
 
 
 @dataclass(frozen=True)
 class Predictions:
+    """The predictions of a file, with their true labels and the words that tell the user how it was read."""
+
     log_probs: np.ndarray  # [N, K]. Where only the answer's is known, [N, 1], with the label 0 if it is right.
     labels: np.ndarray  # [N]
     strata: np.ndarray  # [N], the true class in either case
@@ -47,120 +49,126 @@ class Predictions:
     groups: np.ndarray | None = None  # [N], each row's group's number.
 
     def of_true_class(self) -> np.ndarray:
-        """Each row's probability. Where only the answer's is known, that one."""
+        """Return each row's probability of its true class, [N]. Where only the answer's is known, return that."""
         places = self.labels if self.log_probs.shape[1] > 1 else 0
         return np.exp(self.log_probs[np.arange(len(self.labels)), places])
 
 
 def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettings) -> Predictions:
-    given = None if settings.classes is None else [*map(as_name, read_classes(settings.classes, "score.classes"))]
-    second = read_table(labels_file, settings.reading) if labels_file else None
-    table = read_table(file, settings.reading, None if second is None else len(second))
-    if second is not None:
-        table, second = settle_headers(table, second, settings)
+    """Read the predictions in `file`. Their true labels are in `labels_file` or, if that is None, beside them."""
+    class_list = None
+    if settings.classes is not None:
+        class_list = [as_name(name) for name in read_classes(settings.classes, "score.classes")]
+    labels_table = read_table(labels_file, settings.reading) if labels_file else None
+    table = read_table(file, settings.reading, None if labels_table is None else len(labels_table))
+    if labels_table is not None:
+        table, labels_table = settle_headers(table, labels_table, settings)
 
-    is_apart = second is not None
-    labels = find_labels(table if second is None else second, is_apart, _words(table, given, settings), settings)
-    labels = labels.lowered(settings.label_offset) if settings.label_offset else labels
-    group_table, group = _with_groups(table, second, labels, settings)
-    free = [each for each in table.columns if (is_apart or each not in labels.columns) and each != group]
-    groups = None if group is None else np.unique(group_names(group_table, group, _GROUP), return_inverse=True)[1]
-    layouts, origin = find_layouts(Columns(table, free, labels, given or [], settings)), _named(labels.columns)
-    if second is not None:
-        values = {name for each in layouts for name in (*each.columns, *each.answers)}
-        rows, how = join(table, second, (values, labels.columns), settings)
-        labels, origin = labels.at(rows), f"{origin} of {second.path.name}, {how}"
-        groups = groups[rows] if groups is not None and group_table is second else groups
+    has_labels_file = labels_table is not None
+    class_names = _possible_class_names(table, class_list, settings)
+    labels = find_labels(table if labels_table is None else labels_table, has_labels_file, class_names, settings)
+    if settings.label_offset:
+        labels = labels.lowered(settings.label_offset)
 
-    found, used = _Reader(table, labels, given, settings).agreed(layouts), {*layouts[0].columns, *layouts[0].answers}
-    unused = [each for each in free if each not in used and repr(each) not in origin]
-    rest = f" Passed over: {listed(unused, 6)}." if unused else ""
-    named = [each for each in table.columns if key(each) in (ID if settings.id is None else [key(settings.id)])]
-    ids = table.cells[named[0]].to_numpy(copy=True) if named else None
-    grouped = "" if groups is None else f" in {len(np.unique(groups)):,} groups by {group!r}"
-    reading = f"{len(table):,} rows{grouped}. {found.reading}. True labels: {origin}.{rest}"
-    return replace(found, reading=reading, ids=ids, groups=groups)
+    group_table, group_header = _find_groups(table, labels_table, labels, settings)
+    groups = None
+    if group_header is not None:
+        _, groups = np.unique(group_names(group_table, group_header, _GROUP_SETTING), return_inverse=True)
 
+    taken = {group_header} if has_labels_file else {group_header, *labels.columns}
+    candidates = [column for column in table.columns if column not in taken]
+    layouts = find_layouts(Columns(table, candidates, labels, class_list or [], settings))
 
-def _with_groups(
-    table: Table, second: Table | None, labels: Labels, settings: ScoreSettings
-) -> tuple[Table, str | None]:
-    """Returns the column of groups with its table: that of the predictions or, if it has none, that of the labels."""
-    taken = [*labels.columns, *labels.distinct, *(settings.columns or ()), settings.predicted, settings.confidence]
-    is_elsewhere = second is not None and settings.group and key(settings.group) not in map(key, table.columns)
-    column = None if is_elsewhere else group_column(table, settings.group, _GROUP, taken)
-    if column is None and second is not None:
-        return second, group_column(second, settings.group, _GROUP, taken)
-    return table, column
+    labels_origin = _describe_columns(labels.columns)
+    if labels_table is not None:
+        prediction_columns = {column for layout in layouts for column in (*layout.columns, *layout.answers)}
+        rows, how_joined = join(table, labels_table, (prediction_columns, labels.columns), settings)
+        labels = labels.at(rows)
+        labels_origin += f" of {labels_table.path.name}, {how_joined}"
+        if groups is not None and group_table is labels_table:
+            groups = groups[rows]
 
+    predictions = _Reader(table, labels, class_list, settings).read_agreeing(layouts)
+    id_keys = ID if settings.id is None else [key(settings.id)]
+    id_columns = [column for column in table.columns if key(column) in id_keys]
+    ids = table.cells[id_columns[0]].to_numpy(copy=True) if id_columns else None
 
-def _words(table: Table, given: list[str] | None, settings: ScoreSettings) -> set[str]:
-    """All that the predictions and the settings may call a class."""
-    said = [each for each in table.columns if key(each) in ANSWER[0] or each == settings.predicted]
-    cells = (table.spellings(each) for each in said if not table.is_numeric(each))
-    headers = ({each, parse(each).name, *re.split(r"[\W_]+", each)} for each in table.columns)
-    return set(given or ()).union(*headers, *cells) - {""}
-
-
-def _named(columns: list[str]) -> str:
-    """Every one of them, but for the middle of a numbered run."""
-    families = numbered_families(columns) if len(columns) > 6 else []
-    if families and len(run := families[0]) == len(columns) == max(run) - min(run) + 1:
-        return f"columns {run[min(run)]!r} to {run[max(run)]!r}"
-    return f"column{'s' * (len(columns) > 1)} {listed(columns, len(columns))}"
+    grouped = "" if groups is None else f" in {len(np.unique(groups)):,} groups by {group_header!r}"
+    reading = f"{len(table):,} rows{grouped}. {predictions.reading}. True labels: {labels_origin}."
+    used = {*layouts[0].columns, *layouts[0].answers}
+    # Columns that the files were joined by are named in `labels_origin`.
+    if unused := [column for column in candidates if column not in used and repr(column) not in labels_origin]:
+        reading += f" Passed over: {listed(unused, 6)}."
+    return replace(predictions, reading=reading, ids=ids, groups=groups)
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """A table with its labels, from which any layout of its columns can be read as `Predictions`."""
+
     table: Table
     labels: Labels  # In the order of the table's rows.
-    given: list[str] | None  # score.classes
+    given: list[str] | None  # The classes that `score.classes` lists.
     settings: ScoreSettings
 
-    def agreed(self, layouts: list[Layout]) -> Predictions:
-        """A file may hold the same predictions twice, as logits and as probabilities."""
+    def read_agreeing(self, layouts: list[Layout]) -> Predictions:
+        """Read the first layout, and refuse the file unless the others give the same probabilities.
+
+        A file may hold the same predictions twice, as logits and as probabilities.
+        """
         if len(layouts) == 1:
             return self._read(layouts[0])
         with suppress(UserError):
             first = self._read(layouts[0])
-            others = (self._read(each).of_true_class() for each in layouts[1:])
-            if all(np.allclose(first.of_true_class(), each, 0, _ROUNDING) for each in others):
+            others = (self._read(layout).of_true_class() for layout in layouts[1:])
+            if all(np.allclose(first.of_true_class(), probs, rtol=0, atol=_ROUNDING_ERROR) for probs in others):
                 return first
-        choices = " or ".join(each.setting for each in layouts)
+        choices = " or ".join(layout.setting for layout in layouts)
         raise UserError(f"{self.table.path} has several sets of columns that could be the predictions: set {choices}")
 
     def _read(self, layout: Layout) -> Predictions:
-        ranks, where = None, _named(layout.columns)
+        """Read one layout. A ranking of all the classes is put back into the classes' order."""
+        ranks = None
+        source = _describe_columns(layout.columns)
         if layout.answers:
-            named = answers.named_classes(self.table, layout, set(self.labels.distinct), self.given)
-            if (whole := answers.unranked(named, self.given)) is None:
-                return self._answers_alone(layout, named)
-            (ranks, classes), where = whole, f"{where}, ranked as in {_named([*layout.answers])}"
+            rankings = answers.named_classes(self.table, layout, set(self.labels.distinct), self.given)
+            full_ranking = answers.unranked(rankings, self.given)
+            if full_ranking is None:
+                return self._answers_alone(layout, rankings)
+            ranks, classes = full_ranking
+            source += f", ranked as in {_describe_columns(list(layout.answers))}"
         else:
             classes = self._classes(layout.columns)
         log_probs, kind = of_classes(self.table, layout.columns, self.settings.values)
-        log_probs = log_probs if ranks is None else np.take_along_axis(log_probs, ranks, axis=1)
+        if ranks is not None:
+            log_probs = np.take_along_axis(log_probs, ranks, axis=1)
 
-        places, impossible, is_one = classes.columns_of(self.labels), None, len(layout.columns) == 1
-        if len(zeros := np.flatnonzero(log_probs[np.arange(len(places)), places] == -np.inf)):
-            impossible = (
-                f"{len(zeros):,} rows give their true class a probability of 0, such as {self.table.row(zeros[0])}"
-            )
-        what = f"the class {classes.names[1]!r}" if is_one else f"{len(classes.names):,} classes"
-        renamed = f", taken for {listed(classes.names, 6)}" * (
-            bool(classes.headers) and classes.names != classes.headers
-        )
-        pooled = f", with the probabilities averaged over {len(self.table.members)} members" * bool(self.table.members)
-        reading = f"{kind.capitalize()} of {what} in {where}{renamed}{pooled}"
-        warnings = self._order_warnings(log_probs.argmax(axis=1), places, classes, is_one)
-        return Predictions(log_probs, places, self._strata, classes.names, reading, impossible, warnings)
+        true_columns = classes.columns_of(self.labels)
+        impossible = None
+        zero_rows = np.flatnonzero(log_probs[np.arange(len(true_columns)), true_columns] == -np.inf)
+        if len(zero_rows):
+            example = self.table.row(zero_rows[0])
+            impossible = f"{len(zero_rows):,} rows give their true class a probability of 0, such as {example}"
+
+        is_one_column = len(layout.columns) == 1
+        subject = f"the class {classes.names[1]!r}" if is_one_column else f"{len(classes.names):,} classes"
+        reading = f"{kind.capitalize()} of {subject} in {source}"
+        if classes.headers and classes.names != classes.headers:
+            reading += f", taken for {listed(classes.names, 6)}"
+        if self.table.members:
+            reading += f", with the probabilities averaged over {len(self.table.members)} members"
+        warnings = self._order_warnings(log_probs.argmax(axis=1), true_columns, classes, is_one_column)
+        return Predictions(log_probs, true_columns, self._strata, classes.names, reading, impossible, warnings)
 
     @property
     def _strata(self) -> np.ndarray:
+        """A number for each row's true class, [N], by which the rows are split evenly."""
         return self.labels.names.codes.astype(np.int64)
 
     def _classes(self, columns: list[str]) -> Classes:
-        count, members = max(2, len(columns)), len(self.table.members)
+        """Return the classes that the columns are about. Refuse a number of them that the settings or labels deny."""
+        count = max(2, len(columns))  # One column is about two classes.
+        members = len(self.table.members)
         if self.given is not None and len(self.given) != count:
             raise UserError(f"score.classes names {len(self.given)} classes, and the file has {count}")
         if self.settings.member_axis is None and count != members == len(self.labels.distinct):
@@ -172,26 +180,81 @@ class _Reader:
             return two_classes(columns[0], self.labels, self.given, self.settings.positive)
         return match_classes(columns, self.labels, self.given)
 
-    def _answers_alone(self, layout: Layout, named: np.ndarray) -> Predictions:
-        probs, kind = of_answers(self.table, layout.columns, self.settings.values)
-        best, confidence = named[np.arange(len(named)), probs.argmax(axis=1)], probs.max(axis=1)
-        is_right, warnings = answers.judge(self.table, best, self.labels, self.given, self.settings)
-        count, is_given = len(self.given or {*self.labels.distinct, *named.ravel()}), bool(self.settings.confidence)
-        warnings += answers.check_confidence(self.table, layout.columns[0], confidence, count, is_given)
-        reading = f"Answers in {_named([*layout.answers])}, with {kind} in {_named(layout.columns)}"
-        with np.errstate(divide="ignore"):
-            log_probs, wrong = np.log(confidence)[:, None], (~is_right).astype(np.int64)
-        return Predictions(log_probs, wrong, self._strata, self.labels.distinct, reading, None, warnings)
+    def _answers_alone(self, layout: Layout, rankings: np.ndarray) -> Predictions:
+        """Read a file that has only some classes' probabilities, keeping each row's answer and its confidence.
 
-    def _order_warnings(self, said: np.ndarray, places: np.ndarray, classes: Classes, is_one: bool) -> list[str]:
-        if (better := better_order(said, places, len(classes.names))) is None:
+        `rankings` [N, columns] names the class that each probability is of.
+        """
+        probs, kind = of_answers(self.table, layout.columns, self.settings.values)
+        predicted = rankings[np.arange(len(rankings)), probs.argmax(axis=1)]
+        confidence = probs.max(axis=1)
+        is_right, warnings = answers.judge(self.table, predicted, self.labels, self.given, self.settings)
+        class_count = len(self.given or {*self.labels.distinct, *rankings.ravel()})
+        is_chosen = bool(self.settings.confidence)
+        warnings += answers.check_confidence(self.table, layout.columns[0], confidence, class_count, is_chosen)
+        answer_columns = _describe_columns(list(layout.answers))
+        reading = f"Answers in {answer_columns}, with {kind} in {_describe_columns(layout.columns)}"
+        with np.errstate(divide="ignore"):
+            log_probs = np.log(confidence)[:, None]
+        is_wrong = (~is_right).astype(np.int64)
+        return Predictions(log_probs, is_wrong, self._strata, self.labels.distinct, reading, None, warnings)
+
+    def _order_warnings(
+        self, predicted: np.ndarray, true_columns: np.ndarray, classes: Classes, is_one_column: bool
+    ) -> list[str]:
+        """Return a warning, with the setting to type, if another order of the classes would be far more accurate."""
+        better = better_order(predicted, true_columns, len(classes.names))
+        if better is None:
             return []
-        (meant, accuracy), (columns, rows), now = better, np.unique(places, return_index=True), (said == places).mean()
-        spelt = dict(zip(columns.tolist(), self.labels.names[rows], strict=True))
-        setting = as_typed("score.positive", classes.names[0]) if is_one else classes.setting_for(meant, spelt)
-        for offset in (1, -1):
+        meant, better_accuracy = better
+        accuracy = (predicted == true_columns).mean()
+        columns, first_rows = np.unique(true_columns, return_index=True)
+        label_by_column = dict(zip(columns.tolist(), self.labels.names[first_rows], strict=True))
+        if is_one_column:
+            setting: str | None = as_typed("score.positive", classes.names[0])
+        else:
+            setting = classes.setting_for(meant, label_by_column)
+        for offset in (1, -1):  # If an offset does as well, it is the simpler remedy.
             with suppress(UserError):
-                if (classes.columns_of(self.labels.lowered(offset)) == said).mean() >= accuracy:
+                if (classes.columns_of(self.labels.lowered(offset)) == predicted).mean() >= better_accuracy:
                     setting = f"score.label_offset={offset + (self.settings.label_offset or 0)}"
         remedy = f"if that is how they are, set {setting}" if setting else "check the headers"
-        return [f"the accuracy is {now:.3f}, and would be {accuracy:.3f} with the classes in another order: {remedy}"]
+        return [
+            f"the accuracy is {accuracy:.3f}, and would be {better_accuracy:.3f} with the classes in another order: "
+            f"{remedy}"
+        ]
+
+
+def _find_groups(
+    table: Table, labels_table: Table | None, labels: Labels, settings: ScoreSettings
+) -> tuple[Table, str | None]:
+    """Return the table that has the groups, and their column or None. The predictions come before the labels."""
+    taken = [*labels.columns, *labels.distinct, *(settings.columns or ()), settings.predicted, settings.confidence]
+    header_keys = {key(column) for column in table.columns}
+    is_elsewhere = labels_table is not None and settings.group and key(settings.group) not in header_keys
+    column = None if is_elsewhere else group_column(table, settings.group, _GROUP_SETTING, taken)
+    if column is None and labels_table is not None:
+        return labels_table, group_column(labels_table, settings.group, _GROUP_SETTING, taken)
+    return table, column
+
+
+def _possible_class_names(table: Table, class_list: list[str] | None, settings: ScoreSettings) -> set[str]:
+    """Return every word that may name a class: in `score.classes`, in a header, or in a column of answers."""
+    names = set(class_list or ())
+    for column in table.columns:
+        names |= {column, parse(column).name, *re.split(r"[\W_]+", column)}
+        holds_answers = key(column) in ANSWER[0] or column == settings.predicted
+        if holds_answers and not table.is_numeric(column):
+            names |= table.spellings(column)
+    return names - {""}
+
+
+def _describe_columns(columns: list[str]) -> str:
+    """Name the columns for a message: all of them, or only the ends of a long numbered run."""
+    if len(columns) > 6 and (families := numbered_families(columns)):
+        by_number = families[0]
+        first, last = min(by_number), max(by_number)
+        if len(by_number) == len(columns) == last - first + 1:
+            return f"columns {by_number[first]!r} to {by_number[last]!r}"
+    noun = "columns" if len(columns) > 1 else "column"
+    return f"{noun} {listed(columns, len(columns))}"

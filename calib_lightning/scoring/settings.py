@@ -1,4 +1,4 @@
-"""`score.*`."""
+"""The settings `score.*`."""
 
 from typing import Literal
 
@@ -7,6 +7,8 @@ from calib_lightning.tables import Kind, ReadOptions
 
 
 class ScoreSettings(Settings):
+    """How to read a file of predictions, where its headers leave doubt, and how to calibrate them."""
+
     values: Kind | Literal["auto"]
     columns: OneOrMore[Name] | None
     label: Name | None
@@ -27,5 +29,6 @@ class ScoreSettings(Settings):
 
     @property
     def reading(self) -> ReadOptions:
-        named = (self.label, self.predicted, self.confidence, self.id, self.group or None)
-        return ReadOptions("score", named, self.sheet, self.header, self.member_axis, encoding=self.encoding)
+        """The options for `read_table`."""
+        headers = (self.label, self.predicted, self.confidence, self.id, self.group or None)
+        return ReadOptions("score", headers, self.sheet, self.header, self.member_axis, encoding=self.encoding)
