@@ -31,6 +31,8 @@ from calib_lightning.predictors import check_calibrators
 
 
 class _Options(Settings):
+    """The types that the keyword arguments of `Bundle`'s methods are checked against."""
+
     threshold: float | None = None
     unknown_rate: Rate = 0.05
     false_alarm_rate: Rate = 0.05
@@ -163,20 +165,23 @@ class Bundle(ServedPredictor):
         if checked(_Options, {"calibrator": calibrator}).calibrator == "same":
             calibrator = own_calibrator(self.manifest) or "temperature"
         check_calibrators([calibrator] if calibrator else [], len(self.classes))
-        promised = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
-        abstention = own_abstention(self.manifest, promised)
-        reading = checked(LabelledReading, {key: value for key, value in settings.items() if key not in promised})
+        abstention_changes = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
+        data_settings = {key: value for key, value in settings.items() if key not in abstention_changes}
+        abstention = own_abstention(self.manifest, abstention_changes)
+        reading = checked(LabelledReading, data_settings)
 
         unseen = never_trained_on(read_labelled_images(labelled, self.classes, reading, groups), self.trained_on)
         fitting, holdout = divide_labelled(unseen, self.manifest, reading, abstention, device_of(self))
         recalibration = recalibrate_on(self, fitting, holdout, calibrator, abstention, reading.inference)
         for warning in recalibration.warnings:
             warn(warning, stacklevel=2)
-        new = recalibration.predictor
-        return Bundle(new, new.manifest, new.reference, new.trained_on)
+        predictor = recalibration.predictor
+        return Bundle(predictor, predictor.manifest, predictor.reference, predictor.trained_on)
 
     def export(self, out: PathLike, *, threshold: float | None = None) -> Path:
-        """Write it for another runtime, as `task=export` does. A file is kept only if it answers as the bundle does.
+        """Write the bundle for another runtime, as `task=export` does.
+
+        A file is kept only if it answers as the bundle does.
 
         Args:
             out: A new file that ends in `.onnx` or `.pt2`. Any other name gives a bundle's folder.

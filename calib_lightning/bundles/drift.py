@@ -14,7 +14,7 @@ from calib_lightning.data import Images, to_unit
 from calib_lightning.evaluation import InferenceSettings, chunk_size, predict
 from calib_lightning.monitoring import Sample, assess, random_order, required, sample_size, scores_named
 
-_STRANGEST = 18
+_STRANGEST_COUNT = 18  # How many of the most novel images are listed.
 
 
 def monitor_images(
@@ -26,28 +26,38 @@ def monitor_images(
     unknown_rate: float,
     seed: int,
 ) -> tuple[Monitored, list[int]]:
-    """Return the findings, and the rows of the strangest images. The tests take a sample, which the `seed` chooses."""
+    """Test images for drift and estimate the accuracy on them. Return the findings, and the strangest images' rows.
+
+    Every image gets an answer and a novelty. The tests take only a sample, which the `seed` chooses.
+    """
     reference = required(bundle.reference, "task=monitor")
     threshold = unknown_threshold(reference, unknown_rate)
-    order, size = random_order(len(images), seed), sample_size(images.preprocessing.shape)
-    places, sampled, rest = order[:size], *(replace(images, rows=images.rows[each]) for each in np.split(order, [size]))
+    order = random_order(len(images), seed)
+    sampled_indices, other_indices = np.split(order, [sample_size(images.preprocessing.shape)])
+    sampled = replace(images, rows=images.rows[sampled_indices])
+    others = replace(images, rows=images.rows[other_indices], resident_bytes=0)
+
+    size = chunk_size(images)
     # Not through the cache of features, which would grow with every image that is ever watched.
-    sample = Sample.of(bundle, sampled.batches(chunk_size(images)), inference, sampled.groups)
-    chunks = chain(sample.inputs.split(chunk_size(images)), replace(rest, resident_bytes=0).batches(chunk_size(images)))
-    answers, confidence, novelty = _answers(bundle, chunks, order, inference)
-    found = assess(bundle, reference, sample, inference, false_alarm_rate)
-    drift, estimate, strangest = found.drift, found.estimate(answers[places]), np.argsort(-novelty)[:_STRANGEST]
+    sample = Sample.of(bundle, sampled.batches(size), inference, sampled.groups)
+    chunks = chain(sample.inputs.split(size), others.batches(size))
+    answers, confidence, novelty = _predict_with_novelty(bundle, chunks, order, inference)
+    assessment = assess(bundle, reference, sample, inference, false_alarm_rate)
+    drift = assessment.drift
+    estimate = assessment.estimate(answers[sampled_indices])
+    strangest = np.argsort(-novelty)[:_STRANGEST_COUNT]
 
-    def strange(place: int) -> StrangeImage:
-        path, label = images.source.name(images.rows[place]), bundle.classes[answers[place]]
-        unknown = None if threshold is None else bool(novelty[place] > threshold)
-        return StrangeImage(path, label, float(confidence[place]), float(novelty[place]), unknown)
+    def describe(index: int) -> StrangeImage:
+        path = images.source.name(images.rows[index])
+        label = bundle.classes[answers[index]]
+        is_unknown = None if threshold is None else bool(novelty[index] > threshold)
+        return StrangeImage(path, label, float(confidence[index]), float(novelty[index]), is_unknown)
 
-    return Monitored(
+    findings = Monitored(
         predictor=bundle.manifest.name,
         images=len(images),
         sampled=len(sample),
-        independent=found.independent,
+        independent=assessment.independent,
         drift=drift.found,
         drift_p_value=drift.p_value,
         false_alarm_rate=false_alarm_rate,
@@ -56,33 +66,37 @@ def monitor_images(
         estimated_accuracy_low=estimate.low if estimate else None,
         estimated_accuracy_high=estimate.high if estimate else None,
         estimators=estimate.estimators if estimate else {},
-        no_estimate_because=found.doubt,
-        class_shares=dict(zip(bundle.classes, found.found_shares.tolist(), strict=True)),
+        no_estimate_because=assessment.doubt,
+        class_shares=dict(zip(bundle.classes, assessment.found_shares.tolist(), strict=True)),
         unknown_share=None if threshold is None else float((novelty > threshold).mean()),
         unknown_rate=unknown_rate,
         reference_images=reference.histograms.count,
         reference_accuracy=reference.validated.accuracy,
         reference_class_shares=dict(zip(bundle.classes, reference.validated.shares.tolist(), strict=True)),
         tests={
-            test: DriftTest(p, drift.beyond_shares.get(test), drift.above_median.get(test))
-            for test, p in drift.p_values.items()
+            name: DriftTest(p_value, drift.beyond_shares.get(name), drift.above_median.get(name))
+            for name, p_value in drift.p_values.items()
         },
-        strangest=[*map(strange, strangest)],
-    ), images.rows[strangest].tolist()
+        strangest=[describe(index) for index in strangest],
+    )
+    return findings, images.rows[strangest].tolist()
 
 
-def _answers(
+def _predict_with_novelty(
     bundle: ServedPredictor, chunks: Iterable[Tensor], order: np.ndarray, inference: InferenceSettings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns each image's class, confidence and novelty. The `chunks` bring the images in this `order`."""
-    scored, done = bundle.scored_by(scores_named(["novelty"], bundle.reference)), 0
-    answers, confidence, novelty = (np.empty(len(order), kind) for kind in (np.int64, np.float32, np.float32))
+    """Return each image's predicted class, confidence and novelty. The `chunks` bring the images in this `order`."""
+    scored = bundle.scored_by(scores_named(["novelty"], bundle.reference))
+    answers = np.empty(len(order), np.int64)
+    confidence = np.empty(len(order), np.float32)
+    novelty = np.empty(len(order), np.float32)
+    start = 0
     with progress(None, "Predicting", total=len(order) * bundle.passes, unit="pass") as bar:
         for chunk in chunks:
-            (found,) = predict([scored], [to_unit(chunk)], inference, bar)
-            places = order[done : done + len(chunk)]
-            answers[places] = found.log_probs.argmax(1).numpy()
-            confidence[places] = found.log_probs.amax(1).exp().numpy()
-            novelty[places] = found.uncertainties["novelty"].numpy()
-            done += len(chunk)
+            (prediction,) = predict([scored], [to_unit(chunk)], inference, bar)
+            indices = order[start : start + len(chunk)]
+            answers[indices] = prediction.log_probs.argmax(1).numpy()
+            confidence[indices] = prediction.log_probs.amax(1).exp().numpy()
+            novelty[indices] = prediction.uncertainties["novelty"].numpy()
+            start += len(chunk)
     return answers, confidence, novelty

@@ -29,84 +29,24 @@ from calib_lightning.base import (
 from calib_lightning.bundles.served import ServedPredictor, threshold_for
 from calib_lightning.models import device_of, fixed_images
 
-OUTPUTS = ("probabilities", "uncertainty", "abstain")
-TOLERANCE = 1e-4
-Runner = Callable[[Tensor], Sequence[Tensor]]
-_FORMAT = 1
+ONNX_BYTES = 2**31 - 2**26  # The most weights in an ONNX file: a protocol buffer's limit, less room for the graph.
 
-SUFFIXES = (".onnx", ".pt2")
-ONNX_BYTES = 2**31 - 2**26  # A protocol buffer's limit, less room for the graph.
-_OPSET, _TIMED_FOR, _MOST_TIMED = 18, 1.0, 50
+_SUFFIXES = (".onnx", ".pt2")
+_OUTPUT_NAMES = ("probabilities", "uncertainty", "abstain")
+_METADATA_FORMAT = 1  # The version of the metadata in an exported file.
+_ONNX_OPSET = 18
+_TOLERANCE = 1e-4  # The most by which a file's answers may differ from the bundle's.
+_TIMING_SECONDS = 1.0  # How long the latency is measured for, within the two limits below.
+_FEWEST_TIMED_RUNS = 3
+_MOST_TIMED_RUNS = 50
 _TRY_PT2 = "export to .pt2 instead"
 
-
-class Decider(nn.Module):
-    """Pixels [N, C, H, W] in [0, 1] → probabilities [N, K], an uncertainty [N], and whether to abstain [N]."""
-
-    def __init__(self, predictor: ServedPredictor, threshold: float | None) -> None:
-        super().__init__()
-        largest = torch.finfo(torch.float32).max
-        self.predictor, self.threshold = predictor, largest if threshold is None else min(threshold, largest)
-        self._is_guaranteed = threshold is not None and threshold == getattr(predictor.abstention, "threshold", None)
-        self.eval()
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        prediction = self.predictor.predict(pixels)
-        uncertainty = prediction.uncertainties[self.predictor.score]
-        return prediction.log_probs.exp(), uncertainty, uncertainty > self.threshold
-
-    def metadata(self) -> dict[str, str]:
-        """Each value is JSON."""
-        preprocessing, guarantee = self.predictor.preprocessing, self.predictor.abstention
-        values = {
-            "format": _FORMAT,
-            "classes": self.predictor.classes,
-            "resize": {"pixel_range": None} | preprocessing.stored() | {"resized": preprocessing.resized},
-            "score": self.predictor.score,
-            "threshold": self.threshold,
-            "guarantee": guarantee.model_dump(include={"risk", "confidence"})
-            if guarantee and self._is_guaranteed
-            else None,
-        }
-        return {name: json.dumps(value) for name, value in values.items()}
-
-    def examples(self, count: int) -> Tensor:
-        """Smooth and noisy images in turn."""
-        shape = self.predictor.preprocessing.shape
-        fixed = fixed_images(shape, torch.device("cpu")).roll(-1, 0)[torch.arange(count) % 3]
-        return fixed.lerp(PerSampleRNG(1, torch.arange(count)).uniform(0, 1, *shape), 0.02 * count).contiguous()
-
-
-@torch.no_grad()
-def trace(decider: Decider) -> ExportedProgram:
-    """For any number of images."""
-    decider(pixels := decider.examples(2))  # Whatever a layer makes on its first call is then a constant.
-    try:
-        return torch.export.export(decider, (pixels,), dynamic_shapes=({0: Dim.DYNAMIC},))  # type: ignore[attr-defined]
-    except Exception as error:  # A stranger's code can meet a symbolic size with any error.
-        raise UserError(
-            "the model cannot be traced for any number of images, as happens if its code branches on values or calls "
-            f"len() of a batch. An out= with no suffix gives a bundle, which can hold it ({one_line(error):.200})"
-        ) from error
-
-
-@torch.no_grad()
-def largest_gap(decider: Decider, run: Runner) -> float:
-    """Between the exported file's answers and the bundle's, at two batch sizes that it was not traced with."""
-    gaps = []
-    for pixels in map(decider.examples, (1, 5)):
-        (probs, scores, abstains), expected = run(pixels), decider(pixels)
-        if probs.shape != expected[0].shape:
-            return math.inf
-        scale = expected[1].abs().clamp(min=1)
-        is_clear = (expected[1] - decider.threshold).abs() > TOLERANCE * scale
-        gaps += [(probs - expected[0]).abs().max(), ((scores - expected[1]).abs() / scale).max()]
-        gaps.append(((abstains != expected[2]) & is_clear).float().max())
-    return torch.stack(gaps).nan_to_num(math.inf).max().item()
+_Runner = Callable[[Tensor], Sequence[Tensor]]  # Runs an exported file, from pixels to its three outputs.
 
 
 def is_single_file(out: Path) -> bool:
-    return out.suffix.lower() in SUFFIXES
+    """Tell whether `out` names an `.onnx` or `.pt2` file, and not a bundle's folder."""
+    return out.suffix.lower() in _SUFFIXES
 
 
 def check_destination(out: Path, threshold: float | None) -> None:
@@ -127,51 +67,133 @@ def export_file(predictor: ServedPredictor, out: Path, threshold: float | None) 
     log.info("Tracing %d %s through a network.", predictor.passes, "passes" if predictor.passes > 1 else "pass")
     is_onnx = out.suffix.lower() == ".onnx"
     if is_onnx:
-        _require_room(sum(each.nbytes for each in (*decider.parameters(), *decider.buffers())))
-    with _quietly(), replacing(out) as partial:
-        run = (_save_onnx if is_onnx else _save_pt2)(trace(decider), decider.metadata(), partial)
-        if not (gap := largest_gap(decider, run)) <= TOLERANCE:
-            raise UserError(
-                f"the exported model's answers differ from the bundle's by {gap:.2g}, so no file was written"
-                + f": {_TRY_PT2}" * is_onnx
-            )
-        milliseconds = 1000 * _latency(run, decider.examples(1))
+        _require_room_in_onnx(sum(tensor.nbytes for tensor in (*decider.parameters(), *decider.buffers())))
+    save_program = _save_onnx if is_onnx else _save_pt2
+    with _silence_exporters(), replacing(out) as partial:
+        run = save_program(_trace(decider), decider.metadata(), partial)
+        gap = _largest_gap(decider, run)
+        if not gap <= _TOLERANCE:
+            problem = f"the exported model's answers differ from the bundle's by {gap:.2g}, so no file was written"
+            raise UserError(f"{problem}: {_TRY_PT2}" if is_onnx else problem)
+        milliseconds = 1000 * _median_latency(run, decider.examples(1))
     log.info("It agrees with the bundle to %.1e. Latency: %.3g ms for one image, on this CPU.", gap, milliseconds)
     log.info("Model: %s (%s)", out, format_bytes(out.stat().st_size))
 
 
-def _require_room(size: int) -> None:
-    if size > ONNX_BYTES:
+class Decider(nn.Module):
+    """The module that is exported: a predictor together with its abstention threshold.
+
+    It takes pixels [N, C, H, W] in [0, 1] to probabilities [N, K], an uncertainty [N], and whether to abstain [N].
+    """
+
+    def __init__(self, predictor: ServedPredictor, threshold: float | None) -> None:
+        super().__init__()
+        never_exceeded = torch.finfo(torch.float32).max
+        self.predictor = predictor
+        self.threshold = never_exceeded if threshold is None else min(threshold, never_exceeded)
+        self._is_guaranteed = threshold is not None and threshold == getattr(predictor.abstention, "threshold", None)
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        prediction = self.predictor.predict(pixels)
+        uncertainty = prediction.uncertainties[self.predictor.score]
+        return prediction.log_probs.exp(), uncertainty, uncertainty > self.threshold
+
+    def metadata(self) -> dict[str, str]:
+        """Return what a user of the exported file needs to know, with each value as JSON."""
+        preprocessing = self.predictor.preprocessing
+        abstention = self.predictor.abstention
+        guarantee = None
+        if abstention and self._is_guaranteed:
+            guarantee = abstention.model_dump(include={"risk", "confidence"})
+        values = {
+            "format": _METADATA_FORMAT,
+            "classes": self.predictor.classes,
+            "resize": {"pixel_range": None} | preprocessing.stored() | {"resized": preprocessing.resized},
+            "score": self.predictor.score,
+            "threshold": self.threshold,
+            "guarantee": guarantee,
+        }
+        return {name: json.dumps(value) for name, value in values.items()}
+
+    def examples(self, count: int) -> Tensor:
+        """Make `count` images to trace and check with, smooth and noisy ones in turn."""
+        shape = self.predictor.preprocessing.shape
+        images = fixed_images(shape, torch.device("cpu")).roll(-1, 0)[torch.arange(count) % 3]
+        noise = PerSampleRNG(1, torch.arange(count)).uniform(0, 1, *shape)
+        return images.lerp(noise, 0.02 * count).contiguous()
+
+
+@torch.no_grad()
+def _trace(decider: Decider) -> ExportedProgram:
+    """Trace the module into a graph that takes any number of images."""
+    pixels = decider.examples(2)
+    decider(pixels)  # Whatever a layer makes on its first call is then a constant.
+    try:
+        return torch.export.export(decider, (pixels,), dynamic_shapes=({0: Dim.DYNAMIC},))  # type: ignore[attr-defined]
+    except Exception as error:  # A user's code can meet a symbolic size with any error.
         raise UserError(
-            f"the members take {format_bytes(size)}, and one ONNX file holds 2 GB: {_TRY_PT2}, or choose fewer members"
-        )
+            "the model cannot be traced for any number of images, as happens if its code branches on values or calls "
+            f"len() of a batch. An out= with no suffix gives a bundle, which can hold it ({one_line(error):.200})"
+        ) from error
 
 
-def _save_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
+@torch.no_grad()
+def _largest_gap(decider: Decider, run: _Runner) -> float:
+    """Return the largest difference between the exported file's answers and the bundle's.
+
+    They are compared at two batch sizes that the file was not traced with. A different decision to abstain counts as 1,
+    unless the uncertainty is within the tolerance of the threshold.
+    """
+    gaps = []
+    for count in (1, 5):
+        pixels = decider.examples(count)
+        probs, uncertainty, abstains = run(pixels)
+        expected_probs, expected_uncertainty, expected_abstains = decider(pixels)
+        if probs.shape != expected_probs.shape:
+            return math.inf
+        scale = expected_uncertainty.abs().clamp(min=1)
+        is_clear_cut = (expected_uncertainty - decider.threshold).abs() > _TOLERANCE * scale
+        gaps.append((probs - expected_probs).abs().max())
+        gaps.append(((uncertainty - expected_uncertainty).abs() / scale).max())
+        gaps.append(((abstains != expected_abstains) & is_clear_cut).float().max())
+    return torch.stack(gaps).nan_to_num(math.inf).max().item()
+
+
+def _require_room_in_onnx(weight_bytes: int) -> None:
+    """Refuse weights that one ONNX file cannot hold."""
+    if weight_bytes > ONNX_BYTES:
+        size = format_bytes(weight_bytes)
+        raise UserError(f"the members take {size}, and one ONNX file holds 2 GB: {_TRY_PT2}, or choose fewer members")
+
+
+def _save_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> _Runner:
+    """Write a `.pt2` file, and return a function that runs what was written."""
     for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # It has the paths of this machine, and lines of source.
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)  # It would give away the user's paths, and lines of source.
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=metadata)
     with path.open("rb") as file:
         return torch.export.load(file).module()
 
 
-def _save_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -> Runner:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Importing it would start that.
+def _save_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -> _Runner:
+    """Write an `.onnx` file, and return a function that runs what was written."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Importing onnxruntime would start its telemetry.
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    names = {"input_names": ["pixels"], "output_names": list(OUTPUTS), "dynamic_shapes": ({0: "N"},)}
+    names = {"input_names": ["pixels"], "output_names": list(_OUTPUT_NAMES), "dynamic_shapes": ({0: "N"},)}
     try:
-        converted = torch.onnx.export(program, opset_version=_OPSET, verbose=False, **names)  # type: ignore[arg-type]
+        converted = torch.onnx.export(program, opset_version=_ONNX_OPSET, verbose=False, **names)  # type: ignore[arg-type]
         assert converted is not None
         converted.model.metadata_props.update(metadata)
         for node in converted.model.graph.all_nodes():
-            node.metadata_props.clear()  # Stack traces, with the paths of this machine.
-        _require_room(
-            sum(each.const_value.nbytes for each in converted.model.graph.initializers.values() if each.const_value)
-        )
+            node.metadata_props.clear()  # Their stack traces would give away the user's paths.
+        weights = converted.model.graph.initializers.values()
+        _require_room_in_onnx(sum(weight.const_value.nbytes for weight in weights if weight.const_value))
         path.write_bytes(converted.model_proto.SerializeToString())
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     except UserError:
@@ -181,15 +203,16 @@ def _save_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -
         raise storage_error(error) or UserError(cause) from error
 
     def run(pixels: Tensor) -> list[Tensor]:
-        return [*map(torch.from_numpy, session.run(OUTPUTS, {"pixels": pixels.numpy()}))]
+        return [torch.from_numpy(output) for output in session.run(_OUTPUT_NAMES, {"pixels": pixels.numpy()})]
 
     return run
 
 
 @torch.no_grad()
-def _latency(run: Runner, pixels: Tensor) -> float:
+def _median_latency(run: _Runner, pixels: Tensor) -> float:
+    """Time an exported file on these pixels, and return the median in seconds."""
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < _TIMED_FOR and len(times) < _MOST_TIMED):
+    while len(times) < _FEWEST_TIMED_RUNS or (sum(times) < _TIMING_SECONDS and len(times) < _MOST_TIMED_RUNS):
         start = time.perf_counter()
         run(pixels)
         times.append(time.perf_counter() - start)
@@ -197,16 +220,15 @@ def _latency(run: Runner, pixels: Tensor) -> float:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters say much about their own workings. Whether the result is right is checked anyway."""
-    loggers = {
-        each: each.level for each in map(logging.getLogger, ("torch.onnx", "torch.export", "onnxscript", "onnx_ir"))
-    }
+def _silence_exporters() -> Iterator[None]:
+    """Hide the exporters' warnings, which are about their own workings. The result is checked anyway."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    old_levels = {logger: logger.level for logger in loggers}
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        for logger, level in loggers.items():
+        for logger, level in old_levels.items():
             logger.setLevel(level)

@@ -23,20 +23,21 @@ def prediction_tables(
     threshold: float | None,
     unknown_rate: float,
 ) -> Iterator[pd.DataFrame]:
-    """Yield the rows a few at a time, so that memory does not grow with the images.
+    """Yield the rows of predictions.csv a few at a time, so that memory does not grow with the images.
 
-    What is unknown is judged with no adaptation, as its rate was set.
+    The unadapted predictor judges which images are unknown, since the threshold for that was set on it.
     """
-    adapted = _adapted(bundle, images, inference) if adapt else None
+    adapted = _adapt_to_sample(bundle, images, inference) if adapt else None
     threshold = threshold_for(bundle, threshold, is_adapted=adapted is not None)
-    most_novelty = unknown_threshold(bundle.reference, unknown_rate)
-    unadapted = bundle.scored_by({} if most_novelty is None else scores_named(["novelty"], bundle.reference))
+    novelty_limit = unknown_threshold(bundle.reference, unknown_rate)
+    unadapted = bundle.scored_by({} if novelty_limit is None else scores_named(["novelty"], bundle.reference))
     predictors = [unadapted] if adapted is None else [unadapted, adapted]
     size = chunk_size(images)
     with progress(None, "Predicting", total=len(images) * count_passes(predictors), unit="pass") as bar:
         for start, pixels in zip(range(0, len(images), size), images.batches(size), strict=True):
             predictions = predict(predictors, [to_unit(pixels)], inference, bar)
-            unadapted_scores, answer = predictions[0].uncertainties, predictions[-1]
+            answer = predictions[-1]  # The adapted predictor's, if there is one.
+            unadapted_scores = predictions[0].uncertainties
             probabilities = answer.log_probs.exp().numpy()
             uncertainty = answer.uncertainties[bundle.score].double().numpy()
             columns = {
@@ -45,12 +46,12 @@ def prediction_tables(
                 "confidence": probabilities.max(axis=1),
                 "uncertainty": uncertainty,
                 "abstain": uncertainty > (np.inf if threshold is None else threshold),
-                "unknown": np.nan if most_novelty is None else (unadapted_scores["novelty"] > most_novelty).numpy(),
+                "unknown": np.nan if novelty_limit is None else (unadapted_scores["novelty"] > novelty_limit).numpy(),
             }
             yield pd.DataFrame(columns).join(pd.DataFrame(probabilities, columns=bundle.classes).add_prefix("prob_"))
 
 
-def _adapted(bundle: ServedPredictor, images: Images, inference: InferenceSettings) -> Predictor | None:
+def _adapt_to_sample(bundle: ServedPredictor, images: Images, inference: InferenceSettings) -> Predictor | None:
     """Return the predictor adapted to a sample of the images, or None if adaptation declines."""
     reference = required(bundle.reference, "adapt=true")
     if len(images) < FEWEST_IMAGES:

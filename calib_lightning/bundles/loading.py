@@ -1,4 +1,4 @@
-"""From a bundle back to its predictor."""
+"""Loading a bundle: its predictor is rebuilt from the manifest and the tensors, and checked on a test image."""
 
 import os
 import tempfile
@@ -43,7 +43,9 @@ from calib_lightning.predictors import (
 )
 from calib_lightning.runs import DrawsSpec, FrozenSpec, NetworkSpec, PredictorSpec, State, read_manifest
 
-_TOLERANCE = 0.02  # Of a probability. Devices differ by far less, and other weights or layers by far more.
+# How far a probability on the test image may be from the saved one. Devices differ by far less, and other weights or
+# layers by far more.
+_TOLERANCE = 0.02
 
 
 def load(
@@ -70,16 +72,17 @@ def load(
         predictions = bundle.label("new_images")
         ```
     """
-    folder, device = Path(bundle).expanduser(), torch.device(device)
+    folder = Path(bundle).expanduser()
+    device = torch.device(device)
     manifest = read_manifest(folder)
-    tensors, offloader = TensorReader(folder, manifest.files), Offloader(device, Path(tempfile.gettempdir()))
+    tensors = TensorReader(folder, manifest.files)
+    offloader = Offloader(device, Path(tempfile.gettempdir()))
     reference = read_reference(folder, manifest)
     instances = [model] if isinstance(model, nn.Module) else list(model or ())
     try:
         with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
-            builder = _Builder(
-                tensors, offloader, pattern(Preprocessing(**manifest.frame), device), trust_code, instances
-            )
+            example = pattern(Preprocessing(**manifest.frame), device)
+            builder = _Builder(tensors, offloader, example, trust_code, instances)
             predictor = Bundle(builder.predictor(manifest.predictor), manifest, reference, read_trained_on(folder))
         gap = (answer_to_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
@@ -95,72 +98,87 @@ def load(
 
 @dataclass
 class _Builder:
+    """A builder of a predictor's parts, from their specs in the manifest and their stored tensors."""
+
     tensors: TensorReader
     offloader: Offloader
-    example: Tensor
+    example: Tensor  # One image [1, C, H, W], on the device that the parts go to.
     trust_code: bool
     instances: list[nn.Module]  # Of the models that came as objects.
     # The first network of each architecture. Later ones share the tensors that they have in common with it.
-    _first: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
-    _frozen: dict[str, FrozenBackbone] = field(default_factory=dict)
+    _templates: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
+    _frozen_backbones: dict[str, FrozenBackbone] = field(default_factory=dict)  # By their spec, as JSON.
 
     def predictor(self, spec: PredictorSpec) -> Predictor:
+        """Build a predictor: its members, its readout and its calibrator."""
         if isinstance(spec.members, DrawsSpec):
             members = self._draws(spec.members)
         else:
-            members = Members(self._member(each) for each in progress(spec.members, "Loading", unit="member"))
+            members = Members(self._member(member) for member in progress(spec.members, "Loading", unit="member"))
         if spec.differ_only_in:
             members = sharing_features(list(members), spec.differ_only_in, self.example)
-        readout = READOUTS[spec.readout](*filter(None, [spec.evidence]))
+        readout_arguments = [spec.evidence] if spec.evidence else []
+        readout = READOUTS[spec.readout](*readout_arguments)
         readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.example.device)
         return Predictor(members.mirroring() if spec.mirrors else members, readout)
 
     def _draws(self, spec: DrawsSpec) -> Members:
+        """Draw the members again from their stored posterior, with their seeds and BatchNorm statistics."""
         posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
-        network = self._network(spec.network, {in_network(name) for name in spec.layout})[0]
+        network, _ = self._network(spec.network, {in_network(name) for name in spec.layout})
         draws = Draws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
-        return draws.members(self.offloader, "Drawing members", [self.tensors.get(each) for each in spec.batchnorm])
+        return draws.members(self.offloader, "Drawing members", [self.tensors.get(state) for state in spec.batchnorm])
 
     def _member(self, spec: list[NetworkSpec] | PredictorSpec) -> nn.Module:
+        """Build one member: a predictor, several networks side by side, or one network."""
         if isinstance(spec, PredictorSpec):
             return self.predictor(spec)
         if len(spec) > 1:
-            return SideBySide(self._network(each)[0] for each in spec)
-        network, first = self._network(spec[0])
+            return SideBySide(self._network(network_spec)[0] for network_spec in spec)
+        network, template = self._network(spec[0])
         if spec[0].masks:
             return with_masks(network, spec[0].masks)
-        return self.offloader.place(network, first)
+        return self.offloader.place(network, template)
 
     def _network(self, spec: NetworkSpec, drawn: Set[str] = frozenset()) -> tuple[nn.Module, nn.Module]:
-        """The network, and the one that it shares unchanged tensors with. The parameters `drawn` are set later."""
-        architecture = spec.model_dump_json(exclude={"state", "masks"})
-        first, known = self._first.get(architecture) or (self._blank(spec), {})
-        _require_same(stored_tensors(first).keys(), spec.state.keys() | drawn)
-        new = self.tensors.get({name: tensor for name, tensor in spec.state.items() if known.get(name) != tensor})
-        network = with_weights(first, {name: new.pop(name) for name, _ in first.named_parameters() if name in new})
-        load_tensors(network, new, strict=False)
-        return network, self._first.setdefault(architecture, (network, spec.state))[0]
+        """Build a network. Return it and its template, the first of its architecture, whose equal tensors it shares.
 
-    def _blank(self, spec: NetworkSpec) -> Network:
+        The parameters that are named in `drawn` come from a posterior, and are set later.
+        """
+        architecture = spec.model_dump_json(exclude={"state", "masks"})
+        template, template_state = self._templates.get(architecture) or (self._blank_network(spec), {})
+        _require_same_names(stored_tensors(template).keys(), spec.state.keys() | drawn)
+        differing = {name: digest for name, digest in spec.state.items() if template_state.get(name) != digest}
+        tensors = self.tensors.get(differing)
+        parameters = {name: tensors.pop(name) for name, _ in template.named_parameters() if name in tensors}
+        network = with_weights(template, parameters)
+        load_tensors(network, tensors, strict=False)  # What is left are buffers.
+        template, _ = self._templates.setdefault(architecture, (network, spec.state))
+        return network, template
+
+    def _blank_network(self, spec: NetworkSpec) -> Network:
+        """Build a network's architecture without its weights. Refuse to call code that is not trusted."""
         model: ModelSettings = TypeAdapter(ModelSettings).validate_python(spec.model)
         if isinstance(model, GivenModule):
             model = model.with_instance(self.instances)
         if spec.names_code and not self.trust_code:
-            code = " and ".join(each[TARGET] for each in (spec.model, spec.method or {}) if TARGET in each)
+            code = " and ".join(config[TARGET] for config in (spec.model, spec.method or {}) if TARGET in config)
             raise UserError(
                 f"this bundle's model is made by calling {code or 'code that its arguments name'}: "
                 "if you trust it, pass trust_code=True (trust_code=true on the command line)"
             )
-        make = partial(model.without_weights().network, mean=[0] * spec.channels, std=[1] * spec.channels)
+        make_network = partial(model.without_weights().network, mean=[0] * spec.channels, std=[1] * spec.channels)
         if spec.frozen:
-            network: Network = LinearProbe(self._frozen_backbone(spec.frozen, make), spec.frozen.features, spec.outputs)
+            backbone = self._frozen_backbone(spec.frozen, make_network)
+            network: Network = LinearProbe(backbone, spec.frozen.features, spec.outputs)
         else:
-            network = make(spec.outputs)
+            network = make_network(spec.outputs)
         if spec.lora:
             network.heads = list(spec.lora.heads)
             add_lora(network, spec.lora.rank, self.example)
         if spec.added_dropout:
-            network.heads = network.heads if spec.dropout_before is None else [spec.dropout_before]
+            if spec.dropout_before is not None:
+                network.heads = [spec.dropout_before]
             network.add_dropout(spec.added_dropout)
         if spec.method:
             network = MethodNetwork(spec.method, network, spec.method_seed or 0)
@@ -169,17 +187,20 @@ class _Builder:
             network.measure(self.example)
         return network
 
-    def _frozen_backbone(self, spec: FrozenSpec, make: Callable[[int], Network]) -> FrozenBackbone:
-        if (key := spec.model_dump_json()) not in self._frozen:
-            network = make(spec.outputs)
+    def _frozen_backbone(self, spec: FrozenSpec, make_network: Callable[[int], Network]) -> FrozenBackbone:
+        """Return a frozen backbone with its weights. It is built once, and all members then share it."""
+        key = spec.model_dump_json()
+        if key not in self._frozen_backbones:
+            network = make_network(spec.outputs)
             network.heads = list(spec.heads)
             frozen = FrozenBackbone(network)
-            _require_same(frozen.tensors().keys(), spec.state.keys())
+            _require_same_names(frozen.tensors().keys(), spec.state.keys())
             load_tensors(network, self.tensors.get(spec.state), strict=False)
-            self._frozen[key] = frozen.to(self.example.device)
-        return self._frozen[key]
+            self._frozen_backbones[key] = frozen.to(self.example.device)
+        return self._frozen_backbones[key]
 
 
-def _require_same(expected: Set[str], stored: Set[str]) -> None:
-    if odd := expected ^ stored:
-        raise KeyError(f"the architecture and the weights disagree on {min(odd)}")
+def _require_same_names(expected: Set[str], stored: Set[str]) -> None:
+    """Refuse stored tensors whose names are not exactly those that the architecture expects."""
+    if mismatched := expected ^ stored:
+        raise KeyError(f"the architecture and the weights disagree on {min(mismatched)}")

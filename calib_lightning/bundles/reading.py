@@ -67,11 +67,13 @@ class Reading(Settings):
         )
 
     def preprocessing(self, manifest: Manifest) -> Preprocessing:
-        """Return the bundle's own, with any `pixel_range` or `page` that is set here."""
-        stored = Preprocessing(**manifest.frame)
+        """Return the bundle's preprocessing, with any `pixel_range` or `page` that is set here."""
+        preprocessing = Preprocessing(**manifest.frame)
         if self.page is not None:
-            stored = replace(stored, page=self.page)
-        return replace(stored, pixel_range=self.pixel_range) if isinstance(self.pixel_range, tuple) else stored
+            preprocessing = replace(preprocessing, page=self.page)
+        if isinstance(self.pixel_range, tuple):
+            preprocessing = replace(preprocessing, pixel_range=self.pixel_range)
+        return preprocessing
 
 
 class LabelledReading(Reading):
@@ -84,6 +86,7 @@ class LabelledReading(Reading):
     labels_as_written: bool = False
 
     def table(self, path: Path) -> ImageTable:
+        """Return how to read `path` as a table of images and their labels."""
         table = super().table(path)
         columns = replace(table.columns, label=self.label_column, split=self.split_column)
         return replace(table, columns=columns, has_labels=True, as_written=self.labels_as_written)
@@ -99,17 +102,19 @@ def read_unlabelled(images: NewImages, manifest: Manifest, reading: Reading, dev
         source = FileSource(np.zeros(len(paths), np.int64), [], Path(), paths)
     else:
         source = unlabelled_source(cast(Pictures, images), preprocessing)
-    if not len(rows := np.arange(len(source.labels))):
+    rows = np.arange(len(source.labels))
+    if not len(rows):
         raise UserError("there are no images")
     scanned = scan(source, rows, page=preprocessing.page)
-    report_damage(list(scanned.damaged.values()), reading.skip_damaged and len(scanned.damaged) < len(rows))
+    is_any_readable = len(scanned.damaged) < len(rows)
+    report_damage(list(scanned.damaged.values()), reading.skip_damaged and is_any_readable)
     for warning in preprocessing_warnings(preprocessing, scanned):
         log.warning("%s", warning)
     return Images(source, scanned.readable(rows), preprocessing, device, 0, reading.workers)
 
 
 def _source_at(path: Path, reading: Reading) -> Source:
-    """Return an image, a table of images, or all the images under a folder."""
+    """Return the images at `path`: one file, those that a table lists, or all those under a folder."""
     if not path.exists():
         raise UserError(f"input={path} does not exist")
     if path.is_file() and is_table_name(path.name):

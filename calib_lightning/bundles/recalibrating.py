@@ -37,13 +37,16 @@ from calib_lightning.monitoring import FEWEST_TO_FIT, Reference, scores_named
 from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor
 from calib_lightning.runs import CLEAN, Manifest, Record
 
-_MOST_HOLDOUT = 0.75  # Of the images. It gets half, or more if the risk needs them.
-_MOST_SEEN = 0.75  # Beyond that share, the images are the run's own training set, and the rest was fitted on as well.
-_OF_THE_OLD_CALIBRATOR = {"temperature", "calibrator_precision", "validation_nll"}
+_MOST_HOLDOUT = 0.75  # The holdout gets half of the images, or up to this share if the risk needs them.
+# If more than this share was trained on, the images are the run's own data set, and the rest was fitted on as well.
+_MOST_TRAINED_ON = 0.75
+_CALIBRATOR_FACTS = {"temperature", "calibrator_precision", "validation_nll"}  # They go when the calibrator does.
 
 
 @dataclass(frozen=True)
 class Recalibration:
+    """A recalibrated predictor, and how it did on the holdout."""
+
     predictor: ServedPredictor
     held_out: pd.DataFrame  # The metrics of the held-out images, in the rows `before` and `after`.
     accepted: float | None  # The share of those that the new threshold accepts, if there is one.
@@ -71,8 +74,8 @@ def read_labelled_images(
         raise UserError("groups= is for a Dataset: a table has group_column=")
     else:
         table = replace(reading.table(Path(images).expanduser().absolute()), classes=classes)
-        parts = ("train", "validation", "holdout", "test")
-        labelled = read_labelled(table, classes, parts, reading.split_seed, "input")
+        splits = ("train", "validation", "holdout", "test")
+        labelled = read_labelled(table, classes, splits, reading.split_seed, "input")
     if reading.group_column and labelled.source.groups is None:
         raise UserError("data.group_column is for a table or Parquet files, and input= has class folders")
     if reading.duplicates == "group":
@@ -88,10 +91,10 @@ def never_trained_on(labelled: Labelled, trained_on: np.ndarray) -> Labelled:
         return labelled
     if source.groups is not None:
         is_seen = pd.Index(source.groups[rows]).isin(source.groups[rows[is_seen]])
-    seen = f"{is_seen.sum():,} of the {len(rows):,} labelled images were trained on, or are grouped with such"
-    if is_seen.mean() > _MOST_SEEN:
-        raise UserError(f"{seen}: give labelled images that the model has never seen")
-    return replace(labelled, rows=rows[~is_seen], warnings=[*labelled.warnings, f"{seen}, and are left out"])
+    finding = f"{is_seen.sum():,} of the {len(rows):,} labelled images were trained on, or are grouped with such"
+    if is_seen.mean() > _MOST_TRAINED_ON:
+        raise UserError(f"{finding}: give labelled images that the model has never seen")
+    return replace(labelled, rows=rows[~is_seen], warnings=[*labelled.warnings, f"{finding}, and are left out"])
 
 
 def divide_labelled(
@@ -102,7 +105,8 @@ def divide_labelled(
     device: torch.device,
 ) -> tuple[Images, Images]:
     """Return the images that fit the calibrator and propose thresholds, and the holdout that certifies one."""
-    source, preprocessing = labelled.source, reading.preprocessing(manifest)
+    source = labelled.source
+    preprocessing = reading.preprocessing(manifest)
     template = Images(source, labelled.rows, preprocessing, device, 0, reading.workers)
     pixel_range = preprocessing.pixel_range or SIXTEEN_BITS
     images, warnings = load_like(template, source, labelled.rows, pixel_range, reading.skip_damaged)
@@ -110,9 +114,11 @@ def divide_labelled(
     pool = Pool.of(source, images.rows, reading.split_seed)
     if len(pool) < 2:
         raise UserError("input= has too few images, or groups of them, to fit on some and hold out others")
-    _, enough = holdout_sizes(abstention.risk, abstention.confidence)
-    rest, holdout_rows = pool.take_last(max(len(pool) // 2, min(enough, int(_MOST_HOLDOUT * len(pool)))))
-    fitting, holdout = replace(images, rows=rest.rows), replace(images, rows=holdout_rows)
+    _, enough_for_risk = holdout_sizes(abstention.risk, abstention.confidence)
+    holdout_size = max(len(pool) // 2, min(enough_for_risk, int(_MOST_HOLDOUT * len(pool))))
+    rest, holdout_rows = pool.take_last(holdout_size)
+    fitting = replace(images, rows=rest.rows)
+    holdout = replace(images, rows=holdout_rows)
 
     log.info("Fitting on %s images, and holding out %s.", f"{len(fitting):,}", f"{len(holdout):,}")
     every_class = np.arange(len(manifest.classes))
@@ -141,19 +147,20 @@ def recalibrate_on(
     calibration = Calibration(nn.Identity(), {}, [])
     if calibrator:
         is_known = fitting.labels >= 0
-        log_probs = _record(old.calibrated(nn.Identity()), fitting_outputs, fitting).log_probs[is_known]
+        log_probs = _read_out_record(old.calibrated(nn.Identity()), fitting_outputs, fitting).log_probs[is_known]
         labels = fitting.labels[is_known]
         calibration = Calibration.fit(CALIBRATORS[calibrator], torch.from_numpy(log_probs), torch.from_numpy(labels))
     new = old.calibrated(calibration.module.to(holdout.device)).scored_by(scores)
 
-    before, after = _record(old, holdout_outputs, holdout), _record(new, holdout_outputs, holdout)
+    before = _read_out_record(old, holdout_outputs, holdout)
+    after = _read_out_record(new, holdout_outputs, holdout)
     groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
-    guarantee = fit_guarantee(_record(new, fitting_outputs, fitting), after, abstention, groups)
+    guarantee = fit_guarantee(_read_out_record(new, fitting_outputs, fitting), after, abstention, groups)
 
-    name = old.manifest.name.removesuffix(f"+{own_calibrator(old.manifest)}")
-    facts = {key: value for key, value in old.manifest.facts.items() if key not in _OF_THE_OLD_CALIBRATOR}
-    changes = {
-        "name": f"{name}+{calibrator}" if calibrator else name,
+    base_name = old.manifest.name.removesuffix(f"+{own_calibrator(old.manifest)}")
+    facts = {key: value for key, value in old.manifest.facts.items() if key not in _CALIBRATOR_FACTS}
+    manifest_changes = {
+        "name": f"{base_name}+{calibrator}" if calibrator else base_name,
         "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
         "facts": facts | calibration.metadata,
         "abstention": guarantee.stored(abstention),
@@ -164,12 +171,12 @@ def recalibrate_on(
         for moment, record in {"before": before, "after": after}.items()
     }
     threshold = guarantee.threshold
-    lacks = shortfalls({"": guarantee}, abstention, "the number in input=", old.classes)
+    unmet = shortfalls({"": guarantee}, abstention, "the number in input=", old.classes)
     return Recalibration(
-        predictor=ServedPredictor(new, old.manifest.model_copy(update=changes), reference, old.trained_on),
+        predictor=ServedPredictor(new, old.manifest.model_copy(update=manifest_changes), reference, old.trained_on),
         held_out=pd.DataFrame(metrics).T,
         accepted=None if threshold is None else float((after.uncertainties[guarantee.score] <= threshold).mean()),
-        warnings=[*calibration.warnings, *(sentence for _, sentence in lacks)],
+        warnings=[*calibration.warnings, *(sentence for _, sentence in unmet)],
     )
 
 
@@ -187,6 +194,7 @@ def _fit_reference(
 
 @torch.no_grad()
 def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSettings) -> list[MemberOutputs]:
+    """Run the members on the images, and return their outputs batch by batch, before any readout."""
     inputs = inputs_for(predictor.frozen_backbone, images, inference)
     size = inference.batch_for(predictor, images.preprocessing.shape, images.device)
     batches = progress(inputs.batches(size), "Predicting", total=math.ceil(len(images) / size), unit="batch")
@@ -194,7 +202,8 @@ def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSe
 
 
 @torch.no_grad()
-def _record(predictor: Predictor, outputs: list[MemberOutputs], images: Images) -> Record:
+def _read_out_record(predictor: Predictor, outputs: list[MemberOutputs], images: Images) -> Record:
+    """Read out the members' `outputs` for these images with the predictor's calibrator and scores, as a record."""
     prediction = joined([predictor.read_out(batch) for batch in outputs])
     scores = {name: values.cpu().numpy() for name, values in prediction.uncertainties.items()}
     return Record(CLEAN, "", images.rows, images.labels, prediction.log_probs.cpu().numpy(), scores, {})

@@ -46,6 +46,9 @@ from calib_lightning.runs import (
     write_manifest,
 )
 
+# The names of the files that are written before the manifest.
+_LEFT_BY_A_SAVE = re.compile(r"[0-9a-f]{16}\.safetensors|trained_on\.json")
+
 
 def save(
     predictor: nn.Module,
@@ -75,21 +78,20 @@ def save(
     require_empty(folder)
     writer = TensorWriter(folder)
     if isinstance(predictor, ServedPredictor):
-        if list(classes or predictor.classes) != predictor.classes or shape not in (
-            None,
-            predictor.preprocessing.shape,
-        ):
+        has_other_classes = list(classes or predictor.classes) != predictor.classes
+        if has_other_classes or shape not in (None, predictor.preprocessing.shape):
             raise UserError("a bundle keeps its own classes and shape: leave them out")
-        spec = _Specs(writer, len(predictor.classes)).predictor(predictor)
+        spec = _SpecWriter(writer, len(predictor.classes)).predictor(predictor)
         manifest = predictor.manifest.model_copy(update={"predictor": spec, "files": writer.finish()})
         manifest = manifest.model_copy(update={"reference": write_reference(predictor.reference, writer)})
         write_trained_on(folder, predictor.trained_on)
     else:
-        predictor = predictor if isinstance(predictor, Predictor) else Predictor([predictor])
-        names, preprocessing = _checked_description(predictor, classes, shape)
+        if not isinstance(predictor, Predictor):
+            predictor = Predictor([predictor])
+        names, preprocessing = _check_classes_and_shape(predictor, classes, shape)
         info = PredictorInfo("model", weights_digest(predictor))
         manifest = _write_predictor(info, predictor, preprocessing, names, writer)
-    write_manifest(folder, manifest)  # It comes last, so that half a bundle is none.
+    write_manifest(folder, manifest)  # It comes last, so that a half-written bundle is never taken for one.
     return folder
 
 
@@ -104,7 +106,8 @@ def save_bundles(
 ) -> None:
     """Save a run's predictors, whose bundles share their tensors. A bundle that is already current stays as it is.
 
-    `references` are by key and `thresholds` by name. `trained_on` has the digests of the training images' files.
+    `references` are by each predictor's key, and `thresholds` by its name. `trained_on` has the digests of the training
+    images' files.
     """
     writer = TensorWriter(folder / SHARED)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
@@ -118,14 +121,15 @@ def save_bundles(
             manifest = manifest.model_copy(update={"reference": reference})
         if manifest != stored:
             write_manifest(folder / info.name, manifest)
-    _remove_renamed(folder, [info for info, _ in predictors])
+    _remove_renamed_bundles(folder, [info for info, _ in predictors])
     _remove_unused_tensors(folder)
 
 
 def export_folder(bundle: Path, out: Path) -> None:
     """Copy a bundle with only the tensors that it uses. It is not loaded, so none of its code runs."""
     manifest = read_manifest(bundle)
-    reader, writer = TensorReader(bundle, manifest.files), TensorWriter(out)
+    reader = TensorReader(bundle, manifest.files)
+    writer = TensorWriter(out)
     reference = read_reference(bundle, manifest)
     require_empty(out)
     for state in progress(list(manifest.predictor.states()), "Exporting", unit="part"):
@@ -137,13 +141,11 @@ def export_folder(bundle: Path, out: Path) -> None:
 
 def require_empty(out: Path) -> None:
     """Refuse a folder that holds anything but what an interrupted save has left."""
-    if out.is_file() or any(
-        not re.fullmatch(r"[0-9a-f]{16}\.safetensors|trained_on\.json", path.name) for path in out.glob("[!.]*")
-    ):
+    if out.is_file() or any(not _LEFT_BY_A_SAVE.fullmatch(path.name) for path in out.glob("[!.]*")):
         raise UserError(f"{out} is not empty: choose another out=")
 
 
-def _checked_description(
+def _check_classes_and_shape(
     predictor: Predictor, classes: Sequence[str] | None, shape: tuple[int, int, int] | None
 ) -> tuple[list[str], Preprocessing]:
     """Return the class names and the preprocessing that a caller has given, once the predictor is seen to fit them."""
@@ -151,10 +153,10 @@ def _checked_description(
         raise UserError("give classes=, the names of its outputs, and shape=(1 or 3, height, width)")
     preprocessing = Preprocessing(*shape, squash=True)
     with expecting(f"the predictor must take pixels {[1, *shape]}"):
-        outputs = len(answer_to_pattern(predictor, preprocessing))
+        output_count = len(answer_to_pattern(predictor, preprocessing))
     names = [str(name) for name in classes]
-    if not outputs == len(names) == len(set(names)):
-        raise UserError(f"the predictor has {outputs} classes, and classes= has {len(set(names))} different names")
+    if not output_count == len(names) == len(set(names)):
+        raise UserError(f"the predictor has {output_count} classes, and classes= has {len(set(names))} different names")
     return names, preprocessing
 
 
@@ -162,7 +164,7 @@ def _write_predictor(
     info: PredictorInfo, predictor: Predictor, preprocessing: Preprocessing, classes: list[str], writer: TensorWriter
 ) -> Manifest:
     """Write the predictor's tensors, and return the manifest that names them."""
-    spec = _Specs(writer, len(classes)).predictor(predictor)
+    spec = _SpecWriter(writer, len(classes)).predictor(predictor)
     return Manifest(
         release=VERSION,
         name=info.name,
@@ -176,19 +178,20 @@ def _write_predictor(
     )
 
 
-def _remove_renamed(folder: Path, current: list[PredictorInfo]) -> None:
+def _remove_renamed_bundles(folder: Path, current: list[PredictorInfo]) -> None:
     """Remove each bundle that is now under another name, since it would keep old thresholds under its old one."""
-    homes = {info.digest: folder / info.name for info in current}
+    current_folders = {info.digest: folder / info.name for info in current}
     for bundle in [path.parent for path in folder.glob(f"*/{MANIFEST}")]:
         with suppress(UserError, OSError):  # It cannot be read, or the user has put something else beside it.
             manifest = read_manifest(bundle)
-            if manifest.name == bundle.name and not bundle.samefile(homes.get(manifest.digest, bundle)):
+            if manifest.name == bundle.name and not bundle.samefile(current_folders.get(manifest.digest, bundle)):
                 for name in (MANIFEST, SEPARATE_REFERENCE, TRAINED_ON):
                     (bundle / name).unlink(missing_ok=True)
                 bundle.rmdir()
 
 
 def _remove_unused_tensors(folder: Path) -> None:
+    """Remove the shared files of tensors that no bundle in the folder names."""
     with suppress(UserError):  # A bundle that cannot be read may need any of them.
         manifests = [read_manifest(path.parent) for path in folder.glob(f"*/{MANIFEST}")]
         needed = {file for manifest in manifests for file in manifest.files}
@@ -199,22 +202,24 @@ def _remove_unused_tensors(folder: Path) -> None:
 
 
 @dataclass(frozen=True)
-class _Specs:
-    """Hands the tensors of a predictor's parts to the `writer`, and returns how the manifest describes each part."""
+class _SpecWriter:
+    """A writer of a predictor's parts. Each method stores a part's tensors, and returns its spec for the manifest."""
 
     writer: TensorWriter
-    classes: int
+    class_count: int
 
     def predictor(self, predictor: Predictor) -> PredictorSpec:
+        """Store a predictor, or refuse one that has a part which a bundle cannot hold."""
         members, readout = predictor.members, predictor.readout
         readout_name = next((name for name, kind in READOUTS.items() if type(readout) is kind), None)
         if readout_name is None or type(predictor).forward not in (Predictor.forward, ServedPredictor.forward):
             raise UserError("a bundle cannot hold a readout or a forward pass of your own: wrap it in an nn.Sequential")
         if type(readout.calibrator) not in (nn.Identity, Temperature, Affine):
             raise UserError("a bundle holds only the temperature, vector and dirichlet calibrators")
+        specs = self._draws(members) if isinstance(members, Drawn) else [self._member(member) for member in members]
         return PredictorSpec.model_validate(
             {
-                "members": self._draws(members) if isinstance(members, Drawn) else [*map(self._member, members)],
+                "members": specs,
                 "differ_only_in": getattr(members, "head", None),
                 "readout": readout_name,
                 "evidence": getattr(readout, "evidence", None),
@@ -224,7 +229,9 @@ class _Specs:
         )
 
     def _draws(self, members: Drawn) -> DrawsSpec:
-        draws, posterior = members.draws, members.draws.posterior
+        """Store drawn members as their posterior and seeds, with each one's BatchNorm statistics."""
+        draws = members.draws
+        posterior = draws.posterior
         covered = {in_network(name) for name in posterior.layout}
         uncovered = {name: tensor for name, tensor in stored_tensors(draws.network).items() if name not in covered}
         moments = {"mean": posterior.mean, "std": posterior.std, "deviations": posterior.deviations}
@@ -240,6 +247,7 @@ class _Specs:
         )
 
     def _member(self, member: nn.Module) -> list[NetworkSpec] | PredictorSpec:
+        """Store one member: a predictor, or the networks that it consists of."""
         if isinstance(member, Predictor):
             return self.predictor(member)
         if isinstance(member, OnDisk):
@@ -250,10 +258,11 @@ class _Specs:
         return [self._network(network, stored_tensors(network)) for network in networks_in(member)]
 
     def _network(self, network: nn.Module, tensors: Mapping[str, Tensor]) -> NetworkSpec:
+        """Store these `tensors` of a network, and any frozen backbone, with the recipe for its architecture."""
         assert isinstance(network, Network)
         recipe = network.recipe or {
             "model": GivenModule.of(network.backbone).blueprint(),
-            "outputs": self.classes,
+            "outputs": self.class_count,
             "channels": len(network.mean),
         }
         if frozen := network.frozen_backbone:

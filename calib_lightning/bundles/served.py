@@ -17,17 +17,8 @@ from calib_lightning.monitoring import HOW_TO_GET, Reference, Sample, assess, ra
 from calib_lightning.predictors import Dirichlet, OneVsRest, Prediction, Predictor, SoftmaxMean
 from calib_lightning.runs import Manifest
 
+# The readouts that a bundle can hold, by their names in its manifest.
 READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
-
-
-def pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
-    """One image that needs neither data nor a random generator, [1, C, H, W]."""
-    return (torch.arange(math.prod(preprocessing.shape), device=device) % 251 / 250).view(1, *preprocessing.shape)
-
-
-@torch.no_grad()
-def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
-    return predictor(pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
 
 
 class ServedPredictor(Predictor):
@@ -37,7 +28,8 @@ class ServedPredictor(Predictor):
         self, predictor: Predictor, manifest: Manifest, reference: Reference | None, trained_on: np.ndarray
     ) -> None:
         super().__init__(predictor.members, predictor.readout)
-        self.classes, self.abstention = manifest.classes, manifest.abstention
+        self.classes = manifest.classes
+        self.abstention = manifest.abstention
         self.preprocessing = Preprocessing(**manifest.frame)
         self.manifest = manifest
         self.reference = reference
@@ -46,34 +38,104 @@ class ServedPredictor(Predictor):
 
     @property
     def score(self) -> str:
-        """The name of the uncertainty that it abstains by."""
+        """The name of the uncertainty score that it abstains by."""
         return self.abstention.score if self.abstention else "one_minus_confidence"
 
     def read(self, *images: Image.Image | str | os.PathLike[str]) -> Tensor:
-        """Pixels [N, C, H, W] on its device, resized and cropped as the study's test images were."""
+        """Read images, and resize and crop them as the study's test images were.
 
-        def framed(image: Image.Image | str | os.PathLike[str]) -> Tensor:
+        Args:
+            images: One or more paths or PIL images.
+
+        Returns:
+            Pixels [N, C, H, W] in [0, 1], on the bundle's device.
+
+        Example:
+            ```python
+            pixels = bundle.read("cat.jpg", "dog.png")
+            ```
+        """
+
+        def read_one(image: Image.Image | str | os.PathLike[str]) -> Tensor:
             if isinstance(image, Image.Image):
                 return self.preprocessing.fit(image)
             return self.preprocessing.read(FileSource(np.zeros(1), [], Path(), [os.fspath(image)]), 0)
 
-        return to_unit(torch.stack(list(map(framed, images))).to(device_of(self)))
+        return to_unit(torch.stack([read_one(image) for image in images]).to(device_of(self)))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return super().forward(self._checked(pixels))
+        """Compute the log-probability of each class. Calling the bundle runs this.
+
+        Args:
+            pixels: Floats [N, C, H, W] in [0, 1], not normalised.
+
+        Returns:
+            Log-probabilities [N, K], with gradients.
+
+        Example:
+            ```python
+            probabilities = bundle(bundle.read("cat.jpg")).exp()
+            ```
+        """
+        return super().forward(self._check_pixels(pixels))
 
     def predict(self, pixels: Tensor) -> Prediction:
-        return super().predict(self._checked(pixels))
+        """Compute the log-probability of each class, and the uncertainty scores.
+
+        Args:
+            pixels: Floats [N, C, H, W] in [0, 1], not normalised.
+
+        Returns:
+            An object with `log_probs` [N, K], and `uncertainties`, a dict of scores [N].
+
+        Example:
+            ```python
+            prediction = bundle.predict(bundle.read("cat.jpg"))
+            label = bundle.classes[prediction.log_probs[0].argmax()]
+            ```
+        """
+        return super().predict(self._check_pixels(pixels))
 
     def abstains(self, prediction: Prediction) -> Tensor:
-        """Which answers to defer, [N], so that the others keep the guaranteed risk."""
+        """Tell which answers to defer, so that the others keep the guaranteed risk.
+
+        Args:
+            prediction: What `predict` returned.
+
+        Returns:
+            Booleans [N], true where the answer should be deferred.
+
+        Raises:
+            ValueError: If no threshold could be guaranteed.
+
+        Example:
+            ```python
+            for_a_person = pixels[bundle.abstains(bundle.predict(pixels))]
+            ```
+        """
         if self.abstention is None or self.abstention.threshold is None:
             raise UserError("this bundle has no threshold: its report says why none could be guaranteed")
-        scores = prediction.uncertainties[self.abstention.score]
-        return scores > min(self.abstention.threshold, torch.finfo(scores.dtype).max)
+        uncertainty = prediction.uncertainties[self.abstention.score]
+        return uncertainty > min(self.abstention.threshold, torch.finfo(uncertainty.dtype).max)
 
     def sets(self, prediction: Prediction) -> Tensor:
-        """Which classes are in each conformal prediction set, [N, K]."""
+        """Tell which classes are in each image's conformal prediction set.
+
+        Args:
+            prediction: What `predict` returned.
+
+        Returns:
+            Booleans [N, K], true for the classes in each set.
+
+        Raises:
+            ValueError: If no threshold for sets could be guaranteed.
+
+        Example:
+            ```python
+            in_set = bundle.sets(bundle.predict(pixels))
+            candidates = [name for name, is_in in zip(bundle.classes, in_set[0]) if is_in]
+            ```
+        """
         if self.abstention is None or self.abstention.set_threshold is None:
             raise UserError("this bundle has no threshold for sets: its report says why none could be guaranteed")
         thresholds = torch.tensor(self.abstention.set_threshold, dtype=torch.float64)
@@ -81,25 +143,61 @@ class ServedPredictor(Predictor):
 
     @torch.no_grad()
     def unknown(self, pixels: Tensor, rate: float = 0.05) -> Tensor:
-        """Which images seem to be of no class that it knows, [N]. Up to this `rate` of ordinary ones are among them."""
+        """Tell which images seem to be of no class that the bundle knows.
+
+        Args:
+            pixels: Floats [N, C, H, W] in [0, 1], not normalised.
+            rate: The share of ordinary images that may be marked unknown.
+
+        Returns:
+            Booleans [N], true for the images that seem unknown.
+
+        Raises:
+            ValueError: If the bundle has no statistics of its own images, or too few held-out ones for this rate.
+
+        Example:
+            ```python
+            strange = pixels[bundle.unknown(pixels, rate=0.05)]
+            ```
+        """
         reference = required(self.reference, "unknown")
-        if not 0 < rate < 1 or (threshold := reference.unknown_threshold(rate)) is None:
+        threshold = reference.unknown_threshold(rate) if 0 < rate < 1 else None
+        if threshold is None:
             raise UserError(
                 f"the rate must be under 1, and the held-out images allow none below 1/{len(reference.known) + 1}"
             )
         scored = self.scored_by(scores_named(["novelty"], reference))
-        return scored.predict(self._checked(pixels)).uncertainties["novelty"] > threshold
+        return scored.predict(self._check_pixels(pixels)).uncertainties["novelty"] > threshold
 
     def adapted(self, pixels: Tensor) -> Predictor:
-        """A predictor adapted to these unlabelled images, with no guarantee. If they show no shift, this one."""
-        reference, inference = required(self.reference, "adapting"), InferenceSettings()
-        rows = random_sample(len(self._checked(pixels)), self.preprocessing.shape)
-        found = assess(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
-        log.info("%s", found.sentence)
-        return found.adapted() if found.changes else self
+        """Adapt BatchNorm, the class prior and the temperature to unlabelled images, as far as they show a shift.
 
-    def _checked(self, pixels: Tensor) -> Tensor:
-        """A compiled or exported graph cannot branch on values, so there only the shape and type are checked."""
+        Args:
+            pixels: At least 30 images, as floats [N, C, H, W] in [0, 1].
+
+        Returns:
+            A new `Predictor`, for which no guarantee holds, or the bundle itself if nothing was adapted.
+
+        Raises:
+            ValueError: If the images are too few, or the bundle has no statistics of its own images.
+
+        Example:
+            ```python
+            probabilities = bundle.adapted(pixels)(pixels).exp()
+            ```
+        """
+        reference = required(self.reference, "adapting")
+        inference = InferenceSettings()
+        rows = random_sample(len(self._check_pixels(pixels)), self.preprocessing.shape)
+        assessment = assess(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
+        log.info("%s", assessment.sentence)
+        return assessment.adapted() if assessment.changes else self
+
+    def _check_pixels(self, pixels: Tensor) -> Tensor:
+        """Return the pixels as float32, or refuse them unless they are floats [N, C, H, W] in [0, 1].
+
+        A compiled or exported graph cannot branch on values, so there only the shape and type are checked.
+        """
         if self.frozen_backbone and pixels.ndim == 2:  # Features, from a predictor that this is a member of.
             return pixels
         in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
@@ -110,28 +208,41 @@ class ServedPredictor(Predictor):
         return pixels.float()
 
 
-def threshold_for(predictor: ServedPredictor, typed: float | None, is_adapted: bool = False) -> float | None:
-    """The one that is typed, or else the bundle's own. None never abstains."""
+def pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
+    """Return a test image [1, C, H, W] that needs neither data nor a random generator."""
+    return (torch.arange(math.prod(preprocessing.shape), device=device) % 251 / 250).view(1, *preprocessing.shape)
+
+
+@torch.no_grad()
+def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
+    """Return the probabilities [K] for the test image. A manifest stores them, and loading checks them."""
+    return predictor(pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
+
+
+def threshold_for(predictor: ServedPredictor, requested: float | None, is_adapted: bool = False) -> float | None:
+    """Return the uncertainty to abstain above: the `requested` one, else the bundle's own, else None for never."""
     guarantee, score = predictor.abstention, predictor.score
-    if typed is not None and typed < 0 and score not in predictor.scores:
-        raise UserError(f"threshold={typed:g} would defer every answer, since {score} is never negative")
-    if typed is None and guarantee and guarantee.threshold is not None:
+    if requested is not None:
+        if requested < 0 and score not in predictor.scores:  # Those that a readout gives are never negative.
+            raise UserError(f"threshold={requested:g} would defer every answer, since {score} is never negative")
+        return requested
+    if guarantee and guarantee.threshold is not None:
         promise = f"for a risk of {guarantee.risk:g} on images like the holdout split's"
         log.info("Abstaining by %s, %s.", score, "with no guarantee once adapted" if is_adapted else promise)
         return guarantee.threshold
-    if typed is None:
-        log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
-    return typed
+    log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
+    return None
 
 
 def unknown_threshold(reference: Reference | None, rate: float) -> float | None:
-    """Of the novelty. If there can be none, a warning says why."""
+    """Return the novelty above which an image is unknown. If there can be none, log why and return None."""
     if reference is None:
         log.warning(
             "no image is marked unknown, since the bundle lacks the statistics of its own images: %s", HOW_TO_GET
         )
         return None
-    if (threshold := reference.unknown_threshold(rate)) is None:
+    threshold = reference.unknown_threshold(rate)
+    if threshold is None:
         count = len(reference.known)
         log.warning(
             "no image is marked unknown, since %s held-out images allow no unknown_rate under %.3g",

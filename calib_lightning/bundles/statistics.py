@@ -10,7 +10,7 @@ from calib_lightning.bundles.tensors import TensorReader, TensorWriter
 from calib_lightning.monitoring import Reference
 from calib_lightning.runs import MANIFEST, Manifest, ReferenceSpec
 
-TRAINED_ON = "trained_on.json"
+TRAINED_ON = "trained_on.json"  # The file, in a bundle, with the digests of its training images.
 
 
 def write_reference(reference: Reference | None, writer: TensorWriter) -> ReferenceSpec | None:
@@ -30,16 +30,17 @@ def read_reference(bundle: Path, manifest: Manifest) -> Reference | None:
         raise UserError(f"{bundle / MANIFEST} is cut short or damaged: copy the bundle again") from error
 
 
-def write_trained_on(bundle: Path, contents: np.ndarray) -> None:
-    """Writes the digests [N] of the images' files, if there are any."""
-    if len(contents):
-        packed = np.unique(contents).astype("<i8").tobytes()
+def write_trained_on(bundle: Path, digests: np.ndarray) -> None:
+    """Write the `digests` [N] of the training images' files. If there are none, remove any that were written before."""
+    if len(digests):
+        packed = np.unique(digests).astype("<i8").tobytes()
         write_json(bundle / TRAINED_ON, "trained_on", base64.b64encode(packed).decode())
     else:
         (bundle / TRAINED_ON).unlink(missing_ok=True)
 
 
 def read_trained_on(bundle: Path) -> np.ndarray:
-    """Returns none for a model that was trained elsewhere, or not from files."""
+    """Return the digests of the training images' files. A model trained elsewhere, or not from files, has none."""
     path = bundle / TRAINED_ON
-    return np.frombuffer(base64.b64decode(read_json(path, "trained_on") if path.exists() else ""), "<i8")
+    encoded = read_json(path, "trained_on") if path.exists() else ""
+    return np.frombuffer(base64.b64decode(encoded), "<i8")

@@ -9,66 +9,18 @@ from scipy.special import logsumexp
 
 from calib_lightning.metrics import Z_95
 
-_STEPS, _SETTLED = 200, 1e-5
-_RAMP = 0.1
-
-_BLUR, _SINKHORN_STEPS = 0.01, 100  # Of Sinkhorn's algorithm.
-_DOUBT = 0.5  # The share of the estimators' range, and of the fall in confidence, that an interval reaches out by.
-
-
-def estimate_shares(probs: np.ndarray, source: np.ndarray) -> np.ndarray:
-    """The shares [K] under which calibrated `probs` [N, K] are likeliest, by EM (Saerens et al. 2002).
-
-    `source` has the shares that they were calibrated for. It counts as one more image, so no class becomes impossible.
-    """
-    likelihoods, shares = probs / source, source
-    for _ in range(_STEPS):
-        before, shares = shares, (shares * ((1 / (likelihoods @ shares)) @ likelihoods) + source) / (len(probs) + 1)
-        if total_variation(shares, before) < _SETTLED:
-            break
-    return shares
-
-
-def implied_prior(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Returns the class prior [K] that `probs` [N, K] have built in, from the true `shares` of their images.
-
-    It is the prior from which Bayes' rule, on moving them to those shares, makes their mean equal the shares. A weak
-    model's differs from its training set's, and EM fails without this correction (Alexandari et al. 2020).
-    """
-    weights = np.ones_like(shares)
-    for _ in range(_STEPS):
-        means = weights * ((1 / (probs @ weights)) @ probs) / len(probs)
-        if total_variation(means, shares) < _SETTLED:
-            break
-        weights *= shares / means
-    return shares / weights / (shares / weights).sum()
-
-
-def shrink_prior(found: np.ndarray, source: np.ndarray, count: int, error: float) -> np.ndarray:
-    """The `source` shares while the `found` ones differ by no more than `error` and chance; well beyond that, those."""
-    excess = total_variation(found, source) - chance_variation(source, count) - error
-    return source + np.clip(excess / _RAMP, 0, 1) * (found - source)
-
-
-def reweighted(probs: np.ndarray, shares: np.ndarray, source: np.ndarray) -> np.ndarray:
-    """The probabilities under other class shares, by Bayes' rule."""
-    joint = probs * (shares / source)
-    return joint / joint.sum(axis=1, keepdims=True)
-
-
-def total_variation(first: np.ndarray, second: np.ndarray) -> float:
-    """The share of the images that would have to change class."""
-    return float(np.abs(first - second).sum() / 2)
-
-
-def chance_variation(shares: np.ndarray, count: int) -> float:
-    """About the mean `total_variation` between the shares and those of a sample of this many."""
-    each = np.sqrt(shares * (1 - shares) / (2 * math.pi * count))
-    return float(np.minimum(each, shares * (1 - shares)).sum())
+_MOST_STEPS = 200  # Of each fixed-point iteration on class shares.
+_CONVERGED = 1e-5  # The total variation under which such an iteration stops.
+_SHRINKAGE_RAMP = 0.1  # The total variation, beyond chance and error, from which estimated shares are taken in full.
+_SINKHORN_STEPS = 100
+_FINAL_BLUR = 0.01  # The entropic regularisation at Sinkhorn's last step.
+_DOUBT = 0.5  # The share of the estimators' range, and of the fall in confidence, that widens an interval.
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """An accuracy that was estimated without labels, its interval, and each estimator's own value."""
+
     accuracy: float
     low: float
     high: float
@@ -77,68 +29,139 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Validated:
-    """How a predictor did on labelled validation images, with a temperature."""
+    """How a predictor did on labelled validation images, after temperature scaling."""
 
     count: int
     accuracy: float
-    confidence: float
+    confidence: float  # The mean of the top probability.
     threshold: float  # The share of confidences above it equals the accuracy.
-    shares: np.ndarray  # [K], of the labels.
-    prior: np.ndarray  # [K], that the probabilities have built in.
+    shares: np.ndarray  # [K], the class shares of the labels.
+    prior: np.ndarray  # [K], the class prior that the probabilities have built in.
 
     @classmethod
     def of(cls, probs: np.ndarray, labels: np.ndarray) -> Self:
-        confidence, accuracy = probs.max(axis=1), float((probs.argmax(axis=1) == labels).mean())
+        """Summarise the validation images' `probs` [N, K] and `labels` [N]."""
+        confidence = probs.max(axis=1)
+        accuracy = float((probs.argmax(axis=1) == labels).mean())
         threshold = float(np.quantile(confidence, 1 - accuracy))
-        even = np.full(probs.shape[1], 1 / probs.shape[1])  # One more image, of every class, so that no share is zero.
-        shares = (np.bincount(labels, minlength=len(even)) + even) / (len(labels) + 1)
-        prior = implied_prior(np.vstack([probs, even]), shares)
+        uniform = np.full(probs.shape[1], 1 / probs.shape[1])  # One more image, of every class: no share is then zero.
+        shares = (np.bincount(labels, minlength=len(uniform)) + uniform) / (len(labels) + 1)
+        prior = implied_prior(np.vstack([probs, uniform]), shares)
         return cls(len(labels), accuracy, float(confidence.mean()), threshold, shares, prior)
 
     def shares_in(self, probs: np.ndarray) -> np.ndarray:
-        """Estimates the class shares [K] of the images that got these `probs` [N, K]."""
+        """Estimate the class shares [K] of the images that got these `probs` [N, K]."""
         return estimate_shares(reweighted(probs, self.shares, self.prior), self.shares)
 
-    def fall(self, probs: np.ndarray) -> float:
-        """Returns the fall in mean confidence."""
-        return max(0, self.confidence - float(probs.max(axis=1).mean()))
-
     def estimate(self, probs: np.ndarray, shares: np.ndarray, adapted: np.ndarray, independent: int) -> Estimate:
-        """The accuracy of a predictor with these `probs` [N, K], as the median of three estimators.
+        """Estimate the accuracy of a predictor with these `probs` [N, K], as the median of three estimators.
 
-        `shares` are those of the classes now. `adapted` [N] is the adapted predictor's probability for each answer.
+        `shares` [K] are the class shares now. `adapted` [N] is the adapted predictor's probability for each answer.
         `independent` counts the images, or their groups.
         """
-        means = {
-            "adapted": adapted,
-            "cot": transported(probs, shares),
-            "confidence": probs.max(axis=1),
+        confidence = probs.max(axis=1)
+        chances_of_being_right = {"adapted": adapted, "cot": transported(probs, shares), "confidence": confidence}
+        # Each mean, less the amount by which the mean confidence was too high in validation (Guillory et al. 2021).
+        estimators = {
+            name: float(np.clip(chances.mean() - self.confidence + self.accuracy, 0, 1))
+            for name, chances in chances_of_being_right.items()
         }
-        # Each less what the mean confidence was too high by in validation (Guillory et al. 2021).
-        found = {
-            name: float(np.clip(each.mean() - self.confidence + self.accuracy, 0, 1)) for name, each in means.items()
-        }
-        found["atc"] = float((means["confidence"] > self.threshold).mean())  # Garg et al. 2022
-        low, accuracy, high = sorted(found[name] for name in ("adapted", "cot", "atc"))
-        chance = Z_95 * math.sqrt(_variance(accuracy, independent) + _variance(self.accuracy, self.count))
-        reach = math.hypot(chance, _DOUBT * (high - low), _DOUBT * self.fall(probs))
-        return Estimate(accuracy, max(0, accuracy - reach), min(1, accuracy + reach), found)
+        # Average thresholded confidence (Garg et al. 2022).
+        estimators["atc"] = float((confidence > self.threshold).mean())
+        lowest, median, highest = sorted(estimators[name] for name in ("adapted", "cot", "atc"))
+
+        variance = _binomial_variance(median, independent) + _binomial_variance(self.accuracy, self.count)
+        fall_in_confidence = max(0, self.confidence - float(confidence.mean()))
+        half_width = math.hypot(Z_95 * math.sqrt(variance), _DOUBT * (highest - lowest), _DOUBT * fall_in_confidence)
+        return Estimate(median, max(0, median - half_width), min(1, median + half_width), estimators)
 
 
-def _variance(rate: float, count: int) -> float:
-    """Of a share of this many, as Agresti and Coull have it, so that it is never zero."""
-    rate = (count * rate + 2) / (count + 4)
-    return rate * (1 - rate) / count
+def estimate_shares(probs: np.ndarray, source_prior: np.ndarray) -> np.ndarray:
+    """Estimate the class shares [K] under which calibrated `probs` [N, K] are likeliest, by EM (Saerens et al. 2002).
+
+    The `source_prior` s is the one that they were calibrated for. It counts as one more image, so that no class becomes
+    impossible. With the likelihoods Lᵢₖ = pᵢₖ / sₖ, each step moves the shares q by
+
+        qₖ ← (Σᵢ qₖ Lᵢₖ / Σⱼ qⱼ Lᵢⱼ + sₖ) / (N + 1).
+    """
+    likelihoods = probs / source_prior
+    shares = source_prior
+    for _ in range(_MOST_STEPS):
+        previous = shares
+        expected_counts = shares * ((1 / (likelihoods @ shares)) @ likelihoods)
+        shares = (expected_counts + source_prior) / (len(probs) + 1)
+        if total_variation(shares, previous) < _CONVERGED:
+            break
+    return shares
+
+
+def implied_prior(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Return the class prior [K] that `probs` [N, K] have built in, from the true class `shares` of their images.
+
+    It is the prior π from which Bayes' rule, on moving them to those shares q, makes their mean equal the shares:
+
+        meanᵢ(wₖ pᵢₖ / Σⱼ wⱼ pᵢⱼ) = qₖ, where wₖ = qₖ / πₖ.
+
+    A weak model's differs from its training set's, and EM fails without this correction (Alexandari et al. 2020).
+    """
+    weights = np.ones_like(shares)
+    for _ in range(_MOST_STEPS):
+        mean_probs = weights * ((1 / (probs @ weights)) @ probs) / len(probs)
+        if total_variation(mean_probs, shares) < _CONVERGED:
+            break
+        weights *= shares / mean_probs
+    unnormalised = shares / weights
+    return unnormalised / unnormalised.sum()
+
+
+def shrink_prior(estimated: np.ndarray, source_prior: np.ndarray, count: int, tolerance: float) -> np.ndarray:
+    """Shrink class shares [K] that were `estimated` from `count` images towards the `source_prior`.
+
+    The result is source + λ (estimated − source). The weight λ is 0 while chance and the `tolerance` explain the total
+    variation between the two, and then rises linearly to 1.
+    """
+    excess = total_variation(estimated, source_prior) - chance_variation(source_prior, count) - tolerance
+    return source_prior + np.clip(excess / _SHRINKAGE_RAMP, 0, 1) * (estimated - source_prior)
+
+
+def reweighted(probs: np.ndarray, new_prior: np.ndarray, old_prior: np.ndarray) -> np.ndarray:
+    """Move `probs` [N, K] from one class prior to another by Bayes' rule: p′ₖ ∝ pₖ newₖ / oldₖ."""
+    joint = probs * (new_prior / old_prior)
+    return joint / joint.sum(axis=1, keepdims=True)
+
+
+def total_variation(first: np.ndarray, second: np.ndarray) -> float:
+    """Return ½ Σₖ |firstₖ − secondₖ| of two sets of class shares: the share of images that would change class."""
+    return float(np.abs(first - second).sum() / 2)
+
+
+def chance_variation(shares: np.ndarray, count: int) -> float:
+    """Approximate the mean `total_variation` between the class `shares` and those of a sample of `count` images.
+
+    A class with the share q adds √(q (1 − q) / 2πn), by the normal approximation, but never more than q (1 − q).
+    """
+    by_class = np.sqrt(shares * (1 - shares) / (2 * math.pi * count))
+    return float(np.minimum(by_class, shares * (1 - shares)).sum())
 
 
 def transported(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Each image's probability for the class that it gets when the classes must have these shares, [N].
+    """Return each image's probability [N] for the class that it gets when the classes must have these `shares` [K].
 
-    The assignment is the optimal transport that makes their mean largest. That mean is COT (Lu et al. 2023).
+    The assignment is the optimal transport plan T that maximises Σᵢₖ Tᵢₖ pᵢₖ, where Σₖ Tᵢₖ = 1 and Σᵢ Tᵢₖ = N sharesₖ.
+    Sinkhorn's algorithm finds it. The mean of the result is the estimator COT (Lu et al. 2023).
     """
-    prices = np.zeros(len(shares))
-    for blur in np.geomspace(1, _BLUR, _SINKHORN_STEPS):  # A small blur alone would take far more steps.
-        plan = (probs - prices) / blur
-        plan -= logsumexp(plan, axis=1, keepdims=True)
-        prices += blur * (logsumexp(plan, axis=0) - np.log(len(probs) * shares))
-    return (np.exp(plan) * probs).sum(axis=1)
+    class_prices = np.zeros(len(shares))
+    for blur in np.geomspace(1, _FINAL_BLUR, _SINKHORN_STEPS):  # A small blur alone would take far more steps.
+        log_plan = (probs - class_prices) / blur
+        log_plan -= logsumexp(log_plan, axis=1, keepdims=True)
+        class_prices += blur * (logsumexp(log_plan, axis=0) - np.log(len(probs) * shares))
+    return (np.exp(log_plan) * probs).sum(axis=1)
+
+
+def _binomial_variance(rate: float, count: int) -> float:
+    """Return the variance p̃ (1 − p̃) / n of a `rate` p among `count` images.
+
+    Agresti and Coull's p̃ = (np + 2) / (n + 4) keeps it above zero.
+    """
+    adjusted = (count * rate + 2) / (count + 4)
+    return adjusted * (1 - adjusted) / count

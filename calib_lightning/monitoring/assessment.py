@@ -20,135 +20,147 @@ from calib_lightning.monitoring.reference import Reference
 from calib_lightning.monitoring.sample import Sample, in_batches, observe
 from calib_lightning.predictors import Affine, Predictor, run_at_once
 
-FEWEST_IMAGES = 30
-_ROUNDS, _SETTLED = 6, 0.02
+FEWEST_IMAGES = 30  # That can show whether there is a shift.
+# The most that the classes may move the early BatchNorm layers' statistics, in nats a channel, if those are to adapt
+# under label shift. experiments/shift/class_signal.py has networks on either side.
+MOST_CLASS_SIGNAL = 0.08
+
+_MOST_ROUNDS = 6  # Of adapting all BatchNorm layers and estimating the class shares again.
+_CONVERGED = 0.02  # The total variation between two rounds' class shares under which the rounds stop.
 # Changed images mislead the estimate of the class shares. On corrupted validation images it erred by up to this much.
 _SHARES_ERROR = 0.1
-MOST_CLASS_SIGNAL = 0.08  # experiments/shift/class_signal.py has networks on either side.
-_MOST_STRANGE = 0.5  # The share of strange images, which no corruption of validation images brought near this.
-_HOTTEST, _HEDGE = 3.0, 0.05
-
-
-class _Hedge(nn.Module):
-    """Gives a little of every probability back to the old class shares, which bounds the loss if the new are wrong."""
-
-    kept: Tensor
-
-    def __init__(self, shares: np.ndarray) -> None:
-        super().__init__()
-        self.register_buffer("kept", torch.from_numpy(np.log(_HEDGE * shares)).float())
-
-    def forward(self, log_probs: Tensor) -> Tensor:
-        return torch.logaddexp(log_probs + math.log1p(-_HEDGE), self.kept)
+_STRANGE_QUANTILE = 0.95  # Of the held-out images' novelty. An image above it is strange.
+_MOST_STRANGE = 0.5  # The share of strange images that allows an estimate. No corrupted validation set came near it.
+_HIGHEST_TEMPERATURE = 3.0  # That adaptation may apply on top of the reference's.
+_HEDGE = 0.05  # The weight of the old class shares in a hedged prediction.
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """Of N images."""
+    """What N unlabelled images show, against the reference of a predictor's own images."""
 
     reference: Reference
     drift: Drift
-    before: np.ndarray  # [N, K], with the reference's temperature.
-    after: np.ndarray  # The same once BatchNorm is adapted, which may have changed nothing.
-    found_shares: np.ndarray  # [K], as estimated.
-    shares: np.ndarray  # [K], as far as that is believed.
-    members: Predictor  # That gave `after`, with no calibrator.
+    before: np.ndarray  # [N, K], the probabilities with the reference's temperature.
+    after: np.ndarray  # The same once BatchNorm is adapted. If it was not, this is the very array `before`.
+    found_shares: np.ndarray  # [K], the class shares as estimated.
+    shares: np.ndarray  # [K], those that adaptation assumes: the reference's, unless there is evidence of label shift.
+    members: Predictor  # The predictor that gave `after`, with no calibrator.
     independent: int  # The number of images, with each group and each set of copies as one.
-    strange_share: float  # Of the images, whose novelty is above that of 19 in 20 held-out ones.
+    strange_share: float  # The share of the images whose novelty is above that of 19 in 20 held-out ones.
 
     @property
     def doubt(self) -> str | None:
-        """Why there can be no estimate of the accuracy, if there cannot."""
+        """The reason why the accuracy cannot be estimated, or None if it can."""
         if self.independent < FEWEST_IMAGES:
             return "too few of them are distinct"
         if self.drift.changed and self.strange_share > _MOST_STRANGE:
             return "they are stranger to the model than any images that its estimate was checked on"
-        if self.drift.changed and _have_moved(self.found_shares, self.reference, self.independent):
+        if self.drift.changed and _shows_label_shift(self.found_shares, self.reference, self.independent):
             return "both the images and the mix of answers have changed, just as when the model is confidently wrong"
         return None
 
     @property
     def is_ambiguous(self) -> bool:
-        """Images that are damaged beyond recognition all look like a few classes, just as those classes alone would."""
-        return bool(self.drift.changed) and self._moved > 0
+        """Whether the apparent label shift could be damage instead.
+
+        Images that are damaged beyond recognition all look like a few classes, just as those classes alone would.
+        """
+        return bool(self.drift.changed) and self._prior_shift > 0
 
     @cached_property
     def temperature(self) -> float:
-        """On top of the reference's: it lowers the mean confidence of `after` to its estimated accuracy."""
+        """The temperature, on top of the reference's, that lowers the mean confidence to the estimated accuracy."""
         if not self.drift.changed:
             return 1.0
         validated = self.reference.validated
-        target = validated.estimate(self.after, self.shares, self.after.max(axis=1), self.independent).accuracy
+        accuracy = validated.estimate(self.after, self.shares, self.after.max(axis=1), self.independent).accuracy
         log_probs = np.log(self.after.clip(min=1e-300))
 
-        def excess(temperature: float) -> float:
-            return softmax(log_probs / temperature, axis=1).max(axis=1).mean() - target
+        def overconfidence(temperature: float) -> float:
+            return softmax(log_probs / temperature, axis=1).max(axis=1).mean() - accuracy
 
-        return 1.0 if excess(1) <= 0 else _HOTTEST if excess(_HOTTEST) >= 0 else brentq(excess, 1, _HOTTEST)
-
-    def adapted(self) -> Predictor:
-        """With its own calibrator in place of any other: the two temperatures, and then the new prior."""
-        source, scale = self.reference.validated.shares, 1 / (self.reference.scores.temperature * self.temperature)
-        prior = Affine(torch.full((len(source),), scale), torch.from_numpy(np.log(self.shares / self._old_prior)))
-        calibrator = nn.Sequential(prior, _Hedge(source)) if self.is_ambiguous else prior
-        return self.members.calibrated(calibrator.to(device_of(self.members)))
-
-    def estimate(self, answers: np.ndarray | None = None) -> Estimate | None:
-        """Returns the accuracy with no adaptation, unless there is a `doubt`.
-
-        `answers` [N] are those of a calibrator that may change them.
-        """
-        if self.doubt:
-            return None
-        validated, answers = self.reference.validated, self.before.argmax(axis=1) if answers is None else answers
-        adapted = reweighted(self.after, self.shares, self._old_prior)[np.arange(len(answers)), answers]
-        found = validated.estimate(self.before, self.shares, adapted, self.independent)
-        if not self.drift.found or found.accuracy <= validated.accuracy:
-            return found
-        # After a shift, more confidence is no evidence of more accuracy: the model may give everything one class.
-        excess = found.accuracy - validated.accuracy
-        return replace(found, accuracy=validated.accuracy, low=max(0, found.low - excess))
-
-    @property
-    def _old_prior(self) -> np.ndarray:
-        """That which `shares` take the place of. Where they have not moved, the probabilities stay as they are."""
-        return self.reference.validated.prior if self._moved else self.shares
-
-    @property
-    def _moved(self) -> float:
-        return total_variation(self.shares, self.reference.validated.shares)
+        if overconfidence(1) <= 0:
+            return 1.0
+        if overconfidence(_HIGHEST_TEMPERATURE) >= 0:
+            return _HIGHEST_TEMPERATURE
+        return brentq(overconfidence, 1, _HIGHEST_TEMPERATURE)
 
     @property
     def changes(self) -> list[str]:
-        """What adaptation moves."""
+        """The names of the parts that adaptation moves."""
         moved = {
             "BatchNorm": self.after is not self.before,
-            "prior": self._moved > 0,
+            "prior": self._prior_shift > 0,
             "temperature": self.temperature > 1,
         }
         return [name for name, has_moved in moved.items() if has_moved]
 
     @property
     def sentence(self) -> str:
-        """What adaptation did."""
+        """A sentence that tells the user what adaptation did."""
         if not self.changes:
-            why = "nothing that it can safely move for this shift" if self.drift.found else "no shift"
-            return f"Adaptation declined: it found {why} (p = {self.drift.p_value:.2g})."
-        described = {
+            finding = "nothing that it can safely move for this shift" if self.drift.found else "no shift"
+            return f"Adaptation declined: it found {finding} (p = {self.drift.p_value:.2g})."
+        descriptions = {
             "BatchNorm": "moved BatchNorm's statistics",
-            "prior": f"moved {self._moved:.0%} of the class prior",
+            "prior": f"moved {self._prior_shift:.0%} of the class prior",
             "temperature": f"multiplied the temperature by {self.temperature:.2f}",
         }
-        *others, last = (described[name] for name in self.changes)
-        doubt = " Badly damaged images can mimic new class shares, so look at some." * self.is_ambiguous
-        return f"Adaptation {', '.join(others)}{' and ' * bool(others)}{last}, by {len(self.before):,} images.{doubt}"
+        *others, last = (descriptions[name] for name in self.changes)
+        actions = f"{', '.join(others)} and {last}" if others else last
+        sentence = f"Adaptation {actions}, by {len(self.before):,} images."
+        if self.is_ambiguous:
+            sentence += " Badly damaged images can mimic new class shares, so look at some."
+        return sentence
+
+    def adapted(self) -> Predictor:
+        """Return the adapted predictor, whose calibrator takes the place of any other.
+
+        That applies both temperatures, and then a logit adjustment: z ← z / (T₁ T₂) + log(new prior / old prior).
+        """
+        source_shares = self.reference.validated.shares
+        scale = 1 / (self.reference.scores.temperature * self.temperature)
+        adjustment = torch.from_numpy(np.log(self.shares / self._old_prior))
+        affine = Affine(torch.full((len(source_shares),), scale), adjustment)
+        calibrator = nn.Sequential(affine, _Hedge(source_shares)) if self.is_ambiguous else affine
+        return self.members.calibrated(calibrator.to(device_of(self.members)))
+
+    def estimate(self, answers: np.ndarray | None = None) -> Estimate | None:
+        """Estimate the accuracy with no adaptation, or return None if there is a `doubt`.
+
+        Give the predicted classes as `answers` [N] if the predictor has a calibrator that may change them.
+        """
+        if self.doubt:
+            return None
+        if answers is None:
+            answers = self.before.argmax(axis=1)
+        validated = self.reference.validated
+        adapted_probs = reweighted(self.after, self.shares, self._old_prior)
+        of_answers = adapted_probs[np.arange(len(answers)), answers]
+        estimate = validated.estimate(self.before, self.shares, of_answers, self.independent)
+        if not self.drift.found or estimate.accuracy <= validated.accuracy:
+            return estimate
+        # After a shift, more confidence is no evidence of more accuracy: the model may give everything one class.
+        excess = estimate.accuracy - validated.accuracy
+        return replace(estimate, accuracy=validated.accuracy, low=max(0, estimate.low - excess))
+
+    @property
+    def _old_prior(self) -> np.ndarray:
+        """The class prior that `shares` replace. With no label shift it is `shares`, so no probability changes."""
+        return self.reference.validated.prior if self._prior_shift else self.shares
+
+    @property
+    def _prior_shift(self) -> float:
+        """The total variation between the class shares that adaptation assumes and the reference's."""
+        return total_variation(self.shares, self.reference.validated.shares)
 
 
 def require_enough(count: int) -> None:
+    """Refuse a number of images that is too small to show a shift."""
     if count < FEWEST_IMAGES:
-        raise UserError(
-            f"{count} image{'s' * (count != 1)} cannot show whether there is a shift: it takes at least {FEWEST_IMAGES}"
-        )
+        images = "image" if count == 1 else "images"
+        raise UserError(f"{count} {images} cannot show whether there is a shift: it takes at least {FEWEST_IMAGES}")
 
 
 @torch.no_grad()
@@ -159,49 +171,85 @@ def assess(
     inference: InferenceSettings,
     false_alarm_rate: float = 0.05,
 ) -> Assessment:
-    """The sample must be in a random order."""
+    """Test a sample for drift, estimate its class shares, and adapt BatchNorm to it if the images have changed.
+
+    The sample must be in a random order, since BatchNorm's new statistics grow batch by batch.
+    """
     require_enough(len(sample))
-    members, validated = predictor.calibrated(nn.Identity()), reference.validated
-    seen, rows = observe(members, sample.inputs, inference), sample.independent_rows()
-    before = after = reference.probabilities(seen.log_probs)
+    members = predictor.calibrated(nn.Identity())
+    validated = reference.validated
+    observed = observe(members, sample.inputs, inference)
+    rows = sample.independent_rows()
+    before = after = reference.probabilities(observed.log_probs)
     drift = reference.histograms.test(
-        {name: values[rows] for name, values in reference.scalars(sample, seen).items()},
+        {name: values[rows] for name, values in reference.scalars(sample, observed).items()},
         reference.groups.numpy()[before[rows].argmax(axis=1)],
         reference.by_group(validated.shares_in(before[rows])),
         false_alarm_rate,
     )
-    found = validated.shares_in(before)
-    shares = found if drift.found and not drift.changed else validated.shares
-    if drift.changed and _can_renormalise(members, reference, found, len(rows)):
-        for depth in progress([EARLY_LAYERS] + [1] * _ROUNDS, "Adapting", unit="round", leave=False):
-            adapted, after = _renormalised(members, reference, sample.inputs, shares, depth, inference)
-            found = validated.shares_in(after)
-            assumed, shares = shares, shrink_prior(found, validated.shares, len(rows), _SHARES_ERROR)
-            if depth == 1 and total_variation(shares, assumed) < _SETTLED:
+
+    estimated_shares = validated.shares_in(before)
+    is_label_shift_alone = drift.found and not drift.changed
+    shares = estimated_shares if is_label_shift_alone else validated.shares
+    if drift.changed and _can_adapt_batchnorm(members, reference, estimated_shares, len(rows)):
+        # BatchNorm's targets and the class shares each depend on the other, so they are found in turns.
+        depths = [EARLY_LAYERS] + [1] * _MOST_ROUNDS
+        for depth in progress(depths, "Adapting", unit="round", leave=False):
+            adapted, after = _adapt_batchnorm(members, reference, sample.inputs, shares, depth, inference)
+            estimated_shares = validated.shares_in(after)
+            previous_shares = shares
+            shares = shrink_prior(estimated_shares, validated.shares, len(rows), _SHARES_ERROR)
+            if depth == 1 and total_variation(shares, previous_shares) < _CONVERGED:
                 break
         members = adapted
-    is_strange = reference.scores.novelty(seen.logits, seen.features) > reference.known.quantile(0.95)
+
+    novelty = reference.scores.novelty(observed.logits, observed.features)
+    is_strange = novelty > reference.known.quantile(_STRANGE_QUANTILE)
     return Assessment(
-        reference, drift, before, after, found, shares, members, len(rows), float(is_strange.double().mean())
+        reference=reference,
+        drift=drift,
+        before=before,
+        after=after,
+        found_shares=estimated_shares,
+        shares=shares,
+        members=members,
+        independent=len(rows),
+        strange_share=float(is_strange.double().mean()),
     )
 
 
-def _have_moved(shares: np.ndarray, reference: Reference, count: int) -> bool:
-    """Tells whether the shares that were estimated from `count` changed images are new, beyond their error."""
-    source = reference.validated.shares
-    return total_variation(shares, source) > chance_variation(source, count) + _SHARES_ERROR
+class _Hedge(nn.Module):
+    """A mixture with the old class shares s, p ← (1 − ε) p + ε s, which bounds the loss if the new ones are wrong."""
+
+    kept: Tensor  # [K], log(ε s).
+
+    def __init__(self, shares: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("kept", torch.from_numpy(np.log(_HEDGE * shares)).float())
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return torch.logaddexp(log_probs + math.log1p(-_HEDGE), self.kept)
 
 
-def _can_renormalise(predictor: Predictor, reference: Reference, shares: np.ndarray, count: int) -> bool:
-    """The early layers adapt before the shares are known. Where they tell the classes apart, that erases new ones."""
+def _shows_label_shift(shares: np.ndarray, reference: Reference, count: int) -> bool:
+    """Tell whether class shares that were estimated from `count` changed images are new, beyond chance and error."""
+    source_shares = reference.validated.shares
+    return total_variation(shares, source_shares) > chance_variation(source_shares, count) + _SHARES_ERROR
+
+
+def _can_adapt_batchnorm(predictor: Predictor, reference: Reference, shares: np.ndarray, count: int) -> bool:
+    """Tell whether BatchNorm can safely adapt to `count` images with these estimated class `shares`.
+
+    The early layers adapt before the shares are known. Where they tell the classes apart, that erases a label shift.
+    """
     if not reference.moments.exist:
         return False
-    source = torch.from_numpy(reference.by_group(reference.validated.shares))
-    is_safe = reference.moments.early_class_signal(predictor, source) <= MOST_CLASS_SIGNAL
-    return is_safe or not _have_moved(shares, reference, count)
+    group_shares = torch.from_numpy(reference.by_group(reference.validated.shares))
+    ignores_classes = reference.moments.early_class_signal(predictor, group_shares) <= MOST_CLASS_SIGNAL
+    return ignores_classes or not _shows_label_shift(shares, reference, count)
 
 
-def _renormalised(
+def _adapt_batchnorm(
     predictor: Predictor,
     reference: Reference,
     inputs: Tensor,
@@ -209,7 +257,10 @@ def _renormalised(
     depth: float,
     inference: InferenceSettings,
 ) -> tuple[Predictor, np.ndarray]:
-    """A copy with BatchNorm adapted to images in these class shares, and its probabilities for them."""
+    """Return a copy with BatchNorm adapted to the `inputs`, and its probabilities [N, K] for them.
+
+    `shares` [K] are their assumed class shares. `depth` is the share of the layers that adapt, from the first on.
+    """
 
     def run(member: nn.Module, pixels: Tensor) -> Tensor:
         with inference.autocast(pixels.device):

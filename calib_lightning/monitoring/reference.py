@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, fields, is_dataclass, replace
-from itertools import chain
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -22,19 +21,32 @@ from calib_lightning.monitoring.novelty import FEWEST_IN_A_GROUP, ClassGaussians
 from calib_lightning.monitoring.sample import APPEARANCE, Observed, Sample, observe, sample_size
 from calib_lightning.predictors import LOGIT_SCORES, FeatureScore, Members, Predictor, fit_temperature
 
-FEWEST_TO_FIT = FEWEST_IN_A_GROUP  # Images, in training and in validation.
-_MOST_HELD_OUT, _MOST_CACHED = 5000, 20_000  # Images: of a split, and of training where their features cost no pass.
-_LEAST_BYTES, _SHARE_OF_THE_WEIGHTS = 10**6, 0.1
-_FOR_DIRECTIONS, _FOR_GROUPS = 0.25, 0.6  # Shares of those bytes.
-_HISTOGRAM_VALUES = 1000  # At most, for a group.
-_MOST_DIRECTIONS, _MOST_GROUPS, _PROJECTIONS = 64, 256, 3
-
+FEWEST_TO_FIT = FEWEST_IN_A_GROUP  # The images that a reference needs, in training and in validation.
+# The remedy in any message about a bundle with no reference.
 HOW_TO_GET = "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
+
+_MOST_HELD_OUT = 5000  # The images that are read of the validation split, and of the holdout.
+_MOST_CACHED = 20_000  # The training images that are read where their features cost no pass.
+
+# A reference's budget in bytes is a share of one network's weights, or a fixed size if that is more.
+_BUDGET_SHARE_OF_WEIGHTS = 0.1
+_LEAST_BUDGET = 10**6
+_SHARE_FOR_DIRECTIONS = 0.25  # Of the budget, for the directions of the features' covariance.
+_SHARE_FOR_GROUPS = 0.6  # Of the budget, for the means, moments and histograms of the groups of classes.
+_HISTOGRAM_VALUES = 1000  # The most that a group's histograms hold.
+_MOST_DIRECTIONS = 64
+_MOST_GROUPS = 256
+_TESTED_DIRECTIONS = 3  # The leading directions of the features, which are tested for drift.
 
 
 @dataclass(frozen=True)
 class Reference:
-    groups: Tensor  # [K], each class's group.
+    """The statistics of a predictor's own images, which new images are compared with.
+
+    The names of its fields, and of theirs, are the names of stored tensors.
+    """
+
+    groups: Tensor  # [K], each class's group. Classes share statistics where they are many, or have few images.
     scores: FittedScores
     moments: ClassMoments
     validated: Validated
@@ -45,138 +57,177 @@ class Reference:
     def fit(
         cls, predictor: Predictor, training: Images, validation: Images, holdout: Images, inference: InferenceSettings
     ) -> Self:
-        """Whatever its calibrator. The validation images stand in for `training` or `holdout` if that is empty."""
-        predictor, classes = predictor.calibrated(nn.Identity()), len(validation.source.classes)
-        groups, gaussians, moments = _fit_classes(
-            predictor, training if len(training) else validation, classes, inference
-        )
-        parts = [_Labelled.read(predictor, each, inference) for each in (validation, holdout) if len(each)]
-        seen, labels = parts[0].seen, parts[0].labels
-        temperature = fit_temperature(seen.log_probs, labels)[0]
-        scores = FittedScores.fit(gaussians, seen, labels, temperature)
-        validated = Validated.of(_probabilities(seen.log_probs, temperature), labels.numpy())
+        """Fit monitoring statistics on the uncalibrated predictor.
 
-        # Images that the Gaussians were fitted on lie closer to them than new ones would.
-        parts = [each.independent() for each in (parts if len(training) else parts[-1:])]
-        scalars = np.concatenate([np.stack([*_scalars(scores, each.looks, each.seen).values()], 1) for each in parts])
-        true = torch.cat([each.labels for each in parts])
-        predicted = torch.cat([each.seen.log_probs.argmax(1) for each in parts])
-        histograms = Histograms.of(scalars, groups[true].numpy(), groups[predicted].numpy(), int(groups.max()) + 1)
-        known = scores.novelty(parts[-1].seen.logits, parts[-1].seen.features).sort().values
-        return cls(groups, scores, moments, validated, histograms, known)
+        The validation images stand in for `training` or `holdout` if that is empty.
+        """
+        predictor = predictor.calibrated(nn.Identity())
+        class_count = len(validation.source.classes)
+        groups, gaussians, moments = _fit_class_statistics(
+            predictor, training if len(training) else validation, class_count, inference
+        )
+
+        splits = [_ObservedSplit.read(predictor, images, inference) for images in (validation, holdout) if len(images)]
+        observed, labels = splits[0].observed, splits[0].labels
+        temperature, _ = fit_temperature(observed.log_probs, labels)
+        scores = FittedScores.fit(gaussians, observed, labels, temperature)
+        validated = Validated.of(_tempered_probabilities(observed.log_probs, temperature), labels.numpy())
+
+        if not len(training):  # The Gaussians were fitted on the validation images, which lie closer than new ones.
+            splits = splits[-1:]
+        splits = [split.independent() for split in splits]
+        by_split = [_drift_scalars(scores, split.appearance, split.observed) for split in splits]
+        scalars = np.concatenate([np.stack(list(by_name.values()), 1) for by_name in by_split])
+        true_groups = groups[torch.cat([split.labels for split in splits])]
+        predicted_groups = groups[torch.cat([split.observed.log_probs.argmax(1) for split in splits])]
+        histograms = Histograms.of(scalars, true_groups.numpy(), predicted_groups.numpy(), int(groups.max()) + 1)
+
+        held_out = splits[-1].observed
+        held_out_novelty = scores.novelty(held_out.logits, held_out.features).sort().values
+        return cls(groups, scores, moments, validated, histograms, held_out_novelty)
 
     def probabilities(self, log_probs: Tensor) -> np.ndarray:
-        """With its temperature, from those with no calibrator."""
-        return _probabilities(log_probs, self.scores.temperature)
+        """Turn uncalibrated `log_probs` [N, K] into probabilities, with the reference's temperature."""
+        return _tempered_probabilities(log_probs, self.scores.temperature)
 
-    def scalars(self, sample: Sample, seen: Observed) -> dict[str, np.ndarray]:
-        return _scalars(self.scores, sample.appearance, seen)
+    def scalars(self, sample: Sample, observed: Observed) -> dict[str, np.ndarray]:
+        """Return the scalars [N] of a sample that drift is tested on, by name."""
+        return _drift_scalars(self.scores, sample.appearance, observed)
 
     def by_group(self, shares: np.ndarray) -> np.ndarray:
+        """Add up class `shares` [K] into those of the groups of classes [G]."""
         return np.bincount(self.groups.numpy(), shares)
 
     def unknown_threshold(self, rate: float) -> float | None:
-        """The novelty that an image like the held-out ones exceeds with at most this chance, if they are enough."""
+        """Return the novelty that an image like the held-out ones exceeds with a chance of at most `rate`.
+
+        It is the conformal quantile: the ⌈(n + 1)(1 − rate)⌉-th smallest of their n values, or None if n is too small.
+        """
         rank = math.ceil((len(self.known) + 1) * (1 - rate) - 1e-9)
         return float(self.known[rank - 1]) if rank <= len(self.known) else None
 
     def state(self) -> dict[str, Tensor]:
-        return _flattened(self, "")
+        """Return every field as a tensor, under a dotted name such as `scores.gaussians.means`."""
+        return _to_tensors(self, "")
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor]) -> Self:
-        return _rebuilt(cls, state, "")
+        """Rebuild a reference from what `state` returned."""
+        return _from_tensors(cls, state, "")
 
 
 def images_to_fit(splits: Splits) -> tuple[int, int]:
-    """Counts the training images and the held-out ones that `Reference.fit` reads, where it has no cached features."""
+    """Count the training images and the held-out ones that `Reference.fit` reads, where it has no cached features."""
     shape = splits.test.preprocessing.shape
     training = min(len(splits.train) or len(splits.validation), sample_size(shape))
-    held_out = sum(min(len(each), sample_size(shape, _MOST_HELD_OUT)) for each in (splits.validation, splits.holdout))
+    held_out = sum(min(len(split), sample_size(shape, _MOST_HELD_OUT)) for split in (splits.validation, splits.holdout))
     return training, held_out
 
 
-@dataclass(frozen=True)
-class _Labelled:
-    looks: Tensor
-    seen: Observed
-    labels: Tensor
-    groups: np.ndarray | None  # Of images, such as a patient's.
-
-    @classmethod
-    def read(cls, predictor: Predictor, images: Images, inference: InferenceSettings) -> Self:
-        images = images.first(sample_size(images.preprocessing.shape, _MOST_HELD_OUT))
-        sample = Sample.read(predictor, images, inference)
-        return cls(
-            sample.appearance, observe(predictor, sample.inputs, inference), torch.tensor(images.labels), images.groups
-        )
-
-    def independent(self) -> Self:
-        if self.groups is None:
-            return self
-        rows = torch.from_numpy(one_of_each(self.groups, derive_seed(0, "reference")))
-        seen = Observed(*(each.index_select(-2, rows) for each in vars(self.seen).values()))
-        return replace(self, looks=self.looks[rows], seen=seen, labels=self.labels[rows], groups=None)
-
-
-def _fit_classes(
-    predictor: Predictor, images: Images, classes: int, inference: InferenceSettings
-) -> tuple[Tensor, ClassGaussians, ClassMoments]:
-    """With as many groups and directions as there is room for, at two bytes a value."""
-    (leaf, readout), channels = next(predictor.leaves()), count_channels(predictor)
-    first = Predictor(Members([leaf]), readout)
-    frozen = None if channels else first.frozen_backbone
-    images = images.first(_MOST_CACHED if frozen else sample_size(images.preprocessing.shape))
-    inputs, labels = inputs_for(frozen, images, inference).at_once(), torch.tensor(images.labels)
-    features = observe(first, inputs, inference).features
-
-    weights = sum(each.nbytes for each in chain(leaf.parameters(), frozen.tensors().values() if frozen else ()))
-    values, width = max(_LEAST_BYTES, _SHARE_OF_THE_WEIGHTS * weights) / 2, features.shape[1]
-    most = _FOR_GROUPS * values / (width + 2 * channels + _HISTOGRAM_VALUES)
-    groups = group_classes(nn.functional.normalize(features), labels, classes, min(_MOST_GROUPS, int(most)))
-    gaussians = ClassGaussians.fit(
-        features, groups[labels], min(_MOST_DIRECTIONS, int(_FOR_DIRECTIONS * values / width))
-    )
-    return groups, gaussians, ClassMoments.fit(predictor, inputs, groups[labels], inference)
-
-
-def _probabilities(log_probs: Tensor, temperature: float) -> np.ndarray:
-    return (log_probs.double() / temperature).softmax(1).numpy()
-
-
-def _scalars(scores: FittedScores, looks: Tensor, seen: Observed) -> dict[str, np.ndarray]:
-    """Those that drift is tested on, by name. Confidence is the top class's lead, which never saturates."""
-    top, gaussians = seen.log_probs.topk(2).values, scores.gaussians
-    found = dict(zip(APPEARANCE, looks.T, strict=True))
-    found |= {"confidence": top[:, 0] - top[:, 1], "feature distance": gaussians.distance(seen.features)}
-    projections = gaussians.projections(seen.features).T[:_PROJECTIONS]
-    found |= {f"feature direction {number}": values for number, values in enumerate(projections, 1)}
-    return {name: values.numpy() for name, values in found.items()}
-
-
-def _flattened(value: Any, name: str) -> dict[str, Tensor]:
-    if not is_dataclass(value):
-        return {name: torch.as_tensor(np.asarray(value)).contiguous()}
-    parts = (_flattened(getattr(value, field.name), f"{name}.{field.name}".lstrip(".")) for field in fields(value))
-    return {key: tensor for part in parts for key, tensor in part.items()}
-
-
-def _rebuilt(kind: Any, state: dict[str, Tensor], name: str) -> Any:
-    if is_dataclass(kind):
-        return kind(*(_rebuilt(each.type, state, f"{name}.{each.name}".lstrip(".")) for each in fields(kind)))  # type: ignore[operator]
-    tensor = state[name].clone()
-    return tensor if kind is Tensor else tensor.numpy() if kind is np.ndarray else kind(tensor)
-
-
 def required(reference: Reference | None, purpose: str) -> Reference:
+    """Return a bundle's reference, or refuse the `purpose` that needs it if there is none."""
     if reference is None:
         raise UserError(f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET}")
     return reference
 
 
 def scores_named(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
-    """Those among the `names` that no readout gives."""
+    """Return the uncertainty scores among the `names` that no readout gives. Fitted ones need the `reference`."""
     scores: dict[str, Score | FeatureScore] = {name: score for name, score in LOGIT_SCORES.items() if name in names}
-    for name in filter(names.__contains__, get_args(FittedScoreName)):
-        scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
+    for name in get_args(FittedScoreName):
+        if name in names:
+            scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
     return scores
+
+
+@dataclass(frozen=True)
+class _ObservedSplit:
+    """Labelled images of one split: how they look, and what the predictor makes of them."""
+
+    appearance: Tensor
+    observed: Observed
+    labels: Tensor
+    groups: np.ndarray | None  # Groups of images, such as a patient's, and not of classes.
+
+    @classmethod
+    def read(cls, predictor: Predictor, images: Images, inference: InferenceSettings) -> Self:
+        """Run the predictor on as many of the first images as may be held in memory."""
+        images = images.first(sample_size(images.preprocessing.shape, _MOST_HELD_OUT))
+        sample = Sample.read(predictor, images, inference)
+        observed = observe(predictor, sample.inputs, inference)
+        return cls(sample.appearance, observed, torch.tensor(images.labels), images.groups)
+
+    def independent(self) -> Self:
+        """Keep one random image of each group."""
+        if self.groups is None:
+            return self
+        rows = torch.from_numpy(one_of_each(self.groups, derive_seed(0, "reference")))
+        observed = self.observed.select(rows)
+        return replace(self, appearance=self.appearance[rows], observed=observed, labels=self.labels[rows], groups=None)
+
+
+def _fit_class_statistics(
+    predictor: Predictor, images: Images, class_count: int, inference: InferenceSettings
+) -> tuple[Tensor, ClassGaussians, ClassMoments]:
+    """Return each class's group [K], and the groups' Gaussians and BatchNorm moments.
+
+    There are as many groups and directions as the budget has room for. The features are those of the first network.
+    """
+    leaf, readout = next(predictor.leaves())
+    channels = count_channels(predictor)
+    first_network = Predictor(Members([leaf]), readout)
+    frozen = None if channels else first_network.frozen_backbone
+    images = images.first(_MOST_CACHED if frozen else sample_size(images.preprocessing.shape))
+    inputs = inputs_for(frozen, images, inference).at_once()
+    labels = torch.tensor(images.labels)
+    features = observe(first_network, inputs, inference).features
+
+    weight_bytes = sum(parameter.nbytes for parameter in leaf.parameters())
+    if frozen:
+        weight_bytes += sum(tensor.nbytes for tensor in frozen.tensors().values())
+    budget = max(_LEAST_BUDGET, _BUDGET_SHARE_OF_WEIGHTS * weight_bytes) / 2  # In values, of two bytes each.
+    width = features.shape[1]
+    values_per_group = width + 2 * channels + _HISTOGRAM_VALUES
+    most_groups = min(_MOST_GROUPS, int(_SHARE_FOR_GROUPS * budget / values_per_group))
+    most_directions = min(_MOST_DIRECTIONS, int(_SHARE_FOR_DIRECTIONS * budget / width))
+
+    groups = group_classes(nn.functional.normalize(features), labels, class_count, most_groups)
+    gaussians = ClassGaussians.fit(features, groups[labels], most_directions)
+    return groups, gaussians, ClassMoments.fit(predictor, inputs, groups[labels], inference)
+
+
+def _tempered_probabilities(log_probs: Tensor, temperature: float) -> np.ndarray:
+    return (log_probs.double() / temperature).softmax(1).numpy()
+
+
+def _drift_scalars(scores: FittedScores, appearance: Tensor, observed: Observed) -> dict[str, np.ndarray]:
+    """Return the scalars [N] that drift is tested on, by name."""
+    scalars = dict(zip(APPEARANCE, appearance.T, strict=True))
+    top_two = observed.log_probs.topk(2).values
+    scalars["confidence"] = top_two[:, 0] - top_two[:, 1]  # Unlike a probability, this margin never saturates.
+    scalars["feature distance"] = scores.gaussians.distance(observed.features)
+    projections = scores.gaussians.projections(observed.features).T[:_TESTED_DIRECTIONS]
+    for number, projection in enumerate(projections, 1):
+        scalars[f"feature direction {number}"] = projection
+    return {name: values.numpy() for name, values in scalars.items()}
+
+
+def _to_tensors(value: Any, name: str) -> dict[str, Tensor]:
+    """Flatten a value, or nested dataclasses of values, into tensors whose dotted names start with `name`."""
+    if not is_dataclass(value):
+        return {name: torch.as_tensor(np.asarray(value)).contiguous()}
+    tensors: dict[str, Tensor] = {}
+    for field in fields(value):
+        tensors |= _to_tensors(getattr(value, field.name), f"{name}.{field.name}".lstrip("."))
+    return tensors
+
+
+def _from_tensors(kind: Any, state: dict[str, Tensor], name: str) -> Any:
+    """Rebuild the value of the type `kind` that `_to_tensors` has put into the `state` under this `name`."""
+    if is_dataclass(kind):
+        values = [_from_tensors(field.type, state, f"{name}.{field.name}".lstrip(".")) for field in fields(kind)]
+        return kind(*values)  # type: ignore[operator]
+    tensor = state[name].clone()
+    if kind is Tensor:
+        return tensor
+    return tensor.numpy() if kind is np.ndarray else kind(tensor)
