@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := operators release corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
+BENCHMARKS := operators corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 GPU_OUT ?= outputs/gpu

@@ -16,9 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiment
 
 
 @pytest.mark.slow
-def test_the_python_examples(calib, no_figures):
-    (command,) = re.findall(r"comes from `calib (.*)`", (ROOT / "docs/python.md").read_text())
-    calib(*command.split(), "report.resamples=0")
+def test_the_python_examples(no_figures):
     torch.manual_seed(0)
     names = {"__name__": "example"}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL):
@@ -26,6 +24,8 @@ def test_the_python_examples(calib, no_figures):
     assert (names["probabilities"].argmax(1) == (names["inputs"][:, 0] > 0)).float().mean() > 0.9
     assert len(names["results"]) > 6 and Path("my_audit/report.html").exists()
     assert names["label"] in "0123456789" and names["unsure"].shape == (1,)
+    assert len(names["predictions"]) == 50 and names["check"].drift and names["run"].verdict["advice"]
+    torch.testing.assert_close(names["again"](names["data"].tensors[0]), names["log_probs"])
     assert len(names["tested"].table) == 2 * 11 and Path("page/report.html").exists()
     assert names["measured"]["accuracy"] == names["tested"].table.accuracy[0]
     assert list(names["weights"]) == ["weight", "bias"]
