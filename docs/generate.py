@@ -1,4 +1,4 @@
-"""MkDocs hooks. They make the site's pages that come from elsewhere: the settings, the recipes, the README and so on."""
+"""MkDocs hooks. They make the pages that come from outside docs/, such as the settings and the recipes."""
 
 import json
 import posixpath
@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 from mkdocs.structure.files import File, Files
 
-from calib_lightning.cli.help import meaning_of, meanings
-from calib_lightning.studies.command import flatten
+from calib_lightning.cli.help import look_up_setting_comment, read_setting_comments
+from calib_lightning.studies.command import flatten_settings
 
 ROOT = Path(__file__).parents[1]
 PAGE_OF = {  # The files outside docs/ that are pages too.
@@ -61,7 +61,7 @@ def _settings_page() -> str:
         "",
         "## For every command",
         "",
-        *_table(_settings_in(ROOT / "conf/config.yaml"), meanings({})),
+        *_table(_settings_in(ROOT / "conf/config.yaml"), read_setting_comments({})),
     ]
     for group in sorted(folder for folder in ROOT.glob("conf/*/") if folder.name not in ("experiment", "hydra")):
         if options := sorted(group.glob("*.yaml")):
@@ -73,7 +73,7 @@ def _settings_page() -> str:
                 lines += [f"It starts from {' and '.join(starts)}.", ""]
             is_global = "@package _global_" in path.read_text(encoding="utf-8")
             values = _settings_in(path) if is_global else {group.name: _settings_in(path)}
-            lines += _table(values, meanings({group.name: path.stem}))
+            lines += _table(values, read_setting_comments({group.name: path.stem}))
     return "\n".join(lines)
 
 
@@ -97,10 +97,10 @@ def _opening_comment(path: Path) -> str:
 
 def _table(values: dict[str, Any], comments: dict[str, str]) -> list[str]:
     rows = []
-    for key, value in flatten(values).items():
+    for key, value in flatten_settings(values).items():
         default = value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "")
         shown = "required" if value == "???" else f"`{default}`"
-        rows.append(f"| `{key}` | {shown} | {_as_text(meaning_of(key, comments))} |")
+        rows.append(f"| `{key}` | {shown} | {_as_text(look_up_setting_comment(key, comments))} |")
     return ["| Setting | Default | Meaning |", "|---|---|---|", *rows, ""] if rows else []
 
 

@@ -17,10 +17,25 @@ from calib_lightning.analysis.advice import advise
 from calib_lightning.analysis.guarantees import fit_guarantees
 from calib_lightning.analysis.recommendation import recommend
 from calib_lightning.analysis.verdict import CalibrationTest
-from calib_lightning.base import preset
-from calib_lightning.metrics import Outcomes, lower_rate_p_value, probably_mislabelled, reliability, summarise
+from calib_lightning.base import load_preset
+from calib_lightning.metrics import (
+    Outcomes,
+    bin_reliability,
+    lower_rate_p_value,
+    probably_mislabelled,
+    summarise_outcomes,
+)
 from calib_lightning.predictors import CALIBRATORS
-from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, About, Condition, MemoryRecords, PredictorInfo, Record
+from calib_lightning.runs import (
+    CLEAN,
+    HOLDOUT,
+    VALIDATION,
+    Condition,
+    MemoryRecords,
+    PredictorInfo,
+    Record,
+    ReportSubject,
+)
 
 CLASSES, RESAMPLES, POPULATION = 10, 200, 400_000
 SEPARATIONS = {0.8: 2.45, 0.95: 3.42, 0.99: 4.25}  # By the accuracy that each gives.
@@ -35,7 +50,7 @@ METRICS = [
     "ece_classwise",
     "ece_smooth",
 ]
-SETTINGS = AbstentionSettings(**preset("abstention"))
+SETTINGS = AbstentionSettings(**load_preset("abstention"))
 MODEL = PredictorInfo("sgd", "plain", passes=1)
 
 
@@ -51,17 +66,17 @@ def draw(generator, rows, separation, groups=None, sharpening=1.0, classes=CLASS
 
 def coverage(trials, rows, accuracy, group_count=None, sharpening=1.0) -> dict[str, float]:
     generator, separation = np.random.default_rng(0), SEPARATIONS[accuracy]
-    truth = summarise(Outcomes.from_logits(*draw(generator, POPULATION, separation, None, sharpening)), 0)
+    truth = summarise_outcomes(Outcomes.from_logits(*draw(generator, POPULATION, separation, None, sharpening)), 0)
     if sharpening == 1:
         truth |= {name: 0 for name in METRICS if name.startswith("ece")}
     groups = None if group_count is None else np.arange(rows) % group_count
     covered, bands, lacking = [], [], []
     for _ in range(trials):
         outcomes = Outcomes.from_logits(*draw(generator, rows, separation, groups, sharpening))
-        found = summarise(outcomes, RESAMPLES, groups=groups)
+        found = summarise_outcomes(outcomes, RESAMPLES, groups=groups)
         covered.append([not (truth[m] < found[f"{m}_low"] or truth[m] > found[f"{m}_high"]) for m in METRICS])
         lacking.append(np.isnan(found["nll_low"]))
-        bins = reliability(
+        bins = bin_reliability(
             outcomes.confidence, outcomes.correct, groups=None if groups is None else groups[outcomes.rows]
         )
         bands += list((bins.low <= bins.confidence) & (bins.confidence <= bins.high))
@@ -83,7 +98,7 @@ def record(condition: Condition, log_probs: np.ndarray, labels: np.ndarray) -> R
 
 def study(parts: dict[Condition, tuple[np.ndarray, np.ndarray]], training_counts=()) -> MemoryRecords:
     records = MemoryRecords()
-    records.describe(About("", "", [*map(str, range(CLASSES))], "", training_counts=list(training_counts)))
+    records.describe(ReportSubject("", "", [*map(str, range(CLASSES))], "", training_counts=list(training_counts)))
     for condition, (log_probs, labels) in parts.items():
         records.save(MODEL, record(condition, log_probs, labels))
     records.register([MODEL])

@@ -18,14 +18,14 @@ import torch
 from PIL import Image
 
 from calib_lightning.base import PeakMemory
-from calib_lightning.data import Duplicates, FileSource, Location, find_images, twin_clusters
-from calib_lightning.data.duplicates import thumbnails_of
+from calib_lightning.data import DataLocation, Duplicates, FileSource, find_images, twin_clusters
+from calib_lightning.data.duplicates import make_thumbnails
 
 SAMPLE = 3000
 
 
 def leak(root: Path) -> None:
-    parts, began = find_images(Location(name="folder", root=root, layout="auto")), time.perf_counter()
+    parts, began = find_images(DataLocation(name="folder", root=root, layout="auto")), time.perf_counter()
     train, test = Duplicates().clusters([parts["train"], parts["test"]])
     twins = np.isin(test, train).sum()
     print(f"MRI: {twins} of {len(test)} test images have a twin in training, in {time.perf_counter() - began:.1f} s")
@@ -35,9 +35,9 @@ def grouped_share(name: str, root: Path) -> None:
     if name == "PACS":
         files = [path.relative_to(root).as_posix() for path in sorted(root.glob("*/*/*.*"))]
         files = np.random.default_rng(0).choice(files, SAMPLE, replace=False).tolist()
-        thumbnails = thumbnails_of(FileSource(np.zeros(SAMPLE, int), [""], root, files))
+        thumbnails = make_thumbnails(FileSource(np.zeros(SAMPLE, int), [""], root, files))
     else:
-        every = thumbnails_of(find_images(Location(name=name, root=root))["train"])
+        every = make_thumbnails(find_images(DataLocation(name=name, root=root))["train"])
         thumbnails = np.random.default_rng(0).permutation(every)[:SAMPLE]
     clusters = twin_clusters(thumbnails)
     print(f"{name}: {np.mean(np.bincount(clusters)[clusters] > 1):.2%} of {len(clusters):,} images are grouped")
@@ -54,7 +54,7 @@ def timed(source: FileSource) -> None:
 
 
 def growth(cifar10: Path, folder: Path) -> None:
-    source = find_images(Location(name="cifar10", root=cifar10))["train"]
+    source = find_images(DataLocation(name="cifar10", root=cifar10))["train"]
     files = [f"{number}.png" for number in range(100_000)]
     for number, file in enumerate(files):
         variant, row = divmod(number, len(source.labels))

@@ -21,7 +21,7 @@ from calib_lightning import load
 from calib_lightning.corruptions import corrupt
 from calib_lightning.data import to_unit
 from calib_lightning.predictors import fit_temperature
-from calib_lightning.report.figures import figure_style, legend_above
+from calib_lightning.report.figures import add_legend_above, figure_style
 
 COUNTS, SUBSETS, CORRUPTED = (1, 2, 3, 5, 10, 20, 30), 20, 500
 CORRUPTIONS = ("gaussian_noise", "defocus_blur", "fog", "jpeg_compression")
@@ -62,7 +62,7 @@ def draw(table: pd.DataFrame) -> None:
             axes.set_xticks(COUNTS, map(str, COUNTS))
             axes.minorticks_off()
             axes.grid(True)
-        legend_above(figure, lines)
+        add_legend_above(figure, lines)
         figure.savefig(RESULTS.parents[1] / "docs/figures/members.png")
 
 

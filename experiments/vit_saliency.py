@@ -11,7 +11,7 @@ from timm.data import ImageNetInfo
 
 from calib_lightning.data import Preprocessing, order_for_testing, to_unit
 from calib_lightning.data.folders import read_folders
-from calib_lightning.evaluation import ExplainSettings, saliency
+from calib_lightning.evaluation import ExplainSettings, compute_saliency
 from calib_lightning.models.catalogue import Vit
 from calib_lightning.predictors import Predictor
 from calib_lightning.report.figures import figure_style
@@ -35,7 +35,7 @@ def main() -> None:
     pixels = to_unit(torch.stack([preprocessing.read(source, row) for row in rows]))
     labels = torch.tensor([imagenet.label_names().index(source.classes[label]) for label in source.labels[rows]])
 
-    arrays = saliency(Predictor([model.network(1000, [], [])]), pixels, labels, SETTINGS)
+    arrays = compute_saliency(Predictor([model.network(1000, [], [])]), pixels, labels, SETTINGS)
     clean, attacked = (arrays["predicted"] == arrays["labels"]).sum(1)
     print(f"Of {len(rows)} images, {clean} are right when clean and {attacked} under PGD")
     with figure_style():

@@ -17,11 +17,11 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from calib_lightning.base import checked
+from calib_lightning.base import check_settings
 from calib_lightning.cli import main
 from calib_lightning.report.figures import Gallery
 from calib_lightning.runs import CLEAN, PredictorInfo, RunFolder
-from calib_lightning.studies.assembly import assemble, prepare
+from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.settings import Request
 from calib_lightning.tasks.composing import compose_command
 
@@ -53,7 +53,7 @@ def _composed(overrides):
 
 
 def request(*overrides):
-    return checked(Request, _composed(overrides).complete_values() | {"command": _composed(overrides)})
+    return check_settings(Request, _composed(overrides).complete_values() | {"command": _composed(overrides)})
 
 
 def start(function, *arguments, **environment):
@@ -90,7 +90,7 @@ def command_line(*arguments):
 def job_in(folder, *overrides):
     """The method and the job of a command, for tests that need the predictors themselves."""
     settings = request(*overrides)
-    return settings.method, assemble(settings, RunFolder(folder), *prepare(settings))
+    return settings.method, assemble_job(settings, RunFolder(folder), *prepare_trainers_and_splits(settings))
 
 
 def stored(folder, name, condition=CLEAN):

@@ -20,7 +20,7 @@ _RUN_AGAIN = "Type its command again with another out=."
 
 
 @dataclass(frozen=True)
-class Constant:
+class ConstantModel:
     """The model that looks at no image, and always answers with the class prior. It is scored on the test set."""
 
     label: int  # The commonest class.
@@ -51,7 +51,7 @@ class Advice:
 
     advice: Literal["ship", "not_yet", "do_not_ship"]
     reasons: list[str]
-    constant: Constant | None
+    constant: ConstantModel | None
 
     @property
     def sentence(self) -> str:
@@ -63,7 +63,7 @@ def advise(
 ) -> Advice:
     """Advise shipping if the predictor clearly beats a constant, and has a guarantee that the test images uphold."""
     test = records.load(predictor, CLEAN)
-    constant = Constant.of(records, predictor)
+    constant = ConstantModel.of(records, predictor)
     risk = f"{100 * settings.risk:.3g}%"
     against = []  # Evidence that it should not be shipped.
     lacking = []  # Evidence that is still missing.
@@ -93,7 +93,7 @@ def advise(
     return Advice("ship", [*reasons, "the test images do not refute its guarantee"], constant)
 
 
-def outdated(run: RunFolder, predictor: PredictorInfo) -> Iterator[str]:
+def outdated_run_warnings(run: RunFolder, predictor: PredictorInfo) -> Iterator[str]:
     """Yield a sentence, with the remedy, on each known fault that an earlier release left in this run."""
     config = run.read_config()
     if "made_by" in config or not run.has_earlier_defaults():
@@ -113,7 +113,7 @@ def outdated(run: RunFolder, predictor: PredictorInfo) -> Iterator[str]:
         )
 
 
-def _clearly_beats(constant: Constant, test: Record, groups: np.ndarray | None) -> bool:
+def _clearly_beats(constant: ConstantModel, test: Record, groups: np.ndarray | None) -> bool:
     """Tell whether the predictor is right significantly more often than the constant model.
 
     This is McNemar's exact test, one-sided, on the images that just one of the two gets right:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from calib_lightning.analysis.labels import place_of
+from calib_lightning.analysis.labels import predictor_sort_key
 from calib_lightning.base import UserError, digest, log
 from calib_lightning.runs import CLEAN, IMAGES_KEY, PredictorInfo, RunFolder
 
@@ -49,7 +49,7 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Group:
+class ArmGroup:
     """Arms that were tested on the same images."""
 
     title: str
@@ -71,7 +71,7 @@ class Group:
         return None if baseline is arm else baseline
 
 
-def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[Group]:
+def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[ArmGroup]:
     """Return the runs' predictors as arms, grouped by test images. `baseline` is the label or the name of an arm."""
     arms: dict[str, dict[str, Arm]] = defaultdict(dict)  # By test images, then by a digest of the arm's settings.
     replicates: dict[Arm, dict[tuple[int, str], Replicate]] = defaultdict(dict)  # By arm, then by seed and weights.
@@ -116,7 +116,7 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[G
         if title_counts[title] > 1:
             title += f" ({images[:6]})"
         labelled = _label_and_sort(list(arms[images].values()))
-        groups.append(Group(title, labelled, _find_baseline(labelled, baseline)))
+        groups.append(ArmGroup(title, labelled, _find_baseline(labelled, baseline)))
     if baseline is not None and not any(group.chosen for group in groups):
         labels = dict.fromkeys(arm.label for group in groups for arm in group.arms)
         raise UserError(f"report.baseline={baseline} is not one of: {'; '.join(labels)}")
@@ -170,7 +170,9 @@ def _label_and_sort(arms: list[Arm]) -> list[Arm]:
             if arm.info.is_named:
                 arm.recipe_label = recipe_label
             arm.settings_label = settings_label
-    return sorted(arms, key=lambda arm: (arm.info.is_named, arm.recipe_label, place_of(arm.info), arm.settings_label))
+    return sorted(
+        arms, key=lambda arm: (arm.info.is_named, arm.recipe_label, predictor_sort_key(arm.info), arm.settings_label)
+    )
 
 
 def _distinguishing_labels(configs: Sequence[dict[str, Any]]) -> list[str]:

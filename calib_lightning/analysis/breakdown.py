@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from calib_lightning.analysis.labels import in_order
+from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.base import progress
 from calib_lightning.metrics import Outcomes, rate_interval, summarise_part
 from calib_lightning.runs import CLEAN, Record, Records
@@ -29,7 +29,7 @@ class Breakdown:
         per_class: list[_Row] = []
         per_slice: list[_Row] = []
         confusion: list[_Row] = []
-        for predictor in progress(in_order(records.predictors()), "Scoring classes", unit="predictor"):
+        for predictor in progress(sort_predictors(records.predictors()), "Scoring classes", unit="predictor"):
             for condition in records.conditions(predictor):
                 is_shown = condition == CLEAN or (condition.is_custom and not condition.severity)
                 if not is_shown:

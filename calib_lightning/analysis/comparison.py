@@ -9,17 +9,24 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 
-from calib_lightning.analysis.arms import Arm, Group, Replicate
-from calib_lightning.analysis.labels import NORMS, budget_label
+from calib_lightning.analysis.arms import Arm, ArmGroup, Replicate
+from calib_lightning.analysis.labels import NORM_TITLES, budget_label
 from calib_lightning.analysis.worst_case import worst_cases
 from calib_lightning.base import derive_seed, digest, progress
-from calib_lightning.corruptions import COMMON
-from calib_lightning.metrics import HEADLINE, Difference, difference, image_terms, image_weights, resampled
+from calib_lightning.corruptions import COMMON_CORRUPTIONS
+from calib_lightning.metrics import (
+    HEADLINE_METRICS,
+    Difference,
+    bootstrap_image_weights,
+    image_metric_terms,
+    paired_difference,
+    resample_headline_metrics,
+)
 from calib_lightning.runs import CLEAN, Condition, Record, Records
 
 _RECORDS_AT_ONCE = 64
 
-Scores = dict[Arm, dict[int, np.ndarray]]  # By arm and seed: [metrics, 1 + B], as `resampled` gives them.
+ArmScores = dict[Arm, dict[int, np.ndarray]]  # By arm and seed: [metrics, 1 + B], as `resampled` gives them.
 
 Kind = Literal["clean", "corrupted", "shifted", "attacked"]
 
@@ -33,7 +40,7 @@ class Test:
     n: int
 
 
-def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
+def score_group(group: ArmGroup, resamples: int) -> dict[Test, ArmScores]:
     """Score every arm and seed on each of its tests, with the same resamples of the images.
 
     The tests include the worst case at each budget, over the white-box attacks that all attacked runs share.
@@ -44,7 +51,7 @@ def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
     shared_attacks = _shared_white_box_attacks(conditions_by_run)
     _, _, first_replicate = replicates[0]
     weights = _Weights(_load(first_replicate, CLEAN).ids, resamples)
-    scores: dict[Test, Scores] = defaultdict(lambda: defaultdict(dict))
+    scores: dict[Test, ArmScores] = defaultdict(lambda: defaultdict(dict))
     groups_by_test: dict[Test, np.ndarray | None] = {}
 
     def groups_of(record: Record) -> np.ndarray | None:
@@ -59,12 +66,12 @@ def score_group(group: Group, resamples: int) -> dict[Test, Scores]:
         # Records of the same images have the same weights, so one product scores a batch of them.
         for _, same_images in groupby(records, lambda record: digest(record.ids, groups_of(record))):
             while batch := [
-                (_test_of(record), record.ids, image_terms(record.log_probs, record.labels))
+                (_test_of(record), record.ids, image_metric_terms(record.log_probs, record.labels))
                 for record in islice(same_images, _RECORDS_AT_ONCE)
             ]:
                 tests, ids, terms = zip(*batch, strict=True)
                 batch_weights = weights.of(ids[0], groups_by_test[tests[0]])
-                for test, values in zip(tests, resampled(terms, batch_weights), strict=True):
+                for test, values in zip(tests, resample_headline_metrics(terms, batch_weights), strict=True):
                     scores[test][arm][seed] = values
     return dict(scores)
 
@@ -75,10 +82,10 @@ class Suite:
 
     kind: Kind
     name: str  # As in "corrupted images (published)".
-    tests: dict[Test, Scores]
+    tests: dict[Test, ArmScores]
     left_out: int = 0  # Tests that only some runs have.
 
-    def mean(self, level: float | None = None, shift: str | None = None) -> Scores:
+    def mean(self, level: float | None = None, shift: str | None = None) -> ArmScores:
         """Return the mean scores over all tests, or over those of one severity or budget, or of one corruption."""
         chosen = [
             scores
@@ -107,9 +114,9 @@ class Suite:
         return budget_label(level, norm=any_test.condition.attack.removeprefix("worst_"))
 
 
-def suites(scores: dict[Test, Scores]) -> Iterator[Suite]:
+def split_into_suites(scores: dict[Test, ArmScores]) -> Iterator[Suite]:
     """Yield the suites that these tests make up, the clean one first."""
-    tests_by_suite: dict[tuple, dict[Test, Scores]] = defaultdict(dict)
+    tests_by_suite: dict[tuple, dict[Test, ArmScores]] = defaultdict(dict)
     for test, test_scores in scores.items():
         if key := _suite_of(test):
             tests_by_suite[key][test] = test_scores
@@ -118,14 +125,14 @@ def suites(scores: dict[Test, Scores]) -> Iterator[Suite]:
         yield Suite(kind, name, tests, len(tests_by_suite[kind, name]) - len(tests))
 
 
-def over_seeds(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def summarise_seeds(seeds: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Return each metric's mean over seeds, and its sample standard deviation, which is NaN for one seed."""
     values = np.stack([seed_scores[:, 0] for seed_scores in seeds.values()])
-    deviations = values.std(0, ddof=1) if len(values) > 1 else np.full(len(HEADLINE), np.nan)
+    deviations = values.std(0, ddof=1) if len(values) > 1 else np.full(len(HEADLINE_METRICS), np.nan)
     return values.mean(0), deviations
 
 
-def paired(scores: Scores, arm: Arm, other: Arm | None) -> Difference | None:
+def compare_arms(scores: ArmScores, arm: Arm, other: Arm | None) -> Difference | None:
     """Return `arm` minus `other` on the seeds that both have, or None if their runs cannot be paired.
 
     A named arm's runs are paired in order where seeds cannot pair them.
@@ -140,28 +147,28 @@ def paired(scores: Scores, arm: Arm, other: Arm | None) -> Difference | None:
         pairs = list(zip(sorted(arm_scores), sorted(other_scores), strict=False))
     if not pairs:
         return None
-    return difference([arm_scores[seed] for seed, _ in pairs], [other_scores[seed] for _, seed in pairs])
+    return paired_difference([arm_scores[seed] for seed, _ in pairs], [other_scores[seed] for _, seed in pairs])
 
 
-def arm_rows(group: Group, scores: Scores) -> Iterator[dict[str, Any]]:
+def arm_rows(group: ArmGroup, scores: ArmScores) -> Iterator[dict[str, Any]]:
     """Yield a row for each arm that has scores: its means over seeds, and its paired difference from its baseline."""
     for arm in group.arms:
         if arm not in scores:
             continue
         row: dict[str, Any] = {"predictor": arm.label, "seeds": len(scores[arm])}
-        for metric, mean, deviation in zip(HEADLINE, *over_seeds(scores[arm]), strict=True):
+        for metric, mean, deviation in zip(HEADLINE_METRICS, *summarise_seeds(scores[arm]), strict=True):
             row |= {metric: mean, f"{metric}_std": deviation}
-        if (baseline := group.baseline(arm)) and (gap := paired(scores, arm, baseline)):
+        if (baseline := group.baseline(arm)) and (gap := compare_arms(scores, arm, baseline)):
             row |= {"baseline": baseline.label, "paired_seeds": gap.seeds}
-            for metric, mean, margin in zip(HEADLINE, gap.mean, gap.margin, strict=True):
+            for metric, mean, margin in zip(HEADLINE_METRICS, gap.mean, gap.margin, strict=True):
                 name = f"{metric}_difference"
                 row |= {name: mean, f"{name}_low": mean - margin, f"{name}_high": mean + margin}
         yield row
 
 
-def all_rows(group: Group, group_suites: list[Suite], tests: dict[Test, Scores]) -> pd.DataFrame:
+def comparison_table(group: ArmGroup, group_suites: list[Suite], tests: dict[Test, ArmScores]) -> pd.DataFrame:
     """Return a group's rows of comparison.csv: each suite's mean, and then each single test."""
-    sections: list[tuple[dict[str, Any], Scores]] = [({"suite": suite.name}, suite.mean()) for suite in group_suites]
+    sections: list[tuple[dict[str, Any], ArmScores]] = [({"suite": suite.name}, suite.mean()) for suite in group_suites]
     sections += [(asdict(test.condition) | {"n": test.n}, scores) for test, scores in tests.items()]
     table = pd.DataFrame(
         {"data": group.title, **columns, **row} for columns, scores in sections for row in arm_rows(group, scores)
@@ -176,18 +183,18 @@ class _Weights:
     def __init__(self, clean_ids: np.ndarray, resamples: int) -> None:
         self._clean_index = pd.Index(clean_ids)
         self._resamples = resamples
-        self._clean_weights = image_weights(len(clean_ids), resamples)
+        self._clean_weights = bootstrap_image_weights(len(clean_ids), resamples)
         self._cache = {digest(clean_ids): self._clean_weights}
 
     def of(self, ids: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
         """Return the weights [N, 1 + B] of these images. The images of a group share theirs."""
         if groups is not None:
-            return image_weights(groups.max() + 1, self._resamples)[groups]
+            return bootstrap_image_weights(groups.max() + 1, self._resamples)[groups]
         key = digest(ids)
         if key not in self._cache:
             rows = self._clean_index.get_indexer(ids)
             if (rows < 0).any():  # Published files may hold other images than the clean test set.
-                self._cache[key] = image_weights(len(ids), self._resamples, derive_seed(0, key))
+                self._cache[key] = bootstrap_image_weights(len(ids), self._resamples, derive_seed(0, key))
             else:
                 self._cache[key] = self._clean_weights[rows]
         return self._cache[key]
@@ -246,7 +253,7 @@ def _suite_of(test: Test) -> tuple[Kind, str] | None:
     """Return the kind and the name of the test's suite. A single attack has none: only the worst case counts."""
     condition = test.condition
     if condition.threat == "worst":
-        return "attacked", f"images under {NORMS[condition.attack.removeprefix('worst_')]} attack"
+        return "attacked", f"images under {NORM_TITLES[condition.attack.removeprefix('worst_')]} attack"
     if condition.attack != "none":
         return None
     if condition.is_custom:
@@ -254,12 +261,12 @@ def _suite_of(test: Test) -> tuple[Kind, str] | None:
     if not condition.severity:
         return "clean", "clean images"
     origin = condition.source if condition.constants == "none" else f"generated, {condition.constants} constants"
-    if condition.shift not in COMMON:
+    if condition.shift not in COMMON_CORRUPTIONS:
         origin += ", extra kinds"
     return "corrupted", f"corrupted images ({origin})"
 
 
-def _most_complete(tests: dict[Test, Scores]) -> dict[Test, Scores]:
+def _most_complete(tests: dict[Test, ArmScores]) -> dict[Test, ArmScores]:
     """Return the tests that all runs share or, where that gives more results, more tests on fewer runs.
 
     So one run that was cut short drops out, instead of shrinking the suite for all the others.
@@ -276,7 +283,7 @@ def _most_complete(tests: dict[Test, Scores]) -> dict[Test, Scores]:
 
     kept_runs = max(test_counts, key=count_results)
 
-    def of_kept_runs(scores: Scores) -> Scores:
+    def of_kept_runs(scores: ArmScores) -> ArmScores:
         kept = {
             arm: {seed: values for seed, values in by_seed.items() if (arm, seed) in kept_runs}
             for arm, by_seed in scores.items()

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 
 import pandas as pd
 
-from calib_lightning.analysis.labels import in_order
-from calib_lightning.analysis.results import attack_records, condition_of
+from calib_lightning.analysis.labels import sort_predictors
+from calib_lightning.analysis.results import attack_records, condition_of_row
 from calib_lightning.analysis.worst_case import attack_warnings
-from calib_lightning.base import as_typed, listed
-from calib_lightning.runs import CLEAN, About, PredictorInfo, Record, Records
-from calib_lightning.tables import better_order
+from calib_lightning.base import format_override, quote_names
+from calib_lightning.runs import CLEAN, PredictorInfo, Record, Records, ReportSubject
+from calib_lightning.tables import find_better_class_order
 
 _MOST_CLASSES_TO_TYPE = 100
 
@@ -17,7 +17,7 @@ _MOST_CLASSES_TO_TYPE = 100
 def predictor_warnings(records: Records) -> Iterator[tuple[str, str]]:
     """Yield each warning about a predictor, as a pair of the predictor's name and the warning."""
     about = records.about()
-    for predictor in in_order(records.predictors()):
+    for predictor in sort_predictors(records.predictors()):
         warnings = [*predictor.warnings, *attack_warnings(attack_records(records, predictor))]
         if about.classes_setting and not predictor.calibrator and (clean := records.find(predictor, CLEAN)):
             warnings += _class_order_warnings(clean, about)
@@ -39,7 +39,7 @@ def shift_warnings(
         if predictor.base_name == base_name and predictor.name != base_name
     }
     for shift, rows in results[results["source"] == "test_set"].groupby("shift", sort=False):
-        condition = condition_of(next(rows.itertuples()))
+        condition = condition_of_row(next(rows.itertuples()))
         warnings = list(records.attributes(condition).warnings)
         warnings += _harmful_calibrators(rows.set_index("predictor"), base_name, calibrators)
         if per_class is not None:
@@ -54,7 +54,7 @@ def shift_warnings(
         yield from (f"{shift}: {warning}" for warning in warnings)
 
 
-def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:
+def merge_warnings(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]:
     """Return each distinct warning once, after the names of the predictors that it concerns.
 
     `warnings` are pairs of a predictor's name and a warning. `predictors` is how many there are in all.
@@ -69,9 +69,9 @@ def each_once(warnings: Iterable[tuple[str, str]], predictors: int) -> list[str]
     ]
 
 
-def _class_order_warnings(clean: Record, about: About) -> list[str]:
+def _class_order_warnings(clean: Record, about: ReportSubject) -> list[str]:
     """Return a warning if the model would be far more accurate with its classes in another order."""
-    better = better_order(clean.log_probs.argmax(axis=1), clean.labels, len(about.classes))
+    better = find_better_class_order(clean.log_probs.argmax(axis=1), clean.labels, len(about.classes))
     if better is None:
         return []
     order, accuracy = better
@@ -83,7 +83,7 @@ def _class_order_warnings(clean: Record, about: About) -> list[str]:
             f"list the classes in the model's order in a file, and give it as {about.classes_setting} with another out="
         )
     else:
-        remedy = f"set {as_typed(about.classes_setting, names)} and another out="
+        remedy = f"set {format_override(about.classes_setting, names)} and another out="
     return [
         f"the accuracy is {clean.correct.mean():.3f}, and would be {accuracy:.3f} with the classes in another order: "
         f"if that is the model's, {remedy}"
@@ -118,5 +118,5 @@ def _fallen_classes(per_class: pd.DataFrame, shift: str, predictor: str) -> Iter
         f"the accuracy of {predictor} on {worst_class!r} falls from {worst.accuracy:.2f} to {worst.accuracy_there:.2f}"
     )
     if len(other_classes):
-        warning += f", and it also falls on {listed(other_classes, 4)}"
+        warning += f", and it also falls on {quote_names(other_classes, 4)}"
     yield warning

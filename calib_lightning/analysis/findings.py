@@ -6,14 +6,14 @@ from typing import Self
 import pandas as pd
 
 from calib_lightning.analysis.breakdown import Breakdown
-from calib_lightning.analysis.doubts import each_once, predictor_warnings, shift_warnings
-from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, fit_guarantees, shortfalls
-from calib_lightning.analysis.labels import in_order
+from calib_lightning.analysis.doubts import merge_warnings, predictor_warnings, shift_warnings
+from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, fit_guarantees, guarantee_warnings
+from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.analysis.mistakes import Mistakes
-from calib_lightning.analysis.observed import observe
+from calib_lightning.analysis.observed import abstention_table
 from calib_lightning.analysis.recommendation import Recommendation, recommend
 from calib_lightning.analysis.results import results_table
-from calib_lightning.analysis.robustness import Benchmark, benchmarks
+from calib_lightning.analysis.robustness import Benchmark, split_into_benchmarks
 from calib_lightning.analysis.uncertainty import score_outliers, score_selection
 from calib_lightning.runs import Records, read_timings
 
@@ -39,11 +39,11 @@ class Findings:
         recommendation = recommend(records)
         return cls(
             results,
-            list(benchmarks(results, _baseline_name(records, baseline))),
+            list(split_into_benchmarks(results, _baseline_name(records, baseline))),
             score_outliers(records, resamples),
             score_selection(records, abstention.risk, resamples),
             guarantees,
-            observe(records, guarantees, abstention),
+            abstention_table(records, guarantees, abstention),
             Breakdown.of(records, resamples),
             recommendation,
             Mistakes.of(records, recommendation.predictor),
@@ -56,7 +56,7 @@ def duplicates_table(records: Records) -> pd.DataFrame | None:
     return pd.DataFrame(duplicates["table"]) if duplicates and duplicates["pairs"] else None
 
 
-def timings(records: Records) -> pd.DataFrame | None:
+def stage_timings_table(records: Records) -> pd.DataFrame | None:
     """Return timings.csv, with a row for each stage, or None if nothing was timed."""
     rows = [
         {
@@ -76,12 +76,12 @@ def run_warnings(records: Records, findings: Findings, abstention: AbstentionSet
     about = records.about()
     by_predictor = [
         *predictor_warnings(records),
-        *shortfalls(findings.guarantees, abstention, about.holdout_setting, about.classes),
+        *guarantee_warnings(findings.guarantees, abstention, about.holdout_setting, about.classes),
     ]
     by_test_set = shift_warnings(
         records, findings.results, findings.breakdown.per_class, findings.observed, findings.recommendation.predictor
     )
-    return [*about.warnings, *by_test_set, *each_once(by_predictor, len(records.predictors()))]
+    return [*about.warnings, *by_test_set, *merge_warnings(by_predictor, len(records.predictors()))]
 
 
 def _baseline_name(records: Records, chosen: str | None) -> str | None:
@@ -89,7 +89,7 @@ def _baseline_name(records: Records, chosen: str | None) -> str | None:
 
     `chosen` is `report.baseline`, which may be meant for a comparison, and be in another run.
     """
-    predictors = in_order(records.predictors())
+    predictors = sort_predictors(records.predictors())
     if any(predictor.name == chosen for predictor in predictors):
         return chosen
     return next((predictor.name for predictor in predictors if predictor.is_baseline), None)

@@ -7,15 +7,15 @@ from typing import Literal
 
 import numpy as np
 
-from calib_lightning.base import Rate, ScoreName, Settings, derive_seed, digest, listed, log
+from calib_lightning.base import Rate, ScoreName, Settings, derive_seed, digest, log, quote_names
 from calib_lightning.metrics import (
     CertifiedThreshold,
     RiskCoverage,
     best_risk,
     class_set_thresholds,
     holdout_sizes,
-    one_of_each,
-    refutes,
+    pick_one_per_group,
+    refutes_rate,
     risk_threshold,
     set_threshold,
 )
@@ -164,7 +164,7 @@ def risk_coverage(record: Record, score: str) -> RiskCoverage:
     return RiskCoverage.of(record.uncertainties[score], record.correct)
 
 
-def shortfalls(
+def guarantee_warnings(
     guarantees: dict[str, Guarantee], settings: AbstentionSettings, holdout_setting: str, classes: list[str]
 ) -> Iterator[tuple[str, str]]:
     """Yield a predictor's name and a warning for each promise that was asked of it and could not be given.
@@ -195,7 +195,7 @@ def shortfalls(
         if lacking:
             need = f"sets with a coverage of {settings.set_coverage:g} need at least {max(lacking.values()):,}"
             if settings.per_class:
-                names = listed((classes[label] for label in lacking), 4)
+                names = quote_names((classes[label] for label in lacking), 4)
                 outcome = "there are none" if guarantee.set_threshold is None else f"every set holds {names}"
                 remedy = f"holdout {unit} of each class, so {outcome}: raise {holdout_setting}"
             yield name, f"{need} {remedy}"
@@ -205,7 +205,7 @@ def _one_image_per_group(record: Record, groups: np.ndarray | None) -> Record:
     """Return the record with one random image of each group, so that its images are independent."""
     if groups is None:
         return record
-    rows = one_of_each(groups, derive_seed(0, "guarantee", digest(record.ids)))
+    rows = pick_one_per_group(groups, derive_seed(0, "guarantee", digest(record.ids)))
     kept = {name: getattr(record, name)[rows] for name in ("ids", "labels", "log_probs")}
     uncertainties = {name: values[rows] for name, values in record.uncertainties.items()}
     return replace(record, **kept, uncertainties=uncertainties)
@@ -222,10 +222,10 @@ def _withdraw_refuted(
     test = _one_image_per_group(test, groups)
     if guarantee.answers.threshold is not None and guarantee.score in test.uncertainties:
         accepted = test.uncertainties[guarantee.score] <= guarantee.answers.threshold
-        guarantee = replace(guarantee, is_refuted=refutes(~test.correct[accepted], settings.risk))
+        guarantee = replace(guarantee, is_refuted=refutes_rate(~test.correct[accepted], settings.risk))
     # A coverage that is promised only on average over holdouts may fall short for any one of them.
     if guarantee.certified_set_threshold is not None and settings.set_confidence:
         included = test.log_probs >= guarantee.certified_set_threshold
         missed = ~included[np.arange(len(included)), test.labels]
-        guarantee = replace(guarantee, are_sets_refuted=refutes(missed, 1 - settings.set_coverage))
+        guarantee = replace(guarantee, are_sets_refuted=refutes_rate(missed, 1 - settings.set_coverage))
     return guarantee

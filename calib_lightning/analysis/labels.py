@@ -5,7 +5,7 @@ from typing import Any
 
 from calib_lightning.runs import ADAPT, Condition, PredictorInfo
 
-TITLES = {
+METRIC_TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "nll": "NLL",
@@ -35,7 +35,7 @@ _METHOD_ORDER = (
 )
 _CALIBRATOR_ORDER = ("", "temperature", "vector", "dirichlet", ADAPT)
 
-NORMS = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
+NORM_TITLES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 
 # The braces take the number of steps.
 _ATTACK_TITLES = {
@@ -45,7 +45,7 @@ _ATTACK_TITLES = {
     "confidence": "Confidence PGD-{}",
     "cw": "C&W L2 ({} steps)",
     "autoattack": "AutoAttack",
-    **{f"worst_{norm}": f"Worst case over the {title} attacks" for norm, title in NORMS.items()},
+    **{f"worst_{norm}": f"Worst case over the {title} attacks" for norm, title in NORM_TITLES.items()},
 }
 
 
@@ -56,7 +56,7 @@ def budget_label(budget: float, norm: str = "linf") -> str:
     return f"{levels:g}/255" if in_levels else f"{budget:g}"
 
 
-def series_label(attack: str, steps: int, threat: str) -> str:
+def attack_series_label(attack: str, steps: int, threat: str) -> str:
     """Return the title of an attack at any budget, such as "PGD-10, white-box"."""
     threats = {"worst": "", "white_box": ", white-box"}
     name = _ATTACK_TITLES[attack].format(steps) if attack in _ATTACK_TITLES else attack
@@ -65,7 +65,9 @@ def series_label(attack: str, steps: int, threat: str) -> str:
 
 def attack_label(condition: Condition) -> str:
     """Return the title of an attack with its budget, such as "PGD-10, white-box, 8/255"."""
-    return f"{series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"
+    return (
+        f"{attack_series_label(condition.attack, condition.steps, condition.threat)}, {budget_label(condition.epsilon)}"
+    )
 
 
 def condition_label(condition: Condition, severity: bool = True) -> str:
@@ -81,7 +83,7 @@ def condition_label(condition: Condition, severity: bool = True) -> str:
     return f"{name} ({origin})"
 
 
-def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
+def predictor_sort_key(predictor: PredictorInfo) -> tuple[Any, ...]:
     """Return a sort key that puts plain training first, then users' methods, then the other built-in ones.
 
     A calibrated variant follows its predictor.
@@ -101,6 +103,6 @@ def place_of(predictor: PredictorInfo) -> tuple[Any, ...]:
     )
 
 
-def in_order(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
+def sort_predictors(predictors: Iterable[PredictorInfo]) -> list[PredictorInfo]:
     """Return the predictors in the order of every table and figure."""
-    return sorted(predictors, key=place_of)
+    return sorted(predictors, key=predictor_sort_key)

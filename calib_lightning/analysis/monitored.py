@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from calib_lightning.base import format_of
+from calib_lightning.base import newest_format_of
 from calib_lightning.metrics import clopper_pearson
 
 NO_GUARANTEE = "That is an estimate and no guarantee: with no labels, every estimator can be wrong."
@@ -70,7 +70,7 @@ class Monitored:
         """Return the text of monitor.json."""
         document = {
             "made_by": "task=monitor",
-            "format": format_of("monitor"),
+            "format": newest_format_of("monitor"),
             **asdict(self),
             "sentences": self.sentences,
         }

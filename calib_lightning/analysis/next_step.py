@@ -7,13 +7,15 @@ from calib_lightning.analysis.advice import Advice
 from calib_lightning.analysis.findings import Findings
 from calib_lightning.analysis.operating_point import OperatingPoint
 from calib_lightning.analysis.results import clean_rows
-from calib_lightning.base import as_typed, typed_path
+from calib_lightning.base import format_override, format_path_override
 from calib_lightning.runs import Condition, Manifest, RunFolder, current_manifest
 
 _SCORE_DEFAULTS = (("values", "auto"), ("by_row", False))  # The defaults of `score.*` that are not null.
 
 
-def next_step(run: RunFolder, findings: Findings, point: OperatingPoint, advice: Advice) -> tuple[str, str] | None:
+def suggest_next_step(
+    run: RunFolder, findings: Findings, point: OperatingPoint, advice: Advice
+) -> tuple[str, str] | None:
     """Return the purpose and the command of the next step, if there is one. Only advice to ship leads to an export."""
     config = run.read_config()
     predictor = findings.recommendation.predictor
@@ -22,15 +24,15 @@ def next_step(run: RunFolder, findings: Findings, point: OperatingPoint, advice:
     if advice.advice == "do_not_ship":
         return None
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
-        files = (typed_path(key, config[key]) for key in ("file", "labels") if config[key])
+        files = (format_path_override(key, config[key]) for key in ("file", "labels") if config[key])
         words = ["calib task=score", *files, *_score_overrides(config["score"]), "score.calibration=0.3"]
         has_nll = (
             clean_rows(findings.results)["nll"].notna().all()
         )  # Without every probability, no calibrator is fitted.
         purpose = "To fit a calibrator and a threshold" if has_nll else "To fit a threshold"
         return purpose, " ".join(words)
-    evaluate_command = f"calib task=evaluate {typed_path('run', run.path)}"
-    report_again = evaluate_command if is_study else f"calib task=report {typed_path('runs', run.path)}"
+    evaluate_command = f"calib task=evaluate {format_path_override('run', run.path)}"
+    report_again = evaluate_command if is_study else f"calib task=report {format_path_override('runs', run.path)}"
     if point.lowest_risk:
         return f"To accept a risk of {point.lowest_risk:.0%}", f"{report_again} abstention.risk={point.lowest_risk:g}"
     if advice.advice != "ship":
@@ -48,7 +50,7 @@ def _step_for_bundle(run: RunFolder, manifest: Manifest, findings: Findings) -> 
     config = run.read_config()
     if any(network.model["kind"] == "python" for network in manifest.predictor.networks()):
         return "To ship it, in Python", 'results.bundle().export("model.onnx")'
-    bundle_arguments = typed_path("bundle", run.bundles / manifest.name)
+    bundle_arguments = format_path_override("bundle", run.bundles / manifest.name)
     if any(network.names_code for network in manifest.predictor.networks()):
         bundle_arguments += " trust_code=true"
     if (observed := findings.observed) is not None:
@@ -59,9 +61,9 @@ def _step_for_bundle(run: RunFolder, manifest: Manifest, findings: Findings) -> 
                 words = [
                     "calib task=calibrate",
                     bundle_arguments,
-                    typed_path("input", path),
+                    format_path_override("input", path),
                     *site_settings,
-                    typed_path("out", f"for_{site}"),
+                    format_path_override("out", f"for_{site}"),
                 ]
                 return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
     return "To ship it", f"calib task=export {bundle_arguments} out=model.onnx"
@@ -73,6 +75,6 @@ def _score_overrides(settings: dict[str, Any]) -> Iterator[str]:
         if value is None or (key, value) in _SCORE_DEFAULTS or key.startswith("calibrat"):
             continue
         if isinstance(value, str | list):
-            yield as_typed(f"score.{key}", value)
+            yield format_override(f"score.{key}", value)
         else:
             yield f"score.{key}={value}".lower()

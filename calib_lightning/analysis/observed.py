@@ -7,17 +7,19 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.analysis.labels import in_order
+from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.analysis.results import labelled_records
 from calib_lightning.metrics import rate_interval
 from calib_lightning.runs import PredictorInfo, Record, Records
 
 
-def observe(records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings) -> pd.DataFrame | None:
+def abstention_table(
+    records: Records, guarantees: dict[str, Guarantee], settings: AbstentionSettings
+) -> pd.DataFrame | None:
     """Return abstention.csv, with a row for each predictor and condition, or None if no predictor has a guarantee."""
     rows = [
         _row(predictor, record, records.groups(record), guarantees[predictor.name], settings)
-        for predictor in in_order(records.predictors())
+        for predictor in sort_predictors(records.predictors())
         if predictor.name in guarantees
         for record in labelled_records(records, predictor)
     ]

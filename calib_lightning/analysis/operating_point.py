@@ -23,7 +23,7 @@ class OperatingPoint:
     sentence: str
 
 
-def operating_point(
+def choose_operating_point(
     records: Records, predictor: PredictorInfo, guarantee: Guarantee | None, settings: AbstentionSettings
 ) -> OperatingPoint:
     """Return the threshold to offer and what it does on the test images or, if there is none, the reason."""

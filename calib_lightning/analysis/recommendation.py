@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calib_lightning.analysis.labels import in_order
+from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.metrics import Z_95
 from calib_lightning.runs import VALIDATION, PredictorInfo, Record, Records
 
@@ -24,7 +24,7 @@ class Recommendation:
 
 def recommend(records: Records) -> Recommendation:
     """Choose the predictor with the lowest expected NLL on the validation images, allowing for its forward passes."""
-    predictors = in_order(records.predictors())
+    predictors = sort_predictors(records.predictors())
     validation = {predictor.name: record for predictor in predictors if (record := records.find(predictor, VALIDATION))}
     if len(predictors) == 1:
         return Recommendation(predictors[0], True, predictors[0], "")
@@ -47,16 +47,18 @@ def recommend(records: Records) -> Recommendation:
     ]
     cheapest = min(within_noise, key=lambda predictor: (_passes(predictor), predictor is not best, nll[predictor.name]))
 
-    sentence = f"We recommend {best.name}{_cost(best)}: of {len(candidates)} predictors, it has the best expected NLL"
-    if best.passes:
-        sentence += " for its cost"
-    sentence += f", by {len(best_record.ids):,} validation images."
+    evidence = f"On {len(best_record.ids):,} validation images"
     if cheapest is not best:
-        sentence += f" The cheapest within noise of it is {cheapest.name}{_cost(cheapest)}."
+        reason = f"{evidence} it did best, but not clearly better than the cheaper {cheapest.name}{_cost(cheapest)}."
     elif len(within_noise) == len(candidates):
-        sentence += " Those are too few images to tell it from the others."
+        reason = f"{evidence}, no other predictor was clearly better or worse."
     elif any(_passes(predictor) < _passes(best) for predictor in candidates):
-        sentence += " None that is cheaper is within noise of it."
+        reason = f"{evidence}, it was clearly better than every cheaper predictor."
+    elif best.passes:
+        reason = f"{evidence}, it did best of {len(candidates)} predictors for its cost."
+    else:
+        reason = f"{evidence}, it did best of {len(candidates)} predictors."
+    sentence = f"We recommend {best.name}{_cost(best)}. {reason}"
     return Recommendation(best, True, cheapest, sentence)
 
 
@@ -80,14 +82,13 @@ def _nll_by_image(record: Record) -> np.ndarray:
 def _expected_nll(predictor: PredictorInfo, record: Record) -> float:
     """Return the NLL to expect on new images, from the validation record.
 
-    A calibrator was fitted on these N images, so each of its parameters is charged ln N / 2N (Schwarz 1978). Akaike's 1
-    / N is fair on average, but on a few dozen images it often lets a harmful temperature through.
+    A calibrator was fitted on these N images, so each of its parameters is charged ln N / 2N (Schwarz 1978). Akaike's
+    1 / N is fair on average, but on a few dozen images it often lets a harmful temperature through.
     """
     rows, classes = record.log_probs.shape
     parameters = {"temperature": 1, "vector": 2 * classes - 1, "dirichlet": classes**2 - 1}.get(predictor.calibrator, 0)
-    return predictor.metadata.get("validation_nll", _nll_by_image(record).mean()) + parameters * math.log(rows) / (
-        2 * rows
-    )
+    nll = predictor.metadata.get("validation_nll", _nll_by_image(record).mean())
+    return nll + parameters * math.log(rows) / (2 * rows)
 
 
 def _nll_margin(first: Record, second: Record, records: Records) -> float:

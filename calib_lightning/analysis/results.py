@@ -10,11 +10,11 @@ import pandas as pd
 from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
-from calib_lightning.analysis.labels import TITLES, in_order
+from calib_lightning.analysis.labels import METRIC_TITLES, sort_predictors
 from calib_lightning.analysis.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.base import UserError, digest, distributed, progress
 from calib_lightning.contracts import Metric
-from calib_lightning.metrics import Outcomes, Reliability, bootstrap, reliability, summarise
+from calib_lightning.metrics import Outcomes, Reliability, bin_reliability, bootstrap, summarise_outcomes
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
 
 _SUMMARIES_FILE = "summaries"
@@ -59,14 +59,14 @@ class Summaries:
             return record, {}
         groups = self._records.groups(record)
         key = digest(_SUMMARY_VERSION, self._resamples, record.log_probs, record.labels, groups)
-        summary = self._stored.get(key) or summarise(
+        summary = self._stored.get(key) or summarise_outcomes(
             Outcomes.from_logits(record.log_probs, record.labels), self._resamples, groups=groups
         )
         self._used[key] = summary
         return record, summary
 
 
-def measure_custom(
+def measure_custom_metrics(
     records: Records, to_measure: Iterable[Record], metrics: Mapping[str, Metric], resamples: int
 ) -> None:
     """Compute and store the user's `metrics` for each record in `to_measure`, with bootstrap intervals."""
@@ -77,13 +77,13 @@ def measure_custom(
     records.write(_CUSTOM_METRICS_FILE, {"names": list(metrics), "values": values})
 
 
-def custom_metrics(records: Records) -> list[str]:
-    """Return the names of the user's metrics that `measure_custom` stored."""
+def custom_metric_names(records: Records) -> list[str]:
+    """Return the names of the user's metrics that `measure_custom_metrics` stored."""
     return (records.read(_CUSTOM_METRICS_FILE) or {}).get("names", [])
 
 
 class CustomValues:
-    """The values of the user's metrics that `measure_custom` stored, by record."""
+    """The values of the user's metrics that `measure_custom_metrics` stored, by record."""
 
     def __init__(self, records: Records) -> None:
         self._values = (records.read(_CUSTOM_METRICS_FILE) or {}).get("values", {})
@@ -92,9 +92,9 @@ class CustomValues:
         return self._values.get(_outputs_digest(record), {}) if self._values else {}
 
 
-def is_our_column(name: str) -> bool:
+def is_built_in_column(name: str) -> bool:
     """Tell whether results.csv has, or may have, a built-in column of this name."""
-    measures = TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
+    measures = METRIC_TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
     columns = {"predictor", "n", "clean_accuracy", "ece_chance", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
     return name.removesuffix("_low").removesuffix("_high") in columns or name.startswith("auroc_")
 
@@ -113,7 +113,7 @@ def load_reliability(
     confidence, correct, units = (np.concatenate(column) for column in zip(*parts, strict=True))
     order = np.argsort(confidence, kind="stable")
     are_independent = len(parts) == 1 and groups is None
-    return reliability(confidence[order], correct[order], equal_mass, None if are_independent else units[order])
+    return bin_reliability(confidence[order], correct[order], equal_mass, None if are_independent else units[order])
 
 
 def attack_records(records: Records, predictor: PredictorInfo) -> list[Record]:
@@ -134,7 +134,7 @@ def labelled_records(records: Records, predictor: PredictorInfo) -> Iterator[Rec
     return (record for record in _every_record(records, predictor) if not record.condition.is_outlier)
 
 
-def condition_of(row: tuple) -> Condition:
+def condition_of_row(row: tuple) -> Condition:
     """Return the condition of a row of results.csv, as `itertuples` gives it."""
     return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
 
@@ -142,7 +142,7 @@ def condition_of(row: tuple) -> Condition:
 def results_table(records: Records, resamples: int) -> pd.DataFrame:
     """Return results.csv, with a row for each predictor and condition. With no `resamples` it has no intervals."""
     summaries = Summaries(records, resamples)
-    predictors = in_order(records.predictors())
+    predictors = sort_predictors(records.predictors())
     custom = CustomValues(records)
     total = sum(len(records.conditions(predictor)) for predictor in predictors)
     rows = []

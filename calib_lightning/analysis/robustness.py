@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from calib_lightning.corruptions import ALL, COMMON, EXTRA
-from calib_lightning.metrics import HEADLINE
+from calib_lightning.corruptions import ALL_CORRUPTIONS, COMMON_CORRUPTIONS, EXTRA_CORRUPTIONS
+from calib_lightning.metrics import HEADLINE_METRICS
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Benchmark:
 
     @property
     def corruptions(self) -> list[str]:
-        return [name for name in ALL if name in set(self.rows["shift"])]
+        return [name for name in ALL_CORRUPTIONS if name in set(self.rows["shift"])]
 
     def by_corruption(self) -> pd.DataFrame:
         """Return the means over severities by corruption and predictor, then `mean_common` and `mean_extra` of those.
@@ -37,19 +37,19 @@ class Benchmark:
         `corruption_error` is the error divided by the baseline's, so its mean is Hendrycks and Dietterich's mCE with
         our baseline in AlexNet's place. It is missing, and left out of the means, where the baseline makes no error.
         """
-        means = self.rows.groupby(["predictor", "shift"], sort=False)[HEADLINE].mean()
+        means = self.rows.groupby(["predictor", "shift"], sort=False)[HEADLINE_METRICS].mean()
         errors = 1 - means["accuracy"]
         if self.baseline:
             baseline_errors = errors[self.baseline].where(lambda error: error > 1e-12)
             means["corruption_error"] = errors.div(baseline_errors, level="shift")
         parts = {name: means.xs(name, level="shift") for name in self.corruptions}
-        for title, names in (("mean_common", COMMON), ("mean_extra", EXTRA)):
+        for title, names in (("mean_common", COMMON_CORRUPTIONS), ("mean_extra", EXTRA_CORRUPTIONS)):
             if present := [parts[name] for name in names if name in parts]:
                 parts[title] = pd.concat(present).groupby("predictor", sort=False).mean()
         return pd.concat(parts, names=["corruption"])
 
 
-def benchmarks(results: pd.DataFrame, baseline: str | None = None) -> Iterator[Benchmark]:
+def split_into_benchmarks(results: pd.DataFrame, baseline: str | None = None) -> Iterator[Benchmark]:
     """Yield a benchmark for each origin of corrupted images in results.csv."""
     corrupted = results[(results["severity"] > 0) & (results["source"] != "custom")]
     for (source, constants), rows in corrupted.groupby(["source", "constants"]):
@@ -61,7 +61,7 @@ def benchmarks(results: pd.DataFrame, baseline: str | None = None) -> Iterator[B
             yield Benchmark(source, constants, rows[complete], left_out, baseline if baseline in predictors else None)
 
 
-def summary_table(all_benchmarks: list[Benchmark]) -> pd.DataFrame | None:
+def corruptions_table(all_benchmarks: list[Benchmark]) -> pd.DataFrame | None:
     """Return corruptions.csv, or None if there is no benchmark."""
     parts = {(benchmark.source, benchmark.constants): benchmark.by_corruption() for benchmark in all_benchmarks}
     return pd.concat(parts, names=["source", "constants"]).reset_index() if parts else None

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.analysis.guarantees import risk_coverage
-from calib_lightning.analysis.labels import in_order
+from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.analysis.results import labelled_records
 from calib_lightning.base import progress
-from calib_lightning.metrics import RiskCoverage, Rows, bootstrap_rows, detection
+from calib_lightning.metrics import RiskCoverage, Rows, bootstrap_rows, score_detection
 from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Records
 
 
@@ -20,7 +20,7 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
     """Return ood.csv, with a row for each predictor, outlier set and uncertainty score, or None with no outliers."""
     cells = [
         (predictor, condition)
-        for predictor in in_order(records.predictors())
+        for predictor in sort_predictors(records.predictors())
         for condition in records.conditions(predictor)
         if condition.is_outlier
     ]
@@ -34,14 +34,14 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
             rows.append(
                 {"predictor": predictor.name, "shift": condition.shift, "score": score, "positive": "in_distribution"}
                 | {"n_in": len(clean.ids), "n_out": len(outliers.ids)}
-                | detection(
+                | score_detection(
                     clean.uncertainties[score], outliers.uncertainties[score], resamples, groups=records.groups(clean)
                 )
             )
     return pd.DataFrame(rows) if rows else None
 
 
-def chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
+def best_validation_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
     """Return each score's threshold with the best selective accuracy on the validation images, if any were kept."""
     if (validation := records.find(predictor, VALIDATION)) is None:
         return {}
@@ -51,8 +51,8 @@ def chosen_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, f
 def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
     """Return selective.csv, with a row for each predictor, condition and score. Only the clean rows have intervals."""
     rows: list[dict[str, Any]] = []
-    for predictor in progress(in_order(records.predictors()), "Scoring selection", unit="predictor"):
-        thresholds = chosen_thresholds(records, predictor)
+    for predictor in progress(sort_predictors(records.predictors()), "Scoring selection", unit="predictor"):
+        thresholds = best_validation_thresholds(records, predictor)
         for record in labelled_records(records, predictor):
             thresholds = thresholds or dict.fromkeys(record.uncertainties, np.nan)  # The clean one comes first.
             first_columns = {"predictor": predictor.name, **asdict(record.condition), "n": len(record.ids)}

@@ -7,16 +7,16 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from calib_lightning.analysis.advice import Advice, advise, outdated
+from calib_lightning.analysis.advice import Advice, advise, outdated_run_warnings
 from calib_lightning.analysis.findings import Findings
 from calib_lightning.analysis.guarantees import AbstentionSettings
-from calib_lightning.analysis.next_step import next_step
-from calib_lightning.analysis.operating_point import OperatingPoint, operating_point
+from calib_lightning.analysis.next_step import suggest_next_step
+from calib_lightning.analysis.operating_point import OperatingPoint, choose_operating_point
 from calib_lightning.analysis.recommendation import Recommendation
 from calib_lightning.analysis.results import clean_rows
-from calib_lightning.analysis.weak_spots import Spot, find_weak_spots, spot, weak_spot_sentences
-from calib_lightning.base import format_of
-from calib_lightning.metrics import LEVEL, clopper_pearson, consistency, independent_rows
+from calib_lightning.analysis.weak_spots import Spot, find_weak_spots, spot_from_row, weak_spot_sentences
+from calib_lightning.base import newest_format_of
+from calib_lightning.metrics import CALIBRATION_TEST_LEVEL, clopper_pearson, independent_rows, run_consistency_test
 from calib_lightning.runs import CLEAN, Record, RunFolder
 
 _CLOSE_ENOUGH = 0.03  # To be called calibrated, the whole 95% interval of the accuracy must be so near the confidence.
@@ -40,10 +40,10 @@ class CalibrationTest:
         rows = independent_rows(len(record.ids), groups)
         confidence = np.exp(record.log_probs.max(axis=1)[rows], dtype=np.float64)
         correct = record.correct[rows]
-        test = consistency(confidence, correct)
+        test = run_consistency_test(confidence, correct)
         widest_gap = np.abs(confidence.mean() - np.array(clopper_pearson(correct.sum(), len(rows)))).max()
         finding: _Finding = "calibrated" if widest_gap <= _CLOSE_ENOUGH else "too few images"
-        if test.p_value <= LEVEL:
+        if test.p_value <= CALIBRATION_TEST_LEVEL:
             one_way: _Finding = "overconfident" if test.gap > 0 else "underconfident"
             finding = one_way if round(abs(test.gap), 12) > test.chance else "miscalibrated"
         opening = {
@@ -80,19 +80,19 @@ class Verdict:
         records = run.records
         predictor = findings.recommendation.predictor
         guarantee = findings.guarantees.get(predictor.name)
-        point = operating_point(records, predictor, guarantee, settings)
+        point = choose_operating_point(records, predictor, guarantee, settings)
         clean = records.load(predictor, CLEAN)
         advice = advise(records, predictor, guarantee, settings)
         return cls(
             advice,
             findings.recommendation,
-            spot("clean test images", clean_rows(findings.results).loc[predictor.name]),
+            spot_from_row("clean test images", clean_rows(findings.results).loc[predictor.name]),
             CalibrationTest.of(clean, records.groups(clean)),
             point,
             find_weak_spots(records, findings.results, findings.breakdown, predictor),
             bool((findings.results["attack"] == "autoattack").any()),
-            list(outdated(run, predictor)),
-            next_step(run, findings, point, advice),
+            list(outdated_run_warnings(run, predictor)),
+            suggest_next_step(run, findings, point, advice),
         )
 
     @property
@@ -128,7 +128,7 @@ class Verdict:
         constant = self.advice.constant
         document = {
             "made_by": "calib_lightning",
-            "format": format_of("summary"),
+            "format": newest_format_of("summary"),
             "advice": self.advice.advice,
             "reasons": self.advice.reasons,
             "constant": constant and {key: _json_fields(constant)[key] for key in ("accuracy", "nll")},

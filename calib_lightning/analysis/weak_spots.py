@@ -8,7 +8,7 @@ import pandas as pd
 
 from calib_lightning.analysis.breakdown import Breakdown
 from calib_lightning.analysis.labels import condition_label
-from calib_lightning.analysis.results import condition_of, labelled_records
+from calib_lightning.analysis.results import condition_of_row, labelled_records
 from calib_lightning.metrics import clopper_pearson, lower_rate_p_value
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
 
@@ -31,7 +31,7 @@ class Spot:
     is_clearly_worse: bool = False  # Than the clean images or, for a class or a slice, than the rest of its set.
 
 
-def spot(name: str, row: pd.Series, is_clearly_worse: bool = False) -> Spot:
+def spot_from_row(name: str, row: pd.Series, is_clearly_worse: bool = False) -> Spot:
     """Return the spot of a row of results. Where the row has no interval, compute the exact one."""
     count = int(row["n"])
     right = round(row["n"] * row["accuracy"])
@@ -92,9 +92,9 @@ def _worst_conditions(records: Records, results: pd.DataFrame, predictor: Predic
             continue
         rows = scored[mask]
         worst = rows.nsmallest(1, "accuracy")
-        condition = condition_of(next(worst.itertuples()))
+        condition = condition_of_row(next(worst.itertuples()))
         p_value = lower_rate_p_value(*correct_and_groups[condition], *correct_and_groups[CLEAN])
-        spots[kind] = spot(_short_label(condition), worst.iloc[0], p_value * len(rows) < _SIGNIFICANCE_LEVEL)
+        spots[kind] = spot_from_row(_short_label(condition), worst.iloc[0], p_value * len(rows) < _SIGNIFICANCE_LEVEL)
     return spots
 
 
@@ -120,7 +120,7 @@ def _worst_parts(records: Records, breakdown: Breakdown, predictor: PredictorInf
         row = rows.loc[p_values.idxmin()]
         name = f"class {row['class']}" if kind == "class" else f"{row['column']} {row['value']}"
         where = "" if row["shift"] == "clean" else f" on {row['shift']}"
-        spots[kind] = spot(name + where, row, bool(p_values.min() * len(rows) < _SIGNIFICANCE_LEVEL))
+        spots[kind] = spot_from_row(name + where, row, bool(p_values.min() * len(rows) < _SIGNIFICANCE_LEVEL))
     return spots
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from calib_lightning.analysis.labels import attack_label
 from calib_lightning.base import digest
-from calib_lightning.metrics import detection
+from calib_lightning.metrics import score_detection
 from calib_lightning.runs import Condition, Record
 
 # A difference in accuracy must be above this, and more than one image, to be worth a warning.
@@ -25,7 +25,7 @@ def attack_columns(record: Record) -> dict[str, float]:
         if "smallest_distance" in record.extras:  # Infinite where the search failed, so failures count.
             columns["median_distance"] = float(np.median(record.extras["smallest_distance"][was_right]))
     for name, values in record.uncertainties.items():
-        columns[f"auroc_{name}"] = detection(record.extras[f"clean_{name}"], values, 0)["auroc"]
+        columns[f"auroc_{name}"] = score_detection(record.extras[f"clean_{name}"], values, 0)["auroc"]
     return columns
 
 

@@ -1,9 +1,9 @@
 from .attack import AttackResult as AttackResult
 from .attack import Budget as Budget
 from .attack import counting_queries as counting_queries
-from .attack import distance as distance
+from .attack import perturbation_size as perturbation_size
 from .autoattack import AutoAttack as AutoAttack
 from .foolbox_object import FoolboxObject as FoolboxObject
 from .gradient import Pgd as Pgd
 from .plan import AttackSettings as AttackSettings
-from .plan import Planned as Planned
+from .plan import PlannedAttack as PlannedAttack

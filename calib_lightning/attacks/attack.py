@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from calib_lightning.base import OneOrMore, PerSampleRNG, Settings, UserError, deterministic_if_possible, progress
 
 Norm = Literal["linf", "l2", "l1", "l0"]
-ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}  # Each norm's p.
+NORM_ORDERS: dict[Norm, float] = {"linf": math.inf, "l2": 2, "l1": 1, "l0": 0}  # Each norm's p.
 
 
 class BrokenAttack(UserError, RuntimeError):
@@ -38,9 +38,9 @@ Budget = Annotated[NonNegativeFloat, BeforeValidator(_parse_fraction)]
 """The largest perturbation that an attack may make, in its norm and in pixel units of [0, 1]."""
 
 
-def distance(attacked: Tensor, clean: Tensor, norm: Norm) -> Tensor:
+def perturbation_size(attacked: Tensor, clean: Tensor, norm: Norm) -> Tensor:
     """Return the size of each image's perturbation in this norm, [N], in pixel units of [0, 1]."""
-    return torch.linalg.vector_norm((attacked - clean).flatten(1), ORDERS[norm], dim=1)
+    return torch.linalg.vector_norm((attacked - clean).flatten(1), NORM_ORDERS[norm], dim=1)
 
 
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
@@ -115,7 +115,9 @@ class Attack(Settings, ABC):
                 lambda: self._craft(model, pixels.clone(), labels.clone(), budget, copy.copy(rng))
             )
         for candidate in result.candidates:
-            in_budget = self.minimises or (distance(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
+            in_budget = (
+                self.minimises or (perturbation_size(candidate, pixels, self.norm) <= budget * (1 + 1e-5) + 1e-6).all()
+            )
             if not (in_budget and 0 <= candidate.min() <= candidate.max() <= 1):
                 raise BrokenAttack(f"{self.kind} left its budget of {budget:g} or the range [0, 1], or gave NaN")
         return result

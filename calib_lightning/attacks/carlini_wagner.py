@@ -8,7 +8,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning.attacks.attack import Attack, AttackResult, Norm, distance
+from calib_lightning.attacks.attack import Attack, AttackResult, Norm, perturbation_size
 from calib_lightning.base import PerSampleRNG
 
 _BISECTIONS = 14  # The halvings of the line from an attacked image back to the clean one.
@@ -54,7 +54,7 @@ class _QueryRecorder(nn.Module):
     @torch.no_grad()
     def _record_query(self, pixels: Tensor, logits: Tensor) -> Tensor:
         """Update `first` and `closest` with this query, and return which of its images are misclassified, [N]."""
-        distances = distance(pixels, self.clean, "l2")
+        distances = perturbation_size(pixels, self.clean, "l2")
         wrong = logits.argmax(1) != self.labels
         is_first = wrong & self.closest_distance.isinf()
         self.first = torch.where(is_first[:, None, None, None], pixels, self.first)

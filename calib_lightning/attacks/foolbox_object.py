@@ -8,8 +8,8 @@ from foolbox.attacks.base import MinimizationAttack, Repeated
 from pydantic import Field
 from torch import Tensor, nn
 
-from calib_lightning.attacks.attack import ORDERS, Attack, AttackResult, Norm
-from calib_lightning.base import PerSampleRNG, UserError, expecting, seeded
+from calib_lightning.attacks.attack import NORM_ORDERS, Attack, AttackResult, Norm
+from calib_lightning.base import PerSampleRNG, UserError, expecting_of_user_code, seeded
 
 
 class _GradientWatch(nn.Module):
@@ -47,14 +47,16 @@ class FoolboxObject(Attack):
         """Wrap `attack` under this name. Refuse anything but an attack of foolbox in L∞, L2, L1 or L0."""
         if not isinstance(attack, foolbox.Attack):
             raise UserError(f"the attack {name} must be a name or an attack object of foolbox, not {attack!r:.80}")
-        with expecting(f"the attack {name} needs a `distance` that its budget is in, such as foolbox.distances.linf"):
-            if attack.distance.p not in ORDERS.values():  # type: ignore[attr-defined]
+        with expecting_of_user_code(
+            f"the attack {name} needs a `distance` that its budget is in, such as foolbox.distances.linf"
+        ):
+            if attack.distance.p not in NORM_ORDERS.values():  # type: ignore[attr-defined]
                 raise UserError("it is none of L∞, L2, L1 and L0")
         return cls(kind=name, attack=attack, budgets=budgets, limit=None)
 
     @property
     def norm(self) -> Norm:  # type: ignore[override]
-        return next(norm for norm, order in ORDERS.items() if order == self.attack.distance.p)
+        return next(norm for norm, order in NORM_ORDERS.items() if order == self.attack.distance.p)
 
     @property
     def minimises(self) -> bool:  # type: ignore[override]

@@ -16,7 +16,7 @@ _AnyAttack = Annotated[Fgsm | Pgd | PgdL2 | Confidence | CarliniWagner | AutoAtt
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedAttack:
     """One attack at one budget."""
 
     name: str  # Its value in the column `attack`.
@@ -37,18 +37,18 @@ class AttackSettings(Selection):
     batch_size: PositiveInt
     seed: NonNegativeInt
 
-    def chosen(self, available: int) -> list[Planned]:
+    def chosen(self, available: int) -> list[PlannedAttack]:
         """Plan each attack at each budget once, on at most the `available` images.
 
         Where selections overlap, the one with more images wins.
         """
         shared_limit = None if self.limit == "auto" else self.limit
-        plans: dict[tuple[str, int, float], Planned] = {}
+        plans: dict[tuple[str, int, float], PlannedAttack] = {}
         for attack in self.__pydantic_extra__.values():
             images = min(shared_limit or attack.limit or available, available)
             for budget in self.budgets or attack.budgets:
                 attack.check(budget)
                 key = attack.kind, attack.iterations, budget
                 if key not in plans or images > plans[key].images:
-                    plans[key] = Planned(attack.kind, attack, budget, images)
+                    plans[key] = PlannedAttack(attack.kind, attack, budget, images)
         return [plans[key] for key in sorted(plans)]

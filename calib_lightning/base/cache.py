@@ -16,7 +16,7 @@ import platformdirs
 from calib_lightning.base.errors import UserError
 
 # The subfolders whose files can be made again, with what they hold.
-DERIVED = {
+DERIVED_CACHE_FOLDERS = {
     "features": "frozen backbones' features",
     "parquet": "unpacked Parquet files",
     "scans": "checks of images",
@@ -33,14 +33,14 @@ def cache_folder() -> Path:
 
 
 def cache_bound() -> float:
-    """Return the most bytes to keep in the `DERIVED` subfolders together."""
+    """Return the most bytes to keep in the `DERIVED_CACHE_FOLDERS` subfolders together."""
     try:
         return 1e9 * float(os.environ.get("CALIB_CACHE_GB", _DEFAULT_BOUND_GB))
     except ValueError as error:
         raise UserError("CALIB_CACHE_GB must be a number of gigabytes, such as 10") from error
 
 
-def files_in(subfolder: Path) -> dict[Path, os.stat_result]:
+def stat_files_in(subfolder: Path) -> dict[Path, os.stat_result]:
     """Return the `stat` of each file in the subfolder, at any depth."""
     stats = {}
     for path in subfolder.rglob("*"):
@@ -86,7 +86,7 @@ def trim_cache(folder: Path) -> None:
 
     Those of the last day stay, since a running job would only make them again.
     """
-    files = {path: stat for name in DERIVED for path, stat in files_in(folder / name).items()}
+    files = {path: stat for name in DERIVED_CACHE_FOLDERS for path, stat in stat_files_in(folder / name).items()}
     excess = sum(stat.st_size for stat in files.values()) - cache_bound()
     for path, stat in sorted(files.items(), key=lambda item: item[1].st_mtime):
         if excess <= 0 or stat.st_mtime > time.time() - _IN_USE_SECONDS:

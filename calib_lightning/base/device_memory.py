@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC(ATION)?_
 _POLL_SECONDS = 0.02  # How often `PeakMemory` reads main memory.
 
 
-def fitting_batch(wanted: int, bytes_per_image: float, device: torch.device) -> int:
+def fit_batch_size(wanted: int, bytes_per_image: float, device: torch.device) -> int:
     """Return the `wanted` batch size, halved until it fits. Halving keeps it steady while the free memory wavers."""
     room = _SHARE_OF_FREE_MEMORY * free_memory(device)
     size = wanted
@@ -31,7 +31,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def halved(size: int, error: RuntimeError) -> int:
+def halve_batch_after(size: int, error: RuntimeError) -> int:
     """Return the batch size to try after `error`. Any error but a lack of memory is raised again."""
     if not is_out_of_memory(error):
         raise error
@@ -53,7 +53,7 @@ def in_fitting_batches(work: Callable[[slice], _T], count: int, size: int) -> It
         try:
             result = work(slice(start, stop))
         except RuntimeError as error:
-            size = halved(stop - start, error)
+            size = halve_batch_after(stop - start, error)
         else:
             yield result
             start = stop

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-STOPPED = 128 + signal.SIGTERM  # The exit status of a process that SIGTERM has stopped.
+SIGTERM_EXIT_STATUS = 128 + signal.SIGTERM  # The exit status of a process that SIGTERM has stopped.
 
 
 class UserError(ValueError):
@@ -30,41 +30,41 @@ class Crash(RuntimeError):
         self.traceback = traceback
 
 
-def one_line(error: BaseException) -> str:
+def error_in_one_line(error: BaseException) -> str:
     """Return a library's error message on one line, fit to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return "; did you mean …?" with the choice that is closest to a mistyped `word`, or "" if none is close."""
     matches = difflib.get_close_matches(word, choices, 1)
     return f"; did you mean {matches[0]}?" if matches else ""
 
 
 @contextmanager
-def expecting(expectation: str) -> Iterator[None]:
+def expecting_of_user_code(expectation: str) -> Iterator[None]:
     """Wrap a first try of a user's own code, so that any failure becomes a `UserError` with the `expectation`."""
     try:
         yield
     except Exception as error:
-        raise UserError(f"{expectation}: {one_line(error):.400}") from error
+        raise UserError(f"{expectation}: {error_in_one_line(error):.400}") from error
 
 
-def describe(value: object) -> str:
+def describe_value(value: object) -> str:
     """Return a value's dtype and shape, or else its type, for a message about what a user's code returned."""
     if (shape := getattr(value, "shape", None)) is not None:
         return f"{str(getattr(value, 'dtype', '')).removeprefix('torch.')} {list(shape)}"
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def listed(names: Iterable[object], most: int = 12) -> str:
+def quote_names(names: Iterable[object], most: int = 12) -> str:
     """Return the names in quotes for a message, with an ellipsis in place of any beyond the first `most`."""
     quoted = [repr(str(name)) for name in islice(names, most + 1)]
     text = ", ".join(quoted[:most])
     return f"{text}, …" if len(quoted) > most else text
 
 
-def as_typed(key: str, value: str | Sequence[str]) -> str:
+def format_override(key: str, value: str | Sequence[str]) -> str:
     """Return the override `key=value`, with the quotes that a shell and Hydra need for it to be pasted."""
 
     def quoted(text: str) -> str:
@@ -77,7 +77,7 @@ def as_typed(key: str, value: str | Sequence[str]) -> str:
     return shlex.quote(f"{key}={typed}")
 
 
-def typed_path(key: str, path: Path | str) -> str:
+def format_path_override(key: str, path: Path | str) -> str:
     """Return the override `key=path`, quoted for a shell. A path in the working directory is made relative."""
     path = Path(path).absolute()
     if path.is_relative_to(Path.cwd()):

@@ -28,7 +28,7 @@ _FOLDERS_OF_PATH = re.compile(
 )
 
 
-def format_of(kind: str) -> int:
+def newest_format_of(kind: str) -> int:
     """Return the version of the format in which this release writes a `kind` of file, such as "bundle"."""
     return _NEWEST_FORMATS.get(kind, 1)
 
@@ -37,17 +37,17 @@ def check_format(version: object, path: Path, kind: str) -> None:
     """Refuse a file that states no format `version`, or one that is newer than this release reads."""
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by calib_lightning")
-    if version > (newest := format_of(kind)):
+    if version > (newest := newest_format_of(kind)):
         raise UserError(f"{path} has format {version}, and this release reads up to {newest}: upgrade calib_lightning")
 
 
-def damaged(path: Path) -> UserError:
+def damaged_file_error(path: Path) -> UserError:
     """Return the error to raise for a file of a run that cannot be read."""
     return UserError(f"{path} is damaged: restore it, or delete it and run the study again")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing_atomically(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which then becomes `path` in one step.
 
     It lies beside `path`, since a rename is atomic only within one file system. Its name is fixed, so what a killed
@@ -93,13 +93,13 @@ def as_utf8(text: str) -> bytes:
 
 def write_text(path: Path, text: str) -> None:
     """Write a UTF-8 file, whole or not at all."""
-    with replacing(path) as partial:
+    with replacing_atomically(path) as partial:
         partial.write_bytes(as_utf8(text))
 
 
 def write_json(path: Path, name: str, content: Any) -> None:
     """Write `content` under the key `name`, beside the format of that kind of file."""
-    write_text(path, json.dumps({"format": format_of(name), name: content}, ensure_ascii=False))
+    write_text(path, json.dumps({"format": newest_format_of(name), name: content}, ensure_ascii=False))
 
 
 def read_json(path: Path, name: str) -> Any:
@@ -107,12 +107,16 @@ def read_json(path: Path, name: str) -> Any:
     try:
         document = json.loads(path.read_bytes())
     except ValueError as error:
-        raise damaged(path) from error
+        raise damaged_file_error(path) from error
+    if not isinstance(document, dict):
+        raise damaged_file_error(path)
     check_format(document.get("format"), path, name)
+    if name not in document:
+        raise damaged_file_error(path)
     return document[name]
 
 
-def as_text(cell: Any) -> Any:
+def escape_formula(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula. Leave any other cell as it is."""
     return re.sub(r"^(?=\s*[=+\-@])(?!-?\d+$)", "'", cell) if isinstance(cell, str) else cell
 
@@ -135,6 +139,8 @@ def shorten_paths(text: str) -> str:
 def _escape_formulas_in(table: "pd.DataFrame") -> "pd.DataFrame":
     """Return a copy of the table in which no header and no cell would run as a formula."""
     escaped = {
-        name: column.map(lru_cache(typed=True)(as_text)) for name, column in table.items() if column.dtype.kind == "O"
+        name: column.map(lru_cache(typed=True)(escape_formula))
+        for name, column in table.items()
+        if column.dtype.kind == "O"
     }
-    return table.assign(**escaped).rename(columns=as_text)
+    return table.assign(**escaped).rename(columns=escape_formula)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from calib_lightning.base.console import log
-from calib_lightning.base.errors import one_line
+from calib_lightning.base.errors import error_in_one_line
 
 _T = TypeVar("_T")
 Precision = Literal["auto", "bf16-mixed", "32-true"]
@@ -22,7 +22,7 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def resolved(precision: str, device: torch.device) -> str:
+def resolve_precision(precision: str, device: torch.device) -> str:
     """Return the `precision`, with "auto" replaced by the faster one on this device."""
     if precision != "auto":
         return precision
@@ -45,7 +45,7 @@ def deterministic_if_possible(work: Callable[[], _T]) -> _T:
         torch.use_deterministic_algorithms(True)
 
 
-def compiled(function: Callable[..., _T]) -> Callable[..., _T]:
+def compile_if_possible(function: Callable[..., _T]) -> Callable[..., _T]:
     """Return the function under `torch.compile`. If compiling fails, a warning says so, and it runs as it is."""
     from torch._dynamo.exc import BackendCompilerFailed  # It takes a second to import.
 
@@ -56,7 +56,7 @@ def compiled(function: Callable[..., _T]) -> Callable[..., _T]:
         try:
             return current(*arguments, **options)
         except BackendCompilerFailed as error:
-            log.warning("going on without compiling, which failed: %.200s", one_line(error.inner_exception))
+            log.warning("going on without compiling, which failed: %.200s", error_in_one_line(error.inner_exception))
             current = function
             return function(*arguments, **options)
 

@@ -21,7 +21,7 @@ _CGROUPS = Path("/sys/fs/cgroup")  # Has a folder for each control group.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
-_VALUES = 2**19  # In one of the `blocks`.
+_VALUES = 2**19  # In one of the `block_slices`.
 
 
 def is_main_memory(device: "torch.device") -> bool:
@@ -41,7 +41,7 @@ def free_memory(device: "torch.device") -> int:
     return min([free, *(limit - psutil.Process().memory_info().rss for limit in _memory_limits())])
 
 
-def nearest_existing(path: Path) -> Path:
+def nearest_existing_path(path: Path) -> Path:
     """Return `path` or its nearest parent that exists, which is on the disk that `path` will be on."""
     return next(folder for folder in (path, *path.parents) if folder.exists())
 
@@ -57,7 +57,7 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def keep_memory() -> None:
+def keep_freed_memory() -> None:
     """Make glibc keep freed memory for the next batch, and not ask the system anew for each tensor.
 
     Call it before torch is imported.
@@ -70,7 +70,7 @@ def keep_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-def blocks(count: int, width: int) -> Iterator[slice]:
+def block_slices(count: int, width: int) -> Iterator[slice]:
     """Cut `count` items of `width` values each into slices that are small enough to work on at once."""
     step = max(1, _VALUES // max(1, width))
     return (slice(start, start + step) for start in range(0, count, step))

@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 
 from calib_lightning.base.console import log
 from calib_lightning.base.errors import UserError
-from calib_lightning.base.files import read_json, replacing, write_json
+from calib_lightning.base.files import read_json, replacing_atomically, write_json
 from calib_lightning.base.hashing import digest
 
-INDEX = ".calib_files.json"  # The files that we wrote into a folder, with their digests.
+OUTPUT_INDEX = ".calib_files.json"  # The files that we wrote into a folder, with their digests.
 _LOCK_FILE = ".calib.lock"
 
 # How each file of a run of release 0.1 begins, in lower-case letters alone. That release kept no index.
@@ -81,7 +81,7 @@ class OutputFolder:
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a path to write to, which then becomes the file in one step. Refuse to replace a user's file."""
-        with replacing(self.path / name) as partial:
+        with replacing_atomically(self.path / name) as partial:
             yield partial
             self.require_free(name)
             index = self._index()
@@ -123,15 +123,15 @@ class OutputFolder:
 
     def _index(self) -> dict[str, list[str]]:
         """Return the digests that each of our files may have, by name. Names that leave the folder are ignored."""
-        if not (self.path / INDEX).exists():
+        if not (self.path / OUTPUT_INDEX).exists():
             return {name: [_file_digest(self.path / name)] for name in earlier_outputs(self.path)}
-        index = read_json(self.path / INDEX, "files")
+        index = read_json(self.path / OUTPUT_INDEX, "files")
         return {name: digests for name, digests in index.items() if not {"..", ""} & set(name.split("/"))}
 
     def _save_index(self, index: dict[str, list[str]]) -> None:
-        if not (self.path / INDEX).exists():
+        if not (self.path / OUTPUT_INDEX).exists():
             self._keep_earlier_tables(index)
-        write_json(self.path / INDEX, "files", index)
+        write_json(self.path / OUTPUT_INDEX, "files", index)
 
     def _keep_earlier_tables(self, names: Collection[str]) -> None:
         """Copy the tables of release 0.1 into `records/earlier_tables`, before any is replaced.
@@ -140,7 +140,7 @@ class OutputFolder:
         """
         for name in set(earlier_outputs(self.path)).intersection(names):
             if name.endswith(".csv") and (self.path / "records").is_dir():
-                with replacing(self.path / "records/earlier_tables" / name) as partial:
+                with replacing_atomically(self.path / "records/earlier_tables" / name) as partial:
                     partial.write_bytes((self.path / name).read_bytes())
 
 
@@ -148,7 +148,7 @@ def holds_our_figures(folder: Path) -> bool:
     """Tell whether this is the `figures` folder of a report, whose pictures must not be taken for data."""
     if folder.name != "figures":
         return False
-    index = folder.parent / INDEX
+    index = folder.parent / OUTPUT_INDEX
     return (folder / ".drawn").is_file() or (index.is_file() and b'"figures/' in index.read_bytes())
 
 

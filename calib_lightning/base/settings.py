@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).absolute().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf/config.yaml").exists() else _PACKAGE.parent / "conf"
 
 T = TypeVar("T")
-S = TypeVar("S", bound=BaseModel)
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
 class Settings(BaseModel):
@@ -73,7 +73,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
-def checked(settings: type[S], values: dict[str, Any]) -> S:
+def check_settings(settings: type[SettingsT], values: dict[str, Any]) -> SettingsT:
     """Return the `values` as validated `settings`, or refuse them in one line that names the key as it is typed."""
     try:
         return settings.model_validate(values)
@@ -94,7 +94,7 @@ def checked(settings: type[S], values: dict[str, Any]) -> S:
         raise UserError(f"{key}={first['input']}: {', or '.join(reasons)}") from error
 
 
-def preset(group: str, options: str | Sequence[str] = ()) -> dict[str, Any]:
+def load_preset(group: str, options: str | Sequence[str] = ()) -> dict[str, Any]:
     """Return the settings that `group=[options]` gives on the command line."""
     values = yaml.safe_load(CONF.joinpath("config.yaml").read_bytes()).get(group, {})
     if isinstance(options, str):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from calib_lightning.base.errors import UserError, one_line
+from calib_lightning.base.errors import UserError, error_in_one_line
 from calib_lightning.base.settings import Settings
 
 TARGET = "_target_"
@@ -27,7 +27,7 @@ class Target(Settings):
         return {TARGET: self.target, **(self.model_extra or {})}
 
 
-def label_of(target: str) -> str:
+def target_label(target: str) -> str:
     """Return the last part of a target's dotted name, in lower case."""
     return target.replace(":", ".").rpartition(".")[2].lower()
 
@@ -40,11 +40,11 @@ def targets_in(value: object) -> list[str]:
     return targets
 
 
-def calls_in(value: object) -> list[Mapping[str, Any]]:
+def target_configs_in(value: object) -> list[Mapping[str, Any]]:
     """Return the outermost settings that have a `_target_`, each with all its arguments."""
     if isinstance(value, Mapping) and TARGET in value:
         return [value]
-    return [config for child in _children(value) for config in calls_in(child)]
+    return [config for child in _children(value) for config in target_configs_in(child)]
 
 
 def names_code(value: object) -> bool:
@@ -59,7 +59,7 @@ def instantiate(config: Any) -> Any:
     return instantiate(config, _convert_="all")
 
 
-def bind(config: Mapping[str, Any], setting: str) -> partial:
+def bind_target(config: Mapping[str, Any], setting: str) -> partial:
     """Return the target with the arguments that `config` gives it, not yet called. `setting` names it in messages."""
     from hydra.errors import InstantiationException
 
@@ -71,12 +71,12 @@ def bind(config: Mapping[str, Any], setting: str) -> partial:
         raise _target_error(config, setting, error) from error
 
 
-def call(config: Mapping[str, Any], setting: str, *arguments: Any, **defaults: Any) -> Any:
+def call_target(config: Mapping[str, Any], setting: str, *arguments: Any, **defaults: Any) -> Any:
     """Call the target, and return its result. `setting` names it in messages.
 
     It gets those of the `defaults` that it has parameters for and that `config` does not set.
     """
-    bound = bind(config, setting)
+    bound = bind_target(config, setting)
     try:
         accepted = inspect.signature(bound.func).parameters.keys() - bound.keywords.keys() if defaults else set()
         return bound(*arguments, **{name: value for name, value in defaults.items() if name in accepted})
@@ -84,12 +84,12 @@ def call(config: Mapping[str, Any], setting: str, *arguments: Any, **defaults: A
         raise _target_error(config, setting, error) from error
 
 
-def function_from(config: Mapping[str, Any], setting: str) -> Callable[..., Any]:
+def function_from_target(config: Mapping[str, Any], setting: str) -> Callable[..., Any]:
     """Return the function that a target stands for: the target itself, or what it makes as a class or a factory."""
-    bound = bind(config, setting)
+    bound = bind_target(config, setting)
     if config.get("_partial_") or not (inspect.isclass(bound.func) or _needs_nothing_more(bound)):
         return bound
-    made = call(config, setting)
+    made = call_target(config, setting)
     if not callable(made):
         raise UserError(f"{setting}.{TARGET}={config[TARGET]} must give a function, not a {type(made).__name__}")
     return made
@@ -105,7 +105,7 @@ def _needs_nothing_more(bound: partial) -> bool:
 
 
 def _target_error(config: Mapping[str, Any], setting: str, error: Exception) -> UserError:
-    return UserError(f"could not make {setting}.{TARGET}={config[TARGET]}: {one_line(error)}")
+    return UserError(f"could not make {setting}.{TARGET}={config[TARGET]}: {error_in_one_line(error)}")
 
 
 def _children(value: object) -> Iterable[object]:

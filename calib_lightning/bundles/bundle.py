@@ -9,24 +9,30 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt
 
 from calib_lightning.analysis import AbstentionSettings, Monitored
-from calib_lightning.base import CalibratorName, Rate, Settings, checked
+from calib_lightning.base import CalibratorName, Rate, Settings, check_settings
 from calib_lightning.bundles.drift import monitor_images
-from calib_lightning.bundles.exporting import check_destination, export_file, is_single_file
-from calib_lightning.bundles.labelling import prediction_tables
-from calib_lightning.bundles.reading import LabelledReading, NewImages, PathLike, Reading, read_unlabelled
+from calib_lightning.bundles.exporting import check_export_destination, export_file, is_single_file
+from calib_lightning.bundles.labelling import label_in_chunks
+from calib_lightning.bundles.reading import (
+    LabelledReadingSettings,
+    NewImages,
+    PathLike,
+    ReadingSettings,
+    read_unlabelled,
+)
 from calib_lightning.bundles.recalibrating import (
-    divide_labelled,
-    never_trained_on,
-    own_abstention,
-    own_calibrator,
+    drop_training_images,
+    get_calibrator_kind,
+    merge_abstention_settings,
     read_labelled_images,
-    recalibrate_on,
+    recalibrate_predictor,
+    split_fitting_and_holdout,
 )
 from calib_lightning.bundles.saving import save
 from calib_lightning.bundles.served import ServedPredictor
-from calib_lightning.data import Data
+from calib_lightning.data import TorchData
 from calib_lightning.models import device_of
-from calib_lightning.monitoring import require_enough
+from calib_lightning.monitoring import require_enough_for_shift
 from calib_lightning.predictors import check_calibrators
 
 
@@ -85,9 +91,9 @@ class Bundle(ServedPredictor):
             for_a_person = bundle.label("new_images").query("abstain")
             ```
         """
-        options = checked(_Options, {"threshold": threshold, "unknown_rate": unknown_rate})
-        reading = checked(Reading, data)
-        tables = prediction_tables(
+        options = check_settings(_Options, {"threshold": threshold, "unknown_rate": unknown_rate})
+        reading = check_settings(ReadingSettings, data)
+        tables = label_in_chunks(
             self,
             read_unlabelled(images, self.manifest, reading, device_of(self)),
             reading.inference,
@@ -124,10 +130,12 @@ class Bundle(ServedPredictor):
             print(check.drift, check.estimated_accuracy, *check.sentences)
             ```
         """
-        options = checked(_Options, {"false_alarm_rate": false_alarm_rate, "unknown_rate": unknown_rate, "seed": seed})
-        reading = checked(Reading, data)
+        options = check_settings(
+            _Options, {"false_alarm_rate": false_alarm_rate, "unknown_rate": unknown_rate, "seed": seed}
+        )
+        reading = check_settings(ReadingSettings, data)
         readable = read_unlabelled(images, self.manifest, reading, device_of(self))
-        require_enough(len(readable))
+        require_enough_for_shift(len(readable))
         monitored, _ = monitor_images(
             self,
             readable,
@@ -140,7 +148,7 @@ class Bundle(ServedPredictor):
 
     def recalibrate(
         self,
-        labelled: PathLike | Data,
+        labelled: PathLike | TorchData,
         *,
         groups: ArrayLike | None = None,
         calibrator: str | None = "same",
@@ -162,17 +170,17 @@ class Bundle(ServedPredictor):
             save(bundle.recalibrate("site2_labelled", risk=0.02), "for_site2")
             ```
         """
-        if checked(_Options, {"calibrator": calibrator}).calibrator == "same":
-            calibrator = own_calibrator(self.manifest) or "temperature"
+        if check_settings(_Options, {"calibrator": calibrator}).calibrator == "same":
+            calibrator = get_calibrator_kind(self.manifest) or "temperature"
         check_calibrators([calibrator] if calibrator else [], len(self.classes))
         abstention_changes = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
         data_settings = {key: value for key, value in settings.items() if key not in abstention_changes}
-        abstention = own_abstention(self.manifest, abstention_changes)
-        reading = checked(LabelledReading, data_settings)
+        abstention = merge_abstention_settings(self.manifest, abstention_changes)
+        reading = check_settings(LabelledReadingSettings, data_settings)
 
-        unseen = never_trained_on(read_labelled_images(labelled, self.classes, reading, groups), self.trained_on)
-        fitting, holdout = divide_labelled(unseen, self.manifest, reading, abstention, device_of(self))
-        recalibration = recalibrate_on(self, fitting, holdout, calibrator, abstention, reading.inference)
+        unseen = drop_training_images(read_labelled_images(labelled, self.classes, reading, groups), self.trained_on)
+        fitting, holdout = split_fitting_and_holdout(unseen, self.manifest, reading, abstention, device_of(self))
+        recalibration = recalibrate_predictor(self, fitting, holdout, calibrator, abstention, reading.inference)
         for warning in recalibration.warnings:
             warn(warning, stacklevel=2)
         predictor = recalibration.predictor
@@ -196,8 +204,8 @@ class Bundle(ServedPredictor):
             ```
         """
         out = Path(out).expanduser().absolute()
-        check_destination(out, threshold)
+        check_export_destination(out, threshold)
         if not is_single_file(out):
             return save(self, out)
-        export_file(self, out, checked(_Options, {"threshold": threshold}).threshold)
+        export_file(self, out, check_settings(_Options, {"threshold": threshold}).threshold)
         return out

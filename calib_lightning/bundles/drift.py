@@ -9,10 +9,10 @@ from torch import Tensor
 
 from calib_lightning.analysis import DriftTest, Monitored, StrangeImage
 from calib_lightning.base import progress
-from calib_lightning.bundles.served import ServedPredictor, unknown_threshold
+from calib_lightning.bundles.served import ServedPredictor, choose_novelty_threshold
 from calib_lightning.data import Images, to_unit
-from calib_lightning.evaluation import InferenceSettings, chunk_size, predict
-from calib_lightning.monitoring import Sample, assess, random_order, required, sample_size, scores_named
+from calib_lightning.evaluation import InferenceSettings, chunk_size, predict_chunks
+from calib_lightning.monitoring import Sample, assess_shift, random_order, require_reference, sample_size, select_scores
 
 _STRANGEST_COUNT = 18  # How many of the most novel images are listed.
 
@@ -30,8 +30,8 @@ def monitor_images(
 
     Every image gets an answer and a novelty. The tests take only a sample, which the `seed` chooses.
     """
-    reference = required(bundle.reference, "task=monitor")
-    threshold = unknown_threshold(reference, unknown_rate)
+    reference = require_reference(bundle.reference, "task=monitor")
+    threshold = choose_novelty_threshold(reference, unknown_rate)
     order = random_order(len(images), seed)
     sampled_indices, other_indices = np.split(order, [sample_size(images.preprocessing.shape)])
     sampled = replace(images, rows=images.rows[sampled_indices])
@@ -42,7 +42,7 @@ def monitor_images(
     sample = Sample.of(bundle, sampled.batches(size), inference, sampled.groups)
     chunks = chain(sample.inputs.split(size), others.batches(size))
     answers, confidence, novelty = _predict_with_novelty(bundle, chunks, order, inference)
-    assessment = assess(bundle, reference, sample, inference, false_alarm_rate)
+    assessment = assess_shift(bundle, reference, sample, inference, false_alarm_rate)
     drift = assessment.drift
     estimate = assessment.estimate(answers[sampled_indices])
     strangest = np.argsort(-novelty)[:_STRANGEST_COUNT]
@@ -86,14 +86,14 @@ def _predict_with_novelty(
     bundle: ServedPredictor, chunks: Iterable[Tensor], order: np.ndarray, inference: InferenceSettings
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each image's predicted class, confidence and novelty. The `chunks` bring the images in this `order`."""
-    scored = bundle.scored_by(scores_named(["novelty"], bundle.reference))
+    scored = bundle.scored_by(select_scores(["novelty"], bundle.reference))
     answers = np.empty(len(order), np.int64)
     confidence = np.empty(len(order), np.float32)
     novelty = np.empty(len(order), np.float32)
     start = 0
     with progress(None, "Predicting", total=len(order) * bundle.passes, unit="pass") as bar:
         for chunk in chunks:
-            (prediction,) = predict([scored], [to_unit(chunk)], inference, bar)
+            (prediction,) = predict_chunks([scored], [to_unit(chunk)], inference, bar)
             indices = order[start : start + len(chunk)]
             answers[indices] = prediction.log_probs.argmax(1).numpy()
             confidence[indices] = prediction.log_probs.amax(1).exp().numpy()

@@ -20,14 +20,14 @@ from calib_lightning.base import (
     PerSampleRNG,
     UserError,
     copy_model,
+    error_in_one_line,
     format_bytes,
     log,
-    one_line,
-    replacing,
+    replacing_atomically,
     storage_error,
 )
-from calib_lightning.bundles.served import ServedPredictor, threshold_for
-from calib_lightning.models import device_of, fixed_images
+from calib_lightning.bundles.served import ServedPredictor, choose_abstention_threshold
+from calib_lightning.models import device_of, fingerprint_images
 
 ONNX_BYTES = 2**31 - 2**26  # The most weights in an ONNX file: a protocol buffer's limit, less room for the graph.
 
@@ -49,7 +49,7 @@ def is_single_file(out: Path) -> bool:
     return out.suffix.lower() in _SUFFIXES
 
 
-def check_destination(out: Path, threshold: float | None) -> None:
+def check_export_destination(out: Path, threshold: float | None) -> None:
     """Refuse an export that could not be written, before any work."""
     if threshold is not None and not is_single_file(out):
         raise UserError("threshold= is for an out= that ends in .onnx or .pt2: a bundle keeps its own")
@@ -63,13 +63,13 @@ def export_file(predictor: ServedPredictor, out: Path, threshold: float | None) 
     """Write the predictor as one file, which abstains above this `threshold` or else above its own."""
     if device_of(predictor).type != "cpu":
         predictor = copy_model(predictor).cpu()
-    decider = Decider(predictor, threshold_for(predictor, threshold))
+    decider = Decider(predictor, choose_abstention_threshold(predictor, threshold))
     log.info("Tracing %d %s through a network.", predictor.passes, "passes" if predictor.passes > 1 else "pass")
     is_onnx = out.suffix.lower() == ".onnx"
     if is_onnx:
         _require_room_in_onnx(sum(tensor.nbytes for tensor in (*decider.parameters(), *decider.buffers())))
     save_program = _save_onnx if is_onnx else _save_pt2
-    with _silence_exporters(), replacing(out) as partial:
+    with _silence_exporters(), replacing_atomically(out) as partial:
         run = save_program(_trace(decider), decider.metadata(), partial)
         gap = _largest_gap(decider, run)
         if not gap <= _TOLERANCE:
@@ -119,7 +119,7 @@ class Decider(nn.Module):
     def examples(self, count: int) -> Tensor:
         """Make `count` images to trace and check with, smooth and noisy ones in turn."""
         shape = self.predictor.preprocessing.shape
-        images = fixed_images(shape, torch.device("cpu")).roll(-1, 0)[torch.arange(count) % 3]
+        images = fingerprint_images(shape, torch.device("cpu")).roll(-1, 0)[torch.arange(count) % 3]
         noise = PerSampleRNG(1, torch.arange(count)).uniform(0, 1, *shape)
         return images.lerp(noise, 0.02 * count).contiguous()
 
@@ -134,7 +134,8 @@ def _trace(decider: Decider) -> ExportedProgram:
     except Exception as error:  # A user's code can meet a symbolic size with any error.
         raise UserError(
             "the model cannot be traced for any number of images, as happens if its code branches on values or calls "
-            f"len() of a batch. An out= with no suffix gives a bundle, which can hold it ({one_line(error):.200})"
+            "len() of a batch. An out= with no suffix gives a bundle, which can hold it "
+            f"({error_in_one_line(error):.200})"
         ) from error
 
 
@@ -199,7 +200,7 @@ def _save_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -
     except UserError:
         raise
     except Exception as error:  # Neither library's errors share a base class.
-        cause = f"ONNX cannot hold this model ({one_line(error.__cause__ or error):.300}): {_TRY_PT2}"
+        cause = f"ONNX cannot hold this model ({error_in_one_line(error.__cause__ or error):.300}): {_TRY_PT2}"
         raise storage_error(error) or UserError(cause) from error
 
     def run(pixels: Tensor) -> list[Tensor]:

@@ -7,14 +7,21 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.base import log, progress
-from calib_lightning.bundles.served import ServedPredictor, threshold_for, unknown_threshold
+from calib_lightning.bundles.served import ServedPredictor, choose_abstention_threshold, choose_novelty_threshold
 from calib_lightning.data import Images, to_unit
-from calib_lightning.evaluation import InferenceSettings, chunk_size, count_passes, predict
-from calib_lightning.monitoring import FEWEST_IMAGES, Sample, assess, random_sample, required, scores_named
+from calib_lightning.evaluation import InferenceSettings, chunk_size, count_passes, predict_chunks
+from calib_lightning.monitoring import (
+    FEWEST_TO_SHOW_SHIFT,
+    Sample,
+    assess_shift,
+    choose_sample_indices,
+    require_reference,
+    select_scores,
+)
 from calib_lightning.predictors import Predictor
 
 
-def prediction_tables(
+def label_in_chunks(
     bundle: ServedPredictor,
     images: Images,
     inference: InferenceSettings,
@@ -28,14 +35,14 @@ def prediction_tables(
     The unadapted predictor judges which images are unknown, since the threshold for that was set on it.
     """
     adapted = _adapt_to_sample(bundle, images, inference) if adapt else None
-    threshold = threshold_for(bundle, threshold, is_adapted=adapted is not None)
-    novelty_limit = unknown_threshold(bundle.reference, unknown_rate)
-    unadapted = bundle.scored_by({} if novelty_limit is None else scores_named(["novelty"], bundle.reference))
+    threshold = choose_abstention_threshold(bundle, threshold, is_adapted=adapted is not None)
+    novelty_limit = choose_novelty_threshold(bundle.reference, unknown_rate)
+    unadapted = bundle.scored_by({} if novelty_limit is None else select_scores(["novelty"], bundle.reference))
     predictors = [unadapted] if adapted is None else [unadapted, adapted]
     size = chunk_size(images)
     with progress(None, "Predicting", total=len(images) * count_passes(predictors), unit="pass") as bar:
         for start, pixels in zip(range(0, len(images), size), images.batches(size), strict=True):
-            predictions = predict(predictors, [to_unit(pixels)], inference, bar)
+            predictions = predict_chunks(predictors, [to_unit(pixels)], inference, bar)
             answer = predictions[-1]  # The adapted predictor's, if there is one.
             unadapted_scores = predictions[0].uncertainties
             probabilities = answer.log_probs.exp().numpy()
@@ -53,12 +60,12 @@ def prediction_tables(
 
 def _adapt_to_sample(bundle: ServedPredictor, images: Images, inference: InferenceSettings) -> Predictor | None:
     """Return the predictor adapted to a sample of the images, or None if adaptation declines."""
-    reference = required(bundle.reference, "adapt=true")
-    if len(images) < FEWEST_IMAGES:
-        log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_IMAGES)
+    reference = require_reference(bundle.reference, "adapt=true")
+    if len(images) < FEWEST_TO_SHOW_SHIFT:
+        log.warning("adaptation declined: it takes at least %d images to show a shift", FEWEST_TO_SHOW_SHIFT)
         return None
-    sampled = replace(images, rows=images.rows[random_sample(len(images), images.preprocessing.shape)])
+    sampled = replace(images, rows=images.rows[choose_sample_indices(len(images), images.preprocessing.shape)])
     sample = Sample.of(bundle, sampled.batches(chunk_size(sampled)), inference, sampled.groups)
-    assessment = assess(bundle, reference, sample, inference)
+    assessment = assess_shift(bundle, reference, sample, inference)
     log.info("%s", assessment.sentence)
     return assessment.adapted().scored_by(bundle.scores) if assessment.changes else None

@@ -12,9 +12,9 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from calib_lightning.base import TARGET, UserError, load_tensors, one_line, progress
+from calib_lightning.base import TARGET, UserError, error_in_one_line, load_tensors, progress
 from calib_lightning.bundles.bundle import Bundle
-from calib_lightning.bundles.served import READOUTS, answer_to_pattern, pattern
+from calib_lightning.bundles.served import READOUTS, make_test_pattern, predict_test_pattern
 from calib_lightning.bundles.statistics import read_reference, read_trained_on
 from calib_lightning.bundles.tensors import TensorReader
 from calib_lightning.data import Preprocessing
@@ -27,21 +27,21 @@ from calib_lightning.models import (
     Network,
     SideBySide,
     add_lora,
-    in_network,
+    name_in_network,
     stored_tensors,
 )
 from calib_lightning.posteriors import LowRankGaussian
 from calib_lightning.predictors import (
-    Draws,
     Members,
     Offloader,
+    PosteriorDraws,
     Predictor,
-    calibrator_from,
-    sharing_features,
-    with_masks,
-    with_weights,
+    calibrator_from_state,
+    copy_with_weights,
+    share_member_features,
+    with_dropout_masks,
 )
-from calib_lightning.runs import DrawsSpec, FrozenSpec, NetworkSpec, PredictorSpec, State, read_manifest
+from calib_lightning.runs import DrawsSpec, FrozenSpec, NetworkSpec, PredictorSpec, TensorDigests, read_manifest
 
 # How far a probability on the test image may be from the saved one. Devices differ by far less, and other weights or
 # layers by far more.
@@ -81,12 +81,12 @@ def load(
     instances = [model] if isinstance(model, nn.Module) else list(model or ())
     try:
         with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
-            example = pattern(Preprocessing(**manifest.frame), device)
+            example = make_test_pattern(Preprocessing(**manifest.frame), device)
             builder = _Builder(tensors, offloader, example, trust_code, instances)
             predictor = Bundle(builder.predictor(manifest.predictor), manifest, reference, read_trained_on(folder))
-        gap = (answer_to_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
+        gap = (predict_test_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
-        raise UserError(f"the parts of {folder} do not fit together: {one_line(error):.300}") from error
+        raise UserError(f"the parts of {folder} do not fit together: {error_in_one_line(error):.300}") from error
     if not gap <= _TOLERANCE:
         warnings.warn(
             f"{folder} does not answer a test image as it did when it was saved (a probability is off by {gap:.2f}): "
@@ -106,7 +106,7 @@ class _Builder:
     trust_code: bool
     instances: list[nn.Module]  # Of the models that came as objects.
     # The first network of each architecture. Later ones share the tensors that they have in common with it.
-    _templates: dict[str, tuple[nn.Module, State]] = field(default_factory=dict)
+    _templates: dict[str, tuple[nn.Module, TensorDigests]] = field(default_factory=dict)
     _frozen_backbones: dict[str, FrozenBackbone] = field(default_factory=dict)  # By their spec, as JSON.
 
     def predictor(self, spec: PredictorSpec) -> Predictor:
@@ -116,17 +116,17 @@ class _Builder:
         else:
             members = Members(self._member(member) for member in progress(spec.members, "Loading", unit="member"))
         if spec.differ_only_in:
-            members = sharing_features(list(members), spec.differ_only_in, self.example)
+            members = share_member_features(list(members), spec.differ_only_in, self.example)
         readout_arguments = [spec.evidence] if spec.evidence else []
         readout = READOUTS[spec.readout](*readout_arguments)
-        readout.calibrator = calibrator_from(self.tensors.get(spec.calibrator)).to(self.example.device)
+        readout.calibrator = calibrator_from_state(self.tensors.get(spec.calibrator)).to(self.example.device)
         return Predictor(members.mirroring() if spec.mirrors else members, readout)
 
     def _draws(self, spec: DrawsSpec) -> Members:
         """Draw the members again from their stored posterior, with their seeds and BatchNorm statistics."""
         posterior = LowRankGaussian(spec.layout, spec.observations, **self.tensors.get(spec.posterior))
-        network, _ = self._network(spec.network, {in_network(name) for name in spec.layout})
-        draws = Draws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
+        network, _ = self._network(spec.network, {name_in_network(name) for name in spec.layout})
+        draws = PosteriorDraws(network, posterior, spec.scale, spec.diagonal_scale, spec.seeds)
         return draws.members(self.offloader, "Drawing members", [self.tensors.get(state) for state in spec.batchnorm])
 
     def _member(self, spec: list[NetworkSpec] | PredictorSpec) -> nn.Module:
@@ -137,7 +137,7 @@ class _Builder:
             return SideBySide(self._network(network_spec)[0] for network_spec in spec)
         network, template = self._network(spec[0])
         if spec[0].masks:
-            return with_masks(network, spec[0].masks)
+            return with_dropout_masks(network, spec[0].masks)
         return self.offloader.place(network, template)
 
     def _network(self, spec: NetworkSpec, drawn: Set[str] = frozenset()) -> tuple[nn.Module, nn.Module]:
@@ -151,7 +151,7 @@ class _Builder:
         differing = {name: digest for name, digest in spec.state.items() if template_state.get(name) != digest}
         tensors = self.tensors.get(differing)
         parameters = {name: tensors.pop(name) for name, _ in template.named_parameters() if name in tensors}
-        network = with_weights(template, parameters)
+        network = copy_with_weights(template, parameters)
         load_tensors(network, tensors, strict=False)  # What is left are buffers.
         template, _ = self._templates.setdefault(architecture, (network, spec.state))
         return network, template

@@ -12,29 +12,29 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from calib_lightning.base import Encoding, Name, Settings, UserError, UserPath, log
 from calib_lightning.data import (
-    Columns,
     FileSource,
+    ImageColumns,
     Images,
+    ImagesInMemory,
     ImageTable,
-    Pictures,
     PixelRange,
     Preprocessing,
     Source,
     images_under,
     preprocessing_warnings,
+    read_unlabelled_source,
     report_damage,
-    scan,
-    unlabelled_source,
+    scan_images,
 )
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.runs import Manifest
 from calib_lightning.tables import is_table_name
 
 PathLike = str | os.PathLike[str]
-NewImages = PathLike | Sequence[PathLike] | Pictures
+NewImages = PathLike | Sequence[PathLike] | ImagesInMemory
 
 
-class Reading(Settings):
+class ReadingSettings(Settings):
     """The `data.*` settings for unlabelled images."""
 
     skip_damaged: bool = False
@@ -54,7 +54,7 @@ class Reading(Settings):
 
     def table(self, path: Path) -> ImageTable:
         """Return how to read `path` as a table of images."""
-        columns = Columns(self.image_column, split=False, group=self.group_column)
+        columns = ImageColumns(self.image_column, split=False, group=self.group_column)
         return ImageTable(
             path,
             columns,
@@ -76,7 +76,7 @@ class Reading(Settings):
         return preprocessing
 
 
-class LabelledReading(Reading):
+class LabelledReadingSettings(ReadingSettings):
     """The `data.*` settings for labelled images."""
 
     label_column: Name | None = None
@@ -92,7 +92,7 @@ class LabelledReading(Reading):
         return replace(table, columns=columns, has_labels=True, as_written=self.labels_as_written)
 
 
-def read_unlabelled(images: NewImages, manifest: Manifest, reading: Reading, device: torch.device) -> Images:
+def read_unlabelled(images: NewImages, manifest: Manifest, reading: ReadingSettings, device: torch.device) -> Images:
     """Find the images, and check that each can be decoded."""
     preprocessing = reading.preprocessing(manifest)
     if isinstance(images, str | os.PathLike):
@@ -101,11 +101,11 @@ def read_unlabelled(images: NewImages, manifest: Manifest, reading: Reading, dev
         paths = [os.fspath(cast(PathLike, image)) for image in images]
         source = FileSource(np.zeros(len(paths), np.int64), [], Path(), paths)
     else:
-        source = unlabelled_source(cast(Pictures, images), preprocessing)
+        source = read_unlabelled_source(cast(ImagesInMemory, images), preprocessing)
     rows = np.arange(len(source.labels))
     if not len(rows):
         raise UserError("there are no images")
-    scanned = scan(source, rows, page=preprocessing.page)
+    scanned = scan_images(source, rows, page=preprocessing.page)
     is_any_readable = len(scanned.damaged) < len(rows)
     report_damage(list(scanned.damaged.values()), reading.skip_damaged and is_any_readable)
     for warning in preprocessing_warnings(preprocessing, scanned):
@@ -113,7 +113,7 @@ def read_unlabelled(images: NewImages, manifest: Manifest, reading: Reading, dev
     return Images(source, scanned.readable(rows), preprocessing, device, 0, reading.workers)
 
 
-def _source_at(path: Path, reading: Reading) -> Source:
+def _source_at(path: Path, reading: ReadingSettings) -> Source:
     """Return the images at `path`: one file, those that a table lists, or all those under a folder."""
     if not path.exists():
         raise UserError(f"input={path} does not exist")

@@ -13,27 +13,27 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from calib_lightning.analysis import AbstentionSettings, announce_best_risk, fit_guarantee, shortfalls
-from calib_lightning.base import FittedScoreName, UserError, checked, digest, log, preset, progress
-from calib_lightning.bundles.reading import LabelledReading, PathLike
-from calib_lightning.bundles.served import ServedPredictor, answer_to_pattern
+from calib_lightning.analysis import AbstentionSettings, announce_best_risk, fit_guarantee, guarantee_warnings
+from calib_lightning.base import FittedScoreName, UserError, check_settings, digest, load_preset, log, progress
+from calib_lightning.bundles.reading import LabelledReadingSettings, PathLike
+from calib_lightning.bundles.served import ServedPredictor, predict_test_pattern
 from calib_lightning.data import (
     SIXTEEN_BITS,
-    Data,
     Duplicates,
     Images,
-    Labelled,
-    Pool,
-    labelled_source,
-    lacking,
+    LabelledImages,
+    SplitPool,
+    TorchData,
     load_like,
-    matched_to,
+    match_to_classes,
+    missing_class_warnings,
     read_labelled,
+    read_labelled_source,
     to_unit,
 )
-from calib_lightning.evaluation import InferenceSettings, inputs_for, joined
-from calib_lightning.metrics import Outcomes, holdout_sizes, summarise
-from calib_lightning.monitoring import FEWEST_TO_FIT, Reference, scores_named
+from calib_lightning.evaluation import InferenceSettings, concatenate_predictions, network_inputs
+from calib_lightning.metrics import Outcomes, holdout_sizes, summarise_outcomes
+from calib_lightning.monitoring import FEWEST_FOR_REFERENCE, Reference, select_scores
 from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor
 from calib_lightning.runs import CLEAN, Manifest, Record
 
@@ -53,23 +53,25 @@ class Recalibration:
     warnings: list[str]
 
 
-def own_calibrator(manifest: Manifest) -> str | None:
+def get_calibrator_kind(manifest: Manifest) -> str | None:
     """Return the kind of calibrator that a bundle has, if any."""
     return next((kind for kind in CALIBRATORS if manifest.name.endswith(f"+{kind}")), None)
 
 
-def own_abstention(manifest: Manifest, changes: Mapping[str, Any]) -> AbstentionSettings:
+def merge_abstention_settings(manifest: Manifest, changes: Mapping[str, Any]) -> AbstentionSettings:
     """Return the `abstention.*` that the bundle's thresholds were made with, or the defaults, with these `changes`."""
     stored = manifest.abstention.model_dump(include=set(AbstentionSettings.model_fields)) if manifest.abstention else {}
-    return checked(AbstentionSettings, preset("abstention") | stored | dict(changes))
+    return check_settings(AbstentionSettings, load_preset("abstention") | stored | dict(changes))
 
 
 def read_labelled_images(
-    images: PathLike | Data, classes: list[str], reading: LabelledReading, groups: ArrayLike | None = None
-) -> Labelled:
+    images: PathLike | TorchData, classes: list[str], reading: LabelledReadingSettings, groups: ArrayLike | None = None
+) -> LabelledImages:
     """Read class folders, a table, Parquet files or a data set, with the labels numbered as these `classes`."""
     if not isinstance(images, str | os.PathLike):
-        labelled = matched_to(labelled_source(images, groups, classes), classes, reading.split_seed, "the data set")
+        labelled = match_to_classes(
+            read_labelled_source(images, groups, classes), classes, reading.split_seed, "the data set"
+        )
     elif groups is not None:
         raise UserError("groups= is for a Dataset: a table has group_column=")
     else:
@@ -83,7 +85,7 @@ def read_labelled_images(
     return labelled
 
 
-def never_trained_on(labelled: Labelled, trained_on: np.ndarray) -> Labelled:
+def drop_training_images(labelled: LabelledImages, trained_on: np.ndarray) -> LabelledImages:
     """Leave out the bundle's training images, and their groups. On those a model looks better than it is."""
     source, rows = labelled.source, labelled.rows
     is_seen = np.isin(source.contents(rows), trained_on)
@@ -97,10 +99,10 @@ def never_trained_on(labelled: Labelled, trained_on: np.ndarray) -> Labelled:
     return replace(labelled, rows=rows[~is_seen], warnings=[*labelled.warnings, f"{finding}, and are left out"])
 
 
-def divide_labelled(
-    labelled: Labelled,
+def split_fitting_and_holdout(
+    labelled: LabelledImages,
     manifest: Manifest,
-    reading: LabelledReading,
+    reading: LabelledReadingSettings,
     abstention: AbstentionSettings,
     device: torch.device,
 ) -> tuple[Images, Images]:
@@ -111,7 +113,7 @@ def divide_labelled(
     pixel_range = preprocessing.pixel_range or SIXTEEN_BITS
     images, warnings = load_like(template, source, labelled.rows, pixel_range, reading.skip_damaged)
 
-    pool = Pool.of(source, images.rows, reading.split_seed)
+    pool = SplitPool.of(source, images.rows, reading.split_seed)
     if len(pool) < 2:
         raise UserError("input= has too few images, or groups of them, to fit on some and hold out others")
     _, enough_for_risk = holdout_sizes(abstention.risk, abstention.confidence)
@@ -122,14 +124,17 @@ def divide_labelled(
 
     log.info("Fitting on %s images, and holding out %s.", f"{len(fitting):,}", f"{len(holdout):,}")
     every_class = np.arange(len(manifest.classes))
-    warnings += [*lacking("fitting", fitting, every_class), *lacking("holdout", holdout, every_class)]
+    warnings += [
+        *missing_class_warnings("fitting", fitting, every_class),
+        *missing_class_warnings("holdout", holdout, every_class),
+    ]
     for warning in (*labelled.warnings, *warnings):
         log.warning("%s", warning)
     announce_best_risk(holdout.independent, holdout.groups is not None, abstention, "label more images")
     return fitting, holdout
 
 
-def recalibrate_on(
+def recalibrate_predictor(
     old: ServedPredictor,
     fitting: Images,
     holdout: Images,
@@ -139,7 +144,7 @@ def recalibrate_on(
 ) -> Recalibration:
     """Return a predictor with the same members, and a calibrator, thresholds and statistics from these images."""
     reference = _fit_reference(old, fitting, holdout, abstention, inference)
-    scores = scores_named([abstention.score], reference)
+    scores = select_scores([abstention.score], reference)
     # The members' outputs are kept, so that one pass serves the old calibrator and the new.
     fitting_outputs = _member_outputs(old.scored_by(scores), fitting, inference)
     holdout_outputs = _member_outputs(old.scored_by(scores), holdout, inference)
@@ -157,21 +162,21 @@ def recalibrate_on(
     groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
     guarantee = fit_guarantee(_read_out_record(new, fitting_outputs, fitting), after, abstention, groups)
 
-    base_name = old.manifest.name.removesuffix(f"+{own_calibrator(old.manifest)}")
+    base_name = old.manifest.name.removesuffix(f"+{get_calibrator_kind(old.manifest)}")
     facts = {key: value for key, value in old.manifest.facts.items() if key not in _CALIBRATOR_FACTS}
     manifest_changes = {
         "name": f"{base_name}+{calibrator}" if calibrator else base_name,
         "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
         "facts": facts | calibration.metadata,
         "abstention": guarantee.stored(abstention),
-        "check": answer_to_pattern(new, old.preprocessing).tolist(),
+        "check": predict_test_pattern(new, old.preprocessing).tolist(),
     }
     metrics = {
-        moment: summarise(Outcomes.from_logits(record.log_probs, record.labels), groups=groups)
+        moment: summarise_outcomes(Outcomes.from_logits(record.log_probs, record.labels), groups=groups)
         for moment, record in {"before": before, "after": after}.items()
     }
     threshold = guarantee.threshold
-    unmet = shortfalls({"": guarantee}, abstention, "the number in input=", old.classes)
+    unmet = guarantee_warnings({"": guarantee}, abstention, "the number in input=", old.classes)
     return Recalibration(
         predictor=ServedPredictor(new, old.manifest.model_copy(update=manifest_changes), reference, old.trained_on),
         held_out=pd.DataFrame(metrics).T,
@@ -185,17 +190,19 @@ def _fit_reference(
 ) -> Reference | None:
     """Fit the statistics for monitoring on the images of known classes, if those are enough."""
     fitting, holdout = (replace(images, rows=images.rows[images.labels >= 0]) for images in (fitting, holdout))
-    if len(fitting) >= FEWEST_TO_FIT:
+    if len(fitting) >= FEWEST_FOR_REFERENCE:
         return Reference.fit(predictor, fitting.first(0), fitting, holdout, inference)
     if abstention.score in get_args(FittedScoreName):
-        raise UserError(f"abstention.score={abstention.score} needs {FEWEST_TO_FIT} images or more to be fitted on")
+        raise UserError(
+            f"abstention.score={abstention.score} needs {FEWEST_FOR_REFERENCE} images or more to be fitted on"
+        )
     return None
 
 
 @torch.no_grad()
 def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSettings) -> list[MemberOutputs]:
     """Run the members on the images, and return their outputs batch by batch, before any readout."""
-    inputs = inputs_for(predictor.frozen_backbone, images, inference)
+    inputs = network_inputs(predictor.frozen_backbone, images, inference)
     size = inference.batch_for(predictor, images.preprocessing.shape, images.device)
     batches = progress(inputs.batches(size), "Predicting", total=math.ceil(len(images) / size), unit="batch")
     return [predictor.run_members(to_unit(batch), inference.run, predictor.needs_features) for batch in batches]
@@ -204,6 +211,6 @@ def _member_outputs(predictor: Predictor, images: Images, inference: InferenceSe
 @torch.no_grad()
 def _read_out_record(predictor: Predictor, outputs: list[MemberOutputs], images: Images) -> Record:
     """Read out the members' `outputs` for these images with the predictor's calibrator and scores, as a record."""
-    prediction = joined([predictor.read_out(batch) for batch in outputs])
+    prediction = concatenate_predictions([predictor.read_out(batch) for batch in outputs])
     scores = {name: values.cpu().numpy() for name, values in prediction.uncertainties.items()}
     return Record(CLEAN, "", images.rows, images.labels, prediction.log_probs.cpu().numpy(), scores, {})

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from calib_lightning.base import VERSION, UserError, expecting, progress
-from calib_lightning.bundles.served import READOUTS, ServedPredictor, answer_to_pattern
+from calib_lightning.base import VERSION, UserError, expecting_of_user_code, progress
+from calib_lightning.bundles.served import READOUTS, ServedPredictor, predict_test_pattern
 from calib_lightning.bundles.statistics import (
     TRAINED_ON,
     read_reference,
@@ -19,19 +19,19 @@ from calib_lightning.bundles.statistics import (
     write_reference,
     write_trained_on,
 )
-from calib_lightning.bundles.tensors import SHARED, TensorReader, TensorWriter
+from calib_lightning.bundles.tensors import SHARED_TENSORS_FOLDER, TensorReader, TensorWriter
 from calib_lightning.data import Preprocessing
 from calib_lightning.models import (
     GivenModule,
     Network,
     SideBySide,
-    in_network,
+    name_in_network,
     networks_in,
     stored_tensors,
     weights_digest,
 )
 from calib_lightning.monitoring import Reference
-from calib_lightning.predictors import Affine, Drawn, OnDisk, Predictor, Temperature, mask_seeds
+from calib_lightning.predictors import Affine, DrawnMembers, OnDiskMember, Predictor, Temperature, dropout_mask_seeds
 from calib_lightning.runs import (
     MANIFEST,
     SEPARATE_REFERENCE,
@@ -75,11 +75,11 @@ def save(
         ```
     """
     folder = Path(folder).expanduser()
-    require_empty(folder)
+    require_empty_bundle_folder(folder)
     writer = TensorWriter(folder)
     if isinstance(predictor, ServedPredictor):
-        has_other_classes = list(classes or predictor.classes) != predictor.classes
-        if has_other_classes or shape not in (None, predictor.preprocessing.shape):
+        has_other_classes = classes is not None and list(classes) != predictor.classes
+        if has_other_classes or (shape is not None and tuple(shape) != predictor.preprocessing.shape):
             raise UserError("a bundle keeps its own classes and shape: leave them out")
         spec = _SpecWriter(writer, len(predictor.classes)).predictor(predictor)
         manifest = predictor.manifest.model_copy(update={"predictor": spec, "files": writer.finish()})
@@ -109,7 +109,7 @@ def save_bundles(
     `references` are by each predictor's key, and `thresholds` by its name. `trained_on` has the digests of the training
     images' files.
     """
-    writer = TensorWriter(folder / SHARED)
+    writer = TensorWriter(folder / SHARED_TENSORS_FOLDER)
     for info, predictor in progress(predictors, "Saving bundles", unit="predictor"):
         if trained_on is not None:
             write_trained_on(folder / info.name, trained_on)
@@ -131,7 +131,7 @@ def export_folder(bundle: Path, out: Path) -> None:
     reader = TensorReader(bundle, manifest.files)
     writer = TensorWriter(out)
     reference = read_reference(bundle, manifest)
-    require_empty(out)
+    require_empty_bundle_folder(out)
     for state in progress(list(manifest.predictor.states()), "Exporting", unit="part"):
         writer.put(reader.get(state))
     manifest = manifest.model_copy(update={"files": writer.finish()})
@@ -139,7 +139,7 @@ def export_folder(bundle: Path, out: Path) -> None:
     write_manifest(out, manifest.model_copy(update={"reference": write_reference(reference, writer)}))
 
 
-def require_empty(out: Path) -> None:
+def require_empty_bundle_folder(out: Path) -> None:
     """Refuse a folder that holds anything but what an interrupted save has left."""
     if out.is_file() or any(not _LEFT_BY_A_SAVE.fullmatch(path.name) for path in out.glob("[!.]*")):
         raise UserError(f"{out} is not empty: choose another out=")
@@ -152,8 +152,8 @@ def _check_classes_and_shape(
     if classes is None or shape is None or len(shape) != 3 or shape[0] not in (1, 3):
         raise UserError("give classes=, the names of its outputs, and shape=(1 or 3, height, width)")
     preprocessing = Preprocessing(*shape, squash=True)
-    with expecting(f"the predictor must take pixels {[1, *shape]}"):
-        output_count = len(answer_to_pattern(predictor, preprocessing))
+    with expecting_of_user_code(f"the predictor must take pixels {[1, *shape]}"):
+        output_count = len(predict_test_pattern(predictor, preprocessing))
     names = [str(name) for name in classes]
     if not output_count == len(names) == len(set(names)):
         raise UserError(f"the predictor has {output_count} classes, and classes= has {len(set(names))} different names")
@@ -173,7 +173,7 @@ def _write_predictor(
         frame=preprocessing.stored() | {"page": preprocessing.page},
         classes=classes,
         files=writer.finish(),
-        check=answer_to_pattern(predictor, preprocessing).tolist(),
+        check=predict_test_pattern(predictor, preprocessing).tolist(),
         predictor=spec,
     )
 
@@ -196,7 +196,7 @@ def _remove_unused_tensors(folder: Path) -> None:
         manifests = [read_manifest(path.parent) for path in folder.glob(f"*/{MANIFEST}")]
         needed = {file for manifest in manifests for file in manifest.files}
         needed |= {file for manifest in manifests if manifest.reference for file in manifest.reference.files}
-        for path in (folder / SHARED).glob("[0-9a-f]" * 16 + ".safetensors"):
+        for path in (folder / SHARED_TENSORS_FOLDER).glob("[0-9a-f]" * 16 + ".safetensors"):
             if path.name not in needed:
                 path.unlink()
 
@@ -216,7 +216,9 @@ class _SpecWriter:
             raise UserError("a bundle cannot hold a readout or a forward pass of your own: wrap it in an nn.Sequential")
         if type(readout.calibrator) not in (nn.Identity, Temperature, Affine):
             raise UserError("a bundle holds only the temperature, vector and dirichlet calibrators")
-        specs = self._draws(members) if isinstance(members, Drawn) else [self._member(member) for member in members]
+        specs = (
+            self._draws(members) if isinstance(members, DrawnMembers) else [self._member(member) for member in members]
+        )
         return PredictorSpec.model_validate(
             {
                 "members": specs,
@@ -228,11 +230,11 @@ class _SpecWriter:
             }
         )
 
-    def _draws(self, members: Drawn) -> DrawsSpec:
+    def _draws(self, members: DrawnMembers) -> DrawsSpec:
         """Store drawn members as their posterior and seeds, with each one's BatchNorm statistics."""
         draws = members.draws
         posterior = draws.posterior
-        covered = {in_network(name) for name in posterior.layout}
+        covered = {name_in_network(name) for name in posterior.layout}
         uncovered = {name: tensor for name, tensor in stored_tensors(draws.network).items() if name not in covered}
         moments = {"mean": posterior.mean, "std": posterior.std, "deviations": posterior.deviations}
         return DrawsSpec(
@@ -250,7 +252,7 @@ class _SpecWriter:
         """Store one member: a predictor, or the networks that it consists of."""
         if isinstance(member, Predictor):
             return self.predictor(member)
-        if isinstance(member, OnDisk):
+        if isinstance(member, OnDiskMember):
             shared = stored_tensors(member.network)
             return [self._network(member.network, {name: member.tensors.get(name, shared[name]) for name in shared})]
         if not isinstance(member, Network | SideBySide):
@@ -267,4 +269,4 @@ class _SpecWriter:
         }
         if frozen := network.frozen_backbone:
             recipe = recipe | {"frozen": recipe["frozen"] | {"state": self.writer.put(frozen.tensors())}}
-        return NetworkSpec(**recipe, masks=mask_seeds(network), state=self.writer.put(tensors))
+        return NetworkSpec(**recipe, masks=dropout_mask_seeds(network), state=self.writer.put(tensors))

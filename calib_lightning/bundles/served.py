@@ -13,7 +13,15 @@ from calib_lightning.base import UserError, log
 from calib_lightning.data import FileSource, Preprocessing, to_unit
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.models import device_of
-from calib_lightning.monitoring import HOW_TO_GET, Reference, Sample, assess, random_sample, required, scores_named
+from calib_lightning.monitoring import (
+    HOW_TO_GET_REFERENCE,
+    Reference,
+    Sample,
+    assess_shift,
+    choose_sample_indices,
+    require_reference,
+    select_scores,
+)
 from calib_lightning.predictors import Dirichlet, OneVsRest, Prediction, Predictor, SoftmaxMean
 from calib_lightning.runs import Manifest
 
@@ -34,7 +42,7 @@ class ServedPredictor(Predictor):
         self.manifest = manifest
         self.reference = reference
         self.trained_on = trained_on  # The digests of its training images.
-        self.scores = scores_named([self.score], reference)
+        self.scores = select_scores([self.score], reference)
 
     @property
     def score(self) -> str:
@@ -160,13 +168,13 @@ class ServedPredictor(Predictor):
             strange = pixels[bundle.unknown(pixels, rate=0.05)]
             ```
         """
-        reference = required(self.reference, "unknown")
+        reference = require_reference(self.reference, "unknown")
         threshold = reference.unknown_threshold(rate) if 0 < rate < 1 else None
         if threshold is None:
             raise UserError(
                 f"the rate must be under 1, and the held-out images allow none below 1/{len(reference.known) + 1}"
             )
-        scored = self.scored_by(scores_named(["novelty"], reference))
+        scored = self.scored_by(select_scores(["novelty"], reference))
         return scored.predict(self._check_pixels(pixels)).uncertainties["novelty"] > threshold
 
     def adapted(self, pixels: Tensor) -> Predictor:
@@ -186,10 +194,10 @@ class ServedPredictor(Predictor):
             probabilities = bundle.adapted(pixels)(pixels).exp()
             ```
         """
-        reference = required(self.reference, "adapting")
+        reference = require_reference(self.reference, "adapting")
         inference = InferenceSettings()
-        rows = random_sample(len(self._check_pixels(pixels)), self.preprocessing.shape)
-        assessment = assess(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
+        rows = choose_sample_indices(len(self._check_pixels(pixels)), self.preprocessing.shape)
+        assessment = assess_shift(self, reference, Sample.of(self, [pixels[rows]], inference), inference)
         log.info("%s", assessment.sentence)
         return assessment.adapted() if assessment.changes else self
 
@@ -208,18 +216,20 @@ class ServedPredictor(Predictor):
         return pixels.float()
 
 
-def pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
+def make_test_pattern(preprocessing: Preprocessing, device: torch.device) -> Tensor:
     """Return a test image [1, C, H, W] that needs neither data nor a random generator."""
     return (torch.arange(math.prod(preprocessing.shape), device=device) % 251 / 250).view(1, *preprocessing.shape)
 
 
 @torch.no_grad()
-def answer_to_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
+def predict_test_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
     """Return the probabilities [K] for the test image. A manifest stores them, and loading checks them."""
-    return predictor(pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
+    return predictor(make_test_pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
 
 
-def threshold_for(predictor: ServedPredictor, requested: float | None, is_adapted: bool = False) -> float | None:
+def choose_abstention_threshold(
+    predictor: ServedPredictor, requested: float | None, is_adapted: bool = False
+) -> float | None:
     """Return the uncertainty to abstain above: the `requested` one, else the bundle's own, else None for never."""
     guarantee, score = predictor.abstention, predictor.score
     if requested is not None:
@@ -234,11 +244,12 @@ def threshold_for(predictor: ServedPredictor, requested: float | None, is_adapte
     return None
 
 
-def unknown_threshold(reference: Reference | None, rate: float) -> float | None:
+def choose_novelty_threshold(reference: Reference | None, rate: float) -> float | None:
     """Return the novelty above which an image is unknown. If there can be none, log why and return None."""
     if reference is None:
         log.warning(
-            "no image is marked unknown, since the bundle lacks the statistics of its own images: %s", HOW_TO_GET
+            "no image is marked unknown, since the bundle lacks the statistics of its own images: %s",
+            HOW_TO_GET_REFERENCE,
         )
         return None
     threshold = reference.unknown_threshold(rate)

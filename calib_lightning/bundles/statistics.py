@@ -43,4 +43,7 @@ def read_trained_on(bundle: Path) -> np.ndarray:
     """Return the digests of the training images' files. A model trained elsewhere, or not from files, has none."""
     path = bundle / TRAINED_ON
     encoded = read_json(path, "trained_on") if path.exists() else ""
-    return np.frombuffer(base64.b64decode(encoded), "<i8")
+    try:
+        return np.frombuffer(base64.b64decode(encoded, validate=True), "<i8")
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error

@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from calib_lightning.base import UserError, digest, replacing
-from calib_lightning.runs import State
+from calib_lightning.base import UserError, digest, replacing_atomically
+from calib_lightning.runs import TensorDigests
 
-SHARED = "_shared"  # The folder, beside a run's bundles, that holds the files of them all.
+SHARED_TENSORS_FOLDER = "_shared"  # The folder, beside a run's bundles, that holds the files of them all.
 _FILE_BYTES = 2**30  # Once this much is waiting, it is written as one file.
 
 
@@ -34,7 +34,7 @@ class TensorWriter:
         """Tell whether the folder has all of these files, and can read them."""
         return set(files) <= set(self._files.values())
 
-    def put(self, tensors: Mapping[str, Tensor]) -> State:
+    def put(self, tensors: Mapping[str, Tensor]) -> TensorDigests:
         """Add tensors, and return each one's digest by name. They may not be on disk until `finish`."""
         state = {name: self._put_one(tensor) for name, tensor in tensors.items()}
         self._used.update(state.values())
@@ -62,7 +62,7 @@ class TensorWriter:
     def _write_waiting(self) -> None:
         if self._waiting:
             file = f"{digest(sorted(self._waiting))}.safetensors"
-            with replacing(self._folder / file) as partial:
+            with replacing_atomically(self._folder / file) as partial:
                 save_file(self._waiting, partial)
             self._files |= dict.fromkeys(self._waiting, file)
             self._waiting = {}
@@ -81,7 +81,7 @@ class TensorReader:
             except SafetensorError as error:
                 raise _damage_error(path) from error
 
-    def get(self, state: State) -> dict[str, Tensor]:
+    def get(self, state: TensorDigests) -> dict[str, Tensor]:
         """Read the tensors whose digests a `state` has, by name. Refuse any that is missing or differs from its own."""
         wanted = set(state.values())
         if not wanted <= self._paths.keys():
@@ -98,11 +98,11 @@ class TensorReader:
 
 def _find_file(bundle: Path, file: str) -> Path:
     """Return the path of a file of tensors, in the bundle's folder or else in its run's shared one."""
-    for path in (bundle / file, bundle.resolve().parent / SHARED / file):
+    for path in (bundle / file, bundle.resolve().parent / SHARED_TENSORS_FOLDER / file):
         if path.is_file():
             return path
     raise UserError(
-        f"{bundle} lacks its weights {file}, which are not in ../{SHARED} either: "
+        f"{bundle} lacks its weights {file}, which are not in ../{SHARED_TENSORS_FOLDER} either: "
         "task=export makes a copy of a run's bundle that stands alone"
     )
 

@@ -7,11 +7,11 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from calib_lightning.base import UserError, copy_model, progress, seeded
-from calib_lightning.posteriors import refresh_batchnorm, resting_layers
-from calib_lightning.predictors import Members, Predictor, with_weights
+from calib_lightning.posteriors import frozen_batchnorm_layers, refresh_batchnorm
+from calib_lightning.predictors import Members, Predictor, copy_with_weights
 
 
-def predictor_from(
+def predictor_from_draws(
     module: LightningModule,
     submodule: str,
     draws: Iterable[dict[str, Tensor]],
@@ -37,7 +37,7 @@ def predictor_from(
     network_name = _network_name(module, submodule)
     template = copy_model(module)
     if frozen is None:
-        frozen = resting_layers(copy_model(module).train())
+        frozen = frozen_batchnorm_layers(copy_model(module).train())
     network_prefix = f"{network_name}." if network_name else ""
     frozen_in_network = [name.removeprefix(network_prefix) for name in frozen if name.startswith(network_prefix)]
     if isinstance(loader, Iterator):
@@ -45,7 +45,7 @@ def predictor_from(
     draw_prefix = f"{submodule}." if submodule else ""
     members = Members()
     for weights in progress(draws, "Drawing members", total=count, unit="member"):
-        drawn = with_weights(template, {draw_prefix + name: value for name, value in weights.items()})
+        drawn = copy_with_weights(template, {draw_prefix + name: value for name, value in weights.items()})
         member = drawn.get_submodule(network_name)
         with seeded(seed):  # A loader that shuffles or augments gives each member the same images.
             refresh_batchnorm(member, _inputs(loader, module), frozen_in_network)

@@ -7,20 +7,20 @@ from typing import Any, Literal
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from calib_lightning.base import UserError
-from calib_lightning.callbacks.draws import predictor_from
-from calib_lightning.posteriors import SwagMoments, check_sizes, resting_layers, select_parameters
+from calib_lightning.callbacks.draws import predictor_from_draws
+from calib_lightning.posteriors import SwagMoments, check_swag_sizes, frozen_batchnorm_layers, select_parameters
 from calib_lightning.predictors import Predictor
 
-Interval = int | Literal["epoch"]
+SnapshotInterval = int | Literal["epoch"]
 """The time between snapshots: a number of optimiser steps, or an epoch."""
 
 
-def first_epoch(start: float, max_epochs: int) -> int:
+def first_collection_epoch(start: float, max_epochs: int) -> int:
     """Return the number of epochs before collection. An int counts them, and a float is a share of `max_epochs`."""
     return start if isinstance(start, int) else math.floor(round(start * max_epochs, 6))
 
 
-def count_snapshots(every: Interval, steps: int, steps_per_epoch: int) -> int:
+def count_snapshots(every: SnapshotInterval, steps: int, steps_per_epoch: int) -> int:
     """Return how many snapshots are taken in `steps` optimiser steps of collection."""
     return max(steps, 0) // (steps_per_epoch if every == "epoch" else every)
 
@@ -53,7 +53,7 @@ class SWAG(Callback):
         self,
         *,
         start: float = 0.5,
-        every: Interval = "epoch",
+        every: SnapshotInterval = "epoch",
         rank: int = 20,
         parameters: str | Sequence[str] | None = None,
         submodule: str = "",
@@ -64,7 +64,7 @@ class SWAG(Callback):
             raise UserError(f"start must be a whole number of epochs or a share in [0, 1); got {start}")
         if every != "epoch" and not (isinstance(every, int) and every >= 1):
             raise UserError(f"every must be 'epoch' or a positive number of steps; got {every!r}")
-        check_sizes(rank, self._batch_size)
+        check_swag_sizes(rank, self._batch_size)
         self._start = start
         self._every = every
         self._rank = rank
@@ -108,7 +108,7 @@ class SWAG(Callback):
             ```
         """
         draws = self.moments.samples(scale, range(seed * members, (seed + 1) * members))
-        return predictor_from(module, self._submodule, draws, loader, members, seed, self._frozen)
+        return predictor_from_draws(module, self._submodule, draws, loader, members, seed, self._frozen)
 
     @property
     def state_key(self) -> str:
@@ -181,7 +181,7 @@ class SWAG(Callback):
                 self._moments = self._new_moments(pl_module, self._patterns)
             self._moments.update()
             if self._frozen is None:
-                self._frozen = resting_layers(pl_module)
+                self._frozen = frozen_batchnorm_layers(pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         moments = self._moments.state_dict() if self._moments else self._restored
@@ -194,7 +194,7 @@ class SWAG(Callback):
         self._frozen = state_dict.get("frozen")
 
     def _first_epoch(self, trainer: Trainer) -> int:
-        return first_epoch(self._start, trainer.max_epochs or 0)
+        return first_collection_epoch(self._start, trainer.max_epochs or 0)
 
     def _new_moments(self, pl_module: LightningModule, patterns: Sequence[str] | None) -> SwagMoments:
         model = pl_module.get_submodule(self._submodule)
@@ -223,7 +223,7 @@ class SWAGBM(SWAG):
         *,
         batch_size: int = 10,
         start: float = 0.5,
-        every: Interval = 1,
+        every: SnapshotInterval = 1,
         rank: int = 20,
         parameters: str | Sequence[str] | None = None,
         submodule: str = "",

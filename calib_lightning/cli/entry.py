@@ -10,19 +10,27 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from calib_lightning.base import CONF, Crash, UserError, keep_memory, log, one_line_if_storage_fails, show_messages
+from calib_lightning.base import (
+    CONF,
+    Crash,
+    UserError,
+    keep_freed_memory,
+    log,
+    one_line_if_storage_fails,
+    show_messages,
+)
 from calib_lightning.cli.arguments import check_config_dir, lazy_help_allowed
 from calib_lightning.cli.help import describe_settings
 from calib_lightning.studies import Command
 from calib_lightning.tasks import (
-    USERS_TO_FIX,
-    explain,
-    on_the_runs_groups,
+    USER_FIXABLE_ERRORS,
+    allow_keys_of_stored_run,
+    explain_settings_error,
     quote_paths,
-    resolved,
+    resolve_config,
     run_task,
     under_torchrun,
-    unquoted,
+    unquote_paths,
 )
 
 
@@ -32,22 +40,22 @@ def _run(config: DictConfig) -> float | None:
     hydra_config = HydraConfig.get()
     in_sweep = hydra_config.mode == RunMode.MULTIRUN
     try:
-        words = [unquoted(argument) for argument in sys.argv[1:]]
-        command = Command(resolved(config), list(hydra_config.overrides.task), words, in_sweep)
+        words = [unquote_paths(argument) for argument in sys.argv[1:]]
+        command = Command(resolve_config(config), list(hydra_config.overrides.task), words, in_sweep, owns_process=True)
         with one_line_if_storage_fails():
             outcome = run_task(command)
         return outcome.validation_nll if outcome else None
-    except (Crash, *USERS_TO_FIX) as error:
+    except (Crash, *USER_FIXABLE_ERRORS) as error:
         if in_sweep:
             raise
         if isinstance(error, Crash):
             _exit_with_error(error.traceback or str(error), 1)
-        _exit_with_error(explain(error), 2)
+        _exit_with_error(explain_settings_error(error), 2)
 
 
 def main() -> None:
     """Run `calib` with the arguments in `sys.argv`. Bad input exits with status 2, and a crash with 1."""
-    keep_memory()
+    keep_freed_memory()
     show_messages()
     OmegaConf.register_new_resolver("or", lambda value, fallback: value or fallback, replace=True)
     OmegaConf.register_new_resolver(
@@ -61,11 +69,11 @@ def main() -> None:
         if under_torchrun() and {"-m", "--multirun"}.intersection(sys.argv[1:]):
             raise UserError("torchrun starts one job: for a sweep, leave it out and set trainer.devices=")
         check_config_dir(sys.argv[1:])
-        sys.argv[1:] = on_the_runs_groups(sys.argv[1:])
+        sys.argv[1:] = allow_keys_of_stored_run(sys.argv[1:])
         with lazy_help_allowed(), one_line_if_storage_fails():
             _run()
-    except USERS_TO_FIX as error:
-        _exit_with_error(explain(error), 2)
+    except USER_FIXABLE_ERRORS as error:
+        _exit_with_error(explain_settings_error(error), 2)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from here.")
         sys.exit(128 + signal.SIGINT)

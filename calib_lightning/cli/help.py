@@ -19,15 +19,15 @@ _LINE_WIDTH = 120
 def describe_settings(config: DictConfig) -> str:
     """Return a line for each setting of this command: `key=value`, as it is typed, and what it means."""
     values = OmegaConf.to_container(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
-    return "\n".join(_lines(values, "", meanings(dict(config.hydra.runtime.choices)))).lstrip("\n")
+    return "\n".join(_lines(values, "", read_setting_comments(dict(config.hydra.runtime.choices)))).lstrip("\n")
 
 
-def meaning_of(key: str, comments: dict[str, str]) -> str:
+def look_up_setting_comment(key: str, comments: dict[str, str]) -> str:
     """Return a setting's comment. `attack.quick_pgd.steps` means what `steps` does in any other file of its group."""
     return comments.get(key) or comments.get(_in_any_selection(key), "")
 
 
-def meanings(choices: dict[str, Any]) -> dict[str, str]:
+def read_setting_comments(choices: dict[str, Any]) -> dict[str, str]:
     """Return the comments in `conf/` by dotted key. Where a group's options differ on a key, the chosen one counts."""
     comments: dict[str, str] = {}
     chosen = [path for group, option in choices.items() for path in _lineage(CONF / group / f"{option}.yaml")]
@@ -50,7 +50,7 @@ def _lines(values: Any, prefix: str, comments: dict[str, str]) -> Iterator[str]:
             yield from _lines(value, f"{key}.", comments)
             continue
         typed = yaml.safe_dump([value], default_flow_style=True, width=10_000).strip()[1:-1].replace(", ", ",")
-        meaning = textwrap.wrap(meaning_of(key, comments), _LINE_WIDTH - _MEANING_COLUMN)
+        meaning = textwrap.wrap(look_up_setting_comment(key, comments), _LINE_WIDTH - _MEANING_COLUMN)
         setting = f"  {key}={value if isinstance(value, str) else typed} "
         yield (setting.ljust(_MEANING_COLUMN) + ("\n" + " " * _MEANING_COLUMN).join(meaning)).rstrip()
 

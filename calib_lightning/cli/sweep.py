@@ -11,9 +11,9 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from calib_lightning.base import STOPPED, log, show_messages
+from calib_lightning.base import SIGTERM_EXIT_STATUS, log, show_messages
 from calib_lightning.runs import Failure, SweepFolder
-from calib_lightning.tasks import reportable
+from calib_lightning.tasks import as_reportable_error
 
 
 class Sweep(Callback):
@@ -28,7 +28,7 @@ class Sweep(Callback):
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         self._attempt = uuid.uuid4().hex
         # An exception lets the launcher end its jobs, which would outlive a process that just died.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(STOPPED))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(SIGTERM_EXIT_STATUS))
 
     def on_job_start(self, config: DictConfig, **_: Any) -> None:
         if self._attempt:
@@ -42,7 +42,7 @@ class Sweep(Callback):
         if job_return.status == JobStatus.COMPLETED:
             _sweep_folder(config).forget_failure(overrides)
             return
-        error = reportable(job_return._return_value)
+        error = as_reportable_error(job_return._return_value)
         failure = Failure(overrides, str(error), getattr(error, "traceback", ""), self._attempt)
         log.error("%s", failure.traceback or failure.reason)
         _sweep_folder(config).note_failure(failure)

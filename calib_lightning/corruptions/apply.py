@@ -15,15 +15,18 @@ from torch import Tensor
 
 from calib_lightning.base import PerSampleRNG, UserError, derive_seed
 from calib_lightning.corruptions import blur, digital, noise, weather
-from calib_lightning.corruptions.constants import Constants, arguments, constants_for
-from calib_lightning.corruptions.filters import truncate
+from calib_lightning.corruptions.constants import CorruptionConstants, corruption_arguments, corruption_constants_for
+from calib_lightning.corruptions.filters import floor_to_levels
 from calib_lightning.corruptions.frost import frost
-from calib_lightning.corruptions.names import ALL, SEVERITIES
+from calib_lightning.corruptions.names import ALL_CORRUPTIONS, SEVERITIES
 from calib_lightning.corruptions.spatter import spatter
 
 # Each corruption's function has its name, in its family's module or in one of its own.
 _CORRUPTIONS: dict[str, Callable[..., Tensor]] = {
-    name: getattr(family, name) for family in (noise, blur, weather, digital) for name in ALL if hasattr(family, name)
+    name: getattr(family, name)
+    for family in (noise, blur, weather, digital)
+    for name in ALL_CORRUPTIONS
+    if hasattr(family, name)
 }
 _CORRUPTIONS.update(frost=frost, spatter=spatter)
 _SMALLEST_SIDE = 8  # Pixels.
@@ -39,7 +42,7 @@ def corrupt(
     severity: int,
     seed: int = 0,
     *,
-    constants: Constants | None = None,
+    constants: CorruptionConstants | None = None,
     frost_photographs: str | Path | None = None,
     ids: Sequence[int] | Tensor | None = None,
 ) -> Tensor:
@@ -73,7 +76,9 @@ def corrupt(
     corruption = _CORRUPTIONS[name]
     if name == "frost" and frost_photographs is not None:
         corruption = partial(corruption, photographs=Path(frost_photographs).absolute())
-    severity_constants = arguments(constants or constants_for(*images.shape[2:]), name, int(severity))
+    severity_constants = corruption_arguments(
+        constants or corruption_constants_for(*images.shape[2:]), name, int(severity)
+    )
     seed = derive_seed(int(seed), name, int(severity))
     ids = ids.to(images.device)
 
@@ -83,26 +88,26 @@ def corrupt(
         for start in range(0, len(images), block_size):
             rows = slice(start, start + block_size)
             pixels = images[rows].to(torch.float32, memory_format=torch.contiguous_format)
-            corrupted[rows] = truncate(corruption(pixels, PerSampleRNG(seed, ids[rows]), *severity_constants))
+            corrupted[rows] = floor_to_levels(corruption(pixels, PerSampleRNG(seed, ids[rows]), *severity_constants))
     return corrupted
 
 
-def check_size(height: int, width: int) -> None:
+def require_corruptible_size(height: int, width: int) -> None:
     """Refuse a size of image that is too small or too large to corrupt."""
     if not _SMALLEST_SIDE <= min(height, width) <= max(height, width) <= _LARGEST_SIDE:
         raise UserError(f"corruptions need sides of {_SMALLEST_SIDE} to {_LARGEST_SIDE} pixels; got {height}×{width}")
 
 
 def _check_arguments(images: Tensor, name: str, severity: int, constants: str | None) -> None:
-    if name not in ALL:
-        raise UserError(f"there is no corruption '{name}'; the names are {', '.join(ALL)}")
+    if name not in ALL_CORRUPTIONS:
+        raise UserError(f"there is no corruption '{name}'; the names are {', '.join(ALL_CORRUPTIONS)}")
     if severity not in SEVERITIES:
         raise UserError(f"severity must be 1, 2, 3, 4 or 5; got {severity!r}")
-    if constants not in (None, *get_args(Constants)):
+    if constants not in (None, *get_args(CorruptionConstants)):
         raise UserError(f"constants must be 'cifar' or 'imagenet'; got {constants!r}")
     if not isinstance(images, Tensor) or images.dtype != torch.uint8:
         actual_type = images.dtype if isinstance(images, Tensor) else type(images).__name__
         raise UserError(f"images must be a torch.uint8 tensor with values from 0 to 255; got {actual_type}")
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise UserError(f"images must have the shape [N, 1 or 3, H, W]; got {list(images.shape)}")
-    check_size(*images.shape[2:])
+    require_corruptible_size(*images.shape[2:])

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from calib_lightning.base import PerSampleRNG
-from calib_lightning.corruptions.filters import correlate, enlarge, gaussian, streak, truncate, zoom_window
+from calib_lightning.corruptions.filters import (
+    blur_along_angle,
+    blur_with_gaussian,
+    correlate,
+    floor_to_levels,
+    zoom_and_crop,
+    zoom_window,
+)
 
 
 def gaussian_blur(pixels: Tensor, _: PerSampleRNG, sigma: float) -> Tensor:
-    return gaussian(pixels, sigma)
+    return blur_with_gaussian(pixels, sigma)
 
 
 def defocus_blur(pixels: Tensor, _: PerSampleRNG, radius: float, softening: float) -> Tensor:
@@ -24,13 +31,13 @@ def defocus_blur(pixels: Tensor, _: PerSampleRNG, radius: float, softening: floa
     half_side = min(max(8, int(radius)), math.floor(radius) + softening_radius + 1)
     squares = torch.arange(-half_side, half_side + 1, device=pixels.device) ** 2
     disc = (squares[:, None] + squares <= radius**2).float()
-    kernel = gaussian(disc / disc.sum(), softening, "mirror", softening_radius)
+    kernel = blur_with_gaussian(disc / disc.sum(), softening, "mirror", softening_radius)
     return correlate(pixels, kernel[None, None], half_side, half_side, "mirror")
 
 
 def motion_blur(pixels: Tensor, rng: PerSampleRNG, radius: int, sigma: float) -> Tensor:
     """Smear each image along a random direction within 45° of the horizontal."""
-    return streak(pixels, radius, sigma, rng.uniform(-45, 45), (-45, 45))
+    return blur_along_angle(pixels, radius, sigma, rng.uniform(-45, 45), (-45, 45))
 
 
 def zoom_blur(pixels: Tensor, _: PerSampleRNG, stop: float, step: float) -> Tensor:
@@ -44,7 +51,9 @@ def zoom_blur(pixels: Tensor, _: PerSampleRNG, stop: float, step: float) -> Tens
     planes = pixels.reshape(1, -1, height, width).contiguous(memory_format=torch.channels_last)
     total = planes * 2  # The image itself, and its zoom by 1.
     for factor in factors[1:]:
-        total += enlarge(planes[..., zoom_window(height, factor), zoom_window(width, factor)], factor, height, width)
+        total += zoom_and_crop(
+            planes[..., zoom_window(height, factor), zoom_window(width, factor)], factor, height, width
+        )
     return total.div_(len(factors) + 1).reshape(pixels.shape)
 
 
@@ -56,8 +65,8 @@ def glass_blur(pixels: Tensor, rng: PerSampleRNG, sigma: float, reach: int, roun
         moves = glass_sources(rng.integers(2 * reach, 2, height, width) - reach, reach)
         sources = moves if sources is None else sources.gather(1, moves)
     assert sources is not None
-    flat = truncate(gaussian(pixels, sigma)).flatten(2)
-    return gaussian(flat.gather(2, sources[:, None].expand_as(flat)).view(pixels.shape), sigma)
+    flat = floor_to_levels(blur_with_gaussian(pixels, sigma)).flatten(2)
+    return blur_with_gaussian(flat.gather(2, sources[:, None].expand_as(flat)).view(pixels.shape), sigma)
 
 
 def glass_sources(offsets: Tensor, reach: int) -> Tensor:

@@ -5,7 +5,7 @@ A tuple is in the order of the parameters of the corruption's function, after th
 
 from typing import Any, Literal
 
-Constants = Literal["cifar", "imagenet"]
+CorruptionConstants = Literal["cifar", "imagenet"]
 
 _LARGEST_SMALL_IMAGE = 84  # The longest short side for CIFAR's constants: the geometric mean of 32 and 224 pixels.
 
@@ -83,12 +83,12 @@ _IMAGENET: dict[str, list[Any]] = {
 }
 
 
-def constants_for(height: int, width: int) -> Constants:
+def corruption_constants_for(height: int, width: int) -> CorruptionConstants:
     """Return which benchmark's constants suit images of this size."""
     return "cifar" if min(height, width) <= _LARGEST_SMALL_IMAGE else "imagenet"
 
 
-def arguments(constants: Constants, name: str, severity: int) -> tuple[Any, ...]:
+def corruption_arguments(constants: CorruptionConstants, name: str, severity: int) -> tuple[Any, ...]:
     """Return the arguments that a corruption's function takes at this severity."""
     table = {"cifar": _CIFAR, "imagenet": _IMAGENET}[constants]
     values = table[name][severity - 1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib_lightning.base import PerSampleRNG
-from calib_lightning.corruptions.filters import gaussian
+from calib_lightning.corruptions.filters import blur_with_gaussian
 
 
 def contrast(pixels: Tensor, _: PerSampleRNG, factor: float) -> Tensor:
@@ -84,7 +84,7 @@ def elastic_transform(pixels: Tensor, rng: PerSampleRNG, strength: float, smooth
         return pixels
 
     sigma = smoothness * side
-    places = gaussian(rng.uniform(-1, 1, 2, height, width), sigma, "reflect", int(3 * sigma + 0.5))
+    places = blur_with_gaussian(rng.uniform(-1, 1, 2, height, width), sigma, "reflect", int(3 * sigma + 0.5))
     places *= strength * side
     places[:, 0] += xs
     places[:, 1] += ys

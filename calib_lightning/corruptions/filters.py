@@ -13,7 +13,7 @@ Edge = Literal["nearest", "mirror", "reflect"]  # As in SciPy: a a | a b c;  c b
 _BAND = 32  # On a CPU, a large image is blurred this many rows or columns at a time.
 
 
-def truncate(pixels: Tensor) -> Tensor:
+def floor_to_levels(pixels: Tensor) -> Tensor:
     """Clip to [0, 255] and round down, in place. The margin keeps a flat 200 that float32 made 199.9999 at 200."""
     return pixels.add_(1e-3).clamp_(0, 255).floor_()
 
@@ -26,7 +26,7 @@ def luma(pixels: Tensor) -> Tensor:
     return (red * 0.299).add_(green, alpha=0.587).add_(blue, alpha=0.114)
 
 
-def like(colours: Tensor, pixels: Tensor) -> Tensor:
+def match_channels(colours: Tensor, pixels: Tensor) -> Tensor:
     """Return RGB `colours` with as many channels as `pixels`, which means in grey for one channel."""
     return luma(colours) if pixels.shape[1] == 1 else colours
 
@@ -54,7 +54,7 @@ def _gaussian_matrix(length: int, sigma: float, radius: int, edge: Edge, device:
     return matrix.where(matrix > 1e-12, 0).float().to(device)  # Denormal weights would slow the products tenfold.
 
 
-def gaussian(pixels: Tensor, sigma: float, edge: Edge = "nearest", radius: int | None = None) -> Tensor:
+def blur_with_gaussian(pixels: Tensor, sigma: float, edge: Edge = "nearest", radius: int | None = None) -> Tensor:
     """Blur with a Gaussian, as a matrix product for each axis. By default the kernel reaches 4σ, as SciPy's does."""
     radius = int(4 * sigma + 0.5) if radius is None else radius
     if radius == 0:
@@ -90,7 +90,7 @@ def correlate(pixels: Tensor, kernels: Tensor, top: int, left: int, edge: Edge) 
     return torch.fft.irfft2(spectrum, size)[..., :height, :width]
 
 
-def streak(pixels: Tensor, radius: int, sigma: float, degrees: Tensor, span: tuple[int, int]) -> Tensor:
+def blur_along_angle(pixels: Tensor, radius: int, sigma: float, degrees: Tensor, span: tuple[int, int]) -> Tensor:
     """Apply ImageMagick's motion blur: half a Gaussian of 2·radius + 1 taps along each image's angle.
 
     The angles, `degrees` [N], lie within `span`.
@@ -120,7 +120,7 @@ def zoom_window(length: int, factor: float) -> slice:
     return slice((length - kept) // 2, (length - kept) // 2 + kept)
 
 
-def enlarge(window: Tensor, factor: float, height: int, width: int) -> Tensor:
+def zoom_and_crop(window: Tensor, factor: float, height: int, width: int) -> Tensor:
     """Zoom `window` as SciPy does at order 1, and keep the middle `height` × `width`."""
     size = [round(length * factor) for length in window.shape[-2:]]
     top, left = (size[0] - height) // 2, (size[1] - width) // 2

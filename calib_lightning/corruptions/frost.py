@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.base import PerSampleRNG, UserError, one_line
-from calib_lightning.corruptions.filters import gaussian, like
-from calib_lightning.corruptions.weather import plasma
+from calib_lightning.base import PerSampleRNG, UserError, error_in_one_line
+from calib_lightning.corruptions.filters import blur_with_gaussian, match_channels
+from calib_lightning.corruptions.weather import plasma_fractal
 
 _PANE_LEVELS = 9  # How many times the diamond-square algorithm doubles a drawn pane's side.
 _PANE_SIDE = 2**_PANE_LEVELS  # Pixels.
@@ -39,10 +39,10 @@ def frost(
     choice = rng.integers(len(pictures))
     top, left = rng.integers(room[choice], 2).unbind(1)
     ice = pictures.unfold(2, height, 1).unfold(3, width, 1)[choice, :, top, left]
-    return pixels.mul_(kept).add_(like(ice, pixels), alpha=added)
+    return pixels.mul_(kept).add_(match_channels(ice, pixels), alpha=added)
 
 
-def photograph_files(folder: Path) -> list[Path]:
+def frost_photograph_files(folder: Path) -> list[Path]:
     """Return the photographs of frost in the folder, in name order.
 
     The benchmark ships a sixth that its generators never pick, so that one is left out.
@@ -54,13 +54,13 @@ def photograph_files(folder: Path) -> list[Path]:
     return files
 
 
-def read_photograph(path: Path) -> Tensor:
+def read_frost_photograph(path: Path) -> Tensor:
     """Return the photograph as float32 [3, H, W] in [0, 255]."""
     try:
         with Image.open(path) as image:
             return torch.tensor(np.asarray(image.convert("RGB"))).permute(2, 0, 1).float()
     except OSError as error:
-        raise UserError(f"cannot read the photograph {path}: {one_line(error)}") from error
+        raise UserError(f"cannot read the photograph {path}: {error_in_one_line(error)}") from error
 
 
 @lru_cache(maxsize=4)
@@ -68,7 +68,7 @@ def _frost_pictures(
     folder: Path | None, scale: float, height: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Return the pictures, padded to one size [P, 3, H, W], and how far an image can move within each [P, 2]."""
-    originals = map(read_photograph, photograph_files(folder)) if folder else _drawn_panes()
+    originals = map(read_frost_photograph, frost_photograph_files(folder)) if folder else _drawn_panes()
     pictures = []
     for picture in originals:
         factor = max(scale, (height + 2) / picture.shape[1], (width + 2) / picture.shape[2])
@@ -84,10 +84,10 @@ def _frost_pictures(
 def _drawn_panes() -> Tensor:
     """Draw feathery crystals over uneven rime, [5, 3, 512, 512]. They are the same in every run."""
     rng = PerSampleRNG(0, torch.arange(len(_PANES)))
-    rime = plasma(rng, _PANE_LEVELS, 1.45)[:, None]
-    grain = gaussian(rng.normal(1, 1, _PANE_SIDE, _PANE_SIDE), 0.8)
+    rime = plasma_fractal(rng, _PANE_LEVELS, 1.45)[:, None]
+    grain = blur_with_gaussian(rng.normal(1, 1, _PANE_SIDE, _PANE_SIDE), 0.8)
     ferns = torch.stack([_draw_ferns(count, seed) for seed, (_, count) in enumerate(_PANES)])[:, None]
-    shade = 90 * rime + 42 * grain + 70 * gaussian(ferns, 0.6) + 50 * gaussian(ferns, 4)
+    shade = 90 * rime + 42 * grain + 70 * blur_with_gaussian(ferns, 0.6) + 50 * blur_with_gaussian(ferns, 4)
     colours = torch.tensor([colour for colour, _ in _PANES])[..., None, None]
     return (colours + shade - shade.mean((2, 3), keepdim=True)).clamp(0, 255)
 

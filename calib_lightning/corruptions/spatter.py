@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib_lightning.base import PerSampleRNG
-from calib_lightning.corruptions.filters import gaussian, like
+from calib_lightning.corruptions.filters import blur_with_gaussian, match_channels
 
 _WATER_RGB = (175, 238, 238)
 _MUD_RGB = (63, 42, 20)
@@ -39,18 +39,18 @@ def mud(
     pixels: Tensor, rng: PerSampleRNG, mean: float, std: float, sigma: float, threshold: float, blur: float
 ) -> Tensor:
     """Cover the images with drops of mud, whose rims are softened by `blur`."""
-    cover = gaussian((_liquid(pixels, rng, mean, std, sigma, threshold) > 0).float(), blur)
+    cover = blur_with_gaussian((_liquid(pixels, rng, mean, std, sigma, threshold) > 0).float(), blur)
     return pixels.lerp_(_colour(_MUD_RGB, pixels), torch.threshold(cover, 0.8, 0))
 
 
 def _liquid(pixels: Tensor, rng: PerSampleRNG, mean: float, std: float, sigma: float, threshold: float) -> Tensor:
     """Return the depth of liquid [N, 1, H, W]: blurred Gaussian noise where it is above `threshold`, and else 0."""
-    return torch.threshold(gaussian(rng.normal(std, 1, *pixels.shape[-2:]), sigma) + mean, threshold, 0)
+    return torch.threshold(blur_with_gaussian(rng.normal(std, 1, *pixels.shape[-2:]), sigma) + mean, threshold, 0)
 
 
 def _colour(rgb: tuple[int, int, int], pixels: Tensor) -> Tensor:
     """Return the colour as [1, C, 1, 1], which is grey if the `pixels` are."""
-    return like(pixels.new_tensor(rgb).view(1, 3, 1, 1), pixels)
+    return match_channels(pixels.new_tensor(rgb).view(1, 3, 1, 1), pixels)
 
 
 def _neighbours(planes: Tensor, mode: str) -> dict[tuple[int, int], Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calib_lightning.base import PerSampleRNG
-from calib_lightning.corruptions.filters import enlarge, luma, streak, truncate, zoom_window
+from calib_lightning.corruptions.filters import blur_along_angle, floor_to_levels, luma, zoom_and_crop, zoom_window
 
 
 def brightness(pixels: Tensor, _: PerSampleRNG, gain: float) -> Tensor:
@@ -20,12 +20,12 @@ def brightness(pixels: Tensor, _: PerSampleRNG, gain: float) -> Tensor:
 def fog(pixels: Tensor, rng: PerSampleRNG, density: float, decay: float) -> Tensor:
     """Add a fractal haze in [0, 1]: x′ = (x + density · haze) · max x / (max x + density), for x in [0, 1]."""
     height, width = pixels.shape[-2:]
-    haze = plasma(rng, (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
+    haze = plasma_fractal(rng, (max(height, width) - 1).bit_length(), decay)[:, None, :height, :width]
     peak = pixels.amax((1, 2, 3), keepdim=True)
     return pixels.add_(haze, alpha=255 * density).mul_(peak / (peak + 255 * density))
 
 
-def plasma(rng: PerSampleRNG, levels: int, decay: float) -> Tensor:
+def plasma_fractal(rng: PerSampleRNG, levels: int, decay: float) -> Tensor:
     """Return diamond-square height maps that wrap around, [N, 2^levels, 2^levels] in [0, 1].
 
     The higher the `decay`, the smoother they are.
@@ -65,7 +65,7 @@ def snow(
     height, width = pixels.shape[-2:]
     rows, columns = zoom_window(height, zoom), zoom_window(width, zoom)
     noise = rng.normal(std, 1, rows.stop - rows.start, columns.stop - columns.start).add_(mean)
-    flakes = truncate(torch.threshold(enlarge(noise, zoom, height, width), threshold, 0).mul_(255))
-    flakes = truncate(streak(flakes, radius, sigma, rng.uniform(-135, -45), (-135, -45)))
+    flakes = floor_to_levels(torch.threshold(zoom_and_crop(noise, zoom, height, width), threshold, 0).mul_(255))
+    flakes = floor_to_levels(blur_along_angle(flakes, radius, sigma, rng.uniform(-135, -45), (-135, -45)))
     whitened = torch.maximum(pixels, luma(pixels) * 1.5 + 127.5)
     return whitened.lerp_(pixels, clearness).add_(flakes + flakes.flip(2, 3))

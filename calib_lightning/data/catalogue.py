@@ -10,11 +10,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model
 from torchvision import datasets
 
 from calib_lightning.base import Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
-from calib_lightning.data.classes import as_imagenet, as_the_model_has_them, class_names, has_wordnet_ids, in_order_of
+from calib_lightning.data.classes import (
+    class_names_of_parts,
+    has_wordnet_ids,
+    renumber_as_imagenet,
+    renumber_as_listed,
+    renumber_as_model,
+)
 from calib_lightning.data.decoding import PixelRange
-from calib_lightning.data.folders import HOW_TO_SORT, FolderLayout, read_folders
-from calib_lightning.data.image_table import Columns, ImageTable
-from calib_lightning.data.named_sets import download, read_cifar, read_digits, read_idx
+from calib_lightning.data.folders import HOW_TO_SORT_IMAGES, FolderLayout, read_folders
+from calib_lightning.data.image_table import ImageColumns, ImageTable
+from calib_lightning.data.named_sets import download_named_set, read_cifar, read_digits, read_idx
 from calib_lightning.data.parquet import read_parquet
 from calib_lightning.data.sources import DatasetParts
 from calib_lightning.tables import read_classes
@@ -37,7 +43,7 @@ _NAMED_SETS = {
 _KNOWN_LAYOUTS = "class folders (train/<class>/ beside test/ or val/) or Parquet files (train-*.parquet)"
 
 
-class Location(Settings):
+class DataLocation(Settings):
     """The settings that say which images to read, and where they are."""
 
     name: Literal[
@@ -59,10 +65,10 @@ class Location(Settings):
     test_folder: Name | None = None
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> ImageColumns:
         """The settings that name a table's columns."""
         slices = tuple(self.slice_columns)
-        return Columns(self.image_column, self.label_column, self.split_column, self.group_column, slices)
+        return ImageColumns(self.image_column, self.label_column, self.split_column, self.group_column, slices)
 
     def table(self, path: Path) -> ImageTable:
         """Return a reader for the table of images at `path`."""
@@ -71,7 +77,7 @@ class Location(Settings):
         )
 
 
-class DataSettings(Location):
+class DataSettings(DataLocation):
     """The `data.*` settings: where the images are, and how they are split, resized, augmented and loaded."""
 
     image_size: Annotated[int, Field(ge=8)] | None
@@ -120,7 +126,7 @@ class DataSettings(Location):
         return replace(super().table(path), classes=classes, skip_missing=self.skip_damaged)
 
 
-def find_images(location: Location, key: str = "data") -> DatasetParts:
+def find_images(location: DataLocation, key: str = "data") -> DatasetParts:
     """Return the labelled images at the location's root. A named set that has no root is downloaded.
 
     `key` is the group of settings that messages name.
@@ -140,47 +146,47 @@ def find_images(location: Location, key: str = "data") -> DatasetParts:
         if name not in _NAMED_SETS:
             reason = " (its licence needs an account at image-net.org or huggingface.co)" if name == "imagenet" else ""
             raise UserError(f"{name} needs {key}.root={reason}: a folder with {_KNOWN_LAYOUTS}")
-        root = download(name, key)
+        root = download_named_set(name, key)
     if not root.exists():
         raise UserError(f"{key}.root={root} does not exist")
     if not (dataset := _read_any_format(location, root, key)):
         native_format = f"torchvision's {name} files, " if name in _NAMED_SETS else ""
         table_hint = f". For a table of files, set {key}=csv" if root.is_file() else ""
         raise UserError(f"found no labelled images in {root}: expected {native_format}{_KNOWN_LAYOUTS}{table_hint}")
-    if (class_count := len(class_names(dataset))) > limits.CLASSES:
+    if (class_count := len(class_names_of_parts(dataset))) > limits.CLASSES:
         raise UserError(f"the data in {root} has {class_count:,} classes, and the limit is {limits.CLASSES:,}")
     if name in _NAMED_SETS and class_count != _NAMED_SETS[name].class_count:
         raise UserError(f"{name} has {_NAMED_SETS[name].class_count} classes, but the data in {root} has {class_count}")
     return dataset
 
 
-def read_parts(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetParts:
+def read_run_data(settings: DataSettings, labels: Sequence[str] = ()) -> DatasetParts:
     """Return the data of a run, with its classes in the order of the model's outputs.
 
     `labels` are the names of those outputs, if the model has any.
     """
     dataset = find_images(settings)
     _refuse_ignored_columns(settings, dataset)
-    names = class_names(dataset)
+    names = class_names_of_parts(dataset)
     # A single class will do if it can be placed among others: by a list of them, by its number or by its WordNet id.
     has_class_list = settings.classes is not None or (labels and settings.is_audit)
     if not (has_class_list or len(names) > 1 or names[0].isdecimal() or has_wordnet_ids(dataset)):
         raise UserError(
             f"{settings.root or 'the data'} has one class, {names[0]!r}, and a classifier needs two or more: "
-            f"{HOW_TO_SORT}"
+            f"{HOW_TO_SORT_IMAGES}"
         )
     if settings.classes is not None:
-        dataset = in_order_of(dataset, read_classes(settings.classes, "data.classes"))
+        dataset = renumber_as_listed(dataset, read_classes(settings.classes, "data.classes"))
     elif settings.name == "imagenet" or (settings.is_audit and has_wordnet_ids(dataset)):
-        dataset = as_imagenet(dataset)
+        dataset = renumber_as_imagenet(dataset)
     elif labels:
-        dataset = as_the_model_has_them(dataset, list(labels), settings.is_audit)
+        dataset = renumber_as_model(dataset, list(labels), settings.is_audit)
     if "train" not in dataset and not settings.is_audit:
         raise UserError(
             f"{settings.root or 'the data'} has {' and '.join(dataset)} images but no training set; "
             "task=evaluate tests a model as it is"
         )
-    if len(class_names(dataset)) < 2:
+    if len(class_names_of_parts(dataset)) < 2:
         raise UserError(
             f"{settings.root} has one class, and a classifier needs two or more: a folder or label for each"
         )
@@ -197,7 +203,7 @@ def _refuse_ignored_columns(settings: DataSettings, dataset: DatasetParts) -> No
         raise UserError("data.split_column is for data=csv, and data.group_column and .slice_columns for Parquet too")
 
 
-def _read_any_format(location: Location, root: Path, key: str) -> DatasetParts | None:
+def _read_any_format(location: DataLocation, root: Path, key: str) -> DatasetParts | None:
     """Read `root` in the first format that fits: a table, a named set's own files, Parquet, or class folders."""
     if location.name == "csv":
         return location.table(root).read()

@@ -13,19 +13,19 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, Subset
 
-from calib_lightning.base import UserError, format_bytes, free_memory, listed, progress
-from calib_lightning.data.decoding import SIXTEEN_BITS, Values, is_deep
+from calib_lightning.base import UserError, format_bytes, free_memory, progress, quote_names
+from calib_lightning.data.decoding import SIXTEEN_BITS, PixelValues, has_over_eight_bits
 from calib_lightning.data.images import to_bytes, to_unit
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import DatasetParts, GivenSource
 
-Data = Dataset | DataLoader  # Its items are pairs of an image and a label.
-Pictures = Data | Tensor | np.ndarray | Image.Image | Sequence[Image.Image | Tensor | np.ndarray]
+TorchData = Dataset | DataLoader  # Its items are pairs of an image and a label.
+ImagesInMemory = TorchData | Tensor | np.ndarray | Image.Image | Sequence[Image.Image | Tensor | np.ndarray]
 _PART_NAMES = ("train", "validation", "holdout", "test")
 _ITEM_FORM = "a pair of an image and a class's number"  # For messages.
 
 
-def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def read_dataset(data: TorchData, limit: int | None, rounded: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Return the pixels [N, C, H, W] and labels [N] of all the items, or of `limit` of them.
 
     A limit takes a seeded sample, or a loader's first items. The pixels are uint8 if that loses nothing or they are to
@@ -36,12 +36,12 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
     count, items = _numbered_items(data, limit)
     images: list[Tensor] = []
     labels: list[int] = []
-    deep_values: Values | None = None  # Of the images with more than 8 bits.
+    deep_values: PixelValues | None = None  # Of the images with more than 8 bits.
     free_bytes = free_memory(torch.device("cpu")) / 3  # The images are copied twice.
     for row, item in progress(items, "Reading images", unit="image", total=count):
         image, label = _checked_item(item, row)
-        if isinstance(item[0], Image.Image) and is_deep(item[0]):
-            deep_values = Values.of(item[0]) | deep_values
+        if isinstance(item[0], Image.Image) and has_over_eight_bits(item[0]):
+            deep_values = PixelValues.of(item[0]) | deep_values
         if images and image.shape != images[0].shape:
             shapes = f"{list(image.shape)}, and the first {list(images[0].shape)}"
             raise UserError(f"item {row} has the shape {shapes}: resize them")
@@ -65,33 +65,35 @@ def read_dataset(data: Data, limit: int | None, rounded: bool = False) -> tuple[
     return pixels.numpy(), np.array(labels, np.int64)
 
 
-def labelled_source(data: Data, groups: ArrayLike | None = None, classes: Sequence[str] = ()) -> GivenSource:
+def read_labelled_source(data: TorchData, groups: ArrayLike | None = None, classes: Sequence[str] = ()) -> GivenSource:
     """Read a data set into memory, with 8 bits. If it has no names for its labels, they number these `classes`."""
     pixels, labels = read_dataset(data, None, rounded=True)
-    names = class_names_of(data) or list(classes) or [str(label) for label in range(labels.max() + 1)]
+    names = declared_class_names(data) or list(classes) or [str(label) for label in range(labels.max() + 1)]
     if len(invalid_labels := labels[(labels < 0) | (labels >= len(names))]):
         raise UserError(f"the data set has the label {invalid_labels[0]}, and there are {len(names)} classes")
     return GivenSource(
-        labels, names, pixels, groups=None if groups is None else groups_of_read(data, groups, len(labels))
+        labels, names, pixels, groups=None if groups is None else groups_of_read_items(data, groups, len(labels))
     )
 
 
-def dataset_parts(data: Data | Mapping[str, Data], groups: ArrayLike | None = None) -> DatasetParts:
+def read_dataset_parts(data: TorchData | Mapping[str, TorchData], groups: ArrayLike | None = None) -> DatasetParts:
     """Read a data set that is to be divided, or one for each of its parts, such as `train` and `test`."""
     if not isinstance(data, Mapping):
-        return {"train": labelled_source(data, groups)}
+        return {"train": read_labelled_source(data, groups)}
     if not data or not set(data) <= set(_PART_NAMES):
-        raise UserError(f"the parts of the data can be {', '.join(_PART_NAMES)}, not {listed(data) or 'none'}")
+        raise UserError(f"the parts of the data can be {', '.join(_PART_NAMES)}, not {quote_names(data) or 'none'}")
     if groups is not None:
         raise UserError("groups= is for one data set, which is then split with each group kept whole")
-    parts = {part: labelled_source(data[part]) for part in _PART_NAMES if part in data}
+    parts = {part: read_labelled_source(data[part]) for part in _PART_NAMES if part in data}
     classes = max((source.classes for source in parts.values()), key=len)
     if any(source.classes != classes[: len(source.classes)] for source in parts.values()):
         raise UserError("the parts of the data differ in their classes: give each the same list as its `classes`")
     return {part: replace(source, classes=classes) for part, source in parts.items()}
 
 
-def unlabelled_source(images: Pictures, preprocessing: Preprocessing, limit: int | None = None) -> GivenSource:
+def read_unlabelled_source(
+    images: ImagesInMemory, preprocessing: Preprocessing, limit: int | None = None
+) -> GivenSource:
     """Read PIL images, pixels [N, C, H, W] or a data set, whose labels are ignored.
 
     Floats keep their precision if they have the shape of the `preprocessing` already.
@@ -101,13 +103,13 @@ def unlabelled_source(images: Pictures, preprocessing: Preprocessing, limit: int
     if isinstance(images, Tensor | np.ndarray | Sequence):
         pairs: Any = [(preprocessing.fit(image) if isinstance(image, Image.Image) else image, 0) for image in images]
         images = pairs
-    pixels, _ = read_dataset(cast(Data, images), limit)
+    pixels, _ = read_dataset(cast(TorchData, images), limit)
     if pixels.shape[1:] != preprocessing.shape:
         pixels = to_bytes(torch.from_numpy(pixels)).numpy()
     return GivenSource(np.zeros(len(pixels), np.int64), [], pixels)
 
 
-def class_names_of(data: Data) -> list[str]:
+def declared_class_names(data: TorchData) -> list[str]:
     """Return the data set's `classes`, as torchvision's sets have them. Without them, return an empty list.
 
     The list is empty too if a `target_transform` may have renumbered the labels.
@@ -120,7 +122,7 @@ def class_names_of(data: Data) -> list[str]:
     return [str(name) for name in names] if isinstance(names, list | tuple) and not is_renumbered else []
 
 
-def groups_of_read(data: Data, groups: ArrayLike, read_count: int) -> np.ndarray:
+def groups_of_read_items(data: TorchData, groups: ArrayLike, read_count: int) -> np.ndarray:
     """Return the groups of the `read_count` items that `read_dataset` took. `groups` has one for every item."""
     names = np.asarray(groups).astype(str)
     dataset = data.dataset if isinstance(data, DataLoader) else data
@@ -136,7 +138,7 @@ def groups_of_read(data: Data, groups: ArrayLike, read_count: int) -> np.ndarray
     return names[_sampled_rows(len(names), read_count)]
 
 
-def _numbered_items(data: Data, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
+def _numbered_items(data: TorchData, limit: int | None) -> tuple[int | None, Iterator[tuple[int, Any]]]:
     """Return how many items will be read, if that is known, and an iterator of (row, item)."""
     if isinstance(data, DataLoader | IterableDataset):
         is_batched = isinstance(data, DataLoader) and data.batch_sampler is not None

@@ -9,12 +9,12 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 from pydantic import AfterValidator
 
-from calib_lightning.base import UserError, limits, one_line
+from calib_lightning.base import UserError, error_in_one_line, limits
 from calib_lightning.data.sources import Source
 
 SIXTEEN_BITS = (0.0, 65535.0)  # Black and white in an image of 16 bits.
-UNKNOWN_RANGE = "its pixels are floats, whose range is unknown: set data.pixel_range, such as to [0,1]"
-OUTLYING = 0.001  # The share of the pixel values at either end that is no part of their bulk.
+UNKNOWN_RANGE_MESSAGE = "its pixels are floats, whose range is unknown: set data.pixel_range, such as to [0,1]"
+OUTLIER_SHARE = 0.001  # The share of the pixel values at either end that is no part of their bulk.
 _FEWEST_GREY_LEVELS = 16  # Of the 256 grey levels, how many the bulk of the values must get.
 
 # What makes an image upright, by its EXIF orientation. Pillow's `exif_transpose` also rewrites the other tags, and
@@ -44,13 +44,13 @@ class DamagedImage(UserError):
     """An image that cannot be read, or that is past a limit."""
 
 
-def is_deep(image: Image.Image) -> bool:
+def has_over_eight_bits(image: Image.Image) -> bool:
     """Tell whether the image has more than 8 bits a pixel, as integers or as floats."""
     return image.mode == "F" or image.mode.startswith("I")
 
 
 @dataclass(frozen=True)
-class Values:
+class PixelValues:
     """The extent of the pixel values in images of more than 8 bits. `|` joins two of these."""
 
     low: float
@@ -65,11 +65,13 @@ class Values:
             raise ValueError("some of its pixels are NaN or infinite")
         return cls(float(pixels.min()), float(pixels.max()), image.mode == "F")
 
-    def __or__(self, other: "Values | None") -> "Values":
+    def __or__(self, other: "PixelValues | None") -> "PixelValues":
         other = other or self
         ends = [*(self.bulk or ()), *(other.bulk or ())]
         bulk = (min(ends), max(ends)) if ends else None
-        return Values(min(self.low, other.low), max(self.high, other.high), self.are_floats or other.are_floats, bulk)
+        return PixelValues(
+            min(self.low, other.low), max(self.high, other.high), self.are_floats or other.are_floats, bulk
+        )
 
     def telling_range(self) -> tuple[float, float]:
         """Return the `usual_range`, unless that would leave the bulk of the values only a few grey levels.
@@ -107,7 +109,7 @@ def to_eight_bits(image: Image.Image, bounds: Sequence[float] | None) -> Image.I
     Pillow's own conversion would clip it to white.
     """
     if bounds is None and image.mode == "F":
-        raise ValueError(UNKNOWN_RANGE)
+        raise ValueError(UNKNOWN_RANGE_MESSAGE)
     low, high = bounds or SIXTEEN_BITS
     span = high - low
     if image.mode != "F" and span >= 255:
@@ -118,7 +120,7 @@ def to_eight_bits(image: Image.Image, bounds: Sequence[float] | None) -> Image.I
 
 
 @contextmanager
-def opened(source: Source, row: int, page: int | None = None) -> Iterator[Image.Image]:
+def open_checked_image(source: Source, row: int, page: int | None = None) -> Iterator[Image.Image]:
     """Yield the image, not yet decoded. Any error within the block becomes a `DamagedImage` that names it.
 
     A file of several pages or frames is an error too, unless a `page` is given.
@@ -138,7 +140,7 @@ def opened(source: Source, row: int, page: int | None = None) -> Iterator[Image.
             Image.DecompressionBombError: f"it has more than {limits.PIXELS:,} pixels",
             UnidentifiedImageError: "it is damaged, or in a format that Pillow does not know",
         }
-        reason = reasons.get(type(error), one_line(error))
+        reason = reasons.get(type(error), error_in_one_line(error))
         raise DamagedImage(f"cannot read the image {source.name(row)}: {reason}") from error
 
 
@@ -159,19 +161,19 @@ def _seek_page(image: Image.Image, page: int | None) -> None:
     image.seek(0)
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def decode_as_shown(image: Image.Image) -> Image.Image:
     """Decode the image, and return it upright, with black lowest, and on white where it is transparent."""
     image.load()  # For a TIFF, this applies the orientation and removes it.
     shown = image
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        if is_deep(image) and image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        if has_over_eight_bits(image) and image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
             shown = _inverted(image)
         if image.mode == "RGBA" and _is_a_measured_band(image.getchannel("A")):
             shown = image.convert("RGB")
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if orientation in _UPRIGHT_TRANSPOSES:
         shown = shown.transpose(_UPRIGHT_TRANSPOSES[orientation])
-    if shown.has_transparency_data and not is_deep(shown):
+    if shown.has_transparency_data and not has_over_eight_bits(shown):
         shown = Image.alpha_composite(Image.new("RGBA", shown.size, "white"), shown.convert("RGBA"))
     return shown
 

@@ -12,12 +12,18 @@ import torch
 from torch.nn.functional import adaptive_avg_pool2d
 
 from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, write_to_cache
-from calib_lightning.data.decoding import DamagedImage, Values, as_shown, is_deep, opened
+from calib_lightning.data.decoding import (
+    DamagedImage,
+    PixelValues,
+    decode_as_shown,
+    has_over_eight_bits,
+    open_checked_image,
+)
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.data.sources import SPLITS, ArraySource, Part, Source
-from calib_lightning.data.twins import SIDE, linked, twin_clusters
+from calib_lightning.data.sources import SPLIT_DISPLAY_NAMES, ArraySource, Source, SourceRows
+from calib_lightning.data.twins import TWIN_THUMBNAIL_SIDE, cluster_linked_pairs, twin_clusters
 
-Decisions = dict[str, list[list[int]]]
+DuplicateDecisions = dict[str, list[list[int]]]
 """The rows that a run has clustered or left out. A key says which of the two, and has a digest of the images."""
 
 _CACHED_FROM = 200  # The clusters of this many images or more are cached on disk.
@@ -31,7 +37,7 @@ class Duplicates:
     A run keeps its `decisions`, so that neither other test images nor another machine's rounding changes its splits.
     """
 
-    decisions: Decisions = field(default_factory=dict)
+    decisions: DuplicateDecisions = field(default_factory=dict)
     _thumbnails: dict[str, np.ndarray] = field(default_factory=dict)
 
     def group(self, source: Source) -> None:
@@ -50,11 +56,11 @@ class Duplicates:
             groups = np.array([source.name(row) for row in range(len(source.labels))], object)
         names, group_of_row = np.unique(groups, return_inverse=True)
         twin_pairs = np.array([(cluster[0], row) for cluster in clusters for row in cluster]).T  # [2, P]
-        merged = linked(len(names), group_of_row[twin_pairs])
+        merged = cluster_linked_pairs(len(names), group_of_row[twin_pairs])
         merged_names = names[np.unique(merged, return_index=True)[1]]  # Each takes the name of its first group.
         source.groups = merged_names[merged][group_of_row]
 
-    def separated(self, splits: Sequence[Part]) -> list[Part]:
+    def separated(self, splits: Sequence[SourceRows]) -> list[SourceRows]:
         """Return the training, validation, holdout and test images, with no twin or group in two of them.
 
         The later split keeps its image, so the test set stays whole. But if a run has made that decision for other
@@ -72,12 +78,12 @@ class Duplicates:
             for (source, rows), left_out in zip(fitted, self.decisions[key], strict=True)
         ]
         kept.append((test_source, self.unseen((test_source, test_rows), kept, splits)))
-        for split, (_, before), (_, after) in zip(SPLITS, splits, kept, strict=True):
+        for split, (_, before), (_, after) in zip(SPLIT_DISPLAY_NAMES, splits, kept, strict=True):
             if len(before) and not len(after) and split != "holdout":  # A run can do without that one.
                 raise UserError(f"every {split} image has a copy in another split. data.duplicates=keep leaves them in")
         return kept
 
-    def unseen(self, new: Part, seen: Sequence[Part], context: Sequence[Part] = ()) -> np.ndarray:
+    def unseen(self, new: SourceRows, seen: Sequence[SourceRows], context: Sequence[SourceRows] = ()) -> np.ndarray:
         """Return those of the `new` rows that have no twin among the `seen` images.
 
         The sources of the `context` are searched along with theirs.
@@ -102,13 +108,13 @@ class Duplicates:
                 write_to_cache(path, file.getvalue())
         return np.split(clusters, np.cumsum(sizes)[:-1])
 
-    def _clusters_of(self, parts: Sequence[Part], context: Sequence[Part] = ()) -> list[np.ndarray]:
+    def _clusters_of(self, parts: Sequence[SourceRows], context: Sequence[SourceRows] = ()) -> list[np.ndarray]:
         """Return the cluster numbers of each part's rows. The `context`'s sources are searched too, and come first."""
         sources = {id(source): source for source, _ in (*context, *parts)}
         clusters_by_source = dict(zip(sources, self.clusters(list(sources.values())), strict=True))
         return [clusters_by_source[id(source)][rows] for source, rows in parts]
 
-    def _leaking_rows(self, splits: Sequence[Part]) -> list[np.ndarray]:
+    def _leaking_rows(self, splits: Sequence[SourceRows]) -> list[np.ndarray]:
         """Return, for each split but the last, a mask of its rows that have a twin or a group in a later one."""
         clusters = self._clusters_of(splits)
         masks = []
@@ -122,23 +128,29 @@ class Duplicates:
 
     def _thumbnails_of(self, source: Source) -> np.ndarray:
         if (identity := _identity(source)) not in self._thumbnails:
-            self._thumbnails[identity] = thumbnails_of(source)
+            self._thumbnails[identity] = make_thumbnails(source)
         return self._thumbnails[identity]
 
 
-def thumbnails_of(source: Source) -> np.ndarray:
+def make_thumbnails(source: Source) -> np.ndarray:
     """Return grey thumbnails, uint8 [N, side, side]. An unreadable image is left blank, and is reported later."""
-    thumbnails = np.zeros((len(source.labels), SIDE, SIDE), np.uint8)
+    thumbnails = np.zeros((len(source.labels), TWIN_THUMBNAIL_SIDE, TWIN_THUMBNAIL_SIDE), np.uint8)
 
     def fill(rows: np.ndarray) -> int:
         if isinstance(source, ArraySource):
-            thumbnails[rows] = adaptive_avg_pool2d(torch.from_numpy(source.pixels[rows]).float().mean(1), SIDE).round()
+            thumbnails[rows] = adaptive_avg_pool2d(
+                torch.from_numpy(source.pixels[rows]).float().mean(1), TWIN_THUMBNAIL_SIDE
+            ).round()
             return len(rows)
         for row in rows.tolist():
-            with suppress(DamagedImage), opened(source, row, page=0) as image:
-                image.draft(None, (4 * SIDE, 4 * SIDE))
-                pixel_range = Values.of(as_shown(image)).usual_range() if is_deep(image) else None
-                thumbnails[row] = Preprocessing(1, SIDE, SIDE, squash=True, pixel_range=pixel_range).fit(image)[0]
+            with suppress(DamagedImage), open_checked_image(source, row, page=0) as image:
+                image.draft(None, (4 * TWIN_THUMBNAIL_SIDE, 4 * TWIN_THUMBNAIL_SIDE))
+                pixel_range = (
+                    PixelValues.of(decode_as_shown(image)).usual_range() if has_over_eight_bits(image) else None
+                )
+                thumbnails[row] = Preprocessing(
+                    1, TWIN_THUMBNAIL_SIDE, TWIN_THUMBNAIL_SIDE, squash=True, pixel_range=pixel_range
+                ).fit(image)[0]
         return len(rows)
 
     count = len(thumbnails)

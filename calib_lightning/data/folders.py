@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base import UserError, as_typed, listed, log
+from calib_lightning.base import UserError, format_override, log, quote_names
 from calib_lightning.data.listing import has_images, images_by_class, loose_images, subfolders
 from calib_lightning.data.sources import DatasetParts, FileSource
-from calib_lightning.tables import folded
+from calib_lightning.tables import fold_class_name
 
 # The part that a folder of each name holds.
 PART_NAMES = {
@@ -23,7 +23,7 @@ PART_NAMES = {
 # The words that name a part even within a longer name, such as seg_train.
 PART_WORDS = PART_NAMES | dict.fromkeys(("eval", "evaluation", "dev"), "validation")
 # The remedy that ends a message about images with no class folders.
-HOW_TO_SORT = (
+HOW_TO_SORT_IMAGES = (
     "move each image into a folder that is named for its class. For ImageNet's validation images, Kaggle's "
     "LOC_val_solution.csv has those names, or torchvision.datasets.ImageNet(root, 'val') sorts the original archives"
 )
@@ -49,7 +49,7 @@ def read_folders(root: Path, layout: FolderLayout) -> DatasetParts | None:
         by_part = {part: {folder.name: loose_images(folder)} for part, folder in folders.items()}
     for part, by_class in by_part.items():
         if not by_class:
-            raise UserError(f"{folders[part]} has no class folders with images: {HOW_TO_SORT}")
+            raise UserError(f"{folders[part]} has no class folders with images: {HOW_TO_SORT_IMAGES}")
         if len(by_class) > 1 and (loose := loose_images(folders[part])):
             log.warning(
                 "%d images in %s are in no class folder and are left out, such as %s",
@@ -64,7 +64,8 @@ def read_folders(root: Path, layout: FolderLayout) -> DatasetParts | None:
     if not layout.is_plain and not set.intersection(*part_classes) and len(part_classes) == 2:
         first, second = folders.values()
         raise UserError(
-            f"{first} has the classes {listed(sorted(part_classes[0]), 3)}, and {second} none of them: {HOW_TO_SORT}"
+            f"{first} has the classes {quote_names(sorted(part_classes[0]), 3)}, and {second} none of them: "
+            f"{HOW_TO_SORT_IMAGES}"
         )
     label_of = {name: label for label, name in enumerate(sorted(set(spelling.values())))}
     return {
@@ -83,10 +84,10 @@ def _class_spellings(names_by_part: list[list[str]]) -> dict[str, str]:
 
     `Cat` in one part and `cat` in another are one class, spelt as in the first. Side by side, they are two.
     """
-    if any(len({folded(name) for name in names}) < len(names) for names in names_by_part):
+    if any(len({fold_class_name(name) for name in names}) < len(names) for names in names_by_part):
         return {name: name for names in names_by_part for name in names}
     first_spelling: dict[str, str] = {}
-    return {name: first_spelling.setdefault(folded(name), name) for names in names_by_part for name in names}
+    return {name: first_spelling.setdefault(fold_class_name(name), name) for names in names_by_part for name in names}
 
 
 def _part_folders(root: Path, layout: FolderLayout) -> _PartFolders:
@@ -114,9 +115,9 @@ def _part_folders(root: Path, layout: FolderLayout) -> _PartFolders:
     unused = [child for child in children if child not in parts.values()]
     unsorted_parts = [child for child in unused if child.name.lower() in PART_NAMES]
     if set(parts) == {"train"} and unsorted_parts:
-        raise UserError(f"{unsorted_parts[0]} has no class folders with images: remove it, or {HOW_TO_SORT}")
+        raise UserError(f"{unsorted_parts[0]} has no class folders with images: remove it, or {HOW_TO_SORT_IMAGES}")
     for child in unused:
-        log.warning("%s is not used: %s would test on it", child, as_typed("data.test_folder", child.name))
+        log.warning("%s is not used: %s would test on it", child, format_override("data.test_folder", child.name))
     return parts if layout.is_plain else _unwrapped(parts)
 
 
@@ -181,7 +182,8 @@ def _named_parts(children: list[Path], layout: FolderLayout) -> _PartFolders:
         if other != folder and not layout.test:
             setting = "data.train_folder" if part == "train" else "data.test_folder"
             raise UserError(
-                f"{folder} and {other} could each be the {part} part: choose, as in {as_typed(setting, other.name)}"
+                f"{folder} and {other} could each be the {part} part: choose, as in "
+                f"{format_override(setting, other.name)}"
             )
     return parts
 
@@ -202,14 +204,14 @@ def _refuse_doubtful_classes(root: Path, children: list[Path]) -> None:
     """Refuse, and ask the user, if the root's folders look more like parts than like classes."""
     if len(children) > 1 and all(map(_part_word, children)) and not any(map(_subfolders_with_images, children)):
         raise UserError(
-            f"the folders {listed(child.name for child in children)} in {root} have no class folders: {HOW_TO_SORT}. "
-            "If they are the classes themselves, set data.layout=plain"
+            f"the folders {quote_names(child.name for child in children)} in {root} have no class folders: "
+            f"{HOW_TO_SORT_IMAGES}. If they are the classes themselves, set data.layout=plain"
         )
     nested = [child for child in children[:20] if not loose_images(child)]
     if len(nested) > 1 and len(shared := _shared_classes(nested)) > 1:
         first, second = (child.name for child in nested[:2])
-        settings = f"{as_typed('data.train_folder', first)} {as_typed('data.test_folder', second)}"
+        settings = f"{format_override('data.train_folder', first)} {format_override('data.test_folder', second)}"
         raise UserError(
-            f"{first} and {second} in {root} both hold the folders {listed(sorted(shared), 3)}. If those are the "
+            f"{first} and {second} in {root} both hold the folders {quote_names(sorted(shared), 3)}. If those are the "
             f"classes, say which part is which, as in {settings}. If {first} and {second} are, set data.layout=plain"
         )

@@ -10,14 +10,14 @@ from calib_lightning.base import Resize, UserError
 from calib_lightning.data.catalogue import DataSettings
 from calib_lightning.data.decoding import SIXTEEN_BITS
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.data.scanning import Scan
+from calib_lightning.data.scanning import ImageScan
 
-AskedRange = Sequence[float] | Literal["auto", "whole"] | None  # `data.pixel_range`
+PixelRangeSetting = Sequence[float] | Literal["auto", "whole"] | None  # `data.pixel_range`
 _SIZE_FOR_ANY_MODEL = 64  # Pixels a side, for photographs given to a model that has no size of its own.
 _ELONGATED_ASPECT = 1.9  # A long side over a short one, beyond any usual photograph's.
 
 
-def choose_preprocessing(settings: DataSettings, scans: list[Scan], resize: Resize) -> Preprocessing:
+def choose_preprocessing(settings: DataSettings, scans: list[ImageScan], resize: Resize) -> Preprocessing:
     """Choose the shape and pixel range at which a run reads its images. `resize` is the model's own.
 
     `scans` are of the splits, with the training images first and the test images last. Where there are training
@@ -28,10 +28,10 @@ def choose_preprocessing(settings: DataSettings, scans: list[Scan], resize: Resi
     if settings.resize == "squash":
         preprocessing = replace(preprocessing, crop=1.0, squash=True)
     range_scans = [training_scan] if training_scan.deep and not settings.is_audit else scans
-    return replace(preprocessing, page=settings.page, pixel_range=pixel_range(settings.pixel_range, range_scans))
+    return replace(preprocessing, page=settings.page, pixel_range=choose_pixel_range(settings.pixel_range, range_scans))
 
 
-def pixel_range(asked: AskedRange, scans: list[Scan]) -> Sequence[float] | None:
+def choose_pixel_range(asked: PixelRangeSetting, scans: list[ImageScan]) -> Sequence[float] | None:
     """Return the values of black and white for `data.pixel_range`, or None if no image has more than 8 bits."""
     deep_values = [scanned.deep for scanned in scans if scanned.deep]
     if asked is None or not deep_values:
@@ -43,7 +43,7 @@ def pixel_range(asked: AskedRange, scans: list[Scan]) -> Sequence[float] | None:
     return asked
 
 
-def preprocessing_warnings(preprocessing: Preprocessing, scanned: Scan) -> Iterator[str]:
+def preprocessing_warnings(preprocessing: Preprocessing, scanned: ImageScan) -> Iterator[str]:
     """Yield a warning if the preprocessing crops much of the scanned images, and one if it loses their values."""
     if scanned.aspect >= _ELONGATED_ASPECT and scanned.size != preprocessing.shape[1:] and not preprocessing.squash:
         yield (
@@ -54,7 +54,7 @@ def preprocessing_warnings(preprocessing: Preprocessing, scanned: Scan) -> Itera
         yield f"in the images with more than 8 bits, {misfit}"
 
 
-def _choose_shape(settings: DataSettings, scanned: Scan, resize: Resize) -> Preprocessing:
+def _choose_shape(settings: DataSettings, scanned: ImageScan, resize: Resize) -> Preprocessing:
     """Keep the images' size if they share a modest one. Otherwise take `data.image_size`, or the model's."""
     channels, size = (3, None) if settings.name == "imagenet" else (scanned.channels, scanned.size)
     if settings.is_audit and not (settings.image_size or resize.size):  # A guess would only seem to test the model.

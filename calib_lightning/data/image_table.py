@@ -8,25 +8,25 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, as_typed, limits, listed, log, typed_path
+from calib_lightning.base import UserError, format_override, format_path_override, limits, log, quote_names
 from calib_lightning.data.folders import PART_WORDS
 from calib_lightning.data.listing import FileFinder, is_image_name
-from calib_lightning.data.sources import DatasetParts, FileSource, printable
-from calib_lightning.data.twins import linked
+from calib_lightning.data.sources import DatasetParts, FileSource, printable_file_name
+from calib_lightning.data.twins import cluster_linked_pairs
 from calib_lightning.tables import (
-    TRUTH,
+    TRUTH_HEADERS,
     GroupColumn,
+    HeaderRole,
     ReadOptions,
-    Role,
     Table,
     as_label,
     as_name,
-    folded,
-    group_column,
-    group_names,
+    find_group_column,
+    fold_class_name,
+    header_key,
     is_integer,
-    key,
     one_hot_labels,
+    read_group_names,
     read_table,
     require_single_labels,
 )
@@ -35,18 +35,18 @@ _BLANK_SLICE = "(blank)"  # The slice of the rows whose cell is empty.
 _GROUP_SETTING = "data.group_column"
 
 # The usual headers of the columns of files and of labels, in tiers, with the surest first.
-_IMAGE_HEADERS: Role = (
+_IMAGE_HEADERS: HeaderRole = (
     ("path", "filepath", "imagepath", "imgpath"),
     ("file", "filename", "imagefile", "imagename", "image", "img", "photo", "photograph"),
 )
-_LABEL_HEADERS: Role = (*TRUTH, ("classname", "category"))
+_LABEL_HEADERS: HeaderRole = (*TRUTH_HEADERS, ("classname", "category"))
 _SPLIT_WORDS = PART_WORDS | {"holdout": "holdout", "calibration": "holdout", "unused": "unused"}
 _MOST_LISTED = 50  # How many faults of each kind are logged.
 _PROBED_PATHS = 50  # How many of a table's paths are tried, to tell which folder they start from.
 
 
 @dataclass(frozen=True)
-class Columns:
+class ImageColumns:
     """The headers of a table's columns, as the user has typed them.
 
     None means that the column is found by its usual header, and False that it is not looked for.
@@ -68,14 +68,14 @@ class Columns:
         """Return these columns without the inherited ones that a table with these `headers` lacks."""
         if not self.are_inherited:
             return self
-        present = {key(header) for header in headers}
-        absent = {header for header in self.named if key(header) not in present}
+        present = {header_key(header) for header in headers}
+        absent = {header for header in self.named if header_key(header) not in present}
         cleared: dict[str, Any] = {role: None for role, header in vars(self).items() if header in absent}
         return replace(self, **cleared, slices=tuple(header for header in self.slices if header not in absent))
 
     def group_in(self, table: Table, *taken: str | None) -> str | None:
         """Return the table's column of groups, if it has one that is neither `taken` nor a slice."""
-        return group_column(table, self.group, _GROUP_SETTING, [*taken, *self.slices])
+        return find_group_column(table, self.group, _GROUP_SETTING, [*taken, *self.slices])
 
     def slices_in(self, table: Table) -> dict[str, np.ndarray]:
         """Return each slice column's values [N], by its header."""
@@ -91,9 +91,9 @@ class Columns:
         return slices
 
 
-def groups_in(table: Table, column: str | None) -> np.ndarray | None:
+def read_group_column(table: Table, column: str | None) -> np.ndarray | None:
     """Return each row's group, or None if there is no `column` of groups."""
-    return None if column is None else group_names(table, column, _GROUP_SETTING)
+    return None if column is None else read_group_names(table, column, _GROUP_SETTING)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class ImageTable:
     """Where a table is, and how to read it."""
 
     path: Path
-    columns: Columns
+    columns: ImageColumns
     sheet: str | None = None
     folder: Path | None = None  # Where its paths start, if not in the table's own folder.
     classes: Collection[str] = ()  # Those that the user has listed.
@@ -131,15 +131,15 @@ class ImageTable:
             faults.append(f"{table.row(blank_rows[0])} has no file in column {image_column!r}")
         find_file = FileFinder(root)
         files = [find_file(path) for path in paths]
-        on_disk = {printable(file): file for file, _ in files}  # pandas cannot hold a name that is not UTF-8.
+        on_disk = {printable_file_name(file): file for file, _ in files}  # pandas cannot hold a name that is not UTF-8.
         rows = pd.DataFrame(
-            [(printable(file), exists) for file, exists in files], table.cells.index, ["file", "exists"]
+            [(printable_file_name(file), exists) for file, exists in files], table.cells.index, ["file", "exists"]
         )
         label_columns, rows["label"] = attempt(lambda: self._labels(table, columns, image_column), ([], ""))
         split = _split_column(table, columns)
         rows["split"] = attempt(lambda: _split_of_rows(table, split), "train") if split else "train"
         group = attempt(lambda: columns.group_in(table, image_column, split, *label_columns), None)
-        rows["group"] = attempt(lambda: groups_in(table, group), None)
+        rows["group"] = attempt(lambda: read_group_column(table, group), None)
         slices = attempt(lambda: columns.slices_in(table), {})
         rows = rows.assign(place=range(len(rows)))[(rows["split"] != "unused") & (paths != "")]
         if rows.empty or not rows["exists"].any():
@@ -153,7 +153,7 @@ class ImageTable:
         if faults:
             raise UserError(". Also, ".join(faults))
         used = {"images": [image_column], "labels": label_columns, "splits": [split], "groups": [group]}
-        origins = [f"{role} from {listed(headers)}" for role, headers in used.items() if any(headers)]
+        origins = [f"{role} from {quote_names(headers)}" for role, headers in used.items() if any(headers)]
         log.info("%s: %s.", self.path, ", ".join(origins))
 
         classes = self._classes(rows["label"])
@@ -180,14 +180,14 @@ class ImageTable:
             "sheet": self.sheet,
             "encoding": self.encoding,
         }
-        overrides = [as_typed(f"data.{name}", value) for name, value in values.items() if value]
+        overrides = [format_override(f"data.{name}", value) for name, value in values.items() if value]
         if root != self.path.parent:
-            overrides.append(typed_path("data.image_folder", root))
+            overrides.append(format_path_override("data.image_folder", root))
         if self.as_written:
             overrides.append("data.labels_as_written=true")
         return overrides
 
-    def _locate_files(self) -> tuple[Table, Columns, str, Path]:
+    def _locate_files(self) -> tuple[Table, ImageColumns, str, Path]:
         """Return the table, the settings for its columns, its column of files, and the folder that those start from."""
         options = ReadOptions("data", self.columns.named, self.sheet, as_text=True, encoding=self.encoding)
         table = read_table(self.path, replace(options, is_data=is_image_name))
@@ -201,7 +201,7 @@ class ImageTable:
                 root = self.path.parent
         return table, columns, image_column, root
 
-    def _labels(self, table: Table, columns: Columns, image_column: str) -> tuple[list[str], np.ndarray | str]:
+    def _labels(self, table: Table, columns: ImageColumns, image_column: str) -> tuple[list[str], np.ndarray | str]:
         """Return the columns that hold the labels, of which one-hot labels have several, and each row's label."""
         if not self.has_labels:
             return [], ""
@@ -220,7 +220,7 @@ class ImageTable:
             examples = (f"{header} ({table.cells[header].iloc[0]})" for header in table.columns)
             raise UserError(
                 f"set data.label_column to the column of {self.path} with the classes: "
-                f"{listed(table.columns if table.has_header else examples)}"
+                f"{quote_names(table.columns if table.has_header else examples)}"
             )
         labels = np.asarray(table.names(column, self.classes, as_label), object)
         if not self.as_written:
@@ -234,7 +234,7 @@ class ImageTable:
         for name in names:
             if name in self.classes:
                 continue
-            if (other := spellings.setdefault(folded(name), name)) != name:
+            if (other := spellings.setdefault(fold_class_name(name), name)) != name:
                 raise UserError(
                     f"{self.path} has the labels {other!r} and {name!r}, as in rows {(labels == other).idxmax()} and "
                     f"{(labels == name).idxmax()}: spell them alike, or list both as classes in data.classes"
@@ -284,7 +284,7 @@ def _joined_by_their_files(rows: pd.DataFrame) -> np.ndarray:
     """Return each row's group. Groups that list one file are merged, since dividing them would leak it."""
     group_of_row, names = pd.factorize(rows["group"])
     first_group_of_file = pd.Series(group_of_row).groupby(rows["file"].to_numpy()).transform("first").to_numpy()
-    merged = linked(len(names), np.stack([group_of_row, first_group_of_file]))
+    merged = cluster_linked_pairs(len(names), np.stack([group_of_row, first_group_of_file]))
     return pd.Series(names).groupby(merged).transform("min").to_numpy(object)[group_of_row]
 
 
@@ -297,7 +297,7 @@ def _conflicts(file: object, rows: pd.DataFrame) -> Iterator[str]:
     """Yield a sentence if the `rows` that list one `file` disagree on its label, and one if on its split."""
     for column in ("label", "split"):
         if rows[column].nunique() > 1:
-            yield f"rows {_row_numbers(rows)} give {file} the {column}s {listed(rows[column].unique())}"
+            yield f"rows {_row_numbers(rows)} give {file} the {column}s {quote_names(rows[column].unique())}"
 
 
 def _divided_groups(rows: pd.DataFrame) -> Iterator[str]:
@@ -307,33 +307,35 @@ def _divided_groups(rows: pd.DataFrame) -> Iterator[str]:
         yield f"rows {_row_numbers(group_rows)} put the group {group!r} into {' and '.join(group_rows['split'])}"
 
 
-def _image_column(table: Table, columns: Columns) -> str:
+def _image_column(table: Table, columns: ImageColumns) -> str:
     """Return the column of files: the user's, or the one with a usual header, or the only one with images' names."""
     if columns.image:
         return table.named(columns.image, "data.image_column")
     with_files = [header for header in table.columns if table.cells[header].head(20).map(str).map(is_image_name).any()]
     candidates = with_files
     for usual_headers in _IMAGE_HEADERS:
-        if matches := [header for header in with_files or table.columns if key(header) in usual_headers]:
+        if matches := [header for header in with_files or table.columns if header_key(header) in usual_headers]:
             candidates = matches
             break
     # Any two columns of files pair off row by row, so that is no sign that they say the same.
     if len(candidates) != 1:
-        raise UserError(f"set data.image_column to the column of {table.path} with the files: {listed(table.columns)}")
+        raise UserError(
+            f"set data.image_column to the column of {table.path} with the files: {quote_names(table.columns)}"
+        )
     return candidates[0]
 
 
-def _split_column(table: Table, columns: Columns) -> str | None:
+def _split_column(table: Table, columns: ImageColumns) -> str | None:
     """Return the column of splits, if there is one: the user's, or one that is headed "split" in any case."""
     if columns.split is None:
-        return next((header for header in table.columns if key(header) == "split"), None)
+        return next((header for header in table.columns if header_key(header) == "split"), None)
     return table.named(columns.split, "data.split_column") if columns.split else None
 
 
 def _split_of_rows(table: Table, column: str) -> np.ndarray:
     """Return each row's split: train, validation, holdout, test or unused."""
     cells = table.cells[column].astype("string").fillna("")
-    splits = cells.map(lambda cell: _SPLIT_WORDS.get(key(as_name(cell)))).to_numpy(object)
+    splits = cells.map(lambda cell: _SPLIT_WORDS.get(header_key(as_name(cell)))).to_numpy(object)
     if len(invalid_rows := np.flatnonzero(pd.isna(splits))):
         row = invalid_rows[0]
         raise UserError(

@@ -12,7 +12,7 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from calib_lightning.base import UserError, derive_seed, describe, digest, distributed, progress
+from calib_lightning.base import UserError, derive_seed, describe_value, digest, distributed, progress
 from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import ArraySource, Source
 
@@ -33,7 +33,7 @@ def require_pixels(changed: object, pixels: Tensor) -> Tensor:
     Noise may overshoot [0, 1] a little, which is allowed. Normalising goes much further.
     """
     if not (isinstance(changed, Tensor) and changed.is_floating_point() and changed.shape[:-2] == pixels.shape[:2]):
-        raise UserError(f"for {describe(pixels)} it gave {describe(changed)}")
+        raise UserError(f"for {describe_value(pixels)} it gave {describe_value(changed)}")
     low, high = changed.aminmax()
     if not -0.5 <= low <= high <= 1.5:
         raise UserError(f"it gave values from {low:.3g} to {high:.3g}: clamp them, and leave normalising to the model")

@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from calib_lightning.base import UserError, holds_our_figures, limits, log, progress
-from calib_lightning.data.sources import printable
+from calib_lightning.data.sources import printable_file_name
 
 # HEIC is here so that a phone's photographs are named as unreadable, and not passed over in silence.
 _IMAGE_SUFFIXES = {
@@ -151,7 +151,7 @@ def images_by_class(folder: Path) -> dict[str, list[str]]:
     for class_folder in progress(subfolders(folder), f"Listing {folder.name}", unit="class"):
         if files := _collect_images(class_folder, other_suffixes):
             # macOS writes "é" as two code points, and the same class must not become two.
-            name = unicodedata.normalize("NFC", printable(class_folder.name))
+            name = unicodedata.normalize("NFC", printable_file_name(class_folder.name))
             by_class.setdefault(name, []).extend(f"{class_folder.name}/{file}" for file in files)
     _warn_of_unread_formats(folder, other_suffixes)
     return by_class
@@ -202,4 +202,4 @@ class FileFinder:
 
 def _normalised(name: str) -> str:
     """Return a form of the name that ignores letter case, runs of spaces and how accents are encoded."""
-    return unicodedata.normalize("NFKC", " ".join(printable(name).split())).casefold()
+    return unicodedata.normalize("NFKC", " ".join(printable_file_name(name).split())).casefold()

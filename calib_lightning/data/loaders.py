@@ -36,7 +36,7 @@ def draw_moves(count: int, height: int, width: int, flip: bool, shift: int, gene
     return (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
 
 
-def moved(pixels: Tensor, places: Tensor) -> Tensor:
+def apply_moves(pixels: Tensor, places: Tensor) -> Tensor:
     """Return `pixels` [N, C, H, W] with each one read from its place in `places` [N, 1, H·W]."""
     flat = pixels.flatten(2)
     return flat.gather(2, places.expand_as(flat)).view_as(pixels)
@@ -83,7 +83,7 @@ class TrainingLoader:
         moves = self._moves(torch.Generator(device).manual_seed(augment_seed))
         for pixels, batch_labels in zip(stream, labels, strict=True):
             if settings.flip or settings.shift:
-                pixels = moved(pixels, next(moves))
+                pixels = apply_moves(pixels, next(moves))
             pixels = to_unit(pixels)
             if self.transform is not None:
                 pixels = self.transform(pixels)

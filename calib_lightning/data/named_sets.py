@@ -17,7 +17,7 @@ from torch.nn import functional
 from torchvision import datasets
 from torchvision.datasets.utils import download_url
 
-from calib_lightning.base import UserError, cache_folder, log, one_line
+from calib_lightning.base import UserError, cache_folder, error_in_one_line, log
 from calib_lightning.data.sources import ArraySource, DatasetParts
 
 _DAMAGED_FILE_ERRORS = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, pickle.UnpicklingError)
@@ -68,7 +68,7 @@ def _idx_array(root: Path, stem: str, dimensions: int) -> np.ndarray:
         shape = np.frombuffer(content, ">u4", count=dimensions, offset=4)
         return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
     except _DAMAGED_FILE_ERRORS as error:
-        raise UserError(f"{path} is damaged: {one_line(error)}") from error
+        raise UserError(f"{path} is damaged: {error_in_one_line(error)}") from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -102,7 +102,7 @@ def read_cifar(root: Path, classes: int) -> DatasetParts | None:
         else:
             return None
     except _DAMAGED_FILE_ERRORS as error:
-        raise UserError(f"the CIFAR-{classes} files in {root} are damaged: {one_line(error)}") from error
+        raise UserError(f"the CIFAR-{classes} files in {root} are damaged: {error_in_one_line(error)}") from error
     if missing := [name for name in wanted if name not in files]:
         raise UserError(f"the CIFAR-{classes} files in {root} lack {', '.join(missing)}")
     return {
@@ -124,7 +124,7 @@ def _files_to_download(name: str) -> list[tuple[str, str, list[str]]]:
     return [(cifar.filename, cifar.tgz_md5, [cifar.url])]
 
 
-def download(name: str, key: str) -> Path:
+def download_named_set(name: str, key: str) -> Path:
     """Download those of a named set's files that the cache lacks, and return their folder.
 
     `key` is the group of settings that messages name.
@@ -157,5 +157,5 @@ def _fetch(mirrors: list[str], md5: str, path: Path) -> str | None:
                 (Path(scratch) / path.name).replace(path)
             return None
         except (OSError, RuntimeError, http.client.HTTPException) as error:
-            failures.append(f"{url}: {one_line(error)}")
+            failures.append(f"{url}: {error_in_one_line(error)}")
     return "; ".join(failures)

@@ -21,16 +21,16 @@ from calib_lightning.base import (
     UserError,
     cache_folder,
     digest,
-    listed,
+    error_in_one_line,
     log,
     mark_used,
-    one_line,
     progress,
+    quote_names,
     storage_error,
     trim_cache,
 )
 from calib_lightning.data.folders import PART_NAMES
-from calib_lightning.data.image_table import Columns, groups_in
+from calib_lightning.data.image_table import ImageColumns, read_group_column
 from calib_lightning.data.sources import DatasetParts, Source, content_digests
 from calib_lightning.tables import Table, may_hold_groups
 
@@ -75,7 +75,9 @@ class EncodedSource(Source):
                 return pa.ipc.open_file(pa.memory_map(str(self._unpacked()))).read_all()[0]
             return pa.chunked_array([chunk for path in self.files for chunk in self._chunks(path)])
         except (pa.ArrowException, OSError) as error:
-            raise storage_error(error) or UserError(f"could not read {self.origin}: {one_line(error)}") from error
+            raise storage_error(error) or UserError(
+                f"could not read {self.origin}: {error_in_one_line(error)}"
+            ) from error
 
     @cached_property
     def _identity(self) -> str:
@@ -111,7 +113,7 @@ class EncodedSource(Source):
         return unpacked
 
 
-def read_parquet(root: Path, columns: Columns, key: str, is_plain: bool = False) -> DatasetParts | None:
+def read_parquet(root: Path, columns: ImageColumns, key: str, is_plain: bool = False) -> DatasetParts | None:
     """Return the parts in the Parquet files at `root`, or None if there are none.
 
     `key` is the group of settings that messages name. With `is_plain`, the Hub's further words for a part, such as
@@ -158,11 +160,11 @@ def read_parquet(root: Path, columns: Columns, key: str, is_plain: bool = False)
                 **groups_and_slices[part],
             )
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"could not read the Parquet files in {root}: {one_line(error)}") from error
+        raise UserError(f"could not read the Parquet files in {root}: {error_in_one_line(error)}") from error
     return dataset
 
 
-def holds_images(path: Path) -> bool:
+def is_parquet_of_images(path: Path) -> bool:
     """Tell whether it is a Parquet file with a column of bytes."""
     with suppress(pa.ArrowException, OSError):
         return path.suffix == ".parquet" and any(_holds_bytes(field.type) for field in pq.read_schema(path))
@@ -170,7 +172,7 @@ def holds_images(path: Path) -> bool:
 
 
 def _groups_and_slices(
-    shards: dict[str, list[Path]], schema: pa.Schema, columns: Columns, label_column: str
+    shards: dict[str, list[Path]], schema: pa.Schema, columns: ImageColumns, label_column: str
 ) -> dict[str, dict[str, Any]]:
     """Return each part's groups and slices, as keyword arguments for its source."""
     other_columns = [field.name for field in schema if not _holds_bytes(field.type)]
@@ -186,7 +188,8 @@ def _groups_and_slices(
     if group := columns.group_in(whole, label_column):
         log.info("%s: groups from %r.", whole.path, group)
     return {
-        part: {"groups": groups_in(table, group), "slices": columns.slices_in(table)} for part, table in tables.items()
+        part: {"groups": read_group_column(table, group), "slices": columns.slices_in(table)}
+        for part, table in tables.items()
     }
 
 
@@ -212,7 +215,7 @@ def _find_shards(root: Path, part_words: dict[str, str]) -> dict[str, list[Path]
         if (total := re.search(r"-of-(\d+)", paths[0].name)) and int(total[1]) != len(paths):
             raise UserError(f"{paths[0]} is one of {int(total[1])} files, but its folder has {len(paths)} of them")
     if (unnamed := shards.pop("", None)) and shards:
-        log.warning("%s in %s left out, as named for no part", listed(file.name for file in unnamed), root)
+        log.warning("%s in %s left out, as named for no part", quote_names(file.name for file in unnamed), root)
     return shards or ({"train": unnamed} if unnamed else {})
 
 

@@ -10,7 +10,13 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
 from calib_lightning.base import resize_and_crop, sides_before_crop
-from calib_lightning.data.decoding import SIXTEEN_BITS, as_shown, is_deep, opened, to_eight_bits
+from calib_lightning.data.decoding import (
+    SIXTEEN_BITS,
+    decode_as_shown,
+    has_over_eight_bits,
+    open_checked_image,
+    to_eight_bits,
+)
 from calib_lightning.data.sources import Source
 
 
@@ -47,7 +53,7 @@ class Preprocessing:
 
     def read(self, source: Source, row: int) -> Tensor:
         """Read one image of the source, as uint8 [C, H, W]."""
-        with opened(source, row, self.page) as image:
+        with open_checked_image(source, row, self.page) as image:
             return self.fit(image)
 
     def fit(self, image: Image.Image) -> Tensor:
@@ -60,7 +66,7 @@ class Preprocessing:
     def read_random_crop(self, source: Source, row: int, min_area: float, seed: int, squash: bool = False) -> Tensor:
         """Read ImageNet's usual training crop of one image, as uint8 [C, H, W]. `squash` makes it square first."""
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
-        with opened(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
+        with open_checked_image(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             image = self._converted(image)
             if squash:
@@ -70,7 +76,7 @@ class Preprocessing:
 
     def _converted(self, image: Image.Image) -> Image.Image:
         """Return the image as a viewer shows it, in 8 bits and with this many channels."""
-        image = as_shown(image)
-        if is_deep(image):
+        image = decode_as_shown(image)
+        if has_over_eight_bits(image):
             image = to_eight_bits(image, self.pixel_range)
         return image.convert("L" if self.channels == 1 else "RGB")

@@ -4,13 +4,13 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from calib_lightning.base import UserError, one_line
+from calib_lightning.base import UserError, error_in_one_line
 from calib_lightning.corruptions import SEVERITIES
 from calib_lightning.data.listing import images_by_class
 from calib_lightning.data.sources import ArraySource, FileSource, Source
 
 
-def read_published(root: Path, name: str, severity: int, classes: list[str]) -> Source:
+def read_published_corruption(root: Path, name: str, severity: int, classes: list[str]) -> Source:
     """Read one corruption at one severity, with the labels that were published beside it."""
     if not root.is_dir():
         raise UserError(f"corruption.root={root} is not a folder")
@@ -23,7 +23,7 @@ def read_published(root: Path, name: str, severity: int, classes: list[str]) -> 
     return _from_folder(folder / str(severity), classes)
 
 
-def same_order(published: Source, clean: Source) -> bool:
+def has_same_image_order(published: Source, clean: Source) -> bool:
     """Tell whether each row is a copy of the clean set's same row, as far as the labels and any file names show."""
     if isinstance(published, FileSource) and isinstance(clean, FileSource):
         published_stems = [PurePosixPath(file).stem for file in published.files]
@@ -39,7 +39,7 @@ def _memory_mapped(path: Path) -> np.ndarray:
     try:
         return np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"{path} is cut short or damaged: {one_line(error)}") from error
+        raise UserError(f"{path} is cut short or damaged: {error_in_one_line(error)}") from error
 
 
 def _from_arrays(root: Path, name: str, severity: int, classes: list[str]) -> Source:

@@ -35,7 +35,7 @@ def order_for_testing(source: Source, split_seed: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Pool:
+class SplitPool:
     """Rows that are yet to be divided into splits. Its length counts units: groups, or else single images."""
 
     rows: np.ndarray

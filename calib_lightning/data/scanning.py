@@ -10,7 +10,15 @@ from PIL import ExifTags, Image
 from pydantic import TypeAdapter
 
 from calib_lightning.base import UserError, cache_folder, digest, log, progress, read_from_cache, write_to_cache
-from calib_lightning.data.decoding import OUTLYING, UNKNOWN_RANGE, DamagedImage, Values, as_shown, is_deep, opened
+from calib_lightning.data.decoding import (
+    OUTLIER_SHARE,
+    UNKNOWN_RANGE_MESSAGE,
+    DamagedImage,
+    PixelValues,
+    decode_as_shown,
+    has_over_eight_bits,
+    open_checked_image,
+)
 from calib_lightning.data.sources import ArraySource, Source
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}  # Pillow's modes that have no colour.
@@ -22,32 +30,32 @@ _NEARLY_BLACK = 16  # A level out of 255. Values of 12 bits or fewer stay under 
 
 
 @dataclass(frozen=True)
-class Scan:
+class ImageScan:
     """What decoding a set of images has shown about them."""
 
     channels: int
     size: tuple[int, int] | None  # The height and width, if all agree.
     damaged: dict[int, str]  # For each row that cannot be read, a sentence that says why.
     aspect: float = 1  # The median of the long side over the short one.
-    deep: Values | None = None  # The values of the images with more than 8 bits, if there are any.
+    deep: PixelValues | None = None  # The values of the images with more than 8 bits, if there are any.
 
     def readable(self, rows: np.ndarray) -> np.ndarray:
         """Return the `rows` without the damaged ones."""
         return rows[~np.isin(rows, list(self.damaged))]
 
 
-def scan(source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None) -> Scan:
+def scan_images(source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None) -> ImageScan:
     """Decode these images once, and return what that shows. A large set with no damage is cached.
 
     Without `floats`, an image of floats counts as one that cannot be read.
     """
     if isinstance(source, ArraySource):
-        return Scan(source.pixels.shape[1], source.pixels.shape[2:], {})
+        return ImageScan(source.pixels.shape[1], source.pixels.shape[2:], {})
     contents = source.contents(rows)
     if len(rows) < _CACHED_FROM:
         return _decode_all(source, rows, floats, page)
     path = cache_folder() / "scans" / digest(_CACHE_VERSION, contents, floats, page)
-    adapter = TypeAdapter(Scan)
+    adapter = TypeAdapter(ImageScan)
     if stored := read_from_cache(path):
         return adapter.validate_json(stored)
     scanned = _decode_all(source, rows, floats, page)
@@ -67,29 +75,29 @@ def report_damage(damaged: list[str], skip: bool) -> None:
         raise UserError(f"{damaged[0]}{more}. data.skip_damaged=true leaves such files out")
 
 
-def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None) -> Scan:
+def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None) -> ImageScan:
     """Decode these images in several threads, and sum up their shapes, values and damage."""
     modes: set[str] = set()
     sizes: list[tuple[int, int]] = []  # Each image's height and width, once it is upright.
-    deep_values: list[Values] = []
+    deep_values: list[PixelValues] = []
     samples: list[np.ndarray] = []  # Some pixels of each image with more than 8 bits.
     brightest: list[int] = []  # The highest level of each image that loses its lower byte.
     damaged: dict[int, str] = {}
     pixels_per_image = max(1, _SAMPLED_VALUES // max(len(rows), 1))
 
     def decode(row: int) -> None:
-        with opened(source, row, page) as image:
+        with open_checked_image(source, row, page) as image:
             if image.mode == "F" and not floats:
-                raise ValueError(UNKNOWN_RANGE)
+                raise ValueError(UNKNOWN_RANGE_MESSAGE)
             # Drafting and decoding change these, so they are read first.
             loses_lower_byte = _loses_lower_byte(image)
             mode = image.mode
             width, height = image.size
             image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
-            shown = as_shown(image)
+            shown = decode_as_shown(image)
             is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
-            if is_deep(shown):
-                deep_values.append(Values.of(shown))
+            if has_over_eight_bits(shown):
+                deep_values.append(PixelValues.of(shown))
                 values = np.asarray(shown).ravel()
                 sample_size = min(pixels_per_image, len(values))
                 samples.append(np.random.default_rng(row).choice(values, sample_size, replace=False))
@@ -116,7 +124,7 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
             f"images such as {source.name(rows[0])} have colours of 16 bits, of which only the upper 8 can be read, "
             "and those are nearly black: save them with 8 bits"
         )
-    return Scan(
+    return ImageScan(
         channels=1 if modes <= _GREY_MODES else 3,
         size=sizes[0] if len(set(sizes)) == 1 else None,
         damaged=dict(sorted(damaged.items())),
@@ -127,10 +135,10 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
 
 def _bulk(samples: list[np.ndarray]) -> tuple[float, float]:
     """Return the range of the sampled pixel values, without the outliers at either end."""
-    low, high = np.quantile(np.concatenate(samples), [OUTLYING, 1 - OUTLYING], method="nearest").tolist()
+    low, high = np.quantile(np.concatenate(samples), [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").tolist()
     return float(low), float(high)
 
 
 def _loses_lower_byte(image: Image.Image) -> bool:
     """Tell whether the file has colours of 16 bits. Pillow has no mode for those, and keeps only the upper 8."""
-    return not is_deep(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    return not has_over_eight_bits(image) and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))

@@ -17,7 +17,7 @@ from PIL import Image
 
 from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, write_to_cache
 
-SPLITS = ("training", "validation", "holdout", "test")  # As messages call them.
+SPLIT_DISPLAY_NAMES = ("training", "validation", "holdout", "test")  # As messages call them.
 UNSETTLED = 0  # The stamp of a file that is so new that another change might leave its times as they are.
 _SETTLING_NS = 2 * 10**9  # How long a file stays so new: the coarsest clock of a common file system.
 _REMEMBERED_FROM = 200  # The digests of this many images or more are cached on disk.
@@ -54,7 +54,7 @@ class Source(ABC):
         return f"row {row}"
 
 
-Part = tuple[Source, np.ndarray]  # A source, and those of its rows that are in one split.
+SourceRows = tuple[Source, np.ndarray]  # A source, and those of its rows that are in one split.
 
 DatasetParts = dict[str, Source]
 """A data set's parts by name: `train`, and `test`, `validation` or `holdout` where it has them."""
@@ -125,7 +125,7 @@ class FileSource(Source):
             )
 
     def name(self, row: int) -> str:
-        return printable(str(self.root / self.files[row]))
+        return printable_file_name(str(self.root / self.files[row]))
 
     def _stats(self, rows: np.ndarray) -> np.ndarray:
         """Return [2, N]: each file's size, or −1 if it is missing, and a stamp that changes when the file does."""
@@ -180,6 +180,6 @@ def content_digests(origin: str, rows: np.ndarray, stamps: np.ndarray, read: Cal
     return digests
 
 
-def printable(name: str) -> str:
+def printable_file_name(name: str) -> str:
     """Return a file's name with � for each byte that is not UTF-8, as in the names of an old Windows archive."""
     return os.fsencode(name).decode(errors="replace")

@@ -8,14 +8,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from calib_lightning.base import Resize, UserError, derive_seed, digest, listed, log
-from calib_lightning.data.catalogue import DataSettings, read_parts
-from calib_lightning.data.duplicates import Decisions, Duplicates
-from calib_lightning.data.framing import AskedRange, choose_preprocessing, pixel_range, preprocessing_warnings
+from calib_lightning.base import Resize, UserError, derive_seed, digest, log, quote_names
+from calib_lightning.data.catalogue import DataSettings, read_run_data
+from calib_lightning.data.duplicates import DuplicateDecisions, Duplicates
+from calib_lightning.data.framing import (
+    PixelRangeSetting,
+    choose_pixel_range,
+    choose_preprocessing,
+    preprocessing_warnings,
+)
 from calib_lightning.data.images import Images, to_unit
-from calib_lightning.data.sampling import Pool, order_for_testing, stratified_order
-from calib_lightning.data.scanning import Scan, report_damage, scan
-from calib_lightning.data.sources import SPLITS, DatasetParts, FileSource, Part, Source, testing_part
+from calib_lightning.data.sampling import SplitPool, order_for_testing, stratified_order
+from calib_lightning.data.scanning import ImageScan, report_damage, scan_images
+from calib_lightning.data.sources import SPLIT_DISPLAY_NAMES, DatasetParts, FileSource, Source, SourceRows, testing_part
 
 _LEAST_HOLDOUT = 0.05  # The smallest share of the training set that `data.holdout=auto` takes.
 _MOST_HOLDOUT = 1 / 3  # The largest share that it takes.
@@ -89,7 +94,7 @@ class Splits:
         shape = "×".join(map(str, self.test.preprocessing.shape))
         bounds = self.test.preprocessing.pixel_range
         depth = f" Values from {bounds[0]:g} to {bounds[1]:g} are read as black to white." if bounds else ""
-        classes = f"{len(self.classes):,} classes ({listed(self.classes, 4)})"
+        classes = f"{len(self.classes):,} classes ({quote_names(self.classes, 4)})"
         return f"Images of {shape} in {classes}: {', '.join(sizes)}.{depth}"
 
     def table(self) -> pd.DataFrame:
@@ -110,7 +115,7 @@ class Splits:
         return pd.concat(tables)
 
     @property
-    def fitted_on(self) -> list[Part]:
+    def fitted_on(self) -> list[SourceRows]:
         """The source and rows of each split that has images, but for the test split."""
         return [(images.source, images.rows) for images in (self.train, self.validation, self.holdout) if len(images)]
 
@@ -137,22 +142,22 @@ def make_splits(
     device: torch.device,
     resize: Resize | None = None,
     labels: Sequence[str] = (),
-    decided: Decisions | None = None,
+    decided: DuplicateDecisions | None = None,
 ) -> Splits:
     """Find the images that the `settings` name, and split them.
 
     `resize` is the model's own, and `labels` are the names of its outputs, if it has any. `decided` is what a run has
     stored about copies among its images.
     """
-    return split(read_parts(settings, labels), settings, device, resize or Resize(), decided)
+    return split_dataset(read_run_data(settings, labels), settings, device, resize or Resize(), decided)
 
 
-def split(
+def split_dataset(
     dataset: DatasetParts,
     settings: DataSettings,
     device: torch.device,
     resize: Resize,
-    decided: Decisions | None = None,
+    decided: DuplicateDecisions | None = None,
 ) -> Splits:
     """Divide a data set into splits, choose their preprocessing, and collect warnings about them.
 
@@ -163,7 +168,7 @@ def split(
     test_source, test_rows = parts[-1]
     parts[-1] = test_source, test_rows[: settings.limit_test]
     allows_floats = settings.pixel_range is not None
-    scans = [scan(source, rows, allows_floats, settings.page) for source, rows in parts]
+    scans = [scan_images(source, rows, allows_floats, settings.page) for source, rows in parts]
     report_damage([sentence for scanned in scans for sentence in scanned.damaged.values()], settings.skip_damaged)
     preprocessing = choose_preprocessing(settings, scans, resize)
     if settings.shift >= min(preprocessing.height, preprocessing.width) and not settings.is_audit:
@@ -171,7 +176,7 @@ def split(
             f"data.shift={settings.shift} moves a {preprocessing.height}×{preprocessing.width} image out of its frame"
         )
 
-    def readable_images(source: Source, rows: np.ndarray, scanned: Scan) -> Images:
+    def readable_images(source: Source, rows: np.ndarray, scanned: ImageScan) -> Images:
         if len(rows) and len(rows) == len(scanned.damaged):
             raise UserError("skipping the damaged images leaves a split with none")
         resident_bytes = settings.resident_gb * 1e9
@@ -183,36 +188,38 @@ def split(
     warnings = [
         *duplicate_warnings,
         *preprocessing_warnings(preprocessing, scans[-1]),
-        *repeats(test, [train, validation, holdout]),
+        *leakage_warnings(test, [train, validation, holdout]),
     ]
     labels = np.concatenate([images.labels for images in (train, validation, holdout, test)])
-    for name, images in zip(SPLITS, (train, validation, holdout, test), strict=True):
-        warnings += lacking(name, images, labels)
+    for name, images in zip(SPLIT_DISPLAY_NAMES, (train, validation, holdout, test), strict=True):
+        warnings += missing_class_warnings(name, images, labels)
     warnings += telltale_slices(train if len(train) else test)
     return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings, duplicates)
 
 
-def divide(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
+def divide_rows(dataset: DatasetParts, settings: DataSettings) -> list[SourceRows]:
     """Return the source and rows of the training, validation, holdout and test images."""
     return _divide_for_audit(dataset, settings) if settings.is_audit else _divide_for_training(dataset, settings)
 
 
 def load_like(
-    template: Images, source: Source, rows: np.ndarray, asked: AskedRange, skip_damaged: bool
+    template: Images, source: Source, rows: np.ndarray, asked: PixelRangeSetting, skip_damaged: bool
 ) -> tuple[Images, list[str]]:
     """Load images with the template's size and pixel range, and return them with warnings of what that loses.
 
     If the template has no pixel range, it is chosen as `asked`.
     """
     preprocessing = template.preprocessing
-    scanned = scan(source, rows, asked is not None, preprocessing.page)
+    scanned = scan_images(source, rows, asked is not None, preprocessing.page)
     report_damage(list(scanned.damaged.values()), skip_damaged and len(scanned.damaged) < len(rows))
-    preprocessing = replace(preprocessing, pixel_range=preprocessing.pixel_range or pixel_range(asked, [scanned]))
+    preprocessing = replace(
+        preprocessing, pixel_range=preprocessing.pixel_range or choose_pixel_range(asked, [scanned])
+    )
     images = replace(template, source=source, rows=scanned.readable(rows), preprocessing=preprocessing)
     return images, list(preprocessing_warnings(preprocessing, scanned))
 
 
-def repeats(test: Images, fitted: list[Images]) -> Iterator[str]:
+def leakage_warnings(test: Images, fitted: list[Images]) -> Iterator[str]:
     """Yield warnings of data leakage: test images, or groups of them, that are also among the `fitted` images."""
     harm = "the results flatter the model"
     fitted_contents = np.concatenate([images.contents for images in fitted])
@@ -226,11 +233,11 @@ def repeats(test: Images, fitted: list[Images]) -> Iterator[str]:
         yield f"{len(shared):,} of the test groups are also among those for training, such as {shared[0]!r}: {harm}"
 
 
-def lacking(split_name: str, images: Images, labels: np.ndarray) -> Iterator[str]:
+def missing_class_warnings(split_name: str, images: Images, labels: np.ndarray) -> Iterator[str]:
     """Yield a warning if a split has images, but none of some class that occurs in `labels`."""
     present = np.unique(labels)
     if len(images) and len(absent := np.setdiff1d(present, images.labels)):
-        names = listed((images.source.classes[label] for label in absent), 4)
+        names = quote_names((images.source.classes[label] for label in absent), 4)
         yield f"the {split_name} split has no image of {len(absent):,} of the {len(present):,} classes: {names}"
 
 
@@ -250,30 +257,30 @@ def telltale_slices(images: Images) -> Iterator[str]:
 
 def _divide_keeping_twins_together(
     dataset: DatasetParts, settings: DataSettings, duplicates: Duplicates | None
-) -> tuple[list[Part], list[str]]:
+) -> tuple[list[SourceRows], list[str]]:
     """Return the splits' rows, and a warning for each split that has lost some to their copies in another."""
     if duplicates is None:
-        return divide(dataset, settings), []
+        return divide_rows(dataset, settings), []
     sources = [testing_part(dataset)] if settings.is_audit else list(dataset.values())
     for source in sources:
         duplicates.group(source)
-    divided = divide(dataset, settings)
+    divided = divide_rows(dataset, settings)
     separated = duplicates.separated(divided)
     warnings = [
         f"{len(before) - len(after):,} of the {len(before):,} {name} images are left out, since another split has a "
         "copy or a near copy of each, or an image of its group"
-        for name, (_, before), (_, after) in zip(SPLITS, divided, separated, strict=True)
+        for name, (_, before), (_, after) in zip(SPLIT_DISPLAY_NAMES, divided, separated, strict=True)
         if len(after) < len(before)
     ]
     return separated, warnings
 
 
-def _divide_for_training(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
+def _divide_for_training(dataset: DatasetParts, settings: DataSettings) -> list[SourceRows]:
     """Return the four splits, taking from the training part whichever the data does not bring itself."""
     source = dataset["train"]
     test_source = testing_part(dataset)
     seed = settings.split_seed
-    pool = Pool.of(source, stratified_order(source.labels, derive_seed(seed, "train")), seed)
+    pool = SplitPool.of(source, stratified_order(source.labels, derive_seed(seed, "train")), seed)
     units = len(pool)
     if test_source is source:
         pool, test_rows = pool.take_last(max(1, round(settings.test * len(pool))))
@@ -323,9 +330,9 @@ def _holdout_size(settings: DataSettings, units: int) -> int:
     return max(smallest, min(enough, largest))
 
 
-def _divide_for_audit(dataset: DatasetParts, settings: DataSettings) -> list[Part]:
+def _divide_for_audit(dataset: DatasetParts, settings: DataSettings) -> list[SourceRows]:
     """Return the four splits, all from the test part, and with no training images."""
     source = testing_part(dataset)
-    pool = Pool.of(source, order_for_testing(source, settings.split_seed), settings.split_seed)
+    pool = SplitPool.of(source, order_for_testing(source, settings.split_seed), settings.split_seed)
     test, validation, holdout = pool.set_aside(settings.calibration or 0, "data")
     return [(source, rows) for rows in (test[:0], validation, holdout, test)]

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-SIDE = 32  # A thumbnail's side, in pixels.
+TWIN_THUMBNAIL_SIDE = 32  # A thumbnail's side, in pixels.
 _NEIGHBOUR = 20  # The distance to this nearest neighbour is an image's yardstick.
 _CLOSENESS = 0.15  # Twins are closer than this share of both their yardsticks.
 _LEAF = 2048  # A set of more images is searched within the leaves of random trees, so that time grows linearly.
@@ -26,10 +26,10 @@ def twin_clusters(thumbnails: np.ndarray) -> np.ndarray:
     originals = np.array([first_seen.setdefault(thumbnails[row].tobytes(), row) for row in not_blank.tolist()], int)
     distinct = np.unique(originals)
     near_pairs = distinct[_near_pairs(thumbnails[distinct])]
-    return linked(len(thumbnails), np.hstack([np.stack([not_blank, originals]), near_pairs]))
+    return cluster_linked_pairs(len(thumbnails), np.hstack([np.stack([not_blank, originals]), near_pairs]))
 
 
-def linked(count: int, pairs: np.ndarray) -> np.ndarray:
+def cluster_linked_pairs(count: int, pairs: np.ndarray) -> np.ndarray:
     """Return the cluster number of each of `count` items, given the pairs [2, P] that belong together."""
     links = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
     return connected_components(links, directed=False)[1]
@@ -59,7 +59,9 @@ def _leaves(thumbnails: np.ndarray) -> Iterator[np.ndarray]:
         if len(all_rows):
             yield all_rows
         return
-    blocks = thumbnails.reshape(-1, _SKETCH_SIDE, SIDE // _SKETCH_SIDE, _SKETCH_SIDE, SIDE // _SKETCH_SIDE)
+    blocks = thumbnails.reshape(
+        -1, _SKETCH_SIDE, TWIN_THUMBNAIL_SIDE // _SKETCH_SIDE, _SKETCH_SIDE, TWIN_THUMBNAIL_SIDE // _SKETCH_SIDE
+    )
     sketches = _unit_vectors(blocks.mean(axis=(2, 4), dtype=np.float32))
     generator = np.random.default_rng(0)
     pending = [all_rows] * _TREES

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.attacks import AttackResult, AttackSettings, Planned, distance
+from calib_lightning.attacks import AttackResult, AttackSettings, PlannedAttack, perturbation_size
 from calib_lightning.base import Stopwatch, digest, distributed, log, progress
 from calib_lightning.data import Images, to_unit
 from calib_lightning.evaluation.attacker import Attacker, TransferSource
-from calib_lightning.evaluation.inference import InferenceSettings, chunk_size, count_passes, predict
-from calib_lightning.evaluation.plan import NamedPredictor, Plan
-from calib_lightning.evaluation.shifted import announce_kept, save_joined
+from calib_lightning.evaluation.inference import InferenceSettings, chunk_size, count_passes, predict_chunks
+from calib_lightning.evaluation.plan import EvaluationPlan, NamedPredictor
+from calib_lightning.evaluation.shifted import gather_and_save, warn_of_kept_records
 from calib_lightning.predictors import Prediction, Predictor, Temperature
 from calib_lightning.runs import Condition, Record, Records, add_timing
 
@@ -42,7 +42,7 @@ class _ThreatScenario:
     defenders: Callable[[], list[Predictor]]  # What answers, for each of the family.
 
 
-def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Records) -> None:
+def record_attacks(entries: Sequence[NamedPredictor], plan: EvaluationPlan, records: Records) -> None:
     """Record each predictor under every attack and threat model that it lacks, saving each record as it finishes.
 
     All of it is in float32: bfloat16 rounds a pixel by as much as a small budget moves it.
@@ -56,7 +56,7 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
         threat: _THREAT_NEEDS[threat] for threat in settings.threats if threat in _THREAT_NEEDS and plan.attacks
     }
 
-    def record_scenario(planned: Planned, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
+    def record_scenario(planned: PlannedAttack, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
         images = plan.test.first(planned.images)
         steps = planned.attack.iterations
         condition = Condition(attack=planned.name, epsilon=planned.budget, threat=scenario.threat, steps=steps)
@@ -77,7 +77,7 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
                 if not shards and scenario.threat == "white_box":
                     records.save_example(condition, _contact_sheet(worst), family[0].info)
                 shards.append(_make_record(condition, inputs, images, planned, worst))
-        save_joined(records, [entry.info for entry in family], shards)
+        gather_and_save(records, [entry.info for entry in family], shards)
         add_timing(records, "attacks", stopwatch.lap())
 
     # A family is one predictor and its calibrated variants, which share their members.
@@ -88,13 +88,17 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: Plan, records: Recor
             record_scenario(planned, family, scenario)
         if not planned.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(plan.transfer_source)
-    announce_kept(kept)
+    warn_of_kept_records(kept)
     for threat, need in unmet.items():
         log.warning("attack.threats has %s, which is left out: no predictor here has %s", threat, need)
 
 
 def worst_cases(
-    planned: Planned, defenders: list[Predictor], results: list[AttackResult], images: Images, batch_size: int | None
+    planned: PlannedAttack,
+    defenders: list[Predictor],
+    results: list[AttackResult],
+    images: Images,
+    batch_size: int | None,
 ) -> Iterator[WorstCase]:
     """Yield the worst case of each of `defenders`, which share members, among the candidates in an attack's `results`.
 
@@ -113,8 +117,8 @@ def worst_cases(
     with progress(None, "Scoring", total=len(versions) * len(clean) * count_passes(defenders), leave=False) as bar:
         for version in versions:
             chunks = (chunk.to(images.device) for chunk in version.split(size))
-            answers.append(predict(defenders, chunks, inference, bar))
-    distances = torch.stack([distance(version, clean, attack.norm) for version in versions])  # [V, N]
+            answers.append(predict_chunks(defenders, chunks, inference, bar))
+    distances = torch.stack([perturbation_size(version, clean, attack.norm) for version in versions])  # [V, N]
     # Other attacks were checked against the budget as they ran. A minimising one fails where it needed more.
     allowed = distances <= (planned.budget if attack.minimises else torch.inf)
     zero_gradient = torch.stack([result.zero_gradient for result in results]).all(0)
@@ -140,7 +144,7 @@ def worst_cases(
         yield WorstCase(Prediction(log_probs[worst, rows], scores), extras, clean, attacked)
 
 
-def _sharding_unit(planned: Planned, batch_size: int) -> int:
+def _sharding_unit(planned: PlannedAttack, batch_size: int) -> int:
     """Return the size of the blocks of images that ranks are given.
 
     Ranks take whole batches of an attack that couples their images, unless that would leave one of them idle.
@@ -172,7 +176,7 @@ def _threat_scenarios(
         )
 
 
-def _sources_to_attack(planned: Planned, sources: list[TransferSource]) -> list[TransferSource]:
+def _sources_to_attack(planned: PlannedAttack, sources: list[TransferSource]) -> list[TransferSource]:
     """Return the sources that need an attack of their own.
 
     Those that differ in their temperature alone give the same labels, so for some attacks the first stands for all.
@@ -182,7 +186,7 @@ def _sources_to_attack(planned: Planned, sources: list[TransferSource]) -> list[
     return [source for source in sources if source.digest not in spared]
 
 
-def _make_record(condition: Condition, inputs: str, images: Images, planned: Planned, worst: WorstCase) -> Record:
+def _make_record(condition: Condition, inputs: str, images: Images, planned: PlannedAttack, worst: WorstCase) -> Record:
     """Return the record of one predictor's worst case on these images."""
     scores = {name: values.numpy() for name, values in worst.prediction.uncertainties.items()}
     extras = {name: values.numpy() for name, values in worst.extras.items()}

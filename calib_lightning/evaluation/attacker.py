@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from calib_lightning.attacks import AttackResult, AttackSettings, Planned, counting_queries
-from calib_lightning.base import PerSampleRNG, derive_seed, digest, fitting_batch, halved
+from calib_lightning.attacks import AttackResult, AttackSettings, PlannedAttack, counting_queries
+from calib_lightning.base import PerSampleRNG, derive_seed, digest, fit_batch_size, halve_batch_after
 from calib_lightning.data import Images, OrderedLoader
-from calib_lightning.models import fixed_images
-from calib_lightning.predictors import InPieces, Predictor, activation_bytes
+from calib_lightning.models import fingerprint_images
+from calib_lightning.predictors import ChunkedModel, Predictor, activation_bytes
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Attacker:
     # By the source's digest, the recipe and the digest of the images' ids.
     _made: dict[tuple[str, str, str], AttackResult] = field(default_factory=dict)
 
-    def craft(self, planned: Planned, source: TransferSource, images: Images) -> AttackResult:
+    def craft(self, planned: PlannedAttack, source: TransferSource, images: Images) -> AttackResult:
         """Attack the images on `source`, or reuse the result if that has been done.
 
         The result is on the CPU. A minimising attack's candidates may lie beyond the budget.
@@ -40,7 +40,7 @@ class Attacker:
             self._made[key] = self._craft(planned, source.predictor, images)
         return self._made[key]
 
-    def recipe(self, planned: Planned) -> str:
+    def recipe(self, planned: PlannedAttack) -> str:
         """Return a digest of the settings that decide the attacked images. A minimising attack's omits the budget."""
         budget = None if planned.attack.minimises else planned.budget
         settings = planned.attack.model_dump(exclude={"budgets", "limit"})
@@ -50,12 +50,12 @@ class Attacker:
         """Forget all attacked images except those that were made on `source`."""
         self._made = {key: result for key, result in self._made.items() if source and key[0] == source.digest}
 
-    def _craft(self, planned: Planned, predictor: Predictor, images: Images) -> AttackResult:
+    def _craft(self, planned: PlannedAttack, predictor: Predictor, images: Images) -> AttackResult:
         """Attack the images a batch at a time, and join the results on the CPU."""
         batch_size = min(self.settings.batch_size, len(images))
         member, _ = next(predictor.leaves())
-        bytes_per_image = activation_bytes(member, fixed_images(images.preprocessing.shape, images.device)[0])
-        model = InPieces(predictor, fitting_batch(batch_size, bytes_per_image, images.device))
+        bytes_per_image = activation_bytes(member, fingerprint_images(images.preprocessing.shape, images.device)[0])
+        model = ChunkedModel(predictor, fit_batch_size(batch_size, bytes_per_image, images.device))
         ids = torch.from_numpy(images.rows).to(images.device).split(batch_size)
         parts = []
         with counting_queries(predictor, planned.attack.kind, len(images) * planned.attack.iterations):
@@ -66,7 +66,7 @@ class Attacker:
         return AttackResult(candidates, zero_gradient)
 
     def _craft_batch(
-        self, planned: Planned, model: InPieces, pixels: Tensor, labels: Tensor, ids: Tensor
+        self, planned: PlannedAttack, model: ChunkedModel, pixels: Tensor, labels: Tensor, ids: Tensor
     ) -> list[AttackResult]:
         """Attack the batch in the model's pieces, which are halved for good if memory runs out.
 
@@ -83,4 +83,4 @@ class Attacker:
                     for rows in pieces
                 ]
             except RuntimeError as error:
-                model.size = halved(model.size, error)
+                model.size = halve_batch_after(model.size, error)

@@ -11,7 +11,7 @@ from torch import Tensor
 from calib_lightning.base import digest, in_fitting_batches
 from calib_lightning.data import Images, Splits
 from calib_lightning.evaluation.inference import chunk_size
-from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, Attributes, Condition
+from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, Condition, ImageAttributes
 
 _VALIDATION_IMAGES = 10_000  # The most that are recorded. They only propose thresholds, so more would add little.
 
@@ -28,7 +28,7 @@ class EvaluationSet:
     notes: dict[str, str] = field(default_factory=dict)
     # For images from outside `data=`: a digest of what their files hold, which `inputs` may not show.
     content: str | None = None
-    attributes: Attributes | None = None
+    attributes: ImageAttributes | None = None
 
     @classmethod
     def plain(cls, condition: Condition, images: Images) -> Self:
@@ -65,16 +65,16 @@ def clean_sets(splits: Splits) -> list[EvaluationSet]:
     # Attributes are kept for every test image, since a predictor's records may be from another `data.limit_test`.
     described = parts | {CLEAN: replace(splits.test, rows=splits.test_rows)}
     return [
-        replace(EvaluationSet.plain(condition, images), attributes=attributes_of(described[condition]))
+        replace(EvaluationSet.plain(condition, images), attributes=image_attributes(described[condition]))
         for condition, images in parts.items()
         if len(images)
     ]
 
 
-def attributes_of(images: Images) -> Attributes | None:
+def image_attributes(images: Images) -> ImageAttributes | None:
     """Return the images' groups and slices, or None if they have neither."""
     if images.groups is None and not images.source.slices:
         return None
     groups = None if images.groups is None else np.unique(images.groups, return_inverse=True)[1].tolist()
     slices = {name: values[images.rows].tolist() for name, values in images.source.slices.items()}
-    return Attributes(images.rows.tolist(), groups, slices)
+    return ImageAttributes(images.rows.tolist(), groups, slices)

@@ -12,25 +12,25 @@ from torch import Tensor
 
 from calib_lightning.base import OneOrMore, Selection, Settings, UserError, UserPath, digest, log, progress
 from calib_lightning.corruptions import (
-    ALL,
-    COMMON,
-    EXTRA,
+    ALL_CORRUPTIONS,
+    COMMON_CORRUPTIONS,
+    EXTRA_CORRUPTIONS,
     SEVERITIES,
-    Constants,
-    check_size,
-    constants_for,
+    CorruptionConstants,
     corrupt,
-    photograph_files,
-    read_photograph,
+    corruption_constants_for,
+    frost_photograph_files,
+    read_frost_photograph,
+    require_corruptible_size,
 )
 from calib_lightning.data import (
     DataSettings,
     Images,
-    Pool,
+    SplitPool,
     Splits,
+    has_same_image_order,
     order_for_testing,
-    read_published,
-    same_order,
+    read_published_corruption,
     to_bytes,
 )
 from calib_lightning.evaluation.conditions import EvaluationSet
@@ -38,9 +38,11 @@ from calib_lightning.runs import VALIDATION, Condition
 
 GENERATOR_VERSION = 1  # Raise it when a corruption's bytes change, so that old records are not reused.
 # The corruptions that each name in the settings stands for.
-_CORRUPTIONS_BY_NAME = {"common": COMMON, "all": ALL} | {name: (name,) for name in ALL}
+_CORRUPTIONS_BY_NAME = {"common": COMMON_CORRUPTIONS, "all": ALL_CORRUPTIONS} | {
+    name: (name,) for name in ALL_CORRUPTIONS
+}
 # The pairs of a corruption and a severity that validation images are shared among for tuning. Severity 0 is clean.
-_TUNING_MIX = list(product(EXTRA, (0, *SEVERITIES)))
+_TUNING_MIX = list(product(EXTRA_CORRUPTIONS, (0, *SEVERITIES)))
 
 TuneOn = Literal["clean", "corrupted"]
 _Severities = OneOrMore[Annotated[int, Field(ge=1, le=5)]]
@@ -62,7 +64,7 @@ class CorruptionSettings(Selection):
     limit: PositiveInt | Literal["auto"] | None
     root: UserPath | None
     seed: NonNegativeInt
-    constants: Constants | Literal["auto"]
+    constants: CorruptionConstants | Literal["auto"]
     frost_photographs: UserPath | None
 
     @property
@@ -78,7 +80,7 @@ class CorruptionSettings(Selection):
                 if name not in _CORRUPTIONS_BY_NAME:
                     raise UserError(f"there is no corruption '{name}'; the names are {', '.join(_CORRUPTIONS_BY_NAME)}")
                 pairs.update(product(_CORRUPTIONS_BY_NAME[name], self.severities or choice.severities))
-        return sorted(pairs, key=lambda pair: (ALL.index(pair[0]), pair[1]))
+        return sorted(pairs, key=lambda pair: (ALL_CORRUPTIONS.index(pair[0]), pair[1]))
 
 
 def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Splits) -> list[EvaluationSet]:
@@ -93,10 +95,12 @@ def corrupted_sets(settings: CorruptionSettings, data: DataSettings, splits: Spl
 def generated_sets(settings: CorruptionSettings, test: Images) -> Iterator[EvaluationSet]:
     """Yield a set for each chosen corruption and severity, which corrupts the `test` images as they are read."""
     shape = test.preprocessing.height, test.preprocessing.width
-    check_size(*shape)
-    constants = constants_for(*shape) if settings.constants == "auto" else settings.constants
+    require_corruptible_size(*shape)
+    constants = corruption_constants_for(*shape) if settings.constants == "auto" else settings.constants
     folder = settings.frost_photographs
-    photographs = [digest(read_photograph(path).numpy()) for path in photograph_files(folder)] if folder else []
+    photographs = (
+        [digest(read_frost_photograph(path).numpy()) for path in frost_photograph_files(folder)] if folder else []
+    )
 
     def change(name: str, severity: int, pixels: Tensor, ids: Tensor) -> Tensor:
         pixels = to_bytes(pixels)
@@ -114,13 +118,13 @@ def tuning_set(validation: Images, tune_on: TuneOn) -> EvaluationSet:
     eval_set = EvaluationSet.plain(VALIDATION, validation)
     if tune_on == "clean":
         return eval_set
-    check_size(validation.preprocessing.height, validation.preprocessing.width)
+    require_corruptible_size(validation.preprocessing.height, validation.preprocessing.width)
     return replace(
-        eval_set, inputs=digest(eval_set.inputs, _TUNING_MIX, GENERATOR_VERSION), change=under_extra_corruptions
+        eval_set, inputs=digest(eval_set.inputs, _TUNING_MIX, GENERATOR_VERSION), change=apply_extra_corruptions
     )
 
 
-def under_extra_corruptions(pixels: Tensor, ids: Tensor) -> Tensor:
+def apply_extra_corruptions(pixels: Tensor, ids: Tensor) -> Tensor:
     """Give each image, by its id, one of the four extra corruptions and a severity from 0, which is none, to 5."""
     mixed = pixels.clone()
     kinds = ids % len(_TUNING_MIX)
@@ -135,10 +139,10 @@ def _published_sets(settings: CorruptionSettings, data: DataSettings, splits: Sp
 
     def load(name: str, severity: int) -> Images:
         assert settings.root is not None
-        source = read_published(settings.root, name, severity, splits.classes)
+        source = read_published_corruption(settings.root, name, severity, splits.classes)
         # Without the copies of the images that an audit fits its calibrators on.
-        groups = splits.test.source.groups if same_order(source, splits.test.source) else None
-        pool = Pool.of_rows(order_for_testing(source, data.split_seed), source.labels, groups, data.split_seed)
+        groups = splits.test.source.groups if has_same_image_order(source, splits.test.source) else None
+        pool = SplitPool.of_rows(order_for_testing(source, data.split_seed), source.labels, groups, data.split_seed)
         test_rows, _, _ = pool.set_aside(data.calibration or 0, "data")
         rows = test_rows[: data.limit_test][: settings.images]
         # They were cropped before they were corrupted, so they are never cropped again.
@@ -152,7 +156,7 @@ def _published_sets(settings: CorruptionSettings, data: DataSettings, splits: Sp
     for name, severity in progress(settings.chosen(), "Checking published files", unit="set"):
         images = load(name, severity)
         sizes[f"{name}/{severity}"] = len(images.source.labels)
-        in_order &= same_order(images.source, splits.test.source)
+        in_order &= has_same_image_order(images.source, splits.test.source)
         condition = Condition(name, severity, source="published")
         eval_sets.append(EvaluationSet.of_files(condition, images, partial(load, name, severity)))
     smallest = min(sizes, key=lambda name: sizes[name])

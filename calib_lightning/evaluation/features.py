@@ -12,10 +12,18 @@ import torch
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from calib_lightning.base import UserError, cache_folder, digest, progress, read_from_cache, resolved, write_to_cache
+from calib_lightning.base import (
+    UserError,
+    cache_folder,
+    digest,
+    progress,
+    read_from_cache,
+    resolve_precision,
+    write_to_cache,
+)
 from calib_lightning.data import ArraySource, Images, to_unit
 from calib_lightning.evaluation.inference import InferenceSettings
-from calib_lightning.models import FrozenBackbone, Network, agree, behaviour_in
+from calib_lightning.models import FrozenBackbone, Network, fingerprint_outputs, fingerprints_agree
 
 _CACHE_FORMAT = 2  # The version of the cache's files, which is part of their folder's digest.
 _IMAGES_PER_FILE = 512  # The images in one file of the cache. It is the most that a stop can lose.
@@ -33,9 +41,9 @@ class Features(Images):
         """The cache for this backbone, preprocessing, precision and kind of device."""
         fixed_features = self.backbone.fixed_features(self.preprocessing.shape)
         preprocessing = self.preprocessing.stored()
-        precision = resolved(self.inference.precision, self.device)
+        precision = resolve_precision(self.inference.precision, self.device)
         name = digest(_CACHE_FORMAT, self.backbone.digest, preprocessing, precision, self.device.type)
-        return _Cache(cache_folder() / "features" / name, behaviour_in(fixed_features))
+        return _Cache(cache_folder() / "features" / name, fingerprint_outputs(fixed_features))
 
     def _from_cache(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return features [N, D] for the keys, and the indices of those that the cache lacks, which are left zero."""
@@ -83,7 +91,7 @@ class Features(Images):
                     parts.clear()
 
 
-def inputs_for(backbone: FrozenBackbone | None, images: Images, inference: InferenceSettings) -> Images:
+def network_inputs(backbone: FrozenBackbone | None, images: Images, inference: InferenceSettings) -> Images:
     """Return what a network takes as input: the features from its frozen `backbone` if it has one, else the images."""
     if backbone is None:
         return images
@@ -92,7 +100,7 @@ def inputs_for(backbone: FrozenBackbone | None, images: Images, inference: Infer
 
 def count_uncached(backbone: FrozenBackbone | None, parts: Iterable[Images], inference: InferenceSettings) -> int:
     """Count the images that would have to go through this frozen backbone, if there is one."""
-    inputs = (inputs_for(backbone, images, inference) for images in parts if len(images))
+    inputs = (network_inputs(backbone, images, inference) for images in parts if len(images))
     return sum(part.count_uncached() for part in inputs if isinstance(part, Features))
 
 
@@ -139,7 +147,7 @@ class _Cache:
         is_filled = np.zeros(len(keys), bool)
         for path in sorted(self.folder.glob("*.keys")):
             listing = _read_arrays(path)
-            if listing is None or not agree(self.behaviour, listing["behaviour"].tolist()):
+            if listing is None or not fingerprints_agree(self.behaviour, listing["behaviour"].tolist()):
                 continue
             rows = index.get_indexer(listing["keys"])  # -1 for a stored key that was not asked for.
             is_wanted = rows >= 0

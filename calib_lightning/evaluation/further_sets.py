@@ -10,28 +10,34 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from calib_lightning.base import Name, UserError, UserPath, log
-from calib_lightning.corruptions import ALL
+from calib_lightning.corruptions import ALL_CORRUPTIONS
 from calib_lightning.data import (
-    Data,
+    DataLocation,
     DataSettings,
     FileSource,
-    Labelled,
-    Location,
+    LabelledImages,
     Splits,
+    TorchData,
     find_images,
-    labelled_source,
-    lacking,
+    leakage_warnings,
     load_like,
-    matched_to,
+    match_to_classes,
+    missing_class_warnings,
     order_for_testing,
     read_labelled,
-    repeats,
+    read_labelled_source,
     testing_part,
 )
-from calib_lightning.evaluation.conditions import EvaluationSet, attributes_of
-from calib_lightning.runs import Attributes, Condition
+from calib_lightning.evaluation.conditions import EvaluationSet, image_attributes
+from calib_lightning.runs import Condition, ImageAttributes
 
-_RESERVED_NAMES = {"clean", "none", "validation", "holdout", *ALL}  # They already mean something in the column `shift`.
+_RESERVED_NAMES = {
+    "clean",
+    "none",
+    "validation",
+    "holdout",
+    *ALL_CORRUPTIONS,
+}  # They already mean something in the column `shift`.
 
 
 def _check_set_names(sets: dict[str, object]) -> dict[str, object]:
@@ -43,11 +49,11 @@ def _check_set_names(sets: dict[str, object]) -> dict[str, object]:
 
 
 TestSets = Annotated[dict[Name, UserPath | None], AfterValidator(_check_set_names)]
-GivenTestSets = Annotated[dict[Name, Any], AfterValidator(_check_set_names)]  # Each is a Dataset or a DataLoader.
+InMemoryTestSets = Annotated[dict[Name, Any], AfterValidator(_check_set_names)]  # Each is a Dataset or a DataLoader.
 
 
 def further_test_sets(
-    sets: Mapping[str, Path | Data | None], data: DataSettings, splits: Splits
+    sets: Mapping[str, Path | TorchData | None], data: DataSettings, splits: Splits
 ) -> Iterator[EvaluationSet]:
     """Yield each set's test part, or all of it if it has none, and log any warnings about its images."""
     for name, path_or_data in sets.items():
@@ -62,26 +68,28 @@ def further_test_sets(
         warnings = [
             *labelled.warnings,
             *loading_warnings,
-            *repeats(images, [splits.train, splits.validation, splits.holdout]),
+            *leakage_warnings(images, [splits.train, splits.validation, splits.holdout]),
         ]
-        warnings += lacking("test", images, splits.test.labels)
+        warnings += missing_class_warnings("test", images, splits.test.labels)
         if data.group_column and not has_groups:
             warnings.append(f"it has no column {data.group_column!r}, so its images count as independent")
         for warning in warnings:
             log.warning("%s: %s", name, warning)
         # A fresh copy is loaded for the evaluation, so that its decoded pixels go when that ends.
         eval_set = EvaluationSet.of_files(Condition(name, source="test_set"), images, partial(replace, images))
-        attributes = replace(attributes_of(images) or Attributes(), warnings=warnings, settings=typed_settings)
+        attributes = replace(image_attributes(images) or ImageAttributes(), warnings=warnings, settings=typed_settings)
         yield replace(eval_set, attributes=attributes)
 
 
 def _read_test_set(
-    name: str, path_or_data: Path | Data, data: DataSettings, classes: list[str]
-) -> tuple[Labelled, list[str]]:
+    name: str, path_or_data: Path | TorchData, data: DataSettings, classes: list[str]
+) -> tuple[LabelledImages, list[str]]:
     """Return the set, and the settings that another command would need to read it."""
     setting = f"test_sets.{name}"
     if not isinstance(path_or_data, Path):
-        return matched_to(labelled_source(path_or_data, classes=classes), classes, data.split_seed, setting), []
+        return match_to_classes(
+            read_labelled_source(path_or_data, classes=classes), classes, data.split_seed, setting
+        ), []
     path = path_or_data
     if not path.exists():
         raise UserError(f"{setting}={path} does not exist: give its place, or +{setting}=null")
@@ -91,7 +99,7 @@ def _read_test_set(
     return labelled, table.settings() if lists_image_files else []
 
 
-def _drop_seen_copies(labelled: Labelled, splits: Splits, setting: str) -> Labelled:
+def _drop_seen_copies(labelled: LabelledImages, splits: Splits, setting: str) -> LabelledImages:
     """Group the set's own copies, and leave out the copies of images that the model was fitted on."""
     if splits.duplicates is None:
         return labelled
@@ -117,7 +125,7 @@ def outlier_condition(name: str) -> Condition:
     return Condition(f"ood_{name}", source="ood")
 
 
-def outlier_sets(sets: dict[str, Location], data: DataSettings, splits: Splits) -> Iterator[EvaluationSet]:
+def outlier_sets(sets: dict[str, DataLocation], data: DataSettings, splits: Splits) -> Iterator[EvaluationSet]:
     """Yield each outlier set's test part, or all of it if it has none, brought to the shape of the run's images."""
     for name, location in sets.items():
         condition = outlier_condition(name)

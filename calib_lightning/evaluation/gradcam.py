@@ -30,11 +30,13 @@ class ExplainSettings(Settings):
     steps: PositiveInt
 
 
-def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings) -> dict[str, np.ndarray]:
+def compute_saliency(
+    predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings
+) -> dict[str, np.ndarray]:
     """Return the arrays of the saliency figure. All but `labels` start with an axis of two: clean, then under PGD."""
     if predictor.members.count > len(predictor.members):
         raise UserError("task=explain maps each member's own layers, and this method's members share theirs")
-    layers = [find_layer(member, pixels, settings.layer) for member, _ in predictor.leaves()]
+    layers = [find_gradcam_layer(member, pixels, settings.layer) for member, _ in predictor.leaves()]
     attack = Pgd(kind="pgd", budgets=[settings.budget], limit=None, steps=settings.steps, step_size=0.25)
     attack.check(settings.budget)
     clean = _predict_with_maps(predictor, layers, pixels)
@@ -46,7 +48,7 @@ def saliency(predictor: Predictor, pixels: Tensor, labels: Tensor, settings: Exp
     return {name: tensor.cpu().numpy() for name, tensor in (arrays | {"labels": labels}).items()}
 
 
-def find_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
+def find_gradcam_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:
     """Return the name of the backbone's layer to map, which is `name` if that is given and exists.
 
     Otherwise it is the input norm of a ViT's last block, or the last layer that gives a feature map.

@@ -10,9 +10,9 @@ from torch import nn
 from calib_lightning.base import digest, log
 from calib_lightning.data import Images, Splits, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.models import agree, behaviour, behaviour_in, shared_backbone
+from calib_lightning.models import fingerprint_model, fingerprint_outputs, fingerprints_agree, shared_backbone
 from calib_lightning.predictors import Members, Predictor
-from calib_lightning.runs import CLEAN, Identity, Record, Records
+from calib_lightning.runs import CLEAN, IdentityRecord, Record, Records
 
 _RECHECKED_IMAGES = 16  # How many images of an old record are predicted again, to see if it is this model's.
 # By the record's precision, the mean gap in those images' probabilities that rounding can explain.
@@ -29,22 +29,22 @@ def function_digest(
     """
     shape = test.preprocessing.shape
     if frozen := shared_backbone([model]):
-        current = behaviour_in(model(frozen.fixed_features(shape)).detach())
+        current = fingerprint_outputs(model(frozen.fixed_features(shape)).detach())
     else:
-        current = behaviour(model, shape, test.device)
+        current = fingerprint_model(model, shape, test.device)
     with records.updating_identity() as identity:
         # The first stays empty until a model reproduces the records of these weights.
         behaviours = identity.behaviours.setdefault(weights, [[]])
-        if not any(agree(current, stored) for stored in behaviours):
+        if not any(fingerprints_agree(current, stored) for stored in behaviours):
             if not behaviours[0] and _reproduces_records(model, recorded_as(weights), records, test):
                 behaviours[0] = current
             else:
                 behaviours.append(current)
-        index = next(index for index, stored in enumerate(behaviours) if agree(current, stored))
+        index = next(index for index, stored in enumerate(behaviours) if fingerprints_agree(current, stored))
     return weights if index == 0 else digest(weights, behaviours[index])
 
 
-def turn_to_test_set(records: Records, splits: Splits) -> None:
+def switch_to_test_set(records: Records, splits: Splits) -> None:
     """Make the records of these test and holdout images the current ones. Those of other images are kept."""
     test_set = digest(splits.test_content, splits.holdout.fingerprint, splits.holdout.contents)
     had_results = bool(records.predictors())
@@ -59,7 +59,7 @@ def turn_to_test_set(records: Records, splits: Splits) -> None:
         identity.test_set, identity.test_content = test_set, splits.test_content
 
 
-def by_content(eval_sets: Sequence[EvaluationSet], records: Records) -> list[EvaluationSet]:
+def identify_by_content(eval_sets: Sequence[EvaluationSet], records: Records) -> list[EvaluationSet]:
     """Return the sets, with other `inputs` for any whose files have changed under the same names and sizes."""
     identified = []
     with records.updating_identity() as identity:
@@ -75,8 +75,8 @@ def by_content(eval_sets: Sequence[EvaluationSet], records: Records) -> list[Eva
 class _FirstRecords(Records):
     """The records of a run's first test set, whichever test set is current."""
 
-    def identity(self) -> Identity:
-        return Identity()
+    def identity(self) -> IdentityRecord:
+        return IdentityRecord()
 
 
 @torch.no_grad()

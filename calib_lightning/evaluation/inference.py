@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from calib_lightning.base import Precision, compiled, digest, fitting_batch, in_fitting_batches, resolved
+from calib_lightning.base import (
+    Precision,
+    compile_if_possible,
+    digest,
+    fit_batch_size,
+    in_fitting_batches,
+    resolve_precision,
+)
 from calib_lightning.data import Images
 from calib_lightning.models import FrozenBackbone, Network, networks_in
-from calib_lightning.predictors import Prediction, Predictor, paged_in, passes_of, run_at_once
+from calib_lightning.predictors import Prediction, Predictor, count_member_passes, paged_in, run_at_once
 
 # A chunk is the images that are held at once. A batch is the part of it that goes through a member at once.
 _CHUNK_VALUES = 2**26  # The most pixel values in a chunk: 256 MB in float32.
@@ -42,7 +49,7 @@ class InferenceSettings:
             wanted = _FROZEN_CPU_BATCH if isinstance(member, FrozenBackbone) else _BATCH
         else:  # With few small images, a GPU would wait for its next instruction.
             wanted = max(_BATCH, _GPU_BATCH_PIXELS // pixels)
-        return fitting_batch(wanted, _BYTES_PER_PIXEL * pixels, device)
+        return fit_batch_size(wanted, _BYTES_PER_PIXEL * pixels, device)
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
         """Return the member's outputs in float32, computed a batch at a time. `done` is called with each batch."""
@@ -73,7 +80,7 @@ class InferenceSettings:
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """Return a context that computes in bfloat16 if that is the precision on this device."""
-        return torch.autocast(device.type, torch.bfloat16, resolved(self.precision, device) == "bf16-mixed")
+        return torch.autocast(device.type, torch.bfloat16, resolve_precision(self.precision, device) == "bf16-mixed")
 
     def identity(self, weights: str) -> str:
         """Return a digest of what the `weights`, given by their digest, answer in this precision.
@@ -99,7 +106,7 @@ def count_passes(predictors: Iterable[Predictor]) -> int:
 
 
 @torch.no_grad()
-def predict(
+def predict_chunks(
     predictors: Sequence[Predictor],
     chunks: Iterable[Tensor],
     inference: InferenceSettings,
@@ -114,7 +121,7 @@ def predict(
     """
 
     def run(member: nn.Module, inputs: Tensor) -> Tensor:
-        passes = passes_of(member) if inputs.ndim > 2 else 0  # A head's pass over features is not counted.
+        passes = count_member_passes(member) if inputs.ndim > 2 else 0  # A head's pass over features is not counted.
         return inference.run(member, inputs, lambda batch: bar.update(len(batch) * passes))
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
@@ -136,10 +143,10 @@ def predict(
             part = predictor.read_out(outputs)
             class_uncertainties = _on_cpu(part.per_class) if per_class else {}
             predictor_parts.append(Prediction(part.log_probs.cpu(), _on_cpu(part.uncertainties), class_uncertainties))
-    return [joined(predictor_parts) for predictor_parts in parts]
+    return [concatenate_predictions(predictor_parts) for predictor_parts in parts]
 
 
-def joined(parts: list[Prediction]) -> Prediction:
+def concatenate_predictions(parts: list[Prediction]) -> Prediction:
     """Concatenate the predictions for successive chunks of images."""
     return Prediction(
         torch.cat([part.log_probs for part in parts]),
@@ -154,7 +161,7 @@ def _compiled_call() -> Callable[[nn.Module, Tensor], Tensor]:
 
     The weights are among its inputs, so one compilation serves all members of an architecture.
     """
-    return compiled(lambda backbone, inputs: backbone(inputs))
+    return compile_if_possible(lambda backbone, inputs: backbone(inputs))
 
 
 def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

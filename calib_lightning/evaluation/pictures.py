@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from calib_lightning.data import FileSource, Images, Source, Splits, printable, to_bytes
+from calib_lightning.data import FileSource, Images, Source, Splits, printable_file_name, to_bytes
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.runs import CLEAN, Condition, Records
 
@@ -20,7 +20,7 @@ _JPEG_QUALITY = 90
 _MOST_PAIRS = 6  # The most pairs of copies that are shown of each kind: with one label, and with two.
 
 
-def keep_mistaken(
+def store_mistaken_images(
     records: Records, eval_sets: Iterable[EvaluationSet], pictured: Mapping[Condition, list[int]]
 ) -> None:
     """Store the paths of the unshifted images that any predictor gets wrong, and thumbnails of the `pictured` ids."""
@@ -29,10 +29,10 @@ def keep_mistaken(
         if condition == CLEAN or condition.is_split or condition.is_test_set:
             images = eval_set.load()
             paths = _mistaken_paths(records, condition, images.source)
-            records.keep_mistaken(condition, paths, thumbnails(images, pictured.get(condition, [])))
+            records.keep_mistaken(condition, paths, encode_thumbnails(images, pictured.get(condition, [])))
 
 
-def keep_duplicates(records: Records, splits: Splits, with_images: bool) -> None:
+def store_duplicates(records: Records, splits: Splits, with_images: bool) -> None:
     """Store each image that has a copy, with its cluster, split and label, and some pairs for the page to show."""
     if splits.duplicates is None:
         return
@@ -55,13 +55,13 @@ def keep_duplicates(records: Records, splits: Splits, with_images: bool) -> None
     if with_images:
         for place in chain.from_iterable(pairs):
             index, row = locations[place]
-            jpeg = thumbnails(replace(splits.test, source=sources[index]), [row])[row]
+            jpeg = encode_thumbnails(replace(splits.test, source=sources[index]), [row])[row]
             encoded_jpegs[str(place)] = base64.b64encode(jpeg).decode()
     columns = twins[["path", "cluster", "split", "label"]].to_dict("list")
     records.write("duplicates", {"table": columns, "pairs": pairs, "thumbnails": encoded_jpegs})
 
 
-def thumbnails(images: Images, ids: list[int]) -> dict[int, bytes]:
+def encode_thumbnails(images: Images, ids: list[int]) -> dict[int, bytes]:
     """Return JPEG files, by id, of the images as the model saw them.
 
     A small image is enlarged by a whole factor, so that its pixels stay sharp.
@@ -86,7 +86,7 @@ def _mistaken_paths(records: Records, condition: Condition, source: Source) -> d
     for predictor in records.predictors():
         if record := records.find(predictor, condition):
             wrong_ids.update(record.ids[~record.correct].tolist())
-    return {row: printable(source.files[row]) for row in sorted(wrong_ids) if row < len(source.files)}
+    return {row: printable_file_name(source.files[row]) for row in sorted(wrong_ids) if row < len(source.files)}
 
 
 def _image_names(sources: list[Source], locations: list[tuple[int, int]]) -> list[str]:

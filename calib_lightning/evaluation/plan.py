@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from calib_lightning.attacks import AttackSettings, Planned
+from calib_lightning.attacks import AttackSettings, PlannedAttack
 from calib_lightning.contracts import Score
 from calib_lightning.data import Images
 from calib_lightning.evaluation.attacker import TransferSource
@@ -33,19 +33,19 @@ class NamedPredictor:
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvaluationPlan:
     """The shifts, attacks and scores that predictors are tested with, and how they are run."""
 
     test: Images
     eval_sets: Sequence[EvaluationSet]  # The clean one first.
-    attacks: Sequence[Planned]
+    attacks: Sequence[PlannedAttack]
     attack_settings: AttackSettings  # Those that all attacks share: threat models, batch size and seed.
     inference: InferenceSettings
     scores: Mapping[str, Score] = field(default_factory=dict)  # Beyond each predictor's own.
     transfer_source: TransferSource | None = None  # What transfer attacks are made on.
     compiles: bool | Literal["auto"] = False  # Whether members are compiled, for the `eval_sets` only.
 
-    def distinct_attacks(self) -> list[Planned]:
+    def distinct_attacks(self) -> list[PlannedAttack]:
         """Return the attacks that need a search of their own. One search of a minimising attack serves all budgets."""
         searches = {
             (planned.name, planned.attack.iterations, None if planned.attack.minimises else planned.budget): planned

@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor
 from tqdm import tqdm
 
-from calib_lightning.base import Stopwatch, UserError, distributed, listed, log, progress, resolved
+from calib_lightning.base import Stopwatch, UserError, distributed, log, progress, quote_names, resolve_precision
 from calib_lightning.data import to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
-from calib_lightning.evaluation.features import inputs_for
-from calib_lightning.evaluation.inference import InferenceSettings, count_passes, predict
+from calib_lightning.evaluation.features import network_inputs
+from calib_lightning.evaluation.inference import InferenceSettings, count_passes, predict_chunks
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.models import shared_backbone
 from calib_lightning.predictors import Predictor
@@ -41,7 +41,7 @@ def record_sets(
         return False
 
     done = distributed.broadcast([[is_done(entry, eval_set) for entry in entries] for eval_set in eval_sets])
-    announce_kept(kept)
+    warn_of_kept_records(kept)
     work = []  # Each set, with the predictors that still need a record of it.
     passes = 0
     for eval_set, done_by_entry in zip(eval_sets, done, strict=True):
@@ -59,13 +59,13 @@ def record_sets(
             if waiting:
                 bar.set_postfix_str(eval_set.condition.key, refresh=False)
                 shards = list(_evaluate_shard(waiting, eval_set, records, inference, bar))
-                save_joined(records, [entry.info for entry in waiting], shards)
-                add_timing(records, stage_of(eval_set.condition), stopwatch.lap())
+                gather_and_save(records, [entry.info for entry in waiting], shards)
+                add_timing(records, timing_stage(eval_set.condition), stopwatch.lap())
             if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
                 records.register([entry.info for entry in entries])
 
 
-def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
+def gather_and_save(records: Records, predictors: list[PredictorInfo], shards: list[Record]) -> None:
     """Gather every rank's part of each predictor's record, and save the whole on the first rank.
 
     `shards` has this rank's rows for each of `predictors`, or is empty if the rank had no image.
@@ -75,16 +75,16 @@ def save_joined(records: Records, predictors: list[PredictorInfo], shards: list[
         records.save(predictor, _concatenate_records(parts))
 
 
-def announce_kept(names: set[str]) -> None:
+def warn_of_kept_records(names: set[str]) -> None:
     """Warn that these shifts or attacks were not run again, since their stored records are of more images."""
     if names:
         log.warning(
             "%s: the stored results are of more images, so they stay. Use a copy of the run for fewer",
-            listed(sorted(names), 4),
+            quote_names(sorted(names), 4),
         )
 
 
-def stage_of(condition: Condition) -> str:
+def timing_stage(condition: Condition) -> str:
     """Return the name of the row of `timings.csv` that the condition counts towards."""
     if condition.is_test_set:
         return "test sets"
@@ -109,7 +109,7 @@ def _evaluate_shard(
     if eval_set.condition == HOLDOUT:  # Its thresholds are for bundles, which are served in float32.
         inference = replace(inference, precision="32-true")
     if eval_set.change is None and records.outlast_the_process:
-        images = inputs_for(shared_backbone(entry.predictor for entry in entries), images, inference)
+        images = network_inputs(shared_backbone(entry.predictor for entry in entries), images, inference)
 
     def chunks() -> Iterator[Tensor]:
         """Yield the predictors' inputs, and save the first image as the condition's example."""
@@ -121,9 +121,9 @@ def _evaluate_shard(
             yield to_unit(chunk)
 
     labels = np.full(len(images), -1) if eval_set.condition.is_outlier else images.labels
-    notes = eval_set.notes | {"precision": resolved(inference.precision, images.device)}
+    notes = eval_set.notes | {"precision": resolve_precision(inference.precision, images.device)}
     predictors, notes_by_entry = zip(*(_predictor_for_set(entry, eval_set) for entry in entries), strict=True)
-    predictions = predict(predictors, chunks(), inference, bar, per_class=eval_set.condition == CLEAN)
+    predictions = predict_chunks(predictors, chunks(), inference, bar, per_class=eval_set.condition == CLEAN)
     for entry, prediction, entry_notes in zip(entries, predictions, notes_by_entry, strict=True):
         if not prediction.log_probs.isfinite().all():
             raise UserError(f"{entry.info.name} gave outputs that are not finite under {eval_set.condition.key}")

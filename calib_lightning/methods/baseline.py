@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from calib_lightning.base import UserError, copy_model
 from calib_lightning.evaluation import function_digest
-from calib_lightning.methods.fitted import Fitted, validated
-from calib_lightning.methods.method import Method, OverAnyClassifier
+from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
+from calib_lightning.methods.method import CustomisableMethod, Method
 from calib_lightning.models import weights_digest
 from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
-from calib_lightning.training import Job, Learner, Schedule, Stage, Trained, TrainingOptions
+from calib_lightning.training import Job, Learner, LearningRateSchedule, Stage, TrainedStage, TrainingOptions
 
 _DATA_LEAKAGE_WARNING = (
     "if the model was trained on this data's training images, its calibrators and guarantees rest on images it has seen"
@@ -22,16 +22,16 @@ def baseline_stage(
 ) -> Stage:
     """Return a stage that follows the job's schedule to the last epoch, and collects nothing."""
     epochs = job.trainers.max_epochs
-    return Stage(name, Schedule(job.scheduler, epochs), epochs, parent, learner)
+    return Stage(name, LearningRateSchedule(job.scheduler, epochs), epochs, parent, learner)
 
 
-def fit_baseline(job: Job, trained: Trained) -> Fitted:
+def fit_baseline(job: Job, trained: TrainedStage) -> FittedPredictor:
     """Make the baseline's predictor, which is the trained network alone."""
     info = PredictorInfo(job.baseline, trained.digest, {"members": 1}, training_seconds=trained.seconds)
-    return validated(job, info, Predictor(Members([trained.network])))
+    return attach_validation_outputs(job, info, Predictor(Members([trained.network])))
 
 
-class Baseline(OverAnyClassifier):
+class Baseline(CustomisableMethod):
     """`method=sgd`, `adam` and `custom`: one stage, whose predictor is named for the optimiser or the user's class."""
 
     name: Literal["sgd", "adam", "custom"]
@@ -48,7 +48,7 @@ class Baseline(OverAnyClassifier):
     def stages(self, job: Job) -> list[Stage]:
         return [baseline_stage(job)]
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         yield fit_baseline(job, job.trained(baseline_stage(job)))
 
 
@@ -75,14 +75,14 @@ class Pretrained(Method):
     def stages(self, job: Job) -> list[Stage]:
         return []
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         network = copy_model(job.network).requires_grad_(False).eval().to(job.trainers.device)
         network_digest = function_digest(
             network, weights_digest(network), job.run.records, job.splits.test, job.inference.identity
         )
         warnings = [] if job.data.is_audit else [_DATA_LEAKAGE_WARNING]
         info = PredictorInfo(self.name, job.inference.identity(network_digest), {"members": 1}, warnings)
-        yield validated(job, info, Predictor(Members([network])))
+        yield attach_validation_outputs(job, info, Predictor(Members([network])))
 
     def _has_blank_head(self, job: Job) -> bool:
         """Tell whether a head's weights are all zero, as those of a ViT's new head are for every seed."""

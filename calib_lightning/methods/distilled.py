@@ -6,12 +6,22 @@ from functools import partial
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from calib_lightning.base import Name, Settings, as_typed, copy_model, derive_seed, digest, distributed, log, typed_path
+from calib_lightning.base import (
+    Name,
+    Settings,
+    copy_model,
+    derive_seed,
+    digest,
+    distributed,
+    format_override,
+    format_path_override,
+    log,
+)
 from calib_lightning.evaluation import NamedPredictor
-from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
 from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
-from calib_lightning.training import Job, Learner, Schedule, Stage, Student, TrainingOptions
+from calib_lightning.training import Job, Learner, LearningRateSchedule, Stage, Student, TrainingOptions
 
 _STUDENT_SUFFIX = "+distill"  # Added to the teacher's name.
 _STUDENT_EPOCHS_FACTOR = 3  # By default a student trains this many times as long as the run did.
@@ -35,10 +45,10 @@ class _Distillation(Settings):
     def stage(self, job: Job, learner: Learner | None = None) -> Stage:
         """Return the student's stage, whose name changes with the teacher and the settings."""
         name = f"student_{digest(self.teacher.digest, self.epochs, self.mixup_alpha)[:8]}"
-        return Stage(name, Schedule(job.scheduler, self.epochs), self.epochs, learner=learner)
+        return Stage(name, LearningRateSchedule(job.scheduler, self.epochs), self.epochs, learner=learner)
 
 
-def distill(job: Job, teacher: NamedPredictor, settings: DistillSettings) -> None:
+def train_student(job: Job, teacher: NamedPredictor, settings: DistillSettings) -> None:
     """Do what is left of a student's training. It then takes the place of any earlier one of that teacher."""
     epochs = settings.epochs or _STUDENT_EPOCHS_FACTOR * job.trainers.max_epochs
     distillation = _Distillation(teacher=teacher.info, epochs=epochs, mixup_alpha=settings.mixup_alpha)
@@ -51,7 +61,7 @@ def distill(job: Job, teacher: NamedPredictor, settings: DistillSettings) -> Non
     distributed.broadcast(None)  # The other ranks read that file next.
 
 
-def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
+def load_students(job: Job, names: dict[str, str]) -> Iterator[FittedPredictor]:
     """Yield the run's trained students. `names` has what its predictors are called now, by their file names."""
     job = _student_job(job)
     for key, stored in (job.run.records.read("students") or {}).items():
@@ -61,8 +71,8 @@ def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
         teacher_name = names.get(key, teacher.name)
         if not job.finished(stage):
             arguments = [
-                typed_path("run", job.run.path),
-                as_typed("distill.predictor", teacher_name),
+                format_path_override("run", job.run.path),
+                format_override("distill.predictor", teacher_name),
                 f"distill.epochs={distillation.epochs}",
                 f"distill.mixup_alpha={distillation.mixup_alpha:g}",
             ]
@@ -82,7 +92,7 @@ def students(job: Job, names: dict[str, str]) -> Iterator[Fitted]:
             method="distill",
             key=key + _STUDENT_SUFFIX,
         )
-        yield validated(job, info, Predictor(Members([trained.network])))
+        yield attach_validation_outputs(job, info, Predictor(Members([trained.network])))
 
 
 def _student_job(job: Job) -> Job:

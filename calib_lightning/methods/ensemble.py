@@ -14,17 +14,17 @@ from calib_lightning.base import MissingTraining, Settings, UserError, UserPath,
 from calib_lightning.bundles import load
 from calib_lightning.evaluation import NamedPredictor
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
-from calib_lightning.methods.fitted import Fitted, validated
-from calib_lightning.methods.footprint import Footprint, weight_bytes
-from calib_lightning.methods.method import Method, OverAnyClassifier
+from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
+from calib_lightning.methods.footprint import MemoryFootprint, weight_bytes
+from calib_lightning.methods.method import CustomisableMethod, Method
 from calib_lightning.predictors import Members, Offloader, Predictor
 from calib_lightning.runs import PredictorInfo, current_manifest
 from calib_lightning.training import Job, Learner, Stage
 
-Selection = Literal["best", "greedy"]
+MemberSelection = Literal["best", "greedy"]
 
 
-class DeepEnsemble(OverAnyClassifier):
+class DeepEnsemble(CustomisableMethod):
     """`method=ensemble`: networks that are trained alike, from different seeds.
 
     Its first member is the baseline. No member depends on how many there are, so an ensemble can grow.
@@ -41,10 +41,10 @@ class DeepEnsemble(OverAnyClassifier):
     def passes_of(self, job: Job, name: str) -> int:
         return self.members if name == self.name else 1
 
-    def footprint(self, job: Job) -> Footprint:
-        return Footprint(posterior=0, members=self.members * weight_bytes(job.network), offloaded=0)
+    def footprint(self, job: Job) -> MemoryFootprint:
+        return MemoryFootprint(posterior=0, members=self.members * weight_bytes(job.network), offloaded=0)
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         wanted = self.wanted(job)
         first_stage, *other_stages = self.stages(job)
         first = job.trained(first_stage)
@@ -61,7 +61,7 @@ class DeepEnsemble(OverAnyClassifier):
             digests.append(trained.digest)
             seconds += trained.seconds
         info = PredictorInfo(self.name, digest(digests), {"members": self.members}, training_seconds=seconds)
-        yield validated(job, info, Predictor(Members(members)))
+        yield attach_validation_outputs(job, info, Predictor(Members(members)))
 
     def stages(self, job: Job) -> list[Stage]:
         stages = [baseline_stage(job)]
@@ -74,7 +74,7 @@ class DeepEnsemble(OverAnyClassifier):
         return stages
 
 
-def select(likelihoods: Sequence[Tensor], members: int, selection: Selection) -> list[int]:
+def select_members(likelihoods: Sequence[Tensor], members: int, selection: MemberSelection) -> list[int]:
     """Return the indices of the chosen candidates, from each one's log-probabilities [N] of the validation labels.
 
     `best` ranks them by their own NLL. `greedy` adds, each time, the one that gives the ensemble the lowest NLL.
@@ -91,7 +91,7 @@ def select(likelihoods: Sequence[Tensor], members: int, selection: Selection) ->
     return chosen
 
 
-class Chosen(Settings):
+class ChosenMember(Settings):
     """One predictor of another run, as it was when it was chosen."""
 
     run: UserPath
@@ -105,8 +105,8 @@ class SelectedEnsemble(Method):
     """An ensemble of predictors from finished runs. Each run has one vote, however many draws it averages."""
 
     name: Literal["selected_ensemble"]
-    runs: Annotated[list[Chosen], Field(min_length=1)]  # The best comes first.
-    selection: Selection = "best"
+    runs: Annotated[list[ChosenMember], Field(min_length=1)]  # The best comes first.
+    selection: MemberSelection = "best"
 
     def predictor_names(self, baseline: str) -> list[str]:
         return ["best_member", "ensemble"]
@@ -127,7 +127,7 @@ class SelectedEnsemble(Method):
         """Return no stage, since the members are finished runs."""
         return []
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         entries = [self._borrow(job, chosen) for chosen in self.runs]
         wanted = self.wanted(job)
         if "best_member" in wanted:
@@ -135,15 +135,15 @@ class SelectedEnsemble(Method):
             identity = job.inference.identity(best.info.digest)
             info = PredictorInfo("best_member", identity, {"members": len(best.predictor.members)})
             info = replace(info, training_seconds=best.info.training_seconds)
-            yield validated(job, info, best.predictor, best.redraw)
+            yield attach_validation_outputs(job, info, best.predictor, best.redraw)
         if "ensemble" in wanted:
             warnings = list(dict.fromkeys(warning for entry in entries for warning in entry.info.warnings))
             identity = job.inference.identity(digest(self.training_settings()))
             info = PredictorInfo("ensemble", identity, {"members": len(entries)}, warnings)
             info = replace(info, training_seconds=sum(entry.info.training_seconds or 0 for entry in entries))
-            yield validated(job, info, Predictor(Members(entry.predictor for entry in entries)))
+            yield attach_validation_outputs(job, info, Predictor(Members(entry.predictor for entry in entries)))
 
-    def _borrow(self, job: Job, chosen: Chosen) -> NamedPredictor:
+    def _borrow(self, job: Job, chosen: ChosenMember) -> NamedPredictor:
         """Load a member from its own run or, if that run's checkpoints are gone, from this run's bundle."""
         try:
             if not chosen.run.is_dir():
@@ -159,7 +159,7 @@ class SelectedEnsemble(Method):
             raise UserError(f"the weights in {chosen.run} are not those that were chosen for this ensemble")
         return entry
 
-    def _bundled_member(self, job: Job, chosen: Chosen) -> Predictor | None:
+    def _bundled_member(self, job: Job, chosen: ChosenMember) -> Predictor | None:
         """Return the member's copy in this run's own bundle, if any, which outlives the member's checkpoints."""
         for info in job.run.records.predictors():
             bundle_path = job.run.bundles / info.name

@@ -9,7 +9,7 @@ from torch import nn
 
 from calib_lightning.base import UserError, copy_model, derive_seed, digest, format_bytes, free_memory
 from calib_lightning.methods.baseline import baseline_stage
-from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
 from calib_lightning.methods.method import Method
 from calib_lightning.models import SideBySide
 from calib_lightning.predictors import Dirichlet, Evidence, Members, OneVsRest, Predictor
@@ -43,12 +43,12 @@ class _Evidential(Method):
     def stages(self, job: Job) -> list[Stage]:
         return [self._stage(job)]
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         trained = job.trained(self._stage(job))
         info = PredictorInfo(
             self.name, digest(trained.digest, self.evidence), {"members": 1}, training_seconds=trained.seconds
         )
-        yield validated(job, info, Predictor(Members([trained.network]), self._readout()))
+        yield attach_validation_outputs(job, info, Predictor(Members([trained.network]), self._readout()))
 
     def _stage(self, job: Job) -> Stage:
         loss_settings = self.model_dump(include={"kl_weight", "kl_epochs", "correct_evidence_weight"})

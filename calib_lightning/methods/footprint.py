@@ -14,9 +14,9 @@ from calib_lightning.base import (
     free_memory,
     is_main_memory,
     log,
-    nearest_existing,
+    nearest_existing_path,
 )
-from calib_lightning.predictors import RESIDENT_SHARE, activation_bytes
+from calib_lightning.predictors import MEMBERS_MEMORY_SHARE, activation_bytes
 from calib_lightning.training import Job
 
 _USABLE_SHARE = 0.8  # Of a device's free memory. The rest is for validation, libraries' workspaces and fragmentation.
@@ -28,7 +28,7 @@ _SMALLER_POSTERIOR_REMEDY = (
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryFootprint:
     """What a method holds beside its network's weights, gradients and optimiser, in bytes."""
 
     posterior: float
@@ -42,7 +42,7 @@ class Footprint:
 
     def resident_members(self, device: torch.device) -> float:
         """Return the bytes of the members that stay in the device's memory."""
-        return min(self.members, RESIDENT_SHARE * free_memory(device))
+        return min(self.members, MEMBERS_MEMORY_SHARE * free_memory(device))
 
     def paged_members(self, device: torch.device) -> float:
         """Return the bytes of the members that go to the disk. Every rank pages members of its own."""
@@ -53,7 +53,7 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def step_activations(job: Job) -> float:
+def measure_step_activations(job: Job) -> float:
     """Measure the bytes that a training step keeps on a GPU. Main memory can swap, so there they are not counted."""
     device = job.trainers.device
     if is_main_memory(device):
@@ -63,13 +63,13 @@ def step_activations(job: Job) -> float:
     return per_image * job.options.view_count * min(job.data.batch_size, len(job.splits.train)) / distributed.size()
 
 
-def crowds_the_device(job: Job, footprint: Footprint) -> bool:
+def crowds_the_device(job: Job, footprint: MemoryFootprint) -> bool:
     """Tell whether training with this footprint would leave too little of a GPU's memory free."""
     device = job.trainers.device
     return not is_main_memory(device) and _training_bytes(job, footprint) > _USABLE_SHARE * free_memory(device)
 
 
-def check_footprint(job: Job, footprint: Footprint) -> None:
+def check_footprint(job: Job, footprint: MemoryFootprint) -> None:
     """Log the memory and disk that a run with this posterior needs, and refuse the run if it cannot fit."""
     device = job.trainers.device
     offloaded = footprint.posterior - footprint.posterior_on(device)
@@ -84,7 +84,7 @@ def check_footprint(job: Job, footprint: Footprint) -> None:
     after_training = paged_members + weight_bytes(job.network) + footprint.posterior
     disk_needed = 2 * plain_checkpoint + collection_checkpoint + max(collection_checkpoint, after_training)
     already_written = sum(path.stat().st_size for path in job.run.checkpoints.glob("*.ckpt"))
-    disk_free = shutil.disk_usage(nearest_existing(job.run.path)).free + already_written
+    disk_free = shutil.disk_usage(nearest_existing_path(job.run.path)).free + already_written
 
     memory_text = f"{format_bytes(memory_needed)} of {device.type} memory ({format_bytes(memory_free)} free)"
     if offloaded:
@@ -113,7 +113,7 @@ def _gradient_bytes(job: Job) -> int:
     return sum(parameter.nbytes for parameter in job.network.parameters() if parameter.requires_grad)
 
 
-def _training_bytes(job: Job, footprint: Footprint) -> float:
+def _training_bytes(job: Job, footprint: MemoryFootprint) -> float:
     """Return the bytes that training takes on the device, with the posterior."""
     network = _checkpoint_bytes(job) + _gradient_bytes(job)
     return network + footprint.activations + footprint.posterior_on(job.trainers.device)

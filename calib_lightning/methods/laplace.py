@@ -10,31 +10,31 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, derive_seed, digest, format_bytes, free_memory, one_line, progress
+from calib_lightning.base import UserError, derive_seed, digest, error_in_one_line, format_bytes, free_memory, progress
 from calib_lightning.data import OrderedLoader
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import (
-    Fitted,
-    fitted_path,
+    FittedPredictor,
+    attach_validation_outputs,
+    fitted_cache_path,
     predict_validation,
-    tuned_path,
-    validated,
+    tuned_cache_path,
     validation_nll,
 )
-from calib_lightning.methods.footprint import Footprint, weight_bytes
+from calib_lightning.methods.footprint import MemoryFootprint, weight_bytes
 from calib_lightning.methods.method import Method
-from calib_lightning.models import in_network, last_linear
-from calib_lightning.posteriors import KroneckerGaussian, factor_sizes, fit_curvature, library_fault
-from calib_lightning.predictors import Members, Offloader, Predictor, sharing_features, with_weights
-from calib_lightning.runs import PredictorInfo, cached
-from calib_lightning.training import Job, Stage, Trained
+from calib_lightning.models import last_linear, name_in_network
+from calib_lightning.posteriors import KroneckerGaussian, fit_curvature, kronecker_factor_sizes, laplace_import_fault
+from calib_lightning.predictors import Members, Offloader, Predictor, copy_with_weights, share_member_features
+from calib_lightning.runs import PredictorInfo, load_or_compute_checkpoint
+from calib_lightning.training import Job, Stage, TrainedStage
 
-PLAIN = 1e12  # A prior precision this high leaves the weights as they are.
+PLAIN_MODEL_PRECISION = 1e12  # A prior precision this high leaves the weights as they are.
 _USUAL_TRIES = 12  # About as many precisions as the search below tries.
 _COPIES_OF_FACTORS = 6  # The sum so far, a batch's, the eigenvectors, and the solver's workspace.
 
 
-def search_precision(nll: Callable[[float], float], plain_nll: float) -> float:
+def search_prior_precision(nll: Callable[[float], float], plain_nll: float) -> float:
     """Return the prior precision with the lowest `nll`, to a quarter decade, or PLAIN if none beats `plain_nll`."""
     nll_by_exponent: dict[float, float] = {}
 
@@ -54,7 +54,7 @@ def search_precision(nll: Callable[[float], float], plain_nll: float) -> float:
         try_exponent(centre - step)
         try_exponent(centre + step)
     best = best_exponent()
-    return 10.0**best if nll_by_exponent[best] < plain_nll else PLAIN
+    return 10.0**best if nll_by_exponent[best] < plain_nll else PLAIN_MODEL_PRECISION
 
 
 class Laplace(Method):
@@ -77,13 +77,13 @@ class Laplace(Method):
         super().check(job)
         layers = [job.network.get_submodule(name) for name in self._layer_names(job)]
         is_one_linear_layer = len(layers) == 1 and isinstance(layers[0], nn.Linear)
-        if not is_one_linear_layer and (fault := library_fault()):
+        if not is_one_linear_layer and (fault := laplace_import_fault()):
             raise UserError(f"beyond one linear layer, method=laplace needs the laplace extra ({fault})")
         if job.options.focal_gamma:
             raise UserError(
                 "method=laplace takes the curvature of a likelihood, which training.focal_gamma's loss is not"
             )
-        sides = [side for layer in layers for side in factor_sizes(layer)]
+        sides = [side for layer in layers for side in kronecker_factor_sizes(layer)]
         needed = _COPIES_OF_FACTORS * torch.float32.itemsize * sum(side**2 for side in sides)
         free = free_memory(job.trainers.device)
         if needed > free:
@@ -105,14 +105,14 @@ class Laplace(Method):
         curvature = len(job.splits.train) * (1 if self.layers == "last" else 3)
         return super().fitting_passes(job) + tuning + curvature
 
-    def footprint(self, job: Job) -> Footprint:
+    def footprint(self, job: Job) -> MemoryFootprint:
         layers = (job.network.get_submodule(name) for name in self._layer_names(job))
-        return Footprint(posterior=0, members=self.members * sum(map(weight_bytes, layers)), offloaded=0)
+        return MemoryFootprint(posterior=0, members=self.members * sum(map(weight_bytes, layers)), offloaded=0)
 
     def for_dry_run(self, job: Job, steps: int) -> Self:
-        return self.with_members(2).model_copy(update={"prior_precision": PLAIN})
+        return self.with_members(2).model_copy(update={"prior_precision": PLAIN_MODEL_PRECISION})
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         wanted = self.wanted(job)
         trained = job.trained(baseline_stage(job))
         baseline = fit_baseline(job, trained)
@@ -129,9 +129,9 @@ class Laplace(Method):
             network = trained.network
             offloader = Offloader(job.trainers.device, job.run.checkpoints)
             seeds = (derive_seed(job.seed, stream, index) for index in range(self.members))
-            members = (with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
+            members = (copy_with_weights(network, posterior.sample(precision, seed)) for seed in seeds)
             if self._shares_features(job):
-                return Predictor(sharing_features(list(members), self._layer_names(job)[0], job.example_inputs()))
+                return Predictor(share_member_features(list(members), self._layer_names(job)[0], job.example_inputs()))
             return Predictor(Members(offloader.place(member, network) for member in members))
 
         def tune() -> dict[str, Any]:
@@ -141,21 +141,21 @@ class Laplace(Method):
                     bar.update()
                     return validation_nll(job, predict_validation(job, draw(precision)))
 
-                return {"precision": search_precision(nll, plain_nll)}
+                return {"precision": search_prior_precision(nll, plain_nll)}
 
         precision = self.prior_precision
         if precision == "auto":
-            precision = float(cached(tuned_path(job, "prior", origin), tune)["precision"])
+            precision = float(load_or_compute_checkpoint(tuned_cache_path(job, "prior", origin), tune)["precision"])
         metadata = {"members": self.members, "prior_precision": precision}
         info = PredictorInfo(self.name, digest(origin, precision), metadata, training_seconds=trained.seconds)
-        fitted = validated(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))
+        fitted = attach_validation_outputs(job, info, draw(precision), cache(lambda: draw(precision, "fresh")))
         yield replace(fitted, info=replace(info, warnings=self._check_validation(job, fitted, plain_nll)))
 
-    def _check_validation(self, job: Job, fitted: Fitted, plain_nll: float) -> list[str]:
+    def _check_validation(self, job: Job, fitted: FittedPredictor, plain_nll: float) -> list[str]:
         """Refuse members that overflow, and return a warning if they do no better than the plain model."""
         if not fitted.validation.isfinite().all():
             raise UserError("laplace's members overflow: raise method.prior_precision, or set it to auto")
-        if self.prior_precision == "auto" and fitted.info.metadata["prior_precision"] == PLAIN:
+        if self.prior_precision == "auto" and fitted.info.metadata["prior_precision"] == PLAIN_MODEL_PRECISION:
             return ["no prior improved on the plain model's validation NLL, so this is the plain model"]
         nll = validation_nll(job, fitted.validation)
         if nll > plain_nll + 1e-4:
@@ -171,7 +171,7 @@ class Laplace(Method):
 
     def _layer_names(self, job: Job) -> list[str]:
         """Return the names of the linear and convolutional layers that the posterior covers."""
-        heads = [in_network(name) for name in job.network.heads]
+        heads = [name_in_network(name) for name in job.network.heads]
         names = [name for name, module in job.network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
         if "lora" in job.network.recipe:
             names = [name for name in names if job.network.get_parameter(f"{name}.weight").requires_grad]
@@ -186,7 +186,7 @@ class Laplace(Method):
         is_usual = self.layers == "all" or job.network.heads == [last_linear(job.network.backbone)]
         return self.layers if is_usual else job.network.heads
 
-    def _fit_posterior(self, job: Job, trained: Trained) -> KroneckerGaussian:
+    def _fit_posterior(self, job: Job, trained: TrainedStage) -> KroneckerGaussian:
         """Fit the curvature on the training images, or read it from the cache, and return the Gaussian."""
 
         def fit() -> dict[str, Any]:
@@ -199,10 +199,12 @@ class Laplace(Method):
                 )
             except (KeyError, RuntimeError, ValueError) as error:
                 raise UserError(
-                    f"laplace-torch could not fit method.layers={self.layers}: {one_line(error)}"
+                    f"laplace-torch could not fit method.layers={self.layers}: {error_in_one_line(error)}"
                 ) from error
 
-        factors = cached(fitted_path(job, "curvature", digest(trained.digest, self._covered_layers(job))), fit)
+        factors = load_or_compute_checkpoint(
+            fitted_cache_path(job, "curvature", digest(trained.digest, self._covered_layers(job))), fit
+        )
         mean = {name: trained.network.get_parameter(name).detach() for name in factors["eigenvalues"]}
         return KroneckerGaussian(mean, factors["eigenvalues"], factors["eigenvectors"])
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from calib_lightning.base import UserError, copy_model, derive_seed, digest
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
-from calib_lightning.methods.fitted import Fitted, validated
+from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
 from calib_lightning.methods.method import Method
-from calib_lightning.models import in_network
-from calib_lightning.predictors import Members, Predictor, dropout_layers, sharing_features, with_masks
+from calib_lightning.models import name_in_network
+from calib_lightning.predictors import Members, Predictor, dropout_layers, share_member_features, with_dropout_masks
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.training import Job, Learner, Stage
 
@@ -52,7 +52,7 @@ class McDropout(Method):
     def passes_of(self, job: Job, name: str) -> int:
         return self.members if name == self.name and not self._head_needing_dropout(job) else 1
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         wanted = self.wanted(job)
         trained = job.trained(self._stage(job))
         if job.baseline in wanted:
@@ -63,18 +63,18 @@ class McDropout(Method):
             members = []
             for index in range(self.members):
                 seed_by_layer = {name: derive_seed(job.seed, stream, index, name) for name in layers}
-                members.append(with_masks(trained.network, seed_by_layer))
+                members.append(with_dropout_masks(trained.network, seed_by_layer))
             head = self._head_needing_dropout(job)
-            return Predictor(sharing_features(members, head, job.example_inputs()) if head else Members(members))
+            return Predictor(share_member_features(members, head, job.example_inputs()) if head else Members(members))
 
         if self.name in wanted:
             identity = digest(trained.digest, self.name, self.members, job.seed)
             info = PredictorInfo(self.name, identity, {"members": self.members}, training_seconds=trained.seconds)
-            yield validated(job, info, draw("member"), cache(lambda: draw("fresh")))
+            yield attach_validation_outputs(job, info, draw("member"), cache(lambda: draw("fresh")))
 
     def _head_needing_dropout(self, job: Job) -> str | None:
         """Return the name of the head, which gets dropout before it, or None if the model has dropout already."""
-        return None if dropout_layers(job.network) else in_network(job.network.head())
+        return None if dropout_layers(job.network) else name_in_network(job.network.head())
 
     def _stage(self, job: Job) -> Stage:
         def initial() -> nn.Module:

@@ -19,12 +19,17 @@ from calib_lightning.base import (
     distributed,
 )
 from calib_lightning.evaluation import NamedPredictor, TuneOn
-from calib_lightning.methods.distilled import students
-from calib_lightning.methods.fitted import Fitted, calibrate, mirrored, validation_nll
-from calib_lightning.methods.footprint import Footprint
+from calib_lightning.methods.distilled import load_students
+from calib_lightning.methods.fitted import (
+    FittedPredictor,
+    fit_calibrated_variant,
+    make_mirrored_variant,
+    validation_nll,
+)
+from calib_lightning.methods.footprint import MemoryFootprint
 from calib_lightning.predictors import check_calibrators
 from calib_lightning.runs import ADAPT, BASELINE_NAMES, PredictorInfo, add_timing
-from calib_lightning.training import Job, Schedule, Stage
+from calib_lightning.training import Job, LearningRateSchedule, Stage
 
 
 class Method(Settings, ABC):
@@ -47,7 +52,7 @@ class Method(Settings, ABC):
         """Return the stages that the wanted predictors need, in order. Each stage brings its parent."""
 
     @abstractmethod
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         """Yield the wanted predictors, from finished training."""
 
     def train(self, job: Job) -> None:
@@ -63,7 +68,7 @@ class Method(Settings, ABC):
 
     def check_schedule(self, job: Job) -> None:
         """Refuse a job with too few epochs or steps for what is to happen in them."""
-        Schedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
+        LearningRateSchedule(job.scheduler, job.trainers.max_epochs)  # It refuses a warm-up that is too long.
 
     def passes_of(self, job: Job, name: str) -> int:
         """Say, before any training, how many forward passes a predictor will take for an image."""
@@ -73,9 +78,9 @@ class Method(Settings, ABC):
         """Say, before any training, about how many images will go through a network in `fit`."""
         return len(job.splits.validation) * sum(self.passes_of(job, name) for name in self.wanted(job))
 
-    def footprint(self, job: Job) -> Footprint:
+    def footprint(self, job: Job) -> MemoryFootprint:
         """Say how much memory the method's posteriors and members will take."""
-        return Footprint(posterior=0, members=0, offloaded=0)
+        return MemoryFootprint(posterior=0, members=0, offloaded=0)
 
     def for_dry_run(self, job: Job, steps: int) -> Self:
         """Return the method with two members, to be trained for two epochs of so many `steps`."""
@@ -175,7 +180,7 @@ class Method(Settings, ABC):
         choices = [entry.info.name for entry in family] or list(shown)
         raise UserError(f"{setting}={name} is not one of {', '.join(choices)}")
 
-    def fit_one(self, job: Job, name: str) -> Fitted:
+    def fit_one(self, job: Job, name: str) -> FittedPredictor:
         """Fit this predictor alone, from finished training."""
         return next(self._narrowed(name).fit(job))
 
@@ -187,7 +192,7 @@ class Method(Settings, ABC):
         """Return the run's distilled students, each followed by its variants."""
         teacher_names = {teacher.info.file_name: teacher.info.name for teacher in teachers}
         entries: list[NamedPredictor] = []
-        for student in students(job, teacher_names):
+        for student in load_students(job, teacher_names):
             entries += self._family(job, student, self._with_tune_on(student.info.settings))
         return entries
 
@@ -199,7 +204,7 @@ class Method(Settings, ABC):
         """Return the method with this as its only wanted predictor."""
         return self.model_copy(update={"predictors": [name]})
 
-    def _variants(self, job: Job, fitted: Fitted) -> Iterator[NamedPredictor]:
+    def _variants(self, job: Job, fitted: FittedPredictor) -> Iterator[NamedPredictor]:
         """Add the method's settings and origin to a predictor's entry, and yield it followed by its variants."""
         name = fitted.info.name
         members = fitted.predictor.members
@@ -220,16 +225,18 @@ class Method(Settings, ABC):
         )
         return self._family(job, replace(fitted, info=info), tuned_settings)
 
-    def _family(self, job: Job, fitted: Fitted, tuned_settings: dict[str, Any]) -> Iterator[NamedPredictor]:
+    def _family(self, job: Job, fitted: FittedPredictor, tuned_settings: dict[str, Any]) -> Iterator[NamedPredictor]:
         """Yield the predictor and its calibrated variants, and then the same with `tta`.
 
         `tuned_settings` are the settings that the calibrated variants are recorded with.
         """
         yield from self._with_calibrators(job, fitted, tuned_settings)
         if job.tta:
-            yield from self._with_calibrators(job, mirrored(job, fitted), tuned_settings)
+            yield from self._with_calibrators(job, make_mirrored_variant(job, fitted), tuned_settings)
 
-    def _with_calibrators(self, job: Job, fitted: Fitted, tuned_settings: dict[str, Any]) -> Iterator[NamedPredictor]:
+    def _with_calibrators(
+        self, job: Job, fitted: FittedPredictor, tuned_settings: dict[str, Any]
+    ) -> Iterator[NamedPredictor]:
         """Yield the predictor, and then its variant with each calibrator, which is recorded with `tuned_settings`."""
         info = fitted.info
         if not len(job.splits.validation):  # An audit that keeps no image back.
@@ -238,10 +245,10 @@ class Method(Settings, ABC):
         metadata = info.metadata | {"validation_nll": validation_nll(job, fitted.validation)}
         yield NamedPredictor(replace(info, metadata=metadata), fitted.predictor, fitted.redraw)
         for kind in self.calibrators:
-            yield calibrate(job, replace(fitted, info=replace(info, settings=tuned_settings)), kind)
+            yield fit_calibrated_variant(job, replace(fitted, info=replace(info, settings=tuned_settings)), kind)
 
 
-class OverAnyClassifier(Method):
+class CustomisableMethod(Method):
     """A method that can train a user's own `Classifier`. Any further `+method.x=` then goes to its constructor."""
 
     model_config = ConfigDict(extra="allow")

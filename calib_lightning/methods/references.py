@@ -7,18 +7,18 @@ from itertools import groupby
 
 from calib_lightning.base import Stopwatch, digest, distributed, progress
 from calib_lightning.evaluation import EvaluationSet, InferenceSettings, NamedPredictor
-from calib_lightning.methods.fitted import fitted_path
+from calib_lightning.methods.fitted import fitted_cache_path
 from calib_lightning.monitoring import (
-    FEWEST_IMAGES,
-    FEWEST_TO_FIT,
+    FEWEST_FOR_REFERENCE,
+    FEWEST_TO_SHOW_SHIFT,
     Reference,
     Sample,
-    assess,
+    assess_shift,
     sample_size,
-    scores_named,
+    select_scores,
 )
 from calib_lightning.predictors import Predictor, Temperature
-from calib_lightning.runs import ADAPT, DECLINED, add_timing, cached
+from calib_lightning.runs import ADAPT, DECLINED, add_timing, load_or_compute_checkpoint
 from calib_lightning.training import Job
 
 _REFERENCE_VERSION = 2  # Raise it when the statistics or the adaptation change, so that no stored result is reused.
@@ -34,10 +34,10 @@ def fit_references(job: Job, entries: Sequence[NamedPredictor]) -> dict[str, Ref
 
     def fit_or_load(entry: NamedPredictor) -> Reference:
         fit = partial(Reference.fit, entry.predictor, splits.train, splits.validation, splits.holdout, job.inference)
-        path = fitted_path(job, f"{entry.info.key}+reference", _reference_digest(job, entry))
-        return Reference.from_state(cached(path, lambda: dict(fit().state())))
+        path = fitted_cache_path(job, f"{entry.info.key}+reference", _reference_digest(job, entry))
+        return Reference.from_state(load_or_compute_checkpoint(path, lambda: dict(fit().state())))
 
-    has_enough_images = len(splits.validation) >= FEWEST_TO_FIT
+    has_enough_images = len(splits.validation) >= FEWEST_FOR_REFERENCE
     uncalibrated = [entry for entry in entries if not entry.info.calibrator] if has_enough_images else []
     references = distributed.rank_zero_first(
         lambda: {
@@ -49,7 +49,7 @@ def fit_references(job: Job, entries: Sequence[NamedPredictor]) -> dict[str, Ref
     return references
 
 
-def monitored(
+def add_scores_and_adaptation(
     job: Job, entries: Sequence[NamedPredictor], references: dict[str, Reference], scores: Collection[str]
 ) -> Iterator[NamedPredictor]:
     """Yield the entries with these uncertainty scores and, under `adapt`, an adapting variant after each family.
@@ -58,7 +58,7 @@ def monitored(
     """
     for key, family in groupby(entries, lambda entry: entry.info.key):
         reference = references.get(key)
-        fitted_scores = scores_named(scores, reference)
+        fitted_scores = select_scores(scores, reference)
         plain, *calibrated = (replace(entry, predictor=entry.predictor.scored_by(fitted_scores)) for entry in family)
         yield from (plain, *calibrated)
         if job.adapt and reference:
@@ -86,11 +86,11 @@ def _adapt_to(
     """
     images = eval_set.load()
     images = images.first(sample_size(images.preprocessing.shape))
-    if len(images) < FEWEST_IMAGES:
+    if len(images) < FEWEST_TO_SHOW_SHIFT:
         return predictor.calibrated(Temperature(reference.scores.temperature).to(images.device)), "too few images"
     if eval_set.change is None:
         sample = Sample.read(predictor, images, inference)
     else:
         sample = Sample.of(predictor, eval_set.chunks(images), inference, images.groups)
-    assessment = assess(predictor, reference, sample, inference)
+    assessment = assess_shift(predictor, reference, sample, inference)
     return assessment.adapted(), ", ".join(assessment.changes) or DECLINED

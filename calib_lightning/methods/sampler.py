@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from calib_lightning.base import UserError, derive_seed, digest, progress, seeded
 from calib_lightning.data import Images, TrainingLoader, to_unit
-from calib_lightning.methods.fitted import Fitted, predict_validation, tuned_path, validation_nll
+from calib_lightning.methods.fitted import FittedPredictor, predict_validation, tuned_cache_path, validation_nll
 from calib_lightning.models import MethodNetwork
 from calib_lightning.posteriors import LowRankGaussian, refresh_batchnorm
-from calib_lightning.predictors import Draws, Offloader, Predictor
+from calib_lightning.predictors import Offloader, PosteriorDraws, Predictor
 from calib_lightning.runs import PredictorInfo, load_checkpoint, save_checkpoint
 from calib_lightning.training import Batch, Job, mixup
 
@@ -100,7 +100,7 @@ def search_scale(nll: Callable[[float], float], start: float) -> float:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class PosteriorSampler:
     """The source of one predictor's members. Member i has the same noise at every scale, so scales compare fairly."""
 
     job: Job
@@ -115,7 +115,7 @@ class Sampler:
     training_seconds: float
     stream: str = "member"  # Another name gives other members.
 
-    def at(self, scale: float, warnings: tuple[str, ...] = ()) -> Fitted:
+    def at(self, scale: float, warnings: tuple[str, ...] = ()) -> FittedPredictor:
         """Draw the predictor at this scale of the posterior's covariance."""
         predictor, validation = self._draw(scale)
         if not validation.isfinite().all():
@@ -123,9 +123,9 @@ class Sampler:
         metadata = {"members": self.members, "observations": self.posterior.count, "scale": scale}
         redraw = cache(lambda: replace(self, stream="fresh").at(scale).predictor) if self.members > 1 else None
         info = PredictorInfo(self.name, self._digest(scale), metadata, list(warnings))
-        return Fitted(replace(info, training_seconds=self.training_seconds), predictor, validation, redraw)
+        return FittedPredictor(replace(info, training_seconds=self.training_seconds), predictor, validation, redraw)
 
-    def tuned(self, start: float) -> Fitted:
+    def tuned(self, start: float) -> FittedPredictor:
         """Draw the predictor at the scale with the lowest validation NLL, searching from the scale `start`."""
 
         def nll(scale: float) -> float:
@@ -143,7 +143,7 @@ class Sampler:
         path = self._cache_path(scale)
         stored = load_checkpoint(path) if path.exists() else None
         seeds = [derive_seed(self.job.seed, self.stream, index) for index in range(self.members)]
-        members = Draws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
+        members = PosteriorDraws(self.network, self.posterior, scale, self.diagonal_scale, seeds).members(
             self.offloader,
             f"Drawing {self.name} at scale {scale:g}",
             stored["batchnorm"] if stored else self.batchnorm.refresh,
@@ -170,4 +170,4 @@ class Sampler:
         )
 
     def _cache_path(self, scale: float) -> Path:
-        return tuned_path(self.job, self.name, self._digest(scale))
+        return tuned_cache_path(self.job, self.name, self._digest(scale))

@@ -9,23 +9,28 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
 from calib_lightning.base import OneOrMore, Share, UserError, copy_model, digest
-from calib_lightning.callbacks import SWAGBM, Interval, count_snapshots, first_epoch
+from calib_lightning.callbacks import SWAGBM, SnapshotInterval, count_snapshots, first_collection_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
-from calib_lightning.methods.fitted import Fitted
-from calib_lightning.methods.footprint import Footprint, check_footprint, crowds_the_device, step_activations
-from calib_lightning.methods.method import Method, OverAnyClassifier
-from calib_lightning.methods.sampler import BatchNormImages, Sampler
-from calib_lightning.models import in_network, make_method
+from calib_lightning.methods.fitted import FittedPredictor
+from calib_lightning.methods.footprint import (
+    MemoryFootprint,
+    check_footprint,
+    crowds_the_device,
+    measure_step_activations,
+)
+from calib_lightning.methods.method import CustomisableMethod, Method
+from calib_lightning.methods.sampler import BatchNormImages, PosteriorSampler
+from calib_lightning.models import make_method, name_in_network
 from calib_lightning.posteriors import (
     LowRankGaussian,
-    check_sizes,
+    check_swag_sizes,
+    count_swag_vectors,
     has_batchnorm,
     select_parameters,
-    unmoved_layers,
-    vectors_held,
+    unchanged_batchnorm_layers,
 )
-from calib_lightning.predictors import Offloader, with_weights
-from calib_lightning.training import Job, Schedule, Stage
+from calib_lightning.predictors import Offloader, copy_with_weights
+from calib_lightning.training import Job, LearningRateSchedule, Stage
 
 # The entries of each parameter whose covariance is recorded: all of a CIFAR head's biases, and as many weights as a
 # figure can show.
@@ -38,7 +43,7 @@ _USUAL_TRIES = 4  # About as many draws of all members as the search for a scale
 class _Collector:
     """The settings of one callback of the collection stage."""
 
-    every: Interval
+    every: SnapshotInterval
     batch_size: int
     rank: int
     parameters: tuple[str, ...] | None
@@ -51,7 +56,7 @@ class _Collector:
         return SWAGBM(start=start, submodule=submodule, offload=offload, **vars(self))
 
 
-class Swag(OverAnyClassifier):
+class Swag(CustomisableMethod):
     """`method=swa`, `swag_diag`, `swag` and `swagbm`: a Gaussian that is fitted to the iterates of training."""
 
     name: Literal["swa", "swag_diag", "swag", "swagbm"]
@@ -76,7 +81,7 @@ class Swag(OverAnyClassifier):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
-        check_sizes(self.rank, 1)
+        check_swag_sizes(self.rank, 1)
         if self.name != "swagbm" and self.batch_size != [1]:
             raise ValueError(f"batch_size is for method=swagbm, not {self.name}")
         if self.name != "swagbm" and len(self.every) > 1:
@@ -148,7 +153,7 @@ class Swag(OverAnyClassifier):
         tries = _USUAL_TRIES if self.scale == "auto" else 1
         return (super().fitting_passes(job) + batchnorm_passes) * tries
 
-    def footprint(self, job: Job) -> Footprint:
+    def footprint(self, job: Job) -> MemoryFootprint:
         """Say how much memory the posteriors and members will take.
 
         With `offload=auto`, the deviations leave the device only if they would crowd out a training step.
@@ -163,17 +168,17 @@ class Swag(OverAnyClassifier):
         }
         sampled = [name for name in self.wanted(job) if name in collectors and name != "swa"]
         member_bytes = self.members * sum(covered_bytes[collectors[name]] for name in sampled)
-        activations = step_activations(job)
+        activations = measure_step_activations(job)
 
-        def footprint(offload: bool) -> Footprint:
+        def footprint(offload: bool) -> MemoryFootprint:
             # The copies of its weights that each collector keeps on the device, and off it.
             copies = {
-                collector: vectors_held(collector.rank, collector.batch_size, collector.half_precision, offload)
+                collector: count_swag_vectors(collector.rank, collector.batch_size, collector.half_precision, offload)
                 for collector in covered_bytes
             }
             posterior = sum(covered_bytes[collector] * (on + off) for collector, (on, off) in copies.items())
             offloaded = sum(covered_bytes[collector] * off for collector, (_, off) in copies.items())
-            return Footprint(posterior, member_bytes, offloaded, activations)
+            return MemoryFootprint(posterior, member_bytes, offloaded, activations)
 
         if self.offload == "auto":
             return footprint(offload=crowds_the_device(job, footprint(offload=False)))
@@ -189,7 +194,7 @@ class Swag(OverAnyClassifier):
         changes["offload"] = self.footprint(job).offloaded > 0
         return self.with_members(2).model_copy(update=changes)
 
-    def fit(self, job: Job) -> Iterator[Fitted]:
+    def fit(self, job: Job) -> Iterator[FittedPredictor]:
         wanted = self.wanted(job)
         if job.baseline in wanted:
             wanted.remove(job.baseline)
@@ -206,13 +211,13 @@ class Swag(OverAnyClassifier):
         low_rank = {name: posterior for name, posterior in posteriors.items() if name not in ("swa", "swag_diag")}
         _record_covariance(job, low_rank)
         # Weights that a posterior leaves out sit at their average, not at the last noisy iterate.
-        averaged = {in_network(name): mean for name, mean in posteriors["swa"].sample(0, 0).items()}
-        network = with_weights(trained.network, averaged)
+        averaged = {name_in_network(name): mean for name, mean in posteriors["swa"].sample(0, 0).items()}
+        network = copy_with_weights(trained.network, averaged)
         origin = digest(trained.digest, self.training_settings())
-        frozen = unmoved_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
+        frozen = unchanged_batchnorm_layers(trained.network, job.untrained(job.learner(self._collection_stage(job))))
         images = job.training_inputs.first(self.batchnorm_images)
         make_sampler = partial(
-            Sampler,
+            PosteriorSampler,
             job,
             network=network,
             origin=origin,
@@ -244,7 +249,7 @@ class Swag(OverAnyClassifier):
         """
         return job.options.augments_strongly if self.batchnorm_augment is None else self.batchnorm_augment
 
-    def _swagbm_variants(self) -> dict[str, tuple[Interval, int]]:
+    def _swagbm_variants(self) -> dict[str, tuple[SnapshotInterval, int]]:
         """Return each SWAGBM posterior's interval and batch size, under a name that holds whichever of them varies."""
         variants = {}
         for every, batch_size in product(self.every, self.batch_size):
@@ -257,11 +262,13 @@ class Swag(OverAnyClassifier):
         return variants
 
     def _start_epoch(self, job: Job) -> int:
-        return first_epoch(self.start, job.trainers.max_epochs)
+        return first_collection_epoch(self.start, job.trainers.max_epochs)
 
     def _collection_stage(self, job: Job) -> Stage:
         """Return the stage that collects the posteriors. Its parent, if any, is the trunk that the baseline shares."""
-        schedule = Schedule(job.scheduler, self._start_epoch(job), collects=True, collection_lr=self.collection_lr)
+        schedule = LearningRateSchedule(
+            job.scheduler, self._start_epoch(job), collects=True, collection_lr=self.collection_lr
+        )
         # Until this schedule starts to fall, the baseline's is the same, so those epochs are trained once.
         # A user's method may depend on the number of epochs, which the trunk's Trainer would give wrongly.
         shared_epochs = 0 if job.custom else job.scheduler.flat_epochs(schedule.span)
@@ -281,7 +288,7 @@ class Swag(OverAnyClassifier):
         epochs = job.trainers.max_epochs
         steps = job.steps_per_epoch
 
-        def collector(name: str, every: Interval, batch_size: int) -> _Collector:
+        def collector(name: str, every: SnapshotInterval, batch_size: int) -> _Collector:
             observations = count_snapshots(every, (epochs - start) * steps, steps) // batch_size
             if observations < 2:
                 other_settings = "" if every == "epoch" else ", method.every or method.batch_size"

@@ -6,17 +6,17 @@ import numpy as np
 from scipy import fft, sparse
 from scipy.special import betaincinv, gammaln, ndtri, softmax, stdtrit
 
-from calib_lightning.base import blocks
+from calib_lightning.base import block_slices
 
-BINS = 15
+ECE_BINS = 15
 Z_95 = float(ndtri(0.975))  # Standard deviations on each side of a 95% interval.
-LEVEL = 0.05  # The significance level of the test of calibration.
+CALIBRATION_TEST_LEVEL = 0.05  # The significance level of the test of calibration.
 
-_BIN_EDGES = np.arange(1, BINS) / BINS
+_BIN_EDGES = np.arange(1, ECE_BINS) / ECE_BINS
 _GRID_POINTS = 512  # The points at which SmoothECE's integral is evaluated.
 _BISECTIONS = 12
 _DRAWS = 1999  # Simulations of a calibrated model.
-_CELLS = 8 * BINS  # Rows of nearly one confidence are drawn together, so the cost does not grow with their number.
+_CELLS = 8 * ECE_BINS  # Rows of nearly one confidence are drawn together, so the cost does not grow with their number.
 
 
 def equal_width_bins(confidence: np.ndarray) -> np.ndarray:
@@ -37,7 +37,7 @@ def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
     resamples, rows = counts.shape
     totals = counts.sum(axis=1, keepdims=True)
     # One running sum serves the whole batch.
-    ranks = totals.cumsum(axis=0) - totals + np.ceil(np.arange(1, BINS + 1) * totals / BINS)
+    ranks = totals.cumsum(axis=0) - totals + np.ceil(np.arange(1, ECE_BINS + 1) * totals / ECE_BINS)
     places = np.searchsorted(counts.astype(np.int64).cumsum(), ranks.astype(np.int64))
     quantile_rows = places - rows * np.arange(resamples)[:, None]
     return np.searchsorted(confidence, confidence[quantile_rows], side="right")
@@ -46,7 +46,7 @@ def equal_mass_ends(confidence: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def bin_sums(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Return the sums [B, BINS] of `values` [B, N] over the bins that `ends` marks. Any past the last must be 0."""
     resamples, rows = values.shape
-    ends = np.broadcast_to(ends, (resamples, BINS))
+    ends = np.broadcast_to(ends, (resamples, ECE_BINS))
     starts = np.column_stack([np.zeros(resamples, int), ends[:, :-1]])
     filled = starts < ends
     sums = np.zeros(ends.shape)
@@ -74,13 +74,13 @@ def classwise_ece(probs: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> 
     """
     rows, classes = probs.shape
     total = np.zeros(len(counts))
-    for block in blocks(classes, max(rows // 2, BINS * len(counts) // 4)):
+    for block in block_slices(classes, max(rows // 2, ECE_BINS * len(counts) // 4)):
         residuals = probs[:, block] - (labels[:, None] == np.arange(classes)[block])
         # Nearly every entry lies in the lowest bin, which is a dense product. The few others make a sparse one.
         above = probs[:, block] > _BIN_EDGES[0]
         row, column = above.nonzero()
-        cell = column * BINS + equal_width_bins(probs[:, block][above])
-        upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, above.shape[1] * BINS))
+        cell = column * ECE_BINS + equal_width_bins(probs[:, block][above])
+        upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, above.shape[1] * ECE_BINS))
         lowest = counts @ np.where(above, 0, residuals)
         total += np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)
     return total / (counts.sum(axis=1) * classes)
@@ -188,7 +188,7 @@ def lower_rate_p_value(
     return float(softmax(log_weights)[possible <= count].sum())
 
 
-def reliability(
+def bin_reliability(
     confidence: np.ndarray, correct: np.ndarray, equal_mass: bool = False, groups: np.ndarray | None = None
 ) -> Reliability:
     """Return the reliability diagram of rows that come by rising `confidence` [N], and may be in `groups` [N]."""
@@ -210,7 +210,7 @@ class Consistency:
     p_value: float  # Of the gap and the ECE together.
 
 
-def consistency(confidence: np.ndarray, correct: np.ndarray, seed: int = 0) -> Consistency:
+def run_consistency_test(confidence: np.ndarray, correct: np.ndarray, seed: int = 0) -> Consistency:
     """Test calibration against draws in which each answer is right with its own `confidence` [N].
 
     The gap between mean confidence and accuracy finds a model that errs one way, and the ECE one that errs both ways.
@@ -220,12 +220,14 @@ def consistency(confidence: np.ndarray, correct: np.ndarray, seed: int = 0) -> C
     sizes, expected, right = (np.bincount(cells, weights, _CELLS) for weights in (None, confidence, correct))
     drawn = np.random.default_rng(seed).binomial(sizes, (expected / np.maximum(sizes, 1)).clip(0, 1), (_DRAWS, _CELLS))
     # [1 + draws, BINS]. The first row is the real answers'.
-    gaps = (expected - np.vstack([right, drawn])).reshape(-1, BINS, _CELLS // BINS).sum(axis=2) / len(confidence)
+    gaps = (expected - np.vstack([right, drawn])).reshape(-1, ECE_BINS, _CELLS // ECE_BINS).sum(axis=2) / len(
+        confidence
+    )
     statistics = np.stack([np.abs(gaps.sum(axis=1)), np.abs(gaps).sum(axis=1)]).round(12)  # The gap, and the ECE.
     p_values = np.stack([_share_up_to(-row) for row in statistics])
     smaller_p_values = p_values.min(axis=0)
     joint_p_values = _share_up_to(smaller_p_values)
-    passing = p_values[0] >= smaller_p_values[joint_p_values > LEVEL].min()
+    passing = p_values[0] >= smaller_p_values[joint_p_values > CALIBRATION_TEST_LEVEL].min()
     return Consistency(float(gaps[0].sum()), float(statistics[0, passing].max()), float(joint_p_values[0]))
 
 

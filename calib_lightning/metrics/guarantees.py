@@ -39,7 +39,7 @@ def holdout_sizes(risk: float, confidence: float) -> tuple[int, int]:
     return _fewest_rows(1 - risk, confidence), math.ceil(bdtrin(_ERRORS_ALLOWED, 1 - confidence, risk))
 
 
-def one_of_each(groups: np.ndarray, seed: int) -> np.ndarray:
+def pick_one_per_group(groups: np.ndarray, seed: int) -> np.ndarray:
     """Return the index of one random row of each group. Unlike all the rows, those are independent."""
     shuffled = np.random.default_rng(seed).permutation(len(groups))
     return np.sort(shuffled[np.unique(groups[shuffled], return_index=True)[1]])
@@ -47,10 +47,10 @@ def one_of_each(groups: np.ndarray, seed: int) -> np.ndarray:
 
 def independent_rows(count: int, groups: np.ndarray | None) -> np.ndarray:
     """Return the indices of all `count` rows or, if they have groups, of one row of each group."""
-    return np.arange(count) if groups is None else one_of_each(groups, 0)
+    return np.arange(count) if groups is None else pick_one_per_group(groups, 0)
 
 
-def refutes(failures: np.ndarray, promised_rate: float) -> bool:
+def refutes_rate(failures: np.ndarray, promised_rate: float) -> bool:
     """Tell whether independent rows [N] fail too often for the promised rate, by a one-sided binomial test.
 
     A true promise is refuted at most 5% of the time.

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from calib_lightning.base import blocks
+from calib_lightning.base import block_slices
 
 _FALSE_DISCOVERY_RATE = 0.05
 
@@ -17,7 +17,7 @@ def probably_mislabelled(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarra
     """
     temperature = _softening_temperature(log_probs, labels)
     p_values = np.empty(len(labels))
-    for rows in blocks(*log_probs.shape):
+    for rows in block_slices(*log_probs.shape):
         probs = softmax(log_probs[rows].astype(np.float64) / temperature, axis=1)
         label_probs = np.take_along_axis(probs, labels[rows, None], axis=1)
         p_values[rows] = np.where(probs <= label_probs, probs, 0).sum(axis=1)
@@ -29,7 +29,7 @@ def probably_mislabelled(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarra
 
 def _softening_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:
     """Return the best temperature of 1 or more. An overconfident model would accuse every label that it misses."""
-    block_count = len(list(blocks(*log_probs.shape)))
+    block_count = len(list(block_slices(*log_probs.shape)))
     rows = np.arange(0, len(labels), block_count)  # An even sample, of one block's size.
     logits = np.maximum(log_probs[rows].astype(np.float64), -1e4)  # A probability may be zero.
 

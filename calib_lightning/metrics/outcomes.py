@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.base import blocks
+from calib_lightning.base import block_slices
 
 
 def label_log_probs(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ class Outcomes:
         probs = np.empty(logits.shape)
         nll = np.full(len(labels), np.nan)
         answers = np.empty(len(labels), np.int64)
-        for rows in blocks(*logits.shape):
+        for rows in block_slices(*logits.shape):
             log_probs = logits[rows].astype(np.float64)
             if logits.shape[1] > 1:
                 log_probs = log_softmax(log_probs, axis=1)
@@ -44,7 +44,7 @@ class Outcomes:
             answers[rows] = log_probs.argmax(axis=1)
         confidence = probs.max(axis=1)
         order = np.argsort(confidence, kind="stable")
-        for columns in blocks(logits.shape[1], len(probs)):  # In place, to save memory.
+        for columns in block_slices(logits.shape[1], len(probs)):  # In place, to save memory.
             probs[:, columns] = probs[order, columns]
         return cls(confidence[order], (answers == labels)[order].astype(float), nll[order], probs, labels[order], order)
 
@@ -68,6 +68,6 @@ class Outcomes:
         """Return the squared distance of each row's probabilities from its one-hot label, [N]."""
         classes = np.arange(self.probs.shape[1])
         squares = np.empty(len(self))
-        for rows in blocks(*self.probs.shape):
+        for rows in block_slices(*self.probs.shape):
             squares[rows] = np.square(self.probs[rows] - (self.labels[rows, None] == classes)).sum(axis=1)
         return squares + (self.labels < 0)  # A class that the model lacks has a probability of 0, which adds 1.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from calib_lightning.metrics.calibration import BINS, Z_95, equal_width_bins
+from calib_lightning.metrics.calibration import ECE_BINS, Z_95, equal_width_bins
 
-HEADLINE = ["accuracy", "nll", "ece"]  # In the order that `resampled` gives them.
+HEADLINE_METRICS = ["accuracy", "nll", "ece"]  # As `resample_headline_metrics` orders them.
 
 
-def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
+def bootstrap_image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
     """Return weights [N, 1 + B]: a column of ones, and then those of the Bayesian bootstrap (Rubin 1981).
 
     Unlike counts they are never zero, so any subset of the images can take its rows of the same resamples.
@@ -21,7 +21,7 @@ def image_weights(images: int, resamples: int, seed: int = 0) -> np.ndarray:
     return weights
 
 
-def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def image_metric_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return each image's terms [3 + BINS, N], whose weighted sums give the headline metrics.
 
     The rows are one, correct, the NLL, and then a row for each bin with its images' confidence − correct.
@@ -30,7 +30,7 @@ def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     answers = log_probs.argmax(axis=1)
     confidence = np.exp(log_probs[rows, answers], dtype=np.float64)
     correct = answers == labels
-    terms = np.zeros((3 + BINS, len(rows)), np.float32)
+    terms = np.zeros((3 + ECE_BINS, len(rows)), np.float32)
     terms[0] = 1
     terms[1] = correct
     terms[2] = np.where(labels < 0, np.nan, -log_probs[rows, labels])
@@ -38,7 +38,7 @@ def image_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return terms
 
 
-def resampled(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+def resample_headline_metrics(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
     """Return accuracy, NLL and ECE [R, 3, 1 + B] of R records of the same images. The first column is the estimate.
 
     One product for many records is several times quicker than one for each.
@@ -46,7 +46,7 @@ def resampled(terms: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
     stacked = np.concatenate(terms)
     sums = (stacked @ weights).astype(np.float64)
     sums[:, 0] = stacked.sum(axis=1, dtype=np.float64)
-    sums = sums.reshape(len(terms), 3 + BINS, -1)
+    sums = sums.reshape(len(terms), 3 + ECE_BINS, -1)
     total_weight = sums[:, :1]
     correct_and_nll = sums[:, 1:3]
     calibration_gap = np.abs(sums[:, 3:]).sum(axis=1, keepdims=True)
@@ -66,8 +66,8 @@ class Difference:
         return np.abs(self.mean) <= self.margin
 
 
-def difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Difference:
-    """Return `first` minus `second`. Each has `resampled`'s scores by seed, in the same order and weights.
+def paired_difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Difference:
+    """Return `first` minus `second`. Each has resampled metrics by seed, in the same order and weights.
 
     The images' part of the margin is the spread of the resampled mean difference. Resampling S seeds has a closed form,
     the standard error of their mean, but with few of them that is itself uncertain, so it gets Student's quantile:

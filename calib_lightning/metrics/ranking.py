@@ -95,7 +95,7 @@ class RiskCoverage:
         return (heights * np.diff(self.accepted)).sum(axis=1) / self.accepted[:, -1] ** 2
 
 
-def detection(
+def score_detection(
     in_distribution: np.ndarray,
     outliers: np.ndarray,
     resamples: int = 1000,

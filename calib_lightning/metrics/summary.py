@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from calib_lightning.base import blocks
+from calib_lightning.base import block_slices
 from calib_lightning.metrics import calibration
 from calib_lightning.metrics.calibration import Z_95, effective_trials, rate_interval
 from calib_lightning.metrics.outcomes import Outcomes
@@ -22,7 +22,7 @@ _DRAWS = 1000  # Simulations of a calibrated model.
 _RESOLUTION = 1e-3
 
 
-def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
+def measure_resamples(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Return each metric [B] on the resamples `counts` [B, N], in the order of results.csv. An unknown one is NaN."""
     total = counts.sum(axis=1)
     unknown = np.full(len(counts), np.nan)
@@ -50,14 +50,16 @@ def measure(outcomes: Outcomes, counts: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def summarise(
+def summarise_outcomes(
     outcomes: Outcomes, resamples: int = 1000, seed: int = 0, groups: np.ndarray | None = None
 ) -> dict[str, float]:
     """Return every metric, with its 95% interval unless `resamples` is 0.
 
     `groups` [N] are in the examples' own order, and are resampled whole.
     """
-    summary = bootstrap_rows(partial(_measure_on_rows, measure, outcomes), len(outcomes), resamples, seed, groups)
+    summary = bootstrap_rows(
+        partial(_measure_on_rows, measure_resamples, outcomes), len(outcomes), resamples, seed, groups
+    )
     return (
         _mend_intervals(summary, outcomes, None if groups is None else groups[outcomes.rows]) if resamples else summary
     )
@@ -170,7 +172,7 @@ def _calibrated_gaps(outcomes: Outcomes, ends: np.ndarray) -> tuple[np.ndarray, 
     ones = np.ones((1, len(outcomes)))
     sizes, expected = (calibration.bin_sums(ones * values, ends) for values in (1, outcomes.confidence))
     rates = (expected / np.maximum(sizes, 1)).clip(0, 1)
-    right = np.random.default_rng(0).binomial(sizes.astype(int), rates, (_DRAWS, calibration.BINS))
+    right = np.random.default_rng(0).binomial(sizes.astype(int), rates, (_DRAWS, calibration.ECE_BINS))
     return expected - right, sizes
 
 
@@ -181,8 +183,8 @@ def _classwise_chance(probs: np.ndarray) -> float:
     so the bound is (Σ σ + z √Σ σ²) / (N K).
     """
     rows, classes = probs.shape
-    variances = np.zeros(classes * calibration.BINS)
-    for block in blocks(rows, classes):
-        cells = calibration.equal_width_bins(probs[block]) + calibration.BINS * np.arange(classes)
+    variances = np.zeros(classes * calibration.ECE_BINS)
+    for block in block_slices(rows, classes):
+        cells = calibration.equal_width_bins(probs[block]) + calibration.ECE_BINS * np.arange(classes)
         variances += np.bincount(cells.ravel(), (probs[block] * (1 - probs[block])).ravel(), len(variances))
     return (np.sqrt(variances).sum() + Z_95 * np.sqrt(variances.sum())) / (rows * classes)

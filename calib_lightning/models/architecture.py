@@ -11,7 +11,7 @@ from calib_lightning.base import Settings, UserPath
 from calib_lightning.models.network import InputSpec, Network
 from calib_lightning.models.weights import load_weights
 
-Side = Annotated[int, Field(ge=8)]
+ImageSide = Annotated[int, Field(ge=8)]
 Finetune = Literal["all", "head", "lora"]
 
 
@@ -26,7 +26,7 @@ class Architecture(Settings):
     """The settings of one value of `model=`, and the way to build its network."""
 
     kind: str
-    image_size: Side | None
+    image_size: ImageSide | None
 
     @property
     def label(self) -> str:
@@ -84,7 +84,7 @@ class Pretrainable(Architecture, Finetuning):
         return Finetuning(finetune=self.finetune, lora_rank=self.lora_rank)
 
 
-class WithArguments(Architecture):
+class ArchitectureWithArguments(Architecture):
     """An architecture whose constructor gets any further `+model.x=`, and whose weights may come from a file."""
 
     model_config = ConfigDict(extra="allow")

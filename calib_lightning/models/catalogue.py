@@ -8,14 +8,22 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import nn
 
-from calib_lightning.base import TARGET, Share, UserError, bind, call, checked, copy_model, digest
-from calib_lightning.models.architecture import Architecture, Finetune, Finetuning, Pretrainable, Side, WithArguments
+from calib_lightning.base import TARGET, Share, UserError, bind_target, call_target, check_settings, copy_model, digest
+from calib_lightning.models.architecture import (
+    Architecture,
+    ArchitectureWithArguments,
+    Finetune,
+    Finetuning,
+    ImageSide,
+    Pretrainable,
+)
 from calib_lightning.models.convnets import fast_cnn, mnist_cnn, preresnet, small_cnn, vgg16
+from calib_lightning.models.hugging_face import RepositoryDescription
 from calib_lightning.models.libraries import Timm, Transformers
 from calib_lightning.models.network import InputSpec, stored_tensors
 
 if TYPE_CHECKING:
-    from calib_lightning.models.hugging_face import Description
+    pass
 
 
 _GOOGLES_VIT = "google/vit-base-patch16-224"
@@ -36,7 +44,7 @@ class MnistCnn(Architecture):
     """The MNIST network of Pautsch et al. 2023."""
 
     kind: Literal["mnist_cnn"]
-    image_size: Side
+    image_size: ImageSide
     dropout: Share
 
     def backbone(self, classes: int, channels: int) -> nn.Module:
@@ -75,7 +83,7 @@ class Vit(Pretrainable):
     weights: str
     pretrained: bool
 
-    def _description(self) -> "Description | None":
+    def _description(self) -> "RepositoryDescription | None":
         """Return what the weights' repository says of itself, or None if the default preprocessing applies.
 
         It applies to random weights, to Google's weights, and to a folder that holds weights alone.
@@ -84,9 +92,9 @@ class Vit(Pretrainable):
         has_weights_alone = folder.is_dir() and not (folder / "preprocessor_config.json").is_file()
         if not self.pretrained or self.weights == _GOOGLES_VIT or has_weights_alone:
             return None
-        from calib_lightning.models.hugging_face import describe
+        from calib_lightning.models.hugging_face import describe_repository
 
-        return describe(str(folder) if folder.is_dir() else self.weights)
+        return describe_repository(str(folder) if folder.is_dir() else self.weights)
 
     def class_names(self) -> list[str]:
         description = self._description()
@@ -108,7 +116,7 @@ class Vit(Pretrainable):
         return self.model_copy(update={"pretrained": False, "weights": ""})
 
 
-class Custom(WithArguments):
+class CustomArchitecture(ArchitectureWithArguments):
     """A user's model, which the function or class `_target_` builds."""
 
     kind: Literal["custom"]
@@ -134,10 +142,10 @@ class Custom(WithArguments):
         requested = {key: value for key, value in (self.model_extra or {}).items() if key in Finetuning.model_fields}
         if requested.get("finetune") not in get_args(Finetune):
             return Finetuning()
-        parameters = inspect.signature(bind({TARGET: self.target}, "model").func).parameters
+        parameters = inspect.signature(bind_target({TARGET: self.target}, "model").func).parameters
         if "finetune" in parameters:
             return Finetuning()
-        return checked(Finetuning, {key: value for key, value in requested.items() if key not in parameters})
+        return check_settings(Finetuning, {key: value for key, value in requested.items() if key not in parameters})
 
     def input_spec(self) -> InputSpec:
         if len(self.mean or ()) != len(self.std or ()):
@@ -150,7 +158,7 @@ class Custom(WithArguments):
         config = {TARGET: self.target} | arguments
         if self.target.startswith("torchvision.models."):  # Their signatures hide num_classes in **kwargs.
             config.setdefault("num_classes", classes)
-        model = call(config, "model", num_classes=classes, in_chans=channels, in_channels=channels)
+        model = call_target(config, "model", num_classes=classes, in_chans=channels, in_channels=channels)
         if not isinstance(model, nn.Module):
             raise UserError(f"model._target_={self.target} returned a {type(model).__name__}, not an nn.Module")
         return model
@@ -203,6 +211,6 @@ class GivenModule(Pretrainable):
 
 
 ModelSettings = Annotated[
-    SmallCnn | MnistCnn | Vgg16 | PreResNet | Vit | Timm | Transformers | Custom | GivenModule,
+    SmallCnn | MnistCnn | Vgg16 | PreResNet | Vit | Timm | Transformers | CustomArchitecture | GivenModule,
     Field(discriminator="kind"),
 ]

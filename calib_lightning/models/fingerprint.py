@@ -14,7 +14,7 @@ _COLUMNS = 13  # The sums in a fingerprint of one row. A prime, so that no usual
 _TOLERANCE = 3e-4  # A share of a fingerprint's largest number. CPUs and GPUs differ by some 1e-5 in float32.
 
 
-def fixed_images(shape: Sequence[int], device: torch.device) -> Tensor:
+def fingerprint_images(shape: Sequence[int], device: torch.device) -> Tensor:
     """Return three images [3, C, H, W] in [0, 1] that are the same everywhere: noise, and dark and bright patches."""
     rng = PerSampleRNG(0, torch.arange(3))
     noise = rng.uniform(0, 1, *shape)
@@ -24,18 +24,18 @@ def fixed_images(shape: Sequence[int], device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def behaviour(model: nn.Module, shape: Sequence[int], device: torch.device) -> list[float]:
+def fingerprint_model(model: nn.Module, shape: Sequence[int], device: torch.device) -> list[float]:
     """Return a fingerprint of the model's float32 outputs for fixed images of this `shape`, [C, H, W]."""
     with seeded(0), without_tf32():
-        return behaviour_in(model(fixed_images(shape, device)))
+        return fingerprint_outputs(model(fingerprint_images(shape, device)))
 
 
-def behaviour_in(answers: Tensor) -> list[float]:
+def fingerprint_outputs(answers: Tensor) -> list[float]:
     """Return a fingerprint of a model's outputs [N, …]: 13 sums for each image. Values that are not finite count 0."""
     return _column_sums(answers.flatten(1).cpu().nan_to_num(0, 0, 0)).flatten().tolist()
 
 
-def summary_of(tensors: Iterable[Tensor]) -> list[float]:
+def fingerprint_tensors(tensors: Iterable[Tensor]) -> list[float]:
     """Return a fingerprint of the tensors' values.
 
     Each tensor counts alike, however large it is. One whose values are all equal does not count.
@@ -49,7 +49,7 @@ def summary_of(tensors: Iterable[Tensor]) -> list[float]:
     return total.tolist()
 
 
-def agree(first: Sequence[float], second: Sequence[float]) -> bool:
+def fingerprints_agree(first: Sequence[float], second: Sequence[float]) -> bool:
     """Return whether two fingerprints differ by no more than rounding explains."""
     if len(first) != len(second):
         return False

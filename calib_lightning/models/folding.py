@@ -30,7 +30,7 @@ class FoldedBatchNorm(nn.Identity):
         self.register_buffer("bias", bias, persistent=False)
 
 
-def find_folds(network: Network) -> Folds:
+def find_batchnorm_folds(network: Network) -> Folds:
     """Return the BatchNorm layers that can be folded, by their convolutions. A model that defies tracing has none."""
     plain_types = {name: type(module) for name, module in network.backbone.named_modules() if _is_plain(module)}
     if nn.BatchNorm2d not in plain_types.values():
@@ -54,7 +54,7 @@ def find_folds(network: Network) -> Folds:
     return folds
 
 
-def fold(network: Network, folds: Folds) -> Network:
+def fold_batchnorm(network: Network, folds: Folds) -> Network:
     """Fold each BatchNorm layer of `folds` into its convolution, and return `network`.
 
         W′ = W γ / √(σ² + ε)        b′ = (b − μ) γ / √(σ² + ε) + β

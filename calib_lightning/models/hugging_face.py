@@ -15,7 +15,7 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, listed, log, one_line, resize_and_crop
+from calib_lightning.base import UserError, error_in_one_line, log, quote_names, resize_and_crop
 
 # Keys of a config that are not the architecture. Some of these could name code to fetch.
 _NOT_ARCHITECTURE = re.compile(
@@ -27,7 +27,7 @@ _SQUASHED_FROM = 384  # The side, in pixels, from which ConvNeXt's processor doe
 
 
 @dataclass(frozen=True)
-class Description:
+class RepositoryDescription:
     """What a repository says of its model."""
 
     config: dict[str, Any]
@@ -36,7 +36,7 @@ class Description:
 
 
 @cache
-def describe(name: str) -> Description:
+def describe_repository(name: str) -> RepositoryDescription:
     """Read the description of `name`: a repository on the Hub, or a folder that `save_pretrained` wrote."""
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
@@ -52,15 +52,17 @@ def describe(name: str) -> Description:
     except Exception as error:  # The Hub client's network errors share no base class.
         raise UserError(
             f"model.name={name}: transformers could not read its config.json and preprocessor_config.json: "
-            f"{one_line(error):.300}"
+            f"{error_in_one_line(error):.300}"
         ) from error
     labels = [str(label) for _, label in sorted((config.id2label or {}).items())]
     are_names = len(labels) > 1 and not all(re.fullmatch(r"LABEL_\d+", label) for label in labels)
     architecture = _architecture_only(config.to_dict()) | {"num_labels": len(labels)}
-    return Description(architecture, preprocessing, labels if are_names else [])
+    return RepositoryDescription(architecture, preprocessing, labels if are_names else [])
 
 
-def classifier(config: dict[str, Any], classes: int, weights: str | None, size: int, is_bgr: bool) -> nn.Module:
+def build_transformers_classifier(
+    config: dict[str, Any], classes: int, weights: str | None, size: int, is_bgr: bool
+) -> nn.Module:
     """Build a classifier with the `weights` of a repository or folder, or else random ones.
 
     A head for another number of classes starts untrained.
@@ -82,7 +84,7 @@ def classifier(config: dict[str, Any], classes: int, weights: str | None, size: 
         return model if has_head else _PooledBackbone(model, size, classes)
     except Exception as error:
         raise UserError(
-            f"transformers could not make {weights or config['model_type']}: {one_line(error):.300}"
+            f"transformers could not make {weights or config['model_type']}: {error_in_one_line(error):.300}"
         ) from error
 
 
@@ -187,7 +189,7 @@ def _load_pretrained(auto_class: Any, name: str, config: Any) -> nn.Module:
     model, loading_info = auto_class.from_pretrained(name, config=config, dtype=torch.float32, **options)
     untrained = [*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])]
     if beyond_head := sorted(key for key in untrained if "classifier" not in key):
-        log.warning("%s has no weights for %s, which start at random", name, listed(beyond_head, 4))
+        log.warning("%s has no weights for %s, which start at random", name, quote_names(beyond_head, 4))
     return model
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, copy_model, describe, expecting, seeded
+from calib_lightning.base import UserError, copy_model, describe_value, expecting_of_user_code, seeded
 from calib_lightning.models.network import Network, last_linear, main_output, refuse_probabilities
 
-RANDOM = "the model is random in evaluation mode, so another test would give other figures"
-RANDOM_UNDER_ATTACK = (
+RANDOM_MODEL_WARNING = "the model is random in evaluation mode, so another test would give other figures"
+RANDOM_MODEL_ATTACK_ERROR = (
     "the model is random in evaluation mode, and an attack's worst case would count its bad luck: fix its random "
     "numbers, as method=mc_dropout does"
 )
@@ -89,10 +89,10 @@ def is_random(model: Callable[[Tensor], Tensor], pixels: Tensor) -> bool:
 @torch.no_grad()
 def check_training_mode(network: Network, pixels: Tensor, outputs: int) -> None:
     """Refuse a network that, in training mode, does not take the `pixels` to logits [N, outputs]."""
-    with expecting(f"in training mode the model must take {len(pixels)} images to logits too"), seeded(0):
+    with expecting_of_user_code(f"in training mode the model must take {len(pixels)} images to logits too"), seeded(0):
         logits = copy_model(network).train()(pixels.clone())
         if logits.shape != (len(pixels), outputs):
-            raise UserError(f"it gave {describe(logits)}")
+            raise UserError(f"it gave {describe_value(logits)}")
 
 
 def _weight_of(layer: nn.Module) -> Tensor | None:

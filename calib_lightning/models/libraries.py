@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator
 from torch import nn
 
-from calib_lightning.base import UserError, instantiate, names_code, one_line, suggest
-from calib_lightning.models.architecture import Pretrainable, WithArguments
+from calib_lightning.base import UserError, did_you_mean, error_in_one_line, instantiate, names_code
+from calib_lightning.models.architecture import ArchitectureWithArguments, Pretrainable
 from calib_lightning.models.network import InputSpec
 
 if TYPE_CHECKING:
     from timm.models import PretrainedCfg
 
-    from calib_lightning.models.hugging_face import Description
+    from calib_lightning.models.hugging_face import RepositoryDescription
 
 # The arguments by which timm reads a file or downloads one.
 _TIMM_LOADS_FROM = {"checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay", "cache_dir"}
 
 
-class Timm(Pretrainable, WithArguments):
+class Timm(Pretrainable, ArchitectureWithArguments):
     """A model of timm, by its name there, or from `hf-hub:` or `local-dir:`."""
 
     kind: Literal["timm"]
@@ -45,7 +45,7 @@ class Timm(Pretrainable, WithArguments):
         try:
             config = timm.models.get_pretrained_cfg(_timm_name(self.name))
         except RuntimeError as error:
-            raise UserError(f"model.name={self.name}: {one_line(error)}") from error
+            raise UserError(f"model.name={self.name}: {error_in_one_line(error)}") from error
         if config is None:
             raise UserError(f"model.name={self.name}: timm has no such model; timm.list_models() names them")
         return config
@@ -82,7 +82,7 @@ class Timm(Pretrainable, WithArguments):
             pretrained = self.pretrained and not self.weights
             return timm.create_model(_timm_name(self.name), pretrained, **arguments)
         except Exception as error:  # Bad arguments, or any of the Hub client's network errors.
-            raise UserError(f"timm could not make {self.name}: {one_line(error)}") from error
+            raise UserError(f"timm could not make {self.name}: {error_in_one_line(error)}") from error
 
 
 def _absolute_if_a_folder(name: str) -> str:
@@ -91,7 +91,7 @@ def _absolute_if_a_folder(name: str) -> str:
     return str(folder.absolute()) if (folder / "config.json").is_file() else name
 
 
-class Transformers(Pretrainable, WithArguments):
+class Transformers(Pretrainable, ArchitectureWithArguments):
     """A model of transformers, from a repository on the Hub or a folder."""
 
     kind: Literal["transformers"]
@@ -103,10 +103,10 @@ class Transformers(Pretrainable, WithArguments):
     def label(self) -> str:
         return Path(self.name).name
 
-    def _description(self) -> "Description":
-        from calib_lightning.models.hugging_face import Description, describe
+    def _description(self) -> "RepositoryDescription":
+        from calib_lightning.models.hugging_face import RepositoryDescription, describe_repository
 
-        return Description(**self.described) if self.described else describe(self.name)
+        return RepositoryDescription(**self.described) if self.described else describe_repository(self.name)
 
     def class_names(self) -> list[str]:
         return self._description().labels
@@ -121,16 +121,20 @@ class Transformers(Pretrainable, WithArguments):
         return super().without_weights().model_copy(update=changes)
 
     def construct_backbone(self, classes: int, channels: int) -> nn.Module:
-        from calib_lightning.models.hugging_face import classifier
+        from calib_lightning.models.hugging_face import build_transformers_classifier
 
         description = self._description()
         changes = self.model_extra or {}
         for key in changes:
             if key not in description.config:
-                raise UserError(f"model.{key} is not in the config of {self.name}{suggest(key, description.config)}")
+                raise UserError(
+                    f"model.{key} is not in the config of {self.name}{did_you_mean(key, description.config)}"
+                )
         weights = self.name if self.pretrained and not self.weights else None
         size = self.input_spec().size or 0
-        return classifier(description.config | changes, classes, weights, size, description.preprocessing["is_bgr"])
+        return build_transformers_classifier(
+            description.config | changes, classes, weights, size, description.preprocessing["is_bgr"]
+        )
 
 
 def _timm_name(name: str) -> str:
@@ -157,4 +161,6 @@ def _read_timm_repository(name: str) -> tuple[dict[str, Any], str, dict[str, Any
     try:
         return readers[source.replace("_", "-")](location)  # type: ignore[operator]
     except Exception as error:  # The Hub client's network errors share no base class.
-        raise UserError(f"model.name={name}: timm could not read its config.json: {one_line(error)}") from error
+        raise UserError(
+            f"model.name={name}: timm could not read its config.json: {error_in_one_line(error)}"
+        ) from error

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, one_line
+from calib_lightning.base import UserError, error_in_one_line
 from calib_lightning.models.network import Network
 
 _UPDATE_SCALE = 2  # LoRA's α / r, which multiplies each update BA.
@@ -30,7 +30,7 @@ def add_lora(network: Network, rank: int, pixels: Tensor) -> Network:
         config = LoraConfig(r=rank, lora_alpha=_UPDATE_SCALE * rank, target_modules=pattern)
         inject_adapter_in_model(config, network.backbone)
     except (ValueError, TypeError) as error:
-        raise UserError(f"peft could not add LoRA to this model: {one_line(error):.300}") from error
+        raise UserError(f"peft could not add LoRA to this model: {error_in_one_line(error):.300}") from error
     for layer in network.modules():
         if isinstance(layer, nn.TransformerEncoderLayer):
             layer.register_forward_pre_hook(_disable_fast_path)

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base import call, derive_seed, seeded
+from calib_lightning.base import call_target, derive_seed, seeded
 from calib_lightning.models.network import Network, networks_in
 
 
 def make_method(config: dict[str, Any], network: nn.Module, seed: int) -> Any:
     """Build the module of a user's method around `network`. The seed decides any weights that it adds."""
     with seeded(derive_seed(seed, "method")):
-        return call(config, "method", network)
+        return call_target(config, "method", network)
 
 
 class MethodNetwork(Network):

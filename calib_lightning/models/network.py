@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from calib_lightning.base import Resize, UserError, describe, digest, seeded, work
-from calib_lightning.models.fingerprint import fixed_images, without_tf32
+from calib_lightning.base import Resize, UserError, describe_value, digest, seeded, work
+from calib_lightning.models.fingerprint import fingerprint_images, without_tf32
 
 _LOGIT_NAMES = ("logits", "logit", "out", "output")  # The keys and attributes under which models return logits.
 
@@ -51,7 +51,7 @@ def main_output(output: object, classes: int | None = None) -> Tensor:
     matrices = [tensor for tensor in tensors if tensor.ndim == 2]
     if not matrices:
         raise UserError(
-            f"the model must return logits, alone, in a tuple or under the name logits, not {describe(output)}"
+            f"the model must return logits, alone, in a tuple or under the name logits, not {describe_value(output)}"
         )
     widths = [matrix.shape[1] for matrix in matrices]
     if classes in widths:
@@ -73,7 +73,7 @@ def refuse_probabilities(outputs: Tensor) -> None:
         raise UserError("the model returns probabilities, and must return logits: take its softmax off")
 
 
-def resized(pixels: Tensor, size: int, interpolation: str) -> Tensor:
+def resize_pixels(pixels: Tensor, size: int, interpolation: str) -> Tensor:
     """Resize images [N, C, H, W] to [N, C, size, size], with antialiasing."""
     if not (pixels.requires_grad and torch.are_deterministic_algorithms_enabled()):
         return functional.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
@@ -151,7 +151,7 @@ class Network(nn.Module):
         if not torch.compiler.is_compiling():  # A compiled graph would be tied to the count.
             work.count(len(pixels), self._parameter_count)
         if self.size is not None and pixels.shape[-2:] != (self.size, self.size):
-            pixels = resized(pixels, self.size, self.interpolation)
+            pixels = resize_pixels(pixels, self.size, self.interpolation)
         # Broadcasting also gives a grey image the three channels that a pretrained model needs.
         return (pixels - self.mean) / self.std
 
@@ -172,13 +172,13 @@ class Network(nn.Module):
 
     def add_dropout(self, rate: float) -> None:
         """Put dropout before the head, and note that in the recipe."""
-        head = in_network(self.head())
+        head = name_in_network(self.head())
         position = {} if self.head() == last_linear(self.backbone) else {"dropout_before": self.head()}
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
         self.recipe = self.recipe | {"added_dropout": rate} | position
 
 
-def in_network(name: str | None) -> str:
+def name_in_network(name: str | None) -> str:
     """Return a Network's name for what its backbone calls `name`. The empty name is the backbone itself."""
     return f"backbone.{name}" if name else "backbone"
 
@@ -250,16 +250,16 @@ class FrozenBackbone(nn.Module):
         def keep_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             head_inputs[head] = inputs[0]
 
-        heads = [self.network.get_submodule(in_network(name)) for name in self.heads]
+        heads = [self.network.get_submodule(name_in_network(name)) for name in self.heads]
         with ExitStack() as hooks:
             for head in heads:
                 hooks.enter_context(head.register_forward_pre_hook(keep_input))
             self.network.outputs(pixels)
-        return torch.cat([pooled(head_inputs[head], head).float() for head in heads], 1)
+        return torch.cat([pool_head_inputs(head_inputs[head], head).float() for head in heads], 1)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the network's tensors by name, except those of its own head, which change no feature."""
-        head_prefixes = tuple(f"{in_network(name)}." for name in self.heads)
+        head_prefixes = tuple(f"{name_in_network(name)}." for name in self.heads)
         tensors = stored_tensors(self.network)
         return {name: tensor for name, tensor in tensors.items() if not name.startswith(head_prefixes)}
 
@@ -277,11 +277,11 @@ class FrozenBackbone(nn.Module):
         key = tuple(shape)
         if key not in self._fixed_features:
             with seeded(0), without_tf32():
-                self._fixed_features[key] = self(fixed_images(shape, self.network.mean.device))
+                self._fixed_features[key] = self(fingerprint_images(shape, self.network.mean.device))
         return self._fixed_features[key]
 
 
-def pooled(inputs: Tensor, layer: nn.Module) -> Tensor:
+def pool_head_inputs(inputs: Tensor, layer: nn.Module) -> Tensor:
     """Average a head's `inputs` to features [N, D]. It may be applied at every place of a map, or to every token."""
     by_channel = inputs.movedim(-1, 1) if isinstance(layer, nn.Linear) else inputs
     return by_channel.flatten(2).mean(2) if inputs.ndim > 2 else inputs

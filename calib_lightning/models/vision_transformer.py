@@ -11,7 +11,7 @@ from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, one_line
+from calib_lightning.base import UserError, error_in_one_line
 
 _LAYER_NORM_EPS = 1e-12  # The value that these weights were exported with; timm's own is 1e-6.
 # Patterns in transformers' names of tensors, and what timm has in their place. They apply in this order.
@@ -54,7 +54,7 @@ def _weights_file(weights: str) -> Path:
         return Path(hf_hub_download(weights, local.name))
     except Exception as error:  # The client's network errors share no base class.
         raise UserError(
-            f"could not get the weights '{weights}' ({one_line(error)}). "
+            f"could not get the weights '{weights}' ({error_in_one_line(error)}). "
             f"Put that repository's {local.name} in a folder and pass model.weights=FOLDER"
         ) from error
 
@@ -79,7 +79,9 @@ def load_transformers_weights(model: VisionTransformer, source: dict[str, Tensor
         state["pos_embed"] = resample_abs_pos_embed(state["pos_embed"], list(model.patch_embed.grid_size))
         model.load_state_dict(state)
     except (KeyError, RuntimeError) as error:
-        raise UserError(f"model.weights does not hold a ViT-B/16 from transformers: {one_line(error):.200}") from error
+        raise UserError(
+            f"model.weights does not hold a ViT-B/16 from transformers: {error_in_one_line(error):.200}"
+        ) from error
     _set_layer_norm_eps(model)
 
 

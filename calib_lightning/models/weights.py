@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, load_tensors, one_line
+from calib_lightning.base import UserError, error_in_one_line, load_tensors
 from calib_lightning.models.network import last_linear
 
 # What torch.compile, FSDP and activation checkpointing put into the names of tensors.
@@ -74,7 +74,7 @@ def load_weights(
         else:  # Its modules may know an older layout.
             model.load_state_dict(state)
     except (RuntimeError, ValueError) as error:
-        raise UserError(f"model.weights={path} does not fit the model: {one_line(error):.400}") from error
+        raise UserError(f"model.weights={path} does not fit the model: {error_in_one_line(error):.400}") from error
 
 
 def _unwrapped(name: str, wrappers: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ _DOUBT = 0.5  # The share of the estimators' range, and of the fall in confidenc
 
 
 @dataclass(frozen=True)
-class Estimate:
+class AccuracyEstimate:
     """An accuracy that was estimated without labels, its interval, and each estimator's own value."""
 
     accuracy: float
@@ -28,7 +28,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Validated:
+class ValidationSummary:
     """How a predictor did on labelled validation images, after temperature scaling."""
 
     count: int
@@ -51,16 +51,22 @@ class Validated:
 
     def shares_in(self, probs: np.ndarray) -> np.ndarray:
         """Estimate the class shares [K] of the images that got these `probs` [N, K]."""
-        return estimate_shares(reweighted(probs, self.shares, self.prior), self.shares)
+        return estimate_shares(reweight_to_prior(probs, self.shares, self.prior), self.shares)
 
-    def estimate(self, probs: np.ndarray, shares: np.ndarray, adapted: np.ndarray, independent: int) -> Estimate:
+    def estimate(
+        self, probs: np.ndarray, shares: np.ndarray, adapted: np.ndarray, independent: int
+    ) -> AccuracyEstimate:
         """Estimate the accuracy of a predictor with these `probs` [N, K], as the median of three estimators.
 
         `shares` [K] are the class shares now. `adapted` [N] is the adapted predictor's probability for each answer.
         `independent` counts the images, or their groups.
         """
         confidence = probs.max(axis=1)
-        chances_of_being_right = {"adapted": adapted, "cot": transported(probs, shares), "confidence": confidence}
+        chances_of_being_right = {
+            "adapted": adapted,
+            "cot": transport_to_shares(probs, shares),
+            "confidence": confidence,
+        }
         # Each mean, less the amount by which the mean confidence was too high in validation (Guillory et al. 2021).
         estimators = {
             name: float(np.clip(chances.mean() - self.confidence + self.accuracy, 0, 1))
@@ -73,7 +79,7 @@ class Validated:
         variance = _binomial_variance(median, independent) + _binomial_variance(self.accuracy, self.count)
         fall_in_confidence = max(0, self.confidence - float(confidence.mean()))
         half_width = math.hypot(Z_95 * math.sqrt(variance), _DOUBT * (highest - lowest), _DOUBT * fall_in_confidence)
-        return Estimate(median, max(0, median - half_width), min(1, median + half_width), estimators)
+        return AccuracyEstimate(median, max(0, median - half_width), min(1, median + half_width), estimators)
 
 
 def estimate_shares(probs: np.ndarray, source_prior: np.ndarray) -> np.ndarray:
@@ -124,7 +130,7 @@ def shrink_prior(estimated: np.ndarray, source_prior: np.ndarray, count: int, to
     return source_prior + np.clip(excess / _SHRINKAGE_RAMP, 0, 1) * (estimated - source_prior)
 
 
-def reweighted(probs: np.ndarray, new_prior: np.ndarray, old_prior: np.ndarray) -> np.ndarray:
+def reweight_to_prior(probs: np.ndarray, new_prior: np.ndarray, old_prior: np.ndarray) -> np.ndarray:
     """Move `probs` [N, K] from one class prior to another by Bayes' rule: p′ₖ ∝ pₖ newₖ / oldₖ."""
     joint = probs * (new_prior / old_prior)
     return joint / joint.sum(axis=1, keepdims=True)
@@ -144,7 +150,7 @@ def chance_variation(shares: np.ndarray, count: int) -> float:
     return float(np.minimum(by_class, shares * (1 - shares)).sum())
 
 
-def transported(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+def transport_to_shares(probs: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Return each image's probability [N] for the class that it gets when the classes must have these `shares` [K].
 
     The assignment is the optimal transport plan T that maximises Σᵢₖ Tᵢₖ pᵢₖ, where Σₖ Tᵢₖ = 1 and Σᵢ Tᵢₖ = N sharesₖ.

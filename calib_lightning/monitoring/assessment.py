@@ -13,14 +13,20 @@ from torch import Tensor, nn
 from calib_lightning.base import UserError, progress
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.models import device_of
-from calib_lightning.monitoring.accuracy import Estimate, chance_variation, reweighted, shrink_prior, total_variation
-from calib_lightning.monitoring.batchnorm import EARLY_LAYERS
+from calib_lightning.monitoring.accuracy import (
+    AccuracyEstimate,
+    chance_variation,
+    reweight_to_prior,
+    shrink_prior,
+    total_variation,
+)
+from calib_lightning.monitoring.batchnorm import EARLY_LAYER_SHARE
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, in_batches, observe
+from calib_lightning.monitoring.sample import Sample, observe_outputs, split_into_batches
 from calib_lightning.predictors import Affine, Predictor, run_at_once
 
-FEWEST_IMAGES = 30  # That can show whether there is a shift.
+FEWEST_TO_SHOW_SHIFT = 30  # That can show whether there is a shift.
 # The most that the classes may move the early BatchNorm layers' statistics, in nats a channel, if those are to adapt
 # under label shift. experiments/shift/class_signal.py has networks on either side.
 MOST_CLASS_SIGNAL = 0.08
@@ -52,7 +58,7 @@ class Assessment:
     @property
     def doubt(self) -> str | None:
         """The reason why the accuracy cannot be estimated, or None if it can."""
-        if self.independent < FEWEST_IMAGES:
+        if self.independent < FEWEST_TO_SHOW_SHIFT:
             return "too few of them are distinct"
         if self.drift.changed and self.strange_share > _MOST_STRANGE:
             return "they are stranger to the model than any images that its estimate was checked on"
@@ -126,7 +132,7 @@ class Assessment:
         calibrator = nn.Sequential(affine, _Hedge(source_shares)) if self.is_ambiguous else affine
         return self.members.calibrated(calibrator.to(device_of(self.members)))
 
-    def estimate(self, answers: np.ndarray | None = None) -> Estimate | None:
+    def estimate(self, answers: np.ndarray | None = None) -> AccuracyEstimate | None:
         """Estimate the accuracy with no adaptation, or return None if there is a `doubt`.
 
         Give the predicted classes as `answers` [N] if the predictor has a calibrator that may change them.
@@ -136,7 +142,7 @@ class Assessment:
         if answers is None:
             answers = self.before.argmax(axis=1)
         validated = self.reference.validated
-        adapted_probs = reweighted(self.after, self.shares, self._old_prior)
+        adapted_probs = reweight_to_prior(self.after, self.shares, self._old_prior)
         of_answers = adapted_probs[np.arange(len(answers)), answers]
         estimate = validated.estimate(self.before, self.shares, of_answers, self.independent)
         if not self.drift.found or estimate.accuracy <= validated.accuracy:
@@ -156,15 +162,17 @@ class Assessment:
         return total_variation(self.shares, self.reference.validated.shares)
 
 
-def require_enough(count: int) -> None:
+def require_enough_for_shift(count: int) -> None:
     """Refuse a number of images that is too small to show a shift."""
-    if count < FEWEST_IMAGES:
+    if count < FEWEST_TO_SHOW_SHIFT:
         images = "image" if count == 1 else "images"
-        raise UserError(f"{count} {images} cannot show whether there is a shift: it takes at least {FEWEST_IMAGES}")
+        raise UserError(
+            f"{count} {images} cannot show whether there is a shift: it takes at least {FEWEST_TO_SHOW_SHIFT}"
+        )
 
 
 @torch.no_grad()
-def assess(
+def assess_shift(
     predictor: Predictor,
     reference: Reference,
     sample: Sample,
@@ -175,10 +183,10 @@ def assess(
 
     The sample must be in a random order, since BatchNorm's new statistics grow batch by batch.
     """
-    require_enough(len(sample))
+    require_enough_for_shift(len(sample))
     members = predictor.calibrated(nn.Identity())
     validated = reference.validated
-    observed = observe(members, sample.inputs, inference)
+    observed = observe_outputs(members, sample.inputs, inference)
     rows = sample.independent_rows()
     before = after = reference.probabilities(observed.log_probs)
     drift = reference.histograms.test(
@@ -193,7 +201,7 @@ def assess(
     shares = estimated_shares if is_label_shift_alone else validated.shares
     if drift.changed and _can_adapt_batchnorm(members, reference, estimated_shares, len(rows)):
         # BatchNorm's targets and the class shares each depend on the other, so they are found in turns.
-        depths = [EARLY_LAYERS] + [1] * _MOST_ROUNDS
+        depths = [EARLY_LAYER_SHARE] + [1] * _MOST_ROUNDS
         for depth in progress(depths, "Adapting", unit="round", leave=False):
             adapted, after = _adapt_batchnorm(members, reference, sample.inputs, shares, depth, inference)
             estimated_shares = validated.shares_in(after)
@@ -268,7 +276,7 @@ def _adapt_batchnorm(
 
     adapted, settle = reference.moments.adapting(predictor, torch.from_numpy(reference.by_group(shares)), depth)
     log_probs = torch.cat(
-        [adapted.readout(adapted.run_members(batch, run).outputs).cpu() for batch in in_batches(inputs)]
+        [adapted.readout(adapted.run_members(batch, run).outputs).cpu() for batch in split_into_batches(inputs)]
     )
     settle()
     return adapted, reference.probabilities(log_probs)

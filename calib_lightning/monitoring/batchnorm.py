@@ -22,9 +22,9 @@ from calib_lightning.base import copy_model
 from calib_lightning.data import to_unit
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.models import FoldedBatchNorm, FrozenBackbone, networks_in
-from calib_lightning.predictors import Drawn, OnDisk, Predictor
+from calib_lightning.predictors import DrawnMembers, OnDiskMember, Predictor
 
-EARLY_LAYERS = 0.5  # The share of the layers that are adapted before the class shares are known.
+EARLY_LAYER_SHARE = 0.5  # The share of the layers that are adapted before the class shares are known.
 _BATCH_SIZE = 50  # When a group's moments are measured. The draws from a posterior take turns at the batches.
 _LEAST_VARIANCE = 1e-4  # In the layer's units.
 _MOST_VARIANCE_RATIO = 1e3  # The largest factor by which a variance is corrected, either way.
@@ -66,7 +66,7 @@ class ClassMoments:
         is_early: list[bool] = []  # For each channel.
         for leaves in lineages:
             widths = _layer_widths(leaves[0])
-            early_count = max(1, round(EARLY_LAYERS * len(widths)))
+            early_count = max(1, round(EARLY_LAYER_SHARE * len(widths)))
             for position, width in enumerate(widths):
                 is_early += [position < early_count] * width
         divergences = kl_divergence(self._gaussians(torch.eye(len(shares))), self._gaussians(shares))  # [G, C]
@@ -104,7 +104,7 @@ class ClassMoments:
         return Normal(means, (mean_squares - means.square()).clamp(min=_LEAST_VARIANCE).sqrt())
 
 
-def count_channels(predictor: Predictor) -> int:
+def count_batchnorm_channels(predictor: Predictor) -> int:
     """Count the BatchNorm channels that `ClassMoments` would hold for each group of classes."""
     _, lineages = _find_lineages(predictor)
     return sum(sum(_layer_widths(leaves[0])) for leaves in lineages)
@@ -214,9 +214,9 @@ def _origin_ids(predictor: Predictor) -> Iterator[int]:
     for member in predictor.members:
         if isinstance(member, Predictor):
             yield from _origin_ids(member)
-        elif isinstance(predictor.members, Drawn):
+        elif isinstance(predictor.members, DrawnMembers):
             yield id(predictor.members)
-        elif isinstance(member, OnDisk):
+        elif isinstance(member, OnDiskMember):
             yield id(member)
         else:  # Copies of one network, such as those with different dropout masks, share their parameters.
             yield id(next(member.parameters(), member))
@@ -265,7 +265,7 @@ def _copy_sharing_tensors(predictor: Predictor) -> Predictor:
         if isinstance(member, Predictor):
             return _copy_sharing_tensors(member)
         backbones: list[FrozenBackbone | None] = [network.frozen_backbone for network in networks_in(member)]
-        on_disk = member.tensors.values() if isinstance(member, OnDisk) else ()
+        on_disk = member.tensors.values() if isinstance(member, OnDiskMember) else ()
         shared = chain(member.parameters(), member.buffers(), backbones, on_disk)
         return copy_model(member, {id(part): part for part in shared})
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from calib_lightning.base import seeded
 from calib_lightning.metrics import RiskCoverage
-from calib_lightning.monitoring.sample import Observed
+from calib_lightning.monitoring.sample import ObservedOutputs
 from calib_lightning.predictors import FeatureScore, energy, entropy, max_logit_pnorm
 
 FEWEST_IN_A_GROUP = 5  # Images. The mean of fewer would come close to being one image's features.
@@ -88,7 +88,7 @@ class FittedScores:
     spreads: Tensor  # [3], their standard deviations.
 
     @classmethod
-    def fit(cls, gaussians: ClassGaussians, validation: Observed, labels: Tensor, temperature: float) -> Self:
+    def fit(cls, gaussians: ClassGaussians, validation: ObservedOutputs, labels: Tensor, temperature: float) -> Self:
         """Choose the norm with the lowest AURC on the validation images, and standardise the novelty on them."""
         is_correct = (validation.log_probs.argmax(1) == labels).numpy()
 

@@ -12,18 +12,20 @@ from torch import Tensor, nn
 from calib_lightning.base import FittedScoreName, UserError, derive_seed
 from calib_lightning.contracts import Score
 from calib_lightning.data import Images, Splits
-from calib_lightning.evaluation import InferenceSettings, inputs_for
-from calib_lightning.metrics import one_of_each
-from calib_lightning.monitoring.accuracy import Validated
-from calib_lightning.monitoring.batchnorm import ClassMoments, count_channels
+from calib_lightning.evaluation import InferenceSettings, network_inputs
+from calib_lightning.metrics import pick_one_per_group
+from calib_lightning.monitoring.accuracy import ValidationSummary
+from calib_lightning.monitoring.batchnorm import ClassMoments, count_batchnorm_channels
 from calib_lightning.monitoring.drift import Histograms
 from calib_lightning.monitoring.novelty import FEWEST_IN_A_GROUP, ClassGaussians, FittedScores, group_classes
-from calib_lightning.monitoring.sample import APPEARANCE, Observed, Sample, observe, sample_size
+from calib_lightning.monitoring.sample import APPEARANCE, ObservedOutputs, Sample, observe_outputs, sample_size
 from calib_lightning.predictors import LOGIT_SCORES, FeatureScore, Members, Predictor, fit_temperature
 
-FEWEST_TO_FIT = FEWEST_IN_A_GROUP  # The images that a reference needs, in training and in validation.
+FEWEST_FOR_REFERENCE = FEWEST_IN_A_GROUP  # The images that a reference needs, in training and in validation.
 # The remedy in any message about a bundle with no reference.
-HOW_TO_GET = "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
+HOW_TO_GET_REFERENCE = (
+    "task=evaluate run=RUN adds them to a run's bundles, and task=calibrate fits them on labelled images"
+)
 
 _MOST_HELD_OUT = 5000  # The images that are read of the validation split, and of the holdout.
 _MOST_CACHED = 20_000  # The training images that are read where their features cost no pass.
@@ -49,7 +51,7 @@ class Reference:
     groups: Tensor  # [K], each class's group. Classes share statistics where they are many, or have few images.
     scores: FittedScores
     moments: ClassMoments
-    validated: Validated
+    validated: ValidationSummary
     histograms: Histograms
     known: Tensor  # The held-out images' novelty, sorted.
 
@@ -71,7 +73,7 @@ class Reference:
         observed, labels = splits[0].observed, splits[0].labels
         temperature, _ = fit_temperature(observed.log_probs, labels)
         scores = FittedScores.fit(gaussians, observed, labels, temperature)
-        validated = Validated.of(_tempered_probabilities(observed.log_probs, temperature), labels.numpy())
+        validated = ValidationSummary.of(_tempered_probabilities(observed.log_probs, temperature), labels.numpy())
 
         if not len(training):  # The Gaussians were fitted on the validation images, which lie closer than new ones.
             splits = splits[-1:]
@@ -90,7 +92,7 @@ class Reference:
         """Turn uncalibrated `log_probs` [N, K] into probabilities, with the reference's temperature."""
         return _tempered_probabilities(log_probs, self.scores.temperature)
 
-    def scalars(self, sample: Sample, observed: Observed) -> dict[str, np.ndarray]:
+    def scalars(self, sample: Sample, observed: ObservedOutputs) -> dict[str, np.ndarray]:
         """Return the scalars [N] of a sample that drift is tested on, by name."""
         return _drift_scalars(self.scores, sample.appearance, observed)
 
@@ -116,7 +118,7 @@ class Reference:
         return _from_tensors(cls, state, "")
 
 
-def images_to_fit(splits: Splits) -> tuple[int, int]:
+def count_reference_images(splits: Splits) -> tuple[int, int]:
     """Count the training images and the held-out ones that `Reference.fit` reads, where it has no cached features."""
     shape = splits.test.preprocessing.shape
     training = min(len(splits.train) or len(splits.validation), sample_size(shape))
@@ -124,19 +126,21 @@ def images_to_fit(splits: Splits) -> tuple[int, int]:
     return training, held_out
 
 
-def required(reference: Reference | None, purpose: str) -> Reference:
+def require_reference(reference: Reference | None, purpose: str) -> Reference:
     """Return a bundle's reference, or refuse the `purpose` that needs it if there is none."""
     if reference is None:
-        raise UserError(f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET}")
+        raise UserError(
+            f"this bundle lacks the statistics of its own images that {purpose} needs: {HOW_TO_GET_REFERENCE}"
+        )
     return reference
 
 
-def scores_named(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
+def select_scores(names: Collection[str], reference: Reference | None) -> dict[str, Score | FeatureScore]:
     """Return the uncertainty scores among the `names` that no readout gives. Fitted ones need the `reference`."""
     scores: dict[str, Score | FeatureScore] = {name: score for name, score in LOGIT_SCORES.items() if name in names}
     for name in get_args(FittedScoreName):
         if name in names:
-            scores[name] = required(reference, f"the score {name}").scores.by_name()[name]
+            scores[name] = require_reference(reference, f"the score {name}").scores.by_name()[name]
     return scores
 
 
@@ -145,7 +149,7 @@ class _ObservedSplit:
     """Labelled images of one split: how they look, and what the predictor makes of them."""
 
     appearance: Tensor
-    observed: Observed
+    observed: ObservedOutputs
     labels: Tensor
     groups: np.ndarray | None  # Groups of images, such as a patient's, and not of classes.
 
@@ -154,14 +158,14 @@ class _ObservedSplit:
         """Run the predictor on as many of the first images as may be held in memory."""
         images = images.first(sample_size(images.preprocessing.shape, _MOST_HELD_OUT))
         sample = Sample.read(predictor, images, inference)
-        observed = observe(predictor, sample.inputs, inference)
+        observed = observe_outputs(predictor, sample.inputs, inference)
         return cls(sample.appearance, observed, torch.tensor(images.labels), images.groups)
 
     def independent(self) -> Self:
         """Keep one random image of each group."""
         if self.groups is None:
             return self
-        rows = torch.from_numpy(one_of_each(self.groups, derive_seed(0, "reference")))
+        rows = torch.from_numpy(pick_one_per_group(self.groups, derive_seed(0, "reference")))
         observed = self.observed.select(rows)
         return replace(self, appearance=self.appearance[rows], observed=observed, labels=self.labels[rows], groups=None)
 
@@ -174,13 +178,13 @@ def _fit_class_statistics(
     There are as many groups and directions as the budget has room for. The features are those of the first network.
     """
     leaf, readout = next(predictor.leaves())
-    channels = count_channels(predictor)
+    channels = count_batchnorm_channels(predictor)
     first_network = Predictor(Members([leaf]), readout)
     frozen = None if channels else first_network.frozen_backbone
     images = images.first(_MOST_CACHED if frozen else sample_size(images.preprocessing.shape))
-    inputs = inputs_for(frozen, images, inference).at_once()
+    inputs = network_inputs(frozen, images, inference).at_once()
     labels = torch.tensor(images.labels)
-    features = observe(first_network, inputs, inference).features
+    features = observe_outputs(first_network, inputs, inference).features
 
     weight_bytes = sum(parameter.nbytes for parameter in leaf.parameters())
     if frozen:
@@ -200,7 +204,7 @@ def _tempered_probabilities(log_probs: Tensor, temperature: float) -> np.ndarray
     return (log_probs.double() / temperature).softmax(1).numpy()
 
 
-def _drift_scalars(scores: FittedScores, appearance: Tensor, observed: Observed) -> dict[str, np.ndarray]:
+def _drift_scalars(scores: FittedScores, appearance: Tensor, observed: ObservedOutputs) -> dict[str, np.ndarray]:
     """Return the scalars [N] that drift is tested on, by name."""
     scalars = dict(zip(APPEARANCE, appearance.T, strict=True))
     top_two = observed.log_probs.topk(2).values

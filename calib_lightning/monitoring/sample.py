@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from calib_lightning.base import UserError, derive_seed, progress
-from calib_lightning.data import SIDE, Images, linked, to_bytes, to_unit, twin_clusters
-from calib_lightning.evaluation import InferenceSettings, chunk_size, inputs_for
-from calib_lightning.metrics import one_of_each
+from calib_lightning.data import TWIN_THUMBNAIL_SIDE, Images, cluster_linked_pairs, to_bytes, to_unit, twin_clusters
+from calib_lightning.evaluation import InferenceSettings, chunk_size, network_inputs
+from calib_lightning.metrics import pick_one_per_group
 from calib_lightning.predictors import Predictor
 
-# The names of the columns that `appearance` returns.
+# The names of the columns that `measure_appearance` returns.
 APPEARANCE = ("brightness", "contrast", "saturation", "fine detail", "medium detail", "fine colour detail")
 
 _MOST_IMAGES = 2000  # In a sample. More would change no decision, and narrow no interval by much.
@@ -66,7 +66,7 @@ class Sample:
             return cls.of(predictor, chunks, inference, images.groups)
         by_chunk = [_appearance_and_thumbnails(pixels) for pixels in chunks]
         appearances, thumbnails = (torch.cat(parts) for parts in zip(*by_chunk, strict=True))
-        return cls(appearances, thumbnails, inputs_for(frozen, images, inference).at_once(), images.groups)
+        return cls(appearances, thumbnails, network_inputs(frozen, images, inference).at_once(), images.groups)
 
     def independent_rows(self) -> np.ndarray:
         """Return one random row of each group. Copies and near copies, such as a scene's frames, are one group."""
@@ -78,37 +78,39 @@ class Sample:
         for clusters in clusterings:
             _, first_rows, cluster_numbers = np.unique(clusters, return_index=True, return_inverse=True)
             links.append(np.stack([rows, first_rows[cluster_numbers]]))
-        return one_of_each(linked(len(self), np.hstack(links)), derive_seed(0, "monitoring"))
+        return pick_one_per_group(cluster_linked_pairs(len(self), np.hstack(links)), derive_seed(0, "monitoring"))
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedOutputs:
     """What a predictor makes of N images, on the CPU."""
 
     log_probs: Tensor  # [N, K]
     logits: Tensor  # [M, N, K]
     features: Tensor  # [N, D]
 
-    def select(self, rows: Tensor) -> "Observed":
+    def select(self, rows: Tensor) -> "ObservedOutputs":
         """Return the outputs for the images in these `rows` alone."""
-        return Observed(*(tensor.index_select(-2, rows) for tensor in (self.log_probs, self.logits, self.features)))
+        return ObservedOutputs(
+            *(tensor.index_select(-2, rows) for tensor in (self.log_probs, self.logits, self.features))
+        )
 
 
 @torch.no_grad()
-def observe(predictor: Predictor, inputs: Tensor, inference: InferenceSettings) -> Observed:
+def observe_outputs(predictor: Predictor, inputs: Tensor, inference: InferenceSettings) -> ObservedOutputs:
     """Run the predictor on a sample's `inputs`, and refuse outputs that are not finite."""
     by_batch = []
-    for batch in progress(in_batches(inputs), "Observing", unit="batch", leave=False):
+    for batch in progress(split_into_batches(inputs), "Observing", unit="batch", leave=False):
         outputs, logits, features = predictor.run_members(batch, inference.run, with_features=True)
         assert features is not None
         by_batch.append([tensor.float().cpu() for tensor in (predictor.readout(outputs), logits, features)])
     log_probs, logits, features = (torch.cat(parts, -2) for parts in zip(*by_batch, strict=True))
     if not log_probs.isfinite().all():
         raise UserError("the model gave outputs that are not finite")
-    return Observed(log_probs, logits, features)
+    return ObservedOutputs(log_probs, logits, features)
 
 
-def in_batches(inputs: Tensor) -> Iterable[Tensor]:
+def split_into_batches(inputs: Tensor) -> Iterable[Tensor]:
     """Split a sample's `inputs` into batches of floats.
 
     Their size depends on no setting, since adaptation's statistics grow batch by batch.
@@ -127,12 +129,12 @@ def random_order(count: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(derive_seed(seed, "monitoring")).permutation(count)
 
 
-def random_sample(count: int, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
+def choose_sample_indices(count: int, shape: tuple[int, ...], seed: int = 0) -> np.ndarray:
     """Choose the indices, among `count` images of this shape, of those to test for drift and to adapt to."""
     return random_order(count, seed)[: sample_size(shape)]
 
 
-def appearance(pixels: Tensor) -> Tensor:
+def measure_appearance(pixels: Tensor) -> Tensor:
     """Measure how pixels [N, C, H, W] in [0, 1] look, in the columns [N, 6] that `APPEARANCE` names.
 
     Detail is the change between neighbouring pixels, over that in the image at half the size. Photographs agree in this
@@ -160,6 +162,8 @@ def _log_gradients(pixels: Tensor, scales: int) -> list[Tensor]:
 
 
 def _appearance_and_thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the images' `appearance` [N, 6] and their grey uint8 thumbnails [N, S, S], on the CPU."""
+    """Return the images' appearance [N, 6] and their grey uint8 thumbnails [N, S, S], on the CPU."""
     pixels = to_unit(pixels)
-    return appearance(pixels).cpu(), to_bytes(functional.adaptive_avg_pool2d(pixels.mean(1).cpu(), SIDE))
+    return measure_appearance(pixels).cpu(), to_bytes(
+        functional.adaptive_avg_pool2d(pixels.mean(1).cpu(), TWIN_THUMBNAIL_SIDE)
+    )

@@ -12,7 +12,7 @@ def has_batchnorm(model: nn.Module) -> bool:
     return bool(_batchnorm_layers(model))
 
 
-def unmoved_layers(trained: nn.Module, initial: nn.Module) -> list[str]:
+def unchanged_batchnorm_layers(trained: nn.Module, initial: nn.Module) -> list[str]:
     """Return the names of the BatchNorm layers whose statistics training left as they were."""
     initial_layers = _batchnorm_layers(initial)
 
@@ -26,7 +26,7 @@ def unmoved_layers(trained: nn.Module, initial: nn.Module) -> list[str]:
     ]
 
 
-def resting_layers(model: nn.Module) -> list[str]:
+def frozen_batchnorm_layers(model: nn.Module) -> list[str]:
     """Return the names of the BatchNorm layers whose statistics a step would not move, in the model's present mode."""
     return [name for name, layer in _batchnorm_layers(model).items() if not layer.training or layer.momentum == 0]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from calib_lightning.base import copy_model, one_line
+from calib_lightning.base import copy_model, error_in_one_line
 
 # The most classes for which the exact matrix is computed. It takes a backward pass for each class.
 _EXACT_UP_TO = 10  # Through many layers.
@@ -20,7 +20,7 @@ _Factors = dict[str, dict[str, list[Tensor]]]
 """The "eigenvalues" and the "eigenvectors" of each parameter's Kronecker factors, by the parameter's name."""
 
 
-def library_fault() -> str | None:
+def laplace_import_fault() -> str | None:
     """Return why laplace-torch cannot be used, or None if it can.
 
     What it depends on needs torch.jit, which torch 2.16 lacks.
@@ -29,11 +29,11 @@ def library_fault() -> str | None:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             importlib.import_module("laplace")
     except (ImportError, AttributeError) as error:
-        return f"{one_line(error)}: pip install laplace-torch 'torch==2.14.*'"
+        return f"{error_in_one_line(error)}: pip install laplace-torch 'torch==2.14.*'"
     return None
 
 
-def factor_sizes(layer: nn.Module) -> tuple[int, int]:
+def kronecker_factor_sizes(layer: nn.Module) -> tuple[int, int]:
     """Return the sides of a linear or convolutional layer's Kronecker factors: at its outputs, and at its inputs."""
     weight = layer.get_parameter("weight")
     return len(weight), weight[0].numel()
@@ -57,10 +57,10 @@ def fit_curvature(
 
     Beyond one layer and ten classes, labels drawn from the model stand in for the sum over classes. That is unbiased.
     """
-    wants_closed_form = len(layers) == 1 and (classes > _LAST_LAYER_EXACT_UP_TO or library_fault())
+    wants_closed_form = len(layers) == 1 and (classes > _LAST_LAYER_EXACT_UP_TO or laplace_import_fault())
     if wants_closed_form and (head_factors := _closed_form_of_head(network, layers[0], batches)):
         return head_factors
-    if fault := library_fault():
+    if fault := laplace_import_fault():
         raise ValueError(fault)
     from laplace import KronLaplace
     from laplace.curvature import CurvlinopsGGN

@@ -44,7 +44,7 @@ def unflatten(vector: Tensor, layout: Layout) -> dict[str, Tensor]:
     return {name: piece.view(shape) for (name, shape), piece in zip(layout.items(), pieces, strict=True)}
 
 
-def positions(layout: Layout, name: str) -> slice:
+def parameter_slice(layout: Layout, name: str) -> slice:
     """Return the part of the flat vector that holds one parameter."""
     sizes = [math.prod(shape) for shape in layout.values()]
     index = list(layout).index(name)
@@ -133,6 +133,6 @@ class LowRankGaussian:
 
     def covariance(self, name: str, limit: int) -> Tensor:
         """Return the covariance at scale 1 of the first `limit` entries of one parameter, in float64."""
-        part = positions(self.layout, name)
+        part = parameter_slice(self.layout, name)
         rows = self.deviations[:, part][:, :limit].to(self.std.device, torch.float64)
         return self.std[part][:limit].double().square().diag() + rows.T @ rows / max(len(rows) - 1, 1)

@@ -14,7 +14,7 @@ _STATE_FORMAT = 1  # The version of the state dict's layout.
 _BLOCK_FOR_A_THREAD = 2**16  # The weights that a thread updates at a time, so that five passes stay in a CPU's cache.
 
 
-def check_sizes(rank: int, batch_size: int) -> None:
+def check_swag_sizes(rank: int, batch_size: int) -> None:
     """Refuse a rank, or a number of snapshots in an observation, that gives no posterior."""
     if rank < 0 or rank == 1:
         raise UserError(f"rank must be 0 (a diagonal posterior) or at least 2; got {rank}")
@@ -22,7 +22,7 @@ def check_sizes(rank: int, batch_size: int) -> None:
         raise UserError(f"batch_size must be at least 1; got {batch_size}")
 
 
-def vectors_held(rank: int, batch_size: int, half_precision: bool, offload: bool) -> tuple[float, float]:
+def count_swag_vectors(rank: int, batch_size: int, half_precision: bool, offload: bool) -> tuple[float, float]:
     """Return how many float32 copies of the covered weights a collector keeps on the device, and how many off it."""
     on_device = 3  # The origin, the offset and the squares.
     if batch_size > 1:
@@ -74,7 +74,7 @@ class SwagMoments:
         half_precision: bool = False,
         offload: bool = False,
     ) -> None:
-        check_sizes(rank, batch_size)
+        check_swag_sizes(rank, batch_size)
         chosen = select_parameters(model, parameters)
         self._parameters = list(chosen.values())
         self._layout = {name: list(parameter.shape) for name, parameter in chosen.items()}

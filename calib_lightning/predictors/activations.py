@@ -43,7 +43,7 @@ def _with_saved_bytes(module: nn.Module, pixels: Tensor) -> tuple[Tensor, int]:
     return outputs, sum(saved.values())
 
 
-class KeepingWhatFits:
+class CheckpointingRunner:
     """A `Run` for the members of one forward pass, which keeps their activations for as long as there is room.
 
     The other members run again in the backward pass (gradient checkpointing). The first shows how much each takes.
@@ -64,7 +64,7 @@ class KeepingWhatFits:
         return checkpoint(run_at_once, member, pixels, use_reentrant=False, preserve_rng_state=False)
 
 
-class InPieces(nn.Module):
+class ChunkedModel(nn.Module):
     """A wrapper that gives a model's outputs and gradients for a whole batch, with `size` images in it at a time."""
 
     def __init__(self, model: nn.Module, size: int) -> None:
@@ -82,7 +82,7 @@ class InPieces(nn.Module):
 class _Recomputed(torch.autograd.Function):
     """A forward pass that keeps only the pixels, and runs the model again in the backward pass.
 
-    torch's `checkpoint` cannot go around `KeepingWhatFits`, which may keep other members the second time.
+    torch's `checkpoint` cannot go around `CheckpointingRunner`, which may keep other members the second time.
     """
 
     @staticmethod

@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning.base import UserError, describe, expecting, limits
+from calib_lightning.base import UserError, describe_value, expecting_of_user_code, limits
 from calib_lightning.contracts import Calibrator
 from calib_lightning.metrics import Z_95
 from calib_lightning.models import refuse_probabilities
@@ -128,7 +128,7 @@ def fit_affine(log_probs: Tensor, labels: Tensor, full: bool, precision: float) 
     return Affine((identity + change.detach()) / temperature, bias.detach(), precision)
 
 
-def choose_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:
+def choose_prior_precision(log_probs: Tensor, labels: Tensor, full: bool) -> float:
     """Return the precision of the firmest prior whose cross-validated NLL is within one standard error of the best."""
     # Not stratified: folds that shared the split's chance excess of a class would reward learning it.
     rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:_CROSS_VALIDATION_ROWS]
@@ -167,7 +167,7 @@ def check_calibrators(kinds: Sequence[str], classes: int) -> None:
         )
 
 
-def calibrator_from(state: dict[str, Tensor]) -> nn.Module:
+def calibrator_from_state(state: dict[str, Tensor]) -> nn.Module:
     """Rebuild a fitted built-in calibrator from its state dict. An empty one gives the identity."""
     if not state:
         return nn.Identity()
@@ -192,7 +192,7 @@ class AffineScaling:
     def fit(self, log_probs: Tensor, labels: Tensor) -> Affine:
         if self.full:
             check_calibrators(["dirichlet"], log_probs.shape[1])
-        return fit_affine(log_probs, labels, self.full, choose_precision(log_probs, labels, self.full))
+        return fit_affine(log_probs, labels, self.full, choose_prior_precision(log_probs, labels, self.full))
 
 
 CALIBRATORS: dict[str, Calibrator] = {
@@ -221,11 +221,11 @@ class Calibration:
             f"{type(calibrator).__name__}.fit must return an nn.Module from log-probabilities [N, K] to logits [N, K]"
         )
         if not isinstance(module, nn.Module):
-            raise UserError(f"{expected}, not {describe(module)}")
-        with expecting(expected), torch.no_grad():
+            raise UserError(f"{expected}, not {describe_value(module)}")
+        with expecting_of_user_code(expected), torch.no_grad():
             module = copy.deepcopy(module).eval()
             logits = module(log_probs.clone())
             if getattr(logits, "shape", None) != log_probs.shape:
-                raise UserError(f"for {describe(log_probs)} it gave {describe(logits)}")
+                raise UserError(f"for {describe_value(log_probs)} it gave {describe_value(logits)}")
             refuse_probabilities(logits)
         return cls(nn.Sequential(module, nn.LogSoftmax(-1)), {}, [])

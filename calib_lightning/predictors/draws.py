@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from calib_lightning.base import load_tensors, progress
-from calib_lightning.models import Network, find_folds, fold, in_network
+from calib_lightning.models import Network, find_batchnorm_folds, fold_batchnorm, name_in_network
 from calib_lightning.posteriors import LowRankGaussian
-from calib_lightning.predictors.members import Members, Offloader, with_weights
+from calib_lightning.predictors.members import Members, Offloader, copy_with_weights
 
-Statistics = dict[str, Tensor]
+BatchNormStatistics = dict[str, Tensor]
 """One member's BatchNorm statistics, by state-dict key."""
 
 _DROPOUT_TYPES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 @dataclass(frozen=True)
-class Draws:
+class PosteriorDraws:
     """A posterior, and the scales and seeds that name the members drawn from it."""
 
     network: nn.Module  # It supplies the weights that the posterior does not cover.
@@ -28,8 +28,11 @@ class Draws:
     seeds: list[int]
 
     def members(
-        self, offloader: Offloader, title: str, batchnorm: list[Statistics] | Callable[[nn.Module], Statistics]
-    ) -> "Drawn":
+        self,
+        offloader: Offloader,
+        title: str,
+        batchnorm: list[BatchNormStatistics] | Callable[[nn.Module], BatchNormStatistics],
+    ) -> "DrawnMembers":
         """Draw a member for each seed, and fold its BatchNorm layers into its convolutions where that is possible.
 
         `batchnorm` holds each member's statistics, or is a function that computes them. `title` heads the progress bar.
@@ -37,24 +40,26 @@ class Draws:
         network = self.network
         assert isinstance(network, Network)
         # A user's own code may use a layer in ways that no trace shows. A convolution that is shared stays shared.
-        foldable = {} if network.kind == "custom" else find_folds(with_weights(network, {}))
+        foldable = {} if network.kind == "custom" else find_batchnorm_folds(copy_with_weights(network, {}))
         folds = {layer: norm for layer, norm in foldable.items() if f"{layer}.weight" in self.posterior.layout}
-        template = fold(with_weights(network, {}), folds)
+        template = fold_batchnorm(copy_with_weights(network, {}), folds)
         draws = self.posterior.samples(self.scale, self.seeds, self.diagonal_scale, network.mean.device)
         members = []
         statistics = []
         for index, weights in enumerate(progress(draws, title, total=len(self.seeds), unit="member")):
-            member = with_weights(network, {in_network(name): value for name, value in weights.items()})
+            member = copy_with_weights(network, {name_in_network(name): value for name, value in weights.items()})
             statistics.append(batchnorm(member) if callable(batchnorm) else batchnorm[index])
             load_tensors(member, statistics[-1], strict=False)
-            members.append(offloader.place(fold(member, folds), template))
-        return Drawn(members, self, statistics)
+            members.append(offloader.place(fold_batchnorm(member, folds), template))
+        return DrawnMembers(members, self, statistics)
 
 
-class Drawn(Members):
+class DrawnMembers(Members):
     """Members that keep their posterior and seeds, which a bundle stores in place of their weights."""
 
-    def __init__(self, members: Iterable[nn.Module], draws: Draws, batchnorm: list[Statistics]) -> None:
+    def __init__(
+        self, members: Iterable[nn.Module], draws: PosteriorDraws, batchnorm: list[BatchNormStatistics]
+    ) -> None:
         super().__init__(members)
         self.draws = draws
         self.batchnorm = batchnorm
@@ -88,15 +93,15 @@ class _FixedMask(nn.Module):
         return features * self._masks[key]
 
 
-def with_masks(network: nn.Module, seeds: dict[str, int]) -> nn.Module:
+def with_dropout_masks(network: nn.Module, seeds: dict[str, int]) -> nn.Module:
     """Return a copy that shares the weights, with each dropout layer in `seeds` replaced by one draw of its mask."""
-    member = with_weights(network, {})
+    member = copy_with_weights(network, {})
     for name, seed in seeds.items():
         member.set_submodule(name, _FixedMask(network.get_submodule(name), seed))
     return member
 
 
-def mask_seeds(member: nn.Module) -> dict[str, int]:
+def dropout_mask_seeds(member: nn.Module) -> dict[str, int]:
     """Return the seed of each of the member's fixed dropout masks, by the name of its layer."""
     layers = member.named_modules(remove_duplicate=False)
     return {name: layer.seed for name, layer in layers if isinstance(layer, _FixedMask)}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.models import FrozenBackbone, as_logits, pooled
-from calib_lightning.predictors.members import Run
+from calib_lightning.models import FrozenBackbone, as_logits, pool_head_inputs
+from calib_lightning.predictors.members import ModuleRunner
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class FeatureTap:
     If that module calls no linear or convolutional layer with a row for each image, its outputs serve instead.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: ModuleRunner) -> None:
         self._run = run
         self.features: Tensor | None = None
 
@@ -40,7 +40,7 @@ class FeatureTap:
 
         def after_a_batch(_module: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> None:
             if not isinstance(module, FrozenBackbone) and latest and latest[0].shape[0] == inputs[0].shape[0]:
-                batches.append(pooled(*latest))
+                batches.append(pool_head_inputs(*latest))
             else:
                 batches.append(as_logits(outputs).flatten(1))
 

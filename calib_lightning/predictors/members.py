@@ -15,10 +15,10 @@ from torch.func import functional_call
 from calib_lightning.base import copy_model, free_memory
 from calib_lightning.models import FrozenBackbone, MethodNetwork, as_logits, networks_in, shared_backbone
 
-RESIDENT_SHARE = 0.5  # The members' share of the device's free memory. The rest is for images and activations.
+MEMBERS_MEMORY_SHARE = 0.5  # The members' share of the device's free memory. The rest is for images and activations.
 
 _M = TypeVar("_M", bound=nn.Module)
-Run = Callable[[nn.Module, Tensor], Tensor]
+ModuleRunner = Callable[[nn.Module, Tensor], Tensor]
 """A function that takes pixels through a module, perhaps in batches or with a checkpoint."""
 
 
@@ -27,18 +27,18 @@ def run_at_once(module: nn.Module, pixels: Tensor) -> Tensor:
     return module(pixels) if isinstance(module, _InputOf) else as_logits(module(pixels))
 
 
-def by_member(outputs: Tensor) -> Tensor:
+def move_members_first(outputs: Tensor) -> Tensor:
     """Reshape a module's outputs [N, ·], or [N, M, ·] if it has members of its own, to [M, N, ·]."""
     return outputs.movedim(1, 0) if outputs.ndim == 3 else outputs[None]
 
 
 def _method_network(member: nn.Module) -> MethodNetwork | None:
     """Return the member's network if it predicts through a user's own method, and otherwise None."""
-    network = member.network if isinstance(member, OnDisk) else member
+    network = member.network if isinstance(member, OnDiskMember) else member
     return network if isinstance(network, MethodNetwork) else None
 
 
-def passes_of(member: nn.Module) -> int:
+def count_member_passes(member: nn.Module) -> int:
     """Return how many forward passes one image takes in this member."""
     network = _method_network(member)
     return network.passes if network else 1
@@ -58,11 +58,11 @@ class Members(nn.ModuleList):
     @property
     def passes(self) -> int:
         """The forward passes that one image takes through them all."""
-        return sum(passes_of(member) for member in self)
+        return sum(count_member_passes(member) for member in self)
 
-    def forward(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+    def forward(self, pixels: Tensor, run: ModuleRunner = run_at_once) -> Tensor:
         """Return each member's outputs [M, N, ·]. `run` makes each pass over the pixels."""
-        return torch.cat([by_member(run(member, pixels)) for member in self])
+        return torch.cat([move_members_first(run(member, pixels)) for member in self])
 
     def first(self) -> "Members":
         """Return the first member alone."""
@@ -119,13 +119,13 @@ class _SharingFeatures(Members):
     def passes(self) -> int:
         return 1
 
-    def forward(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+    def forward(self, pixels: Tensor, run: ModuleRunner = run_at_once) -> Tensor:
         features = run(_InputOf(self[0], self.head), pixels)
         return torch.stack([member.get_submodule(self.head)(features) for member in self])
 
 
 @torch.no_grad()
-def sharing_features(members: Sequence[nn.Module], head: str, example: Tensor) -> Members:
+def share_member_features(members: Sequence[nn.Module], head: str, example: Tensor) -> Members:
     """Group members that differ in the layer `head` alone, so that they share one pass up to it.
 
     If the network goes on to change that layer's output, which the pixels `example` reveal, each keeps its own pass.
@@ -138,7 +138,7 @@ def sharing_features(members: Sequence[nn.Module], head: str, example: Tensor) -
     return Members(members)
 
 
-def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
+def copy_with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
     """Return a copy of `network` with these parameters replaced. It shares the others, and has its own buffers."""
     parameters = dict(network.named_parameters())
     # What the copy holds in place of each object, by that object's id. An object that stands for itself is shared.
@@ -152,7 +152,7 @@ def with_weights(network: _M, weights: dict[str, Tensor]) -> _M:
     return copy_model(network, replacements)
 
 
-class OnDisk(nn.Module):
+class OnDiskMember(nn.Module):
     """A member whose own tensors are in a mapped file, so that the system pages them in as they are used."""
 
     def __init__(self, network: nn.Module, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -179,8 +179,8 @@ class OnDisk(nn.Module):
 
 @contextmanager
 def paged_in(member: nn.Module, device: torch.device) -> Iterator[None]:
-    """Hold an `OnDisk` member's tensors on the device within the block, so that many batches need only one copy."""
-    if not isinstance(member, OnDisk):
+    """Hold an `OnDiskMember`'s tensors on the device within the block, so that many batches need only one copy."""
+    if not isinstance(member, OnDiskMember):
         yield
         return
     mapped = member.tensors
@@ -197,10 +197,10 @@ class Offloader:
     def __init__(self, device: torch.device, folder: Path) -> None:
         self._device = device
         self._folder = folder
-        self._reserve = (1 - RESIDENT_SHARE) * free_memory(device)
+        self._reserve = (1 - MEMBERS_MEMORY_SHARE) * free_memory(device)
 
     def place(self, member: nn.Module, network: nn.Module) -> nn.Module:
-        """Return `member` if there is room for it, and otherwise its `OnDisk` form.
+        """Return `member` if there is room for it, and otherwise its `OnDiskMember` form.
 
         `member` must be a copy of `network` that shares the parameters in which the two do not differ.
         """
@@ -209,4 +209,4 @@ class Offloader:
         shared = {id(parameter) for parameter in network.parameters()}
         tensors = [*member.named_parameters(), *member.named_buffers()]
         unshared = {name: tensor.detach() for name, tensor in tensors if id(tensor) not in shared}
-        return OnDisk(network, unshared, self._folder)
+        return OnDiskMember(network, unshared, self._folder)

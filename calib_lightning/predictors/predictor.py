@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, copy_model, describe
+from calib_lightning.base import UserError, copy_model, describe_value
 from calib_lightning.contracts import Score
 from calib_lightning.models import FrozenBackbone, shared_backbone
-from calib_lightning.predictors.activations import KeepingWhatFits
+from calib_lightning.predictors.activations import CheckpointingRunner
 from calib_lightning.predictors.features import FeatureScore, FeatureTap
-from calib_lightning.predictors.members import Members, Run, by_member, run_at_once
+from calib_lightning.predictors.members import Members, ModuleRunner, move_members_first, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
 
 _NEEDS_MODULES = "a Predictor needs an nn.Module, or a list of them"
@@ -64,7 +64,7 @@ class Predictor(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Return the log-probabilities [N, K] of pixels [N, C, H, W] in [0, 1]."""
         may_not_fit = pixels.requires_grad and self.members.passes > 1 and not self._backbone
-        run = KeepingWhatFits(pixels.device) if may_not_fit else run_at_once
+        run = CheckpointingRunner(pixels.device) if may_not_fit else run_at_once
         return self.readout(torch.cat([self.members(self._inputs(view), run) for view in self._views(pixels)]))
 
     def predict(self, pixels: Tensor) -> Prediction:
@@ -100,7 +100,9 @@ class Predictor(nn.Module):
             passes = self.members.passes
         return 2 * passes if self.members.mirrors else passes
 
-    def run_members(self, pixels: Tensor, run: Run = run_at_once, with_features: bool = False) -> MemberOutputs:
+    def run_members(
+        self, pixels: Tensor, run: ModuleRunner = run_at_once, with_features: bool = False
+    ) -> MemberOutputs:
         """Compute all that `read_out` needs. A mirror image's outputs count as those of further members."""
         views = [self._inputs(view, run) for view in self._views(pixels)]
         tap = FeatureTap(run) if with_features and not self._backbone else None
@@ -111,7 +113,7 @@ class Predictor(nn.Module):
             return MemberOutputs(outputs, logits)
         return MemberOutputs(outputs, logits, tap.features if tap else views[0])  # A frozen backbone gave features.
 
-    def _run_view(self, inputs: Tensor, run: Run) -> tuple[Tensor, Tensor]:
+    def _run_view(self, inputs: Tensor, run: ModuleRunner) -> tuple[Tensor, Tensor]:
         """Return the members' outputs [M, N, ·] and the leaves' logits [L, N, K], for one view of the images."""
         if not any(isinstance(member, Predictor) for member in self.members):
             outputs = self.members(inputs, run)
@@ -124,7 +126,7 @@ class Predictor(nn.Module):
                 votes.append(member.readout(nested.outputs)[None])
                 logits.append(nested.logits)
             else:
-                outputs = by_member(run(member, inputs))
+                outputs = move_members_first(run(member, inputs))
                 votes.append(outputs)
                 logits.append(outputs)
         return torch.cat(votes), torch.cat(logits)
@@ -159,7 +161,7 @@ class Predictor(nn.Module):
             else:
                 yield member, self.readout
 
-    def _inputs(self, pixels: Tensor, run: Run = run_at_once) -> Tensor:
+    def _inputs(self, pixels: Tensor, run: ModuleRunner = run_at_once) -> Tensor:
         """Return what the members take: pixels, or a frozen backbone's features [N, D], which may also be given."""
         return run(self._backbone, pixels) if self._backbone and pixels.ndim > 2 else pixels
 
@@ -192,7 +194,9 @@ def _compute_score(name: str, score: Score | FeatureScore, outputs: MemberOutput
         return score.score(logits, features)
     values = score(logits.clone())
     if getattr(values, "shape", None) != logits.shape[1:2]:
-        raise UserError(f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe(values)}")
+        raise UserError(
+            f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe_value(values)}"
+        )
     values = torch.as_tensor(values).float()
     if not torch.compiler.is_compiling() and values.isnan().any() and logits.isfinite().all():
         raise UserError(f"the score {name} gave NaN")

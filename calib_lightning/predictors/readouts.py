@@ -44,7 +44,7 @@ def max_logit_pnorm(logits: Tensor, p: int) -> Tensor:
 # The scores that are recorded only if they are asked for.
 LOGIT_SCORES: dict[str, Score] = {"energy": energy, "max_logit": max_logit}
 # The uncertainties that are recorded for every predictor that has them.
-ALWAYS_RECORDED = ("one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity")
+ALWAYS_RECORDED_SCORES = ("one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity")
 
 
 @dataclass(frozen=True)

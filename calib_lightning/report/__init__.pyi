@@ -1,6 +1,6 @@
-from .comparison_page import compare as compare
+from .comparison_page import publish_comparison as publish_comparison
 from .monitor_page import render_monitor_page as render_monitor_page
-from .run_page import publish as publish
+from .run_page import publish_run as publish_run
 from .settings import ReportSettings as ReportSettings
 from .tables import Cell as Cell
 from .tables import Table as Table

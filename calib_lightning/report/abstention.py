@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import AbstentionSettings, Guarantee, clean_rows, condition_label, condition_of
-from calib_lightning.report.figures import Gallery, legend_above, wrap
+from calib_lightning.analysis import AbstentionSettings, Guarantee, clean_rows, condition_label, condition_of_row
+from calib_lightning.report.figures import Gallery, add_legend_above, wrap_name
 from calib_lightning.report.page import Section
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
@@ -87,7 +87,7 @@ def _pool_severities(observed: pd.DataFrame) -> pd.DataFrame:
     risk = Σ n·coverage·risk / Σ n·coverage.
     """
     rows = observed[observed["threat"].isin(["none", "white_box", "worst"])]
-    labels = [condition_label(condition_of(row), severity=False) for row in rows.itertuples()]
+    labels = [condition_label(condition_of_row(row), severity=False) for row in rows.itertuples()]
     rates = rows[list(_PANEL_TITLES)].assign(risk=rows["risk"].fillna(0) * rows["coverage"], n=1)
     totals = rates.mul(rows["n"], axis=0).groupby([labels, rows["predictor"]], sort=False).sum(min_count=1)
     return totals.div(totals["n"], axis=0).assign(risk=totals["risk"] / totals["coverage"])
@@ -129,7 +129,7 @@ def _abstention_figure(pooled: pd.DataFrame, settings: AbstentionSettings, style
             (lines[name],) = axes.plot(values, heights, **styles.look(name) | {"linestyle": "none", "markersize": 3.5})
         axes.set_title(_PANEL_TITLES[key])
         axes.grid(True)
-    grid[0].set_yticks(range(len(conditions)), [wrap(condition, 48) for condition in conditions])
+    grid[0].set_yticks(range(len(conditions)), [wrap_name(condition, 48) for condition in conditions])
     grid[0].set_ylim(len(conditions) - 0.5, -0.5)
-    legend_above(figure, lines)
+    add_legend_above(figure, lines)
     return figure

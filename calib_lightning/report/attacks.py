@@ -8,13 +8,20 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import TITLES, attack_label, attack_records, budget_label, in_order, series_label
-from calib_lightning.metrics import HEADLINE, Outcomes, detection, summarise
-from calib_lightning.report.figures import Gallery, font, legend_above, wrap
+from calib_lightning.analysis import (
+    METRIC_TITLES,
+    attack_label,
+    attack_records,
+    attack_series_label,
+    budget_label,
+    sort_predictors,
+)
+from calib_lightning.metrics import HEADLINE_METRICS, Outcomes, score_detection, summarise_outcomes
+from calib_lightning.report.figures import Gallery, add_legend_above, scale_to_font, wrap_name
 from calib_lightning.report.page import Picture, Section
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, metrics_table
-from calib_lightning.runs import About, Record, RunFolder
+from calib_lightning.runs import Record, ReportSubject, RunFolder
 
 _ATTACKS_NOTE = (
     "Budgets are in pixel units of [0, 1]. White-box attacks go through the whole predictor; the other threat models "
@@ -70,20 +77,20 @@ def budget_curves(series: dict[str, pd.DataFrame], styles: Styles) -> Figure:
     `series` has each one's rows of results by its title, with those of the clean images at budget 0.
     """
     figure = Figure(figsize=(11, 0.6 + 2.4 * len(series)))
-    grid = figure.subplots(len(series), len(HEADLINE), squeeze=False)
+    grid = figure.subplots(len(series), len(HEADLINE_METRICS), squeeze=False)
     lines = {}
     for row, (title, rows) in zip(grid, series.items(), strict=True):
         budgets = sorted(rows["epsilon"].unique())
         budget_labels = [budget_label(budget, rows["norm"].iloc[0]) for budget in budgets]
-        for axes, metric in zip(row, HEADLINE, strict=True):
+        for axes, metric in zip(row, HEADLINE_METRICS, strict=True):
             for name, curve in rows.sort_values("epsilon").groupby("predictor", sort=False):
                 (lines[name],) = axes.plot(curve["epsilon"], curve[metric], **styles.look(name))
-            axes.set_xticks(budgets, budget_labels, fontsize=font(7))
-            axes.set(ylabel=TITLES[metric], xlabel="Budget")
+            axes.set_xticks(budgets, budget_labels, fontsize=scale_to_font(7))
+            axes.set(ylabel=METRIC_TITLES[metric], xlabel="Budget")
             axes.grid(True)
-        row[0].set_title(wrap(title, 60), loc="left")
+        row[0].set_title(wrap_name(title, 60), loc="left")
     names = [name for name in pd.concat(series)["predictor"].unique() if name in lines]
-    legend_above(figure, {name: lines[name] for name in names})
+    add_legend_above(figure, {name: lines[name] for name in names})
     return figure
 
 
@@ -99,17 +106,20 @@ def uncertainty_histograms(records: dict[str, dict[str, Record]], styles: Styles
             bins = np.linspace(0, np.log(record.log_probs.shape[1]) + 1e-4, 21).tolist()
             axes.hist(clean, bins, color="#cccccc", label="clean", log=True)
             axes.hist(attacked, bins, histtype="step", color=styles.colour(name), linewidth=1.4, label="attacked")
-            axes.set_title(f"{wrap(name, 26)}\nAUROC {detection(clean, attacked, 0)['auroc']:.2f}", fontsize=font(8.5))
+            axes.set_title(
+                f"{wrap_name(name, 26)}\nAUROC {score_detection(clean, attacked, 0)['auroc']:.2f}",
+                fontsize=scale_to_font(8.5),
+            )
             axes.set_ylim(0.7, 1.5 * len(clean))
             axes.minorticks_off()
             axes.yaxis.set_major_formatter("{x:g}")
-        row[0].set_ylabel(wrap(title, 26), fontsize=font(8))
-    grid[0, 0].legend(fontsize=font(7))
-    figure.supxlabel("Entropy in nats", fontsize=font(9))
+        row[0].set_ylabel(wrap_name(title, 26), fontsize=scale_to_font(8))
+    grid[0, 0].legend(fontsize=scale_to_font(7))
+    figure.supxlabel("Entropy in nats", fontsize=scale_to_font(9))
     return figure
 
 
-def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], about: About) -> Figure:
+def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], about: ReportSubject) -> Figure:
     """Draw a panel for each attack, from its contact sheet and the record that has the answers to those images.
 
     A sheet has three rows of images: clean, attacked, and their difference.
@@ -120,7 +130,7 @@ def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], about: About) 
     classes = about.classes
     _, height, width = about.shape
     for index, (title, (sheet, record)) in enumerate(sheets.items()):
-        axes = figure.add_subplot(rows, columns, index + 1, frame_on=False, title=wrap(title, 70))
+        axes = figure.add_subplot(rows, columns, index + 1, frame_on=False, title=wrap_name(title, 70))
         axes.imshow(sheet, "gray", vmin=0, vmax=255)
         places = np.arange(sheet.shape[1] // width)
         answers = [
@@ -130,7 +140,7 @@ def attack_examples(sheets: dict[str, tuple[np.ndarray, Record]], about: About) 
             )
             for place in places
         ]
-        axes.set_xticks((places + 0.5) * width, answers, fontsize=font(7))
+        axes.set_xticks((places + 0.5) * width, answers, fontsize=scale_to_font(7))
         axes.set_yticks((np.arange(3) + 0.5) * height, ["clean", "attacked", "change"], rotation=90, va="center")
         axes.tick_params(length=0)
     return figure
@@ -145,21 +155,21 @@ def _split_by_attack(results: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
     groups = results[results["attack"] != "none"].groupby(["threat", "attack", "steps"], sort=False)
     ordered = sorted(groups, key=precedence)
-    return {series_label(attack, steps, threat): rows for (threat, attack, steps), rows in ordered}
+    return {attack_series_label(attack, steps, threat): rows for (threat, attack, steps), rows in ordered}
 
 
 def _draw_pictures(run: RunFolder, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Iterator[Picture]:
     """Yield the curves against budget, then the entropy histograms and example images of the white-box attacks."""
-    predictors = {predictor.name: predictor for predictor in in_order(run.records.predictors())}
+    predictors = {predictor.name: predictor for predictor in sort_predictors(run.records.predictors())}
     # Both are by the attack's title, then by predictor.
     at_budget_zero: dict[str, dict[str, dict[str, object]]] = {}
     at_largest_budget: dict[str, dict[str, Record]] = {}
     for name, predictor in predictors.items():
         for record in attack_records(run.records, predictor):  # By rising budget, so the largest stays.
             condition = record.condition
-            series = series_label(condition.attack, condition.steps, condition.threat)
+            series = attack_series_label(condition.attack, condition.steps, condition.threat)
             if name not in at_budget_zero.setdefault(series, {}):
-                clean = summarise(Outcomes.from_logits(record.extras["clean_log_probs"], record.labels), 0)
+                clean = summarise_outcomes(Outcomes.from_logits(record.extras["clean_log_probs"], record.labels), 0)
                 at_budget_zero[series][name] = {"predictor": name, "epsilon": 0.0, **record.notes, **clean}
             if condition.threat == "white_box" and not predictor.calibrator:
                 at_largest_budget.setdefault(series, {})[name] = record

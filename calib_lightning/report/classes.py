@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from calib_lightning.analysis import Breakdown
-from calib_lightning.metrics import HEADLINE
-from calib_lightning.report.figures import Gallery, font, wrap
+from calib_lightning.metrics import HEADLINE_METRICS
+from calib_lightning.report.figures import Gallery, scale_to_font, wrap_name
 from calib_lightning.report.page import Section
 from calib_lightning.report.tables import Cell, Table, metrics_table
 
@@ -61,7 +61,7 @@ def _accuracy_table(rows: pd.DataFrame, classes: list[str], remark: str) -> Tabl
 def _slice_tables(rows: pd.DataFrame) -> Iterator[Table]:
     """Yield a table for each test set and each column that slices it, from one predictor's rows of slices.csv."""
     for (shift, column), slices in rows.groupby(["shift", "column"], sort=False):
-        table = metrics_table(f"By {column}, on {shift}", "", slices.set_index("value"), HEADLINE)
+        table = metrics_table(f"By {column}, on {shift}", "", slices.set_index("value"), HEADLINE_METRICS)
         body = {
             name: [Cell(f"{n:,}"), *cells] for (name, cells), n in zip(table.rows.items(), slices["n"], strict=True)
         }
@@ -71,8 +71,8 @@ def _slice_tables(rows: pd.DataFrame) -> Iterator[Table]:
 def _confusion_figure(confusion: pd.DataFrame, classes: list[str]) -> Figure:
     """Draw the confusion matrix of `classes` in each test set, from one predictor's rows of confusion.csv."""
     shifts = confusion["shift"].unique()
-    labels = [wrap(name, 18) for name in classes]
-    side = max(3.6, 1.6 + font(0.2) * len(classes))
+    labels = [wrap_name(name, 18) for name in classes]
+    side = max(3.6, 1.6 + scale_to_font(0.2) * len(classes))
     columns = min(len(shifts), _PANELS_IN_A_ROW)
     rows = math.ceil(len(shifts) / columns)
     figure = Figure(figsize=(side * columns + 1, side * rows))
@@ -86,9 +86,9 @@ def _confusion_figure(confusion: pd.DataFrame, classes: list[str]) -> Figure:
             for _, cell in cells.iterrows():
                 x, y = classes.index(cell["predicted"]), classes.index(cell["class"])
                 colour = "white" if cell.share > 0.5 else "black"
-                axes.text(x, y, str(cell.n), ha="center", va="center", color=colour, fontsize=font(7.5))
+                axes.text(x, y, str(cell.n), ha="center", va="center", color=colour, fontsize=scale_to_font(7.5))
         axes.set_xticks(range(len(classes)), labels, rotation=90)
         axes.set_yticks(range(len(classes)), labels)
-        axes.set(title=wrap(shift), xlabel="Answer", ylabel="True class")
+        axes.set(title=wrap_name(shift), xlabel="Answer", ylabel="True class")
     figure.colorbar(image, ax=figure.axes, shrink=0.6, label="Share of the true class")
     return figure

@@ -6,10 +6,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from calib_lightning.analysis import TITLES, clean_rows, custom_metrics, in_order, load_reliability, timings
-from calib_lightning.report.figures import Gallery, legend_above, rows_figure, wrap
+from calib_lightning.analysis import (
+    METRIC_TITLES,
+    clean_rows,
+    custom_metric_names,
+    load_reliability,
+    sort_predictors,
+    stage_timings_table,
+)
+from calib_lightning.report.figures import Gallery, add_legend_above, make_rows_figure, wrap_name
 from calib_lightning.report.page import Section
-from calib_lightning.report.reliability import MODIFIED, classic_diagram, modified_by_calibrator
+from calib_lightning.report.reliability import MODIFIED_DIAGRAM_CAPTION, classic_diagram, modified_diagram_by_calibrator
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, members_table, metrics_table, predictors_table
 from calib_lightning.runs import CLEAN, RunFolder
@@ -52,13 +59,13 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
     """Return the section on the clean test images: each predictor's metrics and reliability diagrams."""
     rows = clean_rows(results)
     by_width, by_mass = {}, {}  # Reliability curves, in bins of equal width and of equal mass.
-    for predictor in in_order(run.records.predictors()):
+    for predictor in sort_predictors(run.records.predictors()):
         if predictor.name in rows.index:
             by_width[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=False)
             by_mass[predictor.name] = load_reliability(run.records, predictor, [CLEAN], equal_mass=True)
     estimators = ["brier", "ece_equal_mass", "ece_classwise", "ece_smooth", "mce"]
     resampled = "test images" if run.records.attributes(CLEAN).groups is None else "whole groups"
-    metrics = ["accuracy", "nll", "ece", "confidence", "balanced_accuracy", *custom_metrics(run.records)]
+    metrics = ["accuracy", "nll", "ece", "confidence", "balanced_accuracy", *custom_metric_names(run.records)]
     tables = [
         metrics_table("Results", _RESULTS_CAPTION.format(resampled), rows, metrics),
         metrics_table("Other measures", _ESTIMATORS_CAPTION, rows, estimators),
@@ -66,7 +73,9 @@ def clean_section(run: RunFolder, results: pd.DataFrame, gallery: Gallery, style
     pictures = [
         *gallery.draw("metrics", lambda: interval_figure(rows, styles), "Each predictor, with its 95% interval."),
         *gallery.draw("reliability", lambda: classic_diagram(by_width, styles), _RELIABILITY_CAPTION),
-        *gallery.draw("reliability_modified", lambda: modified_by_calibrator(by_mass, styles), MODIFIED),
+        *gallery.draw(
+            "reliability_modified", lambda: modified_diagram_by_calibrator(by_mass, styles), MODIFIED_DIAGRAM_CAPTION
+        ),
     ]
     return Section("Clean images", tables, pictures)
 
@@ -77,10 +86,10 @@ def training_section(run: RunFolder, gallery: Gallery) -> Section:
     predictors = run.records.predictors()
     section = Section("Training" if stages else "Fitting")
     if any(predictor.metadata.keys() - {"members"} for predictor in predictors):
-        section.tables.append(predictors_table(in_order(predictors)))
+        section.tables.append(predictors_table(sort_predictors(predictors)))
     if runs := run.read_config().get("method", {}).get("runs"):
         section.tables.append(members_table(runs))
-    if (times := timings(run.records)) is not None:
+    if (times := stage_timings_table(run.records)) is not None:
         section.tables.append(timings_table(times))
     if stages:
         section.pictures += gallery.draw("training", lambda: training_curves(stages), _TRAINING_CAPTION)
@@ -106,13 +115,13 @@ def timings_table(rows: pd.DataFrame) -> Table:
 def interval_figure(rows: pd.DataFrame, styles: Styles) -> Figure:
     """Draw each predictor's metrics with their intervals. `rows` has the results, indexed by predictor."""
     shown = {metric: better for metric, better in _BETTER_DIRECTION.items() if rows[metric].notna().any()}
-    figure, grid = rows_figure(rows.index, len(shown))
+    figure, grid = make_rows_figure(rows.index, len(shown))
     for axes, (metric, better) in zip(grid, shown.items(), strict=True):
         for place, (name, row) in enumerate(rows.iterrows()):
             if f"{metric}_low" in row:
                 axes.hlines(place, row[f"{metric}_low"], row[f"{metric}_high"], styles.colour(name), linewidth=1.2)
             axes.plot(row[metric], place, **styles.look(name))
-        axes.set_title(f"{TITLES[metric]}\n({better} is better)")
+        axes.set_title(f"{METRIC_TITLES[metric]}\n({better} is better)")
     return figure
 
 
@@ -132,7 +141,7 @@ def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
         axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(True)
-    legend_above(figure, lines)
+    add_legend_above(figure, lines)
     return figure
 
 
@@ -151,7 +160,7 @@ def covariance_figure(matrices: dict[str, dict[str, list[list[float]]]], names: 
         limit = max(np.quantile(array.diagonal(), 0.9) for array in arrays.values()) or 1
         for axes, (name, array) in zip(row, arrays.items(), strict=True):
             image = axes.imshow(array, cmap="PuOr_r", vmin=-limit, vmax=limit, interpolation="nearest")
-            axes.set_title(f"{wrap(names.get(name, name), 30)}\nmean variance {array.diagonal().mean():.2e}")
+            axes.set_title(f"{wrap_name(names.get(name, name), 30)}\nmean variance {array.diagonal().mean():.2e}")
             axes.spines[:].set_visible(True)
             for axis in (axes.xaxis, axes.yaxis):
                 axis.set_major_locator(MaxNLocator(5, integer=True))

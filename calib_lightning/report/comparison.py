@@ -11,9 +11,18 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import TITLES, Arm, Group, Scores, Suite, arm_rows, over_seeds, paired
-from calib_lightning.metrics import HEADLINE
-from calib_lightning.report.figures import font, rows_figure, wrap
+from calib_lightning.analysis import (
+    METRIC_TITLES,
+    Arm,
+    ArmGroup,
+    ArmScores,
+    Suite,
+    arm_rows,
+    compare_arms,
+    summarise_seeds,
+)
+from calib_lightning.metrics import HEADLINE_METRICS
+from calib_lightning.report.figures import make_rows_figure, scale_to_font, wrap_name
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
 
@@ -27,7 +36,7 @@ _DIFFERENCES_CAPTION = (
 )
 
 
-def findings(group: Group, suites: list[Suite]) -> Iterator[str]:
+def describe_comparison(group: ArmGroup, suites: list[Suite]) -> Iterator[str]:
     """Yield sentences that name the best arm in each suite, and then what the winners cost.
 
     Calibration is judged by NLL, since a useless model can have an ECE of 0. Under attack, accuracy comes first.
@@ -37,11 +46,11 @@ def findings(group: Group, suites: list[Suite]) -> Iterator[str]:
         scores = suite.mean()
         is_attacked = suite.kind == "attacked"
         metric, metric_name, extreme = ("accuracy", "accuracy", "highest") if is_attacked else ("nll", "NLL", "lowest")
-        metric_index = HEADLINE.index(metric)
+        metric_index = HEADLINE_METRICS.index(metric)
         where = suite.name
         if is_attacked and len(suite.levels) > 1:
             where += ", averaged over budgets"
-        means = {arm: over_seeds(seeds)[0][metric_index] for arm, seeds in scores.items()}
+        means = {arm: summarise_seeds(seeds)[0][metric_index] for arm, seeds in scores.items()}
         ranked = sorted(means, key=lambda arm: means[arm], reverse=is_attacked)
         best = ranked[0]
         if len(ranked) == 1:
@@ -60,18 +69,22 @@ def findings(group: Group, suites: list[Suite]) -> Iterator[str]:
         yield "Where there is one seed, an interval allows for the test images alone, and not for luck in training."
 
 
-def suite_tables(group: Group, suite: Suite) -> Iterator[Table]:
+def suite_tables(group: ArmGroup, suite: Suite) -> Iterator[Table]:
     """Yield the suite's means, their differences from the baseline, and any breakdown by budget or by corruption."""
     rows = list(arm_rows(group, suite.mean()))
-    titles = [TITLES[metric] for metric in HEADLINE]
+    titles = [METRIC_TITLES[metric] for metric in HEADLINE_METRICS]
     body = {
-        row["predictor"]: [Cell(str(row["seeds"])), *(_mean_cell(row, metric) for metric in HEADLINE)] for row in rows
+        row["predictor"]: [Cell(str(row["seeds"])), *(_mean_cell(row, metric) for metric in HEADLINE_METRICS)]
+        for row in rows
     }
     yield Table(
         f"On {suite.name}", f"{_MEANS_CAPTION} {_describe_suite(suite)}".strip(), ["Predictor", "Seeds", *titles], body
     )
     body = {
-        row["predictor"]: [Cell(row["baseline"], is_name=True), *(_difference_cell(row, metric) for metric in HEADLINE)]
+        row["predictor"]: [
+            Cell(row["baseline"], is_name=True),
+            *(_difference_cell(row, metric) for metric in HEADLINE_METRICS),
+        ]
         for row in rows
         if "baseline" in row
     }
@@ -86,7 +99,7 @@ def suite_tables(group: Group, suite: Suite) -> Iterator[Table]:
         yield _breakdown_table(f"NLL by corruption, on {suite.name}", group, columns, "nll", spread=False)
 
 
-def cost_table(group: Group) -> Table:
+def cost_table(group: ArmGroup) -> Table:
     """Return a table of each arm's seeds, training time and forward passes."""
     body = {
         arm.label: [
@@ -103,28 +116,28 @@ def cost_table(group: Group) -> Table:
     return Table("Cost", caption, ["Predictor", "Seeds", "Training seconds", "Passes an image"], body)
 
 
-def differences_figure(group: Group, scores: Scores, styles: Styles) -> Figure | None:
+def differences_figure(group: ArmGroup, scores: ArmScores, styles: Styles) -> Figure | None:
     """Draw each arm's difference from its baseline, with its interval. Return None if no arm has a difference."""
     differences = {}
     for arm in group.arms:
-        if arm in scores and (difference := paired(scores, arm, group.baseline(arm))):
+        if arm in scores and (difference := compare_arms(scores, arm, group.baseline(arm))):
             differences[arm] = difference
     if not differences:
         return None
     labels = [arm.label + (" (one seed)" if difference.seeds == 1 else "") for arm, difference in differences.items()]
-    figure, grid = rows_figure(labels, len(HEADLINE))
-    for index, (axes, metric) in enumerate(zip(grid, HEADLINE, strict=True)):
+    figure, grid = make_rows_figure(labels, len(HEADLINE_METRICS))
+    for index, (axes, metric) in enumerate(zip(grid, HEADLINE_METRICS, strict=True)):
         axes.axvline(0, color="#888888", linewidth=0.8)
         for place, (arm, difference) in enumerate(differences.items()):
             mean, margin = difference.mean[index], np.nan_to_num(difference.margin[index])
             linestyle: Literal["dotted", "solid"] = "dotted" if difference.seeds == 1 else "solid"
             axes.hlines(place, mean - margin, mean + margin, styles.colour(arm.label), linestyle, linewidth=1.2)
             axes.plot(mean, place, **styles.look(arm.label))
-        axes.set_title(f"{TITLES[metric]}\n({'right' if metric == 'accuracy' else 'left'} is better)")
+        axes.set_title(f"{METRIC_TITLES[metric]}\n({'right' if metric == 'accuracy' else 'left'} is better)")
     return figure
 
 
-def curves_figure(suite: Suite, clean: Scores, styles: Styles) -> Figure | None:
+def level_curves_figure(suite: Suite, clean: ArmScores, styles: Styles) -> Figure | None:
     """Draw the headline metrics against severity or budget. Return None if a panel would have too many curves.
 
     All arms share the panels, with a row of them for each calibrator. The `clean` scores are drawn at level 0.
@@ -134,33 +147,37 @@ def curves_figure(suite: Suite, clean: Scores, styles: Styles) -> Figure | None:
     rows = styles.by_calibrator(arms)
     if max(map(len, rows.values())) > _MOST_CURVES:
         return None
-    legends = {title: [wrap(label) for label in labels] for title, labels in rows.items()}
-    heights = [max(2.6, font(0.17) * ("\n".join(legend).count("\n") + 4)) for legend in legends.values()]
+    legends = {title: [wrap_name(label) for label in labels] for title, labels in rows.items()}
+    heights = [max(2.6, scale_to_font(0.17) * ("\n".join(legend).count("\n") + 4)) for legend in legends.values()]
     levels = [0, *suite.levels]
     level_labels = ["clean", *(suite.level_label(level) for level in suite.levels)]
     figure = Figure(figsize=(11, 0.2 + sum(heights)))
-    grid = figure.subplots(len(rows), len(HEADLINE), squeeze=False, sharey="col", height_ratios=heights)
+    grid = figure.subplots(len(rows), len(HEADLINE_METRICS), squeeze=False, sharey="col", height_ratios=heights)
     for row, (title, labels) in zip(grid, rows.items(), strict=True):
         for label in labels:
-            by_level = np.stack([over_seeds(scores[arms[label]]) for scores in scores_by_level])  # [levels, 2, metrics]
+            by_level = np.stack(
+                [summarise_seeds(scores[arms[label]]) for scores in scores_by_level]
+            )  # [levels, 2, metrics]
             means, deviations = by_level.transpose(1, 2, 0)
             style = styles.look(label)
             for axes, mean, deviation in zip(row, means, deviations, strict=True):
                 axes.plot(levels, mean, **style)
                 axes.fill_between(levels, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, lw=0)
-        for axes, metric in zip(row, HEADLINE, strict=True):
+        for axes, metric in zip(row, HEADLINE_METRICS, strict=True):
             axes.set_xticks(levels, level_labels, rotation=90 if suite.kind == "attacked" else 0)
-            axes.set(ylabel=TITLES[metric], xlabel="Budget" if suite.kind == "attacked" else "Severity")
+            axes.set(ylabel=METRIC_TITLES[metric], xlabel="Budget" if suite.kind == "attacked" else "Severity")
             axes.grid(True)
         row[0].set_title(title, loc="left")
-        row[-1].legend(row[-1].lines, legends[title], loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=font(8))
+        row[-1].legend(
+            row[-1].lines, legends[title], loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=scale_to_font(8)
+        )
     return figure
 
 
-def _describe_lead(group: Group, scores: Scores, best: Arm, metric_index: int) -> str:
+def _describe_lead(group: ArmGroup, scores: ArmScores, best: Arm, metric_index: int) -> str:
     """Return a clause on how far the best arm is from its baseline, or "" if the two cannot be paired."""
     baseline = group.baseline(best)
-    difference = paired(scores, best, baseline)
+    difference = compare_arms(scores, best, baseline)
     if baseline is None or difference is None:
         return ""
     mean, margin = difference.mean[metric_index], difference.margin[metric_index]
@@ -173,10 +190,10 @@ def _describe_lead(group: Group, scores: Scores, best: Arm, metric_index: int) -
     return text
 
 
-def _describe_rivals(scores: Scores, ranked: list[Arm], metric_index: int) -> str:
+def _describe_rivals(scores: ArmScores, ranked: list[Arm], metric_index: int) -> str:
     """Return a sentence on the arms that are within noise of the best, or "" if nothing can be said."""
     best, *others = ranked
-    leads = {arm: paired(scores, best, arm) for arm in others}
+    leads = {arm: compare_arms(scores, best, arm) for arm in others}
     tested = {arm: lead for arm, lead in leads.items() if lead and not np.isnan(lead.margin[metric_index])}
     if not (close := [arm.label for arm, lead in tested.items() if lead.within_noise[metric_index]]):
         is_clear = len(tested) == len(others) and all(lead.seeds > 1 for lead in tested.values())
@@ -236,7 +253,7 @@ def _difference_cell(row: dict, metric: str) -> Cell:
     return Cell(f"{mean:+.4f}", interval, {"low": low, "high": high})
 
 
-def _breakdown_table(title: str, group: Group, columns: dict[str, Scores], metric: str, spread: bool) -> Table:
+def _breakdown_table(title: str, group: ArmGroup, columns: dict[str, ArmScores], metric: str, spread: bool) -> Table:
     """Return a table of one metric by arm and column. `spread` adds the standard deviation over seeds."""
     body: dict[str, list[Cell]] = {}
     for scores in columns.values():

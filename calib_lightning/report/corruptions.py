@@ -10,12 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import TITLES, Benchmark, clean_rows, condition_of, load_reliability
-from calib_lightning.corruptions import COMMON, EXTRA, FAMILIES
-from calib_lightning.metrics import HEADLINE, Reliability
-from calib_lightning.report.figures import Gallery, legend_above
+from calib_lightning.analysis import METRIC_TITLES, Benchmark, clean_rows, condition_of_row, load_reliability
+from calib_lightning.corruptions import COMMON_CORRUPTIONS, CORRUPTION_FAMILIES, EXTRA_CORRUPTIONS
+from calib_lightning.metrics import HEADLINE_METRICS, Reliability
+from calib_lightning.report.figures import Gallery, add_legend_above
 from calib_lightning.report.page import Section
-from calib_lightning.report.reliability import MODIFIED, modified_diagram
+from calib_lightning.report.reliability import MODIFIED_DIAGRAM_CAPTION, modified_diagram
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, metrics_table
 from calib_lightning.runs import CLEAN, RunFolder
@@ -38,12 +38,14 @@ def corruption_section(
     """Return the section on one benchmark of corruptions: its tables, box plots, reliability diagrams and examples."""
     rows = benchmark.rows
     # The four extra corruptions are for tuning, so the headline figure leaves them out.
-    headline = rows[rows["shift"].isin(COMMON)] if rows["shift"].isin(COMMON).any() else rows
+    headline = rows[rows["shift"].isin(COMMON_CORRUPTIONS)] if rows["shift"].isin(COMMON_CORRUPTIONS).any() else rows
     boxes = partial(severity_boxes, headline, clean_rows(results), styles)
     pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES_CAPTION.format(headline["shift"].nunique()))
     for name, pools, caption in _plan_diagrams(benchmark, gallery.settings.corruptions):
         diagram = partial(_pooled_diagram, run, benchmark, pools, styles)
-        pictures += gallery.draw(f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED} {caption}")
+        pictures += gallery.draw(
+            f"reliability_{name}_{benchmark.name}", diagram, f"{MODIFIED_DIAGRAM_CAPTION} {caption}"
+        )
     if gallery.settings.images and (sheet := _load_examples(run, benchmark)):
         examples = partial(example_sheet, run.records.example(CLEAN), sheet)
         pictures += gallery.draw(f"examples_{benchmark.name}", examples, "The first test image of each condition.")
@@ -54,7 +56,7 @@ def corruption_section(
 def means_tables(benchmark: Benchmark) -> Iterator[Table]:
     """Yield the means over the common corruptions and over the extra ones, for those that the benchmark has."""
     means = benchmark.by_corruption()
-    for kind, names in (("common", COMMON), ("extra", EXTRA)):
+    for kind, names in (("common", COMMON_CORRUPTIONS), ("extra", EXTRA_CORRUPTIONS)):
         if count := len(set(names) & set(benchmark.corruptions)):
             count_of = f"{count} of " if count < len(names) else ""
             title = f"Mean over {count_of}the {len(names)} {kind} corruptions ({benchmark.source})"
@@ -71,13 +73,13 @@ def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles)
     groups = styles.by_calibrator(corrupted["predictor"].unique())
     severities = sorted(corrupted["severity"].unique())
     figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
-    grid = figure.subplots(len(HEADLINE), len(groups), sharex=True, sharey="row", squeeze=False)
+    grid = figure.subplots(len(HEADLINE_METRICS), len(groups), sharex=True, sharey="row", squeeze=False)
     lines: dict[str, Artist] = {}
     for column, (title, names) in zip(grid.T, groups.items(), strict=True):
         column[0].set_title(title)
         column[-1].set_xlabel("Severity")
         width = 0.8 / len(names)
-        for axes, metric in zip(column, HEADLINE, strict=True):
+        for axes, metric in zip(column, HEADLINE_METRICS, strict=True):
             for index, name in enumerate(names):
                 rows = corrupted[corrupted["predictor"] == name]
                 values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
@@ -89,9 +91,9 @@ def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles)
             axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
             axes.set_xlim(-0.6, len(severities) + 0.6)
             axes.grid(True, axis="y")
-    for axes, metric in zip(grid[:, 0], HEADLINE, strict=True):
-        axes.set_ylabel(TITLES[metric])
-    legend_above(figure, lines)
+    for axes, metric in zip(grid[:, 0], HEADLINE_METRICS, strict=True):
+        axes.set_ylabel(METRIC_TITLES[metric])
+    add_legend_above(figure, lines)
     return figure
 
 
@@ -197,7 +199,7 @@ def _plan_diagrams(
     the first predictor's highest ECE gets one.
     """
     rows = benchmark.rows
-    families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in FAMILIES.items()}
+    families = {name.capitalize(): rows[rows["shift"].isin(members)] for name, members in CORRUPTION_FAMILIES.items()}
     yield "families", families, "Each panel pools a family's corruptions and severities."
     if detailed is None:
         of_first_predictor = rows[rows["predictor"] == benchmark.predictors[0]]
@@ -225,13 +227,13 @@ def _pooled_reliability(run: RunFolder, rows: pd.DataFrame) -> Reliability:
     """Return one predictor's reliability curve over all the conditions in its `rows` of results."""
     name = rows["predictor"].iloc[0]
     predictor = next(predictor for predictor in run.records.predictors() if predictor.name == name)
-    return load_reliability(run.records, predictor, map(condition_of, rows.itertuples()), equal_mass=True)
+    return load_reliability(run.records, predictor, map(condition_of_row, rows.itertuples()), equal_mass=True)
 
 
 def _load_examples(run: RunFolder, benchmark: Benchmark) -> dict[str, dict[int, np.ndarray]]:
     """Return the stored example images, by corruption and then by severity."""
     sheet: dict[str, dict[int, np.ndarray]] = {}
     for row in benchmark.rows.drop_duplicates(["shift", "severity"]).itertuples():
-        if (image := run.records.example(condition_of(row))) is not None:
+        if (image := run.records.example(condition_of_row(row))) is not None:
             sheet.setdefault(row.shift, {})[row.severity] = image
     return sheet

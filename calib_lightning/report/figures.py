@@ -159,22 +159,22 @@ def users_palette() -> list[str]:
     return [] if is_default else [to_hex(colour) for colour in cycle.by_key().get("color", [])]
 
 
-def font(points: float) -> float:
+def scale_to_font(points: float) -> float:
     """Scale a size that suits the default style, in points or inches, to the current style's font size."""
     return points * matplotlib.rcParams["font.size"] / _FONT_POINTS
 
 
-def wrap(name: str, width: int = 36) -> str:
+def wrap_name(name: str, width: int = 36) -> str:
     """Break a name into at most three lines. One that needs more loses its middle, which the tables still show."""
     if len(lines := textwrap.wrap(name, width)) > _MOST_LINES:
         lines = [*lines[: _MOST_LINES - 1], "…" + name[1 - width :]]
     return "\n".join(lines)
 
 
-def rows_figure(names: Sequence[str], panels: int) -> tuple[Figure, Sequence[Axes]]:
+def make_rows_figure(names: Sequence[str], panels: int) -> tuple[Figure, Sequence[Axes]]:
     """Return a figure of empty panels side by side, with a labelled row for each name from the top down."""
-    labels = [wrap(name) for name in names]
-    row_height = 0.11 + font(0.15) * (1 + max(label.count("\n") for label in labels))
+    labels = [wrap_name(name) for name in names]
+    row_height = 0.11 + scale_to_font(0.15) * (1 + max(label.count("\n") for label in labels))
     figure = Figure(figsize=(11, 1.05 + row_height * len(names)))
     grid = figure.subplots(1, panels, sharey=True)
     grid[0].set_yticks(range(len(names)), labels)
@@ -185,13 +185,13 @@ def rows_figure(names: Sequence[str], panels: int) -> tuple[Figure, Sequence[Axe
     return figure, grid
 
 
-def legend_above(figure: Figure, lines: Mapping[str, Artist]) -> None:
+def add_legend_above(figure: Figure, lines: Mapping[str, Artist]) -> None:
     """Add a legend above the figure, in as many columns as fit. The figure grows by the rows after the first."""
-    labels = [wrap(name) for name in lines]
+    labels = [wrap_name(name) for name in lines]
     letters = max(len(line) for label in labels for line in label.split("\n"))
-    columns = max(1, min(len(labels), int(figure.get_figwidth() / font(0.7 + 0.07 * letters))))
+    columns = max(1, min(len(labels), int(figure.get_figwidth() / scale_to_font(0.7 + 0.07 * letters))))
     rows = math.ceil(len(labels) / columns) * (1 + max(label.count("\n") for label in labels))
-    figure.set_figheight(figure.get_figheight() + font(0.18) * (rows - 1))
+    figure.set_figheight(figure.get_figheight() + scale_to_font(0.18) * (rows - 1))
     figure.legend(lines.values(), labels, loc="outside upper center", ncols=columns)
 
 

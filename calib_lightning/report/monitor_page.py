@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from calib_lightning.analysis import DriftTest, Monitored
 from calib_lightning.base import OutputFolder
-from calib_lightning.report.figures import Gallery, figure_style, font, legend_above, wrap
-from calib_lightning.report.page import Section, Sheet, Thumbnail, render
+from calib_lightning.report.figures import Gallery, add_legend_above, figure_style, scale_to_font, wrap_name
+from calib_lightning.report.page import Section, Sheet, Thumbnail, render_page
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
@@ -59,7 +59,7 @@ def render_monitor_page(
     subtitle = f"{monitored.images:,} unlabelled images."
     if monitored.sampled < monitored.images:
         subtitle += f" The tests and estimates use a random {monitored.sampled:,} of them."
-    return render(
+    return render_page(
         Styles({}),
         out.path,
         title=f"Monitoring {monitored.predictor}",
@@ -125,9 +125,9 @@ def _shares_figure(monitored: Monitored) -> Figure:
     now, before = monitored.class_shares, monitored.reference_class_shares
     most_changed = set(sorted(now, key=lambda name: -abs(now[name] - before[name]))[:_MOST_CLASSES])
     classes = [name for name in now if name in most_changed]
-    labels = [wrap(name) for name in classes]
+    labels = [wrap_name(name) for name in classes]
     label_lines = 1 + max(label.count("\n") for label in labels)
-    figure = Figure(figsize=(7, 1.1 + (0.15 + font(0.15) * label_lines) * len(labels)))
+    figure = Figure(figsize=(7, 1.1 + (0.15 + scale_to_font(0.15) * label_lines) * len(labels)))
     axes = figure.subplots()
     rows = np.arange(len(labels))
     bars_before = axes.barh(rows - 0.2, [before[name] for name in classes], 0.38, color=_REFERENCE_COLOUR)
@@ -135,5 +135,5 @@ def _shares_figure(monitored: Monitored) -> Figure:
     axes.set_yticks(rows, labels)
     axes.set(ylim=(len(labels) - 0.4, -0.6), xlabel="Share of the images")
     axes.grid(True, axis="x")
-    legend_above(figure, {"In validation": bars_before[0], "Now, estimated": bars_now[0]})
+    add_legend_above(figure, {"In validation": bars_before[0], "Now, estimated": bars_now[0]})
     return figure

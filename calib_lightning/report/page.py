@@ -58,7 +58,7 @@ class Section:
     sheets: list[Sheet] = field(default_factory=list)
 
 
-def render(styles: Styles, folder: Path, sections: Iterable[Section], **content: object) -> str:
+def render_page(styles: Styles, folder: Path, sections: Iterable[Section], **content: object) -> str:
     """Return the HTML of the page for this `folder`, without the sections that have nothing to show.
 
     `content` has the template's other variables. A page gets passed around, so it has no absolute path. Its command

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from calib_lightning.metrics import BINS, Reliability
-from calib_lightning.report.figures import font, legend_above, wrap
+from calib_lightning.metrics import ECE_BINS, Reliability
+from calib_lightning.report.figures import add_legend_above, scale_to_font, wrap_name
 from calib_lightning.report.style import Styles
 
-MODIFIED = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
+MODIFIED_DIAGRAM_CAPTION = "Confidence minus accuracy in 15 bins of equal mass: above zero is overconfident."
 _MOST_CONFIDENT = 1 - 1e-6  # The logit axis has no place for 1.
 _CONFIDENCE_TICKS = (0.01, 0.1, 0.5, 0.9, 0.99, 0.999, 0.9999, 0.99999)
 
@@ -58,13 +58,13 @@ def modified_diagram(panels: dict[str, dict[str, Reliability]], styles: Styles, 
         axes.set_visible(False)
     all_curves = [curve for curves in panels.values() for curve in curves.values()]
     _set_confidence_axis(grid[0, 0], all_curves, narrow=columns > 2)
-    figure.supxlabel("Confidence (logit scale)", fontsize=font(9))
-    figure.supylabel("Confidence − accuracy", fontsize=font(9))
-    legend_above(figure, lines)
+    figure.supxlabel("Confidence (logit scale)", fontsize=scale_to_font(9))
+    figure.supylabel("Confidence − accuracy", fontsize=scale_to_font(9))
+    add_legend_above(figure, lines)
     return figure
 
 
-def modified_by_calibrator(curves: dict[str, Reliability], styles: Styles) -> Figure:
+def modified_diagram_by_calibrator(curves: dict[str, Reliability], styles: Styles) -> Figure:
     """Draw the modified diagram of these predictors, with a panel for each calibrator."""
     panels = {title: {name: curves[name] for name in names} for title, names in styles.by_calibrator(curves).items()}
     return modified_diagram(panels, styles)
@@ -79,24 +79,28 @@ def _describe_overconfidence(curve: Reliability) -> str:
 
 def _bin_centres(curve: Reliability) -> np.ndarray:
     """Return the centre of the equal-width bin that each of the curve's mean confidences lies in."""
-    return (np.ceil(curve.confidence * BINS - 1e-9) - 0.5) / BINS
+    return (np.ceil(curve.confidence * ECE_BINS - 1e-9) - 0.5) / ECE_BINS
 
 
 def _draw_accuracy(axes: Axes, name: str, curve: Reliability, styles: Styles) -> None:
     """Draw each bin's accuracy with its interval, over the diagonal of perfect calibration."""
     axes.plot([0, 1], [0, 1], color="#999999", linewidth=0.8)
-    axes.bar(_bin_centres(curve), curve.high - curve.low, 1 / BINS, curve.low, color=styles.colour(name), alpha=0.17)
+    axes.bar(
+        _bin_centres(curve), curve.high - curve.low, 1 / ECE_BINS, curve.low, color=styles.colour(name), alpha=0.17
+    )
     axes.plot(curve.confidence, curve.accuracy, clip_on=False, **styles.look(name))
     axes.set(xlim=(0, 1), ylim=(0, 1), xticklabels=[])
     axes.set_title(
-        f"{wrap(name, 30)}\n{_describe_overconfidence(curve)}, n = {curve.count.sum():,}", fontsize=font(8.5), pad=9
+        f"{wrap_name(name, 30)}\n{_describe_overconfidence(curve)}, n = {curve.count.sum():,}",
+        fontsize=scale_to_font(8.5),
+        pad=9,
     )
 
 
 def _draw_counts(axes: Axes, curve: Reliability, colour: str) -> None:
     """Draw the number of images in each bin, on a log scale since the last bin often holds nearly all."""
-    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / BINS, color=colour, alpha=0.6, log=True)
-    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=font(6), rotation=90, padding=1.5)
+    bars = axes.bar(_bin_centres(curve), curve.count, 0.9 / ECE_BINS, color=colour, alpha=0.6, log=True)
+    axes.bar_label(bars, [f"{count:,}" for count in curve.count], fontsize=scale_to_font(6), rotation=90, padding=1.5)
     axes.set(xlim=(0, 1), ylim=(0.5, 20 * curve.count.sum() ** 1.4), xlabel="Confidence")
     axes.yaxis.set_major_locator(NullLocator())
     axes.yaxis.set_minor_locator(NullLocator())

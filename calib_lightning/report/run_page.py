@@ -8,11 +8,11 @@ from calib_lightning.analysis import (
     AbstentionSettings,
     Findings,
     Verdict,
+    corruptions_table,
     duplicates_table,
-    in_order,
     run_warnings,
-    summary_table,
-    timings,
+    sort_predictors,
+    stage_timings_table,
 )
 from calib_lightning.base import as_utf8, csv_bytes, log, progress, release_memory
 from calib_lightning.report.abstention import abstention_section
@@ -22,17 +22,17 @@ from calib_lightning.report.clean import clean_section, training_section
 from calib_lightning.report.corruptions import corruption_section
 from calib_lightning.report.figures import Gallery, figure_style, users_palette
 from calib_lightning.report.mistakes import duplicates_section, mistakes_section
-from calib_lightning.report.page import Section, render
+from calib_lightning.report.page import Section, render_page
 from calib_lightning.report.saliency import saliency_section
 from calib_lightning.report.selective import outlier_section, selective_section
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.shifts import adaptation_section, custom_shift_section, further_sets_section
 from calib_lightning.report.style import Styles
-from calib_lightning.report.verdict import CAPTION, print_verdict, verdict_figure
+from calib_lightning.report.verdict import VERDICT_CAPTION, print_verdict, verdict_figure
 from calib_lightning.runs import RunFolder
 
 
-def publish(
+def publish_run(
     run: RunFolder, settings: ReportSettings, abstention: AbstentionSettings, quiet: bool = False, advises: bool = True
 ) -> pd.DataFrame:
     """Write the run's tables, figures and page, print the verdict unless `quiet`, and return the rows of results.csv.
@@ -41,7 +41,7 @@ def publish(
     """
     run.refuse_users_files()
     findings = Findings.of(run.records, settings.resamples, settings.baseline, abstention)
-    predictors = in_order(run.records.predictors())
+    predictors = sort_predictors(run.records.predictors())
     _write_tables(run, findings)
     verdict = Verdict.of(run, findings, abstention)
     warnings = run_warnings(run.records, findings, abstention)
@@ -52,11 +52,11 @@ def publish(
     with figure_style(settings.style):
         gallery = Gallery(run.files, settings, run.records.state())
         styles = Styles({predictor.name: predictor for predictor in predictors}, palette=users_palette())
-        caption = CAPTION.format(verdict.recommendation.predictor.name)
+        caption = VERDICT_CAPTION.format(verdict.recommendation.predictor.name)
         pictures = gallery.draw("verdict", lambda: verdict_figure(verdict), caption)
         sections = _make_sections(run, findings, abstention, gallery, styles)
         gallery.finish()
-    page = render(
+    page = render_page(
         styles,
         run.path,
         title=about.title,
@@ -81,11 +81,11 @@ def _write_tables(run: RunFolder, findings: Findings) -> None:
     """Write the run's CSV files, and remove any that this report has no table for."""
     tables = {
         run.results: findings.results,
-        run.summary("corruptions"): summary_table(findings.benchmarks),
+        run.summary("corruptions"): corruptions_table(findings.benchmarks),
         run.summary("ood"): findings.detection,
         run.summary("selective"): findings.selection,
         run.summary("abstention"): findings.observed,
-        run.summary("timings"): timings(run.records),
+        run.summary("timings"): stage_timings_table(run.records),
         run.summary("duplicates"): duplicates_table(run.records),
         run.summary("mistakes"): findings.mistakes.tested,
         run.summary("label_errors"): findings.mistakes.suspects if findings.breakdown.per_class is not None else None,

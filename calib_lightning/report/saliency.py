@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import budget_label, in_order
-from calib_lightning.report.figures import Gallery, font
+from calib_lightning.analysis import budget_label, sort_predictors
+from calib_lightning.report.figures import Gallery, scale_to_font
 from calib_lightning.report.page import Section
 from calib_lightning.runs import RunFolder
 
@@ -20,7 +20,7 @@ _SALIENCY_CAPTION = (
 def saliency_section(run: RunFolder, gallery: Gallery) -> Section:
     """Return the section with a figure for each predictor that has stored saliency maps."""
     section = Section("Saliency")
-    for predictor in in_order(run.records.predictors()):
+    for predictor in sort_predictors(run.records.predictors()):
         if (arrays := run.records.saliency(predictor)) is not None:
             figure = partial(saliency_figure, arrays, run.records.about().classes)
             caption = _SALIENCY_CAPTION.format(name=predictor.name, budget=budget_label(arrays["budget"].item()))
@@ -55,17 +55,17 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
             label = arrays["labels"][row]
             answer = f"{_shorten_class_name(classes[predicted])}: {'right' if predicted == label else 'wrong'}"
             numbers = f"p {arrays['confidence'][side, row]:.2f}, entropy {arrays['entropy'][side, row]:.2f}"
-            axes[0].set_xlabel(f"{answer}\n{numbers}", fontsize=font(7))
+            axes[0].set_xlabel(f"{answer}\n{numbers}", fontsize=scale_to_font(7))
             for panel, (name, heat) in zip(axes[1:], maps.items(), strict=True):
                 panel.imshow(image.mean(2), "gray", vmin=0, vmax=1)
                 colours, peak = ("viridis", heat.max()) if name == "Deviation" else ("inferno", 1)
                 overlay = panel.imshow(heat[side, row], cmap=colours, vmin=0, vmax=peak, alpha=0.75)
                 if row == 0:
-                    panel.set_title(name, fontsize=font(8))
+                    panel.set_title(name, fontsize=scale_to_font(8))
                 if row == rows - 1 and not name.startswith("Member"):
                     below = panel.inset_axes((0.05, -0.12, 0.9, 0.06))
                     colour_bar = half.colorbar(overlay, below, orientation="horizontal")
-                    colour_bar.ax.tick_params(labelsize=font(7))
+                    colour_bar.ax.tick_params(labelsize=scale_to_font(7))
     return figure
 
 

@@ -9,9 +9,15 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import chosen_thresholds, condition_label, condition_of, in_order, risk_coverage
+from calib_lightning.analysis import (
+    best_validation_thresholds,
+    condition_label,
+    condition_of_row,
+    risk_coverage,
+    sort_predictors,
+)
 from calib_lightning.metrics import RiskCoverage
-from calib_lightning.report.figures import Gallery, font, legend_above, wrap
+from calib_lightning.report.figures import Gallery, add_legend_above, scale_to_font, wrap_name
 from calib_lightning.report.page import Picture, Section
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Table, metrics_table
@@ -44,7 +50,7 @@ _OUTLIER_NOTE = (
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRecord:
     """A record, with the uncertainty score and the threshold by which its answers are deferred."""
 
     record: Record
@@ -74,16 +80,16 @@ def outlier_section(scores: pd.DataFrame) -> Section:
     return Section("Out-of-distribution detection", tables, note=_OUTLIER_NOTE)
 
 
-def own_score(record: Record) -> str:
+def preferred_score(record: Record) -> str:
     """Return the name of the record's uncertainty score that is most particular to its method."""
     by_preference = ("vacuity", "spread", "entropy", "one_minus_confidence")
     return next(score for score in by_preference if score in record.uncertainties)
 
 
-def scored(records: Records, predictor: PredictorInfo, record: Record) -> Scored:
+def attach_threshold(records: Records, predictor: PredictorInfo, record: Record) -> ScoredRecord:
     """Return the record with its method's score, and that score's threshold from validation, or NaN if it has none."""
-    score = own_score(record)
-    return Scored(record, score, chosen_thresholds(records, predictor).get(score, np.nan))
+    score = preferred_score(record)
+    return ScoredRecord(record, score, best_validation_thresholds(records, predictor).get(score, np.nan))
 
 
 def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Styles) -> Figure:
@@ -96,25 +102,25 @@ def risk_coverage_curves(panels: dict[str, dict[str, RiskCoverage]], styles: Sty
             (lines[name],) = axes.plot(
                 curve.coverage[0, shown], curve.risk[0, shown], markevery=[-1], **styles.look(name)
             )
-        axes.set(title=wrap(title, 44), xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
+        axes.set(title=wrap_name(title, 44), xlabel="Coverage", ylabel="Risk", xlim=(0, 1.02))
         axes.set_ylim(bottom=0)
         axes.grid(True)
-    legend_above(figure, lines)
+    add_legend_above(figure, lines)
     return figure
 
 
-def selective_figure(columns: dict[str, Scored], styles: Styles) -> Figure:
+def selective_figure(columns: dict[str, ScoredRecord], styles: Styles) -> Figure:
     """Draw Figure 3 of Pautsch et al. 2023, with a column for each predictor."""
     figure = Figure(figsize=(0.6 + min(3.4, 11 / len(columns)) * len(columns), 5.4))
     grid = figure.subplots(2, len(columns), squeeze=False, sharey="row")
     for (top, bottom), (name, scored_record) in zip(grid.T, columns.items(), strict=True):
         _draw_answers(top, scored_record)
         _draw_selective_accuracy(bottom, scored_record, styles.colour(name))
-        top.set_title(wrap(name, 24))
+        top.set_title(wrap_name(name, 24))
     grid[0, 0].set_ylabel("Probability of the answer")
     grid[1, 0].set_ylabel("Accuracy")
-    grid[0, 0].legend(fontsize=font(7), loc="lower left", handletextpad=0.1)
-    grid[1, 0].legend(fontsize=font(7))
+    grid[0, 0].legend(fontsize=scale_to_font(7), loc="lower left", handletextpad=0.1)
+    grid[1, 0].legend(fontsize=scale_to_font(7))
     return figure
 
 
@@ -125,12 +131,12 @@ def class_uncertainty_figure(panels: dict[str, tuple[np.ndarray, np.ndarray]], c
     for axes, (title, (labels, uncertainties)) in zip(grid, panels.items(), strict=True):
         means = pd.DataFrame(uncertainties).groupby(labels).mean().reindex(range(len(classes)))
         figure.colorbar(axes.imshow(means, cmap="cividis", vmin=0, interpolation="nearest"), shrink=0.7)
-        axes.set(title=wrap(title, 30), xlabel="Uncertain about", ylabel="True class")
+        axes.set(title=wrap_name(title, 30), xlabel="Uncertain about", ylabel="True class")
         if len(classes) <= _NAMED_CLASSES:
             names = [f"{name:.12}" for name in classes]
             rotation = 90 if max(map(len, names)) > 2 else 0
-            axes.set_xticks(range(len(names)), names, rotation=rotation, fontsize=font(7))
-            axes.set_yticks(range(len(names)), names, fontsize=font(7))
+            axes.set_xticks(range(len(names)), names, rotation=rotation, fontsize=scale_to_font(7))
+            axes.set_yticks(range(len(names)), names, fontsize=scale_to_font(7))
     return figure
 
 
@@ -144,7 +150,7 @@ def _choose_conditions(table: pd.DataFrame) -> list[Condition]:
         if len(rows):
             means = rows.groupby(condition_columns)["accuracy"].mean().reset_index()
             worst = next(means.nsmallest(1, "accuracy").itertuples())
-            conditions.append(condition_of(worst))
+            conditions.append(condition_of_row(worst))
     return conditions
 
 
@@ -160,7 +166,7 @@ def _condition_table(table: pd.DataFrame, condition: Condition, styles: Styles) 
 def _draw_pictures(run: RunFolder, conditions: list[Condition], gallery: Gallery, styles: Styles) -> Iterator[Picture]:
     """Yield the risk-coverage curves, the selective accuracy under the last condition, and the uncertainty by class."""
     predictors = {
-        predictor.name: predictor for predictor in in_order(run.records.predictors()) if not predictor.calibrator
+        predictor.name: predictor for predictor in sort_predictors(run.records.predictors()) if not predictor.calibrator
     }
     by_condition = {
         condition: {
@@ -177,14 +183,16 @@ def _draw_pictures(run: RunFolder, conditions: list[Condition], gallery: Gallery
     yield from gallery.draw("risk_coverage", lambda: risk_coverage_curves(panels, styles), _RISK_COVERAGE_CAPTION)
 
     hardest = conditions[-1]
-    columns = {name: scored(run.records, predictors[name], record) for name, record in by_condition[hardest].items()}
+    columns = {
+        name: attach_threshold(run.records, predictors[name], record) for name, record in by_condition[hardest].items()
+    }
     caption = _SCATTER_CAPTION.format(condition_label(hardest))
     yield from gallery.draw("selective", lambda: selective_figure(columns, styles), caption)
 
     per_class = {
-        f"{name}: {own_score(record)}": (record.labels, record.extras[key])
+        f"{name}: {preferred_score(record)}": (record.labels, record.extras[key])
         for name, record in by_condition[CLEAN].items()
-        if (key := f"per_class.{own_score(record)}") in record.extras
+        if (key := f"per_class.{preferred_score(record)}") in record.extras
     }
     if per_class:
         classes = run.records.about().classes
@@ -192,7 +200,7 @@ def _draw_pictures(run: RunFolder, conditions: list[Condition], gallery: Gallery
         yield from gallery.draw("class_uncertainty", figure, _PER_CLASS_CAPTION)
 
 
-def _draw_answers(axes: Axes, scored_record: Scored) -> None:
+def _draw_answers(axes: Axes, scored_record: ScoredRecord) -> None:
     """Scatter each answer's probability against its uncertainty, marked as right or wrong."""
     record = scored_record.record
     shown = _spaced_indices(len(record.ids))
@@ -205,7 +213,7 @@ def _draw_answers(axes: Axes, scored_record: Scored) -> None:
     axes.set(xlabel=scored_record.score.replace("_", " ").capitalize(), ylim=(0, 1.03))
 
 
-def _draw_selective_accuracy(axes: Axes, scored_record: Scored, colour: str) -> None:
+def _draw_selective_accuracy(axes: Axes, scored_record: ScoredRecord, colour: str) -> None:
     """Draw selective accuracy against the threshold, with lines at the plain accuracy and at the chosen threshold."""
     curve = RiskCoverage.of(scored_record.record.uncertainties[scored_record.score], scored_record.record.correct)
     shown = _spaced_indices(len(curve.thresholds))

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, NonNegativeInt
 
 from calib_lightning.base import Name, OneOrMore, Settings, ZeroOrMore
-from calib_lightning.corruptions import ALL
+from calib_lightning.corruptions import ALL_CORRUPTIONS
 
 
 def _check_corruption(name: str) -> str:
     """Return the name, or refuse it if no corruption has it."""
-    if name not in ALL:
-        raise ValueError(f"there is no corruption '{name}'; the names are {', '.join(ALL)}")
+    if name not in ALL_CORRUPTIONS:
+        raise ValueError(f"there is no corruption '{name}'; the names are {', '.join(ALL_CORRUPTIONS)}")
     return name
 
 

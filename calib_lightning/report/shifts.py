@@ -4,14 +4,14 @@ from functools import partial
 
 import pandas as pd
 
-from calib_lightning.analysis import condition_label, condition_of, custom_metrics, load_reliability
-from calib_lightning.metrics import HEADLINE
+from calib_lightning.analysis import condition_label, condition_of_row, custom_metric_names, load_reliability
+from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.report.figures import Gallery
 from calib_lightning.report.page import Section
-from calib_lightning.report.reliability import MODIFIED, modified_by_calibrator
+from calib_lightning.report.reliability import MODIFIED_DIAGRAM_CAPTION, modified_diagram_by_calibrator
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table, metrics_table
-from calib_lightning.runs import Condition, Records, file_name
+from calib_lightning.runs import Condition, Records, safe_file_name
 
 _FURTHER_SETS_NOTE = "Nothing is fitted on these images: calibrators and thresholds are those of the run's own data."
 
@@ -24,7 +24,7 @@ _ADAPTATION_CAPTION = "Where it declines, it is the predictor with a temperature
 
 def further_sets_section(records: Records, results: pd.DataFrame, gallery: Gallery, styles: Styles) -> Section:
     """Return the section with a table and a reliability diagram for each further test set."""
-    tables = shift_tables(records, results, "test_set", [*HEADLINE, "balanced_accuracy", "confidence"])
+    tables = shift_tables(records, results, "test_set", [*HEADLINE_METRICS, "balanced_accuracy", "confidence"])
     section = Section("Further test sets", list(tables.values()), note=_FURTHER_SETS_NOTE)
     predictors = records.predictors()
     for condition, table in tables.items():
@@ -32,15 +32,15 @@ def further_sets_section(records: Records, results: pd.DataFrame, gallery: Galle
         for predictor in predictors:
             if predictor.name in table.rows:
                 curves[predictor.name] = load_reliability(records, predictor, [condition], equal_mass=True)
-        name = f"reliability_on_{file_name(condition.shift)}"
-        caption = f"{condition.shift}. {MODIFIED}"
-        section.pictures += gallery.draw(name, partial(modified_by_calibrator, curves, styles), caption)
+        name = f"reliability_on_{safe_file_name(condition.shift)}"
+        caption = f"{condition.shift}. {MODIFIED_DIAGRAM_CAPTION}"
+        section.pictures += gallery.draw(name, partial(modified_diagram_by_calibrator, curves, styles), caption)
     return section
 
 
 def custom_shift_section(records: Records, results: pd.DataFrame) -> Section:
     """Return the section with a table for each of the user's own shifts."""
-    tables = shift_tables(records, results, "custom", [*HEADLINE, "confidence"])
+    tables = shift_tables(records, results, "custom", [*HEADLINE_METRICS, "confidence"])
     return Section("Other shifts", list(tables.values()))
 
 
@@ -50,7 +50,7 @@ def adaptation_section(results: pd.DataFrame) -> Section:
         return Section("Adaptation")
     rows = results.dropna(subset="adaptation")
     names = rows["predictor"].unique()
-    shifts = [condition_label(condition_of(row), severity=False) for row in rows.itertuples()]
+    shifts = [condition_label(condition_of_row(row), severity=False) for row in rows.itertuples()]
     body = {
         str(shift): [_adaptation_cell(of_shift[of_shift["predictor"] == name]) for name in names]
         for shift, of_shift in rows.groupby(pd.Series(shifts, rows.index), sort=False)
@@ -63,9 +63,9 @@ def shift_tables(records: Records, results: pd.DataFrame, source: str, metrics: 
     """Return a table of `metrics` and of the user's own metrics for each condition whose images are from `source`."""
     tables = {}
     for _, rows in results[results["source"] == source].groupby(["shift", "severity"], sort=False):
-        condition = condition_of(next(rows.itertuples()))
+        condition = condition_of_row(next(rows.itertuples()))
         caption = f"On {rows['n'].max():,} images."
-        shown = [*metrics, *custom_metrics(records)]
+        shown = [*metrics, *custom_metric_names(records)]
         tables[condition] = metrics_table(condition_label(condition), caption, rows.set_index("predictor"), shown)
     return tables
 

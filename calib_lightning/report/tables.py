@@ -14,8 +14,8 @@ import rich.table
 from pylatexenc.latexencode import unicode_to_latex
 from rich.text import Text
 
-from calib_lightning.analysis import TITLES
-from calib_lightning.base import as_text
+from calib_lightning.analysis import METRIC_TITLES
+from calib_lightning.base import escape_formula
 from calib_lightning.runs import PredictorInfo
 
 NAME_WIDTH = 40  # The letters after which a name goes on in the next line.
@@ -51,7 +51,7 @@ class Table:
     rows: dict[str, list[Cell]]
 
 
-def number(value: float) -> str:
+def format_metric(value: float) -> str:
     """Format a metric with four decimals, or with two from 10 upwards."""
     if pd.isna(value):
         return "n/a"
@@ -62,12 +62,16 @@ def metrics_table(title: str, caption: str, rows: pd.DataFrame, metrics: Sequenc
     """Return a table of these `metrics`, with their intervals where `rows` has any. Its index names the rows."""
 
     def cell(row: pd.Series, metric: str) -> Cell:
-        bounds = [number(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
-        chance = f", chance {number(row['ece_chance'])}" if metric == "ece" and pd.notna(row.get("ece_chance")) else ""
-        return Cell(number(row[metric]), "–".join(bounds) + chance)
+        bounds = [format_metric(row[key]) for key in (f"{metric}_low", f"{metric}_high") if pd.notna(row.get(key))]
+        chance = (
+            f", chance {format_metric(row['ece_chance'])}"
+            if metric == "ece" and pd.notna(row.get("ece_chance"))
+            else ""
+        )
+        return Cell(format_metric(row[metric]), "–".join(bounds) + chance)
 
     body = {str(name): [cell(row, metric) for metric in metrics] for name, row in rows.iterrows()}
-    return Table(title, caption, ["Predictor", *(TITLES.get(metric, metric) for metric in metrics)], body)
+    return Table(title, caption, ["Predictor", *(METRIC_TITLES.get(metric, metric) for metric in metrics)], body)
 
 
 def predictors_table(predictors: Sequence[PredictorInfo]) -> Table:
@@ -88,7 +92,7 @@ def members_table(runs: Sequence[dict[str, Any]]) -> Table:
     body = {
         f"{place}. {PurePath(run['run']).name}": [
             Cell(run["predictor"], is_name=True),
-            Cell(number(run["validation_nll"])),
+            Cell(format_metric(run["validation_nll"])),
         ]
         for place, run in enumerate(runs, 1)
     }
@@ -153,12 +157,14 @@ def as_csv(table: Table) -> str:
     """Return the table as CSV. A standard deviation and the ends of an interval get columns of their own."""
     rows = []
     for name, cells in table.rows.items():
-        row: dict[str, object] = {table.header[0]: as_text(name)}
+        row: dict[str, object] = {table.header[0]: escape_formula(name)}
         for title, cell in zip(table.header[1:], cells, strict=True):
-            row[title] = as_text(cell.text) if cell.is_name else cell.text.removeprefix("+")
+            row[title] = escape_formula(cell.text) if cell.is_name else cell.text.removeprefix("+")
             row |= {f"{title} {key}": value for key, value in cell.parts.items()}
         rows.append(row)
-    return pd.DataFrame(rows).rename(columns=as_text).to_csv(index=False, float_format="%.4f", lineterminator="\n")
+    return (
+        pd.DataFrame(rows).rename(columns=escape_formula).to_csv(index=False, float_format="%.4f", lineterminator="\n")
+    )
 
 
 def _text_rows(table: Table) -> list[list[str]]:

@@ -6,12 +6,12 @@ import textwrap
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from calib_lightning.analysis import TITLES, Findings, Verdict, clean_rows
-from calib_lightning.metrics import HEADLINE
-from calib_lightning.report.figures import font, wrap
-from calib_lightning.report.tables import Cell, Table, number, print_table
+from calib_lightning.analysis import METRIC_TITLES, Findings, Verdict, clean_rows
+from calib_lightning.metrics import HEADLINE_METRICS
+from calib_lightning.report.figures import scale_to_font, wrap_name
+from calib_lightning.report.tables import Cell, Table, format_metric, print_table
 
-CAPTION = (
+VERDICT_CAPTION = (
     "The accuracy of {} with its 95% interval, and its mean confidence, on the clean images and on the worst of each "
     "kind. It is overconfident where the diamond lies to the right."
 )
@@ -27,8 +27,8 @@ _NOTABLE_GAP = 0.01  # Balanced accuracy is printed too if it differs from the a
 def verdict_figure(verdict: Verdict) -> Figure:
     """Draw the recommended predictor's accuracy and confidence, on the clean images and on the worst of each kind."""
     subsets = [verdict.clean, *sorted(verdict.worst.values(), key=lambda subset: -subset.accuracy)]
-    labels = [f"{wrap(subset.name, 24)}\n{subset.n:,} images" for subset in subsets]
-    figure = Figure(figsize=(5.2, 0.8 + font(0.22) * sum(label.count("\n") + 1 for label in labels)))
+    labels = [f"{wrap_name(subset.name, 24)}\n{subset.n:,} images" for subset in subsets]
+    figure = Figure(figsize=(5.2, 0.8 + scale_to_font(0.22) * sum(label.count("\n") + 1 for label in labels)))
     axes = figure.subplots()
     places = range(len(subsets))
     lows = [subset.accuracy_low for subset in subsets]
@@ -73,10 +73,10 @@ def _overview_table(findings: Findings) -> Table:
     """Return the terminal's table: each predictor's metrics on clean images, then its accuracy and ECE under shifts."""
     results = findings.results
     clean = clean_rows(results)
-    metrics = list(HEADLINE)
+    metrics = list(HEADLINE_METRICS)
     if ((clean["balanced_accuracy"] - clean["accuracy"]).abs() > _NOTABLE_GAP).any():
         metrics.append("balanced_accuracy")
-    columns = {TITLES[metric]: clean[metric].map(number) for metric in metrics}
+    columns = {METRIC_TITLES[metric]: clean[metric].map(format_metric) for metric in metrics}
 
     shifted = list(results[results["source"] == "test_set"].groupby("shift"))[:_MOST_SETS]
     if findings.benchmarks:
@@ -85,7 +85,9 @@ def _overview_table(findings: Findings) -> Table:
         shifted.append(("Worst attack", attacked.sort_values("accuracy").drop_duplicates("predictor")))
     for title, rows in shifted:
         means = rows.groupby("predictor")[["accuracy", "ece"]].mean()
-        columns[f"{title}:\naccuracy / ECE"] = means["accuracy"].map(number) + " / " + means["ece"].map(number)
+        columns[f"{title}:\naccuracy / ECE"] = (
+            means["accuracy"].map(format_metric) + " / " + means["ece"].map(format_metric)
+        )
 
     # The recommended predictor always has a row, in its usual place.
     by_priority = list(dict.fromkeys([findings.recommendation.predictor.name, *clean.index]))

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from calib_lightning.base import UserError, check_format, format_of, replacing
+from calib_lightning.base import UserError, check_format, newest_format_of, replacing_atomically
 
 
 def save_checkpoint(content: dict[str, Any], path: Path) -> None:
     """Write a checkpoint whole or not at all. Refuse content that `weights_only=True` could not load."""
-    with replacing(path) as partial:
+    with replacing_atomically(path) as partial:
         with partial.open("wb") as file:
-            torch.save({**content, "format": format_of("checkpoint")}, file)
+            torch.save({**content, "format": newest_format_of("checkpoint")}, file)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise UserError(f"a checkpoint may hold only tensors and plain values, and this would hold {unsafe[0]}")
 
@@ -29,7 +29,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
-def cached(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def load_or_compute_checkpoint(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Return the content of the checkpoint at `path`, which is computed and saved first if it is not there."""
     if not path.exists():
         save_checkpoint(compute(), path)

@@ -44,10 +44,10 @@ class Condition:
         """The name of its files, made of the fields that are not at their default."""
         defaults = asdict(CLEAN)
         key = "-".join(str(value) for name, value in asdict(self).items() if value != defaults[name]) or "clean"
-        return key if self.is_outlier else file_name(key)
+        return key if self.is_outlier else safe_file_name(key)
 
 
-def file_name(text: str) -> str:
+def safe_file_name(text: str) -> str:
     """Return `text` itself if every file system keeps it apart from other names, or else its start and a digest."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_.+-]{0,99}", text):
         return text

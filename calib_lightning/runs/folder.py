@@ -14,17 +14,17 @@ from calib_lightning.base import (
     UserError,
     check_format,
     distributed,
-    format_of,
-    one_line,
+    error_in_one_line,
+    newest_format_of,
     refuse_links_out,
     write_text,
 )
 from calib_lightning.runs.records import Records
-from calib_lightning.runs.upgrade import FIRST_FORMAT, from_format_2
+from calib_lightning.runs.upgrade import FIRST_FORMAT_KEY, upgrade_config
 
 IMAGES_KEY = "training_images"  # The key in config.yaml for the digest of the training images.
 # The names of the tables beside results.csv.
-SUMMARIES = (
+SUMMARY_TABLES = (
     "corruptions",
     "ood",
     "selective",
@@ -77,7 +77,7 @@ class RunFolder:
         return self.path / "splits.csv"
 
     def summary(self, name: str) -> Path:
-        """Return the path of one of the tables in `SUMMARIES`."""
+        """Return the path of one of the tables in `SUMMARY_TABLES`."""
         return self.path / f"{name}.csv"
 
     @property
@@ -106,7 +106,7 @@ class RunFolder:
         """
         paths = [self.checkpoints, self.records.path, self.results, self.report, self.figures, self.bundles]
         outputs = [
-            path for path in (*paths, *map(self.summary, SUMMARIES)) if path.is_file() or any(path.glob("[!.]*"))
+            path for path in (*paths, *map(self.summary, SUMMARY_TABLES)) if path.is_file() or any(path.glob("[!.]*"))
         ]
         if self.config.exists():
             self.read_config()  # It refuses a config.yaml that is not ours.
@@ -118,11 +118,11 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         """Return the run's settings in the current format, without the keys that describe the file itself."""
         config = self._read_upgraded_config()
-        return {key: value for key, value in config.items() if key not in (FIRST_FORMAT, _RELEASE_KEY)}
+        return {key: value for key, value in config.items() if key not in (FIRST_FORMAT_KEY, _RELEASE_KEY)}
 
     def first_format(self) -> int:
         """Return the format that config.yaml had when the run was begun."""
-        return self._read_upgraded_config().get(FIRST_FORMAT, format_of("config"))
+        return self._read_upgraded_config().get(FIRST_FORMAT_KEY, newest_format_of("config"))
 
     def has_earlier_defaults(self) -> bool:
         """Tell whether it holds a run that was begun by release 0.1, some of whose defaults have since changed."""
@@ -135,12 +135,12 @@ class RunFolder:
         try:
             config = yaml.safe_load(self.config.read_bytes())
         except yaml.YAMLError as error:
-            raise UserError(f"{self.config} is damaged: {one_line(error)}") from error
+            raise UserError(f"{self.config} is damaged: {error_in_one_line(error)}") from error
         version = config.pop("format", None) if isinstance(config, dict) else None
         check_format(version, self.config, "config")
         if not any(keys <= config.keys() for keys in _IDENTIFYING_KEYS):
             raise UserError(f"{self.config} was not written by calib_lightning")
-        return from_format_2(config, version) if version in (1, 2) else config
+        return upgrade_config(config, version) if version in (1, 2) else config
 
     def read_study(self) -> dict[str, Any]:
         """Return the run's settings, and refuse a run that has no model, such as a scored file's."""
@@ -151,9 +151,9 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Write config.yaml, headed by its format, this release and any earlier format that the run began in."""
-        header = {"format": format_of("config"), _RELEASE_KEY: VERSION}
+        header = {"format": newest_format_of("config"), _RELEASE_KEY: VERSION}
         if self.config.exists() and self.has_earlier_defaults():
-            header[FIRST_FORMAT] = self.first_format()
+            header[FIRST_FORMAT_KEY] = self.first_format()
         write_text(self.config, yaml.safe_dump(header | config, sort_keys=False, allow_unicode=True, width=10_000))
 
     @contextmanager

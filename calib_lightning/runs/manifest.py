@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from calib_lightning.base import Settings, UserError, check_format, format_of, names_code, write_text
-from calib_lightning.runs.upgrade import SEPARATE_REFERENCE, separate_reference
+from calib_lightning.base import Settings, UserError, check_format, names_code, newest_format_of, write_text
+from calib_lightning.runs.upgrade import SEPARATE_REFERENCE, read_separate_reference
 
 MANIFEST = "bundle.json"
-State = dict[str, str]  # Each tensor's digest, by its name in a module.
+TensorDigests = dict[str, str]  # Each tensor's digest, by its name in a module.
 TensorFile = Annotated[str, Field(pattern=r"^[0-9a-f]{16}\.safetensors$")]
 
 
@@ -28,7 +28,7 @@ class FrozenSpec(Settings):
     outputs: int  # Of its own heads, whose inputs are the features.
     heads: list[str]
     features: int
-    state: State
+    state: TensorDigests
 
 
 class NetworkSpec(Settings):
@@ -40,7 +40,7 @@ class NetworkSpec(Settings):
     added_dropout: float | None = None
     dropout_before: str | None = None  # The layer, if it is not the last linear one.
     masks: dict[str, int] = Field(default_factory=dict)  # The seed of each dropout layer whose mask is fixed.
-    state: State
+    state: TensorDigests
     method: dict[str, Any] | None = None  # A user's own, with its arguments, if the network predicts through it.
     method_seed: int | None = None
     lora: LoraSpec | None = None
@@ -58,11 +58,11 @@ class DrawsSpec(Settings):
     network: NetworkSpec  # Without the weights that the posterior covers.
     layout: dict[str, list[int]]
     observations: int
-    posterior: State
+    posterior: TensorDigests
     scale: float
     diagonal_scale: float | None
     seeds: list[int]
-    batchnorm: list[State]
+    batchnorm: list[TensorDigests]
 
 
 class PredictorSpec(Settings):
@@ -73,7 +73,7 @@ class PredictorSpec(Settings):
     differ_only_in: str | None  # A layer, up to which the members share one pass.
     readout: Literal["softmax_mean", "dirichlet", "one_vs_rest"]
     evidence: Literal["exp", "softplus"] | None
-    calibrator: State
+    calibrator: TensorDigests
     mirrors: bool = False  # Whether it averages each image with its mirror image.
 
     def networks(self) -> Iterator[NetworkSpec]:
@@ -84,7 +84,7 @@ class PredictorSpec(Settings):
         for member in self.members:
             yield from member.networks() if isinstance(member, PredictorSpec) else member
 
-    def states(self) -> Iterator[State]:
+    def states(self) -> Iterator[TensorDigests]:
         """Yield every state that it names, beginning with its own calibrator's."""
         yield self.calibrator
         backbones = [network.frozen.state for network in self.networks() if network.frozen]
@@ -117,7 +117,7 @@ class ReferenceSpec(Settings):
     """The files and tensors that hold the statistics for monitoring."""
 
     files: list[TensorFile]
-    state: State
+    state: TensorDigests
 
 
 class Manifest(Settings):
@@ -155,7 +155,7 @@ def read_manifest(bundle: Path) -> Manifest:
         version = document.pop("format", None) if isinstance(document, dict) else None
         check_format(version, path, "bundle")
         if version in (1, 2):
-            document["reference"] = separate_reference(bundle, document.get("digest"))
+            document["reference"] = read_separate_reference(bundle, document.get("digest"))
         return Manifest.model_validate(document)
     except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
         problems = error.errors() if isinstance(error, ValidationError) else []
@@ -165,7 +165,7 @@ def read_manifest(bundle: Path) -> Manifest:
 
 
 def write_manifest(bundle: Path, manifest: Manifest) -> None:
-    document = {"format": format_of("bundle"), **manifest.model_dump()}
+    document = {"format": newest_format_of("bundle"), **manifest.model_dump()}
     write_text(bundle / MANIFEST, json.dumps(document, indent=1, ensure_ascii=False))
     (bundle / SEPARATE_REFERENCE).unlink(missing_ok=True)  # The manifest has taken it in.
 

@@ -18,15 +18,15 @@ from safetensors.numpy import load_file, save_file
 from calib_lightning.base import (
     Work,
     check_format,
-    damaged,
+    damaged_file_error,
     digest,
     distributed,
-    format_of,
+    newest_format_of,
     read_json,
-    replacing,
+    replacing_atomically,
     write_json,
 )
-from calib_lightning.corruptions import ALL
+from calib_lightning.corruptions import ALL_CORRUPTIONS
 from calib_lightning.runs.conditions import CLEAN, HOLDOUT, Condition
 from calib_lightning.runs.predictors import PredictorInfo
 
@@ -37,7 +37,7 @@ _PER_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken"
 
 
 @dataclass(frozen=True)
-class Attributes:
+class ImageAttributes:
     """What is known of a set's images beside their labels: their groups and slices."""
 
     ids: list[int] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Attributes:
 
 
 @dataclass
-class Identity:
+class IdentityRecord:
     """What a run was made from beyond its settings, so that a later command can tell whether that has changed.
 
     What is missing here, as all of it is in a run of format 1, is taken on when it is first seen.
@@ -80,7 +80,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class About:
+class ReportSubject:
     """What a report says of its subject."""
 
     title: str
@@ -145,14 +145,14 @@ class Records:
         files = (path for path in sorted(self.path.rglob("[!.]*")) if path.is_file() and path.stem not in _NOT_DRAWN)
         return digest([(path.relative_to(self.path).as_posix(), _change_stamp(path)) for path in files])
 
-    def identity(self) -> Identity:
+    def identity(self) -> IdentityRecord:
         try:
-            return Identity(**self.read("identity") or {})
+            return IdentityRecord(**self.read("identity") or {})
         except TypeError as error:
-            raise damaged(self._json_path("identity")) from error
+            raise damaged_file_error(self._json_path("identity")) from error
 
     @contextmanager
-    def updating_identity(self) -> Iterator[Identity]:
+    def updating_identity(self) -> Iterator[IdentityRecord]:
         """Yield the run's identity, and afterwards write it if the block has changed it."""
         identity = self.identity()
         yield identity
@@ -161,25 +161,25 @@ class Records:
             for cached_name in ("_test_set_folder", "_attributes"):  # The test set may now be another.
                 vars(self).pop(cached_name, None)
 
-    def describe(self, about: About) -> None:
+    def describe(self, about: ReportSubject) -> None:
         """Store what the report says of its subject."""
         self.write("about", asdict(about))
 
-    def about(self) -> About:
+    def about(self) -> ReportSubject:
         if (content := self.read("about")) is None:
-            raise damaged(self.path / "about.json")
-        return About(**content)
+            raise damaged_file_error(self.path / "about.json")
+        return ReportSubject(**content)
 
-    def attributes(self, condition: Condition) -> Attributes:
+    def attributes(self, condition: Condition) -> ImageAttributes:
         """Return the attributes of a condition's images. Attacks and generated corruptions have the clean set's."""
         is_made_of_clean = condition.attack != "none" or condition.source == "generated"
-        return self._attributes.get((CLEAN if is_made_of_clean else condition).key, Attributes())
+        return self._attributes.get((CLEAN if is_made_of_clean else condition).key, ImageAttributes())
 
     def groups(self, record: Record) -> np.ndarray | None:
         """Return the group's number for each of the record's images, [N], or None if they have no groups."""
         return self.attributes(record.condition).groups_of(record.ids)
 
-    def describe_images(self, described: Mapping[Condition, Attributes | None]) -> None:
+    def describe_images(self, described: Mapping[Condition, ImageAttributes | None]) -> None:
         """Store the attributes of these conditions' images. None removes those that are stored."""
         merged = self._attributes | {condition.key: attributes for condition, attributes in described.items()}
         kept = {key: attributes for key, attributes in merged.items() if attributes}
@@ -188,9 +188,9 @@ class Records:
             vars(self)["_attributes"] = kept
 
     @cached_property
-    def _attributes(self) -> dict[str, Attributes]:
+    def _attributes(self) -> dict[str, ImageAttributes]:
         """The stored attributes, by their condition's key."""
-        return {key: Attributes(**fields) for key, fields in (self.read("attributes") or {}).items()}
+        return {key: ImageAttributes(**fields) for key, fields in (self.read("attributes") or {}).items()}
 
     def keep_mistaken(self, condition: Condition, names: dict[int, str], thumbnails: dict[int, bytes]) -> None:
         """Store the paths of the images that some predictor gets wrong, and JPEG files of those to show, by id."""
@@ -238,7 +238,7 @@ class Records:
 
     def conditions(self, predictor: PredictorInfo) -> list[Condition]:
         """Return the conditions that it was tested under: clean first, then corruptions in the benchmark's order."""
-        order = {name: place for place, name in enumerate(("clean", *ALL))}
+        order = {name: place for place, name in enumerate(("clean", *ALL_CORRUPTIONS))}
         tested = (condition for condition in self._conditions(predictor) if not condition.is_split)
         return sorted(tested, key=lambda condition: (order.get(condition.shift, len(order)), condition))
 
@@ -282,7 +282,7 @@ class Records:
         """Keep a picture of a condition, uint8 [C, H, W], to show in the report. An attack's belongs to a predictor."""
         if not distributed.is_first():
             return
-        with replacing(self._example_path(condition, predictor)) as partial:
+        with replacing_atomically(self._example_path(condition, predictor)) as partial:
             Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0)).save(partial, "PNG")
 
     def example(self, condition: Condition, predictor: PredictorInfo | None = None) -> np.ndarray | None:
@@ -324,7 +324,7 @@ class Records:
     def _subfolder(self, folder: Path, name: str) -> Path:
         """Return `folder / name`. The name comes from a file that may be anybody's, so it must not lead elsewhere."""
         if Path(name).name != name or name == "..":
-            raise damaged(self.path)
+            raise damaged_file_error(self.path)
         return folder / name
 
     def _record_path(self, predictor: PredictorInfo, condition: Condition) -> Path:
@@ -352,8 +352,8 @@ def _change_stamp(path: Path) -> object:
 
 
 def _save_arrays(path: Path, arrays: dict[str, np.ndarray], header: dict[str, Any]) -> None:
-    metadata = {"record": json.dumps({"format": format_of("record"), **header})}
-    with replacing(path) as partial:
+    metadata = {"record": json.dumps({"format": newest_format_of("record"), **header})}
+    with replacing_atomically(path) as partial:
         save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, partial, metadata)
 
 
@@ -367,6 +367,6 @@ def _read_header(path: Path) -> dict[str, Any]:
         with safe_open(path, "numpy") as file:
             header = json.loads(file.metadata()["record"])
     except (SafetensorError, KeyError, TypeError) as error:
-        raise damaged(path) from error
+        raise damaged_file_error(path) from error
     check_format(header.get("format"), path, "record")
     return header

@@ -5,11 +5,11 @@ from typing import Any
 
 from calib_lightning.base import UserError, read_json
 
-FIRST_FORMAT = "begun_in_format"  # The key in config.yaml for the format that an older run was begun in.
+FIRST_FORMAT_KEY = "begun_in_format"  # The key in config.yaml for the format that an older run was begun in.
 SEPARATE_REFERENCE = "reference.json"  # The file of monitoring statistics beside a bundle.json of format 2.
 
 
-def from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
+def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a config of format 1 or 2 in the current format, with the meaning that it had.
 
     There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read.
@@ -22,10 +22,10 @@ def from_format_2(config: dict[str, Any], version: int) -> dict[str, Any]:
         data["pixel_range"] = "whole"
     if data.get("name") == "parquet":
         data["layout"] = "plain"
-    return config | {FIRST_FORMAT: version}
+    return config | {FIRST_FORMAT_KEY: version}
 
 
-def separate_reference(bundle: Path, digest: str) -> dict[str, Any] | None:
+def read_separate_reference(bundle: Path, digest: str) -> dict[str, Any] | None:
     """Return the `reference` of a manifest of format 2, if the bundle has one for the predictor with this `digest`."""
     if not (path := bundle / SEPARATE_REFERENCE).exists():
         return None

@@ -3,14 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring.classes import Classes, Labels
 from calib_lightning.scoring.layouts import Layout
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables import Table, better_order, is_integer
+from calib_lightning.tables import Table, find_better_class_order, is_integer
 
 
-def named_classes(table: Table, layout: Layout, classes: set[str], class_list: list[str] | None) -> np.ndarray:
+def read_rankings(table: Table, layout: Layout, classes: set[str], class_list: list[str] | None) -> np.ndarray:
     """Return the class that each of the layout's columns is about in each row, [N, columns].
 
     `classes` are the true labels, which may include a word such as NA. `class_list` is `score.classes`.
@@ -19,7 +19,7 @@ def named_classes(table: Table, layout: Layout, classes: set[str], class_list: l
     return np.stack(columns, axis=1)
 
 
-def unranked(rankings: np.ndarray, class_list: list[str] | None) -> tuple[np.ndarray, Classes] | None:
+def ranks_of_classes(rankings: np.ndarray, class_list: list[str] | None) -> tuple[np.ndarray, Classes] | None:
     """Return each class's rank in each row, [N, K], and the classes. None if the rankings leave some classes out.
 
     `rankings` [N, columns] holds the classes' names, and `class_list` is `score.classes`.
@@ -33,7 +33,7 @@ def unranked(rankings: np.ndarray, class_list: list[str] | None) -> tuple[np.nda
     return places.argsort(), Classes(names, by_number, [])
 
 
-def judge(
+def judge_answers(
     table: Table, answers: np.ndarray, labels: Labels, class_list: list[str] | None, settings: ScoreSettings
 ) -> tuple[np.ndarray, list[str]]:
     """Return whether each of the `answers` [N] is the true label, and any warnings.
@@ -47,8 +47,8 @@ def judge(
     shared = set(predicted.categories) & set(true.categories)
     if len(true.categories) > 1 and not shared:
         raise UserError(
-            f"none of the answers ({listed(predicted.categories, 3)}) is among the true labels "
-            f"({listed(true.categories, 3)}): write both in the same way, or name the numbers with score.classes"
+            f"none of the answers ({quote_names(predicted.categories, 3)}) is among the true labels "
+            f"({quote_names(true.categories, 3)}): write both in the same way, or name the numbers with score.classes"
         )
     shared_casefolded = {name.casefold() for name in shared}
     for source, names in ((labels.table, true), (table, predicted)):
@@ -65,7 +65,7 @@ def judge(
     if unmatched.mean() > 0.2:
         example = predicted[unmatched.argmax()]
         warnings.append(f"{unmatched.sum():,} answers are no row's true label, such as {example!r}")
-    if better := better_order(predicted_codes, true_codes, len(classes)):
+    if better := find_better_class_order(predicted_codes, true_codes, len(classes)):
         _, accuracy = better
         warnings.append(
             f"the accuracy would be {accuracy:.3f} if the answers named the classes in another order: "
@@ -88,9 +88,9 @@ def check_confidence(table: Table, column: str, confidence: np.ndarray, classes:
     fault = f"{table.row(row)} has a confidence of {confidence[row]:.3g}, too low for the best of {classes} classes"
     if is_chosen:
         return [fault]
-    remedy = f"{as_typed('score.confidence', column)} if there are more classes than occur"
+    remedy = f"{format_override('score.confidence', column)} if there are more classes than occur"
     if classes == 2:
-        remedy = f"{as_typed('score.columns', column)} if it is the positive class's probability, or {remedy}"
+        remedy = f"{format_override('score.columns', column)} if it is the positive class's probability, or {remedy}"
     raise UserError(f"{fault}: set {remedy}")
 
 

@@ -9,20 +9,20 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.tables import (
-    ID,
-    ROW_NUMBER,
-    TRUTH,
+    ID_HEADERS,
+    ROW_NUMBER_HEADERS,
+    TRUTH_HEADERS,
     Table,
     as_name,
     has_role,
+    header_key,
     is_integer,
-    key,
     match_names,
     one_hot_labels,
-    parse,
+    parse_header,
 )
 
 _NEGATIVE_AND_POSITIVE = [
@@ -61,7 +61,9 @@ class Labels:
     def lowered(self, offset: int) -> Self:
         """Return the labels less `offset`. They must be numbers."""
         if not self.are_numbers:
-            raise UserError(f"score.label_offset is for labels that are numbers, not for {listed(self.distinct, 3)}")
+            raise UserError(
+                f"score.label_offset is for labels that are numbers, not for {quote_names(self.distinct, 3)}"
+            )
         return replace(self, names=self.names.rename_categories([str(int(name) - offset) for name in self.distinct]))
 
 
@@ -85,14 +87,14 @@ class Classes:
             row = bad_rows[0]
             raise UserError(
                 f"{labels.table.row(row)} has the label {labels.names[row]!r}, and the {len(self.names)} classes "
-                f"are {listed(self.names)}: {self._remedy(labels, len(bad_rows))}"
+                f"are {quote_names(self.names)}: {self._remedy(labels, len(bad_rows))}"
             )
         return places
 
     def _readings(self, labels: list[str]) -> list[np.ndarray]:
         """Return each label's column, or −1, for each way of reading the labels."""
         by_number = [self.by_number.get(int(label), -1) if is_integer(label) else -1 for label in labels]
-        return [np.array(places) for places in (*spellings_of(labels, self.names), by_number)]
+        return [np.array(places) for places in (*ways_to_match(labels, self.names), by_number)]
 
     def _remedy(self, labels: Labels, rows: int) -> str:
         """Return what to do about so many `rows` whose label has no column."""
@@ -101,7 +103,7 @@ class Classes:
                 if any((reading >= 0).all() for reading in self._readings(labels.lowered(offset).distinct)):
                     return f"if the labels count from one {direction} than the columns, set score.label_offset={offset}"
         if rows == len(labels.names) and len(labels.distinct) == len(self.names) <= _MOST_CLASSES_TO_TYPE:
-            return f"name the classes in the columns' order, as in {as_typed('score.classes', labels.distinct)}"
+            return f"name the classes in the columns' order, as in {format_override('score.classes', labels.distinct)}"
         return "mend it, or name the classes in the columns' order with score.classes"
 
     def setting_for(self, meant: np.ndarray, labels: dict[int, str]) -> str | None:
@@ -113,11 +115,11 @@ class Classes:
             return "score.classes= to a file that lists the classes in their true order"
         if self.headers and all(map(is_integer, self.headers)):
             in_order = np.argsort([int(header) for header in self.headers])
-            return as_typed("score.classes", [labels.get(place, self.names[place]) for place in meant[in_order]])
+            return format_override("score.classes", [labels.get(place, self.names[place]) for place in meant[in_order]])
         if all(map(is_integer, labels.values())) and self.by_number:
             true_column = np.argsort(meant)
             names = [self.names[true_column[place]] for _, place in sorted(self.by_number.items())]
-            return as_typed("score.classes", names)
+            return format_override("score.classes", names)
         return None
 
 
@@ -130,18 +132,18 @@ def find_labels(table: Table, is_labels_file: bool, classes: Collection[str], se
     if settings.label is not None:
         label_column: str | None = table.named(settings.label, "score.label")
     else:
-        named = [column for column in table.columns if has_role(column, TRUTH)]
+        named = [column for column in table.columns if has_role(column, TRUTH_HEADERS)]
         without_fractions = [column for column in named if not table.has_fractions(column)]
-        label_column = table.with_role(TRUTH, "score.label", without_fractions if len(named) > 1 else named)
+        label_column = table.with_role(TRUTH_HEADERS, "score.label", without_fractions if len(named) > 1 else named)
     if label_column is None:
-        id_keys = {*ID, *ROW_NUMBER, key(settings.id or "")}
-        candidates = [column for column in table.columns if key(column) not in id_keys] if is_labels_file else []
+        id_keys = {*ID_HEADERS, *ROW_NUMBER_HEADERS, header_key(settings.id or "")}
+        candidates = [column for column in table.columns if header_key(column) not in id_keys] if is_labels_file else []
         if one_hot := one_hot_labels(table, [column for column in candidates if table.is_numeric(column)]):
             return Labels(table, *one_hot)
         if len(candidates) != 1:
             raise UserError(
-                f"found no true labels among the columns {listed(table.columns)} of {table.path}: name their column "
-                "with score.label=, or their file with labels=. There must be one label for each row"
+                f"found no true labels among the columns {quote_names(table.columns)} of {table.path}: name their "
+                "column with score.label=, or their file with labels=. There must be one label for each row"
             )
         (label_column,) = candidates
     return Labels(table, [label_column], table.names(label_column, classes))
@@ -166,15 +168,15 @@ def match_classes(columns: list[str], labels: Labels, class_list: list[str] | No
             order = places
         elif moved:
             raise UserError(
-                f"score.classes has {moved[0]!r} in another place than the headers {listed(headers)} have, and other "
-                "names too: spell them all as the headers do"
+                f"score.classes has {moved[0]!r} in another place than the headers {quote_names(headers)} have, and "
+                "other names too: spell them all as the headers do"
             )
     names = [name for _, name in sorted(zip(order, class_list, strict=True))]
     by_number = {} if any(map(is_integer, class_list)) else dict(enumerate(order))
     return Classes(names, by_number, headers)
 
 
-def two_classes(column: str, labels: Labels, class_list: list[str] | None, positive: str | None) -> Classes:
+def match_binary_classes(column: str, labels: Labels, class_list: list[str] | None, positive: str | None) -> Classes:
     """Return the classes of a file that has one column alone. The class that it is about comes second.
 
     `class_list` is `score.classes`, and `positive` is `score.positive`.
@@ -196,14 +198,14 @@ def two_classes(column: str, labels: Labels, class_list: list[str] | None, posit
         return Classes([negative_name, names[place]], {}, [])
     if len(counts) > 2:
         raise UserError(
-            f"the column {column!r} alone cannot score the {len(counts)} classes {listed(counts.index)}: give one for "
-            "each with score.columns=, or the answers with score.predicted= and score.confidence="
+            f"the column {column!r} alone cannot score the {len(counts)} classes {quote_names(counts.index)}: give "
+            "one for each with score.columns=, or the answers with score.predicted= and score.confidence="
         )
-    choices = " or ".join(as_typed("score.positive", name) for name in names)
+    choices = " or ".join(format_override("score.positive", name) for name in names)
     raise UserError(f"the column {column!r} is about one of two classes: say which, with {choices}")
 
 
-def spellings_of(labels: Sequence[str], names: Sequence[str]) -> Iterator[list[int]]:
+def ways_to_match(labels: Sequence[str], names: Sequence[str]) -> Iterator[list[int]]:
     """Yield each label's place among the `names`, or −1, once for each way of matching them.
 
     The first way is by name. If the names mean no and yes, there is one more for each such pair of words.
@@ -221,7 +223,7 @@ def header_names(columns: list[str], class_names: Sequence[str]) -> list[str]:
 
     That is the header less its stem or, if it matches more of the `class_names`, less something else that all share.
     """
-    headers = [parse(column) for column in columns]
+    headers = [parse_header(column) for column in columns]
     options = []
     if len({header.stem for header in headers}) == 1:
         options.append([header.name for header in headers])
@@ -235,7 +237,7 @@ def header_names(columns: list[str], class_names: Sequence[str]) -> list[str]:
     usable = [names for names in options if all(names) and len(set(names)) == len(names)]
 
     def count_matches(names: list[str]) -> int:
-        return max(len(set(places) - {-1}) for places in spellings_of(class_names, names))
+        return max(len(set(places) - {-1}) for places in ways_to_match(class_names, names))
 
     return max(usable or [columns], key=count_matches)
 

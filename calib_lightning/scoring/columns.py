@@ -7,21 +7,21 @@ from functools import cached_property
 
 import numpy as np
 
-from calib_lightning.base import UserError, listed
-from calib_lightning.scoring.classes import POLARITY, Labels, header_names, spellings_of
+from calib_lightning.base import UserError, quote_names
+from calib_lightning.scoring.classes import POLARITY, Labels, header_names, ways_to_match
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.tables import (
-    ANSWER,
-    CONFIDENCE,
-    ID,
-    ROW_NUMBER,
-    TRUTH,
+    ANSWER_HEADERS,
+    CONFIDENCE_HEADERS,
+    ID_HEADERS,
+    ROW_NUMBER_HEADERS,
+    TRUTH_HEADERS,
     Table,
+    header_key,
     is_integer,
-    is_summary,
-    key,
+    is_row_summary,
     match_names,
-    parse,
+    parse_header,
 )
 
 
@@ -48,10 +48,19 @@ class Columns:
     @cached_property
     def plain(self) -> list[str]:
         """The numeric columns whose header is a class's name, or a word with no meaning for us."""
-        reserved = {*ID, *ROW_NUMBER, *CONFIDENCE[0], *ANSWER[0], *TRUTH[0], key(self.settings.id or "")}
+        reserved = {
+            *ID_HEADERS,
+            *ROW_NUMBER_HEADERS,
+            *CONFIDENCE_HEADERS[0],
+            *ANSWER_HEADERS[0],
+            *TRUTH_HEADERS[0],
+            header_key(self.settings.id or ""),
+        }
         named = set(self.named_as_classes)
         return [
-            column for column in self.numeric if column in named or not (key(column) in reserved or parse(column).kind)
+            column
+            for column in self.numeric
+            if column in named or not (header_key(column) in reserved or parse_header(column).kind)
         ]
 
     @cached_property
@@ -70,7 +79,7 @@ class Columns:
         """The sets of several numeric columns that share a stem, as `prob_cat, prob_dog`, or are headed by numbers."""
         by_stem: dict[str, list[str]] = {}
         for column in self.numeric:
-            header = parse(column)
+            header = parse_header(column)
             if header.name and (header.stem or is_integer(column)):
                 by_stem.setdefault(header.stem, []).append(column)
         families = [self.without_summaries(columns) for columns in by_stem.values()]
@@ -90,7 +99,7 @@ class Columns:
 
         def family_of(stem: str) -> list[str]:
             columns = [column for column in self.possible_classes if column.startswith(stem)]
-            return [column for column in columns if not is_summary(column.removeprefix(stem))]
+            return [column for column in columns if not is_row_summary(column.removeprefix(stem))]
 
         stem_counts = Counter(stem_of(column) for column in self.possible_classes)
         return [family_of(stem) for stem, count in stem_counts.items() if stem and count > 1]
@@ -101,14 +110,14 @@ class Columns:
         if self.settings.predicted is not None:
             return self.table.named(self.settings.predicted, "score.predicted")
         without_fractions = [column for column in self.all if not self.table.has_fractions(column)]
-        return self.table.with_role(ANSWER, "score.predicted", without_fractions)
+        return self.table.with_role(ANSWER_HEADERS, "score.predicted", without_fractions)
 
     @cached_property
     def confidence(self) -> str | None:
         """The column of the predicted class's probability, if there is one."""
         if self.settings.confidence is not None:
             return self.table.named(self.settings.confidence, "score.confidence")
-        return self.table.with_role(CONFIDENCE, "score.confidence", self.all)
+        return self.table.with_role(CONFIDENCE_HEADERS, "score.confidence", self.all)
 
     def matching(self, patterns: list[str]) -> list[str]:
         """Return the columns that the `patterns` of `score.columns` name. Each is a header, or a glob with `*`."""
@@ -119,16 +128,18 @@ class Columns:
                 for column in self.numeric
                 if "*" in pattern and fnmatchcase(column.casefold(), pattern.casefold())
             ]
-            matches = self.without_summaries([column for column in matches if key(column) not in (*ID, *ROW_NUMBER)])
+            matches = self.without_summaries(
+                [column for column in matches if header_key(column) not in (*ID_HEADERS, *ROW_NUMBER_HEADERS)]
+            )
             columns += matches or [self.table.named(pattern, "score.columns")]
         if len(set(columns)) < len(columns) or not set(columns) <= set(self.all):
-            raise UserError(f"score.columns takes a column twice, or that of the labels: {listed(columns)}")
+            raise UserError(f"score.columns takes a column twice, or that of the labels: {quote_names(columns)}")
         return columns
 
     def without_summaries(self, columns: list[str]) -> list[str]:
         """Return the columns less those about the whole row, such as `logit_max`, unless a class has that name."""
-        class_keys = {key(name) for name in (*self.labels.distinct, *self.given)}
-        header_keys = {key(parse(column).name) for column in columns}
+        class_keys = {header_key(name) for name in (*self.labels.distinct, *self.given)}
+        header_keys = {header_key(parse_header(column).name) for column in columns}
         # Beside `prob_false`, `prob_true` is about a class. So is `prob_top1` in a ranking.
         if "false" in header_keys:
             class_keys.add("true")
@@ -136,8 +147,8 @@ class Columns:
             class_keys.add("top1")
 
         def is_about_row(column: str) -> bool:
-            header = parse(column)
-            return bool(header.stem) and is_summary(header.name) and key(header.name) not in class_keys
+            header = parse_header(column)
+            return bool(header.stem) and is_row_summary(header.name) and header_key(header.name) not in class_keys
 
         return [column for column in columns if not is_about_row(column)]
 
@@ -145,5 +156,5 @@ class Columns:
         """Return the share of the classes that these headers name."""
         names = self.given or self.labels.distinct
         return max(
-            float(np.mean(np.array(places) >= 0)) for places in spellings_of(names, header_names(columns, names))
+            float(np.mean(np.array(places) >= 0)) for places in ways_to_match(names, header_names(columns, names))
         )

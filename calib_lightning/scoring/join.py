@@ -6,9 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.tables import ID, ROW_NUMBER, UNNAMED, Table, as_name, is_integer, key
+from calib_lightning.tables import (
+    ID_HEADERS,
+    ROW_NUMBER_HEADERS,
+    UNNAMED_COLUMN,
+    Table,
+    as_name,
+    header_key,
+    is_integer,
+)
 
 _Pairs = list[tuple[str, str]]  # A column of the predictions, and the one of the labels that holds the same ids.
 
@@ -34,7 +42,7 @@ def settle_headers(predictions: Table, labels: Table, settings: ScoreSettings) -
     return predictions, labels
 
 
-def join(
+def join_rows(
     predictions: Table, labels: Table, taken: tuple[Collection[str], Collection[str]], settings: ScoreSettings
 ) -> tuple[np.ndarray, str]:
     """Return the row of `labels` for each prediction, [N], and words that tell the user how they were matched.
@@ -56,10 +64,10 @@ def join(
     label_ids = _row_ids(labels, [column for _, column in pairs])
     # Values that repeat, and are the same row by row in both files, are something like a fold's number.
     if prediction_ids.equals(label_ids) and not prediction_ids.is_unique and settings.id is None:
-        return np.arange(len(labels)), f"row by row, in which they agree on {listed(dict(pairs))}"
+        return np.arange(len(labels)), f"row by row, in which they agree on {quote_names(dict(pairs))}"
     _require_same_ids(predictions, prediction_ids, labels, label_ids)
     id_headers = dict.fromkeys(column for pair in pairs for column in pair)
-    return label_ids.get_indexer(prediction_ids), f"joined by {listed(id_headers)}"
+    return label_ids.get_indexer(prediction_ids), f"joined by {quote_names(id_headers)}"
 
 
 def _may_start_with_header(table: Table) -> bool:
@@ -79,7 +87,7 @@ def _may_start_with_header(table: Table) -> bool:
 def _first_row_as_header(table: Table) -> Table:
     header = [as_name(cell) for cell in table.cells.iloc[0]]
     if header == ["0"]:  # pandas writes that for no name. It does not mean the class 0.
-        header = [UNNAMED]
+        header = [UNNAMED_COLUMN]
     return replace(table, cells=table.cells.iloc[1:].set_axis(header, axis=1), has_header=True)
 
 
@@ -101,7 +109,11 @@ def _require_same_ids(predictions: Table, prediction_ids: pd.Index, labels: Tabl
 
 def _possible_id_columns(table: Table, taken: Collection[str]) -> dict[str, str]:
     """Return the columns that are not `taken` and have no fractions, by their header's key."""
-    return {key(column): column for column in table.columns if column not in taken and not table.has_fractions(column)}
+    return {
+        header_key(column): column
+        for column in table.columns
+        if column not in taken and not table.has_fractions(column)
+    }
 
 
 def _id_columns(
@@ -123,7 +135,7 @@ def _id_columns(
     shared = {
         name: (column, label_columns[name]) for name, column in prediction_columns.items() if name in label_columns
     }
-    if named_as_ids := [pair for name, pair in shared.items() if name in ID]:
+    if named_as_ids := [pair for name, pair in shared.items() if name in ID_HEADERS]:
         return named_as_ids if len(named_as_ids) == 1 else _agreeing_pairs(predictions, labels, named_as_ids)
 
     unique_in_predictions = _unique_columns(predictions, prediction_columns)
@@ -137,17 +149,19 @@ def _id_columns(
     if same_values:
         return _agreeing_pairs(predictions, labels, same_values)
     both_have_unique = bool(unique_in_predictions and unique_in_labels)
-    same_header = [pair for name, pair in shared.items() if name not in ROW_NUMBER]
+    same_header = [pair for name, pair in shared.items() if name not in ROW_NUMBER_HEADERS]
     if same_header and (not both_have_unique or _row_ids(predictions, [column for column, _ in same_header]).is_unique):
         return same_header
     if both_have_unique:  # The first of each look like ids, so the user must be told that they do not match.
         return [(next(iter(unique_in_predictions)), next(iter(unique_in_labels)))]
-    return [pair for name, pair in shared.items() if name in ROW_NUMBER][:1]
+    return [pair for name, pair in shared.items() if name in ROW_NUMBER_HEADERS][:1]
 
 
 def _unique_columns(table: Table, columns: dict[str, str]) -> dict[str, set[str]]:
     """Return the values of each of the `columns` (by key) that has no two alike, but for the rows' numbers."""
-    candidates = [column for name, column in columns.items() if name not in ROW_NUMBER or not table.is_numeric(column)]
+    candidates = [
+        column for name, column in columns.items() if name not in ROW_NUMBER_HEADERS or not table.is_numeric(column)
+    ]
     return {column: table.spellings(column) for column in candidates if table.cells[column].is_unique}
 
 
@@ -163,8 +177,10 @@ def _agreeing_pairs(predictions: Table, labels: Table, pairs: _Pairs) -> _Pairs:
         if prediction_ids.is_unique and label_ids.is_unique and prediction_ids.isin(label_ids).all():
             pair_by_order[label_ids.get_indexer(prediction_ids).tobytes()] = pair
     if len(pair_by_order) > 1:
-        choices = " or ".join(as_typed("score.id", pair[0]) for pair in pair_by_order.values())
-        raise UserError(f"the columns {listed(dict(pairs))} match the rows in different ways: choose with {choices}")
+        choices = " or ".join(format_override("score.id", pair[0]) for pair in pair_by_order.values())
+        raise UserError(
+            f"the columns {quote_names(dict(pairs))} match the rows in different ways: choose with {choices}"
+        )
     return list(pair_by_order.values()) or pairs
 
 

@@ -6,9 +6,17 @@ from os.path import commonprefix
 
 import numpy as np
 
-from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring.columns import Columns
-from calib_lightning.tables import ANSWER, UNNAMED, Table, is_integer, key, numbered_families, parse
+from calib_lightning.tables import (
+    ANSWER_HEADERS,
+    UNNAMED_COLUMN,
+    Table,
+    header_key,
+    is_integer,
+    numbered_families,
+    parse_header,
+)
 
 _MOST_COLUMNS_TO_TYPE = 12  # In a setting that a message suggests. More are given as a pattern.
 _ENOUGH_ROWS = 20  # What holds in each of so many rows is no accident.
@@ -30,8 +38,8 @@ class Layout:
         if not prefix and all(map(is_integer, self.columns)):
             prefix = "[0-9]"
         if prefix and len(self.columns) > _MOST_COLUMNS_TO_TYPE:
-            return as_typed("score.columns", f"{prefix}*")
-        return as_typed("score.columns", self.columns)
+            return format_override("score.columns", f"{prefix}*")
+        return format_override("score.columns", self.columns)
 
 
 def find_layouts(columns: Columns) -> list[Layout]:
@@ -50,8 +58,8 @@ def find_layouts(columns: Columns) -> list[Layout]:
     likely = [column for column in columns.numeric if table.has_fractions(column)]
     example = Layout(likely).setting if likely else "score.columns=[…]"
     raise UserError(
-        f"cannot tell which of the columns {listed(columns.all)} of {table.path} hold the predictions: name one for "
-        f"each class, or the positive class's, as in {example}. For answers alone, set score.predicted and "
+        f"cannot tell which of the columns {quote_names(columns.all)} of {table.path} hold the predictions: name one "
+        f"for each class, or the positive class's, as in {example}. For answers alone, set score.predicted and "
         "score.confidence"
     )
 
@@ -65,22 +73,22 @@ def _stem_for_each_class(columns: Columns) -> Iterator[Layout]:
     families = [
         family
         for family in columns.families
-        if parse(family[0]).kind or len(_numbered(family)) > 1 or columns.share_named_by(family) == 1
+        if parse_header(family[0]).kind or len(_numbered(family)) > 1 or columns.share_named_by(family) == 1
     ]
     # Whole numbers under such a stem count only if there is nothing else.
-    likely = [family for family in families if parse(family[0]).kind or any(map(table.has_fractions, family))]
+    likely = [family for family in families if parse_header(family[0]).kind or any(map(table.has_fractions, family))]
     for family in likely or families:
         if strays := _stray_columns(columns, family):
             rest = [column for column in family if column not in strays]
             raise UserError(
-                f"cannot tell whether {listed(strays)} in {table.path} is a class, like {listed(rest, 3)}: "
+                f"cannot tell whether {quote_names(strays)} in {table.path} is a class, like {quote_names(rest, 3)}: "
                 f"set {Layout(rest).setting} if it is not, and {Layout(family).setting} if it is"
             )
         layout = _with_ranking(table, family, columns.all)
         may_be_ranks = numbered_families(family) and len(table) >= _ENOUGH_ROWS and len(columns.labels.distinct) > 1
         if may_be_ranks and not layout.answers and _are_descending(table, family):
             raise UserError(
-                f"the columns {listed(family, 3)} fall in every row, as a ranking's do, and no others name its "
+                f"the columns {quote_names(family, 3)} fall in every row, as a ranking's do, and no others name its "
                 f"classes. If each is one class's after all, set {layout.setting}"
             )
         yield layout
@@ -128,13 +136,15 @@ def _one_column(columns: Columns) -> Iterator[Layout]:
     with_stem = [
         column
         for column in columns.numeric
-        if parse(column).stem not in ("", "class") and key(column) not in ANSWER[0] and column != answer
+        if parse_header(column).stem not in ("", "class")
+        and header_key(column) not in ANSWER_HEADERS[0]
+        and column != answer
     ]
     candidates = columns.without_summaries(with_stem)
-    of_known_kind = [column for column in candidates if parse(column).kind]
+    of_known_kind = [column for column in candidates if parse_header(column).kind]
     for column in of_known_kind or [column for column in candidates if table.has_fractions(column)]:
         # Of two classes, the answer's probability is never under a half.
-        is_high = not parse(column).name and table.numbers([column]).min() >= 0.5
+        is_high = not parse_header(column).name and table.numbers([column]).min() >= 0.5
         if not answer and is_high and len(table) >= _ENOUGH_ROWS and table.numbers([column]).max() <= 1:
             return  # It seems to be the confidence of answers that the file does not name.
         if answer and (len(columns.labels.distinct) > 2 or is_high):
@@ -189,7 +199,7 @@ def _are_ranked_classes(table: Table, columns: list[str]) -> bool:
 
 def _numbered(family: list[str]) -> list[str]:
     """Return the columns that name their class by a number, such as `prob_3`."""
-    return [column for column in family if is_integer(parse(column).name)]
+    return [column for column in family if is_integer(parse_header(column).name)]
 
 
 def _stray_columns(columns: Columns, family: list[str]) -> list[str]:
@@ -199,7 +209,7 @@ def _stray_columns(columns: Columns, family: list[str]) -> list[str]:
     stem, they are words among numbers that no label explains.
     """
     table = columns.table
-    if parse(family[0]).stem in ("", UNNAMED):
+    if parse_header(family[0]).stem in ("", UNNAMED_COLUMN):
         integers = [column for column in family if not table.has_fractions(column) and table.sample(column).any()]
         is_mixed = 0 < len(integers) < len(family) and len(table) >= _ENOUGH_ROWS
         return integers if is_mixed and _sum_error(table, family) > _ROUNDED_SUM_ERROR else []

@@ -7,26 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base import UserError, as_typed, listed
+from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring import answers
-from calib_lightning.scoring.classes import Classes, Labels, find_labels, match_classes, two_classes
+from calib_lightning.scoring.classes import Classes, Labels, find_labels, match_binary_classes, match_classes
 from calib_lightning.scoring.columns import Columns
-from calib_lightning.scoring.join import join, settle_headers
+from calib_lightning.scoring.join import join_rows, settle_headers
 from calib_lightning.scoring.layouts import Layout, find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
-from calib_lightning.scoring.values import of_answers, of_classes
+from calib_lightning.scoring.values import read_answer_probs, read_class_log_probs
 from calib_lightning.tables import (
-    ANSWER,
-    ID,
+    ANSWER_HEADERS,
+    ID_HEADERS,
     Table,
     as_name,
-    better_order,
-    group_column,
-    group_names,
-    key,
+    find_better_class_order,
+    find_group_column,
+    header_key,
     numbered_families,
-    parse,
+    parse_header,
     read_classes,
+    read_group_names,
     read_table,
 )
 
@@ -73,7 +73,7 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     group_table, group_header = _find_groups(table, labels_table, labels, settings)
     groups = None
     if group_header is not None:
-        _, groups = np.unique(group_names(group_table, group_header, _GROUP_SETTING), return_inverse=True)
+        _, groups = np.unique(read_group_names(group_table, group_header, _GROUP_SETTING), return_inverse=True)
 
     taken = {group_header} if has_labels_file else {group_header, *labels.columns}
     candidates = [column for column in table.columns if column not in taken]
@@ -82,15 +82,15 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     labels_origin = _describe_columns(labels.columns)
     if labels_table is not None:
         prediction_columns = {column for layout in layouts for column in (*layout.columns, *layout.answers)}
-        rows, how_joined = join(table, labels_table, (prediction_columns, labels.columns), settings)
+        rows, how_joined = join_rows(table, labels_table, (prediction_columns, labels.columns), settings)
         labels = labels.at(rows)
         labels_origin += f" of {labels_table.path.name}, {how_joined}"
         if groups is not None and group_table is labels_table:
             groups = groups[rows]
 
     predictions = _Reader(table, labels, class_list, settings).read_agreeing(layouts)
-    id_keys = ID if settings.id is None else [key(settings.id)]
-    id_columns = [column for column in table.columns if key(column) in id_keys]
+    id_keys = ID_HEADERS if settings.id is None else [header_key(settings.id)]
+    id_columns = [column for column in table.columns if header_key(column) in id_keys]
     ids = table.cells[id_columns[0]].to_numpy(copy=True) if id_columns else None
 
     grouped = "" if groups is None else f" in {len(np.unique(groups)):,} groups by {group_header!r}"
@@ -98,7 +98,7 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     used = {*layouts[0].columns, *layouts[0].answers}
     # Columns that the files were joined by are named in `labels_origin`.
     if unused := [column for column in candidates if column not in used and repr(column) not in labels_origin]:
-        reading += f" Passed over: {listed(unused, 6)}."
+        reading += f" Passed over: {quote_names(unused, 6)}."
     return replace(predictions, reading=reading, ids=ids, groups=groups)
 
 
@@ -131,15 +131,15 @@ class _Reader:
         ranks = None
         source = _describe_columns(layout.columns)
         if layout.answers:
-            rankings = answers.named_classes(self.table, layout, set(self.labels.distinct), self.given)
-            full_ranking = answers.unranked(rankings, self.given)
+            rankings = answers.read_rankings(self.table, layout, set(self.labels.distinct), self.given)
+            full_ranking = answers.ranks_of_classes(rankings, self.given)
             if full_ranking is None:
                 return self._answers_alone(layout, rankings)
             ranks, classes = full_ranking
             source += f", ranked as in {_describe_columns(list(layout.answers))}"
         else:
             classes = self._classes(layout.columns)
-        log_probs, kind = of_classes(self.table, layout.columns, self.settings.values)
+        log_probs, kind = read_class_log_probs(self.table, layout.columns, self.settings.values)
         if ranks is not None:
             log_probs = np.take_along_axis(log_probs, ranks, axis=1)
 
@@ -154,7 +154,7 @@ class _Reader:
         subject = f"the class {classes.names[1]!r}" if is_one_column else f"{len(classes.names):,} classes"
         reading = f"{kind.capitalize()} of {subject} in {source}"
         if classes.headers and classes.names != classes.headers:
-            reading += f", taken for {listed(classes.names, 6)}"
+            reading += f", taken for {quote_names(classes.names, 6)}"
         if self.table.members:
             reading += f", with the probabilities averaged over {len(self.table.members)} members"
         warnings = self._order_warnings(log_probs.argmax(axis=1), true_columns, classes, is_one_column)
@@ -177,7 +177,7 @@ class _Reader:
                 "score.member_axis=2 if those are members, and else to the members' own axis"
             )
         if len(columns) == 1:
-            return two_classes(columns[0], self.labels, self.given, self.settings.positive)
+            return match_binary_classes(columns[0], self.labels, self.given, self.settings.positive)
         return match_classes(columns, self.labels, self.given)
 
     def _answers_alone(self, layout: Layout, rankings: np.ndarray) -> Predictions:
@@ -185,10 +185,10 @@ class _Reader:
 
         `rankings` [N, columns] names the class that each probability is of.
         """
-        probs, kind = of_answers(self.table, layout.columns, self.settings.values)
+        probs, kind = read_answer_probs(self.table, layout.columns, self.settings.values)
         predicted = rankings[np.arange(len(rankings)), probs.argmax(axis=1)]
         confidence = probs.max(axis=1)
-        is_right, warnings = answers.judge(self.table, predicted, self.labels, self.given, self.settings)
+        is_right, warnings = answers.judge_answers(self.table, predicted, self.labels, self.given, self.settings)
         class_count = len(self.given or {*self.labels.distinct, *rankings.ravel()})
         is_chosen = bool(self.settings.confidence)
         warnings += answers.check_confidence(self.table, layout.columns[0], confidence, class_count, is_chosen)
@@ -203,7 +203,7 @@ class _Reader:
         self, predicted: np.ndarray, true_columns: np.ndarray, classes: Classes, is_one_column: bool
     ) -> list[str]:
         """Return a warning, with the setting to type, if another order of the classes would be far more accurate."""
-        better = better_order(predicted, true_columns, len(classes.names))
+        better = find_better_class_order(predicted, true_columns, len(classes.names))
         if better is None:
             return []
         meant, better_accuracy = better
@@ -211,7 +211,7 @@ class _Reader:
         columns, first_rows = np.unique(true_columns, return_index=True)
         label_by_column = dict(zip(columns.tolist(), self.labels.names[first_rows], strict=True))
         if is_one_column:
-            setting: str | None = as_typed("score.positive", classes.names[0])
+            setting: str | None = format_override("score.positive", classes.names[0])
         else:
             setting = classes.setting_for(meant, label_by_column)
         for offset in (1, -1):  # If an offset does as well, it is the simpler remedy.
@@ -230,11 +230,11 @@ def _find_groups(
 ) -> tuple[Table, str | None]:
     """Return the table that has the groups, and their column or None. The predictions come before the labels."""
     taken = [*labels.columns, *labels.distinct, *(settings.columns or ()), settings.predicted, settings.confidence]
-    header_keys = {key(column) for column in table.columns}
-    is_elsewhere = labels_table is not None and settings.group and key(settings.group) not in header_keys
-    column = None if is_elsewhere else group_column(table, settings.group, _GROUP_SETTING, taken)
+    header_keys = {header_key(column) for column in table.columns}
+    is_elsewhere = labels_table is not None and settings.group and header_key(settings.group) not in header_keys
+    column = None if is_elsewhere else find_group_column(table, settings.group, _GROUP_SETTING, taken)
     if column is None and labels_table is not None:
-        return labels_table, group_column(labels_table, settings.group, _GROUP_SETTING, taken)
+        return labels_table, find_group_column(labels_table, settings.group, _GROUP_SETTING, taken)
     return table, column
 
 
@@ -242,8 +242,8 @@ def _possible_class_names(table: Table, class_list: list[str] | None, settings: 
     """Return every word that may name a class: in `score.classes`, in a header, or in a column of answers."""
     names = set(class_list or ())
     for column in table.columns:
-        names |= {column, parse(column).name, *re.split(r"[\W_]+", column)}
-        holds_answers = key(column) in ANSWER[0] or column == settings.predicted
+        names |= {column, parse_header(column).name, *re.split(r"[\W_]+", column)}
+        holds_answers = header_key(column) in ANSWER_HEADERS[0] or column == settings.predicted
         if holds_answers and not table.is_numeric(column):
             names |= table.spellings(column)
     return names - {""}
@@ -257,4 +257,4 @@ def _describe_columns(columns: list[str]) -> str:
         if len(by_number) == len(columns) == last - first + 1:
             return f"columns {by_number[first]!r} to {by_number[last]!r}"
     noun = "columns" if len(columns) > 1 else "column"
-    return f"{noun} {listed(columns, len(columns))}"
+    return f"{noun} {quote_names(columns, len(columns))}"

@@ -3,13 +3,13 @@
 from typing import Literal
 
 from calib_lightning.base import CalibratorName, Encoding, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
-from calib_lightning.tables import Kind, ReadOptions
+from calib_lightning.tables import ReadOptions, ValueKind
 
 
 class ScoreSettings(Settings):
     """How to read a file of predictions, where its headers leave doubt, and how to calibrate them."""
 
-    values: Kind | Literal["auto"]
+    values: ValueKind | Literal["auto"]
     columns: OneOrMore[Name] | None
     label: Name | None
     predicted: Name | None

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.base import UserError, blocks
-from calib_lightning.tables import Kind, Table, parse
+from calib_lightning.base import UserError, block_slices
+from calib_lightning.tables import Table, ValueKind, parse_header
 
 _ROW_TOTAL = {"probabilities": 1, "percent": 100}
 # How far a probability may lie outside [0, 1], through float16 or a constant that keeps logarithms finite.
@@ -15,7 +15,9 @@ _RANGE_SLACK = 1e-3
 _SET_VALUES = "set score.values=logits, probabilities or percent"  # The remedy in messages.
 
 
-def of_classes(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+def read_class_log_probs(
+    table: Table, columns: list[str], declared: ValueKind | Literal["auto"]
+) -> tuple[np.ndarray, ValueKind]:
     """Return log-probabilities [N, K], and what the file held. K is 2 for the positive class's column alone.
 
     The M members of an ensemble are averaged: log p = log Σₘ exp(log pₘ) − log M.
@@ -26,11 +28,13 @@ def of_classes(table: Table, columns: list[str], declared: Kind | Literal["auto"
     return np.subtract(pooled, np.log(len(table.members) or 1), out=pooled), kind
 
 
-def of_answers(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+def read_answer_probs(
+    table: Table, columns: list[str], declared: ValueKind | Literal["auto"]
+) -> tuple[np.ndarray, ValueKind]:
     """Return the probabilities [N, columns] of each row's answer or top classes, and what the file held."""
     values = table.numbers(columns)
     best = values.max(axis=1, keepdims=True)
-    if "logits" in (declared, parse(columns[0]).kind) and declared not in _ROW_TOTAL:
+    if "logits" in (declared, parse_header(columns[0]).kind) and declared not in _ROW_TOTAL:
         raise UserError(
             "an answer's confidence must be a probability or a percentage: logits need a column for each class"
         )
@@ -39,19 +43,19 @@ def of_answers(table: Table, columns: list[str], declared: Kind | Literal["auto"
     return np.clip(values / _ROW_TOTAL[kind], 0, 1), kind
 
 
-def _log_probs(table: Table, columns: list[str], declared: Kind | Literal["auto"]) -> tuple[np.ndarray, Kind]:
+def _log_probs(table: Table, columns: list[str], declared: ValueKind | Literal["auto"]) -> tuple[np.ndarray, ValueKind]:
     """Return one member's log-probabilities [N, K], and what the file held.
 
     It works in place, since the values may be most of the memory.
     """
     values = table.numbers(columns)
-    kind = _infer_kind(table, values, parse(columns[0]).kind) if declared == "auto" else declared
+    kind = _infer_kind(table, values, parse_header(columns[0]).kind) if declared == "auto" else declared
     if kind == "logits":
         # One column is the positive class's logit z, and softmax(0, z) = (1 − σ(z), σ(z)).
         logits = np.pad(values, ((0, 0), (1, 0))) if len(columns) == 1 else values
         if len(bad_rows := np.flatnonzero(logits.max(axis=1) == -np.inf)):
             raise UserError(f"{table.row(bad_rows[0])} gives every class a logit of −∞")
-        for rows in blocks(*logits.shape):
+        for rows in block_slices(*logits.shape):
             logits[rows] = log_softmax(logits[rows], axis=1)
         return logits, kind
 
@@ -65,7 +69,7 @@ def _log_probs(table: Table, columns: list[str], declared: Kind | Literal["auto"
         return np.log(probs, out=probs), kind
 
 
-def _require_shares(table: Table, values: np.ndarray, kind: Kind) -> None:
+def _require_shares(table: Table, values: np.ndarray, kind: ValueKind) -> None:
     """Refuse the first row of `values` [N, K] that cannot be of this `kind`: probabilities or percent."""
     bad_rows = np.flatnonzero(~_are_shares(values, _ROW_TOTAL[kind]))
     if not len(bad_rows):
@@ -94,7 +98,7 @@ def _rounding_step(values: np.ndarray) -> float:
     return 0
 
 
-def _infer_kind(table: Table, values: np.ndarray, named_as: Kind | None) -> Kind:
+def _infer_kind(table: Table, values: np.ndarray, named_as: ValueKind | None) -> ValueKind:
     """Decide whether `values` [N, K] are logits, probabilities or percent. `named_as` is what their headers say.
 
     Most rows decide. The others are later named as faults, and do not change how the file is read.

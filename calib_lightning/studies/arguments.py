@@ -11,14 +11,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from calib_lightning.analysis import is_our_column
-from calib_lightning.attacks import AttackSettings, FoolboxObject, Planned
-from calib_lightning.base import UserError, checked, derive_seed, describe, digest, expecting, preset, seeded
+from calib_lightning.analysis import is_built_in_column
+from calib_lightning.attacks import AttackSettings, FoolboxObject, PlannedAttack
+from calib_lightning.base import (
+    UserError,
+    check_settings,
+    derive_seed,
+    describe_value,
+    digest,
+    expecting_of_user_code,
+    load_preset,
+    seeded,
+)
 from calib_lightning.contracts import Metric, Score, Shift
-from calib_lightning.data import Data, Images, require_pixels, to_unit
+from calib_lightning.data import Images, TorchData, require_pixels, to_unit
 from calib_lightning.evaluation import CorruptionSettings, EvaluationSet, generated_sets
 from calib_lightning.metrics import accuracy, aurc, brier, ece, nll
-from calib_lightning.predictors import ALWAYS_RECORDED, LOGIT_SCORES
+from calib_lightning.predictors import ALWAYS_RECORDED_SCORES, LOGIT_SCORES
 from calib_lightning.runs import Condition
 
 _BUILT_IN_METRICS = {metric.__name__: metric for metric in (accuracy, aurc, brier, ece, nll)}
@@ -26,7 +35,7 @@ Choices = Mapping[str, Any] | Sequence[str] | str | None
 Budgets = float | str | Sequence[float | str]
 
 
-def by_name(choices: Choices, argument: str) -> dict[str, Any]:
+def choices_by_name(choices: Choices, argument: str) -> dict[str, Any]:
     """Return the choices as a dict by name. A list of built-in names is short for a dict of each to itself."""
     if not isinstance(choices, Mapping):
         if choices is None:
@@ -40,12 +49,12 @@ def by_name(choices: Choices, argument: str) -> dict[str, Any]:
     return dict(choices)
 
 
-def shift_sets(
-    shifts: Choices, severities: Sequence[int] | None, test: Images, read: Callable[[Data], Images], seed: int
+def build_shifted_sets(
+    shifts: Choices, severities: Sequence[int] | None, test: Images, read: Callable[[TorchData], Images], seed: int
 ) -> list[EvaluationSet]:
     """Return the evaluation sets of all the shifts. `read` gives the images of a shift that is another data set."""
     eval_sets: list[EvaluationSet] = []
-    for name, shift in by_name(shifts, "shifts").items():
+    for name, shift in choices_by_name(shifts, "shifts").items():
         if name == "clean":
             raise UserError("the clean images are always tested, so no shift can be named clean")
         if isinstance(shift, str):
@@ -53,24 +62,27 @@ def shift_sets(
         elif callable(shift) and not isinstance(shift, Dataset | DataLoader):
             eval_sets.append(_set_shifted_by(name, shift, test, seed))
         else:
-            with expecting(f"the shift {name} must be a name, a function of pixels or a data set"):
+            with expecting_of_user_code(f"the shift {name} must be a name, a function of pixels or a data set"):
                 eval_sets.append(EvaluationSet.plain(Condition(name, source="custom"), read(shift)))
     by_condition = {eval_set.condition: eval_set for eval_set in eval_sets}
     return list(by_condition.values())
 
 
-def planned_attacks(attacks: Choices, budgets: Budgets | Mapping[str, Budgets] | None, images: int) -> list[Planned]:
+def plan_chosen_attacks(
+    attacks: Choices, budgets: Budgets | Mapping[str, Budgets] | None, images: int
+) -> list[PlannedAttack]:
     """Return each attack at each of its budgets, on this many `images`."""
-    named = by_name(attacks, "attacks")
+    named = choices_by_name(attacks, "attacks")
     planned = []
     if isinstance(budgets, Mapping) and (unknown := budgets.keys() - named.keys()):
         raise UserError(f"budgets names {min(unknown)}, which is not among the attacks")
     for name, attack in named.items():
         attack_budgets: Any = budgets.get(name) if isinstance(budgets, Mapping) else budgets
         attack_budgets = attack_budgets.tolist() if isinstance(attack_budgets, np.ndarray | Tensor) else attack_budgets
-        settings = checked(
+        settings = check_settings(
             AttackSettings,
-            preset("attack", attack if isinstance(attack, str) else ()) | {"budgets": attack_budgets, "limit": images},
+            load_preset("attack", attack if isinstance(attack, str) else ())
+            | {"budgets": attack_budgets, "limit": images},
         )
         if name.startswith("worst_") or (name == "none" and attack != "none"):
             raise UserError(f"the name {name} has a meaning of its own in the column attack: choose another")
@@ -89,15 +101,15 @@ def planned_attacks(attacks: Choices, budgets: Budgets | Mapping[str, Budgets] |
         wrapped = FoolboxObject.of(name, attack, settings.budgets)
         for budget in sorted(settings.budgets):
             wrapped.check(budget)
-            planned.append(Planned(name, wrapped, budget, images))
+            planned.append(PlannedAttack(name, wrapped, budget, images))
     return planned
 
 
-def uncertainty_scores(scores: Choices) -> dict[str, Score]:
+def resolve_score_functions(scores: Choices) -> dict[str, Score]:
     """Return the scores as functions of logits, by name, without those that are always recorded."""
     functions = {}
-    for name, score in by_name(scores, "scores").items():
-        if name in (*ALWAYS_RECORDED, "log_probs"):
+    for name, score in choices_by_name(scores, "scores").items():
+        if name in (*ALWAYS_RECORDED_SCORES, "log_probs"):
             if score != name:
                 raise UserError(f"the score {name} is one of ours: give yours another name")
             continue
@@ -108,11 +120,11 @@ def uncertainty_scores(scores: Choices) -> dict[str, Score]:
     return functions
 
 
-def own_metrics(metrics: Choices, classes: int) -> dict[str, Metric]:
+def resolve_metric_functions(metrics: Choices, classes: int) -> dict[str, Metric]:
     """Return the metrics as functions of NumPy arrays, by name, without those that every table has."""
     functions = {}
-    for name, metric in by_name(metrics, "metrics").items():
-        if is_our_column(name):
+    for name, metric in choices_by_name(metrics, "metrics").items():
+        if is_built_in_column(name):
             if metric not in (name, _BUILT_IN_METRICS.get(name, name)):
                 raise UserError(f"the table has a column {name} of its own: give your metric another name")
             continue
@@ -125,8 +137,8 @@ def _corrupted_sets(
     name: str, option: str, severities: Sequence[int] | None, test: Images, seed: int
 ) -> Iterator[EvaluationSet]:
     """Yield the sets of `corruption=option`. Under another `name`, they are no part of the benchmark's means."""
-    values = preset("corruption", option) | {"severities": severities and list(severities), "seed": seed}
-    for eval_set in generated_sets(checked(CorruptionSettings, values), test):
+    values = load_preset("corruption", option) | {"severities": severities and list(severities), "seed": seed}
+    for eval_set in generated_sets(check_settings(CorruptionSettings, values), test):
         if name == option:
             yield eval_set
             continue
@@ -143,7 +155,7 @@ def _set_shifted_by(name: str, shift: Shift, test: Images, seed: int) -> Evaluat
         pixels = to_unit(pixels)
         function = partial(shift, ids=ids.clone()) if takes_ids else shift  # type: ignore[call-arg]
         with (
-            expecting(f"the shift {name} must take pixels in [0, 1] to pixels"),
+            expecting_of_user_code(f"the shift {name} must take pixels in [0, 1] to pixels"),
             seeded(derive_seed(seed, int(ids[0]))),
         ):
             return require_pixels(function(pixels), pixels).detach()
@@ -160,12 +172,12 @@ def _for_arrays(name: str, metric: Callable[[Any, Any], Any], classes: int) -> M
     def measure(convert: Callable[[np.ndarray], Any], probabilities: np.ndarray, labels: np.ndarray) -> float:
         value = np.asarray(metric(convert(probabilities), convert(labels)))
         if value.size != 1 or value.dtype == object:
-            raise UserError(f"it gave {describe(value)}")
+            raise UserError(f"it gave {describe_value(value)}")
         return float(value.item())
 
     labels = np.arange(classes + 3) % classes
     probabilities = np.random.default_rng(0).dirichlet(np.ones(classes), len(labels))
-    with expecting(f"the metric {name} must take probabilities [N, K] and labels [N] to a number"):
+    with expecting_of_user_code(f"the metric {name} must take probabilities [N, K] and labels [N] to a number"):
         try:
             measure(np.asarray, probabilities, labels)
             return partial(measure, np.asarray)

@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 
-from calib_lightning.base import UserError, checked, derive_seed, distributed, one_line
+from calib_lightning.base import UserError, check_settings, derive_seed, distributed, error_in_one_line
 from calib_lightning.data import Splits, TrainingLoader, has_wordnet_ids, make_splits
 from calib_lightning.evaluation import NamedPredictor, sample_inputs, tuning_set
 from calib_lightning.models import (
-    RANDOM,
-    Custom,
+    RANDOM_MODEL_WARNING,
+    CustomArchitecture,
     FrozenBackbone,
     GivenModule,
     LinearProbe,
     Network,
     add_lora,
     check_training_mode,
-    fixed_images,
+    fingerprint_images,
     inspect_model,
     is_random,
     last_linear,
     refuse_probabilities,
 )
 from calib_lightning.runs import IMAGES_KEY, RunFolder
-from calib_lightning.studies.command import HARDWARE
-from calib_lightning.studies.settings import DATA_NOT_TRAINING, UNTRAINED, RunSettings
+from calib_lightning.studies.command import TRAINER_HARDWARE_KEYS
+from calib_lightning.studies.settings import DATA_KEYS_NOT_AFFECTING_TRAINING, UNTRAINED_METHODS, RunSettings
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.training import CustomMethod, Job, TrainerFactory, quieten_lightning
 
@@ -82,7 +82,7 @@ class NetworkFactory:
             with torch.no_grad():
                 logits = network.eval()(torch.zeros(shape))
         except (RuntimeError, AssertionError) as error:
-            raise UserError(f"the model cannot take images of shape {shape[1:]}: {one_line(error)}") from error
+            raise UserError(f"the model cannot take images of shape {shape[1:]}: {error_in_one_line(error)}") from error
         actual = tuple(getattr(logits, "shape", ()))
         if actual != expected:
             returned = f"shape {actual}" if actual else f"a {type(logits).__name__}"
@@ -99,7 +99,7 @@ class NetworkFactory:
         """Find the network's heads, refuse one that cannot be tested soundly, and return warnings."""
         if network.is_built_in:
             return []
-        pixels = fixed_images(self._shape, torch.device("cpu"))
+        pixels = fingerprint_images(self._shape, torch.device("cpu"))
         inspection = inspect_model(network, pixels)
         network.heads[:] = inspection.heads
         if is_tested_as_it_is:
@@ -108,11 +108,11 @@ class NetworkFactory:
             check_training_mode(network, pixels, network.classes or 0)
         warnings = [] if self._finetuning.finetune == "head" else list(inspection.warnings)
         if is_random(network, pixels):
-            warnings.append(RANDOM)
+            warnings.append(RANDOM_MODEL_WARNING)
         return warnings
 
 
-def prepare(
+def prepare_trainers_and_splits(
     settings: RunSettings, run: RunFolder | None = None, try_objects: bool = False
 ) -> tuple[TrainerFactory, Splits]:
     """Return the trainers and the split images. What the `run` has decided about duplicate images stands.
@@ -121,7 +121,7 @@ def prepare(
     """
     quieten_lightning()
     trainers = TrainerFactory(settings.trainer, try_objects)
-    if settings.data.is_audit and settings.method.name not in UNTRAINED:
+    if settings.data.is_audit and settings.method.name not in UNTRAINED_METHODS:
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
@@ -134,13 +134,13 @@ def prepare(
     )
 
 
-def assemble(
+def assemble_job(
     settings: RunSettings, run: RunFolder, trainers: TrainerFactory, splits: Splits, trains: bool = False
 ) -> Job:
     """Build the job and its first network. With `trains`, that network's training mode is checked too."""
     if settings.training.pgd_budget and str(settings.trainer.precision).endswith("16-true"):
         raise UserError("training.pgd_budget needs pixels finer than 16 bits: use a mixed trainer.precision")
-    splits_batches = distributed.size() > 1 and settings.method.name not in UNTRAINED
+    splits_batches = distributed.size() > 1 and settings.method.name not in UNTRAINED_METHODS
     if splits_batches and TrainingLoader(splits.train, settings.data, 0).batch_size < 2 * distributed.size():
         raise UserError(
             f"data.batch_size is split over the {distributed.size()} devices, and each needs 2 images or more"
@@ -149,8 +149,8 @@ def assemble(
 
     def borrow(path: Path, predictor: str, method: dict[str, Any]) -> NamedPredictor:
         """Return a predictor of the run at `path`, with these changes to its method's settings."""
-        data = settings.data.model_dump(mode="json", include=DATA_NOT_TRAINING)
-        other_settings, other_job = reopen(RunFolder(path), settings, {"data": data, "method": method})
+        data = settings.data.model_dump(mode="json", include=DATA_KEYS_NOT_AFFECTING_TRAINING)
+        other_settings, other_job = reopen_run(RunFolder(path), settings, {"data": data, "method": method})
         with other_job.run.locked():
             return other_settings.method.entry(other_job, predictor)
 
@@ -180,7 +180,7 @@ def assemble(
         tta=settings.tta,
         adapt=settings.adapt,
         custom=custom,
-        is_random=RANDOM in warnings,
+        is_random=RANDOM_MODEL_WARNING in warnings,
         warnings=warnings,
     )
 
@@ -195,19 +195,19 @@ def keep_trained_heads(settings: RunSettings, job: Job) -> None:
         job.network.heads[:] = heads
 
 
-def reopen(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
+def reopen_run(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
     """Return a stored run's settings and job, on the hardware of `host` and with `changes` to groups of settings."""
     stored = run.read_study()
     require_trust(stored, run.path, host.trust_code)
     images = stored.pop(IMAGES_KEY, None)
-    for group, values in (changes | {"trainer": host.trainer.model_dump(include=HARDWARE)}).items():
+    for group, values in (changes | {"trainer": host.trainer.model_dump(include=TRAINER_HARDWARE_KEYS)}).items():
         stored[group] |= values
-    settings = checked(RunSettings, stored | {"trust_code": host.trust_code})
-    trainers, splits = prepare(settings, run)
+    settings = check_settings(RunSettings, stored | {"trust_code": host.trust_code})
+    trainers, splits = prepare_trainers_and_splits(settings, run)
     content = run.records.identity().training_content
     if splits.training_fingerprint != images or content not in (None, splits.training_content):
         raise UserError(f"{run.path} was trained on other images than those in {settings.data.root or 'the data'}")
-    job = assemble(settings, run, trainers, splits)
+    job = assemble_job(settings, run, trainers, splits)
     keep_trained_heads(settings, job)
     return settings, job
 
@@ -235,7 +235,7 @@ def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[floa
         return [0.0], [1.0]
     if input_spec.mean and input_spec.std:
         return input_spec.mean, input_spec.std
-    if isinstance(model, Custom) and (model.weights or settings.data.is_audit):
+    if isinstance(model, CustomArchitecture) and (model.weights or settings.data.is_audit):
         raise UserError(
             "give model.mean= and model.std=, as the model was trained with them: "
             "[0,0,0] and [1,1,1] if it takes colour pixels in [0, 1] as they are"
@@ -256,5 +256,5 @@ def _earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
 
 def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
     """Return whether the model has published weights, and the held-out images come from ImageNet's training set."""
-    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED
+    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED_METHODS
     return is_published and (settings.data.name == "imagenet" or has_wordnet_ids(splits.parts))

@@ -11,26 +11,26 @@ from torch.utils.data import Dataset
 
 from calib_lightning.analysis import AbstentionSettings, wanted_thumbnails
 from calib_lightning.attacks import AttackSettings
-from calib_lightning.base import Resize, Settings, checked, digest, preset
-from calib_lightning.data import DataSettings, Images, split
+from calib_lightning.base import Resize, Settings, check_settings, digest, load_preset
+from calib_lightning.data import DataSettings, Images, split_dataset
 from calib_lightning.evaluation import (
     CorruptionSettings,
+    EvaluationPlan,
     InferenceSettings,
     NamedPredictor,
-    Plan,
     clean_sets,
     corrupted_sets,
     function_digest,
-    keep_duplicates,
-    keep_mistaken,
-    record,
+    record_plan,
+    store_duplicates,
+    store_mistaken_images,
 )
 from calib_lightning.models import device_of, weights_digest
 from calib_lightning.predictors import CALIBRATORS, Predictor
-from calib_lightning.report import ReportSettings, publish
-from calib_lightning.runs import About, PredictorInfo, RunFolder
-from calib_lightning.studies.calibrating import fit_on
-from calib_lightning.studies.subjects import look_at, normalised, read_images
+from calib_lightning.report import ReportSettings, publish_run
+from calib_lightning.runs import PredictorInfo, ReportSubject, RunFolder
+from calib_lightning.studies.calibrating import fit_calibrator_on_images
+from calib_lightning.studies.subjects import inspect_predictor, read_images, with_normalisation
 
 
 class _Request(Settings):
@@ -83,31 +83,31 @@ def audit(
     duplicates = "keep" if run.has_earlier_defaults() else "group"
     data = {"calibration": calibration, "eval_batch_size": batch_size, "duplicates": duplicates}
     groups = {
-        "data": preset("data", "folder") | data,
-        "corruption": preset("corruption", corruption),
-        "attack": preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size},
-        "abstention": preset("abstention"),
-        "report": preset("report") | {"images": images},
+        "data": load_preset("data", "folder") | data,
+        "corruption": load_preset("corruption", corruption),
+        "attack": load_preset("attack", attack) | {"budgets": budgets, "batch_size": batch_size},
+        "abstention": load_preset("abstention"),
+        "report": load_preset("report") | {"images": images},
     }
-    request = checked(_Request, groups)
+    request = check_settings(_Request, groups)
     device = device_of(model)
-    predictor = Predictor([normalised(model, mean, std)]).float().to(device)
+    predictor = Predictor([with_normalisation(model, mean, std)]).float().to(device)
     source = read_images(dataset, limit, device, {"the model": predictor}, rounded=True).source
-    splits = split({"test": source}, request.data, device, Resize())
+    splits = split_dataset({"test": source}, request.data, device, Resize())
     eval_sets = [*clean_sets(splits), *corrupted_sets(request.corruption, request.data, splits)]
     attacks = request.attack.chosen(len(splits.test))
-    plan = Plan(splits.test, eval_sets, attacks, request.attack, InferenceSettings(batch_size))
-    warnings = look_at(predictor, splits.test, bool(attacks))
+    plan = EvaluationPlan(splits.test, eval_sets, attacks, request.attack, InferenceSettings(batch_size))
+    warnings = inspect_predictor(predictor, splits.test, bool(attacks))
 
     title = f"Calibration of {type(model).__name__}"
     with run.claimed("audit", digest(splits.training_fingerprint, calibration), request.model_dump(mode="json")):
-        about = About(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
+        about = ReportSubject(title, splits.description, splits.classes, "calibration", splits.test.preprocessing.shape)
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
         identity = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
-        record(list(_variants(predictor, identity, splits.validation, batch_size)), plan, run.records)
-        keep_mistaken(run.records, eval_sets, wanted_thumbnails(run.records) if images else {})
-        keep_duplicates(run.records, splits, request.report.images)
-        return publish(run, request.report, request.abstention)
+        record_plan(list(_variants(predictor, identity, splits.validation, batch_size)), plan, run.records)
+        store_mistaken_images(run.records, eval_sets, wanted_thumbnails(run.records) if images else {})
+        store_duplicates(run.records, splits, request.report.images)
+        return publish_run(run, request.report, request.abstention)
 
 
 def _variants(predictor: Predictor, identity: str, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:
@@ -115,6 +115,6 @@ def _variants(predictor: Predictor, identity: str, validation: Images, batch_siz
     info = PredictorInfo("pretrained", identity, {"members": 1})
     yield NamedPredictor(info, predictor)
     if len(validation):
-        fitted = fit_on(predictor, validation, CALIBRATORS["temperature"], batch_size)
+        fitted = fit_calibrator_on_images(predictor, validation, CALIBRATORS["temperature"], batch_size)
         info = info.calibrated("temperature", digest(info.digest, fitted.metadata), fitted.metadata, fitted.warnings)
         yield NamedPredictor(info, predictor.calibrated(fitted.module.to(validation.device)))

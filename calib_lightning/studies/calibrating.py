@@ -7,20 +7,20 @@ from torch import nn
 
 from calib_lightning.base import UserError, progress, seeded
 from calib_lightning.contracts import Calibrator
-from calib_lightning.data import Data, Images, to_unit
-from calib_lightning.evaluation import InferenceSettings, predict
+from calib_lightning.data import Images, TorchData, to_unit
+from calib_lightning.evaluation import InferenceSettings, predict_chunks
 from calib_lightning.models import device_of
 from calib_lightning.predictors import CALIBRATORS, Calibration, Predictor
-from calib_lightning.studies.subjects import Statistics, as_predictor, look_at, read_images
+from calib_lightning.studies.subjects import ChannelStatistic, as_predictor, inspect_predictor, read_images
 
 
 def calibrate(
     model: nn.Module,
-    data: Data,
+    data: TorchData,
     calibrator: str | Calibrator = "temperature",
     *,
-    mean: Statistics | None = None,
-    std: Statistics | None = None,
+    mean: ChannelStatistic | None = None,
+    std: ChannelStatistic | None = None,
     limit: int | None = None,
     batch_size: int = 128,
 ) -> Predictor:
@@ -50,17 +50,21 @@ def calibrate(
     with seeded(0), torch.inference_mode(False):
         uncalibrated = as_predictor(model, mean, std, None).calibrated(nn.Identity())
         images = read_images(data, limit, device_of(uncalibrated), {"the model": uncalibrated})
-        model_warnings = look_at(uncalibrated, images, is_attacked=False)
-        fitted = fit_on(uncalibrated, images, chosen, batch_size)
+        model_warnings = inspect_predictor(uncalibrated, images, is_attacked=False)
+        fitted = fit_calibrator_on_images(uncalibrated, images, chosen, batch_size)
     for warning in (*model_warnings, *fitted.warnings):
         warnings.warn(warning, stacklevel=2)
     return uncalibrated.calibrated(fitted.module.to(images.device))
 
 
-def fit_on(predictor: Predictor, images: Images, calibrator: Calibrator, batch_size: int) -> Calibration:
+def fit_calibrator_on_images(
+    predictor: Predictor, images: Images, calibrator: Calibrator, batch_size: int
+) -> Calibration:
     """Fit the calibrator to the predictor's log-probabilities on these images."""
     with progress(None, "Validating", total=len(images) * predictor.passes, unit="pass", leave=False) as bar:
-        (answers,) = predict([predictor], map(to_unit, images.batches(batch_size)), InferenceSettings(batch_size), bar)
+        (answers,) = predict_chunks(
+            [predictor], map(to_unit, images.batches(batch_size)), InferenceSettings(batch_size), bar
+        )
     if not answers.log_probs.isfinite().all():
         raise UserError("the model gave outputs that are not finite")
     return Calibration.fit(calibrator, answers.log_probs, torch.from_numpy(images.labels))

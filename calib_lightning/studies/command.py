@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from calib_lightning.base import S, UserError, checked
+from calib_lightning.base import SettingsT, UserError, check_settings
 
-HARDWARE = {"accelerator", "devices", "num_nodes"}  # The keys of `trainer.*` that say where a job runs.
+TRAINER_HARDWARE_KEYS = {"accelerator", "devices", "num_nodes"}  # The keys of `trainer.*` that say where a job runs.
 _MISSING = "???"  # How `conf/` marks a setting that has no default.
 
 
@@ -19,6 +19,7 @@ class Command:
     overrides: Sequence[str] = ()  # Each as `key=value`.
     words: Sequence[str] = ()  # All that was typed after `calib`, Hydra's own flags too.
     in_sweep: bool = False
+    owns_process: bool = False  # False within a program of the user's, whose process is not ours to tune.
 
     @property
     def task(self) -> str:
@@ -35,11 +36,11 @@ class Command:
 
     def complete_values(self) -> dict[str, Any]:
         """Return a copy of the values. Refuse them if a required one is missing."""
-        if missing := sorted(key for key, value in flatten(self.values).items() if _is_missing(value)):
+        if missing := sorted(key for key, value in flatten_settings(self.values).items() if _is_missing(value)):
             raise UserError(f"{missing[0]}= is required")
         return dict(self.values)
 
-    def own_settings(self, kind: type[S], only_if_typed: Collection[str] = ()) -> S:
+    def own_settings(self, kind: type[SettingsT], only_if_typed: Collection[str] = ()) -> SettingsT:
         """Return the settings of a task that trains nothing. One that it does not read is refused, not ignored.
 
         The keys `only_if_typed` otherwise have the defaults of `kind`, and not those of `conf/`.
@@ -61,13 +62,13 @@ class Command:
             if names and isinstance(values[group], dict):
                 read_names = (name for name in values[group] if name in names and f"{group}.{name}" not in left_out)
                 values[group] = {name: values[group][name] for name in read_names}
-        return checked(kind, replace(self, values=values).complete_values())
+        return check_settings(kind, replace(self, values=values).complete_values())
 
     def laid_over(self, stored: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
         """Return the values, with these `groups` taken from a run's `stored` settings wherever they are not typed."""
         merged = self.values | {group: stored[group] for group in groups if group in stored}
         # A run goes on wherever it is now, not on the hardware where it began.
-        merged["trainer"] = merged["trainer"] | {key: self.values["trainer"][key] for key in HARDWARE}
+        merged["trainer"] = merged["trainer"] | {key: self.values["trainer"][key] for key in TRAINER_HARDWARE_KEYS}
         if "report" in stored and "report.images" not in self.typed:  # Private images stay out until asked for.
             merged["report"] = merged["report"] | {"images": stored["report"].get("images", True)}
         for key in self.typed:
@@ -85,11 +86,11 @@ class Outcome:
     validation_nll: float | None = None  # Of the run's own predictor. A Hydra sweeper minimises it.
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten_settings(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return nested settings by their dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= flatten_settings(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 

@@ -13,23 +13,23 @@ from calib_lightning.base import (
     Settings,
     UserError,
     UserPath,
-    checked,
+    check_settings,
     distributed,
     log,
     progress,
 )
-from calib_lightning.methods import Chosen, Selection, select, validation_nll
+from calib_lightning.methods import ChosenMember, MemberSelection, select_members, validation_nll
 from calib_lightning.runs import RunFolder, find_runs
-from calib_lightning.studies.assembly import reopen
+from calib_lightning.studies.assembly import reopen_run
 from calib_lightning.studies.command import Command, Outcome
 from calib_lightning.studies.evaluating import evaluate_and_report
 from calib_lightning.studies.jobs import open_job
-from calib_lightning.studies.settings import DATA_NOT_TRAINING, TRAINING_GROUPS, Request
+from calib_lightning.studies.settings import DATA_KEYS_NOT_AFFECTING_TRAINING, TRAINING_GROUPS, Request
 
 # The settings of the training groups that may be typed, since they change no member's weights.
 _ADJUSTABLE = {
     *("method.predictors", "method.calibrators", "trainer.accelerator", "trainer.devices"),
-    *(f"data.{key}" for key in DATA_NOT_TRAINING),
+    *(f"data.{key}" for key in DATA_KEYS_NOT_AFFECTING_TRAINING),
 }
 
 
@@ -40,14 +40,14 @@ class _Search(Settings):
 
     runs: OneOrMore[UserPath]
     members: Annotated[int, Field(ge=2)]
-    selection: Selection
+    selection: MemberSelection
 
 
 @dataclass(frozen=True)
 class _Candidate:
     """A run's own predictor, which may become a member."""
 
-    chosen: Chosen
+    chosen: ChosenMember
     log_likelihoods: Tensor  # [N], the log-probability of each validation image's class
     division: str  # Identifies the images and their division into splits.
 
@@ -60,12 +60,12 @@ def run_ensemble(command: Command) -> Outcome:
     for key in command.typed:
         if key.partition(".")[0] in ("experiment", *TRAINING_GROUPS) and key not in _ADJUSTABLE:
             raise UserError(f"task=ensemble takes its members as they are, so {key} cannot be set")
-    search = checked(_Search, values)
+    search = check_settings(_Search, values)
     candidates = _candidates([folder for path in search.runs for folder in find_runs(path)], command)
     if len(candidates) < search.members:
         raise UserError(f"members={search.members}, but runs= holds {len(candidates)} different finished runs")
 
-    order = select([candidate.log_likelihoods for candidate in candidates], search.members, search.selection)
+    order = select_members([candidate.log_likelihoods for candidate in candidates], search.members, search.selection)
     runs = [candidates[index].chosen for index in order]
     for chosen in runs:
         log.info("Member: %s of %s, validation NLL %.4f", chosen.predictor, chosen.run.name, chosen.validation_nll)
@@ -79,7 +79,7 @@ def run_ensemble(command: Command) -> Outcome:
 def _request(run: RunFolder, command: Command, **changes: Any) -> Request:
     """Return a request with the run's training settings, the command's evaluation settings, and the `changes`."""
     values = command.laid_over(run.read_study(), TRAINING_GROUPS)
-    return checked(Request, values | {"runs": None, "command": command} | changes)
+    return check_settings(Request, values | {"runs": None, "command": command} | changes)
 
 
 def _candidates(folders: list[RunFolder], command: Command) -> list[_Candidate]:
@@ -111,13 +111,13 @@ def _candidates(folders: list[RunFolder], command: Command) -> list[_Candidate]:
 
 def _candidate(folder: RunFolder, request: Request) -> _Candidate:
     """Fit a run's own predictor, and score it on that run's validation images."""
-    settings, job = reopen(folder, request, {"data": request.data.model_dump(mode="json")})
+    settings, job = reopen_run(folder, request, {"data": request.data.model_dump(mode="json")})
     method = settings.method
     if not len(job.splits.validation):
         raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
     with folder.locked():
         fitted = distributed.rank_zero_first(lambda: method.fit_one(job, method.own(job)))
-    chosen = Chosen(
+    chosen = ChosenMember(
         run=folder.path,
         predictor=fitted.info.name,
         method=method.model_dump(mode="json", include=method.evaluation_settings - {"predictors", "calibrators"}),

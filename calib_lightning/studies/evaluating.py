@@ -5,30 +5,37 @@ from dataclasses import replace
 from calib_lightning.analysis import renew_thresholds, thresholds_to_ship, wanted_thumbnails
 from calib_lightning.base import distributed
 from calib_lightning.bundles import save_bundles
-from calib_lightning.evaluation import NamedPredictor, Plan, TransferSource, keep_duplicates, keep_mistaken, record
-from calib_lightning.methods import fit_references, monitored
+from calib_lightning.evaluation import (
+    EvaluationPlan,
+    NamedPredictor,
+    TransferSource,
+    record_plan,
+    store_duplicates,
+    store_mistaken_images,
+)
+from calib_lightning.methods import add_scores_and_adaptation, fit_references
 from calib_lightning.monitoring import Reference
-from calib_lightning.report import publish
+from calib_lightning.report import publish_run
 from calib_lightning.runs import CLEAN
 from calib_lightning.studies.command import Outcome
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job
 
 
-def evaluate_and_report(request: Request, job: Job, plan: Plan) -> Outcome:
+def evaluate_and_report(request: Request, job: Job, plan: EvaluationPlan) -> Outcome:
     """Record what is missing of the plan, save the bundles, and write the report."""
-    entries, references = with_references(request, job, request.method.entries(job))
+    entries, references = with_monitoring_references(request, job, request.method.entries(job))
     if request.bundles:  # They need the clean images' records for their thresholds, and need not wait for the rest.
         clean = [eval_set for eval_set in plan.eval_sets if eval_set.condition == CLEAN or eval_set.condition.is_split]
         record_predictors(job, entries, replace(plan, eval_sets=clean, attacks=[]))
         save_predictors(request, job, entries, references)
     record_predictors(job, entries, plan)
-    report(request, job, plan)
+    write_run_report(request, job, plan)
     (main_predictor,) = (entry.info for entry in entries if entry.info.file_name == request.method.own(job))
     return Outcome(job.run.path, main_predictor.metadata.get("validation_nll"))
 
 
-def with_references(
+def with_monitoring_references(
     request: Request, job: Job, entries: list[NamedPredictor]
 ) -> tuple[list[NamedPredictor], dict[str, Reference]]:
     """Fit the monitoring statistics, if the request needs them.
@@ -37,7 +44,7 @@ def with_references(
         The predictors, now with the scores and variants that use those statistics, and the statistics.
     """
     references = fit_references(job, entries if request.needs_reference or request.bundles else [])
-    return list(monitored(job, entries, references, request.scores)), references
+    return list(add_scores_and_adaptation(job, entries, references, request.scores)), references
 
 
 def save_predictors(
@@ -59,20 +66,20 @@ def save_predictors(
         )
 
 
-def record_predictors(job: Job, entries: list[NamedPredictor], plan: Plan) -> None:
+def record_predictors(job: Job, entries: list[NamedPredictor], plan: EvaluationPlan) -> None:
     """Record what is missing of the plan. Transfer attacks are made on the run's baseline, unless it names a source."""
     baselines = (
         TransferSource(entry.info.digest, entry.predictor) for entry in entries if entry.info.file_name == job.baseline
     )
     transfer_source = plan.transfer_source or next(baselines, None)
-    record(entries, replace(plan, transfer_source=transfer_source), job.run.records)
+    record_plan(entries, replace(plan, transfer_source=transfer_source), job.run.records)
 
 
-def report(request: Request, job: Job, plan: Plan) -> None:
+def write_run_report(request: Request, job: Job, plan: EvaluationPlan) -> None:
     """Keep the images that the report shows, renew the bundles' thresholds, and write the report, on the first rank."""
     if distributed.is_first():
         thumbnail_rows = wanted_thumbnails(job.run.records) if request.report.images else {}
-        keep_mistaken(job.run.records, plan.eval_sets, thumbnail_rows)
-        keep_duplicates(job.run.records, job.splits, request.report.images)
+        store_mistaken_images(job.run.records, plan.eval_sets, thumbnail_rows)
+        store_duplicates(job.run.records, job.splits, request.report.images)
         renew_thresholds(job.run, request.abstention)
-        publish(job.run, request.report, request.abstention, advises=not request.command.in_sweep)
+        publish_run(job.run, request.report, request.abstention, advises=not request.command.in_sweep)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from calib_lightning.base import TARGET, UserError, bind, checked, digest, targets_in
+from calib_lightning.base import TARGET, UserError, bind_target, check_settings, digest, targets_in
 from calib_lightning.data import Splits
-from calib_lightning.models import agree, summary_of
+from calib_lightning.models import fingerprint_tensors, fingerprints_agree
 from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import Request, RunSettings
 from calib_lightning.training import Job
@@ -24,7 +24,7 @@ _OTHER_IMAGES = "the training images differ"
 _OTHER_WEIGHTS = "the weights that the model starts from differ"
 
 
-def usual_name(request: Request, splits: Splits) -> str:
+def default_run_name(request: Request, splits: Splits) -> str:
     """Return the default name of a run's folder. Under `data.holdout=auto`, another risk gives the same name."""
     is_sized = request.data.holdout == "auto" and not request.data.is_audit
     images = splits.undivided_fingerprint if is_sized else splits.training_fingerprint
@@ -43,7 +43,7 @@ class RunIdentity:
     def default_names(self) -> Iterator[str]:
         """Yield the usual name of the run's folder, then one for when its files have changed under the same names."""
         splits = self.job.splits
-        name = usual_name(self.request, splits)
+        name = default_run_name(self.request, splits)
         yield name
         weights = [round(value, 3) for value in self._initial_weights or ()]
         yield f"{name}-{digest(splits.training_content, weights)[:4]}"
@@ -56,14 +56,14 @@ class RunIdentity:
         recorded = run.records.identity()
         splits = self.job.splits
         images = stored.pop(IMAGES_KEY, None)
-        before = checked(RunSettings, stored).training_settings()
+        before = check_settings(RunSettings, stored).training_settings()
         now = self.request.training_settings()
         if changed := [key for key in before | now if before.get(key) != now.get(key)]:
             return [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed]
         if images != splits.training_fingerprint or recorded.training_content not in (None, splits.training_content):
             return [_OTHER_IMAGES]
         weights = self._initial_weights
-        if recorded.initial_weights and weights and not agree(weights, recorded.initial_weights):
+        if recorded.initial_weights and weights and not fingerprints_agree(weights, recorded.initial_weights):
             return [_OTHER_WEIGHTS]
         return []
 
@@ -105,13 +105,15 @@ class RunIdentity:
         if not self.request.trains or job.network.kind not in ("vit", "timm", "transformers", "custom"):
             return None
         if frozen := job.network.frozen_backbone:
-            return summary_of(tensor for name, tensor in frozen.tensors().items() if name not in ("mean", "std"))
+            return fingerprint_tensors(
+                tensor for name, tensor in frozen.tensors().items() if name not in ("mean", "std")
+            )
         state = job.network.state_dict()
         reseeded = job.new_network(len(job.splits.classes), job.seed + 1).state_dict()
         names = (
             name for name, tensor in state.items() if isinstance(tensor, torch.Tensor) and name not in ("mean", "std")
         )
-        return summary_of(state[name] for name in names if torch.equal(state[name], reseeded[name]))
+        return fingerprint_tensors(state[name] for name in names if torch.equal(state[name], reseeded[name]))
 
     def _code_digests(self) -> dict[str, str]:
         """Return a digest of each of the user's own classes and functions that training calls, by its `_target_`.
@@ -125,7 +127,7 @@ class RunIdentity:
         digests = {}
         for target in targets_in([stored[group] for group in groups]):
             with suppress(UserError, OSError, TypeError, SyntaxError):  # It has no source.
-                code = bind({TARGET: target}, target).func
+                code = bind_target({TARGET: target}, target).func
                 if not Path(inspect.getfile(code)).is_relative_to(sysconfig.get_path("purelib")):
                     digests[target] = digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
         return digests

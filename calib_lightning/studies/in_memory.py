@@ -14,27 +14,52 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
-from calib_lightning.analysis import labelled_records, measure_custom, wanted_thumbnails
+from calib_lightning.analysis import labelled_records, measure_custom_metrics, wanted_thumbnails
 from calib_lightning.attacks import AttackSettings
-from calib_lightning.base import Precision, Settings, UserError, checked, digest, expecting, preset, seeded
-from calib_lightning.data import Data, Images, Pictures, class_names_of, groups_of_read, to_unit, unlabelled_source
+from calib_lightning.base import (
+    Precision,
+    Settings,
+    UserError,
+    check_settings,
+    digest,
+    expecting_of_user_code,
+    load_preset,
+    seeded,
+)
+from calib_lightning.data import (
+    Images,
+    ImagesInMemory,
+    TorchData,
+    declared_class_names,
+    groups_of_read_items,
+    read_unlabelled_source,
+    to_unit,
+)
 from calib_lightning.evaluation import (
+    EvaluationPlan,
     EvaluationSet,
     InferenceSettings,
     NamedPredictor,
-    Plan,
-    attributes_of,
-    keep_mistaken,
+    image_attributes,
     outlier_condition,
-    record,
+    record_plan,
+    store_mistaken_images,
 )
-from calib_lightning.models import behaviour, device_of, weights_digest
+from calib_lightning.models import device_of, fingerprint_model, weights_digest
 from calib_lightning.predictors import Predictor
-from calib_lightning.runs import BASELINE_NAMES, CLEAN, About, MemoryRecords, PredictorInfo, RunFolder, file_name
+from calib_lightning.runs import (
+    BASELINE_NAMES,
+    CLEAN,
+    MemoryRecords,
+    PredictorInfo,
+    ReportSubject,
+    RunFolder,
+    safe_file_name,
+)
 from calib_lightning.studies import arguments
 from calib_lightning.studies.arguments import Budgets, Choices
-from calib_lightning.studies.results import MADE_BY, Evaluation
-from calib_lightning.studies.subjects import Statistics, as_predictor, look_at, read_images
+from calib_lightning.studies.results import MADE_BY_EVALUATE, Evaluation
+from calib_lightning.studies.subjects import ChannelStatistic, as_predictor, inspect_predictor, read_images
 
 
 class _Options(Settings):
@@ -48,19 +73,19 @@ class _Options(Settings):
 
 def evaluate(
     predictors: Mapping[str, nn.Module] | nn.Module,
-    data: Data,
+    data: TorchData,
     *,
     groups: ArrayLike | None = None,
     shifts: Choices = None,
     attacks: Choices = None,
     budgets: Budgets | Mapping[str, Budgets] | None = None,
-    ood: Mapping[str, Pictures] | None = None,
+    ood: Mapping[str, ImagesInMemory] | None = None,
     scores: Choices = None,
     metrics: Choices = None,
     out: str | os.PathLike[str] | None = None,
     images: bool = True,
-    mean: Statistics | None = None,
-    std: Statistics | None = None,
+    mean: ChannelStatistic | None = None,
+    std: ChannelStatistic | None = None,
     severities: Sequence[int] | None = None,
     limit: int | None = None,
     attack_limit: int | None = None,
@@ -106,7 +131,7 @@ def evaluate(
         print(results.table, results.ood)
         ```
     """
-    options = checked(
+    options = check_settings(
         _Options,
         {
             "limit": limit,
@@ -123,29 +148,35 @@ def evaluate(
         read = partial(read_images, limit=limit, device=device_of(first_subject), predictors=subjects)
         test = read(data)
         if groups is not None:
-            test.source.groups = groups_of_read(data, groups, len(test))
-        clean = replace(EvaluationSet.plain(CLEAN, test), attributes=attributes_of(test))
-        shifted = arguments.shift_sets(shifts, severities, test, partial(read, classes=class_names_of(data)), seed)
-        plan = Plan(
+            test.source.groups = groups_of_read_items(data, groups, len(test))
+        clean = replace(EvaluationSet.plain(CLEAN, test), attributes=image_attributes(test))
+        shifted = arguments.build_shifted_sets(
+            shifts, severities, test, partial(read, classes=declared_class_names(data)), seed
+        )
+        plan = EvaluationPlan(
             test,
             [clean, *shifted, *_outlier_sets(ood or {}, test, limit)],
-            arguments.planned_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
-            AttackSettings(**preset("attack") | {"batch_size": batch_size, "seed": seed}),
+            arguments.plan_chosen_attacks(attacks, budgets, min(attack_limit or len(test), len(test))),
+            AttackSettings(**load_preset("attack") | {"batch_size": batch_size, "seed": seed}),
             InferenceSettings(batch_size, precision),
-            arguments.uncertainty_scores(scores),
+            arguments.resolve_score_functions(scores),
         )
-        extra_metrics = arguments.own_metrics(metrics, len(test.source.classes))
-        warnings = {name: look_at(predictor, test, bool(plan.attacks)) for name, predictor in subjects.items()}
+        extra_metrics = arguments.resolve_metric_functions(metrics, len(test.source.classes))
+        warnings = {
+            name: inspect_predictor(predictor, test, bool(plan.attacks)) for name, predictor in subjects.items()
+        }
         _try_scores(subjects, plan)
         if out is not None:
-            RunFolder(Path(out).expanduser().absolute()).refuse_other_inputs(MADE_BY, test.fingerprint)
+            RunFolder(Path(out).expanduser().absolute()).refuse_other_inputs(MADE_BY_EVALUATE, test.fingerprint)
 
         records = MemoryRecords()
         records.describe(_about(list(subjects), test))
-        record([_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records)
+        record_plan(
+            [_named(name, predictor, test, warnings[name]) for name, predictor in subjects.items()], plan, records
+        )
         labelled = chain.from_iterable(labelled_records(records, info) for info in records.predictors())
-        measure_custom(records, labelled if extra_metrics else (), extra_metrics, resamples)
-        keep_mistaken(records, plan.eval_sets, wanted_thumbnails(records))
+        measure_custom_metrics(records, labelled if extra_metrics else (), extra_metrics, resamples)
+        store_mistaken_images(records, plan.eval_sets, wanted_thumbnails(records))
         results = Evaluation(records, test.fingerprint, resamples, {"data": {"name": "data"}, **options.model_dump()})
     for warning in results.warnings:
         warn(warning, stacklevel=2)
@@ -156,8 +187,8 @@ def evaluate(
 
 def _subjects(
     models: Mapping[str, nn.Module] | nn.Module,
-    mean: Statistics | None,
-    std: Statistics | None,
+    mean: ChannelStatistic | None,
+    std: ChannelStatistic | None,
     device: str | torch.device | None,
 ) -> dict[str, Predictor]:
     """Return each model as a `Predictor`, by name. All are on one device, by default the first model's."""
@@ -165,27 +196,29 @@ def _subjects(
     if not isinstance(models, Mapping) or not models:
         raise UserError('predictors must be a model, or a dict of them by name, such as {"mine": model}')
     subjects = {}
-    for name, model in arguments.by_name(models, "predictors").items():
+    for name, model in arguments.choices_by_name(models, "predictors").items():
         subjects[name] = as_predictor(model, mean, std, device)
         device = device or device_of(subjects[name])
     return subjects
 
 
-def _outlier_sets(sets: Mapping[str, Pictures], test: Images, limit: int | None) -> Iterator[EvaluationSet]:
+def _outlier_sets(sets: Mapping[str, ImagesInMemory], test: Images, limit: int | None) -> Iterator[EvaluationSet]:
     """Yield each set, brought to the shape of the `test` images."""
     if not isinstance(sets, Mapping):
         raise UserError('ood must be a dict of data sets by name, such as {"svhn": outliers}')
     for name, pictures in sets.items():
-        source = unlabelled_source(pictures, test.preprocessing, limit)
+        source = read_unlabelled_source(pictures, test.preprocessing, limit)
         images = replace(test, source=source, rows=np.arange(len(source.labels)))
         yield EvaluationSet.plain(outlier_condition(name), images)
 
 
 @torch.no_grad()
-def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
+def _try_scores(subjects: dict[str, Predictor], plan: EvaluationPlan) -> None:
     """Refuse a score that fails on a few images, before any long work."""
     for name, score in plan.scores.items():
-        with expecting(f"the score {name} must take the members' logits [M, N, K] to a value for each image"):
+        with expecting_of_user_code(
+            f"the score {name} must take the members' logits [M, N, K] to a value for each image"
+        ):
             for predictor in subjects.values():
                 predictor.scored_by({name: score}).predict(to_unit(plan.test.first(3).at_once()))
 
@@ -193,19 +226,19 @@ def _try_scores(subjects: dict[str, Predictor], plan: Plan) -> None:
 def _named(name: str, predictor: Predictor, test: Images, warnings: list[str]) -> NamedPredictor:
     """Return the predictor with the description that its records are kept under."""
     # Two models may have the same weights and still differ, so the name and the answers are part of the digest.
-    answers = behaviour(predictor, test.preprocessing.shape, test.device)
+    answers = fingerprint_model(predictor, test.preprocessing.shape, test.device)
     identity = digest(name, weights_digest(predictor), answers)
     metadata = {"members": float(predictor.members.count)}
     info = PredictorInfo(
         name, identity, metadata, warnings, passes=predictor.passes, is_baseline=name in BASELINE_NAMES
     )
-    return NamedPredictor(replace(info, method="custom", key=f"given_{file_name(name)}"), predictor)
+    return NamedPredictor(replace(info, method="custom", key=f"given_{safe_file_name(name)}"), predictor)
 
 
-def _about(names: list[str], test: Images) -> About:
+def _about(names: list[str], test: Images) -> ReportSubject:
     """Return the report's title and description."""
     classes = test.source.classes
     shape = test.preprocessing.shape
     title = f"Calibration of {names[0] if len(names) == 1 else f'{len(names)} predictors'}"
     subtitle = f"{len(test):,} test images of {'×'.join(map(str, shape))} in {len(classes):,} classes."
-    return About(title, subtitle, classes, "", shape, classes_setting="labels")
+    return ReportSubject(title, subtitle, classes, "", shape, classes_setting="labels")

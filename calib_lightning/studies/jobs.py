@@ -10,20 +10,20 @@ import numpy as np
 from calib_lightning.analysis import announce_best_risk
 from calib_lightning.base import UserError, csv_bytes, distributed, log
 from calib_lightning.data import Splits
-from calib_lightning.evaluation import Plan, turn_to_test_set
+from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
 from calib_lightning.methods import Pretrained, SelectedEnsemble
-from calib_lightning.runs import IMAGES_KEY, About, RunFolder
-from calib_lightning.studies.assembly import assemble, keep_trained_heads, prepare
-from calib_lightning.studies.identity import RunIdentity, usual_name
+from calib_lightning.runs import IMAGES_KEY, ReportSubject, RunFolder
+from calib_lightning.studies.assembly import assemble_job, keep_trained_heads, prepare_trainers_and_splits
+from calib_lightning.studies.identity import RunIdentity, default_run_name
 from calib_lightning.studies.plan import make_plan
 from calib_lightning.studies.settings import Request
-from calib_lightning.studies.trust import trust
-from calib_lightning.studies.upgrade import earlier_readings, kept_defaults
-from calib_lightning.tracking import tracked
+from calib_lightning.studies.trust import remember_trusted_code
+from calib_lightning.studies.upgrade import find_runs_with_earlier_defaults, list_kept_defaults
+from calib_lightning.tracking import track_job
 from calib_lightning.training import Job
 
 
-def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
+def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, RunIdentity]:
     """Check a request and build its job, without writing anything.
 
     Returns:
@@ -31,12 +31,12 @@ def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
     """
     request = _as_it_was_begun(request)
     named_run = _named_folder(request)
-    trainers, splits = prepare(request, named_run, request.trains and request.run is None)
+    trainers, splits = prepare_trainers_and_splits(request, named_run, request.trains and request.run is None)
     if (resized := _with_stored_holdout(request, splits)) is not request:
         request = resized
-        trainers, splits = prepare(request, named_run)
+        trainers, splits = prepare_trainers_and_splits(request, named_run)
     distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
-    job = assemble(request, RunFolder(request.run or _parent_folder(request)), trainers, splits, request.trains)
+    job = assemble_job(request, RunFolder(request.run or _parent_folder(request)), trainers, splits, request.trains)
     identity = RunIdentity(request, job)
     run = RunFolder(distributed.broadcast(_choose_folder(identity)))
     identity.require(run)
@@ -53,12 +53,12 @@ def checked_job(request: Request) -> tuple[Request, Job, Plan, RunIdentity]:
 
 
 @contextmanager
-def open_job(request: Request) -> Iterator[tuple[Request, Job, Plan]]:
+def open_job(request: Request) -> Iterator[tuple[Request, Job, EvaluationPlan]]:
     """Yield the checked request, its job and its plan, while the run folder is locked and the logger follows it."""
-    with tracked(
+    with track_job(
         request.logger, request.task, request.stored(), _parent_folder(request), request.command.in_sweep
     ) as tracker:
-        request, job, plan, identity = checked_job(request)
+        request, job, plan, identity = build_checked_job(request)
         job = replace(job, on_epoch=tracker.log_epochs)
         with job.run.locked():
             distributed.rank_zero_first(lambda: _begin_run(request, identity, job))
@@ -68,7 +68,7 @@ def open_job(request: Request) -> Iterator[tuple[Request, Job, Plan]]:
 
 def describe_run(request: Request, job: Job, warnings: list[str]) -> None:
     """Write what a report needs to know of the run, beside its records."""
-    turn_to_test_set(job.run.records, job.splits)
+    switch_to_test_set(job.run.records, job.splits)
     job.run.records.describe(replace(_about(request, job.splits), warnings=warnings))
 
 
@@ -85,7 +85,7 @@ def _begin_run(request: Request, identity: RunIdentity, job: Job) -> None:
     identity.require(run)  # Another job may have claimed the folder while this one waited.
     run.write_config(request.stored() | {IMAGES_KEY: splits.training_fingerprint})
     is_all_typed = request.run is None and request.task != "ensemble"  # No setting comes from a stored run.
-    trust(run.read_study(), trains=request.trains or is_all_typed)
+    remember_trusted_code(run.read_study(), trains=request.trains or is_all_typed)
     warnings = [*job.warnings, *identity.note(run)]
     describe_run(request, job, warnings)
     run.files.offer(run.splits.name, csv_bytes(splits.table()))
@@ -98,7 +98,7 @@ def _begin_run(request: Request, identity: RunIdentity, job: Job) -> None:
     log.info("Run folder: %s", run.path)
 
 
-def _about(request: Request, splits: Splits) -> About:
+def _about(request: Request, splits: Splits) -> ReportSubject:
     """Return the title, description and training recipe that the run's report shows."""
     method = request.method
     subject = getattr(request.model, "name", request.model.label)
@@ -114,7 +114,7 @@ def _about(request: Request, splits: Splits) -> About:
     recipe = {key: value for key, value in settings.items() if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:
         recipe["speed.eval_precision"] = request.speed.eval_precision
-    about = About(
+    about = ReportSubject(
         title, training + splits.description, splits.classes, holdout_setting, splits.test.preprocessing.shape, recipe
     )
     about = replace(about, training_counts=np.bincount(splits.train.labels, minlength=len(splits.classes)).tolist())
@@ -149,9 +149,11 @@ def _as_it_was_begun(request: Request) -> Request:
         return request
     named = _named_folder(request)
     folders = [named.path] if named else sorted(_parent_folder(request).glob(f"{request.data.name}-*/"))
-    for run, earlier in earlier_readings(request, folders):
-        kept = kept_defaults(request, earlier)
-        if kept and (named or run.path.name.startswith(usual_name(earlier, prepare(earlier, run)[1]))):
+    for run, earlier in find_runs_with_earlier_defaults(request, folders):
+        kept = list_kept_defaults(request, earlier)
+        if kept and (
+            named or run.path.name.startswith(default_run_name(earlier, prepare_trainers_and_splits(earlier, run)[1]))
+        ):
             log.warning(
                 "%s was begun under earlier defaults, and keeps them: %s. For today's safer ones, choose another out=",
                 run.path,
@@ -165,7 +167,7 @@ def _with_stored_holdout(request: Request, splits: Splits) -> Request:
     """Return the request with the size that `data.holdout=auto` has in the stored run, whatever the risk is now."""
     if request.data.holdout != "auto" or request.run is not None:
         return request
-    run = _named_folder(request) or RunFolder(_parent_folder(request) / usual_name(request, splits))
+    run = _named_folder(request) or RunFolder(_parent_folder(request) / default_run_name(request, splits))
     sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
     if sizes is None or tuple(sizes) == request.data.holdout_range:
         return request

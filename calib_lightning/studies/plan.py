@@ -4,17 +4,17 @@ from calib_lightning.attacks import AttackSettings
 from calib_lightning.base import UserError, distributed
 from calib_lightning.evaluation import (
     CorruptionSettings,
-    Plan,
+    EvaluationPlan,
     TransferSource,
     clean_sets,
     corrupted_sets,
     further_test_sets,
     outlier_sets,
 )
-from calib_lightning.models import RANDOM_UNDER_ATTACK
-from calib_lightning.monitoring import FEWEST_TO_FIT
+from calib_lightning.models import RANDOM_MODEL_ATTACK_ERROR
+from calib_lightning.monitoring import FEWEST_FOR_REFERENCE
 from calib_lightning.runs import RunFolder
-from calib_lightning.studies.assembly import reopen
+from calib_lightning.studies.assembly import reopen_run
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job
 
@@ -24,24 +24,26 @@ _PASSES_OF_A_STEP = 3  # A step of an attack takes about as long as three forwar
 _PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
-def make_plan(request: Request, job: Job) -> Plan:
+def make_plan(request: Request, job: Job) -> EvaluationPlan:
     """Return the images and attacks that the predictors are tested under. Their files are checked now."""
     test = job.splits.test
     corruption, attack = _with_limits(request, job)
     if request.task == "train":
-        return Plan(test, [], [], attack, job.inference)
+        return EvaluationPlan(test, [], [], attack, job.inference)
     test_sets = request.test_sets | request.given_test_sets
     eval_sets = [*clean_sets(job.splits), *further_test_sets(test_sets, request.data, job.splits)]
     eval_sets += corrupted_sets(corruption, request.data, job.splits)
     eval_sets += outlier_sets(request.ood, request.data, job.splits)
-    if request.needs_reference and len(job.splits.validation) < FEWEST_TO_FIT:
+    if request.needs_reference and len(job.splits.validation) < FEWEST_FOR_REFERENCE:
         setting = "data.calibration, such as to 0.3" if request.data.is_audit else "data.validation"
-        raise UserError(f"{request.needs_reference} needs {FEWEST_TO_FIT} or more validation images: raise {setting}")
+        raise UserError(
+            f"{request.needs_reference} needs {FEWEST_FOR_REFERENCE} or more validation images: raise {setting}"
+        )
     attacks = attack.chosen(len(test))
     if attacks and job.is_random:
-        raise UserError(f"{RANDOM_UNDER_ATTACK}, or set attack=none")
+        raise UserError(f"{RANDOM_MODEL_ATTACK_ERROR}, or set attack=none")
     source = _transfer_source(request, job) if attacks else None
-    return Plan(
+    return EvaluationPlan(
         test,
         eval_sets,
         attacks,
@@ -94,7 +96,7 @@ def _transfer_source(request: Request, job: Job) -> TransferSource | None:
 
 def _predictor_of(other: RunFolder, request: Request, job: Job) -> TransferSource:
     """Return another run's first predictor, which is its baseline if it has one, on this job's device."""
-    settings, other_job = reopen(other, request, {})
+    settings, other_job = reopen_run(other, request, {})
     has_same_shape = other_job.splits.test.preprocessing.shape == job.splits.test.preprocessing.shape
     if other_job.splits.classes != job.splits.classes or not has_same_shape:
         raise UserError(f"attack.transfer_from={other.path} has other classes or another image size than this run")

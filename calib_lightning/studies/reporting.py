@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import ConfigDict
 
 from calib_lightning.analysis import AbstentionSettings, renew_thresholds
-from calib_lightning.base import OneOrMore, Settings, UserError, UserPath, checked, digest
-from calib_lightning.report import ReportSettings, compare, publish
+from calib_lightning.base import OneOrMore, Settings, UserError, UserPath, check_settings, digest
+from calib_lightning.report import ReportSettings, publish_comparison, publish_run
 from calib_lightning.runs import RunFolder, SweepFolder, find_runs
 from calib_lightning.studies.command import Command, Outcome
 
@@ -32,7 +32,7 @@ def run_report(command: Command) -> Outcome | None:
     if "name" in command.typed:
         raise UserError("task=report shows the names that the runs have: task=evaluate run=… name=… changes one")
     values["runs"] = runs
-    request = checked(_Request, values)
+    request = check_settings(_Request, values)
     by_real_path = {folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}
     folders = list(by_real_path.values())
     if not (evaluated := [folder for folder in folders if folder.records.predictors()]):
@@ -51,11 +51,11 @@ def run_report(command: Command) -> Outcome | None:
     for folder in evaluated:
         if not comparison or affects_runs or not (folder.report.exists() and folder.results.exists()):
             run_values = command.with_values(**values).laid_over(folder.read_config(), ["abstention"])
-            run_request = checked(_Request, run_values)
+            run_request = check_settings(_Request, run_values)
             with folder.locked():
                 _remember(folder, run_request, command.typed)
                 renew_thresholds(folder, run_request.abstention)
-                publish(folder, run_request.report, run_request.abstention)
+                publish_run(folder, run_request.report, run_request.abstention)
     if comparison:
         warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
         for folder in folders:
@@ -63,7 +63,7 @@ def run_report(command: Command) -> Outcome | None:
                 reason = "it is no study" if folder in evaluated else "it has not been evaluated"
                 warnings.append(f"{folder.path.name} is left out: {reason}")
         with comparison.files.locked():
-            compare(studies, comparison, request.report, warnings)
+            publish_comparison(studies, comparison, request.report, warnings)
     return None if comparison else Outcome(evaluated[0].path)
 
 

@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from calib_lightning.analysis import AbstentionSettings, predictor_warnings, results_table, score_outliers
-from calib_lightning.base import UserError, checked, listed, preset
+from calib_lightning.base import UserError, check_settings, load_preset, quote_names
 from calib_lightning.bundles import Bundle, load
 from calib_lightning.report import ReportSettings
 from calib_lightning.runs import MANIFEST, MemoryRecords, Records, RunFolder
 
-MADE_BY = "evaluate"  # The `made_by` in the config.yaml of a folder that `evaluate` wrote.
+MADE_BY_EVALUATE = "evaluate"  # The `made_by` in the config.yaml of a folder that `evaluate` wrote.
 _SHOWN_COLUMNS = ["predictor", "shift", "severity", "attack", "epsilon", "n", "accuracy", "nll", "ece"]
 
 
@@ -90,7 +90,7 @@ class Results:
         name = name or self.verdict["predictor"]
         saved = sorted(path.parent.name for path in self.folder.glob(f"bundles/*/{MANIFEST}"))
         if name not in saved:
-            raise UserError(f"{self.folder} has no bundle {name!r}: it has {listed(saved) or 'none'}")
+            raise UserError(f"{self.folder} has no bundle {name!r}: it has {quote_names(saved) or 'none'}")
         return load(self.folder / "bundles" / name, model=self._model, device=device, trust_code=self._trust_code)
 
     def __repr__(self) -> str:
@@ -163,14 +163,14 @@ class Evaluation(Results):
             ```
         """
         # Imported only now: matplotlib writes a list of fonts when it is first imported.
-        from calib_lightning.report import publish
+        from calib_lightning.report import publish_run
 
         options = {"resamples": self._resamples, "formats": formats, "style": style, "images": images}
-        settings = checked(ReportSettings, preset("report") | options)
+        settings = check_settings(ReportSettings, load_preset("report") | options)
         run = RunFolder(Path(out).expanduser().absolute())
-        with run.claimed(MADE_BY, self._inputs, self._config):
+        with run.claimed(MADE_BY_EVALUATE, self._inputs, self._config):
             self._records.copy_to(run.records)
-            publish(run, settings, AbstentionSettings(**preset("abstention")), quiet=True)
+            publish_run(run, settings, AbstentionSettings(**load_preset("abstention")), quiet=True)
         self._written = run.path
         return run.report
 

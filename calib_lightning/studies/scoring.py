@@ -15,23 +15,23 @@ from calib_lightning.base import (
     Settings,
     UserError,
     UserPath,
-    blocks,
+    block_slices,
     derive_seed,
     digest,
     log,
     release_memory,
 )
-from calib_lightning.data import Pool, stratified_order
-from calib_lightning.report import ReportSettings, publish
+from calib_lightning.data import SplitPool, stratified_order
+from calib_lightning.report import ReportSettings, publish_run
 from calib_lightning.runs import (
     CLEAN,
     HOLDOUT,
     VALIDATION,
-    About,
-    Attributes,
     Condition,
+    ImageAttributes,
     PredictorInfo,
     Record,
+    ReportSubject,
     RunFolder,
 )
 from calib_lightning.scoring import Predictions, ScoreSettings, read_predictions
@@ -61,7 +61,7 @@ def run_score(command: Command) -> Outcome:
         raise UserError(f"{keys_to_fit[0]} needs rows to be fitted on: set score.calibration, such as to 0.3")
     with ExitStack() as stack:
         folder = _record_predictions(request, stack, command.typed)  # The file's values are freed before the report.
-        publish(folder, request.report, request.abstention)
+        publish_run(folder, request.report, request.abstention)
     return Outcome(folder.path)
 
 
@@ -77,7 +77,7 @@ def _record_predictions(request: _Request, stack: ExitStack, typed: list[str]) -
     release_memory()
 
     order = stratified_order(predictions.strata, derive_seed(request.seed, "score"))
-    pool = Pool.of_rows(order, predictions.strata, predictions.groups, request.seed)
+    pool = SplitPool.of_rows(order, predictions.strata, predictions.groups, request.seed)
     parts = zip((CLEAN, VALIDATION, HOLDOUT), pool.set_aside(request.score.calibration, "score"), strict=True)
     splits = {condition: np.sort(rows) for condition, rows in parts if len(rows)}
     stored_inputs = _stored_digest(RunFolder(request.out), predictions) if request.out else None
@@ -106,7 +106,7 @@ def _record_predictions(request: _Request, stack: ExitStack, typed: list[str]) -
         {
             condition: None
             if predictions.groups is None
-            else Attributes(rows.tolist(), predictions.groups[rows].tolist())
+            else ImageAttributes(rows.tolist(), predictions.groups[rows].tolist())
             for condition, rows in splits.items()
         }
     )
@@ -117,7 +117,7 @@ def _record_predictions(request: _Request, stack: ExitStack, typed: list[str]) -
         )
         folder.records.keep_mistaken(condition, mistaken_ids, {})
     fitting_note = f" {len(order) - len(splits[CLEAN]):,} rows are kept for fitting." if VALIDATION in splits else ""
-    about = About(
+    about = ReportSubject(
         f"Calibration of {request.file.name}",
         predictions.reading + fitting_note,
         predictions.classes,
@@ -186,6 +186,6 @@ def _make_record(
     if log_probs.shape[1] > 1:
         # H = -Σ_k p_k log p_k, a block of rows at a time.
         scores["entropy"] = np.concatenate(
-            [entr(np.exp(log_probs[block])).sum(1) for block in blocks(*log_probs.shape)]
+            [entr(np.exp(log_probs[block])).sum(1) for block in block_slices(*log_probs.shape)]
         )
     return Record(condition, inputs, rows, labels, log_probs, scores, {})

@@ -16,18 +16,18 @@ from calib_lightning.base import (
     UserError,
     UserPath,
     ZeroOrMore,
-    checked,
-    label_of,
+    check_settings,
+    target_label,
 )
-from calib_lightning.bundles import SHARED
-from calib_lightning.data import DataSettings, Location
-from calib_lightning.evaluation import CorruptionSettings, ExplainSettings, GivenTestSets, TestSets
+from calib_lightning.bundles import SHARED_TENSORS_FOLDER
+from calib_lightning.data import DataLocation, DataSettings
+from calib_lightning.evaluation import CorruptionSettings, ExplainSettings, InMemoryTestSets, TestSets
 from calib_lightning.methods import DistillSettings, Method, MethodSettings
 from calib_lightning.metrics import holdout_sizes
 from calib_lightning.models import ModelSettings
 from calib_lightning.report import ReportSettings
 from calib_lightning.runs import RunFolder
-from calib_lightning.studies.command import Command, flatten
+from calib_lightning.studies.command import Command, flatten_settings
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.tracking import LoggerSettings
 from calib_lightning.training import (
@@ -47,8 +47,8 @@ _FROM_THE_RUN = (*TRAINING_GROUPS, *_TESTED_UNDER, "name", "tta", "adapt", "unce
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
 _HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged", "encoding", "labels_as_written"}
-DATA_NOT_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
-UNTRAINED = ("pretrained", "selected_ensemble")  # The methods that train nothing.
+DATA_KEYS_NOT_AFFECTING_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
+UNTRAINED_METHODS = ("pretrained", "selected_ensemble")  # The methods that train nothing.
 _LONGEST_NAME = 240  # In bytes. A file name can have 255, and a calibrator's name is added to a predictor's.
 # The settings that no run reads, each with the task that it is for.
 _OF_OTHER_TASKS = {
@@ -62,7 +62,13 @@ _OF_OTHER_TASKS = {
 
 def _check_folder_name(name: str) -> str:
     """Refuse a predictor's name that cannot also be the name of its bundle's folder."""
-    if not name.strip() or not name.isprintable() or name.startswith(".") or name == SHARED or {"/", "\\"} & set(name):
+    if (
+        not name.strip()
+        or not name.isprintable()
+        or name.startswith(".")
+        or name == SHARED_TENSORS_FOLDER
+        or {"/", "\\"} & set(name)
+    ):
         raise ValueError(f"{name!r} cannot be a folder's name: leave out slashes and a leading dot")
     if len(name.encode()) > _LONGEST_NAME:
         raise ValueError(f"it can have up to {_LONGEST_NAME} bytes")
@@ -84,7 +90,7 @@ class RunSettings(Settings):
     speed: SpeedSettings = SpeedSettings()
     corruption: CorruptionSettings
     attack: AttackSettings
-    ood: dict[str, Location]
+    ood: dict[str, DataLocation]
     test_sets: TestSets = Field(default_factory=dict)
     tta: Literal["flip"] | None = None
     adapt: bool = False
@@ -117,7 +123,7 @@ class RunSettings(Settings):
     def baseline(self) -> str:
         """The name of the predictor that plain training gives: that of the user's class, or else the optimiser's."""
         custom_class = self.method.custom_class
-        return label_of(custom_class[TARGET]) if custom_class else self.optimizer.label
+        return target_label(custom_class[TARGET]) if custom_class else self.optimizer.label
 
     @property
     def scores(self) -> set[str]:
@@ -136,10 +142,10 @@ class RunSettings(Settings):
 
     def training_settings(self) -> dict[str, Any]:
         """Return the settings that decide the trained weights, by dotted key."""
-        left_out = {*DATA_NOT_TRAINING, "holdout_range"}
+        left_out = {*DATA_KEYS_NOT_AFFECTING_TRAINING, "holdout_range"}
         if not self.data.page:  # A run that names no page succeeds only if there is just one, so 0 is the same run.
             left_out.add("page")
-        return flatten(
+        return flatten_settings(
             {
                 "seed": self.seed,
                 "data": self.data.model_dump(mode="json", exclude=left_out, exclude_defaults=True),
@@ -168,13 +174,13 @@ class Request(RunSettings):
     dry_run: bool | Literal["auto"]
     explain: ExplainSettings
     distill: DistillSettings
-    given_test_sets: GivenTestSets = Field(default_factory=dict, exclude=True)
+    given_test_sets: InMemoryTestSets = Field(default_factory=dict, exclude=True)
     command: SkipValidation[Command] = Field(exclude=True, repr=False)
 
     @property
     def trains(self) -> bool:
         """Whether both the task and the method are ones that train."""
-        return self.task in ("study", "train") and self.method.name not in UNTRAINED
+        return self.task in ("study", "train") and self.method.name not in UNTRAINED_METHODS
 
     @model_validator(mode="before")
     @classmethod
@@ -197,7 +203,7 @@ def read_request(command: Command) -> Request:
         if group == "distill" and values["task"] != "distill":
             raise UserError(f"{key}= is for task=distill")
     if values["run"] is None:
-        return checked(Request, _as_audit(values, command.typed) if values["task"] == "evaluate" else values)
+        return check_settings(Request, _as_audit(values, command.typed) if values["task"] == "evaluate" else values)
     if values["out"] is not None:
         raise UserError("give run= or out=, not both: results are added to the run's own folder")
     if "experiment" in command.typed:
@@ -205,7 +211,7 @@ def read_request(command: Command) -> Request:
     stored = RunFolder(Path(values["run"]).expanduser()).read_study()
     trains = command.task in ("study", "train", "distill")
     require_trust(stored, Path(values["run"]), values["trust_code"] is True, trains)
-    return checked(Request, command.laid_over(stored, _FROM_THE_RUN) | {"command": command})
+    return check_settings(Request, command.laid_over(stored, _FROM_THE_RUN) | {"command": command})
 
 
 def _as_audit(values: dict[str, Any], typed: list[str]) -> dict[str, Any]:

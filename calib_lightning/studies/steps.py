@@ -8,9 +8,9 @@ import torch
 from calib_lightning.analysis import renew_thresholds
 from calib_lightning.base import UserError, distributed
 from calib_lightning.data import to_unit
-from calib_lightning.evaluation import clean_sets, record, saliency
-from calib_lightning.methods import distill, fit_references, monitored
-from calib_lightning.report import publish
+from calib_lightning.evaluation import clean_sets, compute_saliency, record_plan
+from calib_lightning.methods import add_scores_and_adaptation, fit_references, train_student
+from calib_lightning.report import publish_run
 from calib_lightning.studies.command import Command, Outcome
 from calib_lightning.studies.dry_run.announce import dry_run_if_long
 from calib_lightning.studies.evaluating import evaluate_and_report
@@ -52,7 +52,7 @@ def run_distill(command: Command) -> Outcome:
         if not len(job.splits.train):
             raise UserError(f"task=distill needs training images, and {request.run} tests a model as it is")
         teacher, _ = request.method.named(job, request.distill.predictor, "distill.predictor")
-        distill(job, teacher, request.distill)
+        train_student(job, teacher, request.distill)
         evaluate_and_report(request, job, plan)
     return Outcome(job.run.path)
 
@@ -66,15 +66,17 @@ def run_explain(command: Command) -> Outcome:
     with open_job(request) as (request, job, plan):
         chosen, family = request.method.named(job, settings.predictor, "explain.predictor")
         references = fit_references(job, family) if request.needs_reference else {}
-        entries = [entry for entry in monitored(job, family, references, request.scores) if not entry.adapt]
-        record(entries, replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
+        entries = [
+            entry for entry in add_scores_and_adaptation(job, family, references, request.scores) if not entry.adapt
+        ]
+        record_plan(entries, replace(plan, eval_sets=clean_sets(job.splits), attacks=[]), job.run.records)
         if not distributed.is_first():
             return Outcome(job.run.path)
         images = job.splits.test.first(settings.images)
         pixels = to_unit(images.at_once())
         labels = torch.from_numpy(images.labels).to(images.device)
-        arrays = saliency(chosen.predictor, pixels, labels, settings)
+        arrays = compute_saliency(chosen.predictor, pixels, labels, settings)
         job.run.records.save_saliency(chosen.info, arrays | {"budget": np.array([settings.budget])})
         renew_thresholds(job.run, request.abstention)
-        publish(job.run, request.report, request.abstention)
+        publish_run(job.run, request.report, request.abstention)
     return Outcome(job.run.path)

@@ -8,21 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calib_lightning.base import UserError, copy_model, describe, expecting, listed
+from calib_lightning.base import UserError, copy_model, describe_value, expecting_of_user_code, quote_names
 from calib_lightning.bundles import ServedPredictor
 from calib_lightning.data import (
     ArraySource,
-    Data,
     Images,
     Preprocessing,
-    class_names_of,
+    TorchData,
+    declared_class_names,
     order_for_testing,
     read_dataset,
     to_unit,
 )
 from calib_lightning.models import (
-    RANDOM,
-    RANDOM_UNDER_ATTACK,
+    RANDOM_MODEL_ATTACK_ERROR,
+    RANDOM_MODEL_WARNING,
     MethodNetwork,
     Network,
     device_of,
@@ -34,11 +34,13 @@ from calib_lightning.models import (
 from calib_lightning.predictors import Members, Predictor, run_at_once
 from calib_lightning.tables import match_names
 
-Statistics = float | Sequence[float] | Tensor  # A mean or a standard deviation: one number, or one for each channel.
+ChannelStatistic = (
+    float | Sequence[float] | Tensor
+)  # A mean or a standard deviation: one number, or one for each channel.
 _RESIDENT_BYTES = 2e9  # Images stay on the device if they take no more than this.
 
 
-def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None) -> Network:
+def with_normalisation(model: nn.Module, mean: ChannelStatistic | None, std: ChannelStatistic | None) -> Network:
     """Return a network that normalises its pixels, (x - mean) / std, and then runs the model."""
     means = torch.as_tensor(0.0 if mean is None else mean).flatten().tolist()
     stds = torch.as_tensor(1.0 if std is None else std).flatten().tolist()
@@ -48,14 +50,14 @@ def normalised(model: nn.Module, mean: Statistics | None, std: Statistics | None
 
 
 def as_predictor(
-    model: nn.Module, mean: Statistics | None, std: Statistics | None, device: str | torch.device | None
+    model: nn.Module, mean: ChannelStatistic | None, std: ChannelStatistic | None, device: str | torch.device | None
 ) -> Predictor:
     """Return the model as a `Predictor` in float32 on the device, and leave the caller's own unchanged.
 
     `mean` and `std` go before every member that does not already contain a `Network`, which normalises for itself.
     """
     if not isinstance(model, nn.Module):
-        raise UserError(f"expected an nn.Module, not {describe(model)}: Predictor(models) averages several")
+        raise UserError(f"expected an nn.Module, not {describe_value(model)}: Predictor(models) averages several")
     device = torch.empty(0, device=device or device_of(model)).device
     normalises = mean is not None or std is not None
     if not isinstance(model, Predictor) or type(model).forward not in (Predictor.forward, ServedPredictor.forward):
@@ -70,12 +72,12 @@ def as_predictor(
         for members in _outermost_members(model):
             for index, member in enumerate(members):
                 if not isinstance(member, Predictor) and not networks_in(member):
-                    members[index] = normalised(member, mean, std)
+                    members[index] = with_normalisation(member, mean, std)
     return model.float().to(device).eval()
 
 
 def read_images(
-    data: Data,
+    data: TorchData,
     limit: int | None,
     device: torch.device,
     predictors: dict[str, Predictor],
@@ -87,11 +89,11 @@ def read_images(
     If `classes` are given and the data names its own, labels are matched by name. `rounded` rounds pixels to 8 bits.
     """
     pixels, labels = read_dataset(data, limit, rounded)
-    if classes and (names := class_names_of(data)) and labels.max() < len(names):
+    if classes and (names := declared_class_names(data)) and labels.max() < len(names):
         class_numbers = np.array(match_names(names, classes))
         if len(unmatched := labels[class_numbers[labels] < 0]):
             raise UserError(
-                f"it has the class {names[unmatched[0]]!r}, and the first data set has {listed(classes, 4)}"
+                f"it has the class {names[unmatched[0]]!r}, and the first data set has {quote_names(classes, 4)}"
             )
         labels = class_numbers[labels]
     sample = to_unit(torch.from_numpy(pixels[:3]).to(device))
@@ -112,18 +114,20 @@ def read_images(
 @torch.no_grad()
 def count_classes(name: str, predictor: Predictor, pixels: Tensor) -> int:
     """Return the predictor's number of classes. Refuse it if a member does not give logits for these pixels."""
-    with expecting(f"{name} must take pixels {list(pixels.shape)} to logits [N, classes], for two classes or more"):
+    with expecting_of_user_code(
+        f"{name} must take pixels {list(pixels.shape)} to logits [N, classes], for two classes or more"
+    ):
         for member, _ in predictor.leaves():
             logits = run_at_once(member, pixels.clone())
             allowed_ndims = (2, 3) if any(isinstance(module, MethodNetwork) for module in member.modules()) else (2,)
             is_batch = isinstance(logits, Tensor) and logits.ndim in allowed_ndims and len(logits) == len(pixels)
             if not is_batch or logits.shape[-1] < 2:
-                raise UserError(f"it gave {describe(logits)}")
+                raise UserError(f"it gave {describe_value(logits)}")
             refuse_probabilities(logits)
         return predictor(pixels.clone()).shape[1]
 
 
-def look_at(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
+def inspect_predictor(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
     """Refuse a predictor that cannot be tested soundly, and return warnings. Draws of one model are tried once."""
     pixels = to_unit(test.first(3).at_once())
     one_of_each_architecture = {repr(member): member for member, _ in predictor.leaves()}
@@ -134,9 +138,9 @@ def look_at(predictor: Predictor, test: Images, is_attacked: bool) -> list[str]:
             inspection.require_logits()
             warnings += inspection.warnings
             if is_random(partial(run_at_once, member), pixels):
-                warnings.append(RANDOM)
-    if is_attacked and RANDOM in warnings:
-        raise UserError(f"{RANDOM_UNDER_ATTACK}, or leave the attacks out")
+                warnings.append(RANDOM_MODEL_WARNING)
+    if is_attacked and RANDOM_MODEL_WARNING in warnings:
+        raise UserError(f"{RANDOM_MODEL_ATTACK_ERROR}, or leave the attacks out")
     return list(dict.fromkeys(warnings))
 
 

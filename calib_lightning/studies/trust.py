@@ -7,14 +7,14 @@ from typing import Any
 
 import platformdirs
 
-from calib_lightning.base import UserError, calls_in, digest, log, targets_in
+from calib_lightning.base import UserError, digest, log, target_configs_in, targets_in
 
 # The groups of settings whose code is imported in order to predict, and in order to train.
 _GROUPS_TO_PREDICT = ("model", "method")
 _GROUPS_TO_TRAIN = (*_GROUPS_TO_PREDICT, "optimizer", "scheduler", "training", "trainer")
 
 
-def trust(config: dict[str, Any], trains: bool) -> None:
+def remember_trusted_code(config: dict[str, Any], trains: bool) -> None:
     """Remember, outside the run's folder, that this user has run the config's code with these arguments."""
     for call in _calls(config, trains):
         with suppress(OSError):  # The user is then asked again.
@@ -31,14 +31,14 @@ def require_trust(config: dict[str, Any], run: Path, trust_code: bool, trains: b
             f"{run} would import and call {', '.join(dict.fromkeys(targets_in(untrusted)))}, which you have not run "
             "here with its settings. If you trust its config.yaml, add trust_code=true"
         )
-    trust(config, trains)
+    remember_trusted_code(config, trains)
     if calls:
         log.info("Importing %s, which %s names.", ", ".join(dict.fromkeys(targets_in(calls))), run)
 
 
 def _calls(config: dict[str, Any], trains: bool) -> list[Mapping[str, Any]]:
     """Return each `_target_`, with its arguments, that a task on this config would call."""
-    return calls_in([config.get(group) for group in (_GROUPS_TO_TRAIN if trains else _GROUPS_TO_PREDICT)])
+    return target_configs_in([config.get(group) for group in (_GROUPS_TO_TRAIN if trains else _GROUPS_TO_PREDICT)])
 
 
 def _marker_file(call: Mapping[str, Any]) -> Path:

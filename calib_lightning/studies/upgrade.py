@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from calib_lightning.base import UserError, checked
+from calib_lightning.base import UserError, check_settings
 from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import Request, RunSettings
 
@@ -23,19 +23,21 @@ _CHANGED_DEFAULTS: dict[str, tuple[object, object]] = {
 _EARLIER_LEARNING_RATES = {"sgd": 0.05, "adam": 1e-3}  # Each optimiser's learning rate in release 0.1, for every model.
 
 
-def earlier_readings(request: Request, folders: list[Path]) -> Iterator[tuple[RunFolder, Request]]:
+def find_runs_with_earlier_defaults(request: Request, folders: list[Path]) -> Iterator[tuple[RunFolder, Request]]:
     """Yield each folder whose run this command began under earlier defaults, with the request as it read then."""
     for run in map(RunFolder, folders):
         with suppress(UserError):  # It holds no run of ours.
             if not run.has_earlier_defaults():
                 continue
-            stored = checked(RunSettings, {key: value for key, value in run.read_study().items() if key != IMAGES_KEY})
+            stored = check_settings(
+                RunSettings, {key: value for key, value in run.read_study().items() if key != IMAGES_KEY}
+            )
             earlier = _with_defaults_of(stored, request)
             if earlier.training_settings() == stored.training_settings():
                 yield run, earlier
 
 
-def kept_defaults(today: Request, earlier: Request) -> list[str]:
+def list_kept_defaults(today: Request, earlier: Request) -> list[str]:
     """Return the settings, as they would be typed, in which the `earlier` request differs from that of `today`."""
     not_worth_naming = {"data.pixel_range", "data.layout"}  # They differ for few sets.
     if not today.training.augments_strongly:

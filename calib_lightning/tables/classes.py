@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, listed, one_line
-from calib_lightning.tables.headers import TRUTH, has_role, key, parse
+from calib_lightning.base import UserError, error_in_one_line, quote_names
+from calib_lightning.tables.headers import TRUTH_HEADERS, has_role, header_key, parse_header
 from calib_lightning.tables.table import Table, as_name
 
 # Marks between two letters, or a letter and a digit. Elsewhere they tell `1.5` from `15`, and `A-` from `A`.
@@ -20,7 +20,7 @@ _SOFT_LABEL = re.compile(r"\d*[.,]\d+|[\[({].*[,;\s].*[\])}]")  # A fraction, or
 _LEAST_GAIN = 0.2
 
 
-def folded(name: str) -> str:
+def fold_class_name(name: str) -> str:
     """Return a name in a form that is the same for `Sea lion` and `sea_lion`, and for `042` and `42`."""
     return re.sub(r"[\s_-]+", " ", _SEPARATORS.sub("", as_name(name).casefold()))
 
@@ -28,15 +28,15 @@ def folded(name: str) -> str:
 def match_names(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     """Return each name's place among the `classes`, or −1 if it fits none or several.
 
-    A name fits as it is spelt; or else in any letter case; or else `folded`; or else as one of the synonyms of a class
+    A name fits as it is spelt; or else in any letter case; or else folded; or else as one of the synonyms of a class
     such as `tench, Tinca tinca`.
     """
     places = [-1] * len(names)
     rules: list[tuple[Callable[[str], str], bool]] = [
         (str, False),
         (str.casefold, False),
-        (folded, False),
-        (folded, True),
+        (fold_class_name, False),
+        (fold_class_name, True),
     ]
     for spell, by_synonym in rules:
         if -1 not in places:
@@ -57,7 +57,7 @@ def require_single_labels(labels: Collection[str], where: object, classes: Itera
 
     A label such as `cat|dog` is taken for several if each of its parts also occurs in another label.
     """
-    parts = {label: [folded(part) for part in re.split(r"[,;|]", label) if part.strip()] for label in labels}
+    parts = {label: [fold_class_name(part) for part in re.split(r"[,;|]", label) if part.strip()] for label in labels}
     uses = Counter(part for label_parts in parts.values() for part in set(label_parts))
     unlisted = sorted(set(labels).difference(classes))
     # A number from 1 up, such as the grade 1.5, is no probability. Nor is 1,000 two labels.
@@ -67,7 +67,7 @@ def require_single_labels(labels: Collection[str], where: object, classes: Itera
     if soft or several:
         kind = "probabilities or lists" if soft else "several in one"
         raise UserError(
-            f"{where} has labels such as {listed(soft or several, 3)}, which seem to be {kind}. "
+            f"{where} has labels such as {quote_names(soft or several, 3)}, which seem to be {kind}. "
             "Give each image one class or, if each of these is a class, set data.labels_as_written=true"
         )
 
@@ -80,11 +80,11 @@ def one_hot_labels(table: Table, unnamed: list[str]) -> tuple[list[str], pd.Cate
     """
     families: dict[str, dict[str, str]] = {}  # By stem, the class that each column is about.
     for column in table.columns:
-        cuts = [gap.end() for gap in re.finditer(r"[_. ]", column) if has_role(column[: gap.end()], TRUTH)]
+        cuts = [gap.end() for gap in re.finditer(r"[_. ]", column) if has_role(column[: gap.end()], TRUTH_HEADERS)]
         if cuts and table.is_numeric(column):
             stem, class_name = column[: cuts[-1]], column[cuts[-1] :]
-            families.setdefault(key(stem), {})[column] = class_name
-    unnamed_family = {column: parse(column).name or column for column in unnamed}
+            families.setdefault(header_key(stem), {})[column] = class_name
+    unnamed_family = {column: parse_header(column).name or column for column in unnamed}
     for family in (*families.values(), unnamed_family):
         columns = list(family)
         if len(columns) < 2 or not all(
@@ -94,7 +94,7 @@ def one_hot_labels(table: Table, unnamed: list[str]) -> tuple[list[str], pd.Cate
         values = table.numbers(columns)
         bad_rows = np.flatnonzero((values.max(axis=1) != 1) | (np.count_nonzero(values, axis=1) != 1))
         if len(bad_rows):
-            raise UserError(f"{table.row(bad_rows[0])} must have a single 1 among the labels {listed(columns, 3)}")
+            raise UserError(f"{table.row(bad_rows[0])} must have a single 1 among the labels {quote_names(columns, 3)}")
         classes = np.array([as_name(name) for name in family.values()])
         return columns, pd.Categorical(classes[values.argmax(axis=1)])
     return None
@@ -105,7 +105,7 @@ def read_classes(source: list[str] | Path, setting: str) -> list[str]:
     try:
         lines = source if isinstance(source, list) else source.read_text(encoding="utf-8-sig").strip().splitlines()
     except (OSError, UnicodeError) as error:
-        raise UserError(f"{setting} must be a list or a UTF-8 text file: {one_line(error)}") from error
+        raise UserError(f"{setting} must be a list or a UTF-8 text file: {error_in_one_line(error)}") from error
     names = [unicodedata.normalize("NFC", line.strip()) for line in lines]
     if bad_names := [name for name, count in Counter(names).items() if count > 1 or not name]:
         fault = f"{bad_names[0]!r} twice" if bad_names[0] else "an empty line"
@@ -113,7 +113,7 @@ def read_classes(source: list[str] | Path, setting: str) -> list[str]:
     return names
 
 
-def better_order(answers: np.ndarray, labels: np.ndarray, classes: int) -> tuple[np.ndarray, float] | None:
+def find_better_class_order(answers: np.ndarray, labels: np.ndarray, classes: int) -> tuple[np.ndarray, float] | None:
     """Look for an order of the classes under which the `answers` [N] match the `labels` [N] far more often.
 
     It tries the usual slips (off by one, reversed, sorted as text), and an order that is learnt from the rows.

@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineError
 
-from calib_lightning.base import UserError, as_typed, limits, listed, one_line, release_memory
-from calib_lightning.tables.headers import TRUTH, UNNAMED, ReadOptions, has_role
+from calib_lightning.base import UserError, error_in_one_line, format_override, limits, quote_names, release_memory
+from calib_lightning.tables.headers import TRUTH_HEADERS, UNNAMED_COLUMN, ReadOptions, has_role
 from calib_lightning.tables.table import Table
-from calib_lightning.tables.text import read_text
+from calib_lightning.tables.text import read_delimited_text
 
 _READ_ERRORS = (
     ValueError,
@@ -54,12 +54,12 @@ def read_table(path: Path, options: ReadOptions, rows: int | None = None) -> Tab
     except UserError:
         raise
     except _READ_ERRORS as error:
-        raise UserError(f"cannot read {path}: {one_line(error):.300}") from error
+        raise UserError(f"cannot read {path}: {error_in_one_line(error):.300}") from error
     release_memory()
     if table.cells.empty:
         raise UserError(f"{path} has no rows")
     if len(repeated := table.cells.columns[table.cells.columns.duplicated()]):
-        raise UserError(f"{path} has more than one column named {listed(repeated)}")
+        raise UserError(f"{path} has more than one column named {quote_names(repeated)}")
     return replace(table, group=options.group)
 
 
@@ -75,12 +75,14 @@ def _read_by_suffix(path: Path, options: ReadOptions, rows: int | None) -> Table
         case ".json" | ".jsonl" | ".ndjson" as suffix:
             arrays = _json_arrays(path, suffix != ".json")
         case ".xlsx" | ".xlsm" | ".xls" | ".ods":
-            return read_text(path, io.BytesIO(_sheet_as_text(path, options).encode()), replace(options, encoding=None))
+            return read_delimited_text(
+                path, io.BytesIO(_sheet_as_text(path, options).encode()), replace(options, encoding=None)
+            )
         case ".pkl" | ".pickle" | ".zip":
             raise UserError(f"{path} is a pickle or an archive: give a CSV, Excel, Parquet, JSON, NumPy or torch file")
         case _:
             with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
-                return read_text(path, file, options)  # type: ignore[arg-type]
+                return read_delimited_text(path, file, options)  # type: ignore[arg-type]
     return _table_of_arrays(path, dict(arrays), rows, options.member_axis)
 
 
@@ -105,7 +107,7 @@ def _numpy_arrays(path: Path) -> _Arrays:
     if array.dtype.names:
         yield from ((name, array[name]) for name in array.dtype.names)
     else:
-        yield UNNAMED, array
+        yield UNNAMED_COLUMN, array
 
 
 def _torch_arrays(path: Path) -> _Arrays:
@@ -118,13 +120,13 @@ def _torch_arrays(path: Path) -> _Arrays:
     except (pickle.UnpicklingError, RuntimeError, LookupError) as error:
         raise UserError(f"cannot read {path}: it is damaged, or holds more than tensors and plain values") from error
     if not isinstance(content, Mapping):
-        content = {UNNAMED: content}
+        content = {UNNAMED_COLUMN: content}
     for name, value in content.items():
         if isinstance(value, torch.Tensor):
             yield str(name), (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
         elif isinstance(value, list | tuple) and all(isinstance(item, str | int | float) for item in value):
             yield str(name), np.array(value)
-        elif name == UNNAMED:
+        elif name == UNNAMED_COLUMN:
             raise UserError(f"{path} must hold one tensor, or a dict of them by name, such as logits and labels")
 
 
@@ -178,7 +180,7 @@ def _sheet_as_text(path: Path, options: ReadOptions) -> str:
     elif not filled:
         cells = pd.DataFrame()
     else:
-        choices = " or ".join(as_typed(f"{options.group}.sheet", title) for title in filled)
+        choices = " or ".join(format_override(f"{options.group}.sheet", title) for title in filled)
         raise UserError(f"{path} has {len(filled)} sheets: choose with {choices}")
     return cells.to_csv(sep="\t", header=False, index=False)
 
@@ -188,7 +190,7 @@ def _table_of_arrays(path: Path, arrays: dict[str, Any], rows: int | None, membe
     arrays = {name: array for name, array in arrays.items() if array.ndim}
     if not arrays:
         return Table(path, pd.DataFrame())
-    label_lengths = [len(array) for name, array in arrays.items() if array.ndim < 3 and has_role(name, TRUTH)]
+    label_lengths = [len(array) for name, array in arrays.items() if array.ndim < 3 and has_role(name, TRUTH_HEADERS)]
     if label_lengths:
         rows = label_lengths[0]
     stacks = {name: _members_first(path, array, rows, member_axis) for name, array in arrays.items() if array.ndim > 2}
@@ -199,7 +201,7 @@ def _table_of_arrays(path: Path, arrays: dict[str, Any], rows: int | None, membe
         _side_by_side(path, arrays | {name: stack[member] for name, stack in stacks.items()}, label_lengths)
         for member in range(max(member_counts, default=1))
     ]
-    return Table(path, members[0], has_header=list(arrays) != [UNNAMED], members=members if stacks else ())
+    return Table(path, members[0], has_header=list(arrays) != [UNNAMED_COLUMN], members=members if stacks else ())
 
 
 def _members_first(path: Path, array: np.ndarray, rows: int | None, axis: int | None) -> np.ndarray:

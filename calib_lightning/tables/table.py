@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from calib_lightning.base import UserError, as_typed, listed
-from calib_lightning.tables.headers import Role, key
+from calib_lightning.base import UserError, format_override, quote_names
+from calib_lightning.tables.headers import HeaderRole, header_key
 
 _WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0*)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]000")  # Its last three zeros may be thousands, and not decimals.
@@ -74,22 +74,24 @@ class Table:
     def named(self, header: str, setting: str) -> str:
         """Return the one column that the user means by `header` in a `setting`, in any letter case and punctuation."""
         matches = (
-            [header] if header in self.cells else [column for column in self.columns if key(column) == key(header)]
+            [header]
+            if header in self.cells
+            else [column for column in self.columns if header_key(column) == header_key(header)]
         )
         if len(matches) != 1:
-            choices = listed(matches or self.columns)
+            choices = quote_names(matches or self.columns)
             raise UserError(f"{setting}: {self.path} has no one column {header!r}, but {choices}")
         return matches[0]
 
-    def with_role(self, role: Role, setting: str, among: Iterable[str]) -> str | None:
+    def with_role(self, role: HeaderRole, setting: str, among: Iterable[str]) -> str | None:
         """Return the column `among` these whose header has the role, or None. Refuse several that disagree."""
         columns = list(among)
         for keys in role:
-            matches = [column for column in columns if key(column) in keys]
-            matches.sort(key=lambda column: keys.index(key(column)))
+            matches = [column for column in columns if header_key(column) in keys]
+            matches.sort(key=lambda column: keys.index(header_key(column)))
             if not all(self._say_the_same(matches[0], other) for other in matches[1:]):
-                options = " or ".join(as_typed(setting, column) for column in matches)
-                raise UserError(f"the columns {listed(matches)} of {self.path} differ: choose with {options}")
+                options = " or ".join(format_override(setting, column) for column in matches)
+                raise UserError(f"the columns {quote_names(matches)} of {self.path} differ: choose with {options}")
             if matches:
                 return matches[0]
         return None

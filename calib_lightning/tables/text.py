@@ -15,7 +15,7 @@ import ftfy
 import pandas as pd
 
 from calib_lightning.base import UserError, limits, log
-from calib_lightning.tables.headers import UNNAMED, ReadOptions
+from calib_lightning.tables.headers import UNNAMED_COLUMN, ReadOptions
 from calib_lightning.tables.table import Table
 
 _DELIMITERS = "\t;|, "  # The comma comes late, since it may be a decimal mark.
@@ -36,7 +36,7 @@ class _Layout:
     skip: int  # The rows above the first of data.
 
 
-def read_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
+def read_delimited_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
     """Read a table from an open `file`, finding its encoding, delimiter and header. `path` names it in messages."""
     guessed_encoding, line_count = _encoding_and_line_count(path, file)
     encoding = options.encoding or guessed_encoding
@@ -70,7 +70,9 @@ def read_text(path: Path, file: IO[bytes], options: ReadOptions) -> Table:
 
 def _name_columns(cells: pd.DataFrame, layout: _Layout) -> pd.DataFrame:
     """Give numbered columns their headers, and drop those that have neither a header nor a value."""
-    header = layout.header or [f"{UNNAMED}_{place}" if layout.width > 1 else UNNAMED for place in range(layout.width)]
+    header = layout.header or [
+        f"{UNNAMED_COLUMN}_{place}" if layout.width > 1 else UNNAMED_COLUMN for place in range(layout.width)
+    ]
     unused = [place for place, name in enumerate(header) if not name and cells[place].isna().all()]
     # Blank headers at the end of the row get names. An earlier one stays blank, as pandas writes it over its index.
     names = {

@@ -1,10 +1,10 @@
-from .composing import USERS_TO_FIX as USERS_TO_FIX
-from .composing import explain as explain
-from .composing import on_the_runs_groups as on_the_runs_groups
+from .composing import USER_FIXABLE_ERRORS as USER_FIXABLE_ERRORS
+from .composing import allow_keys_of_stored_run as allow_keys_of_stored_run
+from .composing import as_reportable_error as as_reportable_error
+from .composing import explain_settings_error as explain_settings_error
 from .composing import quote_paths as quote_paths
-from .composing import reportable as reportable
-from .composing import resolved as resolved
-from .composing import unquoted as unquoted
+from .composing import resolve_config as resolve_config
+from .composing import unquote_paths as unquote_paths
 from .devices import under_torchrun as under_torchrun
 from .dispatch import run_task as run_task
 from .python import study as study

@@ -2,7 +2,7 @@
 
 import shutil
 
-from calib_lightning.base import DERIVED, Settings, cache_bound, cache_folder, files_in
+from calib_lightning.base import DERIVED_CACHE_FOLDERS, Settings, cache_bound, cache_folder, stat_files_in
 from calib_lightning.studies import Command
 
 
@@ -15,12 +15,14 @@ def run_cache(command: Command) -> None:
     request = command.own_settings(_Request)
     folder = cache_folder()
     if request.clear:
-        for name in DERIVED:
+        for name in DERIVED_CACHE_FOLDERS:
             shutil.rmtree(folder / name, ignore_errors=True)
     print(folder)
     for subfolder in sorted(folder.glob("*/")):
-        if size := sum(stat.st_size for stat in files_in(subfolder).values()):
-            print(f"{size / 1e6:12,.1f} MB  {subfolder.name}: {DERIVED.get(subfolder.name, 'a download')}")
+        if size := sum(stat.st_size for stat in stat_files_in(subfolder).values()):
+            print(
+                f"{size / 1e6:12,.1f} MB  {subfolder.name}: {DERIVED_CACHE_FOLDERS.get(subfolder.name, 'a download')}"
+            )
     print(
         f"All but the downloads are kept within {cache_bound() / 1e9:g} GB. To remove them: calib task=cache clear=true"
     )

@@ -7,23 +7,23 @@ from pydantic import Field
 from calib_lightning.analysis import AbstentionSettings
 from calib_lightning.base import CalibratorName, Settings, UserPath, ZeroOrMore, log
 from calib_lightning.bundles import (
-    LabelledReading,
-    divide_labelled,
-    never_trained_on,
-    own_abstention,
-    own_calibrator,
+    LabelledReadingSettings,
+    drop_training_images,
+    get_calibrator_kind,
+    merge_abstention_settings,
     read_labelled_images,
     read_trained_on,
-    recalibrate_on,
-    require_empty,
+    recalibrate_predictor,
+    require_empty_bundle_folder,
     save,
+    split_fitting_and_holdout,
 )
-from calib_lightning.metrics import HEADLINE
+from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.predictors import check_calibrators
 from calib_lightning.report import metrics_table, print_table
 from calib_lightning.runs import Manifest, read_manifest
 from calib_lightning.studies import Command
-from calib_lightning.tasks.serving import OF_THE_USERS_IMAGES, BundleRequest
+from calib_lightning.tasks.serving import DATA_KEYS_ONLY_IF_TYPED, BundleRequest
 
 
 class _Method(Settings):
@@ -32,29 +32,29 @@ class _Method(Settings):
 
 class _Request(BundleRequest):
     out: UserPath
-    data: LabelledReading
+    data: LabelledReadingSettings
     method: _Method
     abstention: AbstentionSettings
 
 
 def run_calibrate(command: Command) -> None:
     """Fit a bundle's calibrator and thresholds again on labelled images, and save the result as a new bundle."""
-    request = command.own_settings(_Request, only_if_typed=OF_THE_USERS_IMAGES)
+    request = command.own_settings(_Request, only_if_typed=DATA_KEYS_ONLY_IF_TYPED)
     manifest = read_manifest(request.bundle)
-    require_empty(request.out)
+    require_empty_bundle_folder(request.out)
     calibrator = _calibrator(request, manifest, command.typed)
     changes = {key: value for key, value in request.abstention if f"abstention.{key}" in command.typed}
-    abstention = own_abstention(manifest, changes) if manifest.abstention else request.abstention
+    abstention = merge_abstention_settings(manifest, changes) if manifest.abstention else request.abstention
 
     labelled = read_labelled_images(request.input, manifest.classes, request.data)
-    labelled = never_trained_on(labelled, read_trained_on(request.bundle))
-    fitting, holdout = divide_labelled(labelled, manifest, request.data, abstention, request.trainer.device())
-    recalibrated = recalibrate_on(
+    labelled = drop_training_images(labelled, read_trained_on(request.bundle))
+    fitting, holdout = split_fitting_and_holdout(labelled, manifest, request.data, abstention, request.trainer.device())
+    recalibrated = recalibrate_predictor(
         request.load_bundle(), fitting, holdout, calibrator, abstention, request.data.inference
     )
     save(recalibrated.predictor, request.out)
 
-    print_table(metrics_table("Held-out images, with 95% intervals", "", recalibrated.held_out, HEADLINE))
+    print_table(metrics_table("Held-out images, with 95% intervals", "", recalibrated.held_out, HEADLINE_METRICS))
     if recalibrated.accepted is not None:
         share = f"{recalibrated.accepted:.0%}"
         log.info("For a risk of %g, it accepts %s of those images, by %s.", abstention.risk, share, abstention.score)
@@ -65,7 +65,7 @@ def run_calibrate(command: Command) -> None:
 
 def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str | None:
     """Return the calibrator that is typed, or else the bundle's own kind, or else the default."""
-    stored = None if "method.calibrators" in typed else own_calibrator(manifest)
+    stored = None if "method.calibrators" in typed else get_calibrator_kind(manifest)
     kinds = [stored] if stored else [*request.method.calibrators]
     check_calibrators(kinds, len(manifest.classes))
     return kinds[0] if kinds else None

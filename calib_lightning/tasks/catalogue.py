@@ -24,7 +24,8 @@ class Task:
     has_output: bool = False  # Whether it writes to an `out=` that is no run. Under `-m`, each job gets its own.
 
     def run(self, command: Command) -> Outcome | None:
-        return getattr(_imported(self.module), self.function)(command)
+        module = _import_and_freeze(self.module) if command.owns_process else importlib.import_module(self.module)
+        return getattr(module, self.function)(command)
 
 
 _STUDIES = "calib_lightning.studies"
@@ -61,7 +62,7 @@ def task_for(command: Command) -> Task:
 
 
 @cache
-def _imported(module: str) -> ModuleType:
+def _import_and_freeze(module: str) -> ModuleType:
     """Import a module, and hide its million lasting objects from the garbage collector's every walk."""
     gc.disable()
     try:

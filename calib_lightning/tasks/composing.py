@@ -16,11 +16,11 @@ from hydra.errors import HydraException, InstantiationException, MissingConfigEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from calib_lightning.base import CONF, Crash, UserError, one_line, storage_error, suggest
+from calib_lightning.base import CONF, Crash, UserError, did_you_mean, error_in_one_line, storage_error
 from calib_lightning.studies import Command
 
 # The errors that the user can fix, which are shown as one line with no traceback.
-USERS_TO_FIX = (UserError, HydraException, OmegaConfBaseException)
+USER_FIXABLE_ERRORS = (UserError, HydraException, OmegaConfBaseException)
 # Each of these three matches a `key=value` whose value may need quotes, and captures the key and the value.
 _PATH_OVERRIDE = re.compile(
     r"(\+{0,2}(?:out|runs?|file|labels|bundle|input|test_sets\.[^=]+"
@@ -40,22 +40,22 @@ def compose_command(words: Sequence[str], untyped: Sequence[str] = ()) -> Comman
     callers_hydra = GlobalHydra.instance().hydra  # The caller may be a Hydra program too.
     GlobalHydra.instance().clear()
     try:
-        overrides = on_the_runs_groups([quote_paths(word) for word in words])
+        overrides = allow_keys_of_stored_run([quote_paths(word) for word in words])
         with initialize_config_dir(str(CONF), version_base="1.3"):
-            return Command(resolved(compose("config", [*untyped, *overrides])), overrides, words)
+            return Command(resolve_config(compose("config", [*untyped, *overrides])), overrides, words)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(explain(error)) from error
+        raise UserError(explain_settings_error(error)) from error
     finally:
         if callers_hydra:
             GlobalHydra.instance().initialize(callers_hydra)
 
 
-def resolved(config: DictConfig) -> dict[str, Any]:
+def resolve_config(config: DictConfig) -> dict[str, Any]:
     """Return the config as dicts and lists, with its interpolations resolved."""
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
-def unquoted(argument: str) -> str:
+def unquote_paths(argument: str) -> str:
     """Undo `quote_paths`."""
     bare = argument.replace("'", "")
     return bare if quote_paths(bare) == argument else argument
@@ -83,7 +83,7 @@ def quote_paths(argument: str) -> str:
     return f"{key}={quoted(value)}"
 
 
-def on_the_runs_groups(arguments: list[str]) -> list[str]:
+def allow_keys_of_stored_run(arguments: list[str]) -> list[str]:
     """Return the arguments with `++` before each nested key that the stored run of `run=` has.
 
     Hydra knows only the keys of the default options, and `++` tells it that a key may be new.
@@ -100,7 +100,7 @@ def on_the_runs_groups(arguments: list[str]) -> list[str]:
     return [f"++{argument}" if argument.partition("=")[0] in stored_keys else argument for argument in arguments]
 
 
-def explain(error: Exception) -> str:
+def explain_settings_error(error: Exception) -> str:
     """Return one line that explains an error in the settings."""
     message = str(error)
     if isinstance(error, MissingConfigException) and error.options:
@@ -115,22 +115,24 @@ def explain(error: Exception) -> str:
         built_in_keys = _built_in_keys()
         if key in built_in_keys:
             return f"{key} is not a setting of the chosen {key.partition('.')[0]}"
-        hint = suggest(key, built_in_keys)
+        hint = did_you_mean(key, built_in_keys)
         if key.startswith("trainer."):
             hint += f"{' ' if hint else '. '}Other Trainer arguments take a plus: +{key}=…"
         return f"there is no setting {key}{hint}"
-    return one_line(error) if isinstance(error, UserError | InstantiationException) else message.splitlines()[0]
+    return (
+        error_in_one_line(error) if isinstance(error, UserError | InstantiationException) else message.splitlines()[0]
+    )
 
 
-def reportable(error: Exception) -> UserError | Crash:
+def as_reportable_error(error: Exception) -> UserError | Crash:
     """Return the error as one of plain text, which can pass between processes. Only a crash keeps its traceback."""
-    if isinstance(error, USERS_TO_FIX):
-        return UserError(explain(error))
+    if isinstance(error, USER_FIXABLE_ERRORS):
+        return UserError(explain_settings_error(error))
     if isinstance(error, Crash):
         return error
     if disk_error := storage_error(error):
         return disk_error
-    return Crash(f"{type(error).__name__}: {one_line(error)}", "".join(traceback.format_exception(error)))
+    return Crash(f"{type(error).__name__}: {error_in_one_line(error)}", "".join(traceback.format_exception(error)))
 
 
 def _dotted_keys(node: Any, prefix: str) -> Iterator[str]:

@@ -35,7 +35,8 @@ class DeviceRequest:
         if isinstance(devices, str) and "," in devices:
             devices = devices.replace(",", " ").split()
         if isinstance(devices, list) and devices and all(str(index).isdecimal() for index in devices):
-            return cls(accelerator, len(devices), sorted({int(index) for index in devices}))
+            indices = sorted({int(index) for index in devices})
+            return cls(accelerator, len(indices), indices)
         raise UserError(f"trainer.devices={devices} is not a positive number, a list such as [0,2], or auto")
 
 
@@ -66,7 +67,7 @@ def visible_gpus(accelerator: str) -> list[str]:
 
 
 @contextmanager
-def claim(request: DeviceRequest) -> Iterator[list[str]]:
+def claim_gpus(request: DeviceRequest) -> Iterator[list[str]]:
     """Wait until enough GPUs are free, hold them, and yield their names. With no GPU, the list is empty.
 
     A job's number says nothing about which GPU is free, so each has a lock, which the system frees if its holder dies.
@@ -99,7 +100,7 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def started_by_a_launcher() -> RankInfo | None:
+def rank_from_launcher() -> RankInfo | None:
     """Return this process's place if torchrun or srun has started a process for each device, and otherwise None."""
     if under_torchrun():
         return RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
@@ -110,7 +111,7 @@ def started_by_a_launcher() -> RankInfo | None:
     return RankInfo(int(os.environ["SLURM_PROCID"]), tasks, tasks // nodes) if tasks > nodes else None
 
 
-def on_this_node(devices: int, nodes: object, started: RankInfo | None) -> list[RankInfo]:
+def ranks_on_this_node(devices: int, nodes: object, started: RankInfo | None) -> list[RankInfo]:
     """Return the ranks that this process must run: all of its node's, or the one that a launcher `started` it as."""
     if not isinstance(nodes, int) or nodes < 1:
         raise UserError(f"trainer.num_nodes={nodes} is not a positive whole number")

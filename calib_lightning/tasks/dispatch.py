@@ -6,7 +6,13 @@ from pathlib import Path
 from calib_lightning.base import digest
 from calib_lightning.studies import Command, Outcome
 from calib_lightning.tasks.catalogue import task_for
-from calib_lightning.tasks.devices import DeviceRequest, claim, on_this_node, started_by_a_launcher, visible_gpus
+from calib_lightning.tasks.devices import (
+    DeviceRequest,
+    claim_gpus,
+    rank_from_launcher,
+    ranks_on_this_node,
+    visible_gpus,
+)
 from calib_lightning.tasks.workers import run_workers
 
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -25,14 +31,14 @@ def run_task(command: Command) -> Outcome | None:
         return task.run(_in_its_own_folder(command) if command.in_sweep and task.has_output else command)
 
     trainer = command.values["trainer"]
-    launched_rank = started_by_a_launcher()
+    launched_rank = rank_from_launcher()
     devices = DeviceRequest.of(trainer["accelerator"], trainer["devices"])
-    ranks = on_this_node(devices.count, trainer["num_nodes"], launched_rank)
+    ranks = ranks_on_this_node(devices.count, trainer["num_nodes"], launched_rank)
     if ranks[0].size == 1 and not command.in_sweep:
         return task.run(command)
     if launched_rank or not command.in_sweep:
         return run_workers(task, command, ranks, visible_gpus(devices.accelerator))
-    with claim(devices) as gpus:
+    with claim_gpus(devices) as gpus:
         if gpus:  # They are the only ones that the job sees.
             command = command.with_values(trainer=trainer | {"devices": len(gpus)})
         return run_workers(task, command, ranks, gpus)

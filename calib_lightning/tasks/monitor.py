@@ -15,19 +15,19 @@ from calib_lightning.base import (
     as_utf8,
     csv_bytes,
     digest,
+    format_path_override,
     log,
     refuse_links_out,
-    typed_path,
 )
-from calib_lightning.bundles import Reading, monitor_images, read_reference, read_unlabelled
+from calib_lightning.bundles import ReadingSettings, monitor_images, read_reference, read_unlabelled
 from calib_lightning.data import Images
-from calib_lightning.evaluation import thumbnails
+from calib_lightning.evaluation import encode_thumbnails
 from calib_lightning.metrics import holdout_sizes
-from calib_lightning.monitoring import random_order, require_enough, required
+from calib_lightning.monitoring import random_order, require_enough_for_shift, require_reference
 from calib_lightning.report import ReportSettings, print_sentences, render_monitor_page
 from calib_lightning.runs import Manifest, read_manifest
 from calib_lightning.studies import Command
-from calib_lightning.tasks.serving import OF_THE_USERS_IMAGES, BundleRequest
+from calib_lightning.tasks.serving import DATA_KEYS_ONLY_IF_TYPED, BundleRequest
 
 _TIMES_THE_HOLDOUT = 4  # Half of the labelled images are held out, and the threshold may accept only half of those.
 _USUAL_GUARANTEE = 0.05, 0.95  # The risk and the confidence, for a bundle that has none of its own.
@@ -43,18 +43,18 @@ class _Request(BundleRequest):
     unknown_rate: Rate
     monitor: _Options
     seed: NonNegativeInt
-    data: Reading
+    data: ReadingSettings
     report: ReportSettings
 
 
 def run_monitor(command: Command) -> None:
     """Test unlabelled images for drift, and write monitor.json, a report and a table of images to label."""
-    request = command.own_settings(_Request, only_if_typed=OF_THE_USERS_IMAGES)
+    request = command.own_settings(_Request, only_if_typed=DATA_KEYS_ONLY_IF_TYPED)
     manifest = read_manifest(request.bundle)
-    required(read_reference(request.bundle, manifest), "task=monitor")
+    require_reference(read_reference(request.bundle, manifest), "task=monitor")
     out = _destination(request, manifest)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
-    require_enough(len(images))
+    require_enough_for_shift(len(images))
     bundle = request.load_bundle()
     with out.locked():
         findings, strangest = monitor_images(
@@ -67,7 +67,7 @@ def run_monitor(command: Command) -> None:
         )
         out.write("monitor.json", as_utf8(findings.as_json()))
         next_step = _ask_for_labels(out, images, manifest, request, findings.drift)
-        pictures = thumbnails(images, strangest) if request.report.images else {}
+        pictures = encode_thumbnails(images, strangest) if request.report.images else {}
         settings = yaml.safe_dump(request.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=10_000)
         strangest_pictures = [pictures.get(row) for row in strangest]
         page = render_monitor_page(findings, strangest_pictures, next_step, out, request.report, settings)
@@ -103,7 +103,7 @@ def _ask_for_labels(
     image_names = [images.source.name(row) for row in rows]
     out.offer(table.name, csv_bytes(pd.DataFrame({"path": image_names, "label": ""})))
     paths = {"bundle": request.bundle, "input": table, "out": out.path / "bundle"}
-    words = ["calib task=calibrate", *(typed_path(key, path) for key, path in paths.items())]
+    words = ["calib task=calibrate", *(format_path_override(key, path) for key, path in paths.items())]
     if request.trust_code:
         words.append("trust_code=true")
     has_lost_guarantee = has_drifted and guarantee is not None and guarantee.threshold is not None

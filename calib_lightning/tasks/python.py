@@ -8,8 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from calib_lightning.base import UserError, describe, seeded
-from calib_lightning.data import Data, DatasetParts, dataset_parts
+from calib_lightning.base import UserError, describe_value, seeded
+from calib_lightning.data import DatasetParts, TorchData, read_dataset_parts
 from calib_lightning.models import Finetuning, GivenModule
 from calib_lightning.studies import Command, Results
 from calib_lightning.tasks.composing import compose_command
@@ -22,9 +22,9 @@ _TASKS_WITH_A_RUN = ("study", "train", "evaluate", "explain", "distill", "ensemb
 def study(
     *settings: str,
     model: nn.Module | None = None,
-    data: Data | Mapping[str, Data] | None = None,
+    data: TorchData | Mapping[str, TorchData] | None = None,
     groups: ArrayLike | None = None,
-    test_sets: Mapping[str, Data | str | os.PathLike[str]] | None = None,
+    test_sets: Mapping[str, TorchData | str | os.PathLike[str]] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Results:
     """Train, test and report, as `calib` does. Called again, it does only what is missing in the run's folder.
@@ -61,7 +61,7 @@ def study(
         if model is not None:
             command = _with_model(command, model)
         if data is not None:
-            command = _with_data(command, dataset_parts(data, groups))
+            command = _with_data(command, read_dataset_parts(data, groups))
         if test_sets:
             command = _with_test_sets(command, test_sets)
         outcome = run_task(command)
@@ -75,7 +75,7 @@ def _with_model(command: Command, model: nn.Module) -> Command:
     """Return the command with the caller's module as its model, and with its fine-tuning and typed model settings."""
     if not isinstance(model, nn.Module):
         raise UserError(
-            f"model= must be an nn.Module, not {describe(model)}: a built-in one is the setting 'model=...'"
+            f"model= must be an nn.Module, not {describe_value(model)}: a built-in one is the setting 'model=...'"
         )
     if "model" in command.typed:
         raise UserError("give the model as an object or as a setting, not both")
@@ -97,7 +97,7 @@ def _with_data(command: Command, parts: DatasetParts) -> Command:
     return replace(command.with_values(data=values), overrides=[*command.overrides, "data.name", "data.given"])
 
 
-def _with_test_sets(command: Command, sets: Mapping[str, Data | str | os.PathLike[str]]) -> Command:
+def _with_test_sets(command: Command, sets: Mapping[str, TorchData | str | os.PathLike[str]]) -> Command:
     """Return the command with the paths among `sets` as settings, which the run stores, and the others beside them."""
     paths = {name: os.fspath(test_set) for name, test_set in sets.items() if isinstance(test_set, str | os.PathLike)}
     objects = {name: test_set for name, test_set in sets.items() if name not in paths}

@@ -8,19 +8,19 @@ import torch
 from calib_lightning.base import OutputFolder, Rate, Settings, UserError, UserPath, csv_bytes, digest, log
 from calib_lightning.bundles import (
     Bundle,
-    Reading,
-    check_destination,
+    ReadingSettings,
+    check_export_destination,
     export_folder,
     is_single_file,
+    label_in_chunks,
     load,
-    prediction_tables,
     read_unlabelled,
 )
 from calib_lightning.runs import Manifest, read_manifest
 from calib_lightning.studies import Command
 
 # The default data set has its own values for these, and `input=` is no part of it.
-OF_THE_USERS_IMAGES = ("data.group_column", "data.duplicates")
+DATA_KEYS_ONLY_IF_TYPED = ("data.group_column", "data.duplicates")
 
 
 class Hardware(Settings):
@@ -55,7 +55,7 @@ class _PredictRequest(BundleRequest):
     threshold: float | None
     unknown_rate: Rate
     adapt: bool
-    data: Reading
+    data: ReadingSettings
 
 
 class _ExportRequest(Settings):
@@ -67,13 +67,13 @@ class _ExportRequest(Settings):
 
 def run_predict(command: Command) -> None:
     """Write predictions.csv for an image, or for a folder or a table of them."""
-    request = command.own_settings(_PredictRequest, only_if_typed=OF_THE_USERS_IMAGES)
+    request = command.own_settings(_PredictRequest, only_if_typed=DATA_KEYS_ONLY_IF_TYPED)
     manifest = read_manifest(request.bundle)
     out = _predictions_file(request, manifest)
     folder = OutputFolder(out.parent)
     folder.require_free(out.name)
     images = read_unlabelled(request.input, manifest, request.data, request.trainer.device())
-    tables = prediction_tables(
+    tables = label_in_chunks(
         request.load_bundle(),
         images,
         request.data.inference,
@@ -95,7 +95,7 @@ def run_predict(command: Command) -> None:
 def run_export(command: Command) -> None:
     """Write a bundle as one ONNX or torch.export file, or as a folder that stands alone."""
     request = command.own_settings(_ExportRequest)
-    check_destination(request.out, request.threshold)
+    check_export_destination(request.out, request.threshold)
     if is_single_file(request.out):
         load(request.bundle, trust_code=request.trust_code).export(request.out, threshold=request.threshold)
     else:

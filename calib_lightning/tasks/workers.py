@@ -14,10 +14,18 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from calib_lightning.base import STOPPED, Crash, UserError, distributed, keep_memory, one_line, show_messages
+from calib_lightning.base import (
+    SIGTERM_EXIT_STATUS,
+    Crash,
+    UserError,
+    distributed,
+    error_in_one_line,
+    keep_freed_memory,
+    show_messages,
+)
 from calib_lightning.studies import Command, Outcome
 from calib_lightning.tasks.catalogue import Task
-from calib_lightning.tasks.composing import reportable
+from calib_lightning.tasks.composing import as_reportable_error
 from calib_lightning.tasks.devices import RankInfo, visible_gpus
 
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
@@ -59,7 +67,7 @@ def _work(
     """Run one rank of the task, as a worker's main function. Its result or error is left in `folder`, not printed."""
     os.environ.clear()
     os.environ.update(environment | info.environment())
-    keep_memory()
+    keep_freed_memory()
     multiprocessing.set_start_method(None, force=True)  # Data loaders get the system's default, as in any process.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     for name in ("SIGINT", "SIGUSR2"):  # The parent answers Ctrl-C, and Slurm's warning that time is up.
@@ -68,7 +76,7 @@ def _work(
     try:
         outcome = _run(task, command, info, folder if on_one_node else None)
     except Exception as error:
-        outcome = reportable(error)
+        outcome = as_reportable_error(error)
     partial = folder / f"{info.rank}.partial"
     partial.write_bytes(pickle.dumps(outcome))
     partial.replace(partial.with_suffix(".outcome"))
@@ -87,7 +95,7 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
     import torch
     import torch.distributed as dist
 
-    from calib_lightning.training import find_first_node
+    from calib_lightning.training import set_slurm_master_address
 
     torch.set_num_threads(distributed.threads_or(torch.get_num_threads() // info.per_node))
     if info.size == 1:
@@ -95,7 +103,7 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
         return task.run(command)
 
     if not meeting_place:
-        find_first_node()
+        set_slurm_master_address()
     elif sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # On one node, nothing need listen on the network.
     backend = "nccl" if visible_gpus(command.values["trainer"]["accelerator"]) and torch.cuda.is_available() else "gloo"
@@ -105,8 +113,8 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
         distributed.join(info.rank, info.size, dist.new_group(backend="gloo", timeout=_WAITING_TIMEOUT))
     except RuntimeError as error:
         raise UserError(
-            f"the ranks could not connect ({one_line(error):.300}). Where a host's name resolves to 127.0.0.1, set "
-            "GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0"
+            f"the ranks could not connect ({error_in_one_line(error):.300}). Where a host's name resolves to "
+            "127.0.0.1, set GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0"
         ) from error
     show_messages()
     # The others stay until the first has written the report, since a launcher may take a rank's exit for the job's.
@@ -134,8 +142,8 @@ def _cause(folder: Path, statuses: dict[int, int | None]) -> BaseException:
 
     When one rank fails, the others lose their connection to it. Only the first failure says anything.
     """
-    if {STOPPED, -signal.SIGTERM}.intersection(statuses.values()):
-        return SystemExit(STOPPED)
+    if {SIGTERM_EXIT_STATUS, -signal.SIGTERM}.intersection(statuses.values()):
+        return SystemExit(SIGTERM_EXIT_STATUS)
     for rank, status in statuses.items():
         if status and not (folder / f"{rank}.outcome").exists():
             how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

@@ -3,9 +3,9 @@
 import wandb_workspaces.reports.v2 as reports
 import wandb_workspaces.workspaces as workspaces
 
-from calib_lightning.analysis import TITLES
-from calib_lightning.metrics import HEADLINE
-from calib_lightning.tracking.series import AXES
+from calib_lightning.analysis import METRIC_TITLES
+from calib_lightning.metrics import HEADLINE_METRICS
+from calib_lightning.tracking.series import SECTION_AXES
 
 _SECTION_TITLES = {
     "generated_cifar": "Corruptions, generated with CIFAR's constants",
@@ -22,7 +22,7 @@ _TRAINING_CURVE_TITLES = {
 }
 
 
-def workspace_for(entity: str, project: str) -> workspaces.Workspace:
+def build_workspace(entity: str, project: str) -> workspaces.Workspace:
     """Return a workspace of the project's corruption, attack and training plots, with a line per predictor and run."""
 
     def section(name: str, axis: str, panels: dict[str, str]) -> workspaces.Section:
@@ -30,7 +30,7 @@ def workspace_for(entity: str, project: str) -> workspaces.Workspace:
         return workspaces.Section(name=name, panels=[*plots], is_open=True)
 
     sections = [
-        section(title, AXES[name], {f"^{name}/{metric}/": TITLES[metric] for metric in HEADLINE})
+        section(title, SECTION_AXES[name], {f"^{name}/{metric}/": METRIC_TITLES[metric] for metric in HEADLINE_METRICS})
         for name, title in _SECTION_TITLES.items()
     ]
     sections.append(section("Training", "epoch", {f"/{key}$": title for key, title in _TRAINING_CURVE_TITLES.items()}))

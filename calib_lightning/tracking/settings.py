@@ -7,13 +7,13 @@ from pydantic import Field
 from calib_lightning.base import Name, Settings, ZeroOrMore
 
 
-class Csv(Settings):
+class CsvLoggerSettings(Settings):
     """The settings of `logger=csv`, which sends nothing anywhere."""
 
     name: Literal["csv"]
 
 
-class Wandb(Settings):
+class WandbLoggerSettings(Settings):
     """The settings of `logger=wandb`."""
 
     name: Literal["wandb"]
@@ -25,4 +25,4 @@ class Wandb(Settings):
     images: bool = False
 
 
-LoggerSettings = Annotated[Csv | Wandb, Field(discriminator="name")]
+LoggerSettings = Annotated[CsvLoggerSettings | WandbLoggerSettings, Field(discriminator="name")]

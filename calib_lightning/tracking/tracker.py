@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calib_lightning.base import digest, distributed, log, one_line
+from calib_lightning.base import digest, distributed, error_in_one_line, log
 from calib_lightning.runs import RunFolder
-from calib_lightning.tracking.settings import Csv, Wandb
+from calib_lightning.tracking.settings import CsvLoggerSettings, WandbLoggerSettings
 
 if TYPE_CHECKING:
     from calib_lightning.tracking.wandb_run import WandbRun
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Tracker:
     """The sender of one job's progress and results to W&B. With no settings, it does nothing."""
 
-    def __init__(self, settings: Wandb | None, task: str, config: dict[str, Any], parent: Path) -> None:
+    def __init__(self, settings: WandbLoggerSettings | None, task: str, config: dict[str, Any], parent: Path) -> None:
         self._settings = settings
         self._task = task
         self._config = config
@@ -92,18 +92,20 @@ class Tracker:
             yield
         except Exception as error:
             self._is_all_sent = False
-            log.warning("W&B failed (%s). Results are kept, and the same command sends them again", one_line(error))
+            log.warning(
+                "W&B failed (%s). Results are kept, and the same command sends them again", error_in_one_line(error)
+            )
 
 
 @contextmanager
-def tracked(
-    settings: Csv | Wandb, task: str, config: dict[str, Any], parent: Path, in_sweep: bool
+def track_job(
+    settings: CsvLoggerSettings | WandbLoggerSettings, task: str, config: dict[str, Any], parent: Path, in_sweep: bool
 ) -> Iterator[Tracker]:
     """Yield a tracker for the job, and close it however the job ends. Only the first rank's sends anything.
 
     `parent` is where a job that never gets a run folder keeps its W&B files. It also names a sweep's group.
     """
-    wandb_settings = settings if isinstance(settings, Wandb) and distributed.is_first() else None
+    wandb_settings = settings if isinstance(settings, WandbLoggerSettings) and distributed.is_first() else None
     if wandb_settings and in_sweep and not wandb_settings.group:
         wandb_settings = wandb_settings.model_copy(update={"group": parent.name})
     tracker = Tracker(wandb_settings, task, config, parent)

@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 import wandb
 
-from calib_lightning.base import log, one_line, shorten_paths
-from calib_lightning.runs import SUMMARIES, RunFolder
-from calib_lightning.tracking.series import AXES, series, summary
-from calib_lightning.tracking.settings import Wandb
+from calib_lightning.base import error_in_one_line, log, shorten_paths
+from calib_lightning.runs import SUMMARY_TABLES, RunFolder
+from calib_lightning.tracking.series import SECTION_AXES, curve_points, summary_metrics
+from calib_lightning.tracking.settings import WandbLoggerSettings
 
 _SECONDS_TO_FINISH = 600  # By default it waits for ever for a service that is down, and holds the GPU meanwhile.
 _PUBLIC_DATA = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet")
@@ -28,7 +28,7 @@ _PRIVACY_SETTINGS = {
 }
 
 
-def is_logged_in() -> bool:
+def is_logged_in_to_wandb() -> bool:
     """Tell whether W&B has a login, asking neither the user nor the service. In its offline mode, no login counts."""
     return wandb.setup().settings.mode == "online" and wandb.login(prompt=False, verify=False)
 
@@ -36,7 +36,9 @@ def is_logged_in() -> bool:
 class WandbRun:
     """One W&B run. It goes offline if there is no login, or if W&B cannot start."""
 
-    def __init__(self, settings: Wandb, task: str, config: dict[str, Any], folder: Path, name: str | None) -> None:
+    def __init__(
+        self, settings: WandbLoggerSettings, task: str, config: dict[str, Any], folder: Path, name: str | None
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         options: dict[str, Any] = settings.model_dump(include={"project", "entity", "group", "tags"})
         options |= {
@@ -50,12 +52,12 @@ class WandbRun:
         limit = 0 if settings.bundles else _SECONDS_TO_FINISH
         timeout = {"finish_timeout": limit, "finish_timeout_raises": True}  # Or a run that timed out seems sent.
         options["settings"] = wandb.Settings(console="off", quiet=True, **timeout, **_PRIVACY_SETTINGS)  # type: ignore[arg-type]
-        if wandb.setup().settings.mode == "online" and not is_logged_in():
+        if wandb.setup().settings.mode == "online" and not is_logged_in_to_wandb():
             options["mode"] = "offline"
         try:
             self._run = wandb.init(**options)
         except wandb.Error as error:
-            log.warning("W&B could not start (%s), so it goes offline", one_line(error))
+            log.warning("W&B could not start (%s), so it goes offline", error_in_one_line(error))
             options["mode"] = "offline"
             self._run = wandb.init(**options)
         self.id = self._run.id
@@ -79,10 +81,10 @@ class WandbRun:
         if not run.results.exists():
             return
         results = pd.read_csv(run.results)
-        self._run.summary.update(summary(results))
-        for section, axis in AXES.items():
+        self._run.summary.update(summary_metrics(results))
+        for section, axis in SECTION_AXES.items():
             self._run.define_metric(f"{section}/*", step_metric=axis)
-        for point in series(results):
+        for point in curve_points(results):
             self._run.log(point)
         self._run.log(self._tables_and_figures(run))
         if self._with_bundles and run.bundles.exists():
@@ -94,7 +96,7 @@ class WandbRun:
     def _tables_and_figures(self, run: RunFolder) -> dict[str, Any]:
         """Return the run's tables and figures. Images' paths, and private images, are left out unless asked for."""
         media: dict[str, Any] = {}
-        for path in (run.results, *map(run.summary, SUMMARIES)):
+        for path in (run.results, *map(run.summary, SUMMARY_TABLES)):
             if run.files.is_ours(path.name):
                 table = pd.read_csv(path).drop(columns=[] if self._with_image_paths else ["path"], errors="ignore")
                 if "path" in table:

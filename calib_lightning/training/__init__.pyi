@@ -4,7 +4,7 @@ from .classifier import Batch as Batch
 from .classifier import Classifier as Classifier
 from .custom import CustomMethod as CustomMethod
 from .epochs import TrainingClock as TrainingClock
-from .epochs import now as now
+from .epochs import synchronised_time as synchronised_time
 from .job import Job as Job
 from .job import quieten_lightning as quieten_lightning
 from .method_modules import BinaryEvidentialClassifier as BinaryEvidentialClassifier
@@ -13,13 +13,13 @@ from .method_modules import Student as Student
 from .optimizers import OptimizerSettings as OptimizerSettings
 from .optimizers import with_auto_rates as with_auto_rates
 from .options import TrainingOptions as TrainingOptions
-from .schedules import Schedule as Schedule
+from .schedules import LearningRateSchedule as LearningRateSchedule
 from .schedules import SchedulerSettings as SchedulerSettings
 from .schedules import SwagScheduler as SwagScheduler
 from .speed import SpeedSettings as SpeedSettings
 from .stage import Learner as Learner
 from .stage import Stage as Stage
-from .stage import Trained as Trained
+from .stage import TrainedStage as TrainedStage
 from .trainer import TrainerFactory as TrainerFactory
 from .trainer import TrainerSettings as TrainerSettings
-from .trainer import find_first_node as find_first_node
+from .trainer import set_slurm_master_address as set_slurm_master_address

@@ -43,7 +43,7 @@ def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, 
     return views.roll(1, 1).lerp(views, share), labels.roll(1), share
 
 
-def jensen_shannon(logits: Tensor) -> Tensor:
+def jensen_shannon_loss(logits: Tensor) -> Tensor:
     """Return AugMix's consistency loss, from the logits [V, N, K] of V views of each image.
 
     JS = (1 / V) Σᵥ KL(pᵥ ‖ p̄),   where p̄ = (1 / V) Σᵥ pᵥ
@@ -62,7 +62,7 @@ def prime(pixels: Tensor, share: float) -> Tensor:
     return augmented
 
 
-def filtered(pixels: Tensor) -> Tensor:
+def apply_random_filter(pixels: Tensor) -> Tensor:
     """Add to each image its convolution with a small kernel of Gaussian noise."""
     count = len(pixels)
     kernels = torch.randn(count, 1, _FILTER_SIZE, _FILTER_SIZE) * _FILTER_DEVIATION * torch.rand(count, 1, 1, 1)
@@ -70,19 +70,19 @@ def filtered(pixels: Tensor) -> Tensor:
     return (pixels + convolved.transpose(0, 1)).clamp_(0, 1)
 
 
-def warped(pixels: Tensor) -> Tensor:
+def apply_random_warp(pixels: Tensor) -> Tensor:
     """Move each image's pixels along a random smooth field, which is zero at the edges."""
     count, _, height, width = pixels.shape
     side = max(2, min(height, width))
     cutoffs = torch.randint(2, min(side, _HIGHEST_FREQUENCY) + 1, (count,))
-    field = displacements(cutoffs, height, width).to(pixels)
+    field = draw_displacement_fields(cutoffs, height, width).to(pixels)
     rows = torch.linspace(-1, 1, height)
     columns = torch.linspace(-1, 1, width)
     grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1).to(pixels)
     return functional.grid_sample(pixels, grid + 2 * field, padding_mode="border", align_corners=True)
 
 
-def displacements(cutoffs: Tensor, height: int, width: int) -> Tensor:
+def draw_displacement_fields(cutoffs: Tensor, height: int, width: int) -> Tensor:
     """Draw displacement fields [N, H, W, 2], in shares of a side, with one cutoff c for each (Petrini et al. 2021).
 
         τ(u, v) = Σᵢⱼ Cᵢⱼ sin(iπu) sin(jπv),   Cᵢⱼ ~ N(0, T / (i² + j²)) where √(i² + j²) < c + ½, and otherwise 0
@@ -101,7 +101,7 @@ def displacements(cutoffs: Tensor, height: int, width: int) -> Tensor:
     return (_sine_basis(highest, height).T @ amplitudes @ _sine_basis(highest, width)).movedim(1, -1)
 
 
-def recoloured(pixels: Tensor) -> Tensor:
+def apply_random_colour_curves(pixels: Tensor) -> Tensor:
     """Send each channel of each image through a random curve that keeps black and white: x + Σₖ βₖ sin(πkx)."""
     count, channels = pixels.shape[:2]
     is_used = torch.arange(_HIGHEST_FREQUENCY) <= torch.randint(_HIGHEST_FREQUENCY, (count, 1, 1))
@@ -114,7 +114,7 @@ def recoloured(pixels: Tensor) -> Tensor:
 
 def _blend_with_augmented_copies(pixels: Tensor) -> Tensor:
     """Blend each image with three copies of itself that had one to three random changes."""
-    changes = (filtered, warped, recoloured)
+    changes = (apply_random_filter, apply_random_warp, apply_random_colour_curves)
     count = len(pixels)
     chains = pixels.repeat(_PRIME_CHAINS, 1, 1, 1)
     lengths = torch.randint(1, _LONGEST_CHAIN + 1, (_PRIME_CHAINS * count,))

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from calib_lightning.base import UserError
 from calib_lightning.contracts import Loss
-from calib_lightning.training.augmentation import jensen_shannon, mixup
+from calib_lightning.training.augmentation import jensen_shannon_loss, mixup
 from calib_lightning.training.losses import class_weighted_loss, focal_loss
 from calib_lightning.training.options import TrainingOptions
 
@@ -19,7 +19,7 @@ Batch = tuple[Tensor, Tensor]
 
 
 @dataclass
-class Recipe:
+class TrainingRecipe:
     """What a run's settings give a classifier. It is one attribute, so that a subclass has every other name free."""
 
     options: TrainingOptions = field(default_factory=TrainingOptions)
@@ -59,7 +59,7 @@ class Classifier(LightningModule):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self._recipe = Recipe()
+        self._recipe = TrainingRecipe()
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Compute the logits of a batch, in training and in evaluation.
@@ -156,7 +156,7 @@ class Classifier(LightningModule):
         if options.mixup_alpha:
             loss = self.loss(outputs[0], partner_labels).lerp(loss, share)
         if len(views) > 1:
-            loss = loss + options.augmix_consistency * jensen_shannon(self._logits(outputs))
+            loss = loss + options.augmix_consistency * jensen_shannon_loss(self._logits(outputs))
         return loss
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from calib_lightning.base import TARGET, UserError, bind, copy_model, describe, expecting
+from calib_lightning.base import TARGET, UserError, bind_target, copy_model, describe_value, expecting_of_user_code
 from calib_lightning.models import Network, make_method, refuse_probabilities
-from calib_lightning.training.classifier import Classifier, Recipe
+from calib_lightning.training.classifier import Classifier, TrainingRecipe
 
 # The batches within which a weight must change. Accumulated gradients and float16's first overflows delay that.
 _BATCHES_TO_CHANGE_A_WEIGHT = 100
@@ -36,27 +36,27 @@ class CustomMethod:
         must_subclass = f"{name} must be a subclass of calib_lightning.Classifier"
         network = copy_model(network)
         architecture_before = _describe_architecture(network)
-        target = bind(config, "method").func
+        target = bind_target(config, "method").func
         if inspect.isclass(target) and not issubclass(target, Classifier):
             raise UserError(must_subclass)
         method = make_method(config, network, 0)
         if not isinstance(method, Classifier):
-            raise UserError(f"{must_subclass}, and gave {describe(method)}")
+            raise UserError(f"{must_subclass}, and gave {describe_value(method)}")
         if "_recipe" not in vars(method):
             raise UserError(f"{name} must call super().__init__(network)")
-        with expecting(f"{name} must have training_step(self, batch, batch_idx)"):
+        with expecting_of_user_code(f"{name} must have training_step(self, batch, batch_idx)"):
             signature = inspect.signature(method.training_step)
             arguments = ["batch", "batch_idx"] if len(signature.parameters) > 1 else ["batch"]
             signature.bind(*arguments)
         inputs = "the features [N, D] of model.finetune=head" if network.frozen_backbone else "N images"
         with (
-            expecting(f"{name} must take {inputs} to logits [N, K], and in member_logits to [M, N, K]"),
+            expecting_of_user_code(f"{name} must take {inputs} to logits [N, K], and in member_logits to [M, N, K]"),
             torch.no_grad(),
         ):
             logits = method.eval().to(pixels.device).member_logits(pixels)
             shape = (len(pixels), classes)
             if not isinstance(logits, Tensor) or logits.shape[1:] != shape:
-                raise UserError(f"for N, K = {shape}, member_logits gave {describe(logits)}")
+                raise UserError(f"for N, K = {shape}, member_logits gave {describe_value(logits)}")
             refuse_probabilities(logits)
         inherits_prediction = all(
             getattr(type(method), hook) is getattr(Classifier, hook) for hook in ("forward", "member_logits")
@@ -70,7 +70,7 @@ class CustomMethod:
 class FirstSteps(Callback):
     """A callback that stops a user's method once its first steps show that it trains nothing, or ignores a setting."""
 
-    def __init__(self, method: Classifier, recipe: Recipe) -> None:
+    def __init__(self, method: Classifier, recipe: TrainingRecipe) -> None:
         self._name = type(method).__name__
         self._recipe = recipe
         self._tensor_names = set(method.state_dict())
@@ -83,7 +83,7 @@ class FirstSteps(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if loss.numel() != 1 or not loss.requires_grad:
-            description = describe(loss)
+            description = describe_value(loss)
             if not loss.requires_grad:
                 description += " with no gradient"
             raise UserError(f"{self._name}'s loss must be a scalar tensor with a gradient, not {description}")

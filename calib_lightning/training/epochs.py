@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calib_lightning.base import Stopwatch, Work, derive_seed, distributed, progress, seed_globally
 from calib_lightning.data import TrainingLoader
-from calib_lightning.training.classifier import Recipe
+from calib_lightning.training.classifier import TrainingRecipe
 
 
 def shard_weight(loader: TrainingLoader) -> float:
@@ -25,7 +25,7 @@ def shard_weight(loader: TrainingLoader) -> float:
 class RepeatableEpochs(Callback):
     """A callback that seeds each epoch and step by its number, and weights this rank's gradient by its shard's size."""
 
-    def __init__(self, loader: TrainingLoader, recipe: Recipe) -> None:
+    def __init__(self, loader: TrainingLoader, recipe: TrainingRecipe) -> None:
         self._loader = loader
         self._recipe = recipe
         self._shard_weight = shard_weight(loader)
@@ -90,12 +90,12 @@ class Timekeeper(Callback):
         self.work = _work_by_stage(state_dict)
 
 
-def work_in(callbacks: dict[str, Any]) -> dict[str, Work]:
+def read_stage_work(callbacks: dict[str, Any]) -> dict[str, Work]:
     """Return the work that each stage took, from the callbacks' states in a checkpoint."""
     return _work_by_stage(callbacks.get(Timekeeper.__qualname__, {}))
 
 
-def now(device: torch.device) -> float:
+def synchronised_time(device: torch.device) -> float:
     """Return the time once the device has done all that it was given."""
     if device.type != "cpu":
         torch.accelerator.synchronize()
@@ -110,13 +110,13 @@ class TrainingClock(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0:
-            self._epoch_began = now(pl_module.device)
+            self._epoch_began = synchronised_time(pl_module.device)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if batch_idx + 1 == trainer.num_training_batches:
-            self.seconds_per_batch = (now(pl_module.device) - self._epoch_began) / (batch_idx + 1)
+            self.seconds_per_batch = (synchronised_time(pl_module.device) - self._epoch_began) / (batch_idx + 1)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saving_began = time.perf_counter()

@@ -18,15 +18,15 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 from torch import Tensor, nn
 
 from calib_lightning.base import (
-    STOPPED,
+    SIGTERM_EXIT_STATUS,
     MissingTraining,
     Stopwatch,
     UserError,
     copy_model,
     distributed,
+    error_in_one_line,
     load_tensors,
     log,
-    one_line,
 )
 from calib_lightning.data import DataSettings, Images, OrderedLoader, Splits, TrainingLoader, to_unit
 from calib_lightning.evaluation import (
@@ -34,21 +34,21 @@ from calib_lightning.evaluation import (
     InferenceSettings,
     NamedPredictor,
     function_digest,
-    inputs_for,
+    network_inputs,
     sample_inputs,
 )
 from calib_lightning.models import LinearProbe, MethodNetwork, Network, make_method, networks_in, weights_digest
 from calib_lightning.runs import RunFolder, add_timing, load_checkpoint, set_timing
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
-from calib_lightning.training.classifier import Classifier, Recipe
+from calib_lightning.training.classifier import Classifier, TrainingRecipe
 from calib_lightning.training.custom import CustomMethod, FirstSteps
-from calib_lightning.training.epochs import RepeatableEpochs, StageProgress, Timekeeper, shard_weight, work_in
+from calib_lightning.training.epochs import RepeatableEpochs, StageProgress, Timekeeper, read_stage_work, shard_weight
 from calib_lightning.training.history import EpochMetrics, History, KeepHistory
 from calib_lightning.training.optimizers import CustomOptimizer, OptimizerSettings
 from calib_lightning.training.options import TrainingOptions
 from calib_lightning.training.schedules import CustomScheduler, FollowSchedule, SchedulerSettings
 from calib_lightning.training.speed import Accelerate, SpeedSettings
-from calib_lightning.training.stage import Learner, Stage, Trained
+from calib_lightning.training.stage import Learner, Stage, TrainedStage
 from calib_lightning.training.trainer import TrainerFactory
 
 _IMAGES_TO_STANDARDISE_BY = 50_000  # The most training images whose features standardise a linear probe's input.
@@ -157,10 +157,10 @@ class Job:
         records = self.run.records
         histories = records.read("training") or {}
         records.write("training", histories | {stage.name: stage.own(checkpoint["history"])})
-        for name, work in work_in(checkpoint["callbacks"]).items():
+        for name, work in read_stage_work(checkpoint["callbacks"]).items():
             set_timing(records, f"train {name}", work)
 
-    def trained(self, stage: Stage) -> Trained:
+    def trained(self, stage: Stage) -> TrainedStage:
         """Load the end of a stage from its checkpoint, or raise `MissingTraining` if it is unfinished."""
         if not self.finished(stage):
             raise MissingTraining(
@@ -168,9 +168,9 @@ class Job:
             )
         checkpoint = load_checkpoint(self.checkpoint(stage))
         network = self._restore_network(self.learner(stage), checkpoint["state_dict"])
-        seconds = sum(work.seconds for work in work_in(checkpoint["callbacks"]).values())
+        seconds = sum(work.seconds for work in read_stage_work(checkpoint["callbacks"]).values())
         identity = self.inference.identity(self._checked_digest(network))
-        return Trained(network, identity, checkpoint["callbacks"], seconds)
+        return TrainedStage(network, identity, checkpoint["callbacks"], seconds)
 
     def untrained(self, learner: Learner) -> nn.Module:
         """Build the learner's network with its initial weights, and with the layers that it has after training."""
@@ -206,13 +206,13 @@ class Job:
         inference = self.inference
         assert backbone is not None
         if self.tuning.change is None:
-            return inputs_for(backbone, images, inference).at_once()
+            return network_inputs(backbone, images, inference).at_once()
         return torch.cat([inference.run(backbone, to_unit(chunk)) for chunk in self.tuning.chunks(images)])
 
     def _inputs_in_training_precision(self, images: Images) -> Images:
         """Return the images, or a frozen backbone's features of them, which `speed.eval_precision` must not change."""
         precision = SpeedSettings().evaluation(self.trainers.settings.precision)
-        return inputs_for(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
+        return network_inputs(self.network.frozen_backbone, images, replace(self.inference, precision=precision))
 
     def _checked_digest(self, network: nn.Module) -> str:
         """Return the digest of the network's weights. Refuse it if they give other outputs than they did before."""
@@ -242,7 +242,7 @@ class Job:
                 }
                 load_tensors(network, network_state)
         except RuntimeError as error:
-            raise self._code_changed_error(f"{one_line(error):.300}") from error
+            raise self._code_changed_error(f"{error_in_one_line(error):.300}") from error
         network.requires_grad_(False).eval().to(self.trainers.device)
         if isinstance(network, MethodNetwork):
             network.measure(self.example_inputs())
@@ -294,7 +294,7 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
             data_settings = job.data.model_copy(update={"flip": False, "shift": 0, "min_crop_area": None})
     module = make_method(job.custom.config, network, learner.seed) if job.custom else learner.module(network)
     loss = job.options.make_loss(len(job.splits.classes), job.trainers.device)
-    module._recipe = Recipe(job.options, loss, partial(_build_optimizer, job), job.class_weights)
+    module._recipe = TrainingRecipe(job.options, loss, partial(_build_optimizer, job), job.class_weights)
     module._log_hyperparams = False  # The hyperparameters of a user's method would hold its network.
     transform = job.options.make_transform(job.example_inputs()) if job.options.transform else None
     training_loader = TrainingLoader(job.training_inputs, data_settings, learner.seed, transform=transform)
@@ -336,10 +336,10 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
         if isinstance(error, UserError) or (metrics.has_begun and isinstance(error, ValueError)):
             raise
         # Lightning checks some of its arguments only once it sees the data.
-        raise UserError(f"{type(module).__name__ if job.custom else 'trainer'}: {one_line(error)}") from error
+        raise UserError(f"{type(module).__name__ if job.custom else 'trainer'}: {error_in_one_line(error)}") from error
     if trainer.received_sigterm:
         log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
-        raise SystemExit(STOPPED)
+        raise SystemExit(SIGTERM_EXIT_STATUS)
     if job.custom and len(history) == stage.until and trainer.is_last_batch:
         # The last epoch is saved only now, since a user's method may set weights as training ends.
         trainer.save_checkpoint(checkpoint_path, weights_only=False)

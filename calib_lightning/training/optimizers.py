@@ -6,7 +6,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import nn
 
-from calib_lightning.base import Settings, Share, Target, UserError, call, describe, label_of
+from calib_lightning.base import Settings, Share, Target, UserError, call_target, describe_value, target_label
 from calib_lightning.models import networks_in
 
 # `optimizer.lr=auto`, by what is trained. experiments/finetuning_rates.py compares those for pretrained weights.
@@ -106,15 +106,17 @@ class CustomOptimizer(_Optimizer, Target):
 
     @property
     def label(self) -> str:
-        return label_of(self.target)
+        return target_label(self.target)
 
     def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
         config = self.config
         if self.lr:
             config = config | {"lr": self.lr}
-        optimizer = call(config, "optimizer", self.groups(network))
+        optimizer = call_target(config, "optimizer", self.groups(network))
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise UserError(f"optimizer._target_={self.target} must make a torch Optimizer, not {describe(optimizer)}")
+            raise UserError(
+                f"optimizer._target_={self.target} must make a torch Optimizer, not {describe_value(optimizer)}"
+            )
         return optimizer
 
 

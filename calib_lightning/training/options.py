@@ -15,10 +15,10 @@ from calib_lightning.base import (
     Share,
     Target,
     UserError,
-    describe,
-    expecting,
-    function_from,
-    listed,
+    describe_value,
+    expecting_of_user_code,
+    function_from_target,
+    quote_names,
     seeded,
 )
 from calib_lightning.contracts import Loss, Transform
@@ -80,7 +80,8 @@ class TrainingOptions(Settings):
         weights = 1 / np.maximum(counts, 1) if self.class_weights == "balanced" else np.array(self.class_weights)
         if len(weights) != len(classes):
             raise UserError(
-                f"training.class_weights has {len(weights)} weights, for the {len(classes)} classes {listed(classes)}"
+                f"training.class_weights has {len(weights)} weights, for the {len(classes)} classes "
+                f"{quote_names(classes)}"
             )
         return torch.from_numpy(weights / weights[labels].mean()).float()
 
@@ -89,13 +90,15 @@ class TrainingOptions(Settings):
         if self.loss is None:
             return None
         with seeded(0), torch.enable_grad():
-            loss = _move_to(device, function_from(self.loss.config, "training.loss"))
-            with expecting(f"training.loss._target_={self.loss.target} must take (logits, labels) to a scalar loss"):
+            loss = _move_to(device, function_from_target(self.loss.config, "training.loss"))
+            with expecting_of_user_code(
+                f"training.loss._target_={self.loss.target} must take (logits, labels) to a scalar loss"
+            ):
                 logits = torch.randn(classes + 1, classes, device=device, requires_grad=True)
                 labels = torch.arange(classes + 1, device=device) % classes
                 value = loss(logits + 0, labels)  # Not the leaf itself, which a loss could not change in place.
                 if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-                    raise UserError(f"it gave {describe(value)}, and must give the batch's mean, with a gradient")
+                    raise UserError(f"it gave {describe_value(value)}, and must give the batch's mean, with a gradient")
                 if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
                     raise UserError("it has parameters to train: freeze them, or make it part of a method")
         return loss
@@ -105,8 +108,10 @@ class TrainingOptions(Settings):
         if self.transform is None:
             return None
         with seeded(0):
-            transform = _move_to(pixels.device, function_from(self.transform.config, "training.transform"))
-            with expecting(f"training.transform._target_={self.transform.target} must take pixels in [0, 1] to pixels"):
+            transform = _move_to(pixels.device, function_from_target(self.transform.config, "training.transform"))
+            with expecting_of_user_code(
+                f"training.transform._target_={self.transform.target} must take pixels in [0, 1] to pixels"
+            ):
                 require_pixels(transform(pixels.clone()), pixels)
         return transform
 

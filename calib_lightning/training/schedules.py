@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from calib_lightning.base import Settings, Target, UserError, call, describe
+from calib_lightning.base import Settings, Target, UserError, call_target, describe_value
 
 _COLLECTION_SHARE = 0.4  # Of the initial rate, when no collection rate is given.
 
@@ -78,10 +78,10 @@ class CustomScheduler(_Scheduler, Target):
     interval: Literal["epoch", "step"]
 
     def build(self, optimizer: Optimizer) -> LRScheduler:
-        scheduler = call(self.config, "scheduler", optimizer)
+        scheduler = call_target(self.config, "scheduler", optimizer)
         if not isinstance(scheduler, LRScheduler):
             raise UserError(
-                f"scheduler._target_={self.target} must make a torch LRScheduler, not {describe(scheduler)}"
+                f"scheduler._target_={self.target} must make a torch LRScheduler, not {describe_value(scheduler)}"
             )
         return scheduler
 
@@ -90,7 +90,7 @@ SchedulerSettings = Annotated[SwagScheduler | Cosine | Constant | CustomSchedule
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LearningRateSchedule:
     """The scheduler over `span` epochs. If it `collects`, it ends at the collection rate, which then stays."""
 
     scheduler: SchedulerSettings
@@ -125,7 +125,7 @@ class FollowSchedule(Callback):
     own is left to them until collection starts.
     """
 
-    def __init__(self, schedule: Schedule, history: list[dict[str, float]]) -> None:
+    def __init__(self, schedule: LearningRateSchedule, history: list[dict[str, float]]) -> None:
         self._schedule = schedule
         self._history = history
         self._torch_scheduler: LRScheduler | None = None

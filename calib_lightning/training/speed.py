@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from calib_lightning.base import Precision, Settings, UserError, compiled, describe
+from calib_lightning.base import Precision, Settings, UserError, compile_if_possible, describe_value
 from calib_lightning.models import networks_in
 
 _WARM_UP_STEPS = 2  # Eager steps before a CUDA graph is captured.
@@ -50,7 +50,7 @@ class Accelerate(Callback):
         can_replay = pl_module.device.type == "cuda" and trainer.world_size == trainer.accumulate_grad_batches == 1
         for network in networks_in(pl_module):
             backbone = network.backbone
-            fast: _Forward = compiled(backbone.forward) if self._settings.compile else backbone.forward
+            fast: _Forward = compile_if_possible(backbone.forward) if self._settings.compile else backbone.forward
             if not self._settings.fused_attention:
                 fast = sdpa_kernel(SDPBackend.MATH)(fast)
             wants_graphs = self._settings.graphs
@@ -108,7 +108,7 @@ class GraphedStep:
                 if not isinstance(outputs, Tensor):
                     raise UserError(
                         f"speed.graphs=true needs a model that returns one tensor, and this one returns "
-                        f"{describe(outputs)}: set speed.graphs=false"
+                        f"{describe_value(outputs)}: set speed.graphs=false"
                     )
                 _backward_without_autocast(outputs, torch.zeros_like(outputs))
             module.zero_grad()

@@ -9,7 +9,7 @@ from torch import nn
 
 from calib_lightning.training.classifier import Classifier
 from calib_lightning.training.history import History
-from calib_lightning.training.schedules import Schedule
+from calib_lightning.training.schedules import LearningRateSchedule
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Stage:
     """Training up to the end of epoch `until`, from where `parent` ends or else from the initial weights."""
 
     name: str
-    schedule: Schedule
+    schedule: LearningRateSchedule
     until: int
     parent: "Stage | None" = None
     learner: Learner | None = None  # None is the job's network and seed.
@@ -39,7 +39,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedStage:
     """The end of a stage."""
 
     network: nn.Module  # Frozen, on the device.

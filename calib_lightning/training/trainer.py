@@ -15,7 +15,16 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from torch import nn
 
-from calib_lightning.base import Settings, UserError, distributed, instantiate, names_code, one_line, resolved, suggest
+from calib_lightning.base import (
+    Settings,
+    UserError,
+    did_you_mean,
+    distributed,
+    error_in_one_line,
+    instantiate,
+    names_code,
+    resolve_precision,
+)
 
 _USE_EPOCHS = "schedules are laid out in epochs: use trainer.max_epochs and +trainer.limit_train_batches"
 # The Trainer's arguments that cannot be set, each with the reason or the remedy.
@@ -36,7 +45,7 @@ _OPERATIONAL_ARGUMENTS = {
 }
 
 
-def find_first_node() -> None:
+def set_slurm_master_address() -> None:
     """Under Slurm, set MASTER_ADDR and MASTER_PORT from the allocation, unless the user has."""
     if "SLURM_NODELIST" in os.environ and "MASTER_ADDR" not in os.environ:
         slurm = SLURMEnvironment(auto_requeue=False)
@@ -61,7 +70,7 @@ class TrainerSettings(Settings):
             if name in _REFUSED_ARGUMENTS:
                 raise ValueError(f"{name} cannot be set: {_REFUSED_ARGUMENTS[name]}")
             if name not in trainer_arguments:
-                raise ValueError(f"Lightning's Trainer has no argument {name}{suggest(name, trainer_arguments)}")
+                raise ValueError(f"Lightning's Trainer has no argument {name}{did_you_mean(name, trainer_arguments)}")
         return self
 
     def training_settings(self) -> dict[str, Any]:
@@ -84,10 +93,10 @@ class TrainerFactory:
             device = self._build(plain_arguments, logger=False).strategy.root_device
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            self._precision = resolved(str(settings.precision), device)
+            self._precision = resolve_precision(str(settings.precision), device)
             self._trial = self(logger=False) if try_objects else self._build(plain_arguments, logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
-            raise UserError(f"trainer: {one_line(error)}") from error
+            raise UserError(f"trainer: {error_in_one_line(error)}") from error
         strategy = self._trial.strategy
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
         if distributed.size() > 1 and not is_ddp:

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
-from calib_lightning.corruptions import ALL, SEVERITIES
-from calib_lightning.runs import CLEAN, IMAGES_KEY, About, Condition, PredictorInfo, Record, RunFolder
+from calib_lightning.corruptions import ALL_CORRUPTIONS, SEVERITIES
+from calib_lightning.runs import CLEAN, IMAGES_KEY, Condition, PredictorInfo, Record, ReportSubject, RunFolder
 
 CLASSES, SEEDS = 10, 5
 NAMES = [
@@ -22,7 +22,10 @@ NAMES = [
 ]
 CONDITIONS = [
     CLEAN,
-    *(Condition(name, level, source="generated", constants="cifar") for name, level in product(ALL, SEVERITIES)),
+    *(
+        Condition(name, level, source="generated", constants="cifar")
+        for name, level in product(ALL_CORRUPTIONS, SEVERITIES)
+    ),
     *(
         Condition(attack=attack, epsilon=budget / 255, threat=threat, steps=steps)
         for (attack, steps), budget, threat in product(
@@ -34,7 +37,7 @@ CONDITIONS = [
 
 def write_run(run: RunFolder, seed: int, images: int) -> None:
     run.write_config({"seed": seed, "data": {"name": "made-up records"}, IMAGES_KEY: ""})
-    run.records.describe(About("", "", list(map(str, range(CLASSES))), "", (3, 32, 32)))
+    run.records.describe(ReportSubject("", "", list(map(str, range(CLASSES))), "", (3, 32, 32)))
     infos, labels = (
         [PredictorInfo.from_stored({"name": name, "digest": str(seed), "passes": 1}) for name in NAMES],
         np.arange(images) % CLASSES,

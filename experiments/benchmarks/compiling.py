@@ -15,9 +15,9 @@ import torch
 from harness import DEVICE, job_for, seconds, start
 from training import Clock
 
-from calib_lightning.base import keep_memory
+from calib_lightning.base import keep_freed_memory
 from calib_lightning.methods.baseline import baseline_stage
-from calib_lightning.models import find_folds, fold
+from calib_lightning.models import find_batchnorm_folds, fold_batchnorm
 from calib_lightning.training import Job
 
 
@@ -31,7 +31,10 @@ def train(folder: Path, data: list[str], compiles: bool) -> tuple[Job, list[floa
 @torch.no_grad()
 def evaluate(job: Job) -> None:
     networks = (job.new_network(10, seed).requires_grad_(False).to(DEVICE) for seed in range(10))
-    members, pixels = [fold(each, find_folds(each)) for each in networks], torch.rand(1024, 3, 32, 32, device=DEVICE)
+    members, pixels = (
+        [fold_batchnorm(each, find_batchnorm_folds(each)) for each in networks],
+        torch.rand(1024, 3, 32, 32, device=DEVICE),
+    )
 
     def run(compiles: bool) -> list[torch.Tensor]:
         inference = replace(job.inference, batch_size=128, compiles=compiles)
@@ -48,7 +51,7 @@ def evaluate(job: Job) -> None:
 
 
 def main() -> None:
-    keep_memory()
+    keep_freed_memory()
     data = start(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder

@@ -27,7 +27,7 @@ from torch_uncertainty.transforms import corruption as transforms
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.functional import pil_to_tensor
 
-from calib_lightning.corruptions import COMMON, SEVERITIES, corrupt
+from calib_lightning.corruptions import COMMON_CORRUPTIONS, SEVERITIES, corrupt
 
 IMAGES = {32: 200, 224: 12}
 Work = Callable[[], object]
@@ -82,8 +82,10 @@ def main() -> None:
     cv2.setNumThreads(1)
     for side, count in IMAGES.items():
         images = load_images(folder, side)
-        times = pd.DataFrame(0.0, COMMON, LIBRARIES)  # Seconds for one image, as a mean over the severities.
-        for name in COMMON:
+        times = pd.DataFrame(
+            0.0, COMMON_CORRUPTIONS, LIBRARIES
+        )  # Seconds for one image, as a mean over the severities.
+        for name in COMMON_CORRUPTIONS:
             for library, prepare in LIBRARIES.items():
                 total = sum(seconds(prepare(images, name, severity)) for severity in SEVERITIES)
                 times.loc[name, library] = total / (len(SEVERITIES) * count)

@@ -19,10 +19,10 @@ REST = "bundles and report"
 
 def measure(folder: Path, settings: list[str]) -> None:
     """Runs the command here, and leaves its forecast, or else its time and peak memory, in the folder."""
-    from calib_lightning.base import keep_memory
+    from calib_lightning.base import keep_freed_memory
     from calib_lightning.cli import main
 
-    keep_memory()
+    keep_freed_memory()
     from calib_lightning.base import PeakMemory
     from calib_lightning.studies import steps as study
     from calib_lightning.studies.dry_run import announce

@@ -15,7 +15,7 @@ import torch
 
 from calib_lightning.base.kernels import has_bfloat16
 from calib_lightning.runs import RunFolder
-from calib_lightning.studies.assembly import assemble, prepare
+from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.settings import Request, read_request
 from calib_lightning.tasks.composing import compose_command
 from calib_lightning.training import Job
@@ -41,7 +41,7 @@ def start(description: str) -> list[str]:
 
 def job_for(folder: Path, *overrides: str) -> tuple[Request, Job]:
     request = read_request(compose_command(overrides))
-    return request, assemble(request, RunFolder(folder), *prepare(request))
+    return request, assemble_job(request, RunFolder(folder), *prepare_trainers_and_splits(request))
 
 
 def now() -> float:

@@ -15,7 +15,7 @@ from torch_uncertainty.methods import SWAG
 from torchvision.models import resnet18
 
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.predictors import with_weights
+from calib_lightning.predictors import copy_with_weights
 
 RANK, MEMBERS = 20, 30
 
@@ -60,7 +60,7 @@ def main() -> None:
     print(f"Its largest allocation: {largest_allocation(ours.update)} bytes")
     compare(
         f"{MEMBERS} draws",
-        median(lambda: [with_weights(model, weights) for weights in ours.samples(0.5, range(MEMBERS))], 3),
+        median(lambda: [copy_with_weights(model, weights) for weights in ours.samples(0.5, range(MEMBERS))], 3),
         median(lambda: [theirs.sample(0.5).to(DEVICE) for _ in range(MEMBERS)], 3),
     )
     weights = sum(parameter.nbytes for parameter in model.parameters())

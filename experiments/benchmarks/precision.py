@@ -19,7 +19,7 @@ from harness import job_for
 from scipy import stats
 
 from calib_lightning.analysis import results_table
-from calib_lightning.evaluation import Plan, clean_sets, corrupted_sets, record
+from calib_lightning.evaluation import EvaluationPlan, clean_sets, corrupted_sets, record_plan
 
 JOB = ["data=cifar10", "method.predictors=[sgd,swagbm]", "method.calibrators=[]", "method.members=10"]
 JOB += ["corruption=[gaussian_noise,defocus_blur,fog]", "corruption.severities=3", "+trainer.enable_progress_bar=false"]
@@ -43,7 +43,11 @@ def measure(out: Path, overrides: list[str], seed: int) -> pd.DataFrame:
         entries, records = request.method.entries(job), job.run.records
         eval_sets = [clean_sets(job.splits)[0], *corrupted_sets(request.corruption, job.data, job.splits)]
         test = job.splits.test
-        record(entries, Plan(test, eval_sets, request.attack.chosen(len(test)), request.attack, job.inference), records)
+        record_plan(
+            entries,
+            EvaluationPlan(test, eval_sets, request.attack.chosen(len(test)), request.attack, job.inference),
+            records,
+        )
         rows = results_table(records, 0)
         rows["images"] = rows["attack"].where(
             rows["attack"] != "none", rows["severity"].map({0: "clean", 3: "corrupted"})

@@ -18,7 +18,7 @@ from training import Clock
 
 from calib_lightning.base import progress
 from calib_lightning.data import to_unit
-from calib_lightning.evaluation import predict
+from calib_lightning.evaluation import predict_chunks
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.predictors import Members, Predictor
 from calib_lightning.training import Job
@@ -65,7 +65,7 @@ def evaluation(job: Job) -> tuple[float, float]:
                 torch.stack([member.backbone(batch).float().softmax(1) for member in members]).mean(0).cpu()
 
     def ours(count: int = IMAGES) -> None:
-        predict([Predictor(Members(members))], [pixels[:count]], job.inference, progress(None, "", disable=True))
+        predict_chunks([Predictor(Members(members))], [pixels[:count]], job.inference, progress(None, "", disable=True))
 
     bare(128)
     ours(128)

@@ -9,7 +9,13 @@ from sklearn.model_selection import KFold
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from calib_lightning.metrics import HEADLINE, difference, image_terms, image_weights, resampled
+from calib_lightning.metrics import (
+    HEADLINE_METRICS,
+    bootstrap_image_weights,
+    image_metric_terms,
+    paired_difference,
+    resample_headline_metrics,
+)
 from calib_lightning.predictors import CALIBRATORS
 from calib_lightning.runs import VALIDATION, PredictorInfo, RunFolder, load_checkpoint
 
@@ -35,15 +41,18 @@ def rows(run: RunFolder) -> Iterator[Row]:
     with_plain_images: dict[tuple[str, str], np.ndarray] = {}
     for predictor in run.records.variants():
         record, is_augmented = run.records.load(predictor, VALIDATION), "batchnorm_augment" in predictor.settings
-        labels, weights = torch.from_numpy(record.labels), image_weights(len(record.labels), RESAMPLES)
+        labels, weights = torch.from_numpy(record.labels), bootstrap_image_weights(len(record.labels), RESAMPLES)
         corrupted = on_corrupted_validation(run, predictor, labels)
         for condition, log_probs in (("clean", torch.from_numpy(record.log_probs)), ("corrupted", corrupted)):
-            (scores,) = resampled([image_terms(log_probs.numpy(), record.labels)], weights)
+            (scores,) = resample_headline_metrics([image_metric_terms(log_probs.numpy(), record.labels)], weights)
             row = {"predictor": predictor.name, "batchnorm_augment": is_augmented, "condition": condition}
-            row |= dict(zip(HEADLINE, scores[:, 0], strict=True))
+            row |= dict(zip(HEADLINE_METRICS, scores[:, 0], strict=True))
             row["nll_with_temperature"] = nll_with_temperature(log_probs, labels)
             if is_augmented:
-                found, nll = difference([scores], [with_plain_images[predictor.name, condition]]), HEADLINE.index("nll")
+                found, nll = (
+                    paired_difference([scores], [with_plain_images[predictor.name, condition]]),
+                    HEADLINE_METRICS.index("nll"),
+                )
                 row |= {"nll_change": found.mean[nll], "nll_change_margin": found.margin[nll]}
             else:
                 with_plain_images[predictor.name, condition] = scores

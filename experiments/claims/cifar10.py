@@ -21,7 +21,7 @@ from scipy import stats
 
 from calib_lightning.analysis import Arm
 from calib_lightning.posteriors import LowRankGaussian
-from calib_lightning.posteriors.gaussian import positions
+from calib_lightning.posteriors.gaussian import parameter_slice
 from calib_lightning.runs import RunFolder, load_checkpoint
 
 SPANNING = "swagbm_111"  # Its 20 batches span the whole collection, where the paper's span the last 200 steps.
@@ -78,7 +78,7 @@ def correlations(study: Study) -> Iterator[Row]:
 
 def spread_of(posterior: LowRankGaussian, parameter: str) -> dict[str, float]:
     """The mean variance of its weights, and the root mean square of the covariances between them."""
-    part = positions(posterior.layout, parameter)
+    part = parameter_slice(posterior.layout, parameter)
     rows = posterior.deviations[:, part].double() / (len(posterior.deviations) - 1) ** 0.5
     # DᵀD is too large to form, and has the Frobenius norm of DDᵀ.
     off_diagonal = (rows @ rows.T).square().sum() - rows.square().sum(0).square().sum()

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from calib_lightning.analysis import Arm, budget_label, group_runs, score_group
-from calib_lightning.corruptions import COMMON, SEVERITIES
-from calib_lightning.metrics import HEADLINE, difference
+from calib_lightning.corruptions import COMMON_CORRUPTIONS, SEVERITIES
+from calib_lightning.metrics import HEADLINE_METRICS, paired_difference
 from calib_lightning.report.figures import figure_style
 from calib_lightning.runs import CLEAN, Condition, find_runs
 
@@ -32,7 +32,7 @@ class Where:
 
 
 def at_severity(severity: int) -> Where:
-    return Where(f"severity {severity}", lambda each: each.shift in COMMON and each.severity == severity)
+    return Where(f"severity {severity}", lambda each: each.shift in COMMON_CORRUPTIONS and each.severity == severity)
 
 
 def attacked(attack: str, budget: float) -> Where:
@@ -41,7 +41,7 @@ def attacked(attack: str, budget: float) -> Where:
 
 
 ON_CLEAN = Where("clean", lambda each: each == CLEAN)
-ON_CORRUPTED = Where("corrupted", lambda each: each.shift in COMMON)
+ON_CORRUPTED = Where("corrupted", lambda each: each.shift in COMMON_CORRUPTIONS)
 BY_SEVERITY = [ON_CLEAN, *map(at_severity, SEVERITIES)]
 
 
@@ -68,7 +68,7 @@ def margins(effects: pd.DataFrame) -> pd.Series:
 def over_images_and_seeds(effects: Sequence[np.ndarray], claimed: Claimed) -> Row:
     """From each seed's effect [1 + B]: on the test images, and then on each resample of them."""
     one_metric = np.stack(effects)[:, None]
-    found = difference(list(one_metric), list(np.zeros_like(one_metric)))
+    found = paired_difference(list(one_metric), list(np.zeros_like(one_metric)))
     return {"seeds": found.seeds} | judged(found.mean.item(), found.margin.item(), claimed)
 
 
@@ -94,7 +94,7 @@ class Study:
         tests = [scores.get(arm, {}) for test, scores in self._tests.items() if where.includes(test.condition)]
         seeds = [seed for seed in sorted(arm.seeds) if tests and all(seed in each for each in tests)]
         means = {seed: np.mean([each[seed] for each in tests], axis=0) for seed in seeds}
-        return {seed: dict(zip(HEADLINE, values, strict=True)) for seed, values in means.items()}
+        return {seed: dict(zip(HEADLINE_METRICS, values, strict=True)) for seed, values in means.items()}
 
     def compare(self, ours: str, theirs: str, where: Where, metric: str) -> Row:
         """The claim that `ours` is the better. The effect is ours minus theirs."""

@@ -6,8 +6,8 @@ from cifar10 import ODD_SEVERITIES, SPANNING
 from evidence import Folders
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import TITLES
-from calib_lightning.metrics import HEADLINE
+from calib_lightning.analysis import METRIC_TITLES
+from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.report.style import Styles
 from calib_lightning.runs import PredictorInfo
 
@@ -20,12 +20,12 @@ look = Styles(_SHOWN).look
 
 def severity_figure(scores: pd.DataFrame) -> Figure:
     figure, order = Figure(figsize=(9, 3.2)), [where.name for where in ODD_SEVERITIES]
-    grid, means = figure.subplots(1, len(HEADLINE)), scores.groupby(["predictor", "condition"]).mean()
-    for axes, metric in zip(grid, HEADLINE, strict=True):
+    grid, means = figure.subplots(1, len(HEADLINE_METRICS)), scores.groupby(["predictor", "condition"]).mean()
+    for axes, metric in zip(grid, HEADLINE_METRICS, strict=True):
         for name in _SHOWN:
             axes.plot(means.loc[name].loc[order, metric].to_numpy(), label=name, **look(name))
         axes.set_xticks(range(len(order)), [name.removeprefix("severity ") for name in order])
-        axes.set_ylabel(TITLES[metric])
+        axes.set_ylabel(METRIC_TITLES[metric])
         axes.grid(axis="y")
     grid[-1].set_ylim(bottom=0)
     figure.supxlabel("Severity of corruption", fontsize=9)

@@ -8,16 +8,16 @@ from evidence import RESAMPLES, Folders, Row, over_images_and_seeds, over_seeds
 
 from calib_lightning.analysis import Arm, group_runs, risk_coverage
 from calib_lightning.analysis.arms import Replicate
-from calib_lightning.metrics import image_weights
-from calib_lightning.report.selective import own_score, scored, selective_figure
+from calib_lightning.metrics import bootstrap_image_weights
+from calib_lightning.report.selective import attach_threshold, preferred_score, selective_figure
 from calib_lightning.report.style import Styles
 from calib_lightning.runs import VALIDATION, Record, find_runs
 
 METHODS = ("ensemble", "evidential", "binary_evidential")
 # The paper does not say how its threshold is chosen. Both of these see only clean validation images.
 THRESHOLDS: dict[str, Callable[[Record], float]] = {
-    "best on validation": lambda record: risk_coverage(record, own_score(record)).best_threshold(),
-    "defers 5% of validation": lambda record: float(np.quantile(record.uncertainties[own_score(record)], 0.95)),
+    "best on validation": lambda record: risk_coverage(record, preferred_score(record)).best_threshold(),
+    "defers 5% of validation": lambda record: float(np.quantile(record.uncertainties[preferred_score(record)], 0.95)),
 }
 
 
@@ -31,7 +31,7 @@ def tested(replicate: Replicate) -> dict[str, Record]:
 
 def selective_gain(correct: np.ndarray, deferred: np.ndarray) -> np.ndarray:
     """Selective minus plain accuracy, [1 + B]: deferring wins a wrong answer and loses a right one."""
-    weights = image_weights(len(correct), RESAMPLES).astype(np.float64)
+    weights = bootstrap_image_weights(len(correct), RESAMPLES).astype(np.float64)
     return (deferred * np.where(correct, -1, 1)) @ weights / weights.sum(0)
 
 
@@ -41,10 +41,10 @@ def deferrals(arm: Arm) -> Iterator[tuple[Row, np.ndarray]]:
         validation = replicate.run.records.load(replicate.info, VALIDATION)
         for condition, record in tested(replicate).items():
             for rule, choose in THRESHOLDS.items():
-                deferred = record.uncertainties[own_score(record)] > choose(validation)
+                deferred = record.uncertainties[preferred_score(record)] > choose(validation)
                 row = {"predictor": arm.predictor, "condition": condition, "threshold": rule, "seed": seed}
                 row |= {"accuracy": record.correct.mean(), "deferred": deferred.mean()}
-                row |= {"median_uncertainty": np.median(record.uncertainties[own_score(record)])}
+                row |= {"median_uncertainty": np.median(record.uncertainties[preferred_score(record)])}
                 row |= {"selective_accuracy": (record.correct != deferred).mean()}
                 yield row, selective_gain(record.correct, deferred)
 
@@ -76,7 +76,9 @@ def main() -> None:
     folders.write("mnist_scores", (row for row, _ in found))
     folders.write("mnist_effects", [*gains(found), *costs(arms)])
     first = {name: arms[name].seeds[min(arms[name].seeds)] for name in METHODS}
-    columns = {name: scored(each.run.records, each.info, tested(each)["pgd 0.1"]) for name, each in first.items()}
+    columns = {
+        name: attach_threshold(each.run.records, each.info, tested(each)["pgd 0.1"]) for name, each in first.items()
+    }
     folders.draw(
         "mnist_selective", lambda: selective_figure(columns, Styles({name: each.info for name, each in first.items()}))
     )

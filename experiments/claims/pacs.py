@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from evidence import Folders, Row, Study, Where, better, over_images_and_seeds
 
-from calib_lightning.metrics import HEADLINE
+from calib_lightning.metrics import HEADLINE_METRICS
 
 DOMAINS = ("art_painting", "cartoon", "photo", "sketch")
 METHODS = ("swa", "swag", "swagbm", "laplace", "ensemble")
@@ -35,9 +35,9 @@ def over_domains(studies: dict[str, Study], ours: str, theirs: str, metric: str)
 
 
 def comparisons(studies: dict[str, Study]) -> Iterator[Row]:
-    yield from (over_domains(studies, *pair, metric) for pair, metric in product(PAIRS, HEADLINE))
+    yield from (over_domains(studies, *pair, metric) for pair, metric in product(PAIRS, HEADLINE_METRICS))
     for domain, study in studies.items():
-        yield from study.claim("shift", PAIRS, [held_out(domain)], *HEADLINE)
+        yield from study.claim("shift", PAIRS, [held_out(domain)], *HEADLINE_METRICS)
 
 
 def main() -> None:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from evidence import ON_CLEAN, Folders, Row, Study, Where
 
-from calib_lightning.corruptions import EXTRA
+from calib_lightning.corruptions import EXTRA_CORRUPTIONS
 from calib_lightning.runs import RunFolder, find_runs
 
-PLACES = [ON_CLEAN, Where("corrupted", lambda condition: condition.shift in EXTRA)]
+PLACES = [ON_CLEAN, Where("corrupted", lambda condition: condition.shift in EXTRA_CORRUPTIONS)]
 
 
 def candidates(run: RunFolder) -> Iterator[Row]:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from calib_lightning.data import Location, find_images
+from calib_lightning.data import DataLocation, find_images
 
 SIZES = {"train": 22_500, "test": 2_500}
 
@@ -24,7 +24,7 @@ def png(image: Image.Image) -> bytes:
 
 
 def main(out: Path, root: Path | None = None) -> None:
-    source = find_images(Location(name="cifar10", root=root))["train"]
+    source = find_images(DataLocation(name="cifar10", root=root))["train"]
     sample = np.random.default_rng(0).choice(len(source.labels), sum(SIZES.values()), replace=False)
     out.mkdir(parents=True, exist_ok=True)
     for part, rows in zip(SIZES, np.split(sample, [SIZES["train"]]), strict=True):

@@ -34,9 +34,9 @@ from common import (
 from calib_lightning import load
 from calib_lightning.base import copy_model
 from calib_lightning.bundles import ServedPredictor
-from calib_lightning.corruptions import COMMON, EXTRA, SEVERITIES, corrupt
-from calib_lightning.data import Images, Location, find_images, testing_part, to_unit
-from calib_lightning.monitoring import Sample, assess
+from calib_lightning.corruptions import COMMON_CORRUPTIONS, EXTRA_CORRUPTIONS, SEVERITIES, corrupt
+from calib_lightning.data import DataLocation, Images, find_images, testing_part, to_unit
+from calib_lightning.monitoring import Sample, assess_shift
 from calib_lightning.posteriors import refresh_batchnorm
 
 COSTLY = 0.05  # Of accuracy.
@@ -65,7 +65,7 @@ class Batches:
         sample, labels = Sample.of(self.bundle, [pixels], INFERENCE), self.images.labels[rows]
         rival = copy_model(self.bundle.calibrated(self.bundle.readout.calibrator))
         refresh_batchnorm(rival, [to_unit(pixels)])
-        found = judged(assess(self.bundle, self.bundle.reference, sample, INFERENCE), sample, labels)
+        found = judged(assess_shift(self.bundle, self.bundle.reference, sample, INFERENCE), sample, labels)
         return {"kind": kind} | found | measured("batchnorm_", probabilities(rival, pixels), labels)
 
     def corrupted(self) -> Iterator[Row]:
@@ -101,14 +101,16 @@ class Batches:
 
 def main(cifar10: Path, cifar100: Path, out: Path, part: str = "test") -> None:
     shifts, unknown = [], []
-    others = find_images(Location(name="cifar100", root=cifar100), "ood")
+    others = find_images(DataLocation(name="cifar100", root=cifar100), "ood")
     outliers = testing_part(others) if part == "test" else others["train"]
     for seed in SEEDS:
         splits = study(
             run := out / f"cifar10_{seed}", "+experiment=cnn_cifar10_sgd", f"data.root={cifar10}", f"seed={seed}"
         )
         bundle, images = load(run / "bundles/sgd+temperature"), getattr(splits, part)
-        batches = Batches(bundle, images, list(product(COMMON if part == "test" else EXTRA, SEVERITIES)), seed)
+        batches = Batches(
+            bundle, images, list(product(COMMON_CORRUPTIONS if part == "test" else EXTRA_CORRUPTIONS, SEVERITIES)), seed
+        )
         for rows in (batches.corrupted, batches.clean, batches.mixed):
             shifts.append(resumed(out / f"{part}_{rows.__name__}_{seed}.csv", rows).assign(seed=seed))
         strange = replace(images, source=outliers, rows=np.arange(len(outliers.labels)))

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from calib_lightning.base import checked
+from calib_lightning.base import check_settings
 from calib_lightning.bundles import ServedPredictor
 from calib_lightning.data import Images, Splits, make_splits, to_unit
 from calib_lightning.evaluation import InferenceSettings
-from calib_lightning.metrics import accuracy, detection, ece, nll
-from calib_lightning.monitoring import Sample, scores_named
+from calib_lightning.metrics import accuracy, ece, nll, score_detection
+from calib_lightning.monitoring import Sample, select_scores
 from calib_lightning.monitoring.assessment import Assessment
-from calib_lightning.monitoring.sample import in_batches
+from calib_lightning.monitoring.sample import split_into_batches
 from calib_lightning.predictors import Predictor
 from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import RunSettings
@@ -35,7 +35,7 @@ def study(out: Path, *settings: str) -> Splits:
     subprocess.run([sys.executable, "-m", "calib_lightning", *settings, *untested, f"out={out}"], check=True)
     stored = RunFolder(out).read_study()
     del stored[IMAGES_KEY]
-    own = checked(RunSettings, stored)
+    own = check_settings(RunSettings, stored)
     return make_splits(own.data, torch.device("cpu"), own.model.input_spec())
 
 
@@ -47,7 +47,7 @@ def resumed(path: Path, rows: Callable[[], Iterable[Row]]) -> pd.DataFrame:
 
 
 def probabilities(predictor: Predictor, inputs: torch.Tensor) -> np.ndarray:
-    return torch.cat([predictor(batch) for batch in in_batches(inputs)]).double().exp().numpy()
+    return torch.cat([predictor(batch) for batch in split_into_batches(inputs)]).double().exp().numpy()
 
 
 def measured(prefix: str, probs: np.ndarray, labels: np.ndarray) -> Row:
@@ -80,9 +80,11 @@ def summary(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 def detected(bundle: ServedPredictor, known: Images, unknown: Images) -> Iterable[Row]:
     """A row for each score. That of the novelty also has the shares that `task=predict` would mark as unknown."""
     assert bundle.reference is not None
-    scored, scores = bundle.scored_by(scores_named(SCORES, bundle.reference)), []
+    scored, scores = bundle.scored_by(select_scores(SCORES, bundle.reference)), []
     for images in (known, unknown):
-        parts = [scored.predict(to_unit(each)) for each in in_batches(Sample.read(bundle, images, INFERENCE).inputs)]
+        parts = [
+            scored.predict(to_unit(each)) for each in split_into_batches(Sample.read(bundle, images, INFERENCE).inputs)
+        ]
         scores.append({name: torch.cat([each.uncertainties[name] for each in parts]).numpy() for name in SCORES})
     threshold = bundle.reference.unknown_threshold(0.05)
     marked = {
@@ -90,7 +92,11 @@ def detected(bundle: ServedPredictor, known: Images, unknown: Images) -> Iterabl
         "unknown_marked": (scores[1]["novelty"] > threshold).mean(),
     }
     for name in SCORES:
-        yield {"score": name} | detection(scores[0][name], scores[1][name], 0) | (marked if name == "novelty" else {})
+        yield (
+            {"score": name}
+            | score_detection(scores[0][name], scores[1][name], 0)
+            | (marked if name == "novelty" else {})
+        )
 
 
 def publish(name: str, table: pd.DataFrame, folder: Path = RESULTS) -> None:

@@ -18,7 +18,7 @@ from common import INFERENCE, SEEDS, Row, detected, judged, publish, resumed, st
 
 from calib_lightning import load
 from calib_lightning.data import FileSource, Images
-from calib_lightning.monitoring import Sample, assess
+from calib_lightning.monitoring import Sample, assess_shift
 
 UNKNOWN = (("dog", "elephant"), ("giraffe", "horse"), ("house", "person"))  # One pair for each seed.
 
@@ -49,7 +49,7 @@ def held_out(images: pd.DataFrame, domain: str, out: Path, seed: int) -> Iterato
         for classes, size in ((classes, size) for classes, size, count in plans for _ in range(count)):
             rows = generator.permutation(np.flatnonzero(np.isin(own.labels, generator.permutation(7)[:classes])))[:size]
             sample = Sample(whole.appearance[rows], whole.thumbnails[rows], whole.inputs[rows])
-            found = judged(assess(bundle, bundle.reference, sample, INFERENCE), sample, own.labels[rows])
+            found = judged(assess_shift(bundle, bundle.reference, sample, INFERENCE), sample, own.labels[rows])
             yield {"kind": kind, "domain": domain, "seed": seed, "classes": classes, "size": size} | found
 
 

@@ -11,17 +11,24 @@ from scipy import stats
 from scipy.special import log_softmax
 
 from calib_lightning import load
-from calib_lightning.metrics import Outcomes, difference, image_terms, image_weights, resampled, summarise
+from calib_lightning.metrics import (
+    Outcomes,
+    bootstrap_image_weights,
+    image_metric_terms,
+    paired_difference,
+    resample_headline_metrics,
+    summarise_outcomes,
+)
 from calib_lightning.report import Cell, Table
 from calib_lightning.report.tables import as_csv, as_latex, as_markdown
 from calib_lightning.runs import (
     CLEAN,
     IMAGES_KEY,
     VALIDATION,
-    About,
     Condition,
     Failure,
     Record,
+    ReportSubject,
     RunFolder,
     SweepFolder,
 )
@@ -36,7 +43,7 @@ def write_run(path, seed, predictors, conditions=(CLEAN,), recipe=None, test_ima
     """`predictors` gives each name's accuracy on 100 images, under every condition."""
     run = RunFolder(path)
     run.write_config({"seed": seed, "data": {"name": "toy"}, IMAGES_KEY: training_images})
-    run.records.describe(About("", "", ["a", "b"], "", (1, 8, 8), recipe or {}))
+    run.records.describe(ReportSubject("", "", ["a", "b"], "", (1, 8, 8), recipe or {}))
     infos = [info(name, str(seed), passes=1, training_seconds=10) for name in predictors]
     for each in infos:
         outputs = np.arange(100), np.zeros(100, int), answers(np.arange(100) < round(100 * predictors[each.name]))
@@ -171,28 +178,30 @@ def test_resampled_metrics_are_those_of_repeated_rows():
     generator = np.random.default_rng(0)
     log_probs, labels = log_softmax(3 * generator.normal(size=(200, 5)), axis=1), generator.integers(5, size=200)
     counts = generator.integers(4, size=200)
-    (found,) = resampled([image_terms(log_probs, labels)], np.stack([np.ones(200), counts], 1).astype(np.float32))
+    (found,) = resample_headline_metrics(
+        [image_metric_terms(log_probs, labels)], np.stack([np.ones(200), counts], 1).astype(np.float32)
+    )
     for column, chosen in zip(found.T, (np.arange(200), np.arange(200).repeat(counts)), strict=True):
-        expected = summarise(Outcomes.from_logits(log_probs[chosen], labels[chosen]), 0)
+        expected = summarise_outcomes(Outcomes.from_logits(log_probs[chosen], labels[chosen]), 0)
         np.testing.assert_allclose(column, [expected[name] for name in ("accuracy", "nll", "ece")], rtol=1e-5)
 
 
 def test_with_no_noise_from_images_the_interval_is_students():
     ours, theirs = [0.71, 0.74, 0.70, 0.76], [0.70, 0.70, 0.71, 0.72]
-    found = difference(*([np.full((1, 50), value) for value in values] for values in (ours, theirs)))
+    found = paired_difference(*([np.full((1, 50), value) for value in values] for values in (ours, theirs)))
     expected = stats.ttest_rel(ours, theirs).confidence_interval()
     np.testing.assert_allclose([found.mean - found.margin, found.mean + found.margin], np.array(expected)[:, None])
 
 
 @pytest.mark.parametrize(("seeds", "by_seed", "by_image"), [(3, 0.2, 0.1), (3, 0, 1), (5, 0.07, 1), (2, 0.2, 1)])
 def test_the_interval_covers_a_true_difference_of_zero(seeds, by_seed, by_image):
-    generator, weights, trials = np.random.default_rng(0), image_weights(200, 200), 1000
+    generator, weights, trials = np.random.default_rng(0), bootstrap_image_weights(200, 200), 1000
 
     def covers():
         gaps = by_seed * generator.normal(size=(seeds, 1)) + by_image * generator.normal(size=200)
         gaps += 0.1 * generator.normal(size=gaps.shape)
         means = (gaps @ weights / weights.sum(0))[:, None]
-        return difference(means, np.zeros_like(means)).within_noise[0]
+        return paired_difference(means, np.zeros_like(means)).within_noise[0]
 
     assert 0.95 - 3 * np.sqrt(0.95 * 0.05 / trials) <= np.mean([covers() for _ in range(trials)]) <= 0.995
 

@@ -20,8 +20,8 @@ from calib_lightning.analysis import Breakdown, results_table
 from calib_lightning.analysis.recommendation import recommend
 from calib_lightning.analysis.verdict import CalibrationTest
 from calib_lightning.analysis.weak_spots import find_weak_spots
-from calib_lightning.metrics import consistency
-from calib_lightning.runs import CLEAN, VALIDATION, About, MemoryRecords, Record
+from calib_lightning.metrics import run_consistency_test
+from calib_lightning.runs import CLEAN, VALIDATION, MemoryRecords, Record, ReportSubject
 
 
 def record(log_probs, labels, condition=CLEAN):
@@ -65,7 +65,7 @@ def test_each_kind_of_miscalibration_is_named(truth, finding):
 
 
 def test_the_p_value_is_the_binomial_one_where_that_applies():
-    found = consistency(np.full(200, 0.5), np.arange(200) < 112)
+    found = run_consistency_test(np.full(200, 0.5), np.arange(200) < 112)
     assert (found.gap, found.p_value) == pytest.approx((-0.06, binomtest(112, 200).pvalue), abs=0.02)
 
 
@@ -95,7 +95,7 @@ def test_the_worst_of_many_equal_classes_is_not_blamed():
     for seed in range(20):
         (logits, labels), records = drawn(1500, 30, seed), MemoryRecords()
         logits[labels == 7, 7] -= 9 * (seed == 0)
-        records.describe(About("", "", [*map(str, range(30))], ""))
+        records.describe(ReportSubject("", "", [*map(str, range(30))], ""))
         records.save(info("sgd"), record(log_softmax(logits, 1), labels))
         records.register([info("sgd")])
         spot = find_weak_spots(records, results_table(records, 0), Breakdown.of(records, 0), info("sgd"))["class"]

@@ -10,7 +10,7 @@ from helpers import request
 from torch import nn
 from torch.nn import functional
 
-from calib_lightning.attacks import AttackResult, distance
+from calib_lightning.attacks import AttackResult, perturbation_size
 from calib_lightning.attacks.gradient import Fgsm
 from calib_lightning.base import PerSampleRNG
 from calib_lightning.models import Network
@@ -64,7 +64,7 @@ def test_a_linear_model_keeps_exactly_the_images_that_the_closed_form_says(kind,
 def test_carlini_wagner_finds_the_distance_to_the_boundary():
     model, pixels, labels, weights, margins = linear(count=30)
     closest = craft(attack("cw"), model, pixels, labels, 1).candidates[0]
-    ratio = distance(closest, pixels, "l2") / (margins / weights.norm())
+    ratio = perturbation_size(closest, pixels, "l2") / (margins / weights.norm())
     assert (model(closest).argmax(1) != labels).all()
     assert ratio.min() > 0.999 and ratio.median() < 1.1
 
@@ -72,7 +72,7 @@ def test_carlini_wagner_finds_the_distance_to_the_boundary():
 def test_carlini_wagner_finds_a_boundary_that_is_nearer_than_its_first_step():
     model, pixels, labels, weights, margins = linear(count=30)
     closest = craft(attack("cw", "learning_rate=0.3", "steps=50"), model, pixels, labels, 1).candidates[0]
-    ratio = distance(closest, pixels, "l2") / (margins / weights.norm())
+    ratio = perturbation_size(closest, pixels, "l2") / (margins / weights.norm())
     # A step along the gradient's signs is this much longer than one along the gradient.
     assert 0.999 < ratio.min() <= ratio.max() < 1.1 * weights.norm() * weights.numel() ** 0.5 / weights.norm(1)
 
@@ -144,7 +144,7 @@ def test_an_attack_stays_in_bounds_and_changes_nothing_else(kind):
         crafted = craft(chosen, network, frozen, labels, 0.1)
     for candidate in crafted.candidates:
         assert candidate.min() >= 0 and candidate.max() <= 1
-        assert chosen.minimises or 0 < distance(candidate, pixels, chosen.norm).max() <= 0.1 + 1e-6
+        assert chosen.minimises or 0 < perturbation_size(candidate, pixels, chosen.norm).max() <= 0.1 + 1e-6
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(frozen, pixels) and torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in network.parameters())

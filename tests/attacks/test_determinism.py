@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from calib_lightning.base import PerSampleRNG
-from calib_lightning.models import Network, behaviour
-from calib_lightning.models.network import resized
+from calib_lightning.models import Network, fingerprint_model
+from calib_lightning.models.network import resize_pixels
 
 
 class AsStrictAsCuda(TorchDispatchMode):
@@ -45,7 +45,7 @@ def attacked(network):
 @pytest.mark.parametrize(("height", "width", "size"), [(32, 32, 224), (50, 21, 16), (9, 40, 24), (16, 20, 16)])
 def test_resizing_by_products_is_torchs_own(deterministic, interpolation, height, width, size):
     pixels, weights = torch.rand(2, 3, height, width, requires_grad=True), torch.randn(2, 3, size, size)
-    ours = resized(pixels, size, interpolation)
+    ours = resize_pixels(pixels, size, interpolation)
     theirs = functional.interpolate(pixels, (size, size), mode=interpolation, antialias=True)
     torch.testing.assert_close(ours, theirs)
     gradients = (torch.autograd.grad(each, pixels, weights) for each in (ours, theirs))
@@ -72,7 +72,7 @@ def test_torchs_newer_switch_for_tf32_is_left_as_it_was(precision):
     convolutions, seen = torch.backends.cudnn.conv, []
     before, convolutions.fp32_precision = convolutions.fp32_precision, precision
     try:
-        behaviour(lambda pixels: seen.append(convolutions.fp32_precision) or pixels, (1, 4, 4), "cpu")
+        fingerprint_model(lambda pixels: seen.append(convolutions.fp32_precision) or pixels, (1, 4, 4), "cpu")
         assert (seen, convolutions.fp32_precision) == (["ieee"], precision)
     finally:
         convolutions.fp32_precision = before

@@ -11,15 +11,15 @@ from on_a_device import SIGNATURE, narrow_vit  # noqa: F401
 from second_device import DEVICE, second_device
 from torch import nn
 
-from calib_lightning.base import UserError, device_memory, distributed, fitting_batch, in_fitting_batches
+from calib_lightning.base import UserError, device_memory, distributed, fit_batch_size, in_fitting_batches
 from calib_lightning.base import memory as resources
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.evaluation.attacked import _sharding_unit
-from calib_lightning.methods.footprint import Footprint
+from calib_lightning.methods.footprint import MemoryFootprint
 from calib_lightning.models import Network
 from calib_lightning.models.convnets import small_cnn
 from calib_lightning.monitoring.batchnorm import ClassMoments
-from calib_lightning.predictors import InPieces, OnDisk, Predictor, activation_bytes
+from calib_lightning.predictors import ChunkedModel, OnDiskMember, Predictor, activation_bytes
 from calib_lightning.runs import RunFolder
 
 CPU = torch.device("cpu")
@@ -65,7 +65,7 @@ def test_one_image_that_cannot_fit_is_one_line_and_other_errors_pass():
 
 def test_batches_follow_the_free_memory_and_the_models_input(monkeypatch):
     monkeypatch.setattr(device_memory, "free_memory", lambda _: 8e9)
-    assert [fitting_batch(100, size, CPU) for size in (1e6, 7.7e7, 1e10)] == [100, 50, 1]
+    assert [fit_batch_size(100, size, CPU) for size in (1e6, 7.7e7, 1e10)] == [100, 50, 1]
     inference, enlarging = InferenceSettings(), Network(nn.Identity(), [0], [1], size=1024)
     assert inference.batch_for(network(), (1, 32, 32), CPU) == 128
     assert inference.batch_for(enlarging, (1, 32, 32), CPU) == inference.batch_for(network(), (1, 1024, 1024), CPU) == 4
@@ -78,7 +78,7 @@ def test_activations_are_counted_without_the_weights():
 
 def test_a_model_in_pieces_gives_the_whole_batchs_gradient():
     predictor, pixels = Predictor([network(0), network(1)]).double(), torch.rand(7, 1, 16, 16).double().requires_grad_()
-    whole, pieces = predictor(pixels), InPieces(predictor, 3)(pixels)
+    whole, pieces = predictor(pixels), ChunkedModel(predictor, 3)(pixels)
     torch.testing.assert_close(pieces, whole)
     for column in (0, 1):  # Twice through one graph, as AutoAttack goes.
         ours, theirs = (torch.autograd.grad(out[:, column].sum(), pixels, retain_graph=True) for out in (pieces, whole))
@@ -129,7 +129,7 @@ def test_a_pass_that_runs_out_of_memory_does_not_count_in_batchnorms_moments():
 def test_a_member_on_disk_goes_to_the_device_once_for_all_batches(tmp_path):
     with second_device():
         template, weights = network().to(DEVICE), []
-        member = OnDisk(template, {name: each.detach() for name, each in network(1).named_parameters()}, tmp_path)
+        member = OnDiskMember(template, {name: each.detach() for name, each in network(1).named_parameters()}, tmp_path)
         template.backbone.head.register_forward_pre_hook(lambda head, _: weights.append(head.weight))
         InferenceSettings(2).run(member, torch.rand(6, 1, 16, 16, device=DEVICE))
         assert len(weights) == 3 and len({each.data_ptr() for each in weights}) == 1
@@ -162,7 +162,7 @@ def test_a_posterior_that_fits_but_for_a_steps_activations_is_refused(refusal, t
 
 
 def test_every_rank_counts_in_the_disk_that_members_take(monkeypatch):
-    footprint = Footprint(posterior=0, members=31e9, offloaded=0)
+    footprint = MemoryFootprint(posterior=0, members=31e9, offloaded=0)
     monkeypatch.setattr("calib_lightning.methods.footprint.free_memory", lambda _: 24e9)
     assert footprint.paged_members(CPU) == 19e9
     monkeypatch.setattr(distributed, "_world", distributed._World(0, 4))

@@ -173,7 +173,7 @@ def test_code_is_run_only_if_trusted_and_a_change_to_it_is_noticed(calib, tmp_pa
 
 
 def test_ensembles_of_runs_and_of_members_on_disk_stand_alone(calib, tmp_path, monkeypatch):
-    monkeypatch.setattr(members, "RESIDENT_SHARE", -1)
+    monkeypatch.setattr(members, "MEMBERS_MEMORY_SHARE", -1)
     quick = [*TINY, "report.resamples=0", "method.calibrators=[]", "method.members=2"]
     calib(*quick, "method=ensemble", "out=sweep/a")
     calib(*quick, "method=swag", "model.widths=[5]", "bundles=false", "out=sweep/b")

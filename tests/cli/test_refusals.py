@@ -6,7 +6,7 @@ import pytest
 from helpers import SWAGBM, TINY, random_images, request, write_folders
 
 from calib_lightning.base import log, progress, show_messages
-from calib_lightning.callbacks import first_epoch
+from calib_lightning.callbacks import first_collection_epoch
 from calib_lightning.methods import footprint
 
 CONF = Path(__file__).parents[2] / "conf"
@@ -180,7 +180,7 @@ def test_the_signature_recipe(epochs, start):
     full = request("+experiment=vit_cifar100_swagbm")
     assert (full.trainer.max_epochs, full.method.batch_size, full.method.members) == (100, [10], 30)
     assert (full.data.name, full.model.image_size, full.optimizer.name) == ("cifar100", 224, "adam")
-    assert first_epoch(full.method.start, epochs) == start
+    assert first_collection_epoch(full.method.start, epochs) == start
 
 
 def test_a_message_does_not_leave_half_a_progress_bar_before_the_next(capsys):

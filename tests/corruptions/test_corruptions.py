@@ -12,10 +12,10 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from calib_lightning.base import PerSampleRNG, derive_seed
-from calib_lightning.corruptions import ALL, COMMON, EXTRA, corrupt
+from calib_lightning.corruptions import ALL_CORRUPTIONS, COMMON_CORRUPTIONS, EXTRA_CORRUPTIONS, corrupt
 from calib_lightning.corruptions.blur import glass_sources
 from calib_lightning.corruptions.spatter import canny, distance_to, equalise
-from calib_lightning.corruptions.weather import plasma
+from calib_lightning.corruptions.weather import plasma_fractal
 
 UNRANDOM = {"defocus_blur", "zoom_blur", "gaussian_blur", "brightness", "contrast", "pixelate", "jpeg_compression"}
 UNRANDOM |= {"saturate"}
@@ -45,10 +45,13 @@ def assert_matches(name, severity, definition, images=None, exact=0.99, **option
 
 
 def test_the_benchmarks_names():
-    assert (len(COMMON), EXTRA) == (15, ("speckle_noise", "gaussian_blur", "spatter", "saturate"))
+    assert (len(COMMON_CORRUPTIONS), EXTRA_CORRUPTIONS) == (
+        15,
+        ("speckle_noise", "gaussian_blur", "spatter", "saturate"),
+    )
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL_CORRUPTIONS)
 def test_any_shape_at_any_severity(name):
     shapes = (1, 8, 8), (3, 9, 31), (1, 28, 28), (3, 100, 87)
     for shape, severity, constants in itertools.product(shapes, range(1, 6), ("cifar", "imagenet")):
@@ -62,7 +65,7 @@ def test_any_shape_at_any_severity(name):
     assert corrupt(flat(0, 1), name, 5).float().mean() < 160
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL_CORRUPTIONS)
 def test_an_images_bytes_depend_on_the_seed_and_its_id_alone(name):
     images, state = pictures(7), torch.get_rng_state()
     whole = corrupt(images, name, 3, seed=1)
@@ -78,7 +81,7 @@ def test_an_images_bytes_depend_on_the_seed_and_its_id_alone(name):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", ALL_CORRUPTIONS)
 def test_a_gpu_gives_the_cpus_images(name):
     images = pictures(8)
     on_gpu = corrupt(images.cuda(), name, 3)
@@ -249,12 +252,12 @@ def test_plasma_is_diamond_square():
                 neighbours = [heights[tuple((point + half * np.array(step)) % 16)] for step in around]
                 heights[tuple(point)] = np.mean(neighbours) + noise[part][cell]
     expected = (heights - heights.min()) / np.ptp(heights)
-    np.testing.assert_allclose(plasma(PerSampleRNG(0, torch.tensor([0])), 4, 2.0)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(plasma_fractal(PerSampleRNG(0, torch.tensor([0])), 4, 2.0)[0], expected, atol=1e-6)
 
 
 def test_fog():
     def definition(image, rng):
-        haze = plasma(rng, 6, 1.75)[0, :32, :40].numpy()
+        haze = plasma_fractal(rng, 6, 1.75)[0, :32, :40].numpy()
         return 255 * (image / 255 + 1.5 * haze) * (image.max() / 255) / (image.max() / 255 + 1.5)
 
     assert_matches("fog", 5, definition, pictures() // 2)

@@ -20,13 +20,13 @@ from torchvision import datasets
 from calib_lightning.base import Resize
 from calib_lightning.data import Preprocessing, make_splits
 from calib_lightning.data import parquet as encoded
-from calib_lightning.data.catalogue import read_parts
+from calib_lightning.data.catalogue import read_run_data
 
 NAMES = [f"class{label:03}" for label in range(10)]
 
 
 def read(name, root, *overrides):
-    return read_parts(request(f"data={name}", f"data.root={root}", *overrides).data)
+    return read_run_data(request(f"data={name}", f"data.root={root}", *overrides).data)
 
 
 def assert_holds(source, pixels, labels):

@@ -9,7 +9,7 @@ from helpers import TINY, job_in
 from PIL import Image, ImageOps
 
 from calib_lightning import load
-from calib_lightning.data import FileSource, Preprocessing, scan
+from calib_lightning.data import FileSource, Preprocessing, scan_images
 
 GREY = np.random.default_rng(0).integers(256, size=(16, 24), dtype=np.uint8)
 
@@ -20,13 +20,13 @@ def source(name):
 
 def read(name, channels=1, page=None):
     """At the size that the scan finds."""
-    found = scan(source(name), np.arange(1), page=page)
+    found = scan_images(source(name), np.arange(1), page=page)
     assert not found.damaged
     return Preprocessing(channels, *found.size, page=page).read(source(name), 0).permute(1, 2, 0).squeeze().numpy()
 
 
 def damage(name):
-    (sentence,) = scan(source(name), np.arange(1)).damaged.values()
+    (sentence,) = scan_images(source(name), np.arange(1)).damaged.values()
     assert name in sentence
     return sentence
 
@@ -90,7 +90,7 @@ def test_a_damaged_file_is_named_by_the_scan_or_else_can_be_read(suffix):
     whole = Path(name).read_bytes()
     for start in generator.integers(len(whole), size=40):
         Path(name).write_bytes(whole[:start] + [b"", bytes(len(whole) - start)][start % 2])
-        if scan(source(name), np.arange(1)).damaged:
+        if scan_images(source(name), np.arange(1)).damaged:
             named += bool(damage(name))
         else:
             assert Preprocessing(3, 8, 8).read(source(name), 0).shape == (3, 8, 8)

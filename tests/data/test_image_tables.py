@@ -12,7 +12,7 @@ from scipy.stats import binom
 
 from calib_lightning.base import UserError, log
 from calib_lightning.data import ArraySource, DataSettings, make_splits
-from calib_lightning.data.splits import divide
+from calib_lightning.data.splits import divide_rows
 from calib_lightning.metrics import best_risk, holdout_sizes
 
 CSV = ["data=csv", "data.root=labels.csv"]
@@ -136,7 +136,9 @@ def test_no_group_is_ever_divided(own):
         groups = np.repeat(np.arange(80), generator.integers(1, 9, 80)).astype(str)
         labels = generator.choice(4, len(groups), p=[0.6, 0.25, 0.1, 0.05])
         settings = DataSettings(**request().data.model_dump() | {"split_seed": seed} | own)
-        parts = [rows for _, rows in divide({"train": ArraySource(labels, [*"abcd"], labels, groups=groups)}, settings)]
+        parts = [
+            rows for _, rows in divide_rows({"train": ArraySource(labels, [*"abcd"], labels, groups=groups)}, settings)
+        ]
         assert sum(len(set(groups[rows])) for rows in parts) == len(set(groups[np.concatenate(parts)]))
         assert all(map(len, parts[1:])) and len(set(np.concatenate(parts))) == sum(map(len, parts))
         assert "limit_train" in own or sum(map(len, parts)) == len(labels)

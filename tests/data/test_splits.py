@@ -9,7 +9,7 @@ from helpers import random_images, request, write_folders
 from torch.nn import functional
 
 from calib_lightning.data import TrainingLoader, make_splits, stratified_order
-from calib_lightning.data.loaders import draw_moves, moved
+from calib_lightning.data.loaders import apply_moves, draw_moves
 
 
 def splits_of(*overrides):
@@ -64,7 +64,7 @@ def test_augmentation_is_a_reflected_shift_and_a_flip_for_each_image():
     padded = functional.pad(image.float(), (2,) * 4, mode="reflect")[0].byte()
     crops = [padded[:, y : y + 5, x : x + 7] for y, x in itertools.product(range(5), repeat=2)]
     for flip, expected in ((False, crops), (True, crops + [crop.flip(-1) for crop in crops])):
-        batch = moved(
+        batch = apply_moves(
             image.expand(1000, -1, -1, -1),
             draw_moves(1000, *image.shape[-2:], flip, 2, torch.Generator().manual_seed(0)),
         )

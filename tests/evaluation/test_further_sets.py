@@ -15,7 +15,7 @@ from sklearn.metrics import confusion_matrix, precision_score, recall_score
 from calib_lightning import load
 from calib_lightning.metrics import ece, nll
 from calib_lightning.runs import CLEAN, Condition
-from calib_lightning.tracking.series import summary
+from calib_lightning.tracking.series import summary_metrics
 from calib_lightning.training.losses import class_weighted_loss
 
 STUDY = [*TINY, "method=sgd", "data=csv", "data.limit_train=null", "data.limit_test=null", "data.holdout=0.4"]
@@ -77,7 +77,7 @@ def test_classes_are_matched_by_name_and_every_table_agrees_with_the_bundle(home
         )
     counts = cells.pivot(index="class", columns="predicted", values="n").fillna(0).loc[[*CLASSES, unknown["class"]]]
     assert len(slices) == 2 and (counts.to_numpy() == confusion_matrix(labels, probs.argmax(1))[:, :3]).all()
-    assert summary(results(run))["test_sets/site2/accuracy/sgd"] == row.accuracy
+    assert summary_metrics(results(run))["test_sets/site2/accuracy/sgd"] == row.accuracy
 
 
 def test_the_report_says_what_goes_wrong_there(run):

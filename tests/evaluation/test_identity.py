@@ -17,7 +17,7 @@ from calib_lightning import audit
 from calib_lightning.data import FileSource, sources
 from calib_lightning.data import sources as contents
 from calib_lightning.metrics import ece
-from calib_lightning.models import agree, behaviour
+from calib_lightning.models import fingerprint_model, fingerprints_agree
 from calib_lightning.models.convnets import preresnet
 
 QUICK = ["corruption=none", "attack=none", "report.resamples=0", "method.calibrators=[]", "trainer.precision=32-true"]
@@ -76,11 +76,11 @@ def test_an_audit_sees_a_plain_attribute(no_figures, as_released):
 def test_behaviour_outlasts_rounding_and_no_real_change():
     torch.manual_seed(0)
     model, where = Tempered(preresnet(100, 3, 56)).eval(), ((3, 32, 32), torch.device("cpu"))
-    before = behaviour(model, *where)
+    before = fingerprint_model(model, *where)
     exact = model.double()
-    assert agree(before, behaviour(lambda pixels: exact(pixels.double()), *where))
+    assert fingerprints_agree(before, fingerprint_model(lambda pixels: exact(pixels.double()), *where))
     exact.T = 1.002
-    assert not agree(before, behaviour(exact.float(), *where))
+    assert not fingerprints_agree(before, fingerprint_model(exact.float(), *where))
 
 
 def test_an_edited_model_gets_new_results(calib, edit):

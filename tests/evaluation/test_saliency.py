@@ -5,7 +5,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.nn import functional
 
-from calib_lightning.evaluation.gradcam import find_layer, grad_cam
+from calib_lightning.evaluation.gradcam import find_gradcam_layer, grad_cam
 from calib_lightning.models import Network
 from calib_lightning.models.convnets import preresnet, small_cnn, vgg16
 from calib_lightning.predictors import SoftmaxMean
@@ -27,7 +27,7 @@ def test_after_global_pooling_it_is_the_class_activation_map(pixels):
     member.backbone.head.weight.abs_()
     expected = torch.einsum("nchw,nc->nhw", member.backbone.features(pixels), member.backbone.head.weight[classes])
     expected = functional.interpolate(expected[:, None], 32, mode="bilinear")[:, 0]
-    ours = grad_cam(member, SoftmaxMean(), find_layer(member, pixels, None), pixels, classes)
+    ours = grad_cam(member, SoftmaxMean(), find_gradcam_layer(member, pixels, None), pixels, classes)
     torch.testing.assert_close(ours, expected / expected.amax((1, 2), keepdim=True))
 
 
@@ -40,7 +40,7 @@ def test_after_global_pooling_it_is_the_class_activation_map(pixels):
     ],
 )
 def test_the_layer_of_a_cnn(pixels, make, layer):
-    assert find_layer(network(make()), pixels, None) == layer
+    assert find_gradcam_layer(network(make()), pixels, None) == layer
 
 
 def test_a_vits_map_is_where_its_evidence_is(pixels):
@@ -54,7 +54,7 @@ def test_a_vits_map_is_where_its_evidence_is(pixels):
     vit.backbone.head.weight[1, 0] = 1
     image, classes = torch.zeros(1, 3, 32, 32), torch.tensor([1])
     image[..., 8:16, 24:] = 1
-    heat = grad_cam(vit, SoftmaxMean(), find_layer(vit, image, None), image, classes)[0]
+    heat = grad_cam(vit, SoftmaxMean(), find_gradcam_layer(vit, image, None), image, classes)[0]
     assert heat[8:16, 24:].max() == 1 and heat[24:].max() == heat[:, :16].max() == 0
     with pytest.raises(ValueError, match=r"explain.layer=blocks.0 has no gradient at the patches"):
         grad_cam(vit, SoftmaxMean(), "blocks.0", image, classes)
@@ -63,6 +63,6 @@ def test_a_vits_map_is_where_its_evidence_is(pixels):
 def test_a_model_with_no_map_names_the_setting(pixels):
     flat = network(nn.Sequential(nn.Flatten(), nn.Linear(3072, 2)))
     with pytest.raises(ValueError, match=r"name one with explain\.layer="):
-        find_layer(flat, pixels, None)
+        find_gradcam_layer(flat, pixels, None)
     with pytest.raises(ValueError, match=r"explain\.layer=1 gives the shape \[2\]"):
         grad_cam(flat, SoftmaxMean(), "1", pixels, torch.zeros(3, dtype=int))

@@ -12,9 +12,9 @@ from helpers import SWAGBM, random_images, request, results, to_pil, write_folde
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from calib_lightning.analysis import benchmarks
+from calib_lightning.analysis import split_into_benchmarks
 from calib_lightning.base import Resize
-from calib_lightning.corruptions import COMMON, corrupt
+from calib_lightning.corruptions import COMMON_CORRUPTIONS, corrupt
 from calib_lightning.data import make_splits
 from calib_lightning.evaluation import corrupted, corrupted_sets, inference
 from calib_lightning.methods import sampler
@@ -58,7 +58,7 @@ def pixels_of(eval_set):
     [
         ([], ["gaussian_noise", "defocus_blur", "fog", "jpeg_compression"], [1, 3, 5]),
         (["corruption=none"], [], []),
-        (["corruption=common", "corruption.severities=5"], COMMON, [5]),
+        (["corruption=common", "corruption.severities=5"], COMMON_CORRUPTIONS, [5]),
         (["corruption=[fog,snow]", "corruption.severities=[4,2]"], ["snow", "fog"], [2, 4]),
         (["corruption=spatter"], ["spatter"], [1, 2, 3, 4, 5]),
     ],
@@ -216,7 +216,7 @@ def test_the_corruption_error_by_hand():
         for index, accuracy in enumerate(values)
     ]
     table = pd.DataFrame(rows).assign(attack="none", source="generated", constants="cifar", inputs="", nll=1.0, ece=0.0)
-    (benchmark,) = benchmarks(table, "sgd")
+    (benchmark,) = split_into_benchmarks(table, "sgd")
     means = benchmark.by_corruption()
     assert benchmark.left_out == 2  # Frost, which only the baseline has.
     assert means.loc["mean_common"].accuracy.tolist() == pytest.approx([2.3 / 3, 2.4 / 3])

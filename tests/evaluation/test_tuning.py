@@ -7,19 +7,19 @@ from helpers import SWAGBM, TINY, job_in, metadata, random_images, stored
 from scipy import optimize, special
 
 from calib_lightning import load
-from calib_lightning.corruptions import EXTRA, corrupt
-from calib_lightning.evaluation.corrupted import under_extra_corruptions
+from calib_lightning.corruptions import EXTRA_CORRUPTIONS, corrupt
+from calib_lightning.evaluation.corrupted import apply_extra_corruptions
 from calib_lightning.runs import VALIDATION, RunFolder
 
 
 def test_each_extra_corruption_and_severity_gets_an_equal_share_and_a_sixth_stay_clean():
     pixels, ids = torch.from_numpy(random_images(48, 2)[0]), torch.arange(48) + 7
-    mixed = under_extra_corruptions(pixels, ids)
+    mixed = apply_extra_corruptions(pixels, ids)
     assert (mixed == pixels).flatten(1).all(1).sum() == 8
-    for name in EXTRA:
+    for name in EXTRA_CORRUPTIONS:
         for severity in range(1, 6):
             assert (mixed == corrupt(pixels, name, severity, ids=ids)).flatten(1).all(1).sum() == 2, (name, severity)
-    assert torch.equal(under_extra_corruptions(pixels[5:9], ids[5:9]), mixed[5:9])
+    assert torch.equal(apply_extra_corruptions(pixels[5:9], ids[5:9]), mixed[5:9])
 
 
 def test_the_temperature_is_the_best_for_the_corrupted_validation_images(calib, tmp_path):
@@ -29,7 +29,7 @@ def test_the_temperature_is_the_best_for_the_corrupted_validation_images(calib, 
     calib("task=evaluate", f"run={run}", "method.tune_on=corrupted")
 
     images = job_in(run, *training)[1].splits.validation
-    pixels = under_extra_corruptions(images.resident, torch.from_numpy(images.rows))
+    pixels = apply_extra_corruptions(images.resident, torch.from_numpy(images.rows))
     with torch.no_grad():
         logits = load(run / "bundles/sgd")(pixels / 255).double().numpy()
 

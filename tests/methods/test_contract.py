@@ -9,8 +9,8 @@ from helpers import TINY, job_in
 from calib_lightning import load, save
 from calib_lightning.bundles import export_folder, save_bundles
 from calib_lightning.data import Preprocessing, to_unit
-from calib_lightning.evaluation import ExplainSettings, InferenceSettings, saliency
-from calib_lightning.monitoring import Reference, Sample, assess
+from calib_lightning.evaluation import ExplainSettings, InferenceSettings, compute_saliency
+from calib_lightning.monitoring import Reference, Sample, assess_shift
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.testing import check_predictor
 
@@ -146,7 +146,7 @@ def test_it_is_monitored_and_every_member_adapts(trained, tmp_path):
     loaded, faint = load(tmp_path / "it", trust_code=True), 0.3 + 0.3 * to_unit(next(splits.test.batches(60)))
     before, adapted = (
         predictor(faint),
-        assess(predictor, reference, Sample.of(predictor, [faint], plain), plain).adapted(),
+        assess_shift(predictor, reference, Sample.of(predictor, [faint], plain), plain).adapted(),
     )
     moved = (adapted.run_members(faint).logits - predictor.run_members(faint).logits).abs().amax((1, 2))
     has_batchnorm = any("BatchNorm" in type(each).__name__ for each in predictor.modules())
@@ -167,7 +167,7 @@ def test_it_has_saliency_maps(trained):
     settings = ExplainSettings(predictor=None, images=5, layer=None, budget=0.01, steps=1)
     if has_own_members(predictor := list(predictors.values())[-1]):
         with pytest.raises(ValueError, match="members share"):
-            saliency(predictor, pixels, torch.arange(5), settings)
+            compute_saliency(predictor, pixels, torch.arange(5), settings)
         return
-    maps = saliency(predictor, pixels, torch.arange(5), settings)["mean"]
+    maps = compute_saliency(predictor, pixels, torch.arange(5), settings)["mean"]
     assert maps.shape == (2, 5, 32, 32) and 0 < maps.max() <= 1

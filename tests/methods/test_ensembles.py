@@ -9,7 +9,7 @@ import yaml
 from helpers import SWAGBM, TINY, TRAINING, metadata, results, stored
 
 from calib_lightning.analysis import group_runs
-from calib_lightning.methods import select
+from calib_lightning.methods import select_members
 from calib_lightning.runs import RunFolder
 
 QUICK = ["corruption=none", "attack=none", "report.resamples=0"]
@@ -61,7 +61,7 @@ def test_the_best_runs_vote_with_no_training(calib, search, tmp_path):
 
 def test_greedy_selection_prefers_a_complement_to_a_twin():
     likelihoods = list(torch.tensor([[0.9, 0.2], [0.89, 0.2], [0.15, 0.9]]).log())
-    assert (select(likelihoods, 2, "best"), select(likelihoods, 2, "greedy")) == ([0, 1], [0, 2])
+    assert (select_members(likelihoods, 2, "best"), select_members(likelihoods, 2, "greedy")) == ([0, 1], [0, 2])
 
 
 def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):

@@ -9,7 +9,7 @@ from helpers import TINY, command_line, metadata, start, status_of, stored
 from torch import nn
 
 from calib_lightning.methods import laplace
-from calib_lightning.methods.laplace import PLAIN, search_precision
+from calib_lightning.methods.laplace import PLAIN_MODEL_PRECISION, search_prior_precision
 from calib_lightning.posteriors import KroneckerGaussian, fit_curvature
 from calib_lightning.runs import RunFolder
 
@@ -36,11 +36,11 @@ def test_draws_have_the_covariance_of_the_dense_gauss_newton_matrix():
 
 @pytest.mark.parametrize(("best", "found"), [(100, 100), (5.6, 10**0.75), (0.0101, 0.01)])
 def test_the_search_finds_the_best_prior(best, found):
-    assert search_precision(lambda value: 1 + math.log10(value / best) ** 2 / 100, 2) == pytest.approx(found)
+    assert search_prior_precision(lambda value: 1 + math.log10(value / best) ** 2 / 100, 2) == pytest.approx(found)
 
 
 def test_a_prior_that_helps_nothing_gives_the_plain_model():
-    assert search_precision(lambda value: 1 + 1 / value if value > 1 else math.nan, 1) == PLAIN
+    assert search_prior_precision(lambda value: 1 + 1 / value if value > 1 else math.nan, 1) == PLAIN_MODEL_PRECISION
 
 
 @pytest.mark.slow

@@ -6,8 +6,8 @@ from scipy.special import expit, log_softmax
 from scipy.stats import binom
 
 from calib_lightning.analysis import AbstentionSettings, fit_guarantee
-from calib_lightning.metrics import Outcomes, detection, rate_interval, summarise
-from calib_lightning.metrics.summary import measure
+from calib_lightning.metrics import Outcomes, rate_interval, score_detection, summarise_outcomes
+from calib_lightning.metrics.summary import measure_resamples
 from calib_lightning.runs import HOLDOUT, Record
 
 SETTINGS = AbstentionSettings(
@@ -27,21 +27,21 @@ def test_resamples_of_different_sizes_are_measured_as_the_sets_that_they_stand_f
         Outcomes.from_logits(log_probs, labels),
         np.random.default_rng(1).poisson([[0.5], [1], [3]], (3, 90)),
     )
-    found = measure(outcomes, counts[:, outcomes.rows].astype(float))
+    found = measure_resamples(outcomes, counts[:, outcomes.rows].astype(float))
     for place, rows in enumerate(np.arange(90).repeat(each) for each in counts):
-        expected = summarise(Outcomes.from_logits(log_probs[rows], labels[rows]), 0)
+        expected = summarise_outcomes(Outcomes.from_logits(log_probs[rows], labels[rows]), 0)
         assert {name: values[place] for name, values in found.items()} == pytest.approx(expected, abs=1e-5)
 
 
 def test_copies_of_an_image_narrow_no_interval():
     (log_probs, labels), groups = predictions(), np.arange(90).repeat(5)
-    once = summarise(Outcomes.from_logits(log_probs, labels), 200)
-    copied = summarise(Outcomes.from_logits(log_probs[groups], labels[groups]), 200, groups=groups)
+    once = summarise_outcomes(Outcomes.from_logits(log_probs, labels), 200)
+    copied = summarise_outcomes(Outcomes.from_logits(log_probs[groups], labels[groups]), 200, groups=groups)
     for name in (f"{metric}_{end}" for metric in ("accuracy", "nll", "ece", "brier") for end in ("low", "high")):
         assert copied[name] == pytest.approx(once[name], abs=0.01)  # Student's t for 90 groups widens it a little.
     scores, outliers = log_probs[:, 0], log_probs[:40, 1]
-    assert detection(scores[groups], outliers, 200, groups=groups)["auroc_low"] == pytest.approx(
-        detection(scores, outliers, 200)["auroc_low"], abs=0.01
+    assert score_detection(scores[groups], outliers, 200, groups=groups)["auroc_low"] == pytest.approx(
+        score_detection(scores, outliers, 200)["auroc_low"], abs=0.01
     )
 
 

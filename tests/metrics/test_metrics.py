@@ -7,8 +7,8 @@ import pytest
 from scipy import special, stats
 from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
-from calib_lightning.metrics import Outcomes, reliability, resampling, summarise
-from calib_lightning.metrics.summary import measure
+from calib_lightning.metrics import Outcomes, bin_reliability, resampling, summarise_outcomes
+from calib_lightning.metrics.summary import measure_resamples
 
 
 def binary(confidence, correct):
@@ -20,7 +20,7 @@ def binary(confidence, correct):
 
 
 def from_logits(logits, labels, resamples=0):
-    return summarise(Outcomes.from_logits(np.array(logits, float), np.array(labels)), resamples)
+    return summarise_outcomes(Outcomes.from_logits(np.array(logits, float), np.array(labels)), resamples)
 
 
 def random_predictions(seed, rows=120, classes=4, sharpening=2.0):
@@ -30,14 +30,14 @@ def random_predictions(seed, rows=120, classes=4, sharpening=2.0):
 
 
 def test_a_confidence_of_one_has_no_bin_of_its_own():
-    assert summarise(binary([0.96, 1.0], [1, 0]), 0)["ece"] == pytest.approx(0.48)
+    assert summarise_outcomes(binary([0.96, 1.0], [1, 0]), 0)["ece"] == pytest.approx(0.48)
 
 
 @pytest.mark.parametrize("edge", range(8, 15))
 def test_bins_are_closed_on_the_right(edge):
     on, below, above = edge / 15, edge / 15 - 0.01, edge / 15 + 0.01
-    assert summarise(binary([on, below], [1, 0]), 0)["ece"] == pytest.approx(abs(on + below - 1) / 2)
-    assert summarise(binary([on, above], [1, 0]), 0)["ece"] == pytest.approx((1 - on + above) / 2)
+    assert summarise_outcomes(binary([on, below], [1, 0]), 0)["ece"] == pytest.approx(abs(on + below - 1) / 2)
+    assert summarise_outcomes(binary([on, above], [1, 0]), 0)["ece"] == pytest.approx((1 - on + above) / 2)
 
 
 def test_logits_that_look_like_probabilities_are_still_logits():
@@ -56,7 +56,7 @@ def test_nll_is_not_clipped():
 
 
 def test_aurc():
-    assert summarise(binary([0.9, 0.8, 0.7, 0.6], [1, 1, 0, 1]), 0)["aurc"] == pytest.approx(0.1458, abs=5e-5)
+    assert summarise_outcomes(binary([0.9, 0.8, 0.7, 0.6], [1, 1, 0, 1]), 0)["aurc"] == pytest.approx(0.1458, abs=5e-5)
 
 
 def test_aurc_averages_over_the_orders_of_a_tie():
@@ -64,7 +64,7 @@ def test_aurc_averages_over_the_orders_of_a_tie():
     orders = [[*a, *b, 5] for a in itertools.permutations([0, 1]) for b in itertools.permutations([2, 3, 4])]
     expected = np.mean([np.cumsum(1 - correct[order]) / np.arange(1, 7) for order in orders])
     for order in orders:
-        assert summarise(binary(confidence, correct[order]), 0)["aurc"] == pytest.approx(expected)
+        assert summarise_outcomes(binary(confidence, correct[order]), 0)["aurc"] == pytest.approx(expected)
 
 
 def binned_gaps(values, hits, edges):
@@ -119,11 +119,11 @@ def test_a_resample_scores_like_the_rows_written_out(seed):
     logits, labels = random_predictions(seed)
     outcomes = Outcomes.from_logits(logits.round(), labels)  # Rounded, so that there are ties.
     counts = np.random.default_rng(seed).multinomial(len(labels), np.full(len(labels), 1 / len(labels)), size=3)
-    measured = measure(outcomes, counts.astype(float))
+    measured = measure_resamples(outcomes, counts.astype(float))
     for index, row in enumerate(counts):
         written_out = Outcomes(*(np.repeat(column, row, axis=0) for column in vars(outcomes).values()))
         assert {name: values[index] for name, values in measured.items()} == pytest.approx(
-            summarise(written_out, 0), abs=1e-5
+            summarise_outcomes(written_out, 0), abs=1e-5
         )
 
 
@@ -144,7 +144,7 @@ def test_intervals_cover_the_truth():
     generator, covered = np.random.default_rng(0), []
     for seed in range(100):
         confidence = generator.uniform(0.6, 1, 400)
-        ours = summarise(binary(confidence, generator.random(400) < confidence - 0.15), 200, seed)
+        ours = summarise_outcomes(binary(confidence, generator.random(400) < confidence - 0.15), 200, seed)
         covered.append([ours[f"{k}_low"] <= v <= ours[f"{k}_high"] for k, v in (("accuracy", 0.65), ("ece", 0.15))])
     assert (np.mean(covered, axis=0) >= 0.88).all()
     width = 2 * 1.96 * np.sqrt(0.65 * 0.35 / 400)
@@ -153,7 +153,7 @@ def test_intervals_cover_the_truth():
 
 @pytest.mark.parametrize("equal_mass", [False, True])
 def test_a_band_narrows_with_the_count(equal_mass):
-    few, many = (reliability(np.full(n, 0.7), np.arange(n) < 0.7 * n, equal_mass) for n in (10, 1000))
+    few, many = (bin_reliability(np.full(n, 0.7), np.arange(n) < 0.7 * n, equal_mass) for n in (10, 1000))
     for curve, n in ((few, 10), (many, 1000)):
         assert (curve.count, curve.confidence, curve.accuracy) == ([n], pytest.approx([0.7]), pytest.approx([0.7]))
         assert (*curve.low, *curve.high) == pytest.approx(stats.binomtest(7 * n // 10, n).proportion_ci())
@@ -164,10 +164,10 @@ def test_the_little_bootstraps_of_many_rows_are_as_wide_as_the_plain_one(monkeyp
     generator = np.random.default_rng(0)
     logits = 2 * generator.normal(size=(8000, 3))
     outcomes = Outcomes.from_logits(2 * logits, (logits + generator.gumbel(size=logits.shape)).argmax(1))
-    plain = summarise(outcomes)
+    plain = summarise_outcomes(outcomes)
     monkeypatch.setattr(resampling, "_PLAIN_UP_TO", 0)
     monkeypatch.setattr(resampling, "_SUBSET", 2000)
-    little = summarise(outcomes)
+    little = summarise_outcomes(outcomes)
     for name in plain.keys() - {"mce"}:
         if f"{name}_low" in plain:
             assert little[name] == plain[name]

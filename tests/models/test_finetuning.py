@@ -28,7 +28,7 @@ from torch import nn
 from calib_lightning import Predictor, evaluate, load
 from calib_lightning.bundles import save_bundles
 from calib_lightning.data import to_unit
-from calib_lightning.evaluation import ExplainSettings, saliency
+from calib_lightning.evaluation import ExplainSettings, compute_saliency
 from calib_lightning.models import FrozenBackbone
 from calib_lightning.testing import check_predictor
 
@@ -158,7 +158,7 @@ def test_every_method_works_and_ships(study, passes, name, mode, method):
         assert len(passes) == 4 and entry.info.passes == 1
     if method in ("swagbm", "binary_evidential") and name != "resnet":
         settings = ExplainSettings(predictor=None, images=2, layer=None, budget=0.01, steps=1)
-        assert saliency(entry.predictor, pixels, torch.arange(4) % 3, settings)["mean"].max() > 0
+        assert compute_saliency(entry.predictor, pixels, torch.arange(4) % 3, settings)["mean"].max() > 0
 
 
 @pytest.mark.slow

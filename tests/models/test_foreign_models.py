@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from calib_lightning import Classifier, Predictor, audit, evaluate, load
-from calib_lightning.base import call
+from calib_lightning.base import call_target
 from calib_lightning.callbacks import SWAG
 from calib_lightning.metrics import nll
 from calib_lightning.models import Network, inspect_model
@@ -268,7 +268,7 @@ def test_a_model_that_deepcopy_cannot_copy():
 
 def test_a_function_with_its_modules_name():
     with torch.device("meta"):
-        assert isinstance(call({"_target_": "torchvision.models.alexnet"}, "model"), nn.Module)
+        assert isinstance(call_target({"_target_": "torchvision.models.alexnet"}, "model"), nn.Module)
 
 
 def test_timms_names_for_repositories(calib):

@@ -13,15 +13,15 @@ from torch import nn
 from calib_lightning.data import ArraySource, Images, Preprocessing
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.metrics import class_set_thresholds, set_threshold
-from calib_lightning.models import Network, find_folds, fold
-from calib_lightning.monitoring import Reference, Sample, assess, assessment
-from calib_lightning.monitoring.accuracy import Validated, estimate_shares, transported
+from calib_lightning.models import Network, find_batchnorm_folds, fold_batchnorm
+from calib_lightning.monitoring import Reference, Sample, assess_shift, assessment
+from calib_lightning.monitoring.accuracy import ValidationSummary, estimate_shares, transport_to_shares
 from calib_lightning.monitoring.batchnorm import ClassMoments
 from calib_lightning.monitoring.drift import PREDICTED_CLASSES, Histograms
 from calib_lightning.monitoring.novelty import ClassGaussians, group_classes
-from calib_lightning.monitoring.sample import APPEARANCE, appearance
+from calib_lightning.monitoring.sample import APPEARANCE, measure_appearance
 from calib_lightning.posteriors import refresh_batchnorm
-from calib_lightning.predictors import Members, OnDisk, Predictor, max_logit_pnorm
+from calib_lightning.predictors import Members, OnDiskMember, Predictor, max_logit_pnorm
 
 PLAIN = InferenceSettings()
 
@@ -50,14 +50,17 @@ def test_transport_is_the_best_assignment(seed):
     probs, _ = calibrated(np.random.default_rng(seed), 200, [0.7, 0.1, 0.1, 0.1])
     places = np.repeat(range(4), [20, 60, 80, 40])
     rows, columns = linear_sum_assignment(probs[:, places], maximize=True)
-    found = transported(probs, np.bincount(places) / 200).mean()
+    found = transport_to_shares(probs, np.bincount(places) / 200).mean()
     assert found == pytest.approx(probs[rows, places[columns]].mean(), abs=0.005) and found < probs.max(1).mean() - 0.2
 
 
 def test_intervals_cover_the_accuracy_and_widen_where_the_estimators_disagree():
     generator, even, covered = np.random.default_rng(0), np.full(4, 0.25), []
     for _ in range(60):
-        validated, (probs, labels) = Validated.of(*calibrated(generator, 500, even)), calibrated(generator, 200, even)
+        validated, (probs, labels) = (
+            ValidationSummary.of(*calibrated(generator, 500, even)),
+            calibrated(generator, 200, even),
+        )
         estimate = validated.estimate(probs, even, probs.max(1), 200)
         covered.append(estimate.low <= (probs.argmax(1) == labels).mean() <= estimate.high)
     doubtful = validated.estimate(probs, even, probs.max(1) - 0.4, 200)
@@ -87,8 +90,8 @@ def test_blur_and_noise_move_the_detail_and_a_flat_image_is_finite():
     torch.manual_seed(0)
     smooth = nn.functional.interpolate(torch.rand(8, 3, 8, 8), 32, mode="bilinear")
     noisy, fine = smooth + 0.03 * torch.randn_like(smooth), APPEARANCE.index("fine detail")
-    assert appearance(noisy)[:, fine].min() > appearance(smooth)[:, fine].max()
-    assert appearance(torch.zeros(2, 1, 1, 3)).tolist() == [[0] * 6] * 2
+    assert measure_appearance(noisy)[:, fine].min() > measure_appearance(smooth)[:, fine].max()
+    assert measure_appearance(torch.zeros(2, 1, 1, 3)).tolist() == [[0] * 6] * 2
 
 
 def scalars_of(generator, count, shares, shift=0.0):
@@ -191,7 +194,7 @@ def trained():
 
 
 def assessed(trained, pixels):
-    return assess(*trained, Sample.of(trained[0], [pixels], PLAIN), PLAIN)
+    return assess_shift(*trained, Sample.of(trained[0], [pixels], PLAIN), PLAIN)
 
 
 def without_batchnorm(predictor, reference):
@@ -227,10 +230,10 @@ def test_a_member_adapts_alike_in_any_form(trained, form, tmp_path, monkeypatch)
     (predictor, reference), pixels = trained, 0.6 * coloured(200, seed=2)[0]
     member = Predictor(predictor.members[0]).members[0]
     if form == "folded":
-        member = fold(member, find_folds(member))
+        member = fold_batchnorm(member, find_batchnorm_folds(member))
         assert not any(isinstance(each, nn.BatchNorm2d) for each in member.modules())
     else:
-        member = OnDisk(
+        member = OnDiskMember(
             small_network().eval(), {name: each.detach() for name, each in member.state_dict().items()}, tmp_path
         )
     other = assessed((Predictor(Members([member])), reference), pixels).adapted()
@@ -335,7 +338,7 @@ def test_frames_of_one_scene_and_images_of_one_group_count_once(trained):
         assert found.independent == 30
     assert np.mean(alarms) <= 0.1
     grouped = Sample.of(trained[0], [coloured(100)[0]], PLAIN, np.arange(100) % 20)
-    found = assess(*trained, grouped, PLAIN)
+    found = assess_shift(*trained, grouped, PLAIN)
     assert found.independent == 20 and found.estimate() is None
 
 
@@ -349,7 +352,7 @@ def test_a_weak_model_gets_the_shares_of_the_labels():
         return np.stack([1 - second, second], 1), labels
 
     probs, labels = draw(0.23)
-    validated = Validated.of(probs, labels)
+    validated = ValidationSummary.of(probs, labels)
     assert probs[:, 1].mean() > 0.42 and validated.shares[1] == pytest.approx(labels.mean(), abs=1e-4)
     assert validated.prior == pytest.approx([0.5, 0.5], abs=0.02)
     for share in (0.23, 0.6):

@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
 from calib_lightning.predictors import Temperature, fit_temperature
-from calib_lightning.predictors.calibrators import choose_precision, fit_affine
+from calib_lightning.predictors.calibrators import choose_prior_precision, fit_affine
 
 
 def miscalibrated(rows, weight, bias, seed=0):
@@ -28,7 +28,7 @@ def test_for_two_classes_it_is_beta_calibration():
 def test_it_recovers_a_distortion_that_a_temperature_cannot(full):
     weight = torch.diag(torch.tensor([0.3, 1.0, 2.0])) + full * 0.7 * torch.eye(3).roll(1, 0)
     log_probs, labels, truth = miscalibrated(4000, weight, torch.tensor([1.0, 0, -1]))
-    calibrator = fit_affine(log_probs, labels, full, choose_precision(log_probs, labels, full))
+    calibrator = fit_affine(log_probs, labels, full, choose_prior_precision(log_probs, labels, full))
     assert (calibrator(log_probs).exp() - truth).abs().mean() < 0.015
     assert (Temperature(fit_temperature(log_probs, labels)[0])(log_probs).exp() - truth).abs().mean() > 0.05
 
@@ -45,5 +45,5 @@ def test_with_few_rows_it_does_as_well_as_a_temperature(full):
         plain, affine = Temperature(fit_temperature(*seen)[0]), fit_affine(*seen, full, precision)
         return functional.nll_loss(affine(new[0]) - plain(new[0]), new[1]).item()
 
-    assert np.mean([excess(seen, choose_precision(*seen, full)) for seen in splits]) < 0.01
+    assert np.mean([excess(seen, choose_prior_precision(*seen, full)) for seen in splits]) < 0.01
     assert excess(splits[0], 0.001) > 0.1

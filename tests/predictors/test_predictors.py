@@ -13,9 +13,9 @@ from calib_lightning.predictors import (
     Predictor,
     SoftmaxMean,
     Temperature,
+    copy_with_weights,
     fit_temperature,
     members,
-    with_weights,
 )
 
 
@@ -94,7 +94,7 @@ def test_the_scale_search_stops_before_an_overflow():
 
 def test_members_share_what_the_posterior_leaves_out():
     base = network(0)
-    member = with_weights(base, {"backbone.0.head.bias": torch.ones(3)})
+    member = copy_with_weights(base, {"backbone.0.head.bias": torch.ones(3)})
     assert member.backbone[0].head.weight is base.backbone[0].head.weight
     assert member.backbone[0].head.bias.tolist() == [1, 1, 1] != base.backbone[0].head.bias.tolist()
     assert not {buffer.data_ptr() for buffer in member.buffers()} & {buffer.data_ptr() for buffer in base.buffers()}
@@ -102,7 +102,7 @@ def test_members_share_what_the_posterior_leaves_out():
 
 def test_members_on_disk_give_the_same_answers(tmp_path, monkeypatch, pixels):
     base = network(0)
-    drawn = [with_weights(base, dict(network(seed).named_parameters())) for seed in (1, 2, 3)]
+    drawn = [copy_with_weights(base, dict(network(seed).named_parameters())) for seed in (1, 2, 3)]
     drawn[2].backbone[0].features[0][2].running_mean += 1
     free = itertools.chain([100, 90], itertools.repeat(10))
     monkeypatch.setattr(members, "free_memory", lambda device: next(free))

@@ -8,8 +8,8 @@ import torch
 import yaml
 from helpers import TINY, job_in, request, results
 
-from calib_lightning.cli.help import meaning_of, meanings
-from calib_lightning.studies.command import flatten
+from calib_lightning.cli.help import look_up_setting_comment, read_setting_comments
+from calib_lightning.studies.command import flatten_settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "experiments/README.md"]
@@ -67,13 +67,13 @@ def test_links(page):
 
 
 def test_every_setting_has_a_meaning():
-    known = meanings({})
+    known = read_setting_comments({})
     for path in [ROOT / "conf/config.yaml", *ROOT.glob("conf/*/*.yaml")]:
         values, group = yaml.safe_load(path.read_bytes()), path.parent.name
         if group != "experiment" and "@package" not in path.read_text():
             own = {key: value for key, value in values.items() if key not in ("defaults", "hydra")}
-            keys = flatten(own if group == "conf" else {group: own})
-            assert [key for key in keys if not meaning_of(key, known)] == []
+            keys = flatten_settings(own if group == "conf" else {group: own})
+            assert [key for key in keys if not look_up_setting_comment(key, known)] == []
 
 
 def test_help_shows_the_values_and_meanings_of_the_chosen_options(calib, capsys):
@@ -82,4 +82,4 @@ def test_help_shows_the_values_and_meanings_of_the_chosen_options(calib, capsys)
     printed = capsys.readouterr().out
     assert re.search(r"method\.members=5 +Networks to train", printed) and "name=$5" in printed
     assert re.search(r"optimizer\.lr=0\.3 +The initial learning rate", printed)
-    assert meanings({"method": "swagbm"})["method.members"].startswith("Draws from the posterior")
+    assert read_setting_comments({"method": "swagbm"})["method.members"].startswith("Draws from the posterior")

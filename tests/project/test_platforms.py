@@ -20,10 +20,11 @@ from helpers import TINY, job_in, random_images, request, write_folders
 from calib_lightning.base import memory as resources
 from calib_lightning.data import images, make_splits
 from calib_lightning.evaluation import corrupted_sets
+from calib_lightning.studies import Command
 from calib_lightning.tasks import workers
-from calib_lightning.tasks import workers as worker
-from calib_lightning.tasks.devices import RankInfo, started_by_a_launcher
-from calib_lightning.tracking import Wandb
+from calib_lightning.tasks.catalogue import TASKS
+from calib_lightning.tasks.devices import RankInfo, rank_from_launcher
+from calib_lightning.tracking import WandbLoggerSettings
 from calib_lightning.tracking.wandb_run import WandbRun
 from calib_lightning.training import TrainerFactory
 from calib_lightning.training.speed import GraphedStep
@@ -91,7 +92,7 @@ def test_images_stream_with_the_containers_cores_and_block_off_cuda(monkeypatch)
 
 def test_an_upload_that_is_cut_short_is_an_error(monkeypatch, tmp_path):
     monkeypatch.setattr("wandb.init", init := mock.Mock())
-    WandbRun(Wandb(**request("logger=wandb").logger.model_dump()), "study", {}, tmp_path, None)
+    WandbRun(WandbLoggerSettings(**request("logger=wandb").logger.model_dump()), "study", {}, tmp_path, None)
     assert init.call_args.kwargs["settings"].finish_timeout_raises
 
 
@@ -129,17 +130,17 @@ def test_published_rows_in_another_order_cannot_be_kept_from_calibration():
 def test_an_interactive_slurm_job_is_one_process(monkeypatch):
     for name, value in {"STEP_NUM_TASKS": "4", "STEP_NUM_NODES": "1", "PROCID": "0", "JOB_NAME": "calib"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    assert started_by_a_launcher() == RankInfo(0, 4, 4)
+    assert rank_from_launcher() == RankInfo(0, 4, 4)
     monkeypatch.setenv("SLURM_JOB_NAME", "bash")
-    assert started_by_a_launcher() is None
+    assert rank_from_launcher() is None
 
 
 def test_ranks_wait_for_hours_and_name_the_interface_if_they_cannot_meet(monkeypatch):
     monkeypatch.setattr("torch.distributed.init_process_group", init := mock.Mock(side_effect=RuntimeError("refused")))
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    job = SimpleNamespace(config=SimpleNamespace(trainer=SimpleNamespace(accelerator="cpu")))
+    command = Command({"trainer": {"accelerator": "cpu"}})
     with pytest.raises(ValueError, match="set GLOO_SOCKET_IFNAME"):
-        worker._run(job, RankInfo(0, 2, 1), None)
+        workers._run(TASKS["study"], command, RankInfo(0, 2, 1), None)
     assert init.call_args.args[2].total_seconds() > 3600
 
 

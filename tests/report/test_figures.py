@@ -6,7 +6,7 @@ import pytest
 from helpers import TINY, info
 from matplotlib.text import Text
 
-from calib_lightning.metrics import reliability
+from calib_lightning.metrics import bin_reliability
 from calib_lightning.report import figures as gallery
 from calib_lightning.report import figures as rendering
 from calib_lightning.report.figures import figure_style
@@ -24,7 +24,7 @@ def texts(figure):
 
 @pytest.mark.parametrize(("right", "verdict"), [(60, "overconfident by 0.30"), (95, "underconfident by 0.050")])
 def test_the_diagrams_say_which_way_a_model_errs(right, verdict):
-    curve = reliability(np.full(100, 0.9), np.arange(100) < right)
+    curve = bin_reliability(np.full(100, 0.9), np.arange(100) < right)
     classic = classic_diagram({"swag": curve}, STYLES)
     assert f"swag\n{verdict}, n = 100" in texts(classic)
     assert "100" in texts(classic.axes[1])
@@ -34,7 +34,7 @@ def test_the_diagrams_say_which_way_a_model_errs(right, verdict):
 
 
 def test_a_confidence_of_one_stays_inside_the_logit_axis():
-    axes = modified_diagram({"Clean": {"sgd": reliability(np.ones(10), np.arange(10) < 7, True)}}, STYLES).axes[0]
+    axes = modified_diagram({"Clean": {"sgd": bin_reliability(np.ones(10), np.arange(10) < 7, True)}}, STYLES).axes[0]
     assert axes.get_xlim()[0] < axes.lines[-1].get_xdata()[0] < axes.get_xlim()[1] < 1
 
 
@@ -72,7 +72,7 @@ def test_figures_are_drawn_again_only_if_what_they_show_has_changed(calib, monke
 
 
 def test_workers_render_what_one_process_does(monkeypatch):
-    curve = reliability(np.full(100, 0.9), np.arange(100) < 60)
+    curve = bin_reliability(np.full(100, 0.9), np.arange(100) < 60)
     monkeypatch.setattr(rendering, "_FOR_A_WORKER", 1)
     monkeypatch.setattr(rendering.multiprocessing, "parent_process", lambda: None)
 

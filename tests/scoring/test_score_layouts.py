@@ -15,9 +15,9 @@ from helpers import CONF, results
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from scipy.special import softmax
 
-from calib_lightning.base import UserError, as_typed, limits, memory
+from calib_lightning.base import UserError, format_override, limits, memory
 from calib_lightning.scoring import ScoreSettings, read_predictions
-from calib_lightning.tables import better_order
+from calib_lightning.tables import find_better_class_order
 
 DEFAULTS = yaml.safe_load((CONF / "config.yaml").read_text())["score"]
 WORDS = ["cat", "dog", "bird", "NA", "sea lion", "bée", "plane", "top", "file", "x-ray", "pear", "None"]
@@ -205,7 +205,10 @@ def test_the_other_class_or_an_offset_gets_a_warning_with_its_remedy():
 @pytest.mark.parametrize(("classes", "rows"), [(2, 10), (3, 40), (10, 100), (1000, 1000)])
 def test_answers_at_random_suggest_no_other_order(classes, rows):
     generator = np.random.default_rng(0)
-    assert sum(bool(better_order(*generator.integers(classes, size=(2, rows)), classes)) for _ in range(50)) <= 1
+    assert (
+        sum(bool(find_better_class_order(*generator.integers(classes, size=(2, rows)), classes)) for _ in range(50))
+        <= 1
+    )
 
 
 def test_files_are_joined_on_what_they_share():
@@ -311,7 +314,7 @@ def test_scoring_holds_few_copies_of_the_values(calib, monkeypatch):
 
 def test_a_suggested_setting_survives_the_shell_and_hydra():
     names = ["a b", "it's", 'say "hi"', "null", "007", "1e3", "x,y", "[z]", "$(ls)", "é", "-1"]
-    (typed,) = shlex.split(as_typed("score.classes", names))
+    (typed,) = shlex.split(format_override("score.classes", names))
     assert OverridesParser.create().parse_overrides([typed])[0].value() == names
 
 

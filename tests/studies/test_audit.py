@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from calib_lightning import audit
-from calib_lightning.data.catalogue import read_parts
+from calib_lightning.data.catalogue import read_run_data
 from calib_lightning.models.weights import load_weights
 from calib_lightning.runs import HOLDOUT, VALIDATION
 
@@ -50,10 +50,10 @@ def test_some_of_imagenets_classes_with_timms_own_preprocessing(calib, tmp_path,
 
 def test_imagenet_by_number_is_not_sorted_as_text(tmp_path):
     write_folders(tmp_path / "v2", *random_images(3, 3), ["10", "2", "999"])
-    assert read_parts(request("data=imagenet", "data.root=v2").data)["train"].labels.tolist() == [10, 2, 999]
+    assert read_run_data(request("data=imagenet", "data.root=v2").data)["train"].labels.tolist() == [10, 2, 999]
     write_folders(tmp_path / "pets", *random_images(2, 2), ["cat", "dog"])
     with pytest.raises(ValueError, match="'cat' is neither"):
-        read_parts(request("data=imagenet", "data.root=pets").data)
+        read_run_data(request("data=imagenet", "data.root=pets").data)
 
 
 def test_a_users_own_model(calib, refusal, tmp_path):

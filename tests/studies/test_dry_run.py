@@ -171,5 +171,5 @@ def test_a_study_of_weeks_prints_a_command_that_works_and_takes_an_hour(calib, t
 
 
 def test_durations():
-    said = [announce.duration(seconds) for seconds in (0.26, 100, 130, 3600, 9000, 200_000, 1e7)]
+    said = [announce.format_duration(seconds) for seconds in (0.26, 100, 130, 3600, 9000, 200_000, 1e7)]
     assert said == ["0.3 seconds", "100 seconds", "2.2 minutes", "60 minutes", "2.5 hours", "2.3 days", "17 weeks"]

@@ -17,7 +17,7 @@ from calib_lightning import load
 from calib_lightning.data import make_splits
 from calib_lightning.methods.sampler import BatchNormImages
 from calib_lightning.posteriors import SwagMoments
-from calib_lightning.training import Schedule, SwagScheduler
+from calib_lightning.training import LearningRateSchedule, SwagScheduler
 
 METHODS = ["sgd", "swa", "swag_diag", "swag", "swagbm"]
 
@@ -115,7 +115,7 @@ def test_training_frees_its_posterior(calib):
 
 
 def test_the_schedules(study):
-    schedule = Schedule(SwagScheduler(), span=100, collects=True, collection_lr=0.02)
+    schedule = LearningRateSchedule(SwagScheduler(), span=100, collects=True, collection_lr=0.02)
     assert [schedule.rate(0.1, epoch) for epoch in (0, 50, 70, 90, 300)] == pytest.approx([0.1, 0.1, 0.06, 0.02, 0.02])
     last_step = np.arange(4) + 8 / 9
     for stage, points, rates in (("baseline", [2, 3.6], [0.05, 0.0005]), ("collection", [1, 1.8], [0.05, 0.02])):

@@ -18,7 +18,7 @@ from on_a_device import tiny_dinov2
 
 from calib_lightning.base import UserError, distributed
 from calib_lightning.runs import HOLDOUT, VALIDATION, RunFolder
-from calib_lightning.tasks.devices import DeviceRequest, RankInfo, on_this_node, started_by_a_launcher
+from calib_lightning.tasks.devices import DeviceRequest, RankInfo, rank_from_launcher, ranks_on_this_node
 
 pytestmark = pytest.mark.slow
 
@@ -172,17 +172,17 @@ def test_lightnings_forms_of_devices(devices, count, indices, monkeypatch):
 
 def test_ranks_follow_slurm_and_lightnings_variables(monkeypatch):
     with pytest.raises(UserError, match="needs the command on each node"):
-        on_this_node(2, 3, None)
+        ranks_on_this_node(2, 3, None)
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "NODE_RANK": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert on_this_node(2, 3, None) == [RankInfo(2, 6, 2), RankInfo(3, 6, 2)]
+    assert ranks_on_this_node(2, 3, None) == [RankInfo(2, 6, 2), RankInfo(3, 6, 2)]
     for name, value in {"STEP_NUM_NODES": 3, "STEP_NUM_TASKS": 3, "NODEID": 2, "PROCID": 5}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert on_this_node(2, 3, started_by_a_launcher()) == [RankInfo(4, 6, 2), RankInfo(5, 6, 2)]
+    assert ranks_on_this_node(2, 3, rank_from_launcher()) == [RankInfo(4, 6, 2), RankInfo(5, 6, 2)]
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "6")
-    assert on_this_node(2, 3, started_by_a_launcher()) == [RankInfo(5, 6, 2)]
+    assert ranks_on_this_node(2, 3, rank_from_launcher()) == [RankInfo(5, 6, 2)]
     with pytest.raises(UserError, match=r"set trainer.devices=2 trainer.num_nodes=3"):
-        on_this_node(1, 1, started_by_a_launcher())
+        ranks_on_this_node(1, 1, rank_from_launcher())
 
 
 def test_torchrun_cannot_sweep(refusal, monkeypatch):

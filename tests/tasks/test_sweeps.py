@@ -14,7 +14,7 @@ from helpers import TRAINING, metadata, results
 from hydra.core.utils import JobReturn
 
 from calib_lightning.base import UserError
-from calib_lightning.tasks.devices import DeviceRequest, claim
+from calib_lightning.tasks.devices import DeviceRequest, claim_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -42,14 +42,14 @@ def test_three_jobs_on_two_gpus_never_share_one(tmp_path):
 def test_a_claim_takes_only_free_gpus_and_gives_them_back(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5,6,7")
     with (
-        claim(DeviceRequest("gpu", 1, [1])) as named,
-        claim(DeviceRequest("gpu", 2)) as pair,
-        claim(DeviceRequest("gpu", 1)) as last,
+        claim_gpus(DeviceRequest("gpu", 1, [1])) as named,
+        claim_gpus(DeviceRequest("gpu", 2)) as pair,
+        claim_gpus(DeviceRequest("gpu", 1)) as last,
     ):
         assert (named, pair, last) == (["5"], ["3", "6"], ["7"])
-    with claim(DeviceRequest("gpu", 4)) as every, claim(DeviceRequest("cpu", 2)) as none:
+    with claim_gpus(DeviceRequest("gpu", 4)) as every, claim_gpus(DeviceRequest("cpu", 2)) as none:
         assert (len(every), none) == (4, [])
-    with pytest.raises(UserError, match="asks for 5 GPUs"), claim(DeviceRequest("gpu", 5)):
+    with pytest.raises(UserError, match="asks for 5 GPUs"), claim_gpus(DeviceRequest("gpu", 5)):
         pass
 
 

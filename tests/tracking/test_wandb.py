@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from wandb.proto.wandb_internal_pb2 import Record
 
-from calib_lightning.tracking import workspace_for
+from calib_lightning.tracking import build_workspace
 
 _BLOCK = 32768
 
@@ -115,7 +115,7 @@ def test_every_panel_of_the_dashboard_draws_keys_that_a_study_logs(calib, tmp_pa
 
     run = offline_runs(tmp_path)[-1]
     history = [values(row.item) for row in run["history"]]
-    panels = [panel for section in workspace_for("team", "project").sections for panel in section.panels]
+    panels = [panel for section in build_workspace("team", "project").sections for panel in section.panels]
     assert len(panels) == 19
     for panel in panels:
         points = [(key, row[panel.x]) for row in history for key in row if re.search(panel.metric_regex, key)]

@@ -16,7 +16,7 @@ from calib_lightning.training import (
     TrainingOptions,
     mixup,
 )
-from calib_lightning.training.augmentation import augmix, jensen_shannon
+from calib_lightning.training.augmentation import augmix, jensen_shannon_loss
 from calib_lightning.training.losses import evidential_loss, focal_loss
 
 FIRST = torch.tensor([0])
@@ -139,7 +139,7 @@ def test_mixup_blends_labels_as_it_blends_images():
 def test_the_consistency_loss():
     probs = np.array([[0.9, 0.1], [0.5, 0.5], [0.1, 0.9]])
     expected = math.log(2) - special.entr(probs).sum(1).mean()  # The mean's entropy less the mean entropy.
-    assert jensen_shannon(torch.tensor(probs).log()[:, None]).item() == pytest.approx(expected)
+    assert jensen_shannon_loss(torch.tensor(probs).log()[:, None]).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -8,7 +8,13 @@ import torch
 from scipy import ndimage
 
 from calib_lightning.training import augmentation
-from calib_lightning.training.augmentation import displacements, filtered, prime, recoloured, warped
+from calib_lightning.training.augmentation import (
+    apply_random_colour_curves,
+    apply_random_filter,
+    apply_random_warp,
+    draw_displacement_fields,
+    prime,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +48,7 @@ def test_an_images_channels_share_one_filter_of_the_published_variance():
     """A faint dot shows the kernel's positive half. Its deviation is uniform up to 4, so its variance is 16 / 3."""
     pixels = torch.zeros(4000, 3, 5, 5)
     pixels[..., 2, 2] = 1e-3
-    responses = filtered(pixels) / 1e-3
+    responses = apply_random_filter(pixels) / 1e-3
     assert torch.equal(responses[:, 0], responses[:, 2])
     assert not responses[..., [0, 4], :].any() and not responses[..., [0, 4]].any()
     assert 2 * responses[:, 0, [1, 3], 1:4].square().mean() == pytest.approx(16 / 3, rel=0.06)
@@ -50,7 +56,7 @@ def test_an_images_channels_share_one_filter_of_the_published_variance():
 
 def test_a_colour_curve_keeps_black_and_white_and_ignores_position():
     levels = torch.tensor([0, 0.3, 1, 0.3]).expand(200, 3, 1, 4)
-    black, grey, white, same_grey = recoloured(levels).unbind(-1)
+    black, grey, white, same_grey = apply_random_colour_curves(levels).unbind(-1)
     assert black.max() < 1e-4 and white.min() > 1 - 1e-4
     assert torch.equal(grey, same_grey) and not torch.equal(grey[:, 0], grey[:, 1])
 
@@ -59,13 +65,13 @@ def test_a_colour_curves_variance_is_that_of_its_series(monkeypatch):
     monkeypatch.setattr(augmentation, "_CURVE_VARIANCE", 1e-4)  # So that nothing is clipped.
     level = 100 / 255
     terms = np.sin(np.pi * np.arange(1, 101) * level) ** 2
-    changes = recoloured(torch.full((5000, 3, 1, 1), level)) - level
+    changes = apply_random_colour_curves(torch.full((5000, 3, 1, 1), level)) - level
     assert changes.var() == pytest.approx(1e-4 / 2 * terms.cumsum().mean(), rel=0.06)
 
 
 def test_the_displacement_at_the_centre_has_the_variance_of_its_series():
     side, cutoff = 33, 4
-    field = displacements(torch.full((5000,), cutoff), side, side)
+    field = draw_displacement_fields(torch.full((5000,), cutoff), side, side)
     weakest, strongest = 1 / (math.pi * side**2), 4 / (math.pi**3 * cutoff**2)
     odd = [(i, j) for i in (1, 3) for j in (1, 3)]  # Even frequencies vanish at the centre.
     expected = (weakest + strongest) / 2 / math.log(cutoff) * sum(1 / (i * i + j * j) for i, j in odd)
@@ -74,8 +80,8 @@ def test_the_displacement_at_the_centre_has_the_variance_of_its_series():
 
 
 def test_a_warp_is_scipys_interpolation_along_the_field(monkeypatch):
-    pixels, field = torch.rand(1, 1, 9, 14), displacements(torch.tensor([3]), 9, 14)
-    monkeypatch.setattr(augmentation, "displacements", lambda *_: field)
+    pixels, field = torch.rand(1, 1, 9, 14), draw_displacement_fields(torch.tensor([3]), 9, 14)
+    monkeypatch.setattr(augmentation, "draw_displacement_fields", lambda *_: field)
     sources = np.indices((9, 14)) + np.stack([field[0, ..., 1] * 8, field[0, ..., 0] * 13])
     expected = ndimage.map_coordinates(pixels[0, 0].numpy(), sources, order=1, mode="nearest")
-    np.testing.assert_allclose(warped(pixels)[0, 0], expected, atol=1e-5)
+    np.testing.assert_allclose(apply_random_warp(pixels)[0, 0], expected, atol=1e-5)

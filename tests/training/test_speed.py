@@ -17,10 +17,10 @@ from calib_lightning.analysis import results as summaries
 from calib_lightning.base import standard_normal
 from calib_lightning.data import TrainingLoader, to_unit
 from calib_lightning.evaluation import inference
-from calib_lightning.models import Network, find_folds, fold
+from calib_lightning.models import Network, find_batchnorm_folds, fold_batchnorm
 from calib_lightning.models.convnets import preresnet, vgg16
 from calib_lightning.posteriors import SwagMoments, gaussian, moments
-from calib_lightning.predictors import with_weights
+from calib_lightning.predictors import copy_with_weights
 
 
 class Awkward(nn.Module):
@@ -65,9 +65,9 @@ def test_folding_changes_no_answer_and_no_shared_weight(name):
         if isinstance(layer, nn.BatchNorm2d):
             layer.weight.normal_(), layer.bias.normal_()
     network(pixels)
-    before, folds = copy.deepcopy(network.eval()), find_folds(network)
+    before, folds = copy.deepcopy(network.eval()), find_batchnorm_folds(network)
     assert len(folds) == count
-    torch.testing.assert_close(fold(with_weights(network, {}), folds)(pixels), before(pixels))
+    torch.testing.assert_close(fold_batchnorm(copy_with_weights(network, {}), folds)(pixels), before(pixels))
     torch.testing.assert_close(network.state_dict(), before.state_dict(), atol=0, rtol=0)
 
 
@@ -113,7 +113,7 @@ def test_half_precision_rounds_the_deviations_and_nothing_else():
 def test_the_stated_memory_is_what_is_held(half):
     found = collected(half_precision=half)
     tensors = [each for each in (*vars(found).values(), *found._pending) if isinstance(each, torch.Tensor)]
-    assert sum(each.nbytes for each in tensors) == 4 * 322 * sum(moments.vectors_held(4, 2, half, False))
+    assert sum(each.nbytes for each in tensors) == 4 * 322 * sum(moments.count_swag_vectors(4, 2, half, False))
 
 
 def test_a_members_noise_is_normal_and_independent():
@@ -217,7 +217,7 @@ def test_intervals_are_computed_once_and_alike_in_any_number_of_threads(calib, t
     calib(*TINY, "method=sgd", "trainer.max_epochs=1", "corruption=fog", "out=run")
     table, kept = (tmp_path / "run/results.csv").read_bytes(), tmp_path / "run/records/summaries.json"
     with monkeypatch.context() as patch:
-        patch.setattr(summaries, "summarise", None)
+        patch.setattr(summaries, "summarise_outcomes", None)
         calib("task=evaluate", "run=run", "report.resamples=20")
     assert (tmp_path / "run/results.csv").read_bytes() == table
     kept.write_text("cut sh")

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
-from calib_lightning.base import UserError, distributed, format_bytes, log, nearest_existing
-from calib_lightning.evaluation import Plan
+from calib_lightning.base import UserError, distributed, format_bytes, log, nearest_existing_path
+from calib_lightning.evaluation import EvaluationPlan
 from calib_lightning.report import Cell, Table, print_table
 from calib_lightning.runs import IMAGES_KEY
 from calib_lightning.studies.command import Command
 from calib_lightning.studies.dry_run.forecast import Cost, Forecaster
 from calib_lightning.studies.dry_run.rates import time_untrained_pass
-from calib_lightning.studies.dry_run.rehearsal import rehearsal_of
+from calib_lightning.studies.dry_run.rehearsal import make_rehearsal
 from calib_lightning.studies.dry_run.shorter import shorter_command
 from calib_lightning.studies.dry_run.workload import Study
-from calib_lightning.studies.jobs import checked_job, describe_run
+from calib_lightning.studies.jobs import build_checked_job, describe_run
 from calib_lightning.studies.settings import Request, read_request
 from calib_lightning.training import Job
 
@@ -29,12 +29,12 @@ _SECONDS_BY_UNIT = {"weeks": 7 * _DAY, "days": _DAY, "hours": _HOUR, "minutes": 
 
 def run_dry(command: Command) -> None:
     """Forecast the task in place of running it, as `dry_run=true` asks. No run is written."""
-    request, job, plan, _ = checked_job(read_request(command))
+    request, job, plan, _ = build_checked_job(read_request(command))
     log.info("%s", job.splits.description)
     _forecast(Study(request, job, plan), distributed.broadcast(time_untrained_pass(job)))
 
 
-def dry_run_if_long(request: Request, job: Job, plan: Plan) -> None:
+def dry_run_if_long(request: Request, job: Job, plan: EvaluationPlan) -> None:
     """Make a dry run under `dry_run=auto`, if there is training left and the study seems to need over an hour."""
     study = Study(request, job, plan)
     if request.dry_run != "auto" or not study.epochs_left():
@@ -46,7 +46,7 @@ def dry_run_if_long(request: Request, job: Job, plan: Plan) -> None:
         log.info("Going on as typed.")
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return the time in words, in the largest unit of which there are two or more."""
     unit = next((unit for unit, length in _SECONDS_BY_UNIT.items() if seconds >= 2 * length), "seconds")
     count = seconds / _SECONDS_BY_UNIT[unit]
@@ -57,14 +57,14 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
     """Rehearse the study and print what each stage will cost. Refuse a new run that will not fit on the disk."""
     seconds = study.total_passes() * seconds_per_pass
     if seconds > _HOUR:
-        log.info("By the time of one forward pass, this takes roughly %s here.", duration(seconds))
+        log.info("By the time of one forward pass, this takes roughly %s here.", format_duration(seconds))
     if seconds > _DAY and (shorter := shorter_command(study, seconds_per_pass)):
         command_line, shorter_seconds = shorter
-        log.info("This shorter one would take roughly %s:\n  %s", duration(shorter_seconds), command_line)
+        log.info("This shorter one would take roughly %s:\n  %s", format_duration(shorter_seconds), command_line)
     log.info("Dry run: trying every stage for a few steps. dry_run=false leaves this out.")
     run = study.job.run.path
     with _scratch_folder(run) as folder, _quietly():
-        rehearsal = rehearsal_of(study, folder, seconds_per_pass)
+        rehearsal = make_rehearsal(study, folder, seconds_per_pass)
         if distributed.is_first():
             rehearsal.job.run.write_config(rehearsal.request.stored() | {IMAGES_KEY: None})
             describe_run(rehearsal.request, rehearsal.job, [])
@@ -74,7 +74,7 @@ def _forecast(study: Study, seconds_per_pass: float) -> None:
         print_table(_table(costs, study.job.trainers.device.type))
     if not study.job.run.has_checkpoints():  # Or some of it may be on the disk already.
         needed = sum(cost.disk for cost in costs.values())
-        free = shutil.disk_usage(nearest_existing(run)).free
+        free = shutil.disk_usage(nearest_existing_path(run)).free
         if needed > free:
             raise UserError(
                 f"the run needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free: choose another out="
@@ -88,7 +88,9 @@ def _scratch_folder(run: Path) -> Iterator[Path]:
         scratch = None
         if distributed.is_first():
             scratch = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix=".dry-run-", dir=nearest_existing(run), ignore_cleanup_errors=True)
+                tempfile.TemporaryDirectory(
+                    prefix=".dry-run-", dir=nearest_existing_path(run), ignore_cleanup_errors=True
+                )
             )
         yield Path(distributed.broadcast(scratch) or "", "run")
         distributed.gather(None)  # The other ranks may still be reading it.
@@ -114,8 +116,8 @@ def _table(costs: dict[str, Cost], device: str) -> Table:
         disk=sum(cost.disk for cost in costs.values()),
     )
     rows = {
-        stage: [Cell(duration(cost.seconds)), Cell(format_bytes(cost.memory)), Cell(format_bytes(cost.disk))]
+        stage: [Cell(format_duration(cost.seconds)), Cell(format_bytes(cost.memory)), Cell(format_bytes(cost.disk))]
         for stage, cost in (costs | {"in all": total}).items()
     }
     header = ["Stage", "Expected time", f"Peak {device} memory", "Disk"]
-    return Table(f"Every stage works. Expect {duration(total.seconds)} in all.", "", header, rows)
+    return Table(f"Every stage works. Expect {format_duration(total.seconds)} in all.", "", header, rows)

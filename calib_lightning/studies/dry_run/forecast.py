@@ -9,12 +9,12 @@ from pathlib import Path
 from torch import nn
 
 from calib_lightning.analysis import summary_threads
-from calib_lightning.base import PeakMemory, Stopwatch, distributed, fitting_batch, memory_in_use
-from calib_lightning.evaluation import EvaluationSet, NamedPredictor, stage_of
+from calib_lightning.base import PeakMemory, Stopwatch, distributed, fit_batch_size, memory_in_use
+from calib_lightning.evaluation import EvaluationSet, NamedPredictor, timing_stage
 from calib_lightning.predictors import activation_bytes, room_for_activations
 from calib_lightning.studies import evaluating
 from calib_lightning.studies.dry_run import rates
-from calib_lightning.studies.dry_run.rehearsal import EPOCHS
+from calib_lightning.studies.dry_run.rehearsal import REHEARSAL_EPOCHS
 from calib_lightning.studies.dry_run.workload import PASSES_TO_SCORE, Study
 from calib_lightning.training import WORK_PER_SAVE, Stage, TrainingClock
 
@@ -86,7 +86,7 @@ class Forecaster:
             with self._measuring() as cost:
                 rehearsal.job.compute_features()
             cost = self._with_passes(cost, passes, distributed.size())
-            cost.seconds += passes * rates.time_making(study.job.tuning) / distributed.size()
+            cost.seconds += passes * rates.time_loading_images(study.job.tuning) / distributed.size()
             yield "features", cost
         rehearsed = {}
         for stage in rehearsal.request.method.stages(rehearsal.job):
@@ -113,7 +113,7 @@ class Forecaster:
         seconds_per_save = clock.seconds_to_save * checkpoint_bytes / rehearsed_bytes
         # A checkpoint is saved at most once an epoch, and only after WORK_PER_SAVE times as long a stretch of work.
         saving = seconds_per_save * min(epochs, 2 + stepping / (WORK_PER_SAVE * seconds_per_save + 1e-9))
-        starting = cost.seconds - EPOCHS * (
+        starting = cost.seconds - REHEARSAL_EPOCHS * (
             small_job.batches_per_epoch * clock.seconds_per_batch + clock.seconds_to_save
         )
         memory = cost.memory + (self._more_posterior_on_device if collects else 0)
@@ -137,7 +137,7 @@ class Forecaster:
         yield "fit", Cost(seconds, max(fitting.memory, full_batch.bytes), fitting.disk + self._paged_members)
 
         with self._measuring() as cost:
-            entries, references = evaluating.with_references(request, job, entries)
+            entries, references = evaluating.with_monitoring_references(request, job, entries)
         if references:
             yield "reference", self._with_passes(cost, study.reference_passes())
         if request.bundles:
@@ -146,9 +146,9 @@ class Forecaster:
             growth = 1 + self._more_in_bundles / max(cost.disk, 1)
             yield "bundles", Cost(cost.seconds * growth, cost.memory, cost.disk * growth)
 
-        for stage in dict.fromkeys(stage_of(eval_set.condition) for eval_set in plan.eval_sets):
-            full_sets = [eval_set for eval_set in study.plan.eval_sets if stage_of(eval_set.condition) == stage]
-            rehearsed_sets = [eval_set for eval_set in plan.eval_sets if stage_of(eval_set.condition) == stage]
+        for stage in dict.fromkeys(timing_stage(eval_set.condition) for eval_set in plan.eval_sets):
+            full_sets = [eval_set for eval_set in study.plan.eval_sets if timing_stage(eval_set.condition) == stage]
+            rehearsed_sets = [eval_set for eval_set in plan.eval_sets if timing_stage(eval_set.condition) == stage]
             passes = sum(map(study.passes_on, full_sets))
             with self._measuring() as cost:
                 evaluating.record_predictors(job, entries, replace(plan, eval_sets=rehearsed_sets, attacks=[]))
@@ -162,7 +162,7 @@ class Forecaster:
             yield "attacks", self._attack_cost(cost, member, 2 * self._record_bytes(entries, study.attacked_images()))
 
         with self._measuring() as cost:
-            evaluating.report(request, job, plan)
+            evaluating.write_run_report(request, job, plan)
         yield "report", replace(cost, seconds=cost.seconds + self._seconds_of_intervals(entries))
 
     def _attack_cost(self, rehearsed: Cost, member: nn.Module, disk: float) -> Cost:
@@ -171,7 +171,7 @@ class Forecaster:
         job = study.job
         bytes_per_image = activation_bytes(member, rates.made_up_pixels(job, 1)[0])
         largest_batch = min(study.plan.attack_settings.batch_size, max(attack.images for attack in study.plan.attacks))
-        batch = fitting_batch(largest_batch, bytes_per_image, self._device)
+        batch = fit_batch_size(largest_batch, bytes_per_image, self._device)
         # The members whose activations fit in memory. The others run twice, to compute theirs again.
         kept_members = room_for_activations(self._device) // max(1, batch * bytes_per_image)
         memory_before = memory_in_use(self._device)
@@ -218,7 +218,7 @@ def _typical_member(entries: list[NamedPredictor]) -> nn.Module:
 def _seconds_to_make(eval_sets: list[EvaluationSet]) -> float:
     """Return the seconds that reading and corrupting these sets takes. One severity is timed for all."""
     by_shift = {eval_set.condition.shift: eval_set for eval_set in eval_sets}
-    per_image = {shift: rates.time_making(eval_set) for shift, eval_set in by_shift.items()}
+    per_image = {shift: rates.time_loading_images(eval_set) for shift, eval_set in by_shift.items()}
     return sum(eval_set.size * per_image[eval_set.condition.shift] for eval_set in eval_sets)
 
 

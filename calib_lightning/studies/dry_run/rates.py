@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from calib_lightning.base import copy_model, deterministic_if_possible, is_out_of_memory, seeded
 from calib_lightning.evaluation import EvaluationSet, InferenceSettings, chunk_size
-from calib_lightning.metrics import Outcomes, summarise
-from calib_lightning.models import fixed_images
+from calib_lightning.metrics import Outcomes, summarise_outcomes
+from calib_lightning.models import fingerprint_images
 from calib_lightning.predictors import run_at_once
-from calib_lightning.training import Job, now
+from calib_lightning.training import Job, synchronised_time
 
 _LONG_ENOUGH_SECONDS = 0.5  # A batch that takes so long keeps any device busy.
 _FIRST_BATCH = 2  # The size of the first batch that is timed.
@@ -33,14 +33,14 @@ def seconds_per_image(work: Callable[[int], object], most: int, device: torch.de
     tries = 0  # This and `seconds_spent` are for the present batch size.
     seconds_spent = 0.0
     while fastest > enough:
-        began = now(device)
+        began = synchronised_time(device)
         try:
             work(count)
         except RuntimeError as error:
             if fastest == math.inf or not is_out_of_memory(error):
                 raise
             break
-        seconds = now(device) - began
+        seconds = synchronised_time(device) - began
         fastest = min(fastest, seconds / count)
         tries += 1
         seconds_spent += seconds
@@ -57,7 +57,7 @@ def seconds_per_image(work: Callable[[int], object], most: int, device: torch.de
 
 def made_up_pixels(job: Job, count: int) -> Tensor:
     """Return `count` copies of a made-up image of the job's shape, on its device."""
-    return fixed_images(job.splits.test.preprocessing.shape, job.trainers.device)[0].repeat(count, 1, 1, 1)
+    return fingerprint_images(job.splits.test.preprocessing.shape, job.trainers.device)[0].repeat(count, 1, 1, 1)
 
 
 @torch.no_grad()
@@ -87,7 +87,7 @@ def time_gradient(job: Job, member: nn.Module, most: int) -> float:
     return seconds_per_image(gradient, most, pixels.device)
 
 
-def time_making(eval_set: EvaluationSet) -> float:
+def time_loading_images(eval_set: EvaluationSet) -> float:
     """Return the seconds that it takes to read one of the set's images, and to corrupt it."""
     images = eval_set.load()
     most = min(len(images), chunk_size(images), _MOST_IMAGES_MADE)
@@ -101,5 +101,5 @@ def time_intervals(images: int, classes: int, resamples: int) -> float:
     logits = generator.normal(size=(images, classes))
     labels = generator.integers(classes, size=images)
     began = time.perf_counter()
-    summarise(Outcomes.from_logits(logits, labels), timed_resamples)
+    summarise_outcomes(Outcomes.from_logits(logits, labels), timed_resamples)
     return (time.perf_counter() - began) * (resamples + 1) / (timed_resamples + 1)

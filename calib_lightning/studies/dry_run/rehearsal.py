@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from calib_lightning.attacks import AutoAttack, Planned
+from calib_lightning.attacks import AutoAttack, PlannedAttack
 from calib_lightning.evaluation import EvaluationSet, tuning_set
-from calib_lightning.monitoring import FEWEST_TO_FIT
+from calib_lightning.monitoring import FEWEST_FOR_REFERENCE
 from calib_lightning.runs import RunFolder
 from calib_lightning.studies.dry_run.workload import Study
 from calib_lightning.training import Job, TrainerFactory, TrainerSettings
 
-EPOCHS = 2  # The first warms up and the second is timed. A posterior needs two observations too.
+REHEARSAL_EPOCHS = 2  # The first warms up and the second is timed. A posterior needs two observations too.
 _SECONDS_OF_AN_EPOCH = 2  # What a rehearsed epoch should take.
 _MOST_BATCHES = 20  # The most in a rehearsed epoch.
 _SECONDS_OF_A_SPLIT = 0.1  # What one network should take on a rehearsed split.
@@ -27,13 +27,13 @@ _TRAINER_ARGUMENTS_LEFT_OUT = {
 }
 
 
-def rehearsal_of(study: Study, folder: Path, seconds_per_pass: float) -> Study:
+def make_rehearsal(study: Study, folder: Path, seconds_per_pass: float) -> Study:
     """Return the shrunken study, in a run folder of its own. The faster a pass is, the more it is given to do."""
     job = study.job
     seconds_per_batch = 0 if job.network.frozen_backbone else 3 * seconds_per_pass * job.data.batch_size
     affordable_batches = max(1, int(_SECONDS_OF_AN_EPOCH / (seconds_per_batch + 1e-9)))
     batches = min(job.batches_per_epoch, _MOST_BATCHES, affordable_batches)
-    images = min(_MOST_IMAGES, max(FEWEST_TO_FIT, int(_SECONDS_OF_A_SPLIT / seconds_per_pass)))
+    images = min(_MOST_IMAGES, max(FEWEST_FOR_REFERENCE, int(_SECONDS_OF_A_SPLIT / seconds_per_pass)))
     small_job = _shrunken_job(job, RunFolder(folder), batches, images)
 
     method = study.request.method.for_dry_run(job, small_job.steps_per_epoch)
@@ -48,14 +48,14 @@ def rehearsal_of(study: Study, folder: Path, seconds_per_pass: float) -> Study:
     plan = replace(
         study.plan,
         test=small_job.splits.test,
-        eval_sets=[first_images(eval_set, images) for eval_set in set_of_each_shift.values()],
+        eval_sets=[truncate_eval_set(eval_set, images) for eval_set in set_of_each_shift.values()],
         attacks=[_one_step(planned) for planned in attack_of_each_kind.values()],
         compiles=False,
     )
     return Study(request, small_job, plan)
 
 
-def first_images(eval_set: EvaluationSet, count: int) -> EvaluationSet:
+def truncate_eval_set(eval_set: EvaluationSet, count: int) -> EvaluationSet:
     """Return the set with only its first `count` images."""
     return replace(eval_set, size=min(count, eval_set.size), load=lambda: eval_set.load().first(count))
 
@@ -71,7 +71,7 @@ def _shrunken_job(job: Job, run: RunFolder, batches: int, images: int) -> Job:
     splits = replace(job.splits, train=train, **held_out)
 
     arguments: dict[str, Any] = job.trainers.settings.model_dump(exclude=_TRAINER_ARGUMENTS_LEFT_OUT)
-    trainer = TrainerSettings(**arguments | {"max_epochs": EPOCHS, "limit_train_batches": 1.0})
+    trainer = TrainerSettings(**arguments | {"max_epochs": REHEARSAL_EPOCHS, "limit_train_batches": 1.0})
     optimizer = job.optimizer
     if job.scheduler.warmup and optimizer.lr:
         optimizer = optimizer.model_copy(update={"lr": _LR_FACTOR_WITHOUT_WARMUP * optimizer.lr})
@@ -87,7 +87,7 @@ def _shrunken_job(job: Job, run: RunFolder, batches: int, images: int) -> Job:
     )
 
 
-def _one_step(planned: Planned) -> Planned:
+def _one_step(planned: PlannedAttack) -> PlannedAttack:
     """Return the attack with one step and one search, on a few images."""
     single_step: dict[str, int] = {
         name: 1 for name in ("steps", "searches") if name in type(planned.attack).model_fields

@@ -6,7 +6,7 @@ from dataclasses import replace
 from calib_lightning.base import UserError
 from calib_lightning.evaluation import clean_sets
 from calib_lightning.runs import RunFolder
-from calib_lightning.studies.dry_run.rehearsal import first_images
+from calib_lightning.studies.dry_run.rehearsal import truncate_eval_set
 from calib_lightning.studies.dry_run.workload import Study
 from calib_lightning.training import TrainerFactory
 
@@ -73,7 +73,7 @@ def _shortened(study: Study, training_images: int, test_images: int) -> Study:
     unstarted = RunFolder(job.run.path / "shorter")
     job = replace(job, splits=splits, trainers=TrainerFactory(trainer, try_objects=False), run=unstarted)
     clean = clean_sets(splits)
-    eval_sets = [*clean, *(first_images(eval_set, test_images) for eval_set in plan.eval_sets[len(clean) :])]
+    eval_sets = [*clean, *(truncate_eval_set(eval_set, test_images) for eval_set in plan.eval_sets[len(clean) :])]
     attacked = max(1, test_images // _TEST_IMAGES_FOR_AN_ATTACKED_ONE)
     attacks = [replace(attack, images=min(attack.images, attacked)) for attack in plan.attacks]
     request = study.request.model_copy(update={"method": study.request.method.with_members(_MEMBERS)})

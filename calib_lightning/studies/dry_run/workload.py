@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from calib_lightning.base import distributed, resolved
-from calib_lightning.evaluation import EvaluationSet, Plan, count_uncached
+from calib_lightning.base import distributed, resolve_precision
+from calib_lightning.evaluation import EvaluationPlan, EvaluationSet, count_uncached
 from calib_lightning.methods import DeepEnsemble
-from calib_lightning.monitoring import images_to_fit
+from calib_lightning.monitoring import count_reference_images
 from calib_lightning.posteriors import has_batchnorm
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job, Stage
@@ -21,7 +21,7 @@ class Study:
 
     request: Request
     job: Job
-    plan: Plan
+    plan: EvaluationPlan
 
     @property
     def evaluates(self) -> bool:
@@ -74,7 +74,7 @@ class Study:
         if frozen := self.job.network.frozen_backbone:  # It is the first to need the holdout's features.
             return count_uncached(frozen, [self.job.splits.holdout], self.job.inference)
         members = self.members()
-        training, held_out = images_to_fit(self.job.splits)
+        training, held_out = count_reference_images(self.job.splits)
         # The training images go through one member for their features, and for BatchNorm's moments once more through
         # each network that was trained on its own.
         trained = sum(members) if isinstance(self.request.method, DeepEnsemble) else len(members)
@@ -120,7 +120,7 @@ class Study:
         if not self.evaluates:
             return training / distributed.size()
         attacks = _PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
-        if resolved(job.inference.precision, job.trainers.device) != "32-true":
+        if resolve_precision(job.inference.precision, job.trainers.device) != "32-true":
             attacks *= _FLOAT32_SLOWDOWN
         shared_by_ranks = training + testing + attacks * sum(self.members())
         return shared_by_ranks / distributed.size() + self.fitting_passes() + self.reference_passes()
