@@ -62,8 +62,10 @@ def audit(
         model: A module from pixels in [0, 1] to logits. A copy is tested, on the model's device.
         dataset: Pairs of an image and a label. The images are of one size, not normalised, and rounded to 8 bits.
         out: The report's folder. Called again with the same data and model, it computes only what is missing there.
-        mean, std: The model's normalisation, which comes after corruptions and attacks.
-        corruption, attack: One value of the command line's, or several.
+        mean: Of the model's normalisation, which comes after corruptions and attacks.
+        std: Of the same normalisation.
+        corruption: One value of the command line's `corruption=`, or several.
+        attack: One value of its `attack=`, or several.
         budgets: In pixel units of [0, 1]. By default, each attack's own.
         calibration: The share of the images that is kept for a temperature and an abstention threshold.
         limit: The size of a seeded sample.

@@ -131,7 +131,7 @@ def test_calibrating_never_uses_training_images_even_from_an_exported_bundle(cal
     for number, path in enumerate(trained["path"][:8]):
         shutil.copy(path, f"new/a/copy{number}.png")
     calib("task=calibrate", "bundle=alone", "input=new", "out=again", "data.workers=0")
-    assert "8 of the 48 images" in capsys.readouterr().err
+    assert "8 of the 48 labelled images" in capsys.readouterr().err
 
 
 def test_a_test_set_of_nothing_but_copies_is_refused():

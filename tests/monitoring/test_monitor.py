@@ -235,8 +235,15 @@ def test_refusals(calib, refusal, root, capsys):
     assert "data.calibration" in refusal(*audit, "adapt=true")
     assert "would be called sgd+flip" in refusal(*TINY, "tta=flip", "name=sgd+flip")
     calib("task=export", given[0], "out=alone")
-    Path("alone/reference.json").write_text('{"format": 1}')
+    manifest = json.loads(Path("alone/bundle.json").read_bytes())
+    Path("alone/bundle.json").write_text(json.dumps(manifest | {"reference": {"files": [], "state": {}}}))
     assert "copy the bundle again" in refusal("task=monitor", "bundle=alone", given[1])
+    earlier = shutil.copytree(OLD.parent / "format2/runs/folder/bundles", "earlier")
+    for name in ("reference.json", "trained_on.json"):
+        for damaged in ("[]", '{"format": 1}', '{"format": 1, "reference": {}, "trained_on": "!"}'):
+            Path(earlier, "sgd", name).write_text(damaged)
+            assert "damaged" in refusal("task=predict", "bundle=earlier/sgd", given[1])
+        Path(earlier, "sgd", name).unlink()
 
 
 def test_an_older_bundle_predicts_and_is_told_how_to_get_the_statistics(calib, refusal, root, capsys):
@@ -252,7 +259,8 @@ def test_an_older_bundle_predicts_and_is_told_how_to_get_the_statistics(calib, r
     )
     calib("task=evaluate", f"run={run}")
     assert monitor(calib, f"{run}/bundles/adam", root / "same")["drift"] is True
-    assert json.loads(Path(run, "bundles/adam/bundle.json").read_bytes()) == json.loads(manifest)
+    before, after = json.loads(manifest), json.loads(Path(run, "bundles/adam/bundle.json").read_bytes())
+    assert all(before[key] == after[key] for key in ("digest", "files", "check"))
 
 
 def test_runs_that_adapt_are_compared(calib, root):
