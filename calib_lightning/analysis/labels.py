@@ -1,8 +1,9 @@
 """One wording and one order for each predictor, metric, attack and condition, in every table and figure."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, get_args
 
+from calib_lightning.base import CalibratorName
 from calib_lightning.runs import ADAPT, Condition, PredictorInfo
 
 METRIC_TITLES = {
@@ -33,7 +34,7 @@ _METHOD_ORDER = (
     *("swa", "swag_diag", "swag", "swagbm", "laplace", "mc_dropout"),
     *("ensemble", "evidential", "binary_evidential", "distill"),
 )
-_CALIBRATOR_ORDER = ("", "temperature", "vector", "dirichlet", ADAPT)
+_CALIBRATOR_ORDER = ("", *get_args(CalibratorName), ADAPT)
 
 NORM_TITLES = {"linf": "L∞", "l2": "L2", "l1": "L1", "l0": "L0"}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from calib_lightning.base import UserError, log
 from calib_lightning.data import FileSource, Preprocessing, to_unit
 from calib_lightning.evaluation import InferenceSettings
-from calib_lightning.models import device_of
+from calib_lightning.models import are_features, device_of
 from calib_lightning.monitoring import (
     HOW_TO_GET_REFERENCE,
     Reference,
@@ -206,7 +206,7 @@ class ServedPredictor(Predictor):
 
         A compiled or exported graph cannot branch on values, so there only the shape and type are checked.
         """
-        if self.frozen_backbone and pixels.ndim == 2:  # Features, from a predictor that this is a member of.
+        if self.frozen_backbone and are_features(pixels):  # They come from a predictor that this is a member of.
             return pixels
         in_range = torch.compiler.is_compiling() or ((pixels > -1e-3) & (pixels < 1 + 1e-3)).all()
         if pixels.ndim != 4 or not pixels.is_floating_point() or not in_range:

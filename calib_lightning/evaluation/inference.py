@@ -18,7 +18,7 @@ from calib_lightning.base import (
     resolve_precision,
 )
 from calib_lightning.data import Images
-from calib_lightning.models import FrozenBackbone, Network, networks_in
+from calib_lightning.models import FrozenBackbone, Network, are_features, networks_in
 from calib_lightning.predictors import Prediction, Predictor, count_member_passes, paged_in, run_at_once
 
 # A chunk is the images that are held at once. A batch is the part of it that goes through a member at once.
@@ -53,8 +53,8 @@ class InferenceSettings:
 
     def run(self, member: nn.Module, pixels: Tensor, done: Callable[[Tensor], object] = len) -> Tensor:
         """Return the member's outputs in float32, computed a batch at a time. `done` is called with each batch."""
-        are_features = pixels.ndim == 2  # They cost a head next to nothing.
-        size = len(pixels) if are_features else self.batch_for(member, pixels.shape[1:], pixels.device)
+        # Features cost a head next to nothing.
+        size = len(pixels) if are_features(pixels) else self.batch_for(member, pixels.shape[1:], pixels.device)
         compiles = self._compiles(member)
 
         def forward(rows: slice) -> Tensor:
@@ -121,7 +121,7 @@ def predict_chunks(
     """
 
     def run(member: nn.Module, inputs: Tensor) -> Tensor:
-        passes = count_member_passes(member) if inputs.ndim > 2 else 0  # A head's pass over features is not counted.
+        passes = 0 if are_features(inputs) else count_member_passes(member)  # A head's own pass is not counted.
         return inference.run(member, inputs, lambda batch: bar.update(len(batch) * passes))
 
     parts: list[list[Prediction]] = [[] for _ in predictors]
@@ -129,13 +129,13 @@ def predict_chunks(
     for chunk in chunks:
         members = None  # Those that `outputs` are of.
         features = {}  # By the frozen backbone's digest.
-        if chunk.ndim == 2:  # Features stand for the backbone's pass.
+        if are_features(chunk):  # They stand for the backbone's pass.
             bar.update(len(chunk))
         for predictor, predictor_parts in zip(predictors, parts, strict=True):
             if predictor.members is not members:
                 members = predictor.members
                 inputs = chunk
-                if (frozen := predictor.frozen_backbone) and chunk.ndim > 2:
+                if (frozen := predictor.frozen_backbone) and not are_features(chunk):
                     if frozen.digest not in features:
                         features[frozen.digest] = run(frozen, chunk)
                     inputs = features[frozen.digest]

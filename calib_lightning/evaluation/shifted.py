@@ -13,7 +13,7 @@ from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.features import network_inputs
 from calib_lightning.evaluation.inference import InferenceSettings, count_passes, predict_chunks
 from calib_lightning.evaluation.plan import NamedPredictor
-from calib_lightning.models import shared_backbone
+from calib_lightning.models import are_features, shared_backbone
 from calib_lightning.predictors import Predictor
 from calib_lightning.runs import CLEAN, HOLDOUT, Condition, PredictorInfo, Record, Records, add_timing
 
@@ -116,7 +116,7 @@ def _evaluate_shard(
         for index, chunk in enumerate(eval_set.chunks(images)):
             if index == 0 and not eval_set.condition.is_split:
                 # A chunk of features has no pixels, so the image is then read again.
-                first = chunk[0] if chunk.ndim > 2 else images.preprocessing.read(images.source, images.rows[0])
+                first = images.preprocessing.read(images.source, images.rows[0]) if are_features(chunk) else chunk[0]
                 records.save_example(eval_set.condition, to_bytes(first).cpu().numpy())
             yield to_unit(chunk)
 

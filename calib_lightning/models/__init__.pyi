@@ -23,6 +23,7 @@ from .method_network import make_method as make_method
 from .network import FrozenBackbone as FrozenBackbone
 from .network import Network as Network
 from .network import SideBySide as SideBySide
+from .network import are_features as are_features
 from .network import as_logits as as_logits
 from .network import device_of as device_of
 from .network import last_linear as last_linear

@@ -132,7 +132,7 @@ class Network(nn.Module):
 
     def inputs(self, pixels: Tensor) -> Tensor:
         """Return what the trained part takes: the pixels, or a frozen backbone's features [N, D] of them."""
-        return pixels if self.frozen_backbone is None or pixels.ndim == 2 else self.frozen_backbone(pixels)
+        return pixels if self.frozen_backbone is None or are_features(pixels) else self.frozen_backbone(pixels)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -176,6 +176,11 @@ class Network(nn.Module):
         position = {} if self.head() == last_linear(self.backbone) else {"dropout_before": self.head()}
         self.set_submodule(head, nn.Sequential(nn.Dropout(rate), self.get_submodule(head)))
         self.recipe = self.recipe | {"added_dropout": rate} | position
+
+
+def are_features(inputs: Tensor) -> bool:
+    """Tell a frozen backbone's features [N, D] from pixels [N, C, H, W]. A head on that backbone takes either."""
+    return inputs.ndim == 2
 
 
 def name_in_network(name: str | None) -> str:

@@ -164,6 +164,5 @@ def _log_gradients(pixels: Tensor, scales: int) -> list[Tensor]:
 def _appearance_and_thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the images' appearance [N, 6] and their grey uint8 thumbnails [N, S, S], on the CPU."""
     pixels = to_unit(pixels)
-    return measure_appearance(pixels).cpu(), to_bytes(
-        functional.adaptive_avg_pool2d(pixels.mean(1).cpu(), TWIN_THUMBNAIL_SIDE)
-    )
+    thumbnails = functional.adaptive_avg_pool2d(pixels.mean(1).cpu(), TWIN_THUMBNAIL_SIDE)
+    return measure_appearance(pixels).cpu(), to_bytes(thumbnails)

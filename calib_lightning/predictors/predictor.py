@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from calib_lightning.base import UserError, copy_model, describe_value
 from calib_lightning.contracts import Score
-from calib_lightning.models import FrozenBackbone, shared_backbone
+from calib_lightning.models import FrozenBackbone, are_features, shared_backbone
 from calib_lightning.predictors.activations import CheckpointingRunner
 from calib_lightning.predictors.features import FeatureScore, FeatureTap
 from calib_lightning.predictors.members import Members, ModuleRunner, move_members_first, run_at_once
@@ -163,7 +163,7 @@ class Predictor(nn.Module):
 
     def _inputs(self, pixels: Tensor, run: ModuleRunner = run_at_once) -> Tensor:
         """Return what the members take: pixels, or a frozen backbone's features [N, D], which may also be given."""
-        return run(self._backbone, pixels) if self._backbone and pixels.ndim > 2 else pixels
+        return run(self._backbone, pixels) if self._backbone and not are_features(pixels) else pixels
 
     def _views(self, pixels: Tensor) -> list[Tensor]:
         """Return the images, and their mirror images too if the predictor averages over both."""

@@ -1,8 +1,9 @@
 """What the records say about a predictor."""
 
-import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
+
+from calib_lightning.runs.upgrade import predictor_fields_from_name
 
 BASELINE_NAMES = ("sgd", "adam", "best_member")  # The predictors that others are measured against.
 ADAPT = "adapt"  # The `calibrator` of a predictor that is adapted to each set of test images.
@@ -86,17 +87,5 @@ class PredictorInfo:
         """Read an entry of predictors.json, in any format."""
         fields = {"metadata" if key == "facts" else key: value for key, value in entry.items()}
         if "method" not in fields:
-            fields |= _from_format_1(entry["name"])
+            fields |= predictor_fields_from_name(entry["name"]) | {"is_baseline": entry["name"] in BASELINE_NAMES}
         return cls(**fields)
-
-
-def _from_format_1(name: str) -> dict[str, Any]:
-    """Return the fields that format 1 gave in the name alone, as in `swagbm_5_every_25+temperature`."""
-    key, _, calibrator = name.partition("+")
-    return {
-        "method": re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", key),
-        "variant": [int(number) for number in re.findall(r"_(\d+)", key)],
-        "calibrator": calibrator,
-        "is_baseline": name in BASELINE_NAMES,
-        "key": key,
-    }

@@ -1,5 +1,6 @@
-"""Bringing an earlier release's config.yaml and bundle.json to the formats of this one, as they are read."""
+"""Bringing what an earlier release stored to the formats of this one, as it is read."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +37,14 @@ def read_separate_reference(bundle: Path, digest: str) -> dict[str, Any] | None:
         return {"files": index["files"], "state": state} if index["predictor"] == digest else None
     except (KeyError, AttributeError, TypeError) as error:
         raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
+
+
+def predictor_fields_from_name(name: str) -> dict[str, Any]:
+    """Return the fields that format 1 gave in the name alone, as in `swagbm_5_every_25+temperature`."""
+    key, _, calibrator = name.partition("+")
+    return {
+        "method": re.sub(r"(_\d+)?(_every_(\d+|epoch))?$", "", key),
+        "variant": [int(number) for number in re.findall(r"_(\d+)", key)],
+        "calibrator": calibrator,
+        "key": key,
+    }

@@ -21,13 +21,13 @@ from calib_lightning.models import (
     fingerprint_images,
     inspect_model,
     is_random,
-    last_linear,
     refuse_probabilities,
 )
 from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.command import TRAINER_HARDWARE_KEYS
 from calib_lightning.studies.settings import DATA_KEYS_NOT_AFFECTING_TRAINING, UNTRAINED_METHODS, RunSettings
 from calib_lightning.studies.trust import require_trust
+from calib_lightning.studies.upgrade import earlier_classes, keep_trained_heads
 from calib_lightning.training import CustomMethod, Job, TrainerFactory, quieten_lightning
 
 # The keys of `training.*` that change the pixels.
@@ -129,7 +129,7 @@ def prepare_trainers_and_splits(
         settings.data,
         trainers.device,
         settings.model.input_spec(),
-        settings.model.class_names() or _earlier_classes(settings, run),
+        settings.model.class_names() or earlier_classes(settings, run),
         run.records.identity().twins if run else None,
     )
 
@@ -185,16 +185,6 @@ def assemble_job(
     )
 
 
-def keep_trained_heads(settings: RunSettings, job: Job) -> None:
-    """Give the network the heads that it was trained with, if training has depended on which layers those are."""
-    if (settings.method.name == "mc_dropout" or settings.optimizer.head_lr_factor != 1) and job.run.has_checkpoints():
-        heads = job.run.records.identity().heads
-        if heads is None:  # Format 1 stored none, and took the last linear layer.
-            last = last_linear(job.network.backbone)
-            heads = [] if last is None else [last]
-        job.network.heads[:] = heads
-
-
 def reopen_run(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, Any]]) -> tuple[RunSettings, Job]:
     """Return a stored run's settings and job, on the hardware of `host` and with `changes` to groups of settings."""
     stored = run.read_study()
@@ -245,13 +235,6 @@ def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[floa
             f"model={model.kind} has no weights to test: give run=, or model=timm, transformers, vit or custom"
         )
     return splits.channel_statistics()
-
-
-def _earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
-    """Return the names that a run of release 0.1 gave to a table's classes, where it spelt `042` as `42`."""
-    if run and settings.data.name == "csv" and not settings.data.is_audit and run.has_earlier_defaults():
-        return run.records.about().classes
-    return []
 
 
 def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:

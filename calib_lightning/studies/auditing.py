@@ -9,7 +9,7 @@ import pandas as pd
 from torch import nn
 from torch.utils.data import Dataset
 
-from calib_lightning.analysis import AbstentionSettings, wanted_thumbnails
+from calib_lightning.analysis import AbstentionSettings
 from calib_lightning.attacks import AttackSettings
 from calib_lightning.base import Resize, Settings, check_settings, digest, load_preset
 from calib_lightning.data import DataSettings, Images, split_dataset
@@ -22,14 +22,13 @@ from calib_lightning.evaluation import (
     corrupted_sets,
     function_digest,
     record_plan,
-    store_duplicates,
-    store_mistaken_images,
 )
 from calib_lightning.models import device_of, weights_digest
 from calib_lightning.predictors import CALIBRATORS, Predictor
-from calib_lightning.report import ReportSettings, publish_run
+from calib_lightning.report import ReportSettings
 from calib_lightning.runs import PredictorInfo, ReportSubject, RunFolder
 from calib_lightning.studies.calibrating import fit_calibrator_on_images
+from calib_lightning.studies.finishing import report_with_images
 from calib_lightning.studies.subjects import inspect_predictor, read_images, with_normalisation
 
 
@@ -56,14 +55,14 @@ def audit(
     batch_size: int = 128,
     images: bool = True,
 ) -> pd.DataFrame:
-    """Test one model as `task=evaluate` does, with abstention, and writes a report.
+    """Test one model as `task=evaluate` does, with abstention, and write a report.
 
     Args:
         model: A module from pixels in [0, 1] to logits. A copy is tested, on the model's device.
         dataset: Pairs of an image and a label. The images are of one size, not normalised, and rounded to 8 bits.
         out: The report's folder. Called again with the same data and model, it computes only what is missing there.
-        mean: Of the model's normalisation, which comes after corruptions and attacks.
-        std: Of the same normalisation.
+        mean: The channel means of the model's normalisation, which comes after corruptions and attacks.
+        std: The standard deviations of that normalisation.
         corruption: One value of the command line's `corruption=`, or several.
         attack: One value of its `attack=`, or several.
         budgets: In pixel units of [0, 1]. By default, each attack's own.
@@ -107,9 +106,7 @@ def audit(
         run.records.describe(replace(about, warnings=warnings, classes_setting="labels"))
         identity = function_digest(predictor, weights_digest(predictor), run.records, splits.test)
         record_plan(list(_variants(predictor, identity, splits.validation, batch_size)), plan, run.records)
-        store_mistaken_images(run.records, eval_sets, wanted_thumbnails(run.records) if images else {})
-        store_duplicates(run.records, splits, request.report.images)
-        return publish_run(run, request.report, request.abstention)
+        return report_with_images(run, splits, plan, request.report, request.abstention)
 
 
 def _variants(predictor: Predictor, identity: str, validation: Images, batch_size: int) -> Iterator[NamedPredictor]:

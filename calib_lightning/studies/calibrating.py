@@ -30,8 +30,8 @@ def calibrate(
         model: A module from pixels in [0, 1] to logits, or a `Predictor`, whose earlier calibrator is left out.
         data: A Dataset or a DataLoader of (image, label), which the model was not trained on and will not be tested on.
         calibrator: "temperature", "vector", "dirichlet", or an object with `fit(log_probs, labels) -> nn.Module`.
-        mean: Of the model's normalisation. It becomes part of the predictor.
-        std: Of the same normalisation.
+        mean: The channel means of the model's normalisation. It becomes part of the predictor.
+        std: The standard deviations of that normalisation.
         limit: Fit on this many images: a seeded sample of a data set, or the first of a loader.
         batch_size: Images in a forward pass.
 

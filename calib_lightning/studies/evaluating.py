@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from calib_lightning.analysis import renew_thresholds, thresholds_to_ship, wanted_thumbnails
+from calib_lightning.analysis import thresholds_to_ship
 from calib_lightning.base import distributed
 from calib_lightning.bundles import save_bundles
 from calib_lightning.evaluation import (
@@ -10,14 +10,12 @@ from calib_lightning.evaluation import (
     NamedPredictor,
     TransferSource,
     record_plan,
-    store_duplicates,
-    store_mistaken_images,
 )
 from calib_lightning.methods import add_scores_and_adaptation, fit_references
 from calib_lightning.monitoring import Reference
-from calib_lightning.report import publish_run
 from calib_lightning.runs import CLEAN
 from calib_lightning.studies.command import Outcome
+from calib_lightning.studies.finishing import report_with_images
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job
 
@@ -76,10 +74,7 @@ def record_predictors(job: Job, entries: list[NamedPredictor], plan: EvaluationP
 
 
 def write_run_report(request: Request, job: Job, plan: EvaluationPlan) -> None:
-    """Keep the images that the report shows, renew the bundles' thresholds, and write the report, on the first rank."""
+    """Write the run's report, on the first rank."""
     if distributed.is_first():
-        thumbnail_rows = wanted_thumbnails(job.run.records) if request.report.images else {}
-        store_mistaken_images(job.run.records, plan.eval_sets, thumbnail_rows)
-        store_duplicates(job.run.records, job.splits, request.report.images)
-        renew_thresholds(job.run, request.abstention)
-        publish_run(job.run, request.report, request.abstention, advises=not request.command.in_sweep)
+        advises = not request.command.in_sweep
+        report_with_images(job.run, job.splits, plan, request.report, request.abstention, advises)

@@ -112,8 +112,8 @@ def evaluate(
         metrics: Further columns, each a function of probabilities [N, K] and labels [N].
         out: A folder to write the report into. By default, nothing is written or printed but progress bars.
         images: False leaves every image of the data out of that report.
-        mean: Of the models' normalisation, which comes after shifts and attacks. A bundle keeps its own.
-        std: Of the same normalisation.
+        mean: The channel means of the models' normalisation, which comes after shifts and attacks.
+        std: The standard deviations of that normalisation. A bundle keeps its own.
         severities: The severities of the corruptions. By default, 1 to 5.
         limit: Test this many images: a seeded sample of a data set, or the first of a loader.
         attack_limit: Attack only this many of them.

@@ -13,12 +13,12 @@ from calib_lightning.data import Splits
 from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
 from calib_lightning.methods import Pretrained, SelectedEnsemble
 from calib_lightning.runs import IMAGES_KEY, ReportSubject, RunFolder
-from calib_lightning.studies.assembly import assemble_job, keep_trained_heads, prepare_trainers_and_splits
+from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.identity import RunIdentity, default_run_name
 from calib_lightning.studies.plan import make_plan
 from calib_lightning.studies.settings import Request
 from calib_lightning.studies.trust import remember_trusted_code
-from calib_lightning.studies.upgrade import find_runs_with_earlier_defaults, list_kept_defaults
+from calib_lightning.studies.upgrade import find_runs_with_earlier_defaults, keep_trained_heads, list_kept_defaults
 from calib_lightning.tracking import track_job
 from calib_lightning.training import Job
 

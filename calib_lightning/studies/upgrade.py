@@ -1,12 +1,14 @@
-"""A command whose run was begun under earlier defaults goes on with that run, and so with those defaults."""
+"""Going on with a run that an earlier release began: with its defaults, its class names and its heads."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from calib_lightning.base import UserError, check_settings
+from calib_lightning.models import last_linear
 from calib_lightning.runs import IMAGES_KEY, RunFolder
 from calib_lightning.studies.settings import Request, RunSettings
+from calib_lightning.training import Job
 
 # Each setting's default in release 0.1, and today's.
 _CHANGED_DEFAULTS: dict[str, tuple[object, object]] = {
@@ -73,3 +75,20 @@ def _value(settings: RunSettings, key: str) -> object:
     """Return the setting at a dotted key, or Ellipsis if this method or optimiser does not have it."""
     group, name = key.split(".")
     return getattr(getattr(settings, group), name, ...)
+
+
+def keep_trained_heads(settings: RunSettings, job: Job) -> None:
+    """Give the network the heads that it was trained with, if training has depended on which layers those are."""
+    if (settings.method.name == "mc_dropout" or settings.optimizer.head_lr_factor != 1) and job.run.has_checkpoints():
+        heads = job.run.records.identity().heads
+        if heads is None:  # Format 1 stored none, and took the last linear layer.
+            last = last_linear(job.network.backbone)
+            heads = [] if last is None else [last]
+        job.network.heads[:] = heads
+
+
+def earlier_classes(settings: RunSettings, run: RunFolder | None) -> list[str]:
+    """Return the names that a run of release 0.1 gave to a table's classes, where it spelt `042` as `42`."""
+    if run and settings.data.name == "csv" and not settings.data.is_audit and run.has_earlier_defaults():
+        return run.records.about().classes
+    return []
