@@ -30,6 +30,8 @@ FEWEST_TO_SHOW_SHIFT = 30  # That can show whether there is a shift.
 # The most that the classes may move the early BatchNorm layers' statistics, in nats a channel, if those are to adapt
 # under label shift. experiments/shift/class_signal.py has networks on either side.
 MOST_CLASS_SIGNAL = 0.08
+# The validation accuracy from which the prior may move for changed images. See experiments/shift/weak_models.py.
+LEAST_ACCURACY_FOR_PRIOR = 0.75
 
 _MOST_ROUNDS = 6  # Of adapting all BatchNorm layers and estimating the class shares again.
 _CONVERGED = 0.02  # The total variation between two rounds' class shares under which the rounds stop.
@@ -196,6 +198,9 @@ def assess_shift(
         false_alarm_rate,
     )
 
+    novelty = reference.scores.novelty(observed.logits, observed.features)
+    strange_share = float((novelty > reference.known.quantile(_STRANGE_QUANTILE)).double().mean())
+
     estimated_shares = validated.shares_in(before)
     is_label_shift_alone = drift.found and not drift.changed
     shares = estimated_shares if is_label_shift_alone else validated.shares
@@ -209,10 +214,13 @@ def assess_shift(
             shares = shrink_prior(estimated_shares, validated.shares, len(rows), _SHARES_ERROR)
             if depth == 1 and total_variation(shares, previous_shares) < _CONVERGED:
                 break
-        members = adapted
+        # With a weak model or strange images, the turns can run away to one class, whichever classes are there.
+        may_run_away = validated.accuracy < LEAST_ACCURACY_FOR_PRIOR or strange_share > _MOST_STRANGE
+        if may_run_away and total_variation(shares, validated.shares) > 0:
+            after, shares, estimated_shares = before, validated.shares, validated.shares_in(before)
+        else:
+            members = adapted
 
-    novelty = reference.scores.novelty(observed.logits, observed.features)
-    is_strange = novelty > reference.known.quantile(_STRANGE_QUANTILE)
     return Assessment(
         reference=reference,
         drift=drift,
@@ -222,7 +230,7 @@ def assess_shift(
         shares=shares,
         members=members,
         independent=len(rows),
-        strange_share=float(is_strange.double().mean()),
+        strange_share=strange_share,
     )
 
 

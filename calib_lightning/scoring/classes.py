@@ -131,6 +131,11 @@ def find_labels(table: Table, is_labels_file: bool, classes: Collection[str], se
     """
     if settings.label is not None:
         label_column: str | None = table.named(settings.label, "score.label")
+    elif {"label", "uncertainty", "abstain"} <= set(table.columns):
+        raise UserError(
+            f"{table.path} was written by task=predict, so its column 'label' has the model's own answers: give the "
+            "true labels with labels= or score.label=. If you have corrected that column, set score.label=label"
+        )
     else:
         named = [column for column in table.columns if has_role(column, TRUTH_HEADERS)]
         without_fractions = [column for column in named if not table.has_fractions(column)]

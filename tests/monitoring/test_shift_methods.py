@@ -8,8 +8,11 @@ import torch
 from scipy.optimize import linear_sum_assignment, minimize
 from scipy.special import expit, softmax
 from scipy.stats import chi2_contingency, ks_2samp
+from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils.data import TensorDataset
 
+from calib_lightning import study
 from calib_lightning.data import ArraySource, Images, Preprocessing
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.metrics import class_set_thresholds, set_threshold
@@ -314,6 +317,19 @@ def test_adaptation_does_not_erase_the_classes_of_a_network_whose_first_layer_te
     found = assessed(trained, noisy)
     assert found.drift.changed and "BatchNorm" not in found.changes
     assert accuracy(found.adapted(), noisy, labels) >= accuracy(trained[0], noisy, labels) > 0.8
+
+
+@pytest.mark.parametrize("epochs", [3, 4])
+def test_adaptation_does_not_drive_a_weak_model_to_one_class(epochs):
+    digits = load_digits()
+    pixels = torch.tensor(digits.images[:, None] / 20).float().repeat_interleave(2, 2).repeat_interleave(2, 3)
+    labels, untested = torch.tensor(digits.target), ["corruption=none", "attack=none", "report.figures=false"]
+    settings = ["method=sgd", "model.widths=[8,16]", f"trainer.max_epochs={epochs}", "report.resamples=0", *untested]
+    bundle = study(*settings, data=TensorDataset(pixels[600:], labels[600:])).bundle()
+    assert bundle.reference.validated.accuracy < 0.7
+    for changed in (0.5 * pixels[:600], 0.85 * pixels[:600], 1.2 * pixels[:600]):
+        before = accuracy(bundle, changed, labels[:600])
+        assert accuracy(bundle.adapted(changed), changed, labels[:600]) >= before - 0.03
 
 
 def test_blank_frames_get_no_estimate(trained):

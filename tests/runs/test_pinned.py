@@ -70,13 +70,17 @@ def test_a_report_is_made_from_the_records(calib, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
-def test_the_same_command_finds_its_run_and_computes_nothing(calib, name):
+def test_the_same_command_finds_its_run_and_adds_only_the_statistics_for_monitoring(calib, name):
     folder = pd.read_csv(PINNED / "default_folders.csv", index_col="run").folder[name]
     run = shutil.copytree(PINNED / "runs" / name, Path("outputs", folder))
     parts = "checkpoints/**/*.*", "records/*/*.safetensors", "bundles/_shared/*"
     before = written(run, *parts)
     calib(*RUNS[name])
-    assert written(run, *parts) == before and list(Path("outputs").iterdir()) == [run]
+    upgraded = written(run, *parts)
+    assert before.items() <= upgraded.items() and list(Path("outputs").iterdir()) == [run]
+    assert all("+reference" in path.name or path.parent.name == "_shared" for path in upgraded.keys() - before)
+    calib(*RUNS[name])
+    assert written(run, *parts) == upgraded
     assert_same_tables(run, name)
 
 

@@ -87,6 +87,13 @@ def test_label_is_task_predict_for_every_form_of_images(calib, home, bundle):
     assert bundle.label(torch.rand(2, 1, 40, 20), threshold=0).abstain.all()
 
 
+def test_a_bundles_own_answers_are_not_taken_for_the_truth(calib, refusal, home, bundle):
+    bundle.label(home / "site/images").to_csv("predictions.csv", index=False)
+    assert "the model's own answers" in refusal("task=score", "file=predictions.csv")
+    calib("task=score", "file=predictions.csv", "score.label=label", "out=reviewed", *QUIET)
+    assert Results("reviewed").table.accuracy[0] == 1
+
+
 def test_monitor_is_task_monitor(calib, home, bundle):
     folder = home / "site/images"
     calib("task=monitor", f"bundle={home / 'run/bundles/sgd+temperature'}", f"input={folder}", "out=watch")
