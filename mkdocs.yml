@@ -14,6 +14,7 @@ theme:
   name: material
   font: false  # The theme would fetch them from another site.
   features: [navigation.sections, content.code.copy]
+extra_css: [site.css]
 markdown_extensions:
   - tables
   - pymdownx.highlight

@@ -18,6 +18,16 @@ RATES = {"sgd": [(0.05, 1), (1e-3, 10)], "adam": [(1e-3, 1), (1e-4, 10)]}  # Eac
 SMALL = ["data.limit_train=600", "data.validation=0.5", "data.holdout=0", "data.limit_test=10", "data.batch_size=16"]
 SMALL += ["model.image_size=64", "trainer.max_epochs=5", "dry_run=false"]
 
+
+def accuracy_of(command: list[str], run: Path) -> str:
+    finished = subprocess.run([*command, f"out={run}"], capture_output=True, text=True)
+    if "the loss turned NaN" in finished.stderr:
+        return "diverged"
+    finished.check_returncode()
+    (history,) = RunFolder(run).records.read("training").values()
+    return f"{history[-1]['val_accuracy']:.3f}"
+
+
 if __name__ == "__main__":
     images, out = map(Path, sys.argv[1:])
     for model, settings in MODELS.items():
@@ -27,8 +37,4 @@ if __name__ == "__main__":
                 recipe = [f"method={optimizer}", f"optimizer.lr={rate}", f"optimizer.head_lr_factor={factor}"]
                 data = ["data=folder", f"data.root={images}", *SMALL]
                 command = [sys.executable, "-m", "calib_lightning", "task=train", *data, *settings, *recipe]
-                subprocess.run([*command, f"out={run}"], check=True, capture_output=True)
-                (history,) = RunFolder(run).records.read("training").values()
-                print(
-                    f"{model}, {optimizer} at {rate:g}, head ×{factor}: {history[-1]['val_accuracy']:.3f}", flush=True
-                )
+                print(f"{model}, {optimizer} at {rate:g}, head ×{factor}: {accuracy_of(command, run)}", flush=True)

@@ -8,6 +8,7 @@ from scipy import special
 
 from calib_lightning.metrics.calibration import ECE_BINS, Z_95, equal_width_bins
 
+_ROUNDING = 1e-12  # A smaller difference comes from summing the same values in another order.
 HEADLINE_METRICS = ["accuracy", "nll", "ece"]  # As `resample_headline_metrics` orders them.
 
 
@@ -75,6 +76,7 @@ def paired_difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray])
         margin² = (z sd_resamples)² + (t_{S−1} sd_seeds)² / S
     """
     gaps = np.stack(first) - np.stack(second)  # [S, metrics, 1 + B]
+    gaps[np.abs(gaps) < _ROUNDING] = 0
     seeds = len(gaps)
     estimates = gaps[..., 0]
     if gaps.shape[-1] < 3:  # A spread needs two resamples.

@@ -39,19 +39,22 @@ _DIFFERENCES_CAPTION = (
 def describe_comparison(group: ArmGroup, suites: list[Suite]) -> Iterator[str]:
     """Yield sentences that name the best arm in each suite, and then what the winners cost.
 
-    Calibration is judged by NLL, since a useless model can have an ECE of 0. Under attack, accuracy comes first.
+    Calibration is judged by NLL, since a useless model can have an ECE of 0. Under attack, accuracy comes first, as
+    it does where images of a class that the models lack leave no finite NLL.
     """
     winners = []
     for suite in suites:
         scores = suite.mean()
         is_attacked = suite.kind == "attacked"
-        metric, metric_name, extreme = ("accuracy", "accuracy", "highest") if is_attacked else ("nll", "NLL", "lowest")
+        nlls = [summarise_seeds(seeds)[0][HEADLINE_METRICS.index("nll")] for seeds in scores.values()]
+        by_accuracy = is_attacked or not np.isfinite(nlls).all()
+        metric, metric_name, extreme = ("accuracy", "accuracy", "highest") if by_accuracy else ("nll", "NLL", "lowest")
         metric_index = HEADLINE_METRICS.index(metric)
         where = suite.name
         if is_attacked and len(suite.levels) > 1:
             where += ", averaged over budgets"
         means = {arm: summarise_seeds(seeds)[0][metric_index] for arm, seeds in scores.items()}
-        ranked = sorted(means, key=lambda arm: means[arm], reverse=is_attacked)
+        ranked = sorted(means, key=lambda arm: means[arm], reverse=by_accuracy)
         best = ranked[0]
         if len(ranked) == 1:
             yield f"On {where}, only {best.label} was tested: its {metric_name} is {means[best]:.3f}."

@@ -1,6 +1,7 @@
 """`task=report runs=SWEEP`, mostly on records that the tests write themselves."""
 
 import html
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -91,6 +92,21 @@ def test_the_summary_tells_a_lead_from_noise(calib, tmp_path):
     found = rows(tmp_path / "sweep").loc["swagbm"]
     # Every seed gains on 41 of the 100 images, and nearly the same ones.
     assert found.accuracy_difference_high - 0.41 == pytest.approx(1.96 * np.sqrt(0.41 * 0.59 / 100), rel=0.1)
+
+
+def test_with_no_finite_nll_the_summary_goes_by_accuracy(calib, tmp_path):
+    write_run(tmp_path / "sweep/0", 0, {"sgd": 0.5, "swag": 0.9})
+    records = RunFolder(tmp_path / "sweep/0").records
+    for predictor in records.predictors():
+        record = records.load(predictor, CLEAN)
+        records.save(predictor, replace(record, labels=np.where(record.ids == 99, -1, record.labels)))
+    calib("task=report", "runs=sweep")
+    assert "swag has the highest accuracy, 0.900" in page(tmp_path / "sweep")
+
+
+def test_rounding_is_no_difference():
+    scores = np.full((3, 20), 0.3)
+    assert not paired_difference([scores + 1e-16] * 2, [scores] * 2).mean.any()
 
 
 def test_corrupted_copies_of_an_image_are_not_more_images(calib, tmp_path):
