@@ -181,6 +181,6 @@ def _checked_item(item: Any, row: int) -> tuple[Tensor, int]:
     if not -1e-4 <= image.min() <= image.max() <= 1 + 1e-4:
         raise UserError(
             f"item {row} has values from {image.min():.3g} to {image.max():.3g}, not in [0, 1]: "
-            "take Normalize out of the data set, and pass its mean= and std="
+            "take Normalize out of the data set, and pass its mean= and std= or let the model normalise"
         )
     return image.float().clamp(0, 1), int(label)

@@ -10,7 +10,7 @@ from calib_lightning import load, save
 from calib_lightning.bundles import export_folder, save_bundles
 from calib_lightning.data import Preprocessing, to_unit
 from calib_lightning.evaluation import ExplainSettings, InferenceSettings, compute_saliency
-from calib_lightning.monitoring import Reference, Sample, assess_shift
+from calib_lightning.monitoring import Reference, Sample, assess_shift, assessment
 from calib_lightning.runs import PredictorInfo
 from calib_lightning.testing import check_predictor
 
@@ -136,7 +136,10 @@ def test_it_comes_back_from_its_bundle_and_from_an_exported_one(trained, tmp_pat
     assert torch.equal(saved_again(pixels), loaded(pixels)) and saved_again.passes == loaded.passes
 
 
-def test_it_is_monitored_and_every_member_adapts(trained, tmp_path):
+def test_it_is_monitored_and_every_member_adapts(trained, tmp_path, monkeypatch):
+    # These models are weak and the images strange, for which adaptation would decline.
+    monkeypatch.setattr(assessment, "LEAST_ACCURACY_FOR_PRIOR", 0)
+    monkeypatch.setattr(assessment, "_MOST_STRANGE", 1)
     predictors, _, reopen = trained
     predictor, splits, plain = list(predictors.values())[-1], reopen()[1].splits, InferenceSettings()
     reference = Reference.fit(predictor, splits.train, splits.validation, splits.holdout, plain)

@@ -10,11 +10,13 @@ import torch
 from hydra import compose, initialize_config_module
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from calib_lightning import Predictor, Results, UserError, calibrate, evaluate, load, save, study
 from calib_lightning.models import weights_digest
 from calib_lightning.runs import RunFolder
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Of the temperatures and thresholds of tiny models.
 
 QUICK = ["corruption=none", "attack=none", "report.resamples=0", "report.figures=false", "trainer.max_epochs=4"]
 QUICK += ["data.batch_size=16", "data.shift=0", "abstention.risk=0.2", "trainer.accelerator=cpu"]
@@ -104,6 +106,22 @@ def test_trained_weights_get_the_rates_for_fine_tuning_and_can_be_tested_as_they
     assert [RunFolder(each.folder).read_config()["optimizer"]["lr"] for each in (results, tuned)] == [0.05, 0.001]
     audited = study("task=evaluate", *QUICK[:4], model=trained, data=tinted(60, 5), out="audited")
     assert audited.table.accuracy[0] == evaluate(trained, tinted(60, 5), resamples=0).table.accuracy[0]
+
+
+@pytest.mark.parametrize("settings", [["+model.finetune=head"], ["+model.finetune=lora"], ["method=laplace"]])
+def test_a_module_is_trained_in_part_or_given_a_posterior(settings):
+    loader = DataLoader(tinted(120), batch_size=7)
+    results = study(*QUICK, "method=sgd", *settings, model=Net(), data=loader, out="run")
+    name, rows = results.table.predictor.iloc[-1], pd.read_csv("run/splits.csv").query("split == 'test'")
+    labelled = results.bundle(name).label(Subset(loader.dataset, rows.row.tolist()))
+    assert (labelled.label == rows.label.to_numpy()).mean() == pytest.approx(results.table.accuracy.iloc[-1])
+
+
+@pytest.mark.slow
+def test_objects_reach_the_workers_of_two_devices():
+    model = nn.Sequential(*Net())  # Of classes that a new process can import.
+    results = study(*QUICK, "method=sgd", "trainer.devices=2", model=model, data=tinted(300), out="run")
+    assert results.table.accuracy.min() > 0.9 and results.bundle().classes == ["red", "green", "blue"]
 
 
 PREDICTORS = {

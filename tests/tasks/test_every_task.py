@@ -14,6 +14,8 @@ from PIL import Image
 from calib_lightning import Bundle, Results, UserError, load, save, study
 from calib_lightning.tasks.catalogue import TASKS
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Of the temperatures and thresholds of tiny models.
+
 QUIET = ["report.resamples=0", "report.figures=false"]
 SETTINGS = [each for each in SWAGBM if "limit" not in each] + ["method.predictors=[sgd,swagbm]", "abstention.risk=0.2"]
 
