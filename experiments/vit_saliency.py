@@ -10,7 +10,7 @@ import torch
 from timm.data import ImageNetInfo
 
 from calib_lightning.data import Preprocessing, order_for_testing, to_unit
-from calib_lightning.data.folders import read_folders
+from calib_lightning.data.folders import FolderLayout, read_folders
 from calib_lightning.evaluation import ExplainSettings, compute_saliency
 from calib_lightning.models.catalogue import Vit
 from calib_lightning.predictors import Predictor
@@ -26,7 +26,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
 
-    imagenet, source = ImageNetInfo(), next(iter(read_folders(arguments.images).values()))
+    imagenet, source = ImageNetInfo(), next(iter(read_folders(arguments.images, FolderLayout()).values()))
     model = Vit(kind="vit", image_size=224, weights="google/vit-base-patch16-224", pretrained=True)
     preprocessing, rows = (
         Preprocessing(3, 224, 224, model.input_spec().crop),

@@ -49,7 +49,7 @@ class DataLocation(Settings):
     name: Literal[
         "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet", "csv", "dataset"
     ]
-    given: Any = Field(None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
+    given: Any = Field(default=None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
     root: UserPath | None = None
     image_column: Name | None = None
     label_column: Name | None = None

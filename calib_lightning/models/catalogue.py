@@ -171,7 +171,7 @@ class GivenModule(Pretrainable):
     name: str  # The name of the module's class.
     layers: str  # A digest of its tensors' names and shapes.
     pretrained: bool
-    module: Any = Field(None, exclude=True, repr=False)
+    module: Any = Field(default=None, exclude=True, repr=False)
 
     @classmethod
     def of(cls, module: nn.Module) -> Self:

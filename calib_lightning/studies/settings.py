@@ -98,7 +98,7 @@ class RunSettings(Settings):
     abstention: AbstentionSettings
     logger: LoggerSettings
     report: ReportSettings
-    trust_code: bool = Field(False, exclude=True)  # Whether other runs that this one opens may import their code.
+    trust_code: bool = Field(default=False, exclude=True)  # Whether other runs that it opens may import their code.
 
     @model_validator(mode="before")
     @classmethod
