@@ -36,6 +36,7 @@ from .errors import storage_error as storage_error
 from .files import as_utf8 as as_utf8
 from .files import check_format as check_format
 from .files import csv_bytes as csv_bytes
+from .files import damaged_bundle_error as damaged_bundle_error
 from .files import damaged_file_error as damaged_file_error
 from .files import escape_formula as escape_formula
 from .files import newest_format_of as newest_format_of

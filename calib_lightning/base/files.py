@@ -41,6 +41,12 @@ def check_format(version: object, path: Path, kind: str) -> None:
         raise UserError(f"{path} has format {version}, and this release reads up to {newest}: upgrade calib_lightning")
 
 
+def damaged_bundle_error(path: Path, cause: str = "") -> UserError:
+    """Return the error to raise for a file of a bundle that cannot be read."""
+    why = f" ({cause})" if cause else ""
+    return UserError(f"{path} is cut short or damaged{why}: copy the bundle again")
+
+
 def damaged_file_error(path: Path) -> UserError:
     """Return the error to raise for a file of a run that cannot be read."""
     return UserError(f"{path} is damaged: restore it, or delete it and run the study again")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.base import UserError, read_json, write_json
+from calib_lightning.base import damaged_bundle_error, read_json, write_json
 from calib_lightning.bundles.tensors import TensorReader, TensorWriter
 from calib_lightning.monitoring import Reference
 from calib_lightning.runs import MANIFEST, Manifest, ReferenceSpec
@@ -27,7 +27,7 @@ def read_reference(bundle: Path, manifest: Manifest) -> Reference | None:
     try:
         return Reference.from_state(TensorReader(bundle, manifest.reference.files).get(manifest.reference.state))
     except KeyError as error:
-        raise UserError(f"{bundle / MANIFEST} is cut short or damaged: copy the bundle again") from error
+        raise damaged_bundle_error(bundle / MANIFEST) from error
 
 
 def write_trained_on(bundle: Path, digests: np.ndarray) -> None:
@@ -46,4 +46,4 @@ def read_trained_on(bundle: Path) -> np.ndarray:
     try:
         return np.frombuffer(base64.b64decode(encoded, validate=True), "<i8")
     except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
+        raise damaged_bundle_error(path) from error

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from calib_lightning.base import UserError, digest, replacing_atomically
+from calib_lightning.base import UserError, damaged_bundle_error, digest, replacing_atomically
 from calib_lightning.runs import TensorDigests
 
 SHARED_TENSORS_FOLDER = "_shared"  # The folder, beside a run's bundles, that holds the files of them all.
@@ -79,19 +79,19 @@ class TensorReader:
             try:
                 self._paths |= dict.fromkeys(_digests_in(path), path)
             except SafetensorError as error:
-                raise _damage_error(path) from error
+                raise damaged_bundle_error(path) from error
 
     def get(self, state: TensorDigests) -> dict[str, Tensor]:
         """Read the tensors whose digests a `state` has, by name. Refuse any that is missing or differs from its own."""
         wanted = set(state.values())
         if not wanted <= self._paths.keys():
-            raise _damage_error(self._bundle)
+            raise damaged_bundle_error(self._bundle)
         by_digest: dict[str, Tensor] = {}
         for path in {self._paths[key] for key in state.values()}:
             with safe_open(path, "pt") as file:
                 in_file = {key: file.get_tensor(key) for key in wanted if self._paths[key] == path}
             if any(_tensor_digest(tensor) != key for key, tensor in in_file.items()):
-                raise _damage_error(path)
+                raise damaged_bundle_error(path)
             by_digest |= in_file
         return {name: by_digest[key] for name, key in state.items()}
 
@@ -116,7 +116,3 @@ def _digests_in(path: Path) -> list[str]:
     """Return the keys of the tensors in a file, without reading the tensors."""
     with safe_open(path, "pt") as file:
         return list(file.keys())
-
-
-def _damage_error(path: Path) -> UserError:
-    return UserError(f"{path} is cut short or damaged: copy the bundle again")

@@ -46,14 +46,15 @@ def describe_comparison(group: ArmGroup, suites: list[Suite]) -> Iterator[str]:
     for suite in suites:
         scores = suite.mean()
         is_attacked = suite.kind == "attacked"
-        nlls = [summarise_seeds(seeds)[0][HEADLINE_METRICS.index("nll")] for seeds in scores.values()]
+        mean_metrics = {arm: summarise_seeds(seeds)[0] for arm, seeds in scores.items()}
+        nlls = [metrics[HEADLINE_METRICS.index("nll")] for metrics in mean_metrics.values()]
         by_accuracy = is_attacked or not np.isfinite(nlls).all()
         metric, metric_name, extreme = ("accuracy", "accuracy", "highest") if by_accuracy else ("nll", "NLL", "lowest")
         metric_index = HEADLINE_METRICS.index(metric)
         where = suite.name
         if is_attacked and len(suite.levels) > 1:
             where += ", averaged over budgets"
-        means = {arm: summarise_seeds(seeds)[0][metric_index] for arm, seeds in scores.items()}
+        means = {arm: metrics[metric_index] for arm, metrics in mean_metrics.items()}
         ranked = sorted(means, key=lambda arm: means[arm], reverse=by_accuracy)
         best = ranked[0]
         if len(ranked) == 1:

@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from calib_lightning.base import Settings, UserError, check_format, names_code, newest_format_of, write_text
+from calib_lightning.base import (
+    Settings,
+    UserError,
+    check_format,
+    damaged_bundle_error,
+    names_code,
+    newest_format_of,
+    write_text,
+)
 from calib_lightning.runs.upgrade import SEPARATE_REFERENCE, read_separate_reference
 
 MANIFEST = "bundle.json"
@@ -160,8 +168,7 @@ def read_manifest(bundle: Path) -> Manifest:
     except (json.JSONDecodeError, UnicodeError, ValidationError) as error:
         problems = error.errors() if isinstance(error, ValidationError) else []
         causes = [problem["msg"] for problem in problems if problem["type"] == "value_error"]
-        why = f" ({causes[0].removeprefix('Value error, ')})" if causes else ""
-        raise UserError(f"{path} is cut short or damaged{why}: copy the bundle again") from error
+        raise damaged_bundle_error(path, causes[0].removeprefix("Value error, ") if causes else "") from error
 
 
 def write_manifest(bundle: Path, manifest: Manifest) -> None:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from calib_lightning.base import UserError, read_json
+from calib_lightning.base import damaged_bundle_error, read_json
 
 FIRST_FORMAT_KEY = "begun_in_format"  # The key in config.yaml for the format that an older run was begun in.
 SEPARATE_REFERENCE = "reference.json"  # The file of monitoring statistics beside a bundle.json of format 2.
@@ -36,7 +36,7 @@ def read_separate_reference(bundle: Path, digest: str) -> dict[str, Any] | None:
         state = {"validated.prior": index["state"]["validated.shares"]} | index["state"]
         return {"files": index["files"], "state": state} if index["predictor"] == digest else None
     except (KeyError, AttributeError, TypeError) as error:
-        raise UserError(f"{path} is cut short or damaged: copy the bundle again") from error
+        raise damaged_bundle_error(path) from error
 
 
 def predictor_fields_from_name(name: str) -> dict[str, Any]:

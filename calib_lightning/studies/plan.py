@@ -20,8 +20,8 @@ from calib_lightning.training import Job
 
 _AUTO_SHARE = 1 / 3  # What `limit=auto` may spend, in forward passes for each image of the data.
 _FEWEST_IMAGES = 4  # The lowest limit that `auto` gives.
-_PASSES_OF_A_STEP = 3  # A step of an attack takes about as long as three forward passes.
-_PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
+PASSES_OF_A_STEP = 3  # A step of training or of an attack takes about as long as three forward passes.
+PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
 def make_plan(request: Request, job: Job) -> EvaluationPlan:
@@ -71,7 +71,7 @@ def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, Attack
         corruption = corruption.model_copy(update=limit(len(corruption.chosen())))
     if attack.limit == "auto":
         predictors = len(request.method.wanted(job)) * (1 + len(request.method.calibrators)) * (3 if request.tta else 1)
-        cost = sum(_PASSES_OF_A_STEP * planned.attack.iterations + _PASSES_TO_SCORE for planned in attack.chosen(1))
+        cost = sum(PASSES_OF_A_STEP * planned.attack.iterations + PASSES_TO_SCORE for planned in attack.chosen(1))
         attack = attack.model_copy(update=limit(predictors * cost))
     return corruption, attack
 

@@ -21,6 +21,7 @@ class Task:
     function: str
     uses_devices: bool = False  # Whether it gets a process for each of `trainer.devices`.
     has_dry_run: bool = False
+    leaves_a_run: bool = False  # Whether it can end in one run folder, whose results `study` then returns.
     has_output: bool = False  # Whether it writes to an `out=` that is no run. Under `-m`, each job gets its own.
 
     def run(self, command: Command) -> Outcome | None:
@@ -31,15 +32,15 @@ class Task:
 _STUDIES = "calib_lightning.studies"
 _TASKS = "calib_lightning.tasks"
 TASKS = {
-    "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True),
-    "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True),
-    "evaluate": Task(f"{_STUDIES}.steps", "run_evaluate", uses_devices=True, has_dry_run=True),
-    "explain": Task(f"{_STUDIES}.steps", "run_explain", uses_devices=True),
-    "distill": Task(f"{_STUDIES}.steps", "run_distill", uses_devices=True),
-    "ensemble": Task(f"{_STUDIES}.ensemble", "run_ensemble", uses_devices=True),
-    "report": Task(f"{_STUDIES}.reporting", "run_report", has_output=True),
+    "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True, leaves_a_run=True),
+    "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True, leaves_a_run=True),
+    "evaluate": Task(f"{_STUDIES}.steps", "run_evaluate", uses_devices=True, has_dry_run=True, leaves_a_run=True),
+    "explain": Task(f"{_STUDIES}.steps", "run_explain", uses_devices=True, leaves_a_run=True),
+    "distill": Task(f"{_STUDIES}.steps", "run_distill", uses_devices=True, leaves_a_run=True),
+    "ensemble": Task(f"{_STUDIES}.ensemble", "run_ensemble", uses_devices=True, leaves_a_run=True),
+    "report": Task(f"{_STUDIES}.reporting", "run_report", has_output=True, leaves_a_run=True),
     "dashboard": Task(f"{_TASKS}.dashboard", "run_dashboard", has_output=True),
-    "score": Task(f"{_STUDIES}.scoring", "run_score", has_output=True),
+    "score": Task(f"{_STUDIES}.scoring", "run_score", has_output=True, leaves_a_run=True),
     "predict": Task(f"{_TASKS}.serving", "run_predict", has_output=True),
     "monitor": Task(f"{_TASKS}.monitor", "run_monitor", has_output=True),
     "export": Task(f"{_TASKS}.serving", "run_export", has_output=True),

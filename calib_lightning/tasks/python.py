@@ -12,11 +12,11 @@ from calib_lightning.base import UserError, describe_value, seeded
 from calib_lightning.data import DatasetParts, TorchData, read_dataset_parts
 from calib_lightning.models import Finetuning, GivenModule
 from calib_lightning.studies import Command, Results
+from calib_lightning.tasks.catalogue import TASKS
 from calib_lightning.tasks.composing import compose_command
 from calib_lightning.tasks.dispatch import run_task
 
-# The tasks that leave a run folder, whose results `study` can return.
-_TASKS_WITH_A_RUN = ("study", "train", "evaluate", "explain", "distill", "ensemble", "score", "report")
+_TASKS_WITH_A_RUN = [name for name, task in TASKS.items() if task.leaves_a_run]
 
 
 def study(

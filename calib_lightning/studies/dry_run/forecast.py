@@ -15,7 +15,8 @@ from calib_lightning.predictors import activation_bytes, room_for_activations
 from calib_lightning.studies import evaluating
 from calib_lightning.studies.dry_run import rates
 from calib_lightning.studies.dry_run.rehearsal import REHEARSAL_EPOCHS
-from calib_lightning.studies.dry_run.workload import PASSES_TO_SCORE, Study
+from calib_lightning.studies.dry_run.workload import Study
+from calib_lightning.studies.plan import PASSES_TO_SCORE
 from calib_lightning.training import WORK_PER_SAVE, Stage, TrainingClock
 
 

@@ -7,12 +7,11 @@ from calib_lightning.evaluation import EvaluationPlan, EvaluationSet, count_unca
 from calib_lightning.methods import DeepEnsemble
 from calib_lightning.monitoring import count_reference_images
 from calib_lightning.posteriors import has_batchnorm
+from calib_lightning.studies.plan import PASSES_OF_A_STEP, PASSES_TO_SCORE
 from calib_lightning.studies.settings import Request
 from calib_lightning.training import Job, Stage
 
-_PASSES_OF_A_STEP = 3  # A forward and a backward pass take about as long as three forward passes.
 _FLOAT32_SLOWDOWN = 3  # Roughly how many times slower float32 is than bfloat16. Attacks are always in float32.
-PASSES_TO_SCORE = 2  # An attacked image is scored, and so is its clean version.
 
 
 @dataclass(frozen=True)
@@ -114,12 +113,12 @@ class Study:
             testing = sum(eval_set.size for eval_set in self.plan.eval_sets)
         else:
             steps = job.options.view_count + (job.options.pgd_steps if job.options.pgd_budget else 0)
-            epoch = job.batches_per_epoch * job.data.batch_size * steps * _PASSES_OF_A_STEP + len(job.splits.validation)
+            epoch = job.batches_per_epoch * job.data.batch_size * steps * PASSES_OF_A_STEP + len(job.splits.validation)
             training = epoch * sum(self.epochs_left().values())
             testing = sum(map(self.passes_on, self.plan.eval_sets))
         if not self.evaluates:
             return training / distributed.size()
-        attacks = _PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
+        attacks = PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
         if resolve_precision(job.inference.precision, job.trainers.device) != "32-true":
             attacks *= _FLOAT32_SLOWDOWN
         shared_by_ranks = training + testing + attacks * sum(self.members())
