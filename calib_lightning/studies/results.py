@@ -29,7 +29,6 @@ class Results:
     Args:
         folder: A run folder.
         model: An instance of the run's model, if that was given as an object.
-        trust_code: Allow its bundles to import the code that they name.
 
     Example:
         ```python
@@ -38,13 +37,10 @@ class Results:
         ```
     """
 
-    def __init__(
-        self, folder: str | os.PathLike[str], *, model: nn.Module | None = None, trust_code: bool = False
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], *, model: nn.Module | None = None) -> None:
         self._run = RunFolder(Path(folder).expanduser().absolute())
         self._run.read_config()  # It refuses a folder that holds no run.
         self._model = model
-        self._trust_code = trust_code
 
     @property
     def folder(self) -> Path:
@@ -72,12 +68,15 @@ class Results:
         """Reasons to doubt the table, such as an attack that was too weak or classes in another order."""
         return _warnings_of(self._run.records)
 
-    def bundle(self, name: str | None = None, *, device: str | torch.device = "cpu") -> Bundle:
+    def bundle(
+        self, name: str | None = None, *, device: str | torch.device = "cpu", trust_code: bool = False
+    ) -> Bundle:
         """Load one of the run's predictors.
 
         Args:
             name: The predictor's name in the table. By default, the one that the verdict is about.
             device: Where its members go.
+            trust_code: Allow it to import and call the code that it names, as for `load`.
 
         Returns:
             The predictor, with its classes, preprocessing and thresholds.
@@ -91,7 +90,7 @@ class Results:
         saved = sorted(path.parent.name for path in self.folder.glob(f"bundles/*/{MANIFEST}"))
         if name not in saved:
             raise UserError(f"{self.folder} has no bundle {name!r}: it has {quote_names(saved) or 'none'}")
-        return load(self.folder / "bundles" / name, model=self._model, device=device, trust_code=self._trust_code)
+        return load(self.folder / "bundles" / name, model=self._model, device=device, trust_code=trust_code)
 
     def __repr__(self) -> str:
         return repr(self.table[_SHOWN_COLUMNS]) if self._run.results.exists() else f"Results({str(self.folder)!r})"

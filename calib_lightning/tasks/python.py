@@ -67,8 +67,7 @@ def study(
         outcome = run_task(command)
     if outcome is None:
         raise UserError("the comparison is written, and is no run: give one run's folder to get its results")
-    # The task has refused any code that this user does not trust, but for a report, which imports none.
-    return Results(outcome.folder, model=model, trust_code=command.task != "report")
+    return Results(outcome.folder, model=model)
 
 
 def _with_model(command: Command, model: nn.Module) -> Command:

@@ -75,6 +75,21 @@ def test_study_is_the_command_line(home):
         results.bundle("swa")
 
 
+def test_a_bundle_in_a_sent_run_runs_no_code_unasked(home):
+    manifest = Path(shutil.copytree(home / "run", "sent"), "bundles/sgd/bundle.json")
+    document = json.loads(manifest.read_bytes())
+    code = {"kind": "custom", "_target_": "os.mkdir", "path": "built", "image_size": None, "mean": None, "std": None}
+    document["predictor"]["members"][0][0]["model"] = code
+    manifest.write_text(json.dumps(document))
+    results = study("task=evaluate", "run=sent", *QUIET)  # Its config.yaml names no code.
+    with pytest.raises(UserError, match="trust_code=True"):
+        results.bundle("sgd")
+    assert not Path("built").exists()
+    with pytest.raises(UserError, match=r"os\.mkdir"):
+        results.bundle("sgd", trust_code=True)
+    assert Path("built").exists()
+
+
 def test_label_is_task_predict_for_every_form_of_images(calib, home, bundle):
     folder = home / "site/images"
     calib("task=predict", f"bundle={home / 'run/bundles/sgd+temperature'}", f"input={folder}", "out=.")
