@@ -17,6 +17,7 @@ from .inspection import RANDOM_MODEL_WARNING as RANDOM_MODEL_WARNING
 from .inspection import check_training_mode as check_training_mode
 from .inspection import inspect_model as inspect_model
 from .inspection import is_random as is_random
+from .inspection import strides_over_one_pixel as strides_over_one_pixel
 from .lora import add_lora as add_lora
 from .method_network import MethodNetwork as MethodNetwork
 from .method_network import make_method as make_method

@@ -141,3 +141,15 @@ def _find_squash(outputs: Tensor, operations: set[str]) -> str | None:
         if name in operations and minimum <= low <= high <= 1:
             return name.lower()
     return None
+
+
+@torch.no_grad()
+def strides_over_one_pixel(network: nn.Module, inputs: Tensor) -> bool:
+    """Tell whether a strided convolution that is wider than one pixel meets a feature map of one row or column."""
+    sides: list[int] = []
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1 and max(layer.kernel_size) > 1:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, maps: sides.extend(maps[0].shape[-2:])))
+        network(inputs)
+    return 1 in sides

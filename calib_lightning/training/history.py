@@ -93,7 +93,7 @@ class EpochMetrics(Callback):
             cause = f"the learning rate ({self._schedule.rate:.3g}) is probably too high: lower {setting}"
             if trainer.precision.startswith("16"):
                 cause += ", or use trainer.precision=bf16-mixed, since float16 overflows easily"
-            elif trainer.precision.startswith("bf16"):  # On a CPU, its kernels fail on some feature maps of one pixel.
+            elif trainer.precision.startswith("bf16"):
                 cause += ", or use trainer.precision=32-true"
         raise UserError(f"the loss turned NaN or infinite in epoch {trainer.current_epoch + 1}; {cause}")
 

@@ -27,6 +27,7 @@ from calib_lightning.base import (
     error_in_one_line,
     load_tensors,
     log,
+    resolve_precision,
 )
 from calib_lightning.data import DataSettings, Images, OrderedLoader, Splits, TrainingLoader, to_unit
 from calib_lightning.evaluation import (
@@ -37,7 +38,15 @@ from calib_lightning.evaluation import (
     network_inputs,
     sample_inputs,
 )
-from calib_lightning.models import LinearProbe, MethodNetwork, Network, make_method, networks_in, weights_digest
+from calib_lightning.models import (
+    LinearProbe,
+    MethodNetwork,
+    Network,
+    make_method,
+    networks_in,
+    strides_over_one_pixel,
+    weights_digest,
+)
 from calib_lightning.runs import RunFolder, add_timing, load_checkpoint, set_timing
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
 from calib_lightning.training.classifier import Classifier, TrainingRecipe
@@ -321,6 +330,7 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
         EpochCheckpoint(checkpoint_path, saves_last=not job.custom),
     ]
     trainer = job.trainers(
+        precision=_training_precision(job),
         first=[schedule],  # So that a user's monitor reads the rate of this step.
         uses_every_weight=not job.custom and job.network.is_built_in,
         max_epochs=stage.until,
@@ -343,6 +353,20 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
     if job.custom and len(history) == stage.until and trainer.is_last_batch:
         # The last epoch is saved only now, since a user's method may set weights as training ends.
         trainer.save_checkpoint(checkpoint_path, weights_only=False)
+
+
+def _training_precision(job: Job) -> str:
+    """Return the Trainer's precision. `auto` avoids bfloat16 where a CPU's kernels get it wrong.
+
+    For a strided 3×3 convolution on a map of one pixel, torch 2.14 gives a gradient of uninitialised memory. ResNet-18
+    has one on images of 16 pixels.
+    """
+    asked, device = str(job.trainers.settings.precision), job.trainers.device
+    precision = resolve_precision(asked, device)
+    is_at_risk = asked == "auto" and precision == "bf16-mixed" and device.type == "cpu"
+    if is_at_risk and strides_over_one_pixel(copy_model(job.network).eval(), job.example_inputs()):
+        return "32-true"
+    return precision
 
 
 def _build_optimizer(job: Job, module: Classifier) -> torch.optim.Optimizer:

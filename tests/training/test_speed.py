@@ -12,7 +12,7 @@ from helpers import SWAGBM, TINY, checkpoint, job_in, results, stored
 from scipy import stats
 from torch import nn
 
-from calib_lightning import load
+from calib_lightning import load, study
 from calib_lightning.analysis import results as summaries
 from calib_lightning.base import standard_normal
 from calib_lightning.data import TrainingLoader, to_unit
@@ -130,6 +130,21 @@ def test_moves_that_are_drawn_together_never_repeat(tmp_path, monkeypatch):
     _, job = job_in(tmp_path, *TINY)
     moves = TrainingLoader(job.splits.train, job.data, 0)._moves(torch.Generator().manual_seed(0))
     assert len({next(moves).numpy().tobytes() for _ in range(7)}) == 7
+
+
+@pytest.mark.parametrize(("side", "trains_in"), [(8, "32-true"), (9, "bf16-mixed")])
+def test_auto_avoids_bfloat16_for_a_strided_convolution_on_one_pixel(monkeypatch, side, trains_in):
+    monkeypatch.setattr("calib_lightning.base.kernels.has_bfloat16", lambda _: True)
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(1, 4, 8), torch.nn.Conv2d(4, 2, 3, stride=2, padding=1), torch.nn.Flatten()
+    data = list(zip(torch.rand(60, 1, side, side), torch.arange(60) % 2, strict=True))
+
+    def weights(precision):
+        settings = "task=train", "method=sgd", "trainer.max_epochs=1", "trainer.accelerator=cpu"
+        run = study(*settings, f"trainer.precision={precision}", model=torch.nn.Sequential(*layers), data=data)
+        return checkpoint(run.folder, "baseline")["state_dict"]["network.backbone.0.weight"]
+
+    assert torch.equal(weights("auto"), weights(trains_in))
 
 
 def test_auto_is_bfloat16_where_the_hardware_has_it(calib, tmp_path, monkeypatch):
