@@ -10,6 +10,8 @@ from .comparison import comparison_table as comparison_table
 from .comparison import score_group as score_group
 from .comparison import split_into_suites as split_into_suites
 from .comparison import summarise_seeds as summarise_seeds
+from .custom_metrics import custom_metric_names as custom_metric_names
+from .custom_metrics import measure_custom_metrics as measure_custom_metrics
 from .doubts import merge_warnings as merge_warnings
 from .doubts import predictor_warnings as predictor_warnings
 from .findings import Findings as Findings
@@ -38,11 +40,9 @@ from .monitored import StrangeImage as StrangeImage
 from .results import attack_records as attack_records
 from .results import clean_rows as clean_rows
 from .results import condition_of_row as condition_of_row
-from .results import custom_metric_names as custom_metric_names
 from .results import is_built_in_column as is_built_in_column
 from .results import labelled_records as labelled_records
 from .results import load_reliability as load_reliability
-from .results import measure_custom_metrics as measure_custom_metrics
 from .results import results_table as results_table
 from .results import summary_threads as summary_threads
 from .robustness import Benchmark as Benchmark

@@ -1,6 +1,6 @@
 """results.csv: a row for each predictor and condition, with the built-in metrics and the user's own."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -10,15 +10,14 @@ import pandas as pd
 from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
+from calib_lightning.analysis.custom_metrics import CustomValues
 from calib_lightning.analysis.labels import METRIC_TITLES, sort_predictors
 from calib_lightning.analysis.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.base import UserError, digest, distributed, progress
-from calib_lightning.contracts import Metric
-from calib_lightning.metrics import Outcomes, Reliability, bin_reliability, bootstrap, summarise_outcomes
+from calib_lightning.metrics import Outcomes, Reliability, bin_reliability, summarise_outcomes
 from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
 
 _SUMMARIES_FILE = "summaries"
-_CUSTOM_METRICS_FILE = "custom_metrics"
 _SUMMARY_VERSION = 3  # Raise it when a metric or an interval changes, so that stored ones are not reused.
 _MOST_THREADS = 8  # Each holds a record and some 100 MB of resamples.
 _LAST_COLUMNS = ["steps", "norm", "source", "constants", "frost", "precision", "inputs"]
@@ -64,32 +63,6 @@ class Summaries:
         )
         self._used[key] = summary
         return record, summary
-
-
-def measure_custom_metrics(
-    records: Records, to_measure: Iterable[Record], metrics: Mapping[str, Metric], resamples: int
-) -> None:
-    """Compute and store the user's `metrics` for each record in `to_measure`, with bootstrap intervals."""
-    values = {
-        _outputs_digest(record): _custom_summary(record, records.groups(record), metrics, resamples)
-        for record in to_measure
-    }
-    records.write(_CUSTOM_METRICS_FILE, {"names": list(metrics), "values": values})
-
-
-def custom_metric_names(records: Records) -> list[str]:
-    """Return the names of the user's metrics that `measure_custom_metrics` stored."""
-    return (records.read(_CUSTOM_METRICS_FILE) or {}).get("names", [])
-
-
-class CustomValues:
-    """The values of the user's metrics that `measure_custom_metrics` stored, by record."""
-
-    def __init__(self, records: Records) -> None:
-        self._values = (records.read(_CUSTOM_METRICS_FILE) or {}).get("values", {})
-
-    def of(self, record: Record) -> dict[str, float]:
-        return self._values.get(_outputs_digest(record), {}) if self._values else {}
 
 
 def is_built_in_column(name: str) -> bool:
@@ -191,24 +164,3 @@ def _row(predictor: str, record: Record, metrics: dict[str, float]) -> dict[str,
         return row | {"confidence": np.exp(record.log_probs.max(axis=1), dtype=np.float64).mean()}
     row |= metrics
     return row if record.condition.attack == "none" else row | attack_columns(record)
-
-
-def _custom_summary(
-    record: Record, groups: np.ndarray | None, metrics: Mapping[str, Metric], resamples: int
-) -> dict[str, float]:
-    """Return the user's metrics of one record, with intervals. Each metric is called once for each resample."""
-    probs = np.exp(record.log_probs, dtype=np.float64)
-    rows = np.arange(len(record.labels))
-
-    def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
-        samples = [rows.repeat(repeats) for repeats in counts.astype(int)]
-        return {
-            name: np.array([metric(probs[sample], record.labels[sample]) for sample in samples], np.float64)
-            for name, metric in metrics.items()
-        }
-
-    return bootstrap(measure, [len(rows)], resamples, groups=groups)
-
-
-def _outputs_digest(record: Record) -> str:
-    return digest(record.log_probs, record.labels)

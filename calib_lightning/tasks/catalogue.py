@@ -35,7 +35,7 @@ TASKS = {
     "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True, leaves_a_run=True),
     "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True, leaves_a_run=True),
     "evaluate": Task(f"{_STUDIES}.steps", "run_evaluate", uses_devices=True, has_dry_run=True, leaves_a_run=True),
-    "explain": Task(f"{_STUDIES}.steps", "run_explain", uses_devices=True, leaves_a_run=True),
+    "explain": Task(f"{_STUDIES}.explaining", "run_explain", uses_devices=True, leaves_a_run=True),
     "distill": Task(f"{_STUDIES}.steps", "run_distill", uses_devices=True, leaves_a_run=True),
     "ensemble": Task(f"{_STUDIES}.ensemble", "run_ensemble", uses_devices=True, leaves_a_run=True),
     "report": Task(f"{_STUDIES}.reporting", "run_report", has_output=True, leaves_a_run=True),
