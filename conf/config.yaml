@@ -79,7 +79,8 @@ training:  # Options that go with any method.
   augmix: false           # Augment with AugMix.
   augmix_consistency: 12  # The weight of AugMix's Jensen–Shannon loss. 0 trains on one view instead of three.
   prime: 0                # The share of images that PRIME augments with random filters, warps and colour curves, such as 0.5.
-  class_weights: null     # For class imbalance: balanced, or a weight for each class. The probabilities are corrected for them.
+  class_weights: null     # For class imbalance: balanced, or a weight for each class. They become decision.costs, and leave the probabilities true.
+  patience: null          # Stop after this many epochs with no better validation NLL, and keep the best epoch.
   loss: null              # Your own loss, as +training.loss._target_=, from (logits, labels) to their mean.
   transform: null         # Your own augmentation of a batch of pixels, as +training.transform._target_=
 
@@ -111,6 +112,13 @@ abstention:  # Fitted on data.holdout, and promised only for images like those.
   set_confidence: 0.95         # How sure to be of that coverage. null promises it only on average over holdout splits.
   per_class: false             # Promise that coverage for the images of each class, and not only for all together.
 
+decision:  # How probabilities become answers. By default the answer is the most probable class.
+  positive: null     # The class to find, or a list of them. Of two classes, null is the rarer one.
+  sensitivity: null  # Promise, with abstention.confidence, to flag this share of the positive images, such as 0.95.
+  specificity: null  # Or promise to pass this share of the others.
+  precision: null    # Or promise that this share of the flagged images is positive.
+  costs: null        # The cost of missing each class, such as {crack:10}. Others cost 1. null takes training.class_weights, and false none.
+  prevalence: null   # The positive class's share of the images in use, or {NAME:share}. It moves the probabilities and the precision.
 explain:  # For task=explain.
   predictor: null  # Whose saliency maps to draw. null is the method's own.
   images: 6        # How many test images to map.

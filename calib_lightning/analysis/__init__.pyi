@@ -12,6 +12,10 @@ from .comparison import split_into_suites as split_into_suites
 from .comparison import summarise_seeds as summarise_seeds
 from .custom_metrics import custom_metric_names as custom_metric_names
 from .custom_metrics import measure_custom_metrics as measure_custom_metrics
+from .cuts import NO_DECISION_FROM_ANSWERS as NO_DECISION_FROM_ANSWERS
+from .cuts import describe_decision as describe_decision
+from .cuts import fit_cut as fit_cut
+from .cuts import fit_decisions as fit_decisions
 from .doubts import merge_warnings as merge_warnings
 from .doubts import predictor_warnings as predictor_warnings
 from .findings import Findings as Findings
@@ -26,11 +30,13 @@ from .guarantees import guarantee_warnings as guarantee_warnings
 from .guarantees import renew_thresholds as renew_thresholds
 from .guarantees import risk_coverage as risk_coverage
 from .guarantees import thresholds_to_ship as thresholds_to_ship
+from .held_out import HeldOut as HeldOut
 from .labels import METRIC_TITLES as METRIC_TITLES
 from .labels import attack_label as attack_label
 from .labels import attack_series_label as attack_series_label
 from .labels import budget_label as budget_label
 from .labels import condition_label as condition_label
+from .labels import percent as percent
 from .labels import sort_predictors as sort_predictors
 from .mistakes import Mistakes as Mistakes
 from .mistakes import wanted_thumbnails as wanted_thumbnails
@@ -44,10 +50,12 @@ from .results import is_built_in_column as is_built_in_column
 from .results import labelled_records as labelled_records
 from .results import load_reliability as load_reliability
 from .results import results_table as results_table
+from .results import screening_columns as screening_columns
 from .results import summary_threads as summary_threads
 from .robustness import Benchmark as Benchmark
 from .robustness import corruptions_table as corruptions_table
 from .robustness import split_into_benchmarks as split_into_benchmarks
+from .screen import describe_missing_cut as describe_missing_cut
 from .uncertainty import best_validation_thresholds as best_validation_thresholds
 from .uncertainty import score_outliers as score_outliers
 from .verdict import Verdict as Verdict

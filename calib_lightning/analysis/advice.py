@@ -1,15 +1,20 @@
 """Whether to ship a predictor. The answer can be no."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
-from scipy.special import bdtrc
+from scipy.special import bdtrc, stdtrit
 
+from calib_lightning.analysis.cuts import FittedDecision
 from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee
-from calib_lightning.metrics import independent_rows
-from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Record, Records, RunFolder
+from calib_lightning.analysis.held_out import class_counts
+from calib_lightning.analysis.labels import percent
+from calib_lightning.analysis.screen import describe_promise
+from calib_lightning.metrics import independent_rows, lower_rate_p_value
+from calib_lightning.runs import CLEAN, Decision, PredictorInfo, Record, Records, RunFolder
 
 _SIGNIFICANCE_LEVEL = 0.05
 _OPENINGS = {"ship": "Ready to ship", "not_yet": "Not ready to ship yet", "do_not_ship": "Do not ship it"}
@@ -29,17 +34,11 @@ class ConstantModel:
 
     @classmethod
     def of(cls, records: Records, predictor: PredictorInfo) -> Self | None:
-        """Score the class prior on the test images. Return None if the predictor has no probability for each class.
-
-        The prior is the training set's or, where that is not known, that of the validation or else the test images.
-        """
-        test = records.load(predictor, CLEAN)
-        if not test.has_every_class:
+        """Score the class prior on the test images. Return None if the predictor has no probability for each class."""
+        counts = class_counts(records, predictor)
+        if counts is None:
             return None
-        counts = np.array(records.about().training_counts)
-        if not counts.any():
-            labels = (records.find(predictor, VALIDATION) or test).labels
-            counts = np.bincount(labels, minlength=test.log_probs.shape[1])
+        test = records.load(predictor, CLEAN)
         with np.errstate(divide="ignore"):  # A class that it has never seen makes the NLL infinite.
             nll = -np.log(counts / counts.sum())[test.labels].mean()
         return cls(int(counts.argmax()), float(np.mean(test.labels == counts.argmax())), float(nll))
@@ -58,39 +57,49 @@ class Advice:
         return f"{_OPENINGS[self.advice]}: {', and '.join(self.reasons)}."
 
 
-def advise(
-    records: Records, predictor: PredictorInfo, guarantee: Guarantee | None, settings: AbstentionSettings
-) -> Advice:
-    """Advise shipping if the predictor clearly beats a constant, and has a guarantee that the test images uphold."""
-    test = records.load(predictor, CLEAN)
-    constant = ConstantModel.of(records, predictor)
-    risk = f"{100 * settings.risk:.3g}%"
-    against = []  # Evidence that it should not be shipped.
-    lacking = []  # Evidence that is still missing.
-    if constant:
-        always = f"always answering {records.about().classes[constant.label]!r}"
-        nll = -test.log_probs[np.arange(len(test.labels)), test.labels].mean(dtype=np.float64)
-        if test.correct.mean() <= constant.accuracy:
-            against.append(f"it is right no more often than {always}, which gets {constant.accuracy:.1%}")
-        elif nll >= constant.nll:
-            against.append(
-                f"its probabilities are no better than the class shares (NLL {nll:.3f} against {constant.nll:.3f})"
-            )
-        elif not _clearly_beats(constant, test, records.groups(test)):
-            lacking.append(
-                f"there are too few test images to tell it from {always}, which gets {constant.accuracy:.1%}"
-            )
-    if guarantee and guarantee.is_refuted:
-        against.append(f"the test images refute its promise to get at most {risk} of its answers wrong")
-    elif guarantee is None or guarantee.threshold is None:
-        lacking.append(f"it cannot yet promise to get at most {risk} of its answers wrong")
+@dataclass
+class _Evidence:
+    """The reasons for and against shipping, and those that are still missing."""
 
-    if against:
-        return Advice("do_not_ship", against, constant)
-    if lacking:
-        return Advice("not_yet", lacking, constant)
-    reasons = [f"it clearly beats a constant answer ({constant.accuracy:.1%} right)"] if constant else []
-    return Advice("ship", [*reasons, "the test images do not refute its guarantee"], constant)
+    favouring: list[str] = field(default_factory=list)
+    against: list[str] = field(default_factory=list)
+    lacking: list[str] = field(default_factory=list)
+
+
+def advise(
+    records: Records,
+    predictor: PredictorInfo,
+    guarantee: Guarantee | None,
+    settings: AbstentionSettings,
+    fitted: FittedDecision | None = None,
+) -> Advice:
+    """Advise shipping if the predictor clearly beats a constant, and has a promise that the test images uphold.
+
+    Both are judged by what is asked of it: the promise of a cut, the costs of a decision, or else accuracy and a risk.
+    """
+    test = records.load(predictor, CLEAN)
+    groups = records.groups(test)
+    constant = ConstantModel.of(records, predictor)
+    classes = records.about().classes
+    evidence = _Evidence()
+    if fitted and fitted.certified.settings.promise:
+        _weigh_cut(evidence, fitted, test, groups)
+    else:
+        if fitted and fitted.certified.is_set:
+            _weigh_costs(evidence, fitted.certified, test, groups, classes)
+        elif constant:
+            _weigh_accuracy(evidence, constant, test, groups, classes)
+        _weigh_risk(evidence, guarantee, settings)
+    nll = -test.log_probs[np.arange(len(test.labels)), test.labels].mean(dtype=np.float64) if constant else 0
+    if constant and nll >= constant.nll and not evidence.against:
+        evidence.against.append(
+            f"its probabilities are no better than the class shares (NLL {nll:.3f} against {constant.nll:.3f})"
+        )
+    if evidence.against:
+        return Advice("do_not_ship", evidence.against, constant)
+    if evidence.lacking:
+        return Advice("not_yet", evidence.lacking, constant)
+    return Advice("ship", evidence.favouring, constant)
 
 
 def outdated_run_warnings(run: RunFolder, predictor: PredictorInfo) -> Iterator[str]:
@@ -111,6 +120,82 @@ def outdated_run_warnings(run: RunFolder, predictor: PredictorInfo) -> Iterator[
             f"An earlier release gave it a temperature of {temperature:.2g}, which makes a mistake ruinous. "
             f"{_RUN_AGAIN}"
         )
+
+
+def _weigh_risk(evidence: _Evidence, guarantee: Guarantee | None, settings: AbstentionSettings) -> None:
+    """Note whether there is a threshold for the risk, and whether the test images uphold it."""
+    promise = f"to get at most {percent(settings.risk, 3)} of its answers wrong"
+    if guarantee and guarantee.is_refuted:
+        evidence.against.append(f"the test images refute its promise {promise}")
+    elif guarantee is None or guarantee.threshold is None:
+        evidence.lacking.append(f"it cannot yet promise {promise}")
+    elif guarantee.is_cross_validated:
+        evidence.favouring.append("its threshold is cross-validated")
+    else:
+        evidence.favouring.append("the test images do not refute its guarantee")
+
+
+def _weigh_cut(evidence: _Evidence, fitted: FittedDecision, test: Record, groups: np.ndarray | None) -> None:
+    """Note whether the cut exists, is upheld, and flags positives clearly more often than negatives."""
+    decision = fitted.certified
+    promise = describe_promise(fitted)
+    if decision.log_odds_cut is None:
+        evidence.lacking.append(f"it cannot yet promise {promise}")
+        return
+    is_flagged = decision.is_positive(decision.answers(test.log_probs))
+    is_positive = decision.is_positive(test.labels)
+    negatives, positives = (
+        (is_flagged[rows], None if groups is None else groups[rows]) for rows in (~is_positive, is_positive)
+    )
+    if 0 < is_positive.mean() < 1 and is_flagged[is_positive].mean() <= is_flagged[~is_positive].mean():
+        evidence.against.append("its cut flags the positive images no more often than the others")
+    elif lower_rate_p_value(*negatives, *positives) > _SIGNIFICANCE_LEVEL:
+        evidence.lacking.append("the test images cannot tell its cut from flagging at random")
+    else:
+        evidence.favouring.append("its cut clearly beats flagging at random")
+    if fitted.is_refuted:
+        evidence.against.append(f"the test images refute its promise of {promise}")
+    else:
+        evidence.favouring.append(f"{promise} is {decision.basis.replace('_', '-')}")
+
+
+def _weigh_costs(
+    evidence: _Evidence, decision: Decision, test: Record, groups: np.ndarray | None, classes: list[str]
+) -> None:
+    """Note whether the decision costs clearly less than the best constant answer, by a one-sided paired t-test."""
+    counts = np.bincount(test.labels, minlength=len(classes))
+    weights = np.array(decision.costs or np.ones(len(classes)))  # What missing one test image of each class counts.
+    if decision.prior:
+        weights = weights * decision.prior * len(test.labels) / np.maximum(counts, 1)
+    constant = int((weights * counts).argmax())
+    always = f"always answering {classes[constant]!r}"
+    is_right = decision.answers(test.log_probs) == test.labels
+    savings = weights[test.labels] * (is_right.astype(int) - (test.labels == constant))
+    independent = savings[independent_rows(len(savings), groups)]
+    margin = math.inf
+    if len(independent) > 1:
+        margin = (
+            stdtrit(len(independent) - 1, 1 - _SIGNIFICANCE_LEVEL) * independent.std(ddof=1) / len(independent) ** 0.5
+        )
+    if savings.mean() <= 0:
+        evidence.against.append(f"its mistakes cost no less than {always}")
+    elif independent.mean() <= margin:
+        evidence.lacking.append(f"there are too few test images to tell its cost from that of {always}")
+    else:
+        evidence.favouring.append(f"its mistakes cost clearly less than {always}")
+
+
+def _weigh_accuracy(
+    evidence: _Evidence, constant: ConstantModel, test: Record, groups: np.ndarray | None, classes: list[str]
+) -> None:
+    """Note whether the predictor is right clearly more often than the constant model."""
+    always = f"always answering {classes[constant.label]!r}, which gets {constant.accuracy:.1%}"
+    if test.correct.mean() <= constant.accuracy:
+        evidence.against.append(f"it is right no more often than {always}")
+    elif not _clearly_beats(constant, test, groups):
+        evidence.lacking.append(f"there are too few test images to tell it from {always}")
+    else:
+        evidence.favouring.append(f"it clearly beats a constant answer ({constant.accuracy:.1%} right)")
 
 
 def _clearly_beats(constant: ConstantModel, test: Record, groups: np.ndarray | None) -> bool:

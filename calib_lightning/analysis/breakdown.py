@@ -1,16 +1,18 @@
 """Results by class and by slice, and the confusion matrix, for the clean images and each further test set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from calib_lightning.analysis.cuts import FittedDecision
 from calib_lightning.analysis.labels import sort_predictors
+from calib_lightning.analysis.results import screening_columns
 from calib_lightning.base import progress
 from calib_lightning.metrics import Outcomes, rate_interval, summarise_part
-from calib_lightning.runs import CLEAN, Record, Records
+from calib_lightning.runs import CLEAN, Decision, Record, Records
 
 _Row = dict[str, Any]
 
@@ -24,12 +26,13 @@ class Breakdown:
     confusion: pd.DataFrame | None
 
     @classmethod
-    def of(cls, records: Records, resamples: int) -> Self:
+    def of(cls, records: Records, resamples: int, decisions: Mapping[str, FittedDecision]) -> Self:
         classes = records.about().label_names
         per_class: list[_Row] = []
         per_slice: list[_Row] = []
         confusion: list[_Row] = []
         for predictor in progress(sort_predictors(records.predictors()), "Scoring classes", unit="predictor"):
+            decision = decisions[predictor.name].certified if decisions else None
             for condition in records.conditions(predictor):
                 is_shown = condition == CLEAN or (condition.is_custom and not condition.severity)
                 if not is_shown:
@@ -37,7 +40,7 @@ class Breakdown:
                 record = records.load(predictor, condition)
                 if not record.has_every_class:
                     continue
-                parts = _Parts(record, records.groups(record), resamples)
+                parts = _Parts(record, records.groups(record), resamples, decision)
                 slices = records.attributes(record.condition).slices_of(record.ids)
                 first_columns = {"predictor": predictor.name, "shift": record.condition.shift}
                 per_class += (first_columns | row for row in parts.by_class(classes))
@@ -49,14 +52,18 @@ class Breakdown:
 class _Parts:
     """One record's images, divided by class or by slice."""
 
-    def __init__(self, record: Record, groups: np.ndarray | None, resamples: int) -> None:
+    def __init__(self, record: Record, groups: np.ndarray | None, resamples: int, decision: Decision | None) -> None:
         self._record = record
         self._groups = groups
         self._resamples = resamples
-        self._answers = record.log_probs.argmax(axis=1)
+        self._decision = decision
+        self._answers = decision.answers(record.log_probs) if decision else record.log_probs.argmax(axis=1)
 
     def by_class(self, classes: list[str]) -> Iterator[_Row]:
-        """Yield a row of metrics for each class that has images. A class's accuracy is its recall."""
+        """Yield a row of metrics for each class that has images.
+
+        A class's accuracy is its recall by the most probable class. Under a decision, `recall` is that of its answers.
+        """
         rows_by_answer = dict(_rows_by_value(self._answers))
         for label, rows in _rows_by_value(self._record.labels):
             precision = dict.fromkeys(("precision", "precision_low", "precision_high"), np.nan)
@@ -64,13 +71,22 @@ class _Parts:
                 right = self._record.labels[answered_rows] == label
                 low, high = rate_interval(right, self._groups_of(answered_rows))
                 precision = {"precision": right.mean(), "precision_low": float(low), "precision_high": float(high)}
-            yield {"class": classes[label]} | self._summary(rows) | precision
+            row = {"class": classes[label]} | self._summary(rows) | precision
+            if self._decision and self._decision.is_set:
+                is_found = self._answers[rows] == label
+                low, high = rate_interval(is_found, self._groups_of(rows))
+                row |= {"recall": is_found.mean(), "recall_low": float(low), "recall_high": float(high)}
+            yield row
 
     def by_slice(self, slices: dict[str, np.ndarray]) -> Iterator[_Row]:
         """Yield a row of metrics for each value of each column. `slices` holds each column's values [N]."""
         for column, values in slices.items():
             for value, rows in _rows_by_value(values):
-                yield {"column": column, "value": value} | self._summary(rows)
+                row = {"column": column, "value": value} | self._summary(rows)
+                if self._decision and self._decision.positive:
+                    part = self._record.select(rows)
+                    row |= screening_columns(self._decision, part, self._resamples, self._groups_of(rows))
+                yield row
 
     def confusion(self, classes: list[str]) -> Iterator[_Row]:
         """Yield each cell of the confusion matrix that is not empty, with its share of the true class."""

@@ -6,6 +6,7 @@ from typing import Self
 import pandas as pd
 
 from calib_lightning.analysis.breakdown import Breakdown
+from calib_lightning.analysis.cuts import FittedDecision, fit_decisions
 from calib_lightning.analysis.doubts import merge_warnings, predictor_warnings, shift_warnings
 from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, fit_guarantees, guarantee_warnings
 from calib_lightning.analysis.labels import sort_predictors
@@ -27,6 +28,7 @@ class Findings:
     detection: pd.DataFrame | None
     selection: pd.DataFrame
     guarantees: dict[str, Guarantee]
+    decisions: dict[str, FittedDecision]  # Of every predictor, or of none.
     observed: pd.DataFrame | None
     breakdown: Breakdown
     recommendation: Recommendation
@@ -34,7 +36,8 @@ class Findings:
 
     @classmethod
     def of(cls, records: Records, resamples: int, baseline: str | None, abstention: AbstentionSettings) -> Self:
-        results = results_table(records, resamples)
+        decisions = fit_decisions(records, abstention.confidence)
+        results = results_table(records, resamples, decisions)
         guarantees = fit_guarantees(records, abstention)
         recommendation = recommend(records)
         return cls(
@@ -43,8 +46,9 @@ class Findings:
             score_outliers(records, resamples),
             score_selection(records, abstention.risk, resamples),
             guarantees,
+            decisions,
             abstention_table(records, guarantees, abstention),
-            Breakdown.of(records, resamples),
+            Breakdown.of(records, resamples, decisions),
             recommendation,
             Mistakes.of(records, recommendation.predictor),
         )

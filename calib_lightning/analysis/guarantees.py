@@ -7,28 +7,29 @@ from typing import Literal
 
 import numpy as np
 
-from calib_lightning.base import Rate, ScoreName, Settings, derive_seed, digest, log, quote_names
+from calib_lightning.analysis.cuts import decision_rule, fit_decisions
+from calib_lightning.analysis.held_out import HeldOut, class_counts, one_image_per_group
+from calib_lightning.base import Rate, ScoreName, Settings, log, quote_names
 from calib_lightning.metrics import (
     CertifiedThreshold,
     RiskCoverage,
     best_risk,
     class_set_thresholds,
     holdout_sizes,
-    pick_one_per_group,
     refutes_rate,
     risk_threshold,
     set_threshold,
 )
 from calib_lightning.runs import (
     CLEAN,
-    HOLDOUT,
-    VALIDATION,
     Abstention,
+    Decision,
     PredictorInfo,
     Record,
     Records,
     RunFolder,
-    set_abstention,
+    Thresholds,
+    set_thresholds,
 )
 
 _FALLBACK_SCORE = "one_minus_confidence"  # Every predictor has it.
@@ -54,8 +55,19 @@ class Guarantee:
     is_by_group: bool  # Whether those are one of each group.
     answers: CertifiedThreshold
     sets: list[CertifiedThreshold]  # One for all classes, or one for each.
+    is_cross_validated: bool = False  # If so, out-of-fold answers stand in for the holdout, and nothing is proved.
+    decision: Decision | None = None  # The thresholds are for its answers and its class prior.
     is_refuted: bool = False
     are_sets_refuted: bool = False
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether a threshold was looked for. A promised cut answers every image, and takes the place of one."""
+        return not (self.decision and self.decision.settings.promise)
+
+    def in_use(self, record: Record) -> Record:
+        """Return the record as the thresholds meet it, under any decision."""
+        return self.decision.in_use(record) if self.decision else record
 
     @property
     def threshold(self) -> float | None:
@@ -81,7 +93,8 @@ class Guarantee:
         """Return the thresholds and their settings in the form that a bundle stores."""
         thresholds = {"threshold": self.threshold, "set_threshold": self.set_threshold}
         finite = {name: value and np.nan_to_num(value).tolist() for name, value in thresholds.items()}  # For JSON.
-        return Abstention.model_validate(settings.model_dump() | finite | {"score": self.score})
+        basis = {"score": self.score, "cross_validated": self.is_cross_validated}
+        return Abstention.model_validate(settings.model_dump() | finite | basis)
 
 
 def announce_best_risk(count: int, are_groups: bool, settings: AbstentionSettings, remedy: str) -> None:
@@ -99,41 +112,64 @@ def announce_best_risk(count: int, are_groups: bool, settings: AbstentionSetting
         log.warning("the %s. A risk of %g needs %s or more: %s", sentence, settings.risk, f"{fewest:,}", remedy)
 
 
-def fit_guarantee(
-    validation: Record, holdout: Record, settings: AbstentionSettings, groups: np.ndarray | None = None
-) -> Guarantee:
-    """Return the thresholds for answers and for prediction sets that the holdout certifies.
+def fit_guarantee(held_out: HeldOut, settings: AbstentionSettings, decision: Decision | None = None) -> Guarantee:
+    """Return the thresholds for answers and for prediction sets that the holdout certifies, under any `decision`.
 
-    The validation images propose the candidates. `groups` [N] are those of the holdout's images. Only one image of each
-    group counts, and which one depends on no predictor's answers.
+    The validation images propose the candidates. Only one image of each of the holdout's groups counts.
     """
-    holdout = _one_image_per_group(holdout, groups)
-    is_recorded = settings.score in holdout.uncertainties and settings.score in validation.uncertainties
+    guarantee = Guarantee(
+        score=_FALLBACK_SCORE,
+        holdout=0,
+        is_by_group=held_out.groups is not None,
+        answers=CertifiedThreshold(),
+        sets=[CertifiedThreshold()],
+        is_cross_validated=held_out.is_cross_validated,
+        decision=decision,
+    )
+    holdout = guarantee.in_use(one_image_per_group(held_out.holdout, held_out.groups))
+    validation = held_out.validation and guarantee.in_use(held_out.validation)
+    is_recorded = settings.score in holdout.uncertainties and settings.score in (validation or holdout).uncertainties
     score = settings.score if is_recorded else _FALLBACK_SCORE
-    sets = [CertifiedThreshold()]
+    guarantee = replace(guarantee, score=score, holdout=len(holdout.ids))
     if holdout.has_every_class:
         arguments = holdout.log_probs, holdout.labels, settings.set_coverage, settings.set_confidence
         sets = class_set_thresholds(*arguments) if settings.per_class else [set_threshold(*arguments)]
-    answers = risk_threshold(
-        risk_coverage(validation, score), risk_coverage(holdout, score), settings.risk, settings.confidence
-    )
-    return Guarantee(score, len(holdout.ids), groups is not None, answers, sets)
+        guarantee = replace(guarantee, sets=sets)
+    if not guarantee.may_defer:
+        return guarantee
+    if validation:
+        proposal = risk_coverage(validation, score)
+    else:
+        proposal = RiskCoverage.expected(holdout.uncertainties[score], np.exp(holdout.log_probs.max(axis=1)))
+    answers = risk_threshold(proposal, risk_coverage(holdout, score), settings.risk, settings.confidence)
+    return replace(guarantee, answers=answers)
 
 
 def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, Guarantee]:
     """Return each predictor's guarantee by its name, checked on the test images. `data.holdout=0` gives none."""
+    rule = decision_rule(records)
     guarantees = {}
     for predictor in records.predictors():
-        if holdout := records.find(predictor, HOLDOUT):
-            fitted = fit_guarantee(records.load(predictor, VALIDATION), holdout, settings, records.groups(holdout))
+        if held_out := HeldOut.of(records, predictor):
             test = records.load(predictor, CLEAN)
+            fitted = fit_guarantee(held_out, settings, rule)
             guarantees[predictor.name] = _withdraw_refuted(fitted, test, settings, records.groups(test))
     return guarantees
 
 
-def thresholds_to_ship(records: Records, settings: AbstentionSettings) -> dict[str, Abstention]:
-    """Return what each predictor's bundle may promise, by the predictor's name."""
-    return {name: guarantee.stored(settings) for name, guarantee in fit_guarantees(records, settings).items()}
+def thresholds_to_ship(records: Records, settings: AbstentionSettings) -> dict[str, Thresholds]:
+    """Return what each predictor's bundle may promise, and how it decides, by the predictor's name."""
+    guarantees = fit_guarantees(records, settings)
+    decisions = fit_decisions(records, settings.confidence)
+    counts = class_counts(records, records.predictors()[0])
+    thresholds = {}
+    for name in (predictor.name for predictor in records.predictors()):
+        thresholds[name] = Thresholds(
+            abstention=guarantees[name].stored(settings) if name in guarantees else None,
+            decision=decisions[name].shipped if name in decisions and decisions[name].shipped.is_set else None,
+            class_shares=None if counts is None else (counts / counts.sum()).tolist(),
+        )
+    return thresholds
 
 
 def renew_thresholds(run: RunFolder, settings: AbstentionSettings) -> None:
@@ -142,19 +178,21 @@ def renew_thresholds(run: RunFolder, settings: AbstentionSettings) -> None:
         return
     thresholds = thresholds_to_ship(run.records, settings)
     for predictor in run.records.predictors():
-        if predictor.name in thresholds:
-            set_abstention(run.bundles / predictor.name, predictor.digest, thresholds[predictor.name])
+        set_thresholds(run.bundles / predictor.name, predictor.digest, thresholds[predictor.name])
 
 
 def lowest_risk(records: Records, predictor: PredictorInfo, settings: AbstentionSettings) -> float | None:
     """Return the lowest risk that gets a guarantee, among whole percentages above `settings.risk` and up to 50%."""
-    validation, holdout, test = (records.load(predictor, split) for split in (VALIDATION, HOLDOUT, CLEAN))
-    holdout = _one_image_per_group(holdout, records.groups(holdout))
-    test = _one_image_per_group(test, records.groups(test))
+    held_out = HeldOut.of(records, predictor)
+    assert held_out is not None
+    rule = decision_rule(records)
+    test = records.load(predictor, CLEAN)
+    # The groups are thinned here, and not again for each risk.
+    held_out = replace(held_out, holdout=one_image_per_group(held_out.holdout, held_out.groups), groups=None)
+    test = one_image_per_group(test, records.groups(test))
     for percent in range(math.floor(100 * settings.risk) + 1, 51):
         higher = settings.model_copy(update={"risk": percent / 100, "per_class": False})
-        guarantee = fit_guarantee(validation, holdout, higher)
-        if _withdraw_refuted(guarantee, test, higher, None).threshold is not None:
+        if _withdraw_refuted(fit_guarantee(held_out, higher, rule), test, higher, None).threshold is not None:
             return percent / 100
     return None
 
@@ -173,12 +211,13 @@ def guarantee_warnings(
     the setting that would give them more.
     """
     sizes_needed = sorted({rows for guarantee in guarantees.values() if (rows := guarantee.answers.rows_needed)})
-    needed_range = " to ".join(
-        dict.fromkeys(f"{rows:,}" for rows in sizes_needed[:1] + sizes_needed[-1:])
-    )  # The least to the most.
+    least_and_most = dict.fromkeys(sizes_needed[:1] + sizes_needed[-1:])
+    needed_range = " to ".join(f"{rows:,}" for rows in least_and_most)
     for name, guarantee in guarantees.items():
         unit = "groups" if guarantee.is_by_group else "images"
-        remedy = f"holdout {unit}, and there are {guarantee.holdout:,}: raise {holdout_setting}"
+        unit = f"out-of-fold {unit}" if guarantee.is_cross_validated else f"holdout {unit}"
+        more = "label more" if guarantee.is_cross_validated else f"raise {holdout_setting}"
+        remedy = f"{unit}, and there are {guarantee.holdout:,}: {more}"
         if guarantee.score != settings.score:
             yield name, f"it has no {settings.score}, so it abstains by {guarantee.score}"
         if guarantee.is_refuted:
@@ -186,8 +225,9 @@ def guarantee_warnings(
         if guarantee.are_sets_refuted:
             yield name, f"the test images refute its sets' coverage of {settings.set_coverage:g}, so it has no sets"
         if guarantee.answers.rows_needed:
-            yield name, f"guaranteeing a risk of {settings.risk:g} needs about {needed_range} {remedy}"
-        elif guarantee.answers.threshold is None:
+            aim = "promising" if guarantee.is_cross_validated else "guaranteeing"
+            yield name, f"{aim} a risk of {settings.risk:g} needs about {needed_range} {remedy}"
+        elif guarantee.answers.threshold is None and guarantee.may_defer:
             yield name, f"no threshold reaches a risk of {settings.risk:g} on held-out images: raise abstention.risk"
         lacking = {
             label: certified.rows_needed for label, certified in enumerate(guarantee.sets) if certified.rows_needed
@@ -197,18 +237,8 @@ def guarantee_warnings(
             if settings.per_class:
                 names = quote_names((classes[label] for label in lacking), 4)
                 outcome = "there are none" if guarantee.set_threshold is None else f"every set holds {names}"
-                remedy = f"holdout {unit} of each class, so {outcome}: raise {holdout_setting}"
+                remedy = f"{unit} of each class, so {outcome}: {more}"
             yield name, f"{need} {remedy}"
-
-
-def _one_image_per_group(record: Record, groups: np.ndarray | None) -> Record:
-    """Return the record with one random image of each group, so that its images are independent."""
-    if groups is None:
-        return record
-    rows = pick_one_per_group(groups, derive_seed(0, "guarantee", digest(record.ids)))
-    kept = {name: getattr(record, name)[rows] for name in ("ids", "labels", "log_probs")}
-    uncertainties = {name: values[rows] for name, values in record.uncertainties.items()}
-    return replace(record, **kept, uncertainties=uncertainties)
 
 
 def _withdraw_refuted(
@@ -219,7 +249,7 @@ def _withdraw_refuted(
     The mathematics holds only for images that are independent, were never trained on, and are like the holdout's.
     Where one of those premises is badly broken, this is how it shows.
     """
-    test = _one_image_per_group(test, groups)
+    test = guarantee.in_use(one_image_per_group(test, groups))
     if guarantee.answers.threshold is not None and guarantee.score in test.uncertainties:
         accepted = test.uncertainties[guarantee.score] <= guarantee.answers.threshold
         guarantee = replace(guarantee, is_refuted=refutes_rate(~test.correct[accepted], settings.risk))

@@ -1,5 +1,6 @@
 """One wording and one order for each predictor, metric, attack and condition, in every table and figure."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, get_args
 
@@ -27,6 +28,10 @@ METRIC_TITLES = {
     "auroc": "AUROC",
     "aupr": "AUPR",
     "fpr95": "FPR95",
+    "average_precision": "Average precision",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "precision_positive": "Precision",
 }
 
 _METHOD_ORDER = (
@@ -48,6 +53,13 @@ _ATTACK_TITLES = {
     "autoattack": "AutoAttack",
     **{f"worst_{norm}": f"Worst case over the {title} attacks" for norm, title in NORM_TITLES.items()},
 }
+
+
+def percent(share: float, digits: int = 4) -> str:
+    """Return a share in per cent, with no trailing zeros. One that is near 1 gets the digits that tell it from 1."""
+    if 0 < 1 - share < 0.01:
+        digits = max(digits, 1 - math.floor(math.log10(1 - share)))
+    return f"{100 * share:.{digits}g}%"
 
 
 def budget_label(budget: float, norm: str = "linf") -> str:
@@ -82,6 +94,14 @@ def condition_label(condition: Condition, severity: bool = True) -> str:
         return "Clean images"
     origin = condition.source if condition.constants == "none" else f"{condition.constants} constants"
     return f"{name} ({origin})"
+
+
+def condition_in_a_sentence(condition: Condition) -> str:
+    """Return a condition's name as it reads in a sentence, such as "fog at severity 3" or "PGD-10 at 8/255"."""
+    if condition.attack == "none":
+        return f"{condition.shift} at severity {condition.severity}" if condition.severity else condition.shift
+    label = condition_label(condition).replace(", white-box", "").replace("Worst case over the", "the worst of the")
+    return " at ".join(label.rsplit(", ", 1))
 
 
 def predictor_sort_key(predictor: PredictorInfo) -> tuple[Any, ...]:

@@ -36,7 +36,8 @@ class Mistakes:
     @classmethod
     def of(cls, records: Records, predictor: PredictorInfo) -> Self:
         test_sets = [condition for condition in records.conditions(predictor) if condition.is_test_set]
-        conditions = [CLEAN, *test_sets, VALIDATION, HOLDOUT]
+        splits = [] if records.about().tests_out_of_fold else [VALIDATION, HOLDOUT]
+        conditions = [CLEAN, *test_sets, *splits]
         classes = np.array(records.about().label_names, object)
         tables = []
         for condition in conditions:

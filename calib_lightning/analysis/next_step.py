@@ -25,7 +25,10 @@ def suggest_next_step(
         return None
     if config.get("made_by") == "task=score" and not config["score"]["calibration"]:
         files = (format_path_override(key, config[key]) for key in ("file", "labels") if config[key])
-        words = ["calib task=score", *files, *_score_overrides(config["score"]), "score.calibration=0.3"]
+        decision = (
+            format_override(f"decision.{key}", value) for key, value in config.get("decision", {}).items() if value
+        )
+        words = ["calib task=score", *files, *_score_overrides(config["score"]), *decision, "score.calibration=0.3"]
         has_nll = (
             clean_rows(findings.results)["nll"].notna().all()
         )  # Without every probability, no calibrator is fitted.
@@ -53,20 +56,31 @@ def _step_for_bundle(run: RunFolder, manifest: Manifest, findings: Findings) -> 
     bundle_arguments = format_path_override("bundle", run.bundles / manifest.name)
     if any(network.names_code for network in manifest.predictor.networks()):
         bundle_arguments += " trust_code=true"
-    if (observed := findings.observed) is not None:
-        on_test_sets = observed[(observed["predictor"] == manifest.name) & (observed["source"] == "test_set")]
-        for site in on_test_sets.loc[on_test_sets["risk_low"] > on_test_sets["promised_risk"], "shift"]:
-            if path := config.get("test_sets", {}).get(site):
-                site_settings = run.records.attributes(Condition(site, source="test_set")).settings
-                words = [
-                    "calib task=calibrate",
-                    bundle_arguments,
-                    format_path_override("input", path),
-                    *site_settings,
-                    format_path_override("out", f"for_{site}"),
-                ]
-                return f"The guarantee does not hold on {site}. To make a bundle for there", " ".join(words)
+    for site in _sites_that_break_the_promise(findings, manifest):
+        if path := config.get("test_sets", {}).get(site):
+            words = [
+                "calib task=calibrate",
+                bundle_arguments,
+                format_path_override("input", path),
+                *run.records.attributes(Condition(site, source="test_set")).settings,
+                format_path_override("out", f"for_{site}"),
+            ]
+            return f"The promise does not hold on {site}. To make a bundle for there", " ".join(words)
     return "To ship it", f"calib task=export {bundle_arguments} out=model.onnx"
+
+
+def _sites_that_break_the_promise(findings: Findings, manifest: Manifest) -> list[str]:
+    """Return the further test sets on which the whole interval of the bundle's promised rate falls short."""
+    if manifest.decision and manifest.decision.settings.promise:
+        rate, level = manifest.decision.settings.promise
+        rows = findings.results
+        is_broken = rows[f"{rate.replace('precision', 'precision_positive')}_high"] < level
+    elif findings.observed is not None:
+        rows = findings.observed
+        is_broken = rows["risk_low"] > rows["promised_risk"]
+    else:
+        return []
+    return rows.loc[is_broken & (rows["predictor"] == manifest.name) & (rows["source"] == "test_set"), "shift"].tolist()
 
 
 def _score_overrides(settings: dict[str, Any]) -> Iterator[str]:
@@ -74,7 +88,4 @@ def _score_overrides(settings: dict[str, Any]) -> Iterator[str]:
     for key, value in settings.items():
         if value is None or (key, value) in _SCORE_DEFAULTS or key.startswith("calibrat"):
             continue
-        if isinstance(value, str | list):
-            yield format_override(f"score.{key}", value)
-        else:
-            yield f"score.{key}={value}".lower()
+        yield format_override(f"score.{key}", value)

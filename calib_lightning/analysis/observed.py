@@ -21,7 +21,7 @@ def abstention_table(
         _row(predictor, record, records.groups(record), guarantees[predictor.name], settings)
         for predictor in sort_predictors(records.predictors())
         if predictor.name in guarantees
-        for record in labelled_records(records, predictor)
+        for record in map(guarantees[predictor.name].in_use, labelled_records(records, predictor))
     ]
     return pd.DataFrame(rows) if rows else None
 

@@ -47,7 +47,7 @@ def recommend(records: Records) -> Recommendation:
     ]
     cheapest = min(within_noise, key=lambda predictor: (_passes(predictor), predictor is not best, nll[predictor.name]))
 
-    evidence = f"On {len(best_record.ids):,} validation images"
+    evidence = f"On {len(best_record.ids):,} {'out-of-fold answers' if records.about().folds else 'validation images'}"
     if cheapest is not best:
         reason = f"{evidence} it did best, but not clearly better than the cheaper {cheapest.name}{_cost(cheapest)}."
     elif len(within_noise) == len(candidates):

@@ -1,6 +1,6 @@
 """results.csv: a row for each predictor and condition, with the built-in metrics and the user's own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -11,11 +11,19 @@ from joblib import Parallel, cpu_count, delayed
 from threadpoolctl import threadpool_limits
 
 from calib_lightning.analysis.custom_metrics import CustomValues
+from calib_lightning.analysis.cuts import FittedDecision
 from calib_lightning.analysis.labels import METRIC_TITLES, sort_predictors
 from calib_lightning.analysis.worst_case import attack_columns, contested_budgets, worst_cases
 from calib_lightning.base import UserError, digest, distributed, progress
-from calib_lightning.metrics import Outcomes, Reliability, bin_reliability, summarise_outcomes
-from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
+from calib_lightning.metrics import (
+    SCREENING_METRICS,
+    Outcomes,
+    Reliability,
+    bin_reliability,
+    summarise_outcomes,
+    summarise_screening,
+)
+from calib_lightning.runs import CLEAN, Condition, Decision, PredictorInfo, Record, Records
 
 _SUMMARIES_FILE = "summaries"
 _SUMMARY_VERSION = 3  # Raise it when a metric or an interval changes, so that stored ones are not reused.
@@ -42,18 +50,20 @@ class Summaries:
         with suppress(UserError):  # A damaged file is written anew.
             self._stored = records.read(_SUMMARIES_FILE) or {}
 
-    def of(self, records: Iterable[Record]) -> Iterator[tuple[Record, dict[str, float]]]:
+    def of(
+        self, records: Iterable[Record], decision: Decision | None = None
+    ) -> Iterator[tuple[Record, dict[str, float]]]:
         """Yield each record with its metrics, in order. Outliers have no labels, and so no metrics."""
         with threadpool_limits(1):
             parallel = Parallel(summary_threads(), "threading", return_as="generator")
-            yield from parallel(delayed(self._summarise)(record) for record in records)
+            yield from parallel(delayed(self._summarise)(record, decision) for record in records)
 
     def save(self) -> None:
         """Store the summaries that were asked for, and drop the others. Without intervals, store nothing."""
         if self._resamples and self._used != self._stored:
             self._records.write(_SUMMARIES_FILE, self._used)
 
-    def _summarise(self, record: Record) -> tuple[Record, dict[str, float]]:
+    def _summarise(self, record: Record, decision: Decision | None) -> tuple[Record, dict[str, float]]:
         if record.condition.is_outlier:
             return record, {}
         groups = self._records.groups(record)
@@ -62,12 +72,27 @@ class Summaries:
             Outcomes.from_logits(record.log_probs, record.labels), self._resamples, groups=groups
         )
         self._used[key] = summary
+        if decision and decision.positive:
+            key = digest(key, decision.model_dump())
+            self._used[key] = self._stored.get(key) or screening_columns(decision, record, self._resamples, groups)
+            summary = summary | self._used[key]
         return record, summary
+
+
+def screening_columns(
+    decision: Decision, record: Record, resamples: int, groups: np.ndarray | None
+) -> dict[str, float]:
+    """Return how well the decision finds its positive class among the record's images, with intervals."""
+    is_flagged = decision.is_positive(decision.answers(record.log_probs))
+    is_positive = decision.is_positive(record.labels)
+    return summarise_screening(
+        decision.log_odds(record.log_probs), is_positive, is_flagged, decision.prevalence, resamples, groups
+    )
 
 
 def is_built_in_column(name: str) -> bool:
     """Tell whether results.csv has, or may have, a built-in column of this name."""
-    measures = METRIC_TITLES.keys() - {"auroc", "aupr", "fpr95"}  # Those are columns of ood.csv.
+    measures = METRIC_TITLES.keys() - {"aupr", "fpr95", *SCREENING_METRICS}  # A user's own may take these names.
     columns = {"predictor", "n", "clean_accuracy", "ece_chance", "adaptation", *vars(CLEAN), *_LAST_COLUMNS, *measures}
     return name.removesuffix("_low").removesuffix("_high") in columns or name.startswith("auroc_")
 
@@ -112,7 +137,7 @@ def condition_of_row(row: tuple) -> Condition:
     return Condition(**{field: getattr(row, field) for field in vars(CLEAN)})
 
 
-def results_table(records: Records, resamples: int) -> pd.DataFrame:
+def results_table(records: Records, resamples: int, decisions: Mapping[str, FittedDecision]) -> pd.DataFrame:
     """Return results.csv, with a row for each predictor and condition. With no `resamples` it has no intervals."""
     summaries = Summaries(records, resamples)
     predictors = sort_predictors(records.predictors())
@@ -121,7 +146,8 @@ def results_table(records: Records, resamples: int) -> pd.DataFrame:
     rows = []
     with progress(None, "Scoring", total=total, unit="record") as bar:
         for predictor in predictors:
-            for record, metrics in summaries.of(_every_record(records, predictor)):
+            decision = decisions[predictor.name].certified if decisions else None
+            for record, metrics in summaries.of(_every_record(records, predictor), decision):
                 rows.append(_row(predictor.name, record, metrics | custom.of(record)))
                 bar.update(1 if bar.n < total else 0)  # The worst cases over attacks are not counted.
     summaries.save()
@@ -131,6 +157,7 @@ def results_table(records: Records, resamples: int) -> pd.DataFrame:
         *_LAST_COLUMNS,
         *table.filter(regex="^balanced_accuracy(_low|_high)?$"),
         *table.filter(["ece_chance", "adaptation"]),
+        *table.filter([f"{name}{end}" for name in SCREENING_METRICS for end in ("", "_low", "_high")]),
     ]
     return table[[*table.columns.drop(last_columns), *last_columns]]
 

@@ -11,7 +11,7 @@ import pandas as pd
 from calib_lightning.analysis.guarantees import risk_coverage
 from calib_lightning.analysis.labels import sort_predictors
 from calib_lightning.analysis.results import labelled_records
-from calib_lightning.base import progress
+from calib_lightning.base import MEMBERS_OWN_SCORES, progress
 from calib_lightning.metrics import RiskCoverage, Rows, bootstrap_rows, score_detection
 from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Records
 
@@ -29,7 +29,8 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
         clean = records.load(predictor, CLEAN)
         outliers = records.load(predictor, condition)
         for score in outliers.uncertainties:
-            if score not in clean.uncertainties:
+            # Out of fold, the clean images were answered by one fold's model, and the outliers by the mean of all.
+            if score not in clean.uncertainties or (score in MEMBERS_OWN_SCORES and records.about().tests_out_of_fold):
                 continue
             rows.append(
                 {"predictor": predictor.name, "shift": condition.shift, "score": score, "positive": "in_distribution"}
@@ -43,7 +44,7 @@ def score_outliers(records: Records, resamples: int) -> pd.DataFrame | None:
 
 def best_validation_thresholds(records: Records, predictor: PredictorInfo) -> dict[str, float]:
     """Return each score's threshold with the best selective accuracy on the validation images, if any were kept."""
-    if (validation := records.find(predictor, VALIDATION)) is None:
+    if records.about().tests_out_of_fold or (validation := records.find(predictor, VALIDATION)) is None:
         return {}
     return {name: risk_coverage(validation, name).best_threshold() for name in validation.uncertainties}
 

@@ -14,6 +14,7 @@ from calib_lightning.analysis.next_step import suggest_next_step
 from calib_lightning.analysis.operating_point import OperatingPoint, choose_operating_point
 from calib_lightning.analysis.recommendation import Recommendation
 from calib_lightning.analysis.results import clean_rows
+from calib_lightning.analysis.screen import Screen
 from calib_lightning.analysis.weak_spots import Spot, find_weak_spots, spot_from_row, weak_spot_sentences
 from calib_lightning.base import newest_format_of
 from calib_lightning.metrics import CALIBRATION_TEST_LEVEL, clopper_pearson, independent_rows, run_consistency_test
@@ -70,6 +71,9 @@ class Verdict:
     clean: Spot
     calibration: CalibrationTest
     abstention: OperatingPoint
+    screen: Screen | None
+    has_decision: bool  # Whether its answers may be other than the most probable class.
+    is_out_of_fold: bool  # Whether the test images' answers are.
     worst: dict[str, Spot]
     has_met_autoattack: bool
     outdated: list[str]
@@ -80,15 +84,20 @@ class Verdict:
         records = run.records
         predictor = findings.recommendation.predictor
         guarantee = findings.guarantees.get(predictor.name)
-        point = choose_operating_point(records, predictor, guarantee, settings)
+        fitted = findings.decisions.get(predictor.name)
+        decision = fitted.shipped if fitted else None
+        point = choose_operating_point(records, predictor, guarantee, settings, decision)
         clean = records.load(predictor, CLEAN)
-        advice = advise(records, predictor, guarantee, settings)
+        advice = advise(records, predictor, guarantee, settings, fitted)
         return cls(
             advice,
             findings.recommendation,
             spot_from_row("clean test images", clean_rows(findings.results).loc[predictor.name]),
             CalibrationTest.of(clean, records.groups(clean)),
             point,
+            Screen.of(records, predictor, fitted, findings.results, findings.breakdown.slices) if fitted else None,
+            bool(decision and decision.is_set),
+            records.about().tests_out_of_fold,
             find_weak_spots(records, findings.results, findings.breakdown, predictor),
             bool((findings.results["attack"] == "autoattack").any()),
             list(outdated_run_warnings(run, predictor)),
@@ -102,24 +111,26 @@ class Verdict:
 
     @property
     def findings(self) -> list[str]:
-        """A sentence or two on each subject: old faults, the choice, accuracy, abstention and weak spots."""
+        """Sentences on each subject: old faults, the choice, accuracy, decision, deferring, weak spots."""
         clean = self.clean
         subject = "It" if self.recommendation.sentence else "The model"
+        if self.has_decision:
+            subject = f"By its most probable class, {subject.lower()}"
+        images = "images right out of fold" if self.is_out_of_fold else "test images right"
         accuracy = (
-            f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} test images right "
+            f"{subject} gets {clean.accuracy:.1%} of {clean.n:,} {images} "
             f"({clean.accuracy_low:.1%} to {clean.accuracy_high:.1%})."
         )
         choice = self.recommendation.sentence
         if self.advice.advice == "do_not_ship":
             choice = choice.replace("We recommend", "The best predictor is", 1)
         weak_spots = " ".join(weak_spot_sentences(self.worst, self.has_met_autoattack))
-        parts = [
-            *self.outdated,
-            choice,
-            f"{accuracy} {self.calibration.sentence}",
-            self.abstention.sentence,
-            weak_spots,
-        ]
+        on_accuracy = f"{accuracy} {self.calibration.sentence}"
+        on_decision = self.screen.sentences if self.screen else []
+        if self.has_decision and self.screen and self.screen.positive:  # The decision's own rates matter most.
+            parts = [*self.outdated, choice, *on_decision, self.abstention.sentence, on_accuracy]
+        else:
+            parts = [*self.outdated, choice, on_accuracy, *on_decision, self.abstention.sentence, weak_spots]
         return [part for part in parts if part]
 
     def as_json(self) -> str:
@@ -138,6 +149,7 @@ class Verdict:
             "clean": _json_fields(self.clean),
             "calibration": _json_fields(self.calibration),
             "abstention": _json_fields(self.abstention),
+            "decision": self.screen and _json_fields(self.screen),
             "worst": {kind.replace(" ", "_"): _json_fields(weak_spot) for kind, weak_spot in self.worst.items()},
             "sentences": self.sentences,
             "next_command": self.next_step and self.next_step[1],
@@ -147,7 +159,7 @@ class Verdict:
 
 def _json_fields(part: Any) -> dict[str, Any]:
     """Return a dataclass's fields without its sentence, and with None for the numbers that JSON cannot hold."""
-    fields = {key: value for key, value in asdict(part).items() if key != "sentence"}
+    fields = {key: value for key, value in asdict(part).items() if key not in ("sentence", "sentences")}
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in fields.items()
     }

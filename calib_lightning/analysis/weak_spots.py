@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.analysis.breakdown import Breakdown
-from calib_lightning.analysis.labels import condition_label
+from calib_lightning.analysis.labels import condition_in_a_sentence
 from calib_lightning.analysis.results import condition_of_row, labelled_records
 from calib_lightning.metrics import clopper_pearson, lower_rate_p_value
-from calib_lightning.runs import CLEAN, Condition, PredictorInfo, Record, Records
+from calib_lightning.runs import CLEAN, PredictorInfo, Record, Records
 
 _SIGNIFICANCE_LEVEL = 0.05
 _SEEMINGLY_ROBUST = 0.5  # An accuracy under attack that is high enough to need confirming with AutoAttack.
@@ -94,7 +94,9 @@ def _worst_conditions(records: Records, results: pd.DataFrame, predictor: Predic
         worst = rows.nsmallest(1, "accuracy")
         condition = condition_of_row(next(worst.itertuples()))
         p_value = lower_rate_p_value(*correct_and_groups[condition], *correct_and_groups[CLEAN])
-        spots[kind] = spot_from_row(_short_label(condition), worst.iloc[0], p_value * len(rows) < _SIGNIFICANCE_LEVEL)
+        spots[kind] = spot_from_row(
+            condition_in_a_sentence(condition), worst.iloc[0], p_value * len(rows) < _SIGNIFICANCE_LEVEL
+        )
     return spots
 
 
@@ -134,14 +136,6 @@ def _p_values_of_parts(record: Record, records: Records, parts: pd.DataFrame) ->
         inside = labels == part["class"] if "class" in part else slices[part["column"]] == part["value"]
         inside_groups, outside_groups = (None, None) if groups is None else (groups[inside], groups[~inside])
         yield lower_rate_p_value(correct[inside], inside_groups, correct[~inside], outside_groups)
-
-
-def _short_label(condition: Condition) -> str:
-    """Return a condition's name as it reads in a sentence, such as "fog at severity 3" or "PGD-10 at 8/255"."""
-    if condition.attack == "none":
-        return f"{condition.shift} at severity {condition.severity}" if condition.severity else condition.shift
-    label = condition_label(condition).replace(", white-box", "").replace("Worst case over the", "the worst of the")
-    return " at ".join(label.rsplit(", ", 1))
 
 
 def _join_words(words: list[str], conjunction: str) -> str:

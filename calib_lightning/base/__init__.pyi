@@ -69,6 +69,7 @@ from .randomness import seed_globally as seed_globally
 from .randomness import seeded as seeded
 from .randomness import standard_normal as standard_normal
 from .settings import CONF as CONF
+from .settings import MEMBERS_OWN_SCORES as MEMBERS_OWN_SCORES
 from .settings import CalibratorName as CalibratorName
 from .settings import Encoding as Encoding
 from .settings import FittedScoreName as FittedScoreName

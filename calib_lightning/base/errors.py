@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -64,7 +64,7 @@ def quote_names(names: Iterable[object], most: int = 12) -> str:
     return f"{text}, …" if len(quoted) > most else text
 
 
-def format_override(key: str, value: str | Sequence[str]) -> str:
+def format_override(key: str, value: object) -> str:
     """Return the override `key=value`, with the quotes that a shell and Hydra need for it to be pasted."""
 
     def quoted(text: str) -> str:
@@ -73,8 +73,19 @@ def format_override(key: str, value: str | Sequence[str]) -> str:
             return text
         return '"' + text.replace('"', r"\"").replace("${", r"\${") + '"'
 
-    typed = quoted(value) if isinstance(value, str) else f"[{','.join(map(quoted, value))}]"
-    return shlex.quote(f"{key}={typed}")
+    def typed(value: object) -> str:
+        if isinstance(value, str):
+            return quoted(value)
+        if isinstance(value, Mapping):  # A key takes no quotes, only backslashes.
+            keys = (re.sub(r"[\\()\[\]{}:=, ]", r"\\\g<0>", name) for name in value)
+            return (
+                "{" + ",".join(f"{name}:{typed(item)}" for name, item in zip(keys, value.values(), strict=True)) + "}"
+            )
+        if isinstance(value, Sequence):
+            return f"[{','.join(map(typed, value))}]"
+        return str(value).lower()
+
+    return shlex.quote(f"{key}={typed(value)}")
 
 
 def format_path_override(key: str, path: Path | str) -> str:

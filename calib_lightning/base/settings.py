@@ -64,6 +64,7 @@ OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
 # The name of a class or a column, which YAML may read as a number or a truth value.
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
 CalibratorName = Literal["temperature", "vector", "dirichlet"]
+MEMBERS_OWN_SCORES = ("mutual_information", "spread", "vacuity")  # The pooled probabilities do not show them.
 FittedScoreName = Literal["max_logit_pnorm", "mahalanobis", "novelty"]
 ScoreName = Literal["energy", "max_logit", FittedScoreName]  # Those that are recorded only if they are asked for.
 Encoding = Annotated[str, AfterValidator(_known_encoding)]

@@ -10,6 +10,7 @@ from .reading import read_unlabelled as read_unlabelled
 from .recalibrating import drop_training_images as drop_training_images
 from .recalibrating import get_calibrator_kind as get_calibrator_kind
 from .recalibrating import merge_abstention_settings as merge_abstention_settings
+from .recalibrating import merge_decision_settings as merge_decision_settings
 from .recalibrating import read_labelled_images as read_labelled_images
 from .recalibrating import recalibrate_predictor as recalibrate_predictor
 from .recalibrating import split_fitting_and_holdout as split_fitting_and_holdout

@@ -24,6 +24,7 @@ from calib_lightning.bundles.recalibrating import (
     drop_training_images,
     get_calibrator_kind,
     merge_abstention_settings,
+    merge_decision_settings,
     read_labelled_images,
     recalibrate_predictor,
     split_fitting_and_holdout,
@@ -34,6 +35,7 @@ from calib_lightning.data import TorchData
 from calib_lightning.models import device_of
 from calib_lightning.monitoring import require_enough_for_shift
 from calib_lightning.predictors import check_calibrators
+from calib_lightning.runs import DecisionSettings
 
 
 class _Options(Settings):
@@ -54,6 +56,7 @@ class Bundle(ServedPredictor):
     Attributes:
         classes: The names of its outputs, in order.
         abstention: Its thresholds, and what they promise.
+        decision: Its cut, costs and class prior, or None if it answers with the most probable class.
 
     Example:
         ```python
@@ -160,7 +163,7 @@ class Bundle(ServedPredictor):
             labelled: Class folders, a table or Parquet files, or a Dataset of (image, label).
             groups: For each item of a Dataset, the name of its group, such as a patient.
             calibrator: "temperature", "vector", "dirichlet" or None. By default the bundle's kind, or a temperature.
-            settings: The task's `abstention.*` and `data.*` settings, such as `risk=0.02`.
+            settings: The task's `abstention.*`, `decision.*` and `data.*` settings, such as `risk=0.02`.
 
         Returns:
             A new bundle, which shares this one's members. `save` writes it.
@@ -174,13 +177,21 @@ class Bundle(ServedPredictor):
             calibrator = get_calibrator_kind(self.manifest) or "temperature"
         check_calibrators([calibrator] if calibrator else [], len(self.classes))
         abstention_changes = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
-        data_settings = {key: value for key, value in settings.items() if key not in abstention_changes}
+        decision_changes = {key: value for key, value in settings.items() if key in DecisionSettings.model_fields}
+        data_settings = {
+            key: value for key, value in settings.items() if key not in abstention_changes | decision_changes
+        }
+        decision = merge_decision_settings(self.manifest, decision_changes)
         abstention = merge_abstention_settings(self.manifest, abstention_changes)
         reading = check_settings(LabelledReadingSettings, data_settings)
 
         unseen = drop_training_images(read_labelled_images(labelled, self.classes, reading, groups), self.trained_on)
-        fitting, holdout = split_fitting_and_holdout(unseen, self.manifest, reading, abstention, device_of(self))
-        recalibration = recalibrate_predictor(self, fitting, holdout, calibrator, abstention, reading.inference)
+        fitting, holdout = split_fitting_and_holdout(
+            unseen, self.manifest, reading, abstention, decision, device_of(self)
+        )
+        recalibration = recalibrate_predictor(
+            self, fitting, holdout, calibrator, abstention, decision, reading.inference
+        )
         for warning in recalibration.warnings:
             warn(warning, stacklevel=2)
         predictor = recalibration.predictor

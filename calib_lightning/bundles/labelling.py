@@ -7,7 +7,12 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.base import log, progress
-from calib_lightning.bundles.served import ServedPredictor, choose_abstention_threshold, choose_novelty_threshold
+from calib_lightning.bundles.served import (
+    ServedPredictor,
+    announce_decision,
+    choose_abstention_threshold,
+    choose_novelty_threshold,
+)
 from calib_lightning.data import Images, to_unit
 from calib_lightning.evaluation import InferenceSettings, chunk_size, count_passes, predict_chunks
 from calib_lightning.monitoring import (
@@ -19,6 +24,8 @@ from calib_lightning.monitoring import (
     select_scores,
 )
 from calib_lightning.predictors import Predictor
+
+_SET_SEPARATOR = "|"  # Between the classes of a prediction set.
 
 
 def label_in_chunks(
@@ -36,6 +43,9 @@ def label_in_chunks(
     """
     adapted = _adapt_to_sample(bundle, images, inference) if adapt else None
     threshold = choose_abstention_threshold(bundle, threshold, is_adapted=adapted is not None)
+    announce_decision(bundle, is_adapted=adapted is not None)
+    has_sets = bundle.abstention is not None and bundle.abstention.set_threshold is not None
+    classes = np.array(bundle.classes, object)
     novelty_limit = choose_novelty_threshold(bundle.reference, unknown_rate)
     unadapted = bundle.scored_by({} if novelty_limit is None else select_scores(["novelty"], bundle.reference))
     predictors = [unadapted] if adapted is None else [unadapted, adapted]
@@ -47,13 +57,17 @@ def label_in_chunks(
             unadapted_scores = predictions[0].uncertainties
             probabilities = answer.log_probs.exp().numpy()
             uncertainty = answer.uncertainties[bundle.score].double().numpy()
+            labels = bundle.answers(answer).numpy()
             columns = {
                 "path": [images.source.name(row) for row in images.rows[start : start + size]],
-                "label": [bundle.classes[label] for label in answer.log_probs.argmax(1)],
-                "confidence": probabilities.max(axis=1),
+                "label": classes[labels],
+                "confidence": probabilities[np.arange(len(labels)), labels],
                 "uncertainty": uncertainty,
                 "abstain": uncertainty > (np.inf if threshold is None else threshold),
                 "unknown": np.nan if novelty_limit is None else (unadapted_scores["novelty"] > novelty_limit).numpy(),
+                "set": [_SET_SEPARATOR.join(classes[row]) for row in bundle.sets(answer).numpy()]
+                if has_sets
+                else np.nan,
             }
             yield pd.DataFrame(columns).join(pd.DataFrame(probabilities, columns=bundle.classes).add_prefix("prob_"))
 

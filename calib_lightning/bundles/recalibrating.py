@@ -13,7 +13,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
-from calib_lightning.analysis import AbstentionSettings, announce_best_risk, fit_guarantee, guarantee_warnings
+from calib_lightning.analysis import (
+    AbstentionSettings,
+    HeldOut,
+    announce_best_risk,
+    describe_missing_cut,
+    fit_cut,
+    fit_guarantee,
+    guarantee_warnings,
+    screening_columns,
+)
 from calib_lightning.base import FittedScoreName, UserError, check_settings, digest, load_preset, log, progress
 from calib_lightning.bundles.reading import LabelledReadingSettings, PathLike
 from calib_lightning.bundles.served import ServedPredictor, predict_test_pattern
@@ -34,10 +43,10 @@ from calib_lightning.data import (
 from calib_lightning.evaluation import InferenceSettings, concatenate_predictions, network_inputs
 from calib_lightning.metrics import Outcomes, holdout_sizes, summarise_outcomes
 from calib_lightning.monitoring import FEWEST_FOR_REFERENCE, Reference, select_scores
-from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor
-from calib_lightning.runs import CLEAN, Manifest, Record
+from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor, without_prior_shift
+from calib_lightning.runs import CLEAN, Decision, DecisionSettings, Manifest, Record
 
-_MOST_HOLDOUT = 0.75  # The holdout gets half of the images, or up to this share if the risk needs them.
+_MOST_HOLDOUT = 0.75  # The holdout gets half of the images, or up to this share if the promise needs them.
 # If more than this share was trained on, the images are the run's own data set, and the rest was fitted on as well.
 _MOST_TRAINED_ON = 0.75
 _CALIBRATOR_FACTS = {"temperature", "calibrator_precision", "validation_nll"}  # They go when the calibrator does.
@@ -50,6 +59,7 @@ class Recalibration:
     predictor: ServedPredictor
     held_out: pd.DataFrame  # The metrics of the held-out images, in the rows `before` and `after`.
     accepted: float | None  # The share of those that the new threshold accepts, if there is one.
+    decision: str  # A sentence on its cut, if one was asked for.
     warnings: list[str]
 
 
@@ -62,6 +72,17 @@ def merge_abstention_settings(manifest: Manifest, changes: Mapping[str, Any]) ->
     """Return the `abstention.*` that the bundle's thresholds were made with, or the defaults, with these `changes`."""
     stored = manifest.abstention.model_dump(include=set(AbstentionSettings.model_fields)) if manifest.abstention else {}
     return check_settings(AbstentionSettings, load_preset("abstention") | stored | dict(changes))
+
+
+def merge_decision_settings(manifest: Manifest, changes: Mapping[str, Any]) -> DecisionSettings:
+    """Return the bundle's `decision.*` with these `changes`. Refuse them if they do not fit its classes."""
+    stored: dict[str, Any] = {}
+    if decision := manifest.decision:  # The classes and costs that were implied stay, whatever the new shares are.
+        positive = [manifest.classes[label] for label in decision.positive] or None
+        stored = decision.settings.model_dump() | {"positive": positive, "costs": decision.costs}
+    settings = check_settings(DecisionSettings, stored | dict(changes))
+    Decision.of(settings, manifest.classes, np.full(len(manifest.classes), 1 / len(manifest.classes)))
+    return settings
 
 
 def read_labelled_images(
@@ -104,6 +125,7 @@ def split_fitting_and_holdout(
     manifest: Manifest,
     reading: LabelledReadingSettings,
     abstention: AbstentionSettings,
+    decision: DecisionSettings,
     device: torch.device,
 ) -> tuple[Images, Images]:
     """Return the images that fit the calibrator and propose thresholds, and the holdout that certifies one."""
@@ -117,7 +139,8 @@ def split_fitting_and_holdout(
     if len(pool) < 2:
         raise UserError("input= has too few images, or groups of them, to fit on some and hold out others")
     _, enough_for_risk = holdout_sizes(abstention.risk, abstention.confidence)
-    holdout_size = max(len(pool) // 2, min(enough_for_risk, int(_MOST_HOLDOUT * len(pool))))
+    wanted = len(pool) if decision.promise else enough_for_risk  # Only some of the images bear on a cut.
+    holdout_size = max(len(pool) // 2, min(wanted, int(_MOST_HOLDOUT * len(pool))))
     rest, holdout_rows = pool.take_last(holdout_size)
     fitting = replace(images, rows=rest.rows)
     holdout = replace(images, rows=holdout_rows)
@@ -130,7 +153,8 @@ def split_fitting_and_holdout(
     ]
     for warning in (*labelled.warnings, *warnings):
         log.warning("%s", warning)
-    announce_best_risk(holdout.independent, holdout.groups is not None, abstention, "label more images")
+    if not decision.promise:
+        announce_best_risk(holdout.independent, holdout.groups is not None, abstention, "label more images")
     return fitting, holdout
 
 
@@ -140,6 +164,7 @@ def recalibrate_predictor(
     holdout: Images,
     calibrator: str | None,
     abstention: AbstentionSettings,
+    decision: DecisionSettings,
     inference: InferenceSettings,
 ) -> Recalibration:
     """Return a predictor with the same members, and a calibrator, thresholds and statistics from these images."""
@@ -157,10 +182,13 @@ def recalibrate_predictor(
         calibration = Calibration.fit(CALIBRATORS[calibrator], torch.from_numpy(log_probs), torch.from_numpy(labels))
     new = old.calibrated(calibration.module.to(holdout.device)).scored_by(scores)
 
-    before = _read_out_record(old, holdout_outputs, holdout)
+    before = _read_out_record(old.calibrated(without_prior_shift(old.readout.calibrator)), holdout_outputs, holdout)
     after = _read_out_record(new, holdout_outputs, holdout)
     groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
-    guarantee = fit_guarantee(_read_out_record(new, fitting_outputs, fitting), after, abstention, groups)
+    held_out = HeldOut(_read_out_record(new, fitting_outputs, fitting), after, groups)
+    shares = _assumed_shares(old, calibrator, fitting)
+    fitted = fit_cut(Decision.of(decision, old.classes, shares), held_out, abstention.confidence)
+    guarantee = fit_guarantee(held_out, abstention, fitted.certified)
 
     base_name = old.manifest.name.removesuffix(f"+{get_calibrator_kind(old.manifest)}")
     facts = {key: value for key, value in old.manifest.facts.items() if key not in _CALIBRATOR_FACTS}
@@ -169,6 +197,8 @@ def recalibrate_predictor(
         "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
         "facts": facts | calibration.metadata,
         "abstention": guarantee.stored(abstention),
+        "decision": fitted.certified if fitted.certified.is_set else None,
+        "class_shares": shares.tolist(),
         "check": predict_test_pattern(new, old.preprocessing).tolist(),
     }
     metrics = {
@@ -177,11 +207,35 @@ def recalibrate_predictor(
     }
     threshold = guarantee.threshold
     unmet = guarantee_warnings({"": guarantee}, abstention, "the number in input=", old.classes)
+    warnings = [*calibration.warnings, *(sentence for _, sentence in unmet)]
+    if decision.promise and fitted.certified.basis == "none":
+        warnings.append(f"{describe_missing_cut(fitted)} Label more images")
+    uncertainties = guarantee.in_use(after).uncertainties[guarantee.score]
     return Recalibration(
         predictor=ServedPredictor(new, old.manifest.model_copy(update=manifest_changes), reference, old.trained_on),
         held_out=pd.DataFrame(metrics).T,
-        accepted=None if threshold is None else float((after.uncertainties[guarantee.score] <= threshold).mean()),
-        warnings=[*calibration.warnings, *(sentence for _, sentence in unmet)],
+        accepted=None if threshold is None else float((uncertainties <= threshold).mean()),
+        decision=_describe_decision(fitted.certified, after),
+        warnings=warnings,
+    )
+
+
+def _assumed_shares(old: ServedPredictor, calibrator: str | None, fitting: Images) -> np.ndarray:
+    """Return the class prior [K] that the new probabilities assume. Only a calibrator with a bias learns a new one."""
+    had_bias = get_calibrator_kind(old.manifest) not in (None, "temperature")
+    if calibrator in (None, "temperature") and not had_bias and old.manifest.class_shares:
+        return np.array(old.manifest.class_shares)
+    counts = np.bincount(fitting.labels[fitting.labels >= 0], minlength=len(old.classes))
+    return counts / counts.sum()
+
+
+def _describe_decision(decision: Decision, holdout: Record) -> str:
+    """Say what a decision with a positive class does on the holdout. Without one, say nothing."""
+    if not (decision.is_set and decision.positive):
+        return ""
+    rates = screening_columns(decision, holdout, 0, None)
+    return (
+        f"On those it has a sensitivity of {rates['sensitivity']:.1%} and a specificity of {rates['specificity']:.1%}."
     )
 
 

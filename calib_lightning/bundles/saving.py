@@ -31,16 +31,24 @@ from calib_lightning.models import (
     weights_digest,
 )
 from calib_lightning.monitoring import Reference
-from calib_lightning.predictors import Affine, DrawnMembers, OnDiskMember, Predictor, Temperature, dropout_mask_seeds
+from calib_lightning.predictors import (
+    Affine,
+    DrawnMembers,
+    OnDiskMember,
+    Predictor,
+    Temperature,
+    dropout_mask_seeds,
+    without_prior_shift,
+)
 from calib_lightning.runs import (
     MANIFEST,
     SEPARATE_REFERENCE,
-    Abstention,
     DrawsSpec,
     Manifest,
     NetworkSpec,
     PredictorInfo,
     PredictorSpec,
+    Thresholds,
     current_manifest,
     read_manifest,
     write_manifest,
@@ -102,7 +110,7 @@ def save_bundles(
     classes: list[str],
     references: Mapping[str, Reference] | None = None,
     trained_on: np.ndarray | None = None,
-    thresholds: Mapping[str, Abstention] | None = None,
+    thresholds: Mapping[str, Thresholds] | None = None,
 ) -> None:
     """Save a run's predictors, whose bundles share their tensors. A bundle that is already current stays as it is.
 
@@ -116,7 +124,8 @@ def save_bundles(
         manifest = stored = current_manifest(folder / info.name, info.digest)
         if manifest is None or not writer.holds(manifest.files):
             manifest = _write_predictor(info, predictor, preprocessing, classes, writer)
-            manifest = manifest.model_copy(update={"abstention": (thresholds or {}).get(info.name)})
+            if thresholds:
+                manifest = manifest.model_copy(update=thresholds[info.name]._asdict())
         if reference := write_reference((references or {}).get(info.key), writer):
             manifest = manifest.model_copy(update={"reference": reference})
         if manifest != stored:
@@ -214,7 +223,10 @@ class _SpecWriter:
         readout_name = next((name for name, kind in READOUTS.items() if type(readout) is kind), None)
         if readout_name is None or type(predictor).forward not in (Predictor.forward, ServedPredictor.forward):
             raise UserError("a bundle cannot hold a readout or a forward pass of your own: wrap it in an nn.Sequential")
-        if type(readout.calibrator) not in (nn.Identity, Temperature, Affine):
+        calibrator = (
+            without_prior_shift(readout.calibrator) if isinstance(predictor, ServedPredictor) else readout.calibrator
+        )
+        if type(calibrator) not in (nn.Identity, Temperature, Affine):
             raise UserError("a bundle holds only the temperature, vector and dirichlet calibrators")
         specs = (
             self._draws(members) if isinstance(members, DrawnMembers) else [self._member(member) for member in members]
@@ -225,7 +237,7 @@ class _SpecWriter:
                 "differ_only_in": getattr(members, "head", None),
                 "readout": readout_name,
                 "evidence": getattr(readout, "evidence", None),
-                "calibrator": self.writer.put(readout.calibrator.state_dict()),
+                "calibrator": self.writer.put(calibrator.state_dict()),
                 "mirrors": members.mirrors,
             }
         )

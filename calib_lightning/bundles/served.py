@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from calib_lightning.base import UserError, log
+from calib_lightning.base import UserError, log, quote_names
 from calib_lightning.data import FileSource, Preprocessing, to_unit
 from calib_lightning.evaluation import InferenceSettings
 from calib_lightning.models import are_features, device_of
@@ -22,11 +22,22 @@ from calib_lightning.monitoring import (
     require_reference,
     select_scores,
 )
-from calib_lightning.predictors import Dirichlet, OneVsRest, Prediction, Predictor, SoftmaxMean
+from calib_lightning.predictors import (
+    Dirichlet,
+    OneVsRest,
+    Prediction,
+    Predictor,
+    PriorShift,
+    SoftmaxMean,
+    without_prior_shift,
+)
 from calib_lightning.runs import Manifest
 
 # The readouts that a bundle can hold, by their names in its manifest.
 READOUTS = {"softmax_mean": SoftmaxMean, "dirichlet": Dirichlet, "one_vs_rest": OneVsRest}
+
+
+_IMPOSSIBLE = -1e30  # In place of a log-probability of −∞, which some runtimes turn into NaN.
 
 
 class ServedPredictor(Predictor):
@@ -35,7 +46,12 @@ class ServedPredictor(Predictor):
     def __init__(
         self, predictor: Predictor, manifest: Manifest, reference: Reference | None, trained_on: np.ndarray
     ) -> None:
+        decision = manifest.decision
+        if decision and decision.prior_ratio:
+            shift = PriorShift(without_prior_shift(predictor.readout.calibrator), decision.prior_ratio)
+            predictor = predictor.calibrated(shift.to(device_of(predictor)))
         super().__init__(predictor.members, predictor.readout)
+        self.decision = decision
         self.classes = manifest.classes
         self.abstention = manifest.abstention
         self.preprocessing = Preprocessing(**manifest.frame)
@@ -103,6 +119,34 @@ class ServedPredictor(Predictor):
             ```
         """
         return super().predict(self._check_pixels(pixels))
+
+    def answers(self, prediction: Prediction) -> Tensor:
+        """Choose each image's class: by the bundle's cut and costs, or else the most probable one.
+
+        Args:
+            prediction: What `predict` returned.
+
+        Returns:
+            The numbers [N] of the classes to answer with.
+
+        Example:
+            ```python
+            labels = [bundle.classes[answer] for answer in bundle.answers(bundle.predict(pixels))]
+            ```
+        """
+        log_probs = prediction.log_probs
+        decision = self.decision
+        gains = log_probs + log_probs.new_tensor(decision.costs).log() if decision and decision.costs else log_probs
+        if decision is None or decision.log_odds_cut is None:
+            return gains.argmax(1)
+        is_positive = torch.tensor(decision.is_positive(np.arange(len(self.classes))).tolist(), device=gains.device)
+
+        def among(is_kept: Tensor, values: Tensor) -> Tensor:
+            return torch.where(is_kept, values, _IMPOSSIBLE)
+
+        log_odds = among(is_positive, log_probs).logsumexp(1) - among(~is_positive, log_probs).logsumexp(1)
+        is_flagged = log_odds >= min(max(decision.log_odds_cut, _IMPOSSIBLE), -_IMPOSSIBLE)
+        return torch.where(is_flagged, among(is_positive, gains).argmax(1), among(~is_positive, gains).argmax(1))
 
     def abstains(self, prediction: Prediction) -> Tensor:
         """Tell which answers to defer, so that the others keep the guaranteed risk.
@@ -223,7 +267,9 @@ def make_test_pattern(preprocessing: Preprocessing, device: torch.device) -> Ten
 
 @torch.no_grad()
 def predict_test_pattern(predictor: Predictor, preprocessing: Preprocessing) -> Tensor:
-    """Return the probabilities [K] for the test image. A manifest stores them, and loading checks them."""
+    """Return the probabilities [K] for the test image, before any decision. A manifest stores them for a check."""
+    if isinstance(predictor.readout.calibrator, PriorShift):
+        predictor = predictor.calibrated(predictor.readout.calibrator.calibrator)
     return predictor(make_test_pattern(preprocessing, device_of(predictor)))[0].exp().cpu()
 
 
@@ -232,16 +278,42 @@ def choose_abstention_threshold(
 ) -> float | None:
     """Return the uncertainty to abstain above: the `requested` one, else the bundle's own, else None for never."""
     guarantee, score = predictor.abstention, predictor.score
+    has_cut = bool(predictor.decision and predictor.decision.settings.promise)
     if requested is not None:
         if requested < 0 and score not in predictor.scores:  # Those that a readout gives are never negative.
             raise UserError(f"threshold={requested:g} would defer every answer, since {score} is never negative")
+        if has_cut:
+            log.warning("a sensitivity holds only if deferred images count as flagged, and no other promise holds")
         return requested
+    if has_cut:  # It answers every image.
+        return None
     if guarantee and guarantee.threshold is not None:
         promise = f"for a risk of {guarantee.risk:g} on images like the holdout split's"
+        if guarantee.cross_validated:
+            promise = f"for a cross-validated risk of {guarantee.risk:g}"
         log.info("Abstaining by %s, %s.", score, "with no guarantee once adapted" if is_adapted else promise)
         return guarantee.threshold
     log.warning("the bundle has no guaranteed threshold, so it never abstains: threshold= sets one on %s", score)
     return None
+
+
+def announce_decision(predictor: ServedPredictor, is_adapted: bool = False) -> None:
+    """Log how the bundle decides, and warn if its cut keeps no promise."""
+    decision = predictor.decision
+    if decision is None:
+        return
+    if decision.settings.promise is None:
+        log.info("Answering with the class of least expected cost.")
+        return
+    rate, level = decision.settings.promise
+    if decision.basis == "none" or is_adapted:
+        why = "once adapted" if is_adapted else "and its report says why"
+        log.warning("the bundle does not promise the %s of %g that was asked of it, %s", rate, level, why)
+        return
+    positive = quote_names((predictor.classes[label] for label in decision.positive), 3)
+    basis = decision.basis.replace("_", "-")
+    cut = decision.cut(len(predictor.classes))
+    log.info("Flagging %s from a probability of %.4g, for a %s %s of %g.", positive, cut, basis, rate, level)
 
 
 def choose_novelty_threshold(reference: Reference | None, rate: float) -> float | None:

@@ -103,6 +103,7 @@ class DataSettings(DataLocation):
     pixel_range: PixelRange | Literal["auto", "whole"] | None = None
     page: NonNegativeInt | None = 0
     duplicates: Literal["group", "keep"] = "keep"
+    folds: Annotated[int, Field(ge=2)] | None = None
 
     @model_validator(mode="before")
     @classmethod

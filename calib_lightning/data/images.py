@@ -67,6 +67,11 @@ class Images:
         """Return the first `count` images, or all of them for None."""
         return self if count is None or count >= len(self) else replace(self, rows=self.rows[:count])
 
+    def among(self, others: "Images") -> Self:
+        """Return those of the images that `others`, of the same source, has too."""
+        is_kept = np.isin(self.rows, others.rows)
+        return self if is_kept.all() else replace(self, rows=self.rows[is_kept])
+
     def shard(self, unit: int = 1) -> Self:
         """Return this rank's share of the images, in whole multiples of `unit`."""
         rows = self.rows[distributed.shard(len(self), unit)]

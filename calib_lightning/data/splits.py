@@ -11,6 +11,7 @@ import torch
 from calib_lightning.base import Resize, UserError, derive_seed, digest, log, quote_names
 from calib_lightning.data.catalogue import DataSettings, read_run_data
 from calib_lightning.data.duplicates import DuplicateDecisions, Duplicates
+from calib_lightning.data.folds import Folds
 from calib_lightning.data.framing import (
     PixelRangeSetting,
     choose_pixel_range,
@@ -45,10 +46,40 @@ class Splits:
     test_rows: np.ndarray  # All the test rows, before `data.limit_test` cuts them short.
     warnings: list[str]
     duplicates: Duplicates | None = None  # The search for copies. None under `data.duplicates=keep`.
+    # Under cross-validation, `validation` is every fold's images, for their out-of-fold answers. So is `test`, unless
+    # the data has a test part. There is no holdout, and `train` is what some fold's model is trained on.
+    folds: Folds | None = None
+
+    @property
+    def tests_out_of_fold(self) -> bool:
+        return self.folds is not None and self.test.source is self.train.source
+
+    @property
+    def untrained(self) -> Images:
+        """The validation images that no model is trained on. Under cross-validation, that is only some of them."""
+        return self.folds.tuning if self.folds else self.validation
+
+    @property
+    def count(self) -> int:
+        """The number of images in all the splits."""
+        if self.folds:
+            return len(self.validation) + (0 if self.tests_out_of_fold else len(self.test))
+        return sum(map(len, (self.train, self.validation, self.holdout, self.test)))
+
+    def of_fold(self, fold: int) -> "Splits":
+        """Return the splits of one fold's model, whose test images are that fold."""
+        folds = self.folds
+        assert folds is not None
+        test = folds.inside(fold, self.validation)
+        train = folds.outside(fold, folds.training)
+        validation = folds.outside(fold, folds.tuning)
+        return replace(self, train=train, validation=validation, test=test, test_rows=test.rows, folds=None)
 
     @property
     def training_fingerprint(self) -> str:
         """A digest of the images that identify the run. Where nothing is trained, those are the stored test set."""
+        if self.folds:
+            return digest(self.train.fingerprint, self.validation.fingerprint, self.classes, self.folds.numbers)
         if len(self.train):
             return digest(self.train.fingerprint, self.validation.fingerprint, self.classes)
         labels = self.test.source.labels
@@ -86,9 +117,13 @@ class Splits:
     @property
     def description(self) -> str:
         """A sentence or two for the user on the images' shape, their classes and the size of each split."""
+        parts = vars(self)
+        if self.folds:
+            test = None if self.tests_out_of_fold else self.test
+            parts = {f"for {self.folds.count}-fold cross-validation": self.validation, "test": test}
         sizes = (
             f"{len(part):,} {name}" + ("" if part.groups is None else f" in {part.independent:,} groups")
-            for name, part in vars(self).items()
+            for name, part in parts.items()
             if isinstance(part, Images) and len(part)
         )
         shape = "×".join(map(str, self.test.preprocessing.shape))
@@ -117,7 +152,8 @@ class Splits:
     @property
     def fitted_on(self) -> list[SourceRows]:
         """The source and rows of each split that has images, but for the test split."""
-        return [(images.source, images.rows) for images in (self.train, self.validation, self.holdout) if len(images)]
+        fitted = [self.validation] if self.folds else [self.train, self.validation, self.holdout]
+        return [(images.source, images.rows) for images in fitted if len(images)]
 
     def split_names(self, source: Source) -> np.ndarray:
         """Return the split of each of the `source`'s images."""
@@ -125,6 +161,9 @@ class Splits:
         for name, images in vars(self).items():
             if isinstance(images, Images) and images.source is source:
                 names[images.rows] = name
+        if self.folds and source is self.train.source:
+            rows = self.validation.rows
+            names[rows] = [f"fold {number + 1}" for number in self.folds.numbers[rows]]
         return names
 
     def channel_statistics(self) -> tuple[list[float], list[float]]:
@@ -187,19 +226,27 @@ def split_dataset(
     )
     warnings = [
         *duplicate_warnings,
-        *preprocessing_warnings(preprocessing, scans[-1]),
+        *preprocessing_warnings(preprocessing, scans[-1] if len(test) else scans[0]),
         *leakage_warnings(test, [train, validation, holdout]),
     ]
     labels = np.concatenate([images.labels for images in (train, validation, holdout, test)])
     for name, images in zip(SPLIT_DISPLAY_NAMES, (train, validation, holdout, test), strict=True):
         warnings += missing_class_warnings(name, images, labels)
     warnings += telltale_slices(train if len(train) else test)
-    return Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings, duplicates)
+    splits = Splits(train, validation, holdout, test, test.source.classes, dataset, test_rows, warnings, duplicates)
+    if not settings.folds:
+        return splits
+    folds = Folds.of(train, settings.folds, settings.validation, settings.split_seed)
+    if not len(test):
+        splits = replace(splits, test=train.first(settings.limit_test), test_rows=train.rows)
+    return replace(splits, train=folds.training, validation=train, folds=folds)
 
 
 def divide_rows(dataset: DatasetParts, settings: DataSettings) -> list[SourceRows]:
     """Return the source and rows of the training, validation, holdout and test images."""
-    return _divide_for_audit(dataset, settings) if settings.is_audit else _divide_for_training(dataset, settings)
+    if settings.is_audit:
+        return _divide_for_audit(dataset, settings)
+    return _divide_for_folds(dataset, settings) if settings.folds else _divide_for_training(dataset, settings)
 
 
 def load_like(
@@ -312,6 +359,20 @@ def _divide_for_training(dataset: DatasetParts, settings: DataSettings) -> list[
             f"{source.classes[absent[0]]!r}: raise data.limit_train, or lower data.validation and data.holdout.{hint}"
         )
     return [(source, pool.rows), *validation_and_holdout, (test_source, test_rows)]
+
+
+def _divide_for_folds(dataset: DatasetParts, settings: DataSettings) -> list[SourceRows]:
+    """Return the whole training part, which `Folds` divides further, two empty splits, and the test part if any."""
+    source = dataset["train"]
+    test_source = testing_part(dataset)
+    rows = stratified_order(source.labels, derive_seed(settings.split_seed, "train"))[: settings.limit_train]
+    test_rows = rows[:0] if test_source is source else order_for_testing(test_source, settings.split_seed)
+    for name, part in dataset.items():
+        if part is not source and part is not test_source:
+            log.warning(
+                "the data's %s part is not used: data.folds divides its training part, so add them to that", name
+            )
+    return [(source, rows), (source, rows[:0]), (source, rows[:0]), (test_source, test_rows)]
 
 
 def _holdout_size(settings: DataSettings, units: int) -> int:

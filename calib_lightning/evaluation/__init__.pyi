@@ -28,6 +28,7 @@ from .pictures import encode_thumbnails as encode_thumbnails
 from .pictures import store_duplicates as store_duplicates
 from .pictures import store_mistaken_images as store_mistaken_images
 from .plan import EvaluationPlan as EvaluationPlan
+from .plan import Fold as Fold
 from .plan import NamedPredictor as NamedPredictor
 from .recording import record_plan as record_plan
 from .shifted import timing_stage as timing_stage

@@ -12,6 +12,7 @@ from calib_lightning.attacks import AttackResult, AttackSettings, PlannedAttack,
 from calib_lightning.base import Stopwatch, digest, distributed, log, progress
 from calib_lightning.data import Images, to_unit
 from calib_lightning.evaluation.attacker import Attacker, TransferSource
+from calib_lightning.evaluation.folds import join_folds, split_by_fold
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size, count_passes, predict_chunks
 from calib_lightning.evaluation.plan import EvaluationPlan, NamedPredictor
 from calib_lightning.evaluation.shifted import gather_and_save, warn_of_kept_records
@@ -38,6 +39,7 @@ class _ThreatScenario:
     """One threat model against a family: one predictor and its calibrated variants."""
 
     threat: str
+    images: Images  # Those that the family answers: all the test images, or one fold's.
     sources: list[TransferSource]  # What the attacks are made on.
     defenders: Callable[[], list[Predictor]]  # What answers, for each of the family.
 
@@ -56,36 +58,46 @@ def record_attacks(entries: Sequence[NamedPredictor], plan: EvaluationPlan, reco
         threat: _THREAT_NEEDS[threat] for threat in settings.threats if threat in _THREAT_NEEDS and plan.attacks
     }
 
-    def record_scenario(planned: PlannedAttack, family: list[NamedPredictor], scenario: _ThreatScenario) -> None:
+    def record_scenario(
+        planned: PlannedAttack, family: list[NamedPredictor], by_fold: Sequence[_ThreatScenario]
+    ) -> None:
         images = plan.test.first(planned.images)
-        steps = planned.attack.iterations
-        condition = Condition(attack=planned.name, epsilon=planned.budget, threat=scenario.threat, steps=steps)
-        inputs = digest(images.fingerprint, attacker.recipe(planned), [source.digest for source in scenario.sources])
+        threat = by_fold[0].threat
+        condition = Condition(
+            attack=planned.name, epsilon=planned.budget, threat=threat, steps=planned.attack.iterations
+        )
+        inputs = digest(images.fingerprint, attacker.recipe(planned), [source.digest for source in by_fold[0].sources])
         is_done = all(records.has(entry.info, condition, inputs, entry.predictor.scores) for entry in family)
         if distributed.broadcast(is_done):
             return
         if distributed.broadcast(all(records.has_more(entry.info, condition, len(images)) for entry in family)):
             kept.add(planned.name)
             return
-        defenders = distributed.rank_zero_first(scenario.defenders)
-        shards: list[Record] = []
         images = images.shard(_sharding_unit(planned, settings.batch_size))
-        if len(images):
-            sources = _sources_to_attack(planned, scenario.sources)
-            results = [attacker.craft(planned, source, images) for source in sources]
-            for worst in worst_cases(planned, defenders, results, images, plan.inference.batch_size):
-                if not shards and scenario.threat == "white_box":
+        shards: list[list[Record]] = []  # By fold, then by predictor.
+        for scenario in by_fold:
+            defenders = distributed.rank_zero_first(scenario.defenders)
+            if not len(part := images.among(scenario.images)):
+                continue
+            results = [
+                attacker.craft(planned, source, part) for source in _sources_to_attack(planned, scenario.sources)
+            ]
+            outcomes: list[Record] = []
+            for worst in worst_cases(planned, defenders, results, part, plan.inference.batch_size):
+                if not shards and not outcomes and threat == "white_box":
                     records.save_example(condition, _contact_sheet(worst), family[0].info)
-                shards.append(_make_record(condition, inputs, images, planned, worst))
-        gather_and_save(records, [entry.info for entry in family], shards)
+                outcomes.append(_make_record(condition, inputs, part, planned, worst))
+            shards.append(outcomes)
+        gather_and_save(records, [entry.info for entry in family], join_folds(shards, images))
         add_timing(records, "attacks", stopwatch.lap())
 
     # A family is one predictor and its calibrated variants, which share their members.
     families = [list(family) for _, family in groupby(entries, lambda entry: entry.predictor.members)]
     for planned, family in progress(list(product(plan.attacks, families)), "Attacking", unit="predictor"):
-        for scenario in _threat_scenarios(family, settings, plan.transfer_source):
-            unmet.pop(scenario.threat, None)
-            record_scenario(planned, family, scenario)
+        parts = split_by_fold(family, plan.test)
+        for by_fold in zip(*(_threat_scenarios(*part, settings, plan.transfer_source) for part in parts), strict=True):
+            unmet.pop(by_fold[0].threat, None)
+            record_scenario(planned, family, by_fold)
         if not planned.attack.minimises:  # Else the next budget needs these images too.
             attacker.keep_only(plan.transfer_source)
     warn_of_kept_records(kept)
@@ -154,7 +166,7 @@ def _sharding_unit(planned: PlannedAttack, batch_size: int) -> int:
 
 
 def _threat_scenarios(
-    family: list[NamedPredictor], settings: AttackSettings, transfer_source: TransferSource | None
+    family: list[NamedPredictor], images: Images, settings: AttackSettings, transfer_source: TransferSource | None
 ) -> Iterator[_ThreatScenario]:
     """Yield a scenario for each chosen threat model that applies to this predictor and its calibrated variants."""
     first = family[0]
@@ -163,16 +175,19 @@ def _threat_scenarios(
     whole_family = [TransferSource(entry.info.digest, entry.predictor) for entry in family]
     threats = settings.threats
     if "white_box" in threats:
-        yield _ThreatScenario("white_box", whole_family, lambda: predictors)
+        yield _ThreatScenario("white_box", images, whole_family, lambda: predictors)
     if "transfer" in threats and transfer_source and transfer_source.digest != first.info.digest:
         threat = f"transfer_{transfer_source.digest[:8]}" if settings.transfer_from else "transfer"
-        yield _ThreatScenario(threat, [transfer_source], lambda: predictors)
+        yield _ThreatScenario(threat, images, [transfer_source], lambda: predictors)
     if "one_member" in threats and first.predictor.members.count > 1:
         member = TransferSource(digest(first.info.digest, "member"), Predictor(first.predictor.members.first()))
-        yield _ThreatScenario("one_member", [member], lambda: predictors)
+        yield _ThreatScenario("one_member", images, [member], lambda: predictors)
     if "fresh_draws" in threats and (redraw := first.redraw):
         yield _ThreatScenario(
-            "fresh_draws", whole_family, lambda: [predictor.scored_by({}, redraw().members) for predictor in predictors]
+            "fresh_draws",
+            images,
+            whole_family,
+            lambda: [predictor.scored_by({}, redraw().members) for predictor in predictors],
         )
 
 

@@ -15,6 +15,15 @@ from calib_lightning.runs import Condition, PredictorInfo
 
 
 @dataclass(frozen=True)
+class Fold:
+    """One fold of a cross-validated predictor: its images, and the model that was trained without them."""
+
+    held_out: Images
+    predictor: Predictor
+    redraw: Callable[[], Predictor] | None = None
+
+
+@dataclass(frozen=True)
 class NamedPredictor:
     """A predictor, with what its records say about it."""
 
@@ -23,6 +32,12 @@ class NamedPredictor:
     redraw: Callable[[], Predictor] | None = None  # Other members from the same posterior, if it has one.
     # If it adapts: the predictor that answers on a set of test images, and what was changed for them.
     adapt: Callable[[EvaluationSet], tuple[Predictor, str]] | None = None
+    folds: Sequence[Fold] = ()  # If it is the mean of their models.
+
+    def of_fold(self, number: int) -> "NamedPredictor":
+        """Return one fold's model, under this one's name and with its scores."""
+        fold = self.folds[number]
+        return NamedPredictor(self.info, fold.predictor.scored_by(self.predictor.scores), fold.redraw)
 
     def answers_on(self, condition: Condition) -> bool:
         """Tell whether it is tested under this condition.

@@ -8,9 +8,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from calib_lightning.base import Stopwatch, UserError, distributed, log, progress, quote_names, resolve_precision
-from calib_lightning.data import to_bytes, to_unit
+from calib_lightning.data import Images, to_bytes, to_unit
 from calib_lightning.evaluation.conditions import EvaluationSet
 from calib_lightning.evaluation.features import network_inputs
+from calib_lightning.evaluation.folds import join_folds, split_by_fold
 from calib_lightning.evaluation.inference import InferenceSettings, count_passes, predict_chunks
 from calib_lightning.evaluation.plan import NamedPredictor
 from calib_lightning.models import are_features, shared_backbone
@@ -52,13 +53,15 @@ def record_sets(
         ]
         work.append((eval_set, waiting))
         images_on_this_rank = len(range(eval_set.size)[distributed.shard(eval_set.size)])
-        passes += images_on_this_rank * _passes_per_image(waiting)
+        is_cross_validated = bool(waiting and waiting[0].folds)
+        answering = next(split_by_fold(waiting, eval_set.load()))[0] if is_cross_validated else waiting
+        passes += images_on_this_rank * _passes_per_image(answering)
     stopwatch = Stopwatch()
     with progress(None, "Evaluating", total=passes, unit="pass", unit_scale=True) as bar:
         for eval_set, waiting in work:
             if waiting:
                 bar.set_postfix_str(eval_set.condition.key, refresh=False)
-                shards = list(_evaluate_shard(waiting, eval_set, records, inference, bar))
+                shards = _evaluate_shard(waiting, eval_set, records, inference, bar)
                 gather_and_save(records, [entry.info for entry in waiting], shards)
                 add_timing(records, timing_stage(eval_set.condition), stopwatch.lap())
             if eval_set is eval_sets[0]:  # From here on, a report can be made of an evaluation that was cut short.
@@ -72,7 +75,7 @@ def gather_and_save(records: Records, predictors: list[PredictorInfo], shards: l
     """
     by_rank = [rank_shards for rank_shards in distributed.gather(shards) if rank_shards]
     for predictor, parts in zip(predictors, zip(*by_rank, strict=True), strict=False):
-        records.save(predictor, _concatenate_records(parts))
+        records.save(predictor, Record.concatenate(parts))
 
 
 def warn_of_kept_records(names: set[str]) -> None:
@@ -101,11 +104,27 @@ def _evaluate_shard(
     records: Records,
     inference: InferenceSettings,
     bar: tqdm,
-) -> Iterator[Record]:
-    """Yield each predictor's record of this rank's share of the set, or nothing if that has no image."""
+) -> list[Record]:
+    """Return each predictor's record of this rank's share of the set, or none if that has no image."""
     images = eval_set.load().shard()
-    if not len(images):
-        return
+    by_fold = [
+        list(_evaluate(answering, eval_set, part, records, inference, bar, has_example=part.rows[0] == images.rows[0]))
+        for answering, part in split_by_fold(entries, images)
+        if len(part)
+    ]
+    return join_folds(by_fold, images)
+
+
+def _evaluate(
+    entries: Sequence[NamedPredictor],
+    eval_set: EvaluationSet,
+    images: Images,
+    records: Records,
+    inference: InferenceSettings,
+    bar: tqdm,
+    has_example: bool,
+) -> Iterator[Record]:
+    """Yield each predictor's record of these images of the set. With `has_example`, keep the first for the report."""
     if eval_set.condition == HOLDOUT:  # Its thresholds are for bundles, which are served in float32.
         inference = replace(inference, precision="32-true")
     if eval_set.change is None and records.outlast_the_process:
@@ -114,7 +133,7 @@ def _evaluate_shard(
     def chunks() -> Iterator[Tensor]:
         """Yield the predictors' inputs, and save the first image as the condition's example."""
         for index, chunk in enumerate(eval_set.chunks(images)):
-            if index == 0 and not eval_set.condition.is_split:
+            if has_example and index == 0 and not eval_set.condition.is_split:
                 # A chunk of features has no pixels, so the image is then read again.
                 first = images.preprocessing.read(images.source, images.rows[0]) if are_features(chunk) else chunk[0]
                 records.save_example(eval_set.condition, to_bytes(first).cpu().numpy())
@@ -147,20 +166,3 @@ def _passes_per_image(entries: Sequence[NamedPredictor]) -> int:
     """Count the forward passes of one image after adaptation, which may give a predictor members of its own."""
     adapting = (entry.predictor.passes for entry in entries if entry.adapt and not entry.predictor.frozen_backbone)
     return count_passes(entry.predictor for entry in entries) + sum(adapting)
-
-
-def _concatenate_records(parts: tuple[Record, ...]) -> Record:
-    """Join the records of successive shards of one condition's images."""
-    first, *others = parts
-    if not others:
-        return first
-    return replace(
-        first,
-        ids=np.concatenate([part.ids for part in parts]),
-        labels=np.concatenate([part.labels for part in parts]),
-        log_probs=np.concatenate([part.log_probs for part in parts]),
-        uncertainties={
-            name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
-        },
-        extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
-    )

@@ -22,6 +22,7 @@ from calib_lightning.evaluation import NamedPredictor, TuneOn
 from calib_lightning.methods.distilled import load_students
 from calib_lightning.methods.fitted import (
     FittedPredictor,
+    average_folds,
     fit_calibrated_variant,
     make_mirrored_variant,
     validation_nll,
@@ -56,9 +57,10 @@ class Method(Settings, ABC):
         """Yield the wanted predictors, from finished training."""
 
     def train(self, job: Job) -> None:
-        """Train what is left of the method's stages."""
-        for stage in self.stages(job):
-            job.train(stage)
+        """Train what is left of the method's stages, for each fold if there are any."""
+        for fold_job in job.folds():
+            for stage in self.stages(fold_job):
+                fold_job.train(stage)
 
     def check(self, job: Job) -> None:
         """Refuse, before any work, what cannot succeed."""
@@ -157,7 +159,7 @@ class Method(Settings, ABC):
         method = self._narrowed(only) if only else self
         main_predictor = self.own(job)
         entries = distributed.rank_zero_first(
-            lambda: [entry for fitted in method.fit(job) for entry in self._variants(job, fitted)]
+            lambda: [entry for fitted in method._fit_over_folds(job) for entry in self._variants(job, fitted)]
         )
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
@@ -182,11 +184,17 @@ class Method(Settings, ABC):
 
     def fit_one(self, job: Job, name: str) -> FittedPredictor:
         """Fit this predictor alone, from finished training."""
-        return next(self._narrowed(name).fit(job))
+        return next(self._narrowed(name)._fit_over_folds(job))
 
     def entry(self, job: Job, name: str) -> NamedPredictor:
         """Return one predictor, with no calibrator, as an entry for the records."""
         return next(self._variants(job, self.fit_one(job, name)))
+
+    def _fit_over_folds(self, job: Job) -> Iterator[FittedPredictor]:
+        """Yield the wanted predictors. Under cross-validation, each is the mean of the folds' own."""
+        if not job.splits.folds:
+            return self.fit(job)
+        return (average_folds(job, by_fold) for by_fold in zip(*map(self.fit, job.folds()), strict=True))
 
     def _students(self, job: Job, teachers: list[NamedPredictor]) -> list[NamedPredictor]:
         """Return the run's distilled students, each followed by its variants."""
@@ -243,7 +251,7 @@ class Method(Settings, ABC):
             yield NamedPredictor(info, fitted.predictor)
             return
         metadata = info.metadata | {"validation_nll": validation_nll(job, fitted.validation)}
-        yield NamedPredictor(replace(info, metadata=metadata), fitted.predictor, fitted.redraw)
+        yield NamedPredictor(replace(info, metadata=metadata), fitted.predictor, fitted.redraw, folds=fitted.folds)
         for kind in self.calibrators:
             yield fit_calibrated_variant(job, replace(fitted, info=replace(info, settings=tuned_settings)), kind)
 

@@ -33,11 +33,11 @@ def fit_references(job: Job, entries: Sequence[NamedPredictor]) -> dict[str, Ref
     stopwatch = Stopwatch()
 
     def fit_or_load(entry: NamedPredictor) -> Reference:
-        fit = partial(Reference.fit, entry.predictor, splits.train, splits.validation, splits.holdout, job.inference)
+        fit = partial(Reference.fit, entry.predictor, splits.train, splits.untrained, splits.holdout, job.inference)
         path = fitted_cache_path(job, f"{entry.info.key}+reference", _reference_digest(job, entry))
         return Reference.from_state(load_or_compute_checkpoint(path, lambda: dict(fit().state())))
 
-    has_enough_images = len(splits.validation) >= FEWEST_FOR_REFERENCE
+    has_enough_images = len(splits.untrained) >= FEWEST_FOR_REFERENCE
     uncalibrated = [entry for entry in entries if not entry.info.calibrator] if has_enough_images else []
     references = distributed.rank_zero_first(
         lambda: {

@@ -124,6 +124,11 @@ class Swag(CustomisableMethod):
 
     def check(self, job: Job) -> None:
         super().check(job)
+        if job.stops_early():
+            raise UserError(
+                f"method={self.name} collects until the last epoch, so it cannot stop early: lower trainer.max_epochs, "
+                "or choose a method such as sgd, ensemble or laplace"
+            )
         if not job.finished(self._collection_stage(job)):
             check_footprint(job, self.footprint(job))
 

@@ -35,5 +35,8 @@ from .ranking import score_detection as score_detection
 from .resampling import Rows as Rows
 from .resampling import bootstrap as bootstrap
 from .resampling import bootstrap_rows as bootstrap_rows
+from .screening import SCREENING_METRICS as SCREENING_METRICS
+from .screening import Roc as Roc
+from .screening import summarise_screening as summarise_screening
 from .summary import summarise_outcomes as summarise_outcomes
 from .summary import summarise_part as summarise_part

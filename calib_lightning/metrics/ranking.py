@@ -1,6 +1,6 @@
 """How well an uncertainty score ranks right answers before wrong ones, and known images before outliers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -40,6 +40,13 @@ class RiskCoverage:
             running_totals(sorted_counts),
             running_totals(sorted_counts * (correct[order] == 0)),
         )
+
+    @classmethod
+    def expected(cls, scores: np.ndarray, confidence: np.ndarray) -> Self:
+        """Return the curve that needs no labels: each row counts as right in proportion to its `confidence` [N]."""
+        curve = cls.of(scores, np.ones(len(scores)))
+        errors = np.append(0, np.cumsum(1 - confidence[scores.argsort()].clip(max=1)))
+        return replace(curve, errors=errors[curve.accepted.astype(int)])
 
     @property
     def coverage(self) -> np.ndarray:

@@ -158,6 +158,24 @@ def choose_prior_precision(log_probs: Tensor, labels: Tensor, full: bool) -> flo
     )
 
 
+class PriorShift(nn.Module):
+    """A calibrator, and then the move to another class prior: p′ ∝ p · q / π, with the `ratio` q / π [K]."""
+
+    log_ratio: Tensor
+
+    def __init__(self, calibrator: nn.Module, ratio: Sequence[float]) -> None:
+        super().__init__()
+        self.calibrator = calibrator
+        self.register_buffer("log_ratio", torch.tensor(ratio).log())
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return (self.calibrator(log_probs) + self.log_ratio).log_softmax(-1)
+
+
+def without_prior_shift(calibrator: nn.Module) -> nn.Module:
+    return calibrator.calibrator if isinstance(calibrator, PriorShift) else calibrator
+
+
 def check_calibrators(kinds: Sequence[str], classes: int) -> None:
     """Refuse Dirichlet calibration, if it is among the `kinds`, for more classes than it can take."""
     if "dirichlet" in kinds and classes > limits.DIRICHLET_CLASSES:

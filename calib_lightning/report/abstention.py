@@ -12,9 +12,11 @@ from calib_lightning.report.page import Section
 from calib_lightning.report.style import Styles
 from calib_lightning.report.tables import Cell, Table
 
+_CERTIFIED_NOTE = "The thresholds are certified on the holdout split, which nothing else is fitted on."
+_CROSS_VALIDATED_NOTE = "The thresholds are cross-validated: they come from the out-of-fold answers, and are no proof."
 _ABSTENTION_NOTE = (
-    "The thresholds are certified on the holdout split, which nothing else is fitted on. They promise nothing for "
-    "images unlike those, and this section shows what becomes of them there. abstention.csv has every condition."
+    "They promise nothing for images unlike those, and this section shows what becomes of them there. abstention.csv "
+    "has every condition."
 )
 _RISK_TABLE_CAPTION = (
     "The error among accepted answers, then in small figures the share accepted. Severities are pooled."
@@ -39,7 +41,9 @@ def abstention_section(
     """Return the section that sets the guarantees beside what was `observed`, the rows of abstention.csv."""
     if observed[list(_PANEL_TITLES)].isna().all(axis=None):
         return Section("Abstention")  # The warnings say why.
-    section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=_ABSTENTION_NOTE)
+    basis = _CROSS_VALIDATED_NOTE if _are_cross_validated(guarantees) else _CERTIFIED_NOTE
+    note = f"{basis} {_ABSTENTION_NOTE}"
+    section = Section("Abstention", [guarantees_table(guarantees, observed, settings)], note=note)
     pooled = _pool_severities(observed)
     section.tables += _risk_tables(pooled.dropna(subset="coverage"), settings.risk, styles)
     shown = pooled.dropna(subset=list(_PANEL_TITLES), how="all")
@@ -61,17 +65,22 @@ def guarantees_table(guarantees: dict[str, Guarantee], observed: pd.DataFrame, s
     }
     assurance = f"with confidence {settings.set_confidence:g}" if settings.set_confidence else "on average"
     in_each_class = ", in each class," if settings.per_class else ""
-    caption = (
-        f"Promised: a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and sets that hold "
-        f"the right class at a rate of {settings.set_coverage:g}{in_each_class} {assurance}."
-    )
+    promise = f"sets that hold the right class at a rate of {settings.set_coverage:g}{in_each_class} {assurance}"
+    if any(guarantee.may_defer for guarantee in guarantees.values()):
+        promise = f"a risk of at most {settings.risk:g} with confidence {settings.confidence:g}, and {promise}"
+    caption = f"Promised: {promise}."
     if grouped := next((guarantee for guarantee in guarantees.values() if guarantee.is_by_group), None):
         caption += (
-            f" Images of one group are not independent, so this rests on one random image of each of the holdout's "
-            f"{grouped.holdout:,} groups, and is promised for a random image of a new group."
+            f" Images of one group are not independent, so this rests on one random image of each of the "
+            f"{grouped.holdout:,} held-out groups, and is promised for a random image of a new group."
         )
     header = ["Predictor", "Score", "Threshold", "Risk", "Accepted", "Set coverage", "Set size", "Least covered class"]
-    return Table("Guarantees on clean test images", caption, header, body)
+    subject = "Cross-validated thresholds" if _are_cross_validated(guarantees) else "Guarantees"
+    return Table(f"{subject} on clean test images", caption, header, body)
+
+
+def _are_cross_validated(guarantees: dict[str, Guarantee]) -> bool:
+    return any(guarantee.is_cross_validated for guarantee in guarantees.values())
 
 
 def _guarantee_cell(row: pd.Series, key: str) -> Cell:

@@ -49,7 +49,8 @@ def _accuracy_table(rows: pd.DataFrame, classes: list[str], remark: str) -> Tabl
         if (name, shift) not in by_class_and_shift.index:
             return [Cell(""), Cell("0")]
         row = by_class_and_shift.loc[name, shift]
-        return [Cell(f"{row.accuracy:.3f}", f"{row.accuracy_low:.3f}–{row.accuracy_high:.3f}"), Cell(f"{row.n:,}")]
+        rate = "recall" if "recall" in row else "accuracy"  # A decision's answers count, if there is one.
+        return [Cell(f"{row[rate]:.3f}", f"{row[f'{rate}_low']:.3f}–{row[f'{rate}_high']:.3f}"), Cell(f"{row.n:,}")]
 
     body = {name: [cell for shift in shifts for cell in cells(name, shift)] for name in classes}
     header = ["Class", *(title for shift in shifts for title in (shift, "Images"))]

@@ -132,12 +132,17 @@ def training_curves(stages: dict[str, list[dict[str, float]]]) -> Figure:
     lines = {}
     for axes, (key, title) in zip(grid, _TRAINING_PANELS.items(), strict=True):
         for stage, history in stages.items():
-            label = _STAGE_LABELS.get(stage.partition("_")[0], stage)
+            name, _, fold = stage.partition("_fold")
+            label = _STAGE_LABELS.get(name.partition("_")[0], name)
+            trunk = stages.get(f"trunk_fold{fold}" if fold else "trunk", [])
             colour = _STAGE_COLOURS.get(label, matplotlib.rcParams["text.color"])
             # A stage that continues the trunk starts its line at the trunk's last epoch.
-            branch_point = stages.get("trunk", [])[-1:] if label not in ("trunk", "student") else []
+            branch_point = trunk[-1:] if label not in ("trunk", "student") else []
             rows = [row for row in branch_point + history if key in row]
             (lines[label],) = axes.plot([row["epoch"] for row in rows], [row[key] for row in rows], ".-", color=colour)
+            for row in rows:
+                if "kept" in row:
+                    (lines["kept by early stopping"],) = axes.plot(row["epoch"], row[key], "o", color="#D55E00")
         axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(True)

@@ -24,6 +24,7 @@ from calib_lightning.report.figures import Gallery, figure_style, users_palette
 from calib_lightning.report.mistakes import duplicates_section, mistakes_section
 from calib_lightning.report.page import Section, render_page
 from calib_lightning.report.saliency import saliency_section
+from calib_lightning.report.screening import screening_section
 from calib_lightning.report.selective import outlier_section, selective_section
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.shifts import adaptation_section, custom_shift_section, further_sets_section
@@ -103,6 +104,7 @@ def _make_sections(
     """Return the page's sections in order. All are listed before any is made, so that a progress bar can count them."""
     results = findings.results
     makers = [
+        partial(screening_section, run.records, findings, gallery),
         partial(mistakes_section, run.records, findings.mistakes, gallery.settings.images),
         partial(duplicates_section, run.records, gallery.settings.images),
         partial(clean_section, run, results, gallery, styles),

@@ -76,6 +76,8 @@ def _overview_table(findings: Findings) -> Table:
     metrics = list(HEADLINE_METRICS)
     if ((clean["balanced_accuracy"] - clean["accuracy"]).abs() > _NOTABLE_GAP).any():
         metrics.append("balanced_accuracy")
+    if any(fitted.certified.is_set and fitted.certified.positive for fitted in findings.decisions.values()):
+        metrics = ["auroc", "sensitivity", "specificity", *HEADLINE_METRICS]
     columns = {METRIC_TITLES[metric]: clean[metric].map(format_metric) for metric in metrics}
 
     shifted = list(results[results["source"] == "test_set"].groupby("shift"))[:_MOST_SETS]

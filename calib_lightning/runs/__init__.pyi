@@ -6,6 +6,8 @@ from .conditions import HOLDOUT as HOLDOUT
 from .conditions import VALIDATION as VALIDATION
 from .conditions import Condition as Condition
 from .conditions import safe_file_name as safe_file_name
+from .decision import Decision as Decision
+from .decision import DecisionSettings as DecisionSettings
 from .folder import IMAGES_KEY as IMAGES_KEY
 from .folder import SUMMARY_TABLES as SUMMARY_TABLES
 from .folder import RunFolder as RunFolder
@@ -19,9 +21,10 @@ from .manifest import NetworkSpec as NetworkSpec
 from .manifest import PredictorSpec as PredictorSpec
 from .manifest import ReferenceSpec as ReferenceSpec
 from .manifest import TensorDigests as TensorDigests
+from .manifest import Thresholds as Thresholds
 from .manifest import current_manifest as current_manifest
 from .manifest import read_manifest as read_manifest
-from .manifest import set_abstention as set_abstention
+from .manifest import set_thresholds as set_thresholds
 from .manifest import write_manifest as write_manifest
 from .memory import MemoryRecords as MemoryRecords
 from .predictors import ADAPT as ADAPT

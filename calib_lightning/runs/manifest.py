@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -16,6 +16,7 @@ from calib_lightning.base import (
     newest_format_of,
     write_text,
 )
+from calib_lightning.runs.decision import Decision
 from calib_lightning.runs.upgrade import SEPARATE_REFERENCE, read_separate_reference
 
 MANIFEST = "bundle.json"
@@ -119,6 +120,15 @@ class Abstention(Settings):
     set_coverage: float
     set_confidence: float | None
     per_class: bool = False
+    cross_validated: bool = False  # Whether they rest on out-of-fold answers, and so are no guarantee.
+
+
+class Thresholds(NamedTuple):
+    """All that a run's analysis gives a bundle. The fields are those of the `Manifest`."""
+
+    abstention: Abstention | None
+    decision: Decision | None
+    class_shares: list[float] | None
 
 
 class ReferenceSpec(Settings):
@@ -136,6 +146,8 @@ class Manifest(Settings):
     digest: str
     facts: dict[str, float]
     abstention: Abstention | None = None
+    decision: Decision | None = None  # Only if one was set.
+    class_shares: list[float] | None = None  # The class prior that its probabilities assume.
     frame: dict[str, Any]  # The preprocessing.
     classes: list[str]
     files: list[TensorFile]
@@ -186,8 +198,8 @@ def current_manifest(bundle: Path, digest: str) -> Manifest | None:
     return manifest if manifest.digest == digest else None
 
 
-def set_abstention(bundle: Path, digest: str, abstention: Abstention) -> None:
+def set_thresholds(bundle: Path, digest: str, thresholds: Thresholds) -> None:
     """Store new thresholds in the bundle's manifest, if it is of the predictor with this digest."""
     manifest = current_manifest(bundle, digest)
-    if manifest and manifest.abstention != abstention:
-        write_manifest(bundle, manifest.model_copy(update={"abstention": abstention}))
+    if manifest and (renewed := manifest.model_copy(update=thresholds._asdict())) != manifest:
+        write_manifest(bundle, renewed)

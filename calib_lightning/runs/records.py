@@ -4,10 +4,10 @@ import base64
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -92,6 +92,15 @@ class ReportSubject:
     warnings: list[str] = field(default_factory=list)  # About the data or the model, and so about every predictor.
     classes_setting: str = ""  # The one that puts the classes in the order of a model's outputs, if they may not be.
     training_counts: list[int] = field(default_factory=list)  # The training images of each class, if they are known.
+    class_weights: list[float] = field(default_factory=list)  # Those of training, which are a decision's default costs.
+    decision: dict[str, Any] = field(default_factory=dict)  # The settings `decision.*`.
+    folds: int = 0  # Of cross-validation. The validation records then hold the out-of-fold answers.
+    tests_out_of_fold: bool = False  # Whether the test images' answers are those too, for want of a test part.
+
+    @property
+    def could_cross_validate(self) -> bool:
+        """Whether the run trains on one split, where `data.folds` would use every label."""
+        return "trainer.max_epochs" in self.recipe and self.holdout_setting == "data.holdout" and not self.folds
 
     @property
     def label_names(self) -> list[str]:
@@ -111,6 +120,7 @@ class Record:
     uncertainties: dict[str, np.ndarray]  # Each [N].
     notes: dict[str, str]  # Further columns for results.csv.
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # docs/run-folder.md lists them.
+    decided: np.ndarray | None = None  # [N], a decision's answers. They are derived, and never stored.
 
     @property
     def has_every_class(self) -> bool:
@@ -119,8 +129,37 @@ class Record:
 
     @property
     def correct(self) -> np.ndarray:
-        """Whether each image's most probable class is its label, [N]."""
-        return self.log_probs.argmax(axis=1) == self.labels
+        """Whether each image's answer is its label, [N]. Without a decision, that is its most probable class."""
+        return (self.log_probs.argmax(axis=1) if self.decided is None else self.decided) == self.labels
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Join the records of parts of one condition's images."""
+        first, *others = parts
+        if not others:
+            return first
+        return replace(
+            first,
+            ids=np.concatenate([part.ids for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            log_probs=np.concatenate([part.log_probs for part in parts]),
+            uncertainties={
+                name: np.concatenate([part.uncertainties[name] for part in parts]) for name in first.uncertainties
+            },
+            extras={name: np.concatenate([part.extras[name] for part in parts]) for name in first.extras},
+        )
+
+    def select(self, rows: np.ndarray) -> Self:
+        """Return the record of the images in these `rows` alone."""
+        return replace(
+            self,
+            ids=self.ids[rows],
+            labels=self.labels[rows],
+            log_probs=self.log_probs[rows],
+            uncertainties={name: values[rows] for name, values in self.uncertainties.items()},
+            extras={name: values[rows] for name, values in self.extras.items()},
+            decided=None if self.decided is None else self.decided[rows],
+        )
 
 
 @dataclass(frozen=True)

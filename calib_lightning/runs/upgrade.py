@@ -14,6 +14,7 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a config of format 1 or 2 in the current format, with the meaning that it had.
 
     There, null meant no groups, `auto` clipped no pixel, and Parquet files named `eval` or `dev` were not read.
+    Class weights changed no answer.
     """
     for group, key in (("data", "group_column"), ("score", "group")):
         if group in config:
@@ -23,6 +24,8 @@ def upgrade_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         data["pixel_range"] = "whole"
     if data.get("name") == "parquet":
         data["layout"] = "plain"
+    if config.get("training", {}).get("class_weights"):
+        config["decision"] = {"costs": False}
     return config | {FIRST_FORMAT_KEY: version}
 
 

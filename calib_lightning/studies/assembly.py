@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 
-from calib_lightning.base import UserError, check_settings, derive_seed, distributed, error_in_one_line
+from calib_lightning.base import (
+    MEMBERS_OWN_SCORES,
+    UserError,
+    check_settings,
+    derive_seed,
+    distributed,
+    error_in_one_line,
+)
 from calib_lightning.data import Splits, TrainingLoader, has_wordnet_ids, make_splits
 from calib_lightning.evaluation import NamedPredictor, sample_inputs, tuning_set
 from calib_lightning.models import (
@@ -125,6 +132,8 @@ def prepare_trainers_and_splits(
         raise UserError(
             f"data.calibration is for a model that is tested as it is, and method={settings.method.name} trains"
         )
+    if settings.data.folds:
+        _check_cross_validation(settings)
     return trainers, make_splits(
         settings.data,
         trainers.device,
@@ -200,6 +209,21 @@ def reopen_run(run: RunFolder, host: RunSettings, changes: dict[str, dict[str, A
     job = assemble_job(settings, run, trainers, splits)
     keep_trained_heads(settings, job)
     return settings, job
+
+
+def _check_cross_validation(settings: RunSettings) -> None:
+    """Refuse what would be fitted on the images that it is judged by, or could not carry over to the folds' mean."""
+    if settings.method.name in UNTRAINED_METHODS or settings.data.is_audit:
+        raise UserError("data.folds trains a model for each fold, and this command trains none")
+    if settings.needs_reference:
+        raise UserError(
+            f"{settings.needs_reference} is fitted on one model's training images, so it takes no data.folds"
+        )
+    if settings.abstention.score in MEMBERS_OWN_SCORES:
+        raise UserError(
+            f"abstention.score={settings.abstention.score} has another scale in the folds' mean than in one fold's "
+            "model, so it takes no data.folds: use one_minus_confidence or entropy"
+        )
 
 
 def _check_finetuning(settings: RunSettings) -> None:

@@ -113,6 +113,8 @@ def _candidate(folder: RunFolder, request: Request) -> _Candidate:
     """Fit a run's own predictor, and score it on that run's validation images."""
     settings, job = reopen_run(folder, request, {"data": request.data.model_dump(mode="json")})
     method = settings.method
+    if settings.data.folds:
+        raise UserError(f"{folder.path} is cross-validated, and so an ensemble already: leave it out of runs=")
     if not len(job.splits.validation):
         raise UserError(f"{folder.path} has no validation images to be chosen by: audit it with data.calibration=")
     with folder.locked():

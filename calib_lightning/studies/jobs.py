@@ -1,5 +1,6 @@
 """Turning a request into a job in a locked run folder, with every check that can come before the work."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,10 +10,11 @@ import numpy as np
 
 from calib_lightning.analysis import announce_best_risk
 from calib_lightning.base import UserError, csv_bytes, distributed, log
-from calib_lightning.data import Splits
+from calib_lightning.data import Images, Splits
 from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
 from calib_lightning.methods import Pretrained, SelectedEnsemble
-from calib_lightning.runs import IMAGES_KEY, ReportSubject, RunFolder
+from calib_lightning.metrics import holdout_sizes
+from calib_lightning.runs import IMAGES_KEY, Decision, ReportSubject, RunFolder
 from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.identity import RunIdentity, default_run_name
 from calib_lightning.studies.plan import make_plan
@@ -32,7 +34,7 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     request = _as_it_was_begun(request)
     named_run = _named_folder(request)
     trainers, splits = prepare_trainers_and_splits(request, named_run, request.trains and request.run is None)
-    if (resized := _with_stored_holdout(request, splits)) is not request:
+    if (resized := _with_sized_holdout(request, splits)) is not request:
         request = resized
         trainers, splits = prepare_trainers_and_splits(request, named_run)
     distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
@@ -46,7 +48,8 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     keep_trained_heads(request, job)
     plan = make_plan(request, job)
     distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
-    request.method.check(job)
+    request.method.check(min(job.folds(), key=lambda fold_job: len(fold_job.splits.train)))
+    _decision(request, splits)  # It refuses settings that do not fit the classes.
     if request.trains and request.run is None:  # A stored run builds them only if something is left to train.
         job.check_custom_parts()
     return request, job, plan, identity
@@ -92,9 +95,8 @@ def _begin_run(request: Request, identity: RunIdentity, job: Job) -> None:
     log.info("%s", splits.description)
     for warning in warnings:
         log.warning("%s", warning)
-    if len(holdout := splits.holdout):
-        remedy = f"raise {_holdout_setting(request)}"
-        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, remedy)
+    if len(splits.holdout):
+        _announce_holdout(request, splits)
     log.info("Run folder: %s", run.path)
 
 
@@ -117,8 +119,52 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
     about = ReportSubject(
         title, training + splits.description, splits.classes, holdout_setting, splits.test.preprocessing.shape, recipe
     )
-    about = replace(about, training_counts=np.bincount(splits.train.labels, minlength=len(splits.classes)).tolist())
+    about = replace(
+        about,
+        training_counts=np.bincount(splits.train.labels, minlength=len(splits.classes)).tolist(),
+        class_weights=_class_weights(request, splits),
+        decision=request.decision.model_dump(exclude_defaults=True),
+        folds=request.data.folds or 0,
+        tests_out_of_fold=splits.tests_out_of_fold,
+    )
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
+
+
+def _class_weights(request: Request, splits: Splits) -> list[float]:
+    weights = request.training.weights_of_classes(splits.train.labels, splits.classes)
+    return [] if weights is None else weights.tolist()
+
+
+def _decision(request: Request, splits: Splits) -> Decision:
+    """Return the run's decision, as far as it is known before training."""
+    labels = (splits.train if len(splits.train) else splits.test).labels
+    shares = np.bincount(labels, minlength=len(splits.classes)) / len(labels)
+    return Decision.of(request.decision, splits.classes, shares, _class_weights(request, splits))
+
+
+def _share_that_counts(decision: Decision, images: Images) -> float:
+    """Return the share of the images that a cut's promise rests on. A precision rests on about the positives."""
+    positives = float(decision.is_positive(images.labels).mean())
+    return 1 - positives if decision.settings.specificity else positives
+
+
+def _announce_holdout(request: Request, splits: Splits) -> None:
+    """Say before training what the holdout can promise at best, and warn if that is less than is asked."""
+    holdout = splits.holdout
+    remedy = f"raise {_holdout_setting(request)}"
+    if request.trains:
+        remedy += ", or set data.folds=5"
+    if (promise := request.decision.promise) is None:
+        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, remedy)
+        return
+    rate, level = promise
+    count = round(holdout.independent * _share_that_counts(_decision(request, splits), holdout))
+    fewest, _ = holdout_sizes(1 - level, request.abstention.confidence)
+    if count < fewest:
+        kind = "negative" if rate == "specificity" else "positive"
+        log.warning(
+            "a %s of %g needs %d %s holdout images, and there are %d: %s", rate, level, fewest, kind, count, remedy
+        )
 
 
 def _holdout_setting(request: Request) -> str:
@@ -163,12 +209,16 @@ def _as_it_was_begun(request: Request) -> Request:
     return request
 
 
-def _with_stored_holdout(request: Request, splits: Splits) -> Request:
-    """Return the request with the size that `data.holdout=auto` has in the stored run, whatever the risk is now."""
-    if request.data.holdout != "auto" or request.run is not None:
+def _with_sized_holdout(request: Request, splits: Splits) -> Request:
+    """Return the request with the sizes for `data.holdout=auto`: the stored run's, or else those that a cut needs."""
+    if request.data.holdout != "auto" or request.run is not None or request.data.folds:
         return request
     run = _named_folder(request) or RunFolder(_parent_folder(request) / default_run_name(request, splits))
     sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
+    if sizes is None and (promise := request.decision.promise) and len(splits.train):
+        share = _share_that_counts(_decision(request, splits), splits.train)
+        trials = holdout_sizes(1 - promise[1], request.abstention.confidence)
+        sizes = [math.ceil(count / share) for count in trials] if share else None
     if sizes is None or tuple(sizes) == request.data.holdout_range:
         return request
     return request.model_copy(update={"data": request.data.model_copy(update={"holdout_range": tuple(sizes)})})

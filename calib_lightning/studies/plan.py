@@ -62,7 +62,7 @@ def _with_limits(request: Request, job: Job) -> tuple[CorruptionSettings, Attack
     corruption = request.corruption
     attack = request.attack
     splits = job.splits
-    affordable_passes = _AUTO_SHARE * sum(map(len, (splits.train, splits.validation, splits.holdout, splits.test)))
+    affordable_passes = _AUTO_SHARE * splits.count
 
     def limit(passes_per_image: int) -> dict[str, int]:
         return {"limit": max(_FEWEST_IMAGES, int(affordable_passes / max(passes_per_image, 1)))}

@@ -4,11 +4,13 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from calib_lightning.analysis import AbstentionSettings, renew_thresholds
+from calib_lightning.analysis import AbstentionSettings, describe_decision, renew_thresholds
 from calib_lightning.base import OneOrMore, Settings, UserError, UserPath, check_settings, digest
 from calib_lightning.report import ReportSettings, publish_comparison, publish_run
-from calib_lightning.runs import RunFolder, SweepFolder, find_runs
+from calib_lightning.runs import DecisionSettings, RunFolder, SweepFolder, find_runs
 from calib_lightning.studies.command import Command, Outcome
+
+_KEYS_OF_A_RUNS_REPORT = ("abstention.", "decision.", "report.corruptions", "report.images")
 
 
 class _Request(Settings):
@@ -18,6 +20,7 @@ class _Request(Settings):
     out: UserPath | None
     report: ReportSettings
     abstention: AbstentionSettings
+    decision: DecisionSettings
 
 
 def run_report(command: Command) -> Outcome | None:
@@ -47,10 +50,10 @@ def run_report(command: Command) -> Outcome | None:
             raise UserError(f"report.baseline={request.report.baseline} is no predictor of {evaluated[0].path}")
 
     # A comparison needs none of the runs' own reports, which take far longer to make than it does.
-    affects_runs = any(key.startswith(("abstention.", "report.corruptions", "report.images")) for key in command.typed)
+    affects_runs = any(key.startswith(_KEYS_OF_A_RUNS_REPORT) for key in command.typed)
     for folder in evaluated:
         if not comparison or affects_runs or not (folder.report.exists() and folder.results.exists()):
-            run_values = command.with_values(**values).laid_over(folder.read_config(), ["abstention"])
+            run_values = command.with_values(**values).laid_over(folder.read_config(), ["abstention", "decision"])
             run_request = check_settings(_Request, run_values)
             with folder.locked():
                 _remember(folder, run_request, command.typed)
@@ -75,6 +78,9 @@ def _remember(folder: RunFolder, request: _Request, typed: list[str]) -> None:
         changes["report"] = config.get("report", {}) | {"images": request.report.images}
     if any(key.startswith("abstention.") for key in typed):
         changes["abstention"] = request.abstention.model_dump()
+    if any(key.startswith("decision.") for key in typed):
+        describe_decision(folder.records, request.decision)
+        changes["decision"] = request.decision.model_dump()
     if changes:
         folder.write_config(config | changes)
 

@@ -13,7 +13,13 @@ import pandas as pd
 import torch
 from torch import nn
 
-from calib_lightning.analysis import AbstentionSettings, predictor_warnings, results_table, score_outliers
+from calib_lightning.analysis import (
+    AbstentionSettings,
+    fit_decisions,
+    predictor_warnings,
+    results_table,
+    score_outliers,
+)
 from calib_lightning.base import UserError, check_settings, load_preset, quote_names
 from calib_lightning.bundles import Bundle, load
 from calib_lightning.report import ReportSettings
@@ -120,7 +126,7 @@ class Evaluation(Results):
         self._resamples = resamples
         self._config = config
         self._written: Path | None = None
-        self.table = results_table(records, resamples)
+        self.table = results_table(records, resamples, fit_decisions(records, load_preset("abstention")["confidence"]))
         self.ood = score_outliers(records, resamples)
         self.warnings = _warnings_of(records)
 

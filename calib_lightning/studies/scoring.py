@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow
 from scipy.special import entr
 
-from calib_lightning.analysis import AbstentionSettings
+from calib_lightning.analysis import NO_DECISION_FROM_ANSWERS, AbstentionSettings
 from calib_lightning.base import (
     CalibratorName,
     Settings,
@@ -28,6 +28,8 @@ from calib_lightning.runs import (
     HOLDOUT,
     VALIDATION,
     Condition,
+    Decision,
+    DecisionSettings,
     ImageAttributes,
     PredictorInfo,
     Record,
@@ -50,6 +52,7 @@ class _Request(Settings):
     seed: int
     score: ScoreSettings
     abstention: AbstentionSettings
+    decision: DecisionSettings
     report: ReportSettings
 
 
@@ -57,6 +60,8 @@ def run_score(command: Command) -> Outcome:
     """Read a file of predictions, and write their records and report."""
     request = command.own_settings(_Request)
     keys_to_fit = [key for key in command.typed if key.startswith(("score.calibrators", "abstention."))]
+    if request.decision.promise:
+        keys_to_fit.append(f"decision.{request.decision.promise[0]}")
     if keys_to_fit and not request.score.calibration:
         raise UserError(f"{keys_to_fit[0]} needs rows to be fitted on: set score.calibration, such as to 0.3")
     with ExitStack() as stack:
@@ -73,6 +78,7 @@ def _record_predictions(request: _Request, stack: ExitStack, typed: list[str]) -
     """
     predictions = read_predictions(request.file, request.labels, request.score)
     log.info("%s", predictions.reading)
+    decision = _checked_decision(request, predictions)
     pyarrow.default_memory_pool().release_unused()
     release_memory()
 
@@ -122,11 +128,26 @@ def _record_predictions(request: _Request, stack: ExitStack, typed: list[str]) -
         predictions.reading + fitting_note,
         predictions.classes,
         "score.calibration",
+        decision=decision.model_dump(exclude_defaults=True),
     )
     folder.records.describe(about)
     folder.records.write("calibrators", {variant.name: state for variant, _, state in variants if state})
     folder.records.register([variant for variant, _, _ in variants], alone=True)
     return folder
+
+
+def _checked_decision(request: _Request, predictions: Predictions) -> DecisionSettings:
+    """Return `decision.*`, whose positive class is by default `score.positive`. Refuse it if it does not fit."""
+    settings = request.decision
+    if predictions.log_probs.shape[1] == 1:
+        if settings != DecisionSettings():
+            raise UserError(NO_DECISION_FROM_ANSWERS)
+        return settings
+    if request.score.positive and not settings.positive and len(predictions.classes) == 2:
+        settings = settings.model_copy(update={"positive": [predictions.classes[1]]})
+    counts = np.bincount(predictions.labels, minlength=len(predictions.classes))
+    Decision.of(settings, predictions.classes, counts / counts.sum())
+    return settings
 
 
 def _stored_digest(folder: RunFolder, predictions: Predictions) -> str | None:

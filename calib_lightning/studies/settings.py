@@ -26,7 +26,7 @@ from calib_lightning.methods import DistillSettings, Method, MethodSettings
 from calib_lightning.metrics import holdout_sizes
 from calib_lightning.models import ModelSettings
 from calib_lightning.report import ReportSettings
-from calib_lightning.runs import RunFolder
+from calib_lightning.runs import DecisionSettings, RunFolder
 from calib_lightning.studies.command import Command, flatten_settings
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.tracking import LoggerSettings
@@ -43,7 +43,11 @@ from calib_lightning.training import (
 TRAINING_GROUPS = ("seed", "data", "model", "method", "optimizer", "scheduler", "training", "trainer")
 _TESTED_UNDER = ("corruption", "attack", "ood", "test_sets")
 # What `run=` takes from that run's config.yaml.
-_FROM_THE_RUN = (*TRAINING_GROUPS, *_TESTED_UNDER, "name", "tta", "adapt", "uncertainty_scores", "speed", "abstention")
+_FROM_THE_RUN = (
+    *TRAINING_GROUPS,
+    *_TESTED_UNDER,
+    *("name", "tta", "adapt", "uncertainty_scores", "speed", "abstention", "decision"),
+)
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
 _HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged", "encoding", "labels_as_written"}
@@ -96,6 +100,7 @@ class RunSettings(Settings):
     adapt: bool = False
     uncertainty_scores: ZeroOrMore[ScoreName] = Field(default_factory=list)
     abstention: AbstentionSettings
+    decision: DecisionSettings = DecisionSettings()
     logger: LoggerSettings
     report: ReportSettings
     trust_code: bool = Field(default=False, exclude=True)  # Whether other runs that it opens may import their code.
@@ -202,6 +207,10 @@ def read_request(command: Command) -> Request:
             raise UserError(f"{key}= is for task={task}")
         if group == "distill" and values["task"] != "distill":
             raise UserError(f"{key}= is for task=distill")
+        if key in ("data.holdout", "data.test") and values["data"]["folds"]:
+            raise UserError(
+                f"{key} has no effect with data.folds, which tests on every image or on the data's test part"
+            )
     if values["run"] is None:
         return check_settings(Request, _as_audit(values, command.typed) if values["task"] == "evaluate" else values)
     if values["out"] is not None:

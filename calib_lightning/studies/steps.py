@@ -42,6 +42,8 @@ def run_distill(command: Command) -> Outcome:
     with open_job(request) as (request, job, plan):
         if not len(job.splits.train):
             raise UserError(f"task=distill needs training images, and {request.run} tests a model as it is")
+        if job.splits.folds:
+            raise UserError(f"{request.run} is cross-validated, so no image is left that a student could be judged by")
         teacher, _ = request.method.named(job, request.distill.predictor, "distill.predictor")
         train_student(job, teacher, request.distill)
         evaluate_and_report(request, job, plan)

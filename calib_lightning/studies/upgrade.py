@@ -19,6 +19,7 @@ _CHANGED_DEFAULTS: dict[str, tuple[object, object]] = {
     "data.layout": ("plain", "auto"),
     "data.group_column": (False, None),
     "data.duplicates": ("keep", "group"),
+    "decision.costs": (False, None),
     "method.batchnorm_augment": (False, None),
     "method.correct_evidence_weight": (0, 1),
 }

@@ -11,6 +11,7 @@ from calib_lightning.bundles import (
     drop_training_images,
     get_calibrator_kind,
     merge_abstention_settings,
+    merge_decision_settings,
     read_labelled_images,
     read_trained_on,
     recalibrate_predictor,
@@ -21,7 +22,7 @@ from calib_lightning.bundles import (
 from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.predictors import check_calibrators
 from calib_lightning.report import metrics_table, print_table
-from calib_lightning.runs import Manifest, read_manifest
+from calib_lightning.runs import DecisionSettings, Manifest, read_manifest
 from calib_lightning.studies import Command
 from calib_lightning.tasks.serving import DATA_KEYS_ONLY_IF_TYPED, BundleRequest
 
@@ -35,6 +36,7 @@ class _Request(BundleRequest):
     data: LabelledReadingSettings
     method: _Method
     abstention: AbstentionSettings
+    decision: DecisionSettings
 
 
 def run_calibrate(command: Command) -> None:
@@ -46,11 +48,15 @@ def run_calibrate(command: Command) -> None:
     changes = {key: value for key, value in request.abstention if f"abstention.{key}" in command.typed}
     abstention = merge_abstention_settings(manifest, changes) if manifest.abstention else request.abstention
 
+    typed = {key: value for key, value in request.decision if f"decision.{key}" in command.typed}
+    decision = merge_decision_settings(manifest, typed)
     labelled = read_labelled_images(request.input, manifest.classes, request.data)
     labelled = drop_training_images(labelled, read_trained_on(request.bundle))
-    fitting, holdout = split_fitting_and_holdout(labelled, manifest, request.data, abstention, request.trainer.device())
+    fitting, holdout = split_fitting_and_holdout(
+        labelled, manifest, request.data, abstention, decision, request.trainer.device()
+    )
     recalibrated = recalibrate_predictor(
-        request.load_bundle(), fitting, holdout, calibrator, abstention, request.data.inference
+        request.load_bundle(), fitting, holdout, calibrator, abstention, decision, request.data.inference
     )
     save(recalibrated.predictor, request.out)
 
@@ -58,6 +64,8 @@ def run_calibrate(command: Command) -> None:
     if recalibrated.accepted is not None:
         share = f"{recalibrated.accepted:.0%}"
         log.info("For a risk of %g, it accepts %s of those images, by %s.", abstention.risk, share, abstention.score)
+    if recalibrated.decision:
+        log.info("%s", recalibrated.decision)
     for warning in recalibrated.warnings:
         log.warning("%s", warning)
     log.info("Bundle: %s", request.out)

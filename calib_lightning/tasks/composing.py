@@ -29,7 +29,9 @@ _PATH_OVERRIDE = re.compile(
 )
 _PATH_OR_LIST = re.compile(r"(\w+\.classes|report\.style)=([^[].*)", re.DOTALL)
 _FREE_TEXT = re.compile(
-    r"((?:name|data\.sheet|data\.\w+_column)(?==(?!(?i:false)$|\$\{)(?:[^,]|, )*$)|report\.baseline)=(.+)", re.DOTALL
+    r"((?:name|data\.sheet|data\.\w+_column|decision\.positive(?!=\[))"
+    r"(?==(?!(?i:false)$|\$\{)(?:[^,]|, )*$)|report\.baseline)=(.+)",
+    re.DOTALL,
 )  # name=a,b is a sweep.
 
 

@@ -11,6 +11,7 @@ from pytorch_lightning.plugins import CheckpointIO
 
 from calib_lightning.base import distributed
 from calib_lightning.runs import load_checkpoint, save_checkpoint
+from calib_lightning.training.early_stopping import KeepBestEpoch
 
 # Seconds of training between two checkpoints, for each second that saving took. One with a ViT's posterior is 16 GB.
 WORK_PER_SAVE = 10
@@ -40,14 +41,15 @@ class EpochCheckpoint(Checkpoint):
     Without `saves_last`, the caller must save the last epoch.
     """
 
-    def __init__(self, path: Path, saves_last: bool = True) -> None:
+    def __init__(self, path: Path, best_epoch: KeepBestEpoch, saves_last: bool = True) -> None:
         self._path = path
+        self._best_epoch = best_epoch
         self._saves_last = saves_last
         self._next_save_time = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning calls this hook also for an epoch that a time limit cut short.
-        is_last = trainer.current_epoch + 1 == trainer.max_epochs
+        is_last = trainer.current_epoch + 1 == trainer.max_epochs or self._best_epoch.has_stopped
         if not trainer.is_last_batch or (is_last and not self._saves_last):
             return
         began = time.monotonic()

@@ -16,6 +16,7 @@ from calib_lightning.training.schedules import FollowSchedule
 
 History = list[dict[str, float]]  # One row of metrics for each epoch.
 
+LOGGED_METRICS = ("val_nll", "val_accuracy", "train_loss", "lr")  # Those that a callback can monitor.
 # The steps between checks that the loss is finite. Each check stalls a GPU.
 _CPU_CHECK_INTERVAL = 25
 _GPU_CHECK_INTERVAL = 1000
@@ -33,11 +34,13 @@ class EpochMetrics(Callback):
         self._validation_metrics = {name: MeanMetric("disable") for name in ("val_nll", "val_accuracy")}
         self._losses: list[Tensor] = []
         self._first_loss_of_step: Tensor | None = None
+        self._validated: dict[str, float] = {}  # The metrics of this epoch's validation, if it has had one.
         self.row: dict[str, float] = {}
         self.has_begun = False
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._losses = []
+        self._validated = {}
         self.has_begun = True
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
@@ -70,17 +73,19 @@ class EpochMetrics(Callback):
             self._validation_metrics["val_nll"](functional.cross_entropy(logits, labels, reduction="none"))
             self._validation_metrics["val_accuracy"]((logits.argmax(1) == labels).float())
 
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = self._validation_metrics.items()
+        self._validated = {name: metric.compute().item() for name, metric in metrics if metric.update_called}
+        pl_module.log_dict(self._validated, sync_dist=True)  # A monitor may read them as soon as validation ends.
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # This hook runs before the checkpoint is saved, so a diverged epoch never replaces a good one.
         self._require_finite(trainer, [*self._losses, *(parameter.sum() for parameter in pl_module.parameters())])
         self.row = {"lr": self._schedule.rate}
         if self._losses:
             self.row["train_loss"] = float(trainer.strategy.reduce(torch.stack(self._losses).mean()))
-        for name, metric in self._validation_metrics.items():
-            if metric.update_called:
-                self.row[name] = metric.compute().item()
-                metric.reset()
         pl_module.log_dict(self.row, sync_dist=True)
+        self.row |= self._validated
 
     def _require_finite(self, trainer: Trainer, values: list[Tensor]) -> None:
         """Stop training, with the likely cause, if one of these scalars is NaN or infinite."""

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from calib_lightning.base import (
     Stopwatch,
     UserError,
     copy_model,
+    digest,
     distributed,
     error_in_one_line,
     load_tensors,
@@ -51,6 +53,12 @@ from calib_lightning.runs import RunFolder, add_timing, load_checkpoint, set_tim
 from calib_lightning.training.checkpointing import AtomicCheckpointIO, EpochCheckpoint
 from calib_lightning.training.classifier import Classifier, TrainingRecipe
 from calib_lightning.training.custom import CustomMethod, FirstSteps
+from calib_lightning.training.early_stopping import (
+    STOPPED_EARLY,
+    KeepBestEpoch,
+    check_early_stopping,
+    stop_by_validation_nll,
+)
 from calib_lightning.training.epochs import RepeatableEpochs, StageProgress, Timekeeper, read_stage_work, shard_weight
 from calib_lightning.training.history import EpochMetrics, History, KeepHistory
 from calib_lightning.training.optimizers import CustomOptimizer, OptimizerSettings
@@ -89,6 +97,24 @@ class Job:
     is_random: bool  # Whether the model answers the same image differently from call to call.
     warnings: list[str]  # About the data and the model.
     on_epoch: Callable[[str, History], None] = lambda stage, history: None
+    fold: int | None = None  # If it trains one fold's model of a cross-validation.
+
+    def folds(self) -> Iterator["Job"]:
+        """Yield the job of each fold or, without cross-validation, this one."""
+        if not self.splits.folds:
+            yield self
+            return
+        for fold in range(self.splits.folds.count):
+            splits = self.splits.of_fold(fold)
+            inputs = digest(self.tuning.inputs, fold)
+            tuning = replace(
+                self.tuning, inputs=inputs, size=len(splits.validation), load=partial(replace, splits.validation)
+            )
+            yield replace(self, splits=splits, tuning=tuning, fold=fold)
+
+    def name_of(self, stage: Stage) -> str:
+        """Return the name of the stage's checkpoint, history and timing."""
+        return stage.name if self.fold is None else f"{stage.name}_fold{self.fold + 1}"
 
     @property
     def batches_per_epoch(self) -> int:
@@ -136,9 +162,11 @@ class Job:
         distributed.broadcast(None)  # Wait for the other ranks.
 
     def check_custom_parts(self) -> None:
-        """Try the user's own loss, class weights, transform, optimiser and scheduler, before any training."""
+        """Try the user's own loss, class weights, transform, optimiser, scheduler and early stopping."""
         self.options.make_loss(len(self.splits.classes), self.trainers.device)
         _ = self.class_weights  # This refuses a list of the wrong length.
+        if self.options.patience or self.trainers.trial.early_stopping_callbacks:
+            check_early_stopping(self.trainers.trial, logs_more=self.custom is not None)
         if self.options.transform:
             self.options.make_transform(self.example_inputs())
         if isinstance(self.optimizer, CustomOptimizer) or isinstance(self.scheduler, CustomScheduler):
@@ -147,8 +175,20 @@ class Job:
                 self.scheduler.build(optimizer)
 
     def finished(self, stage: Stage) -> bool:
-        """Tell whether the stage's checkpoint has all of its epochs."""
-        return self.epochs_done(stage) == stage.until
+        """Tell whether the stage's checkpoint has all of its epochs, or early stopping has ended it."""
+        path = self.checkpoint(stage)
+        return self.epochs_done(stage) == stage.until or (path.exists() and STOPPED_EARLY in load_checkpoint(path))
+
+    def stops_early(self) -> bool:
+        """Tell whether `training.patience`, `trainer.callbacks` or the user's method asks for early stopping."""
+        callbacks: Any = []
+        if self.custom:
+            callbacks = make_method(self.custom.config, copy_model(self.network), self.seed).configure_callbacks()
+        callbacks = [
+            *self.trainers.trial.early_stopping_callbacks,
+            *(callbacks if isinstance(callbacks, Sequence) else [callbacks]),
+        ]
+        return bool(self.options.patience) or any(isinstance(callback, EarlyStopping) for callback in callbacks)
 
     def train(self, stage: Stage, callbacks: Callable[[], Sequence[Callback]] = list) -> None:
         """Train what is left of the stage and its parent, and record the history and timings.
@@ -165,7 +205,7 @@ class Job:
         checkpoint = load_checkpoint(self.checkpoint(stage))
         records = self.run.records
         histories = records.read("training") or {}
-        records.write("training", histories | {stage.name: stage.own(checkpoint["history"])})
+        records.write("training", histories | {self.name_of(stage): stage.own(checkpoint["history"])})
         for name, work in read_stage_work(checkpoint["callbacks"]).items():
             set_timing(records, f"train {name}", work)
 
@@ -200,7 +240,7 @@ class Job:
 
     def checkpoint(self, stage: Stage) -> Path:
         """Return the path of the stage's checkpoint, which may not exist yet."""
-        return self.run.checkpoints / f"{stage.name}.ckpt"
+        return self.run.checkpoints / f"{self.name_of(stage)}.ckpt"
 
     def epochs_done(self, stage: Stage) -> int:
         """Count the epochs in the stage's checkpoint, its parent's included. Without a checkpoint there are none."""
@@ -261,7 +301,7 @@ class Job:
         """Train from the stage's checkpoint, or else from the end of its parent, or else from the initial weights."""
         start = None
         if epochs_done := self.epochs_done(stage):
-            log.info("Resuming the %s stage after epoch %d", stage.name, epochs_done)
+            log.info("Resuming the %s stage after epoch %d", self.name_of(stage), epochs_done)
             start = self.checkpoint(stage)
         elif stage.parent:
             self.train(stage.parent)
@@ -272,7 +312,9 @@ class Job:
             self.compute_features()
         _run_trainer(self, stage, callbacks, start)
         if not self.finished(stage):
-            raise UserError(f"the Trainer stopped the {stage.name} stage early; the same command goes on with it")
+            raise UserError(
+                f"the Trainer stopped the {self.name_of(stage)} stage early; the same command goes on with it"
+            )
 
 
 def quieten_lightning() -> None:
@@ -291,6 +333,7 @@ def quieten_lightning() -> None:
 
 def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: Path | None) -> None:
     """Train the stage with Lightning, from the checkpoint `start` or else from its initial weights."""
+    name = job.name_of(stage)
     learner = job.learner(stage)
     validation_inputs = job.validation_inputs
     checkpoint_path = job.checkpoint(stage)
@@ -316,18 +359,22 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
     history: History = []
     schedule = FollowSchedule(stage.schedule, history)
     metrics = EpochMetrics(schedule, shard_weight(training_loader))
+    best_epoch = KeepBestEpoch(history)
     stage_callbacks = list(callbacks)
+    if job.options.patience:
+        stage_callbacks.append(stop_by_validation_nll(job.options.patience))
     if job.trainers.shows_progress:
-        stage_callbacks.append(StageProgress(f"Training: {stage.name}"))
+        stage_callbacks.append(StageProgress(f"Training: {name}"))
     if job.custom:
         stage_callbacks.append(FirstSteps(module, module._recipe))
     stage_callbacks += [
         RepeatableEpochs(training_loader, module._recipe),
         Accelerate(job.speed, is_custom=job.custom is not None),
-        Timekeeper(stage.name),
+        Timekeeper(name),
         metrics,
-        KeepHistory(history, metrics, lambda rows: job.on_epoch(stage.name, stage.own(rows))),
-        EpochCheckpoint(checkpoint_path, saves_last=not job.custom),
+        KeepHistory(history, metrics, lambda rows: job.on_epoch(name, stage.own(rows))),
+        best_epoch,
+        EpochCheckpoint(checkpoint_path, best_epoch, saves_last=not job.custom),
     ]
     trainer = job.trainers(
         precision=_training_precision(job),
@@ -336,7 +383,7 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
         max_epochs=stage.until,
         callbacks=stage_callbacks,
         plugins=[AtomicCheckpointIO()],
-        logger=CSVLogger(job.run.path / "logs", name=stage.name),
+        logger=CSVLogger(job.run.path / "logs", name=name),
         default_root_dir=job.run.path,
     )
     try:
@@ -350,7 +397,7 @@ def _run_trainer(job: Job, stage: Stage, callbacks: Sequence[Callback], start: P
     if trainer.received_sigterm:
         log.info("Stopped by SIGTERM. The same command goes on from the last checkpoint.")
         raise SystemExit(SIGTERM_EXIT_STATUS)
-    if job.custom and len(history) == stage.until and trainer.is_last_batch:
+    if job.custom and (len(history) == stage.until or best_epoch.has_stopped) and trainer.is_last_batch:
         # The last epoch is saved only now, since a user's method may set weights as training ends.
         trainer.save_checkpoint(checkpoint_path, weights_only=False)
 

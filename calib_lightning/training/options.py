@@ -27,7 +27,7 @@ from calib_lightning.training.augmentation import augmix, prime
 
 
 class TrainingOptions(Settings):
-    """The settings `training.*`: the loss, strong augmentation and adversarial training."""
+    """The settings `training.*`: the loss, strong augmentation, adversarial training and early stopping."""
 
     pgd_budget: Annotated[Budget, Field(le=1)] = 0
     pgd_steps: PositiveInt = 7
@@ -40,6 +40,7 @@ class TrainingOptions(Settings):
     class_weights: Literal["balanced"] | list[PositiveFloat] | None = None
     loss: Target | None = None
     transform: Target | None = None
+    patience: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:

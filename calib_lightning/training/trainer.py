@@ -94,14 +94,14 @@ class TrainerFactory:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             self._precision = resolve_precision(str(settings.precision), device)
-            self._trial = self(logger=False) if try_objects else self._build(plain_arguments, logger=False)
+            self.trial = self(logger=False) if try_objects else self._build(plain_arguments, logger=False)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise UserError(f"trainer: {error_in_one_line(error)}") from error
-        strategy = self._trial.strategy
+        strategy = self.trial.strategy
         is_ddp = type(strategy) is DDPStrategy and strategy._start_method == "popen"
         if distributed.size() > 1 and not is_ddp:
             raise UserError("trainer.strategy: several devices need ddp, or one of its variants that start no process")
-        if not self._trial.limit_train_batches or self._trial.accumulate_grad_batches < 1:
+        if not self.trial.limit_train_batches or self.trial.accumulate_grad_batches < 1:
             raise UserError("trainer: limit_train_batches and accumulate_grad_batches must be positive")
 
     def __call__(self, first: Sequence[Callback] = (), uses_every_weight: bool = True, **overrides: Any) -> Trainer:
@@ -133,7 +133,7 @@ class TrainerFactory:
 
     @property
     def device(self) -> torch.device:
-        return self._trial.strategy.root_device
+        return self.trial.strategy.root_device
 
     @property
     def shows_progress(self) -> bool:
@@ -141,11 +141,11 @@ class TrainerFactory:
 
     @property
     def batches_per_step(self) -> int:
-        return self._trial.accumulate_grad_batches
+        return self.trial.accumulate_grad_batches
 
     def batches_per_epoch(self, batches: int) -> int:
         """Return how many of a loader's `batches` an epoch takes."""
-        limit = self._trial.limit_train_batches
+        limit = self.trial.limit_train_batches
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         if batches == 0:
             raise UserError(f"trainer.limit_train_batches={limit} leaves no batch")

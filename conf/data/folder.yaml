@@ -27,6 +27,7 @@ validation: 0.1    # The share of the training set on which calibrators and scal
 holdout: auto      # The share that is kept for abstention's guarantees alone. auto sizes it for abstention.risk.
 test: 0.2          # The share for testing, if the data has no test part of its own.
 calibration: null  # For a model that is tested as it is: the share of test images kept for calibrators and thresholds.
+folds: null        # Cross-validate with this many folds, such as 5, in place of a holdout and a test share.
 split_seed: 0      # Decides which image goes into which split.
 
 batch_size: 64         # Images in a training step, over all devices.

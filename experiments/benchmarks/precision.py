@@ -48,7 +48,7 @@ def measure(out: Path, overrides: list[str], seed: int) -> pd.DataFrame:
             EvaluationPlan(test, eval_sets, request.attack.chosen(len(test)), request.attack, job.inference),
             records,
         )
-        rows = results_table(records, 0)
+        rows = results_table(records, 0, {})
         rows["images"] = rows["attack"].where(
             rows["attack"] != "none", rows["severity"].map({0: "clean", 3: "corrupted"})
         )

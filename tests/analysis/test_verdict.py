@@ -98,7 +98,9 @@ def test_the_worst_of_many_equal_classes_is_not_blamed():
         records.describe(ReportSubject("", "", [*map(str, range(30))], ""))
         records.save(info("sgd"), record(log_softmax(logits, 1), labels))
         records.register([info("sgd")])
-        spot = find_weak_spots(records, results_table(records, 0), Breakdown.of(records, 0), info("sgd"))["class"]
+        spot = find_weak_spots(records, results_table(records, 0, {}), Breakdown.of(records, 0, {}), info("sgd"))[
+            "class"
+        ]
         blamed += [spot.name] * spot.is_clearly_worse
     assert blamed[0] == "class 7" and len(blamed) <= 3
 

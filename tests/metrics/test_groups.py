@@ -6,6 +6,7 @@ from scipy.special import expit, log_softmax
 from scipy.stats import binom
 
 from calib_lightning.analysis import AbstentionSettings, fit_guarantee
+from calib_lightning.analysis.held_out import HeldOut
 from calib_lightning.metrics import Outcomes, rate_interval, score_detection, summarise_outcomes
 from calib_lightning.metrics.summary import measure_resamples
 from calib_lightning.runs import HOLDOUT, Record
@@ -79,7 +80,7 @@ def test_the_guarantee_fails_no_more_often_than_it_allows():
     outcomes = []
     for _ in range(trials):
         (validation, _), (holdout, groups) = grouped_answers(generator, 100), grouped_answers(generator, 400)
-        for guarantee in (fit_guarantee(validation, holdout, SETTINGS, each) for each in (groups, None)):
+        for guarantee in (fit_guarantee(HeldOut(validation, holdout, each), SETTINGS) for each in (groups, None)):
             threshold = guarantee.answers.threshold
             broken = threshold is not None and risks[scores.searchsorted(threshold) - 1] > SETTINGS.risk
             outcomes.append(

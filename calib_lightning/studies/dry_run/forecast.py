@@ -43,10 +43,11 @@ class Forecaster:
         # The bytes that the study holds, and the rehearsal does not.
         self._more_posterior = full.posterior - small.posterior
         self._more_posterior_on_device = full.posterior_on(self._device) - small.posterior_on(self._device)
+        full = replace(full, members=study.folds * full.members)
         self._more_members = full.resident_members(self._device) - small.resident_members(self._device)
         self._paged_members = full.paged_members(self._device)
         # Stored members, unlike drawn ones, each add their weights to the bundles.
-        self._more_in_bundles = self._more_posterior or full.members - small.members
+        self._more_in_bundles = self._more_posterior or full.members / study.folds - small.members
 
     def costs(self) -> Iterator[tuple[str, Cost]]:
         """Rehearse each stage, and yield its name with its forecast cost in the whole study."""
@@ -103,7 +104,8 @@ class Forecaster:
 
     def _stage_cost(self, stage: Stage, cost: Cost, clock: TrainingClock, epochs: int, collects: bool) -> Cost:
         """Scale a rehearsed stage's `cost` to this many full `epochs`. If it `collects`, it holds a posterior too."""
-        job = self._study.job
+        job = self._study.training_job
+        folds = self._study.folds
         small_job = self._rehearsal.job
         validation_images = 0 if job.network.frozen_backbone else len(job.splits.validation) / distributed.size()
         stepping = epochs * (
@@ -118,7 +120,7 @@ class Forecaster:
             small_job.batches_per_epoch * clock.seconds_per_batch + clock.seconds_to_save
         )
         memory = cost.memory + (self._more_posterior_on_device if collects else 0)
-        return Cost(max(0, starting) + stepping + saving, memory, checkpoint_bytes)
+        return Cost(folds * max(0, starting) + stepping + saving, memory, folds * checkpoint_bytes)
 
     def _evaluation(self) -> Iterator[tuple[str, Cost]]:
         """Yield the cost of each stage after training, from fitting the predictors to writing the report."""
@@ -132,7 +134,7 @@ class Forecaster:
         with PeakMemory(self._device) as full_batch:
             self._seconds_per_pass = rates.time_pass(study.job, job.network.frozen_backbone or member, job.inference)
         # Apart from its passes, fitting is mostly making members.
-        member_ratio = sum(study.members()) / sum(self._rehearsal.members())
+        member_ratio = study.folds * sum(study.members()) / sum(self._rehearsal.members())
         making = max(0, fitting.seconds - fitting.passes * self._seconds_per_pass) * member_ratio
         seconds = making + study.fitting_passes() * self._seconds_per_pass
         yield "fit", Cost(seconds, max(fitting.memory, full_batch.bytes), fitting.disk + self._paged_members)
@@ -144,7 +146,8 @@ class Forecaster:
         if request.bundles:
             with self._measuring() as cost:
                 evaluating.save_predictors(request, job, entries, references)
-            growth = 1 + self._more_in_bundles / max(cost.disk, 1)
+            models = 1 if job.network.frozen_backbone else study.folds
+            growth = models * (1 + self._more_in_bundles / max(cost.disk, 1))
             yield "bundles", Cost(cost.seconds * growth, cost.memory, cost.disk * growth)
 
         for stage in dict.fromkeys(timing_stage(eval_set.condition) for eval_set in plan.eval_sets):

@@ -29,7 +29,7 @@ _TRAINER_ARGUMENTS_LEFT_OUT = {
 
 def make_rehearsal(study: Study, folder: Path, seconds_per_pass: float) -> Study:
     """Return the shrunken study, in a run folder of its own. The faster a pass is, the more it is given to do."""
-    job = study.job
+    job = study.training_job
     seconds_per_batch = 0 if job.network.frozen_backbone else 3 * seconds_per_pass * job.data.batch_size
     affordable_batches = max(1, int(_SECONDS_OF_AN_EPOCH / (seconds_per_batch + 1e-9)))
     batches = min(job.batches_per_epoch, _MOST_BATCHES, affordable_batches)

@@ -1,6 +1,8 @@
 """What a study still has to do, counted before any of it is done."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from calib_lightning.base import distributed, resolve_precision
 from calib_lightning.evaluation import EvaluationPlan, EvaluationSet, count_uncached
@@ -30,18 +32,21 @@ class Study:
         """Return the epochs that are left to train, by stage and in the order of training, without finished stages."""
         if not self.request.trains:
             return {}
-        left: dict[str, int] = {}
-
-        def add(stage: Stage) -> None:
-            done = self.job.epochs_done(stage)
-            if stage.parent and not done:
-                add(stage.parent)
-                done = stage.parent.until
-            left[stage.name] = stage.until - done
-
-        for stage in self.request.method.stages(self.job):
-            add(stage)
+        left: Counter[str] = Counter()  # Over all folds.
+        for job in self.job.folds():
+            for stage, epochs in _epochs_left(job, self.request.method.stages(job)).items():
+                left[stage] += epochs
         return {name: epochs for name, epochs in left.items() if epochs}
+
+    @property
+    def folds(self) -> int:
+        """The number of times that each stage is trained."""
+        return self.request.data.folds or 1
+
+    @cached_property
+    def training_job(self) -> Job:
+        """The job, or that of its first fold, which stands for all of them."""
+        return next(self.job.folds())
 
     def members(self) -> list[int]:
         """Return the passes that each predictor takes for an image. A calibrated variant takes none of its own."""
@@ -57,14 +62,14 @@ class Study:
     def feature_passes(self) -> int:
         """Return the passes that give a frozen backbone's features of the training and validation images."""
         splits = self.job.splits
-        return count_uncached(self.job.network.frozen_backbone, [splits.train, splits.validation], self.job.inference)
+        return count_uncached(self.job.network.frozen_backbone, [splits.train, splits.untrained], self.job.inference)
 
     def fitting_passes(self) -> int:
         """Return the passes that making and tuning the predictors takes, once training is done."""
         if self.job.network.frozen_backbone:
             return 0
         mirrored = 2 * sum(self._plain_members()) * len(self.job.splits.validation) if self.job.tta else 0
-        return self.request.method.fitting_passes(self.job) + mirrored
+        return self.folds * self.request.method.fitting_passes(self.training_job) + mirrored
 
     def reference_passes(self) -> int:
         """Return the passes behind the statistics for monitoring."""
@@ -84,7 +89,9 @@ class Study:
         """Return the passes that all predictors together take on this set."""
         frozen = self.job.network.frozen_backbone
         if frozen is None:
-            return eval_set.size * sum(self.members()) * (2 if self.job.adapt else 1)
+            is_out_of_fold = self.folds == 1 or eval_set.load().source is self.job.splits.train.source
+            models = 1 if is_out_of_fold else self.folds
+            return models * eval_set.size * sum(self.members()) * (2 if self.job.adapt else 1)
         mirrored = eval_set.size * sum(passes for passes in self.members() if passes > 1)
         if eval_set.change or mirrored:
             return eval_set.size + mirrored  # Heads share the backbone's pass.
@@ -107,7 +114,7 @@ class Study:
 
     def total_passes(self) -> float:
         """Return all the work of one rank as a number of passes. It is rough, and needs no stage to have run."""
-        job = self.job
+        job = self.training_job
         if job.network.frozen_backbone:
             training = len(job.splits.train) + len(job.splits.validation)
             testing = sum(eval_set.size for eval_set in self.plan.eval_sets)
@@ -123,3 +130,15 @@ class Study:
             attacks *= _FLOAT32_SLOWDOWN
         shared_by_ranks = training + testing + attacks * sum(self.members())
         return shared_by_ranks / distributed.size() + self.fitting_passes() + self.reference_passes()
+
+
+def _epochs_left(job: Job, stages: list[Stage]) -> dict[str, int]:
+    """Return the epochs that are left of these stages and of their parents, in the order of training."""
+    left: dict[str, int] = {}
+    for stage in stages:
+        done = stage.until if job.finished(stage) else job.epochs_done(stage)
+        if stage.parent and not done:
+            left |= _epochs_left(job, [stage.parent])
+            done = stage.parent.until
+        left[stage.name] = stage.until - done
+    return left
