@@ -21,7 +21,12 @@ class Shift(Protocol):
 
 
 class Score(Protocol):
-    """A function from the members' logits [M, N, K] to an uncertainty [N], which is higher when they are less sure."""
+    """A function from the members' logits [M, N, K] to an uncertainty [N], which is higher when they are less sure.
+
+    As `+scores.NAME._target_=`, it also gets the first member's `features` [N, D] if it has a parameter of that name.
+    If it has `fit`, that is first called with those of `logits`, `features` and `labels` of training images that it
+    names. A bundle holds those of its attributes that are tensors.
+    """
 
     def __call__(self, logits: Tensor, /) -> Tensor: ...
 

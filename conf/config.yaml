@@ -104,10 +104,12 @@ tta: null               # flip adds predictors that average each image with its 
 adapt: false            # Add predictors that adapt to each set of test images, with no labels. Under task=predict, adapt to input=.
 uncertainty_scores: []  # Scores to record beside the others: energy, max_logit, max_logit_pnorm, mahalanobis and novelty.
 
+scores: {}   # Uncertainty scores of your own, each as +scores.NAME._target_=
+metrics: {}  # Metrics of your own, each as +metrics.NAME._target_=
 abstention:  # Fitted on data.holdout, and promised only for images like those.
   risk: 0.05                   # The error allowed among accepted answers.
   confidence: 0.95             # How sure to be that the risk holds.
-  score: one_minus_confidence  # The uncertainty to abstain by. Also entropy, mutual_information, spread, vacuity, or any of uncertainty_scores.
+  score: one_minus_confidence  # The uncertainty to abstain by. Also entropy, mutual_information, spread, vacuity, any of uncertainty_scores, or one of scores.
   set_coverage: 0.9            # The share of prediction sets that must hold the right class.
   set_confidence: 0.95         # How sure to be of that coverage. null promises it only on average over holdout splits.
   per_class: false             # Promise that coverage for the images of each class, and not only for all together.

@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from calib_lightning.analysis import fit_decisions
+from calib_lightning.analysis import fit_decisions, screening_columns
 from calib_lightning.analysis.recommendation import recommend
-from calib_lightning.analysis.results import screening_columns
 from calib_lightning.data import stratified_order
 from calib_lightning.data.folds import Folds
 from calib_lightning.evaluation import clean_sets, tuning_set

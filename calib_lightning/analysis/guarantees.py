@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
 from calib_lightning.analysis.cuts import decision_rule, fit_decisions
 from calib_lightning.analysis.held_out import HeldOut, class_counts, one_image_per_group
-from calib_lightning.base import Rate, ScoreName, Settings, log, quote_names
+from calib_lightning.base import BUILT_IN_SCORES, Name, Rate, Settings, log, quote_names
 from calib_lightning.metrics import (
     CertifiedThreshold,
     RiskCoverage,
@@ -40,10 +41,17 @@ class AbstentionSettings(Settings):
 
     risk: Rate
     confidence: Rate
-    score: Literal["one_minus_confidence", "entropy", "mutual_information", "spread", "vacuity", ScoreName]
+    score: Name
     set_coverage: Rate
     set_confidence: Rate | None
     per_class: bool = False
+    custom_scores: list[str] = Field(default_factory=list, exclude=True)  # The names under `scores.*`.
+
+    @model_validator(mode="after")
+    def _score_exists(self) -> Self:
+        if self.score not in (names := [*BUILT_IN_SCORES, *self.custom_scores]):
+            raise ValueError(f"score={self.score} is not one of {', '.join(names)}")
+        return self
 
 
 @dataclass(frozen=True)
@@ -159,6 +167,8 @@ def fit_guarantees(records: Records, settings: AbstentionSettings) -> dict[str, 
 
 def thresholds_to_ship(records: Records, settings: AbstentionSettings) -> dict[str, Thresholds]:
     """Return what each predictor's bundle may promise, and how it decides, by the predictor's name."""
+    if not records.predictors():  # A dry run saves its bundles before it has records.
+        return {}
     guarantees = fit_guarantees(records, settings)
     decisions = fit_decisions(records, settings.confidence)
     counts = class_counts(records, records.predictors()[0])

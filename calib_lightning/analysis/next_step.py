@@ -54,7 +54,7 @@ def _step_for_bundle(run: RunFolder, manifest: Manifest, findings: Findings) -> 
     if any(network.model["kind"] == "python" for network in manifest.predictor.networks()):
         return "To ship it, in Python", 'results.bundle().export("model.onnx")'
     bundle_arguments = format_path_override("bundle", run.bundles / manifest.name)
-    if any(network.names_code for network in manifest.predictor.networks()):
+    if manifest.names_code:
         bundle_arguments += " trust_code=true"
     for site in _sites_that_break_the_promise(findings, manifest):
         if path := config.get("test_sets", {}).get(site):

@@ -68,6 +68,7 @@ from .randomness import PerSampleRNG as PerSampleRNG
 from .randomness import seed_globally as seed_globally
 from .randomness import seeded as seeded
 from .randomness import standard_normal as standard_normal
+from .settings import BUILT_IN_SCORES as BUILT_IN_SCORES
 from .settings import CONF as CONF
 from .settings import MEMBERS_OWN_SCORES as MEMBERS_OWN_SCORES
 from .settings import CalibratorName as CalibratorName
@@ -92,7 +93,9 @@ from .targets import call_target as call_target
 from .targets import function_from_target as function_from_target
 from .targets import instantiate as instantiate
 from .targets import names_code as names_code
+from .targets import source_digest as source_digest
 from .targets import target_configs_in as target_configs_in
+from .targets import target_digest as target_digest
 from .targets import target_label as target_label
 from .targets import targets_in as targets_in
 from .version import VERSION as VERSION

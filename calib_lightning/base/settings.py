@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -67,6 +67,7 @@ CalibratorName = Literal["temperature", "vector", "dirichlet"]
 MEMBERS_OWN_SCORES = ("mutual_information", "spread", "vacuity")  # The pooled probabilities do not show them.
 FittedScoreName = Literal["max_logit_pnorm", "mahalanobis", "novelty"]
 ScoreName = Literal["energy", "max_logit", FittedScoreName]  # Those that are recorded only if they are asked for.
+BUILT_IN_SCORES = ("one_minus_confidence", "entropy", *MEMBERS_OWN_SCORES, *get_args(ScoreName))
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]

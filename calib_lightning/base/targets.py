@@ -1,14 +1,20 @@
 """Users' own classes and functions, which settings name as `_target_`."""
 
+import ast
 import inspect
 import pkgutil
+import sysconfig
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, Field
 
 from calib_lightning.base.errors import UserError, error_in_one_line
+from calib_lightning.base.hashing import digest
 from calib_lightning.base.settings import Settings
 
 TARGET = "_target_"
@@ -50,6 +56,23 @@ def target_configs_in(value: object) -> list[Mapping[str, Any]]:
 def names_code(value: object) -> bool:
     """Tell whether these settings have a `_target_`, so that using them imports and runs code."""
     return bool(targets_in(value))
+
+
+def source_digest(target: str) -> str | None:
+    """Return a digest of a class's or a function's source, or None if it has none or is an installed library's.
+
+    Comments and layout do not count, and what the code calls is not followed.
+    """
+    with suppress(UserError, OSError, TypeError, SyntaxError):
+        code = bind_target({TARGET: target}, target).func
+        if not Path(inspect.getfile(code)).is_relative_to(sysconfig.get_path("purelib")):
+            return digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+    return None
+
+
+def target_digest(config: Mapping[str, Any]) -> str:
+    """Return a digest of a target's arguments, and of the source of all the code that they name."""
+    return digest(config, [source_digest(target) for target in targets_in(config)])
 
 
 def instantiate(config: Any) -> Any:

@@ -32,6 +32,7 @@ from calib_lightning.models import (
 )
 from calib_lightning.posteriors import LowRankGaussian
 from calib_lightning.predictors import (
+    CustomScore,
     Members,
     Offloader,
     PosteriorDraws,
@@ -41,7 +42,15 @@ from calib_lightning.predictors import (
     share_member_features,
     with_dropout_masks,
 )
-from calib_lightning.runs import DrawsSpec, FrozenSpec, NetworkSpec, PredictorSpec, TensorDigests, read_manifest
+from calib_lightning.runs import (
+    DrawsSpec,
+    FrozenSpec,
+    Manifest,
+    NetworkSpec,
+    PredictorSpec,
+    TensorDigests,
+    read_manifest,
+)
 
 # How far a probability on the test image may be from the saved one. Devices differ by far less, and other weights or
 # layers by far more.
@@ -83,7 +92,8 @@ def load(
         with torch.random.fork_rng(devices=[]):  # Blank networks draw initial weights.
             example = make_test_pattern(Preprocessing(**manifest.frame), device)
             builder = _Builder(tensors, offloader, example, trust_code, instances)
-            predictor = Bundle(builder.predictor(manifest.predictor), manifest, reference, read_trained_on(folder))
+            scored = builder.predictor(manifest.predictor).scored_by(builder.abstention_score(manifest))
+            predictor = Bundle(scored, manifest, reference, read_trained_on(folder))
         gap = (predict_test_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
         raise UserError(f"the parts of {folder} do not fit together: {error_in_one_line(error):.300}") from error
@@ -119,8 +129,28 @@ class _Builder:
             members = share_member_features(list(members), spec.differ_only_in, self.example)
         readout_arguments = [spec.evidence] if spec.evidence else []
         readout = READOUTS[spec.readout](*readout_arguments)
-        readout.calibrator = calibrator_from_state(self.tensors.get(spec.calibrator)).to(self.example.device)
+        if spec.custom_calibrator:
+            self._require_trust("calibrator", spec.custom_calibrator[TARGET])
+        calibrator = calibrator_from_state(self.tensors.get(spec.calibrator), spec.custom_calibrator)
+        readout.calibrator = calibrator.to(self.example.device)
         return Predictor(members.mirroring() if spec.mirrors else members, readout)
+
+    def abstention_score(self, manifest: Manifest) -> dict[str, CustomScore]:
+        """Build the score that the bundle abstains by, under its name, if that is a user's own."""
+        name = manifest.abstention.score if manifest.abstention else ""
+        if not (spec := manifest.predictor.scores.get(name)):
+            return {}
+        self._require_trust("score", spec.config[TARGET])
+        score = CustomScore(name, spec.config)
+        score.load_state(self.tensors.get(spec.state))
+        return {name: score}
+
+    def _require_trust(self, part: str, code: str) -> None:
+        if not self.trust_code:
+            raise UserError(
+                f"this bundle's {part} is made by calling {code}: "
+                "if you trust it, pass trust_code=True (trust_code=true on the command line)"
+            )
 
     def _draws(self, spec: DrawsSpec) -> Members:
         """Draw the members again from their stored posterior, with their seeds and BatchNorm statistics."""
@@ -161,12 +191,9 @@ class _Builder:
         model: ModelSettings = TypeAdapter(ModelSettings).validate_python(spec.model)
         if isinstance(model, GivenModule):
             model = model.with_instance(self.instances)
-        if spec.names_code and not self.trust_code:
+        if spec.names_code:
             code = " and ".join(config[TARGET] for config in (spec.model, spec.method or {}) if TARGET in config)
-            raise UserError(
-                f"this bundle's model is made by calling {code or 'code that its arguments name'}: "
-                "if you trust it, pass trust_code=True (trust_code=true on the command line)"
-            )
+            self._require_trust("model", code or "code that its arguments name")
         make_network = partial(model.without_weights().network, mean=[0] * spec.channels, std=[1] * spec.channels)
         if spec.frozen:
             backbone = self._frozen_backbone(spec.frozen, make_network)

@@ -33,6 +33,7 @@ from calib_lightning.models import (
 from calib_lightning.monitoring import Reference
 from calib_lightning.predictors import (
     Affine,
+    CustomCalibrator,
     DrawnMembers,
     OnDiskMember,
     Predictor,
@@ -48,6 +49,7 @@ from calib_lightning.runs import (
     NetworkSpec,
     PredictorInfo,
     PredictorSpec,
+    ScoreSpec,
     Thresholds,
     current_manifest,
     read_manifest,
@@ -226,8 +228,10 @@ class _SpecWriter:
         calibrator = (
             without_prior_shift(readout.calibrator) if isinstance(predictor, ServedPredictor) else readout.calibrator
         )
-        if type(calibrator) not in (nn.Identity, Temperature, Affine):
-            raise UserError("a bundle holds only the temperature, vector and dirichlet calibrators")
+        if type(calibrator) not in (nn.Identity, Temperature, Affine, CustomCalibrator):
+            raise UserError(
+                "a bundle holds only the temperature, vector and dirichlet calibrators, and those of a _target_"
+            )
         specs = (
             self._draws(members) if isinstance(members, DrawnMembers) else [self._member(member) for member in members]
         )
@@ -239,6 +243,11 @@ class _SpecWriter:
                 "evidence": getattr(readout, "evidence", None),
                 "calibrator": self.writer.put(calibrator.state_dict()),
                 "mirrors": members.mirrors,
+                "custom_calibrator": getattr(calibrator, "config", None),
+                "scores": {
+                    name: ScoreSpec(config=score.config, state=self.writer.put(score.state()))
+                    for name, score in predictor.custom_scores.items()
+                },
             }
         )
 

@@ -58,7 +58,7 @@ class ServedPredictor(Predictor):
         self.manifest = manifest
         self.reference = reference
         self.trained_on = trained_on  # The digests of its training images.
-        self.scores = select_scores([self.score], reference)
+        self.scores = select_scores([self.score], reference) | predictor.custom_scores
 
     @property
     def score(self) -> str:

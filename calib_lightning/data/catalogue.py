@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torchvision import datasets
 
-from calib_lightning.base import Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
+from calib_lightning.base import TARGET, Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
 from calib_lightning.data.classes import (
     class_names_of_parts,
     has_wordnet_ids,
@@ -17,6 +17,7 @@ from calib_lightning.data.classes import (
     renumber_as_listed,
     renumber_as_model,
 )
+from calib_lightning.data.custom import read_custom_data
 from calib_lightning.data.decoding import PixelRange
 from calib_lightning.data.folders import HOW_TO_SORT_IMAGES, FolderLayout, read_folders
 from calib_lightning.data.image_table import ImageColumns, ImageTable
@@ -47,9 +48,20 @@ class DataLocation(Settings):
     """The settings that say which images to read, and where they are."""
 
     name: Literal[
-        "digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "imagenet", "folder", "parquet", "csv", "dataset"
+        "digits",
+        "mnist",
+        "fashion_mnist",
+        "cifar10",
+        "cifar100",
+        "imagenet",
+        "folder",
+        "parquet",
+        "csv",
+        "dataset",
+        "custom",
     ]
     given: Any = Field(default=None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
+    loader: dict[str, Any] | None = None  # For "custom": its `_target_` and arguments.
     root: UserPath | None = None
     image_column: Name | None = None
     label_column: Name | None = None
@@ -63,6 +75,18 @@ class DataLocation(Settings):
     layout: Literal["auto", "plain"] = "plain"
     train_folder: Name | None = None
     test_folder: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_loader(cls, values: Any) -> Any:
+        """Under `data=custom`, move `_target_` and every key that is no setting of ours into `loader`."""
+        if not isinstance(values, dict) or values.get("name") != "custom":
+            return values
+        settings = {key: value for key, value in values.items() if key in cls.model_fields}
+        loader = (values.get("loader") or {}) | {key: values[key] for key in values if key not in settings}
+        if TARGET not in loader:
+            raise ValueError(f"custom needs a {TARGET}")
+        return settings | {"loader": loader}
 
     @property
     def columns(self) -> ImageColumns:
@@ -137,6 +161,8 @@ def find_images(location: DataLocation, key: str = "data") -> DatasetParts:
         if location.given is None:
             raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
         return {part: replace(source) for part, source in location.given.items()}  # Copies, which get their groups.
+    if location.loader:
+        return read_custom_data(location.loader, root, key)
     if name == "digits":
         if root is not None:
             raise UserError(f"digits come with scikit-learn and have no {key}.root; for your own, add {key}=folder")

@@ -336,7 +336,7 @@ def _divide_for_training(dataset: DatasetParts, settings: DataSettings) -> list[
     supplied = {name: part for name, part in dataset.items() if part is not source and part is not test_source}
     if settings.name == "csv" and test_source is dataset.get("validation"):
         log.warning("the table has no test rows, so its validation rows are tested on: ours come out of its train rows")
-    if settings.name != "csv" and "validation" in supplied:
+    if settings.name not in ("csv", "dataset", "custom") and "validation" in supplied:
         del supplied["validation"]
         log.warning("the data's own validation part is not used: ours comes out of its training part")
 

@@ -16,7 +16,7 @@ from calib_lightning.evaluation.folds import join_folds, split_by_fold
 from calib_lightning.evaluation.inference import InferenceSettings, chunk_size, count_passes, predict_chunks
 from calib_lightning.evaluation.plan import EvaluationPlan, NamedPredictor
 from calib_lightning.evaluation.shifted import gather_and_save, warn_of_kept_records
-from calib_lightning.predictors import Prediction, Predictor, Temperature
+from calib_lightning.predictors import CustomCalibrator, Prediction, Predictor, Temperature
 from calib_lightning.runs import Condition, Record, Records, add_timing
 
 _EXAMPLE_IMAGES = 6  # The images in an attack's contact sheet.
@@ -195,10 +195,18 @@ def _sources_to_attack(planned: PlannedAttack, sources: list[TransferSource]) ->
     """Return the sources that need an attack of their own.
 
     Those that differ in their temperature alone give the same labels, so for some attacks the first stands for all.
+    It also stands for any whose calibrator has no gradient.
     """
     alike = [source for source in sources if isinstance(source.predictor.readout.calibrator, nn.Identity | Temperature)]
     spared = {source.digest for source in alike[1:]} if planned.attack.serves_any_temperature else set()
+    spared |= {source.digest for source in sources[1:] if not _has_gradient(source.predictor)}
     return [source for source in sources if source.digest not in spared]
+
+
+def _has_gradient(predictor: Predictor) -> bool:
+    """Tell whether a gradient passes the predictor's calibrator. A user's own may go through NumPy."""
+    calibrator = predictor.readout.calibrator
+    return not isinstance(calibrator, CustomCalibrator) or calibrator.has_gradient
 
 
 def _make_record(condition: Condition, inputs: str, images: Images, planned: PlannedAttack, worst: WorstCase) -> Record:

@@ -129,7 +129,7 @@ def outlier_sets(sets: dict[str, DataLocation], data: DataSettings, splits: Spli
     """Yield each outlier set's test part, or all of it if it has none, brought to the shape of the run's images."""
     for name, location in sets.items():
         condition = outlier_condition(name)
-        if (location.name, location.root) == (data.name, data.root):
+        if (location.name, location.root, location.loader) == (data.name, data.root, data.loader):
             raise UserError(f"ood.{name} is the data that the model was trained on")
         source = testing_part(find_images(location, f"ood.{name}"))
         rows = order_for_testing(source, data.split_seed)[: data.limit_test]

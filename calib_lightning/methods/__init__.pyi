@@ -1,5 +1,7 @@
 from .baseline import Pretrained as Pretrained
+from .baseline import with_posterior_members as with_posterior_members
 from .catalogue import MethodSettings as MethodSettings
+from .custom_scores import check_custom_scores as check_custom_scores
 from .distilled import DistillSettings as DistillSettings
 from .distilled import train_student as train_student
 from .ensemble import ChosenMember as ChosenMember

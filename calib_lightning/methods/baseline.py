@@ -1,17 +1,30 @@
 """The rivals that every other method is measured against: plain training, and a model as it comes."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self, get_args
 
-from calib_lightning.base import UserError, copy_model
+from pydantic import PositiveInt
+
+from calib_lightning.base import TARGET, UserError, bind_target, copy_model
 from calib_lightning.evaluation import function_digest
+from calib_lightning.methods.custom_posterior import fit_sampled
 from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
+from calib_lightning.methods.footprint import MemoryFootprint, weight_bytes
 from calib_lightning.methods.method import CustomisableMethod, Method
 from calib_lightning.models import weights_digest
 from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
-from calib_lightning.training import Job, Learner, LearningRateSchedule, Stage, TrainedStage, TrainingOptions
+from calib_lightning.training import (
+    Job,
+    Learner,
+    LearningRateSchedule,
+    Stage,
+    TrainedStage,
+    TrainingOptions,
+    has_posterior,
+)
 
+_USUAL_MEMBERS = 30  # The draws from a user's posterior.
 _DATA_LEAKAGE_WARNING = (
     "if the model was trained on this data's training images, its calibrators and guarantees rest on images it has seen"
 )
@@ -35,9 +48,12 @@ class Baseline(CustomisableMethod):
     """`method=sgd`, `adam` and `custom`: one stage, whose predictor is named for the optimiser or the user's class."""
 
     name: Literal["sgd", "adam", "custom"]
+    posterior_members: PositiveInt | None = None  # `method.members`, if the user's class has `sample`.
+
+    evaluation_settings: ClassVar[set[str]] = {*Method.evaluation_settings, "posterior_members"}
 
     def predictor_names(self, baseline: str) -> list[str]:
-        return [baseline]
+        return [baseline, f"{baseline}_sampled"] if self.posterior_members else [baseline]
 
     def label(self, baseline: str) -> str:
         return baseline
@@ -45,11 +61,48 @@ class Baseline(CustomisableMethod):
     def training_settings(self) -> dict[str, Any]:
         return {"name": "baseline"} | (self.custom_class or {})
 
+    def settings_of(self, job: Job, name: str) -> dict[str, Any]:
+        settings = self.custom_class or {}
+        return settings if name == job.baseline else settings | {"members": self.posterior_members}
+
+    def passes_of(self, job: Job, name: str) -> int:
+        return 1 if name == job.baseline else self.posterior_members or 1
+
+    def footprint(self, job: Job) -> MemoryFootprint:
+        return MemoryFootprint(0, (self.posterior_members or 0) * weight_bytes(job.network), 0)
+
+    def with_members(self, most: int) -> Self:
+        return self.model_copy(
+            update={"posterior_members": self.posterior_members and min(most, self.posterior_members)}
+        )
+
     def stages(self, job: Job) -> list[Stage]:
         return [baseline_stage(job)]
 
     def fit(self, job: Job) -> Iterator[FittedPredictor]:
-        yield fit_baseline(job, job.trained(baseline_stage(job)))
+        stage = baseline_stage(job)
+        trained = job.trained(stage)
+        for name in self.wanted(job):
+            if name == job.baseline:
+                yield fit_baseline(job, trained)
+            else:
+                yield fit_sampled(job, stage, trained, name, self.passes_of(job, name))
+
+
+def with_posterior_members(method: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings `method.*`, with `members` as the number of draws if they name a class that has `sample`.
+
+    For any other class of the user's it is an argument of the constructor.
+    """
+    if method.get("name") not in get_args(Baseline.model_fields["name"].annotation) or TARGET not in method:
+        return method
+    others = {key: value for key, value in method.items() if key != "members"}
+    if has_posterior(bind_target({TARGET: method[TARGET]}, "method").func):
+        members = method.get("members")
+        return others | {
+            "posterior_members": method.get("posterior_members") or _USUAL_MEMBERS if members is None else members
+        }
+    return (others if method.get("members") is None else method) | {"posterior_members": None}
 
 
 class Pretrained(Method):

@@ -9,9 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calib_lightning.base import CalibratorName, digest, progress
+from calib_lightning.base import CalibratorName, Target, digest, progress, target_digest
 from calib_lightning.evaluation import Fold, NamedPredictor, predict_chunks
-from calib_lightning.predictors import CALIBRATORS, Calibration, Members, Predictor, calibrator_from_state
+from calib_lightning.predictors import (
+    Calibration,
+    CustomCalibrator,
+    Members,
+    Predictor,
+    calibrator_from_state,
+    calibrator_name,
+)
 from calib_lightning.runs import PredictorInfo, load_or_compute_checkpoint
 from calib_lightning.training import Job
 
@@ -89,35 +96,42 @@ def validation_nll(job: Job, log_probs: Tensor) -> float:
     return torch.nn.functional.nll_loss(log_probs.double(), torch.from_numpy(job.splits.validation.labels)).item()
 
 
-def fit_calibrated_variant(job: Job, fitted: FittedPredictor, kind: CalibratorName) -> NamedPredictor:
+def fit_calibrated_variant(job: Job, fitted: FittedPredictor, choice: CalibratorName | Target) -> NamedPredictor:
     """Return the predictor's variant with a calibrator, which is fitted on the validation split and cached.
 
     Under cross-validation, each fold's answers get a calibrator from the other folds, so that none is fitted on the
     image that it is judged by.
     """
+    kind = calibrator_name(choice)
+    config = choice.config if isinstance(choice, Target) else None
 
     def fit() -> dict[str, Any]:
         labels = torch.from_numpy(job.splits.validation.labels)
-        calibration = Calibration.fit(CALIBRATORS[kind], fitted.validation, labels)
+        calibration = Calibration.of(choice, fitted.validation, labels)
+        facts = calibration.metadata
+        if isinstance(calibration.module, CustomCalibrator):
+            facts = {"validation_nll": calibration.module.cross_validated_nll()}
         return {
             "state": calibration.module.state_dict(),
-            "facts": calibration.metadata,
+            "facts": facts,
             "warnings": calibration.warnings,
             "folds": [
-                Calibration.fit(CALIBRATORS[kind], fitted.validation[~inside], labels[~inside]).module.state_dict()
+                Calibration.of(choice, fitted.validation[~inside], labels[~inside]).module.state_dict()
                 for inside in _fold_masks(job, fitted.folds)
             ],
         }
 
-    identity = digest(fitted.info.digest, kind, job.tuning.inputs)
+    identity = digest(fitted.info.digest, target_digest(config) if config else kind, job.tuning.inputs)
     stored = load_or_compute_checkpoint(fitted_cache_path(job, f"{fitted.info.key}+{kind}", identity), fit)
-    calibrator = calibrator_from_state(stored["state"])
+    calibrator = calibrator_from_state(stored["state"], config)
     nll = validation_nll(job, calibrator(fitted.validation))
-    metadata = fitted.info.metadata | stored["facts"] | {"validation_nll": nll}
+    metadata = fitted.info.metadata | {"validation_nll": nll} | stored["facts"]
     info = fitted.info.calibrated(kind, identity, metadata, stored["warnings"])
+    if config:  # A comparison must not pool it with the same class under other arguments.
+        info = replace(info, settings=info.settings | {f"calibrator.{key}": value for key, value in config.items()})
     device = job.trainers.device
     folds = [
-        Fold(fold.held_out, fold.predictor.calibrated(calibrator_from_state(state).to(device)))
+        Fold(fold.held_out, fold.predictor.calibrated(calibrator_from_state(state, config).to(device)))
         for fold, state in zip(fitted.folds, stored.get("folds", ()), strict=True)
     ]
     return NamedPredictor(info, fitted.predictor.calibrated(calibrator.to(device)), folds=folds)

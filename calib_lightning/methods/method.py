@@ -14,11 +14,13 @@ from calib_lightning.base import (
     OneOrMore,
     Settings,
     Stopwatch,
+    Target,
     UserError,
     ZeroOrMore,
     distributed,
 )
 from calib_lightning.evaluation import NamedPredictor, TuneOn
+from calib_lightning.methods.custom_scores import add_custom_scores
 from calib_lightning.methods.distilled import load_students
 from calib_lightning.methods.fitted import (
     FittedPredictor,
@@ -28,7 +30,7 @@ from calib_lightning.methods.fitted import (
     validation_nll,
 )
 from calib_lightning.methods.footprint import MemoryFootprint
-from calib_lightning.predictors import check_calibrators
+from calib_lightning.predictors import calibrator_name, check_calibrators
 from calib_lightning.runs import ADAPT, BASELINE_NAMES, PredictorInfo, add_timing
 from calib_lightning.training import Job, LearningRateSchedule, Stage
 
@@ -38,7 +40,7 @@ class Method(Settings, ABC):
 
     name: str
     predictors: OneOrMore[str] | None
-    calibrators: ZeroOrMore[CalibratorName]
+    calibrators: ZeroOrMore[CalibratorName | Target]
     tune_on: TuneOn = "clean"
 
     # These can change without training again.
@@ -137,7 +139,7 @@ class Method(Settings, ABC):
     def shown_names(self, job: Job) -> dict[str, str]:
         """Map every name that a report of this run can show to the predictor that it is, or is a variant of."""
         main_predictor = self.own(job)
-        calibrator_suffixes = ["", *(f"+{kind}" for kind in self.calibrators)]
+        calibrator_suffixes = ["", *(f"+{calibrator_name(choice)}" for choice in self.calibrators)]
         if job.adapt:
             calibrator_suffixes.append(f"+{ADAPT}")
         tta_suffixes = ["", f"+{job.tta}"] if job.tta else [""]
@@ -164,9 +166,9 @@ class Method(Settings, ABC):
         distributed.require_same([entry.info.digest for entry in entries], "weights")
         add_timing(job.run.records, "fit", stopwatch.lap())
         entries = [replace(entry, info=_with_user_name(entry.info, main_predictor, job.name)) for entry in entries]
-        if only:
-            return entries
-        return entries + distributed.rank_zero_first(lambda: self._students(job, entries))
+        if not only:
+            entries += distributed.rank_zero_first(lambda: self._students(job, entries))
+        return distributed.rank_zero_first(lambda: add_custom_scores(job, entries))
 
     def named(self, job: Job, name: str | None, setting: str) -> tuple[NamedPredictor, list[NamedPredictor]]:
         """Return the predictor that a report shows under this name, by default the main one, and all its variants.

@@ -124,27 +124,32 @@ def _area_intervals(
     """Return the bootstrap intervals of AUROC and average precision.
 
     On few images each is widened to hold a formula's interval too, since a bootstrap of a perfect ranking has no width.
-    That of average precision is a rate's, over the positives (Boyd et al. 2013).
+    That of average precision is a rate's, over the positives (Boyd et al. 2013). At a low prevalence one negative image
+    weighs much, and no resample has one that ranks higher than any seen. So the lower end there supposes one on top.
     """
-    auroc = estimates["auroc"]
     average_precision = estimates["average_precision"]
 
     def on_rows(rows: Rows) -> Measure:
         def measure(counts: np.ndarray) -> dict[str, np.ndarray]:
             roc = Roc.of(scores[rows], is_positive[rows], counts)
-            return {  # A resample that lacks one kind of image says nothing.
-                "auroc": np.nan_to_num(roc.auroc(), nan=auroc),
-                "average_precision": np.nan_to_num(roc.average_precision(prevalence), nan=average_precision),
+            areas = {"auroc": roc.auroc(), "average_precision": roc.average_precision(prevalence)}
+            if prevalence is not None:
+                areas["cautious"] = Roc(roc.true_positives, roc.false_positives + 1).average_precision(prevalence)
+            # A resample that lacks one kind of image says nothing.
+            return {
+                name: np.nan_to_num(area, nan=estimates.get(name, average_precision)) for name, area in areas.items()
             }
 
         return measure
 
     resampled = bootstrap_rows(on_rows, len(scores), resamples, groups=groups)
+    if "cautious_low" in resampled:
+        resampled["average_precision_low"] = resampled["cautious_low"]
     units = np.arange(len(scores)) if groups is None else groups
     positives = len(np.unique(units[is_positive]))
     negatives = len(np.unique(units[~is_positive]))
     by_formula: dict[str, Any] = {
-        "auroc": _auroc_score_interval(auroc, positives, negatives),
+        "auroc": _auroc_score_interval(estimates["auroc"], positives, negatives),
         "average_precision": clopper_pearson(np.array(min(average_precision, 1) * positives), positives),
     }
     intervals = {}

@@ -9,5 +9,6 @@ from .reference import require_reference as require_reference
 from .reference import select_scores as select_scores
 from .sample import Sample as Sample
 from .sample import choose_sample_indices as choose_sample_indices
+from .sample import observe_outputs as observe_outputs
 from .sample import random_order as random_order
 from .sample import sample_size as sample_size

@@ -4,12 +4,15 @@ from .activations import room_for_activations as room_for_activations
 from .calibrators import CALIBRATORS as CALIBRATORS
 from .calibrators import Affine as Affine
 from .calibrators import Calibration as Calibration
+from .calibrators import CustomCalibrator as CustomCalibrator
 from .calibrators import PriorShift as PriorShift
 from .calibrators import Temperature as Temperature
 from .calibrators import calibrator_from_state as calibrator_from_state
+from .calibrators import calibrator_name as calibrator_name
 from .calibrators import check_calibrators as check_calibrators
 from .calibrators import fit_temperature as fit_temperature
 from .calibrators import without_prior_shift as without_prior_shift
+from .custom_scores import CustomScore as CustomScore
 from .draws import DrawnMembers as DrawnMembers
 from .draws import PosteriorDraws as PosteriorDraws
 from .draws import dropout_layers as dropout_layers

@@ -3,15 +3,26 @@
 import copy
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from scipy.optimize import brentq
 from torch import Tensor, nn
 from torch.nn import functional
 
-from calib_lightning.base import UserError, describe_value, expecting_of_user_code, limits
+from calib_lightning.base import (
+    TARGET,
+    Target,
+    UserError,
+    call_target,
+    describe_value,
+    expecting_of_user_code,
+    limits,
+    seeded,
+    target_label,
+)
 from calib_lightning.contracts import Calibrator
 from calib_lightning.metrics import Z_95
 from calib_lightning.models import refuse_probabilities
@@ -20,6 +31,7 @@ _LOWEST_TEMPERATURE = 0.01
 _HIGHEST_TEMPERATURE = 100.0
 
 _PRIOR_PRECISIONS = (1e6, 1e4, 1e3, 1e2, 10.0, 1.0, 0.1)  # Those that cross-validation tries, the firmest first.
+_TRIAL_ROWS_PER_CLASS = 8
 _CROSS_VALIDATION_FOLDS = 4
 _CROSS_VALIDATION_ROWS = 10_000  # The most images that cross-validation uses.
 
@@ -176,22 +188,74 @@ def without_prior_shift(calibrator: nn.Module) -> nn.Module:
     return calibrator.calibrator if isinstance(calibrator, PriorShift) else calibrator
 
 
-def check_calibrators(kinds: Sequence[str], classes: int) -> None:
-    """Refuse Dirichlet calibration, if it is among the `kinds`, for more classes than it can take."""
-    if "dirichlet" in kinds and classes > limits.DIRICHLET_CLASSES:
+def check_calibrators(choices: Sequence[str | Target], classes: int) -> None:
+    """Refuse Dirichlet calibration for more classes than it can take, and a user's own that fails on made-up rows."""
+    if "dirichlet" in choices and classes > limits.DIRICHLET_CLASSES:
         raise UserError(
             "the dirichlet calibrator fits a weight for each pair of classes, so it takes up to "
             f"{limits.DIRICHLET_CLASSES} of them, not {classes}: use vector"
         )
+    for choice in choices:
+        if isinstance(choice, Target):
+            labels = torch.arange(_TRIAL_ROWS_PER_CLASS * classes) % classes
+            noise = torch.randn(len(labels), classes, generator=torch.Generator().manual_seed(0))
+            CustomCalibrator(choice.config, (noise + functional.one_hot(labels)).log_softmax(1), labels)
 
 
-def calibrator_from_state(state: dict[str, Tensor]) -> nn.Module:
-    """Rebuild a fitted built-in calibrator from its state dict. An empty one gives the identity."""
+def calibrator_name(choice: str | Target) -> str:
+    """Return what a calibrator adds to a predictor's name. A user's own is named for its class."""
+    return target_label(choice.target) if isinstance(choice, Target) else choice
+
+
+def calibrator_from_state(state: dict[str, Tensor], config: dict[str, Any] | None = None) -> nn.Module:
+    """Rebuild a fitted calibrator from its state dict and, for a user's own, its `config`. An empty one is none."""
+    if config:
+        return CustomCalibrator(config, state["log_probs"], state["labels"])
     if not state:
         return nn.Identity()
     if "temperature" in state:
         return Temperature(state["temperature"].item())
     return Affine(state["weight"], state["bias"])
+
+
+class CustomCalibrator(nn.Module):
+    """A calibrator that a `_target_` names, fitted on log-probabilities [N, K] and labels [N].
+
+    Its state is those rows, from which it is fitted again wherever it is loaded. So nothing of the user's is pickled,
+    and it may keep what it learns in any form, such as an estimator of scikit-learn's.
+    """
+
+    def __init__(self, config: dict[str, Any], log_probs: Tensor, labels: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self._rows = {"log_probs": log_probs.cpu().contiguous(), "labels": labels.cpu().contiguous()}
+        with seeded(0):
+            calibrator = call_target(config, "method.calibrators")
+            name = f"the calibrator {config[TARGET]}"
+            if not isinstance(calibrator, Calibrator):
+                raise UserError(f"{name} must have fit(log_probs, labels)")
+            with expecting_of_user_code(f"{name} must fit on log-probabilities [N, K] and labels [N]"):
+                self.fitted = Calibration.fit(calibrator, *self._rows.values()).module
+        self.has_gradient = False
+        with suppress(RuntimeError), torch.enable_grad():  # NumPy refuses a tensor that needs a gradient.
+            inputs = self._rows["log_probs"][:_TRIAL_ROWS_PER_CLASS].clone().requires_grad_()
+            self.has_gradient = bool(torch.autograd.grad(self(inputs)[:, 0].sum(), inputs)[0].any())
+
+    def forward(self, log_probs: Tensor) -> Tensor:
+        return self.fitted(log_probs)
+
+    def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        return self._rows
+
+    def cross_validated_nll(self) -> float:
+        """Return the NLL of its rows, each under a fit on others. Its own would flatter a flexible calibrator."""
+        log_probs, labels = self._rows.values()
+        folds = torch.arange(len(labels)) % _CROSS_VALIDATION_FOLDS
+        losses = []
+        for held_out in (folds == fold for fold in folds.unique()):
+            calibrator = CustomCalibrator(self.config, log_probs[~held_out], labels[~held_out])
+            losses.append(functional.nll_loss(calibrator(log_probs[held_out]), labels[held_out], reduction="none"))
+        return torch.cat(losses).double().mean().item()
 
 
 class TemperatureScaling:
@@ -229,6 +293,13 @@ class Calibration:
     warnings: list[str]
 
     @classmethod
+    def of(cls, choice: str | Target, log_probs: Tensor, labels: Tensor) -> Self:
+        """Fit the calibrator that a setting names on log-probabilities [N, K] and labels [N]."""
+        if not isinstance(choice, Target):
+            return cls.fit(CALIBRATORS[choice], log_probs, labels)
+        return cls(CustomCalibrator(choice.config, log_probs, labels), {}, [])
+
+    @classmethod
     def fit(cls, calibrator: Calibrator, log_probs: Tensor, labels: Tensor) -> Self:
         """Fit the calibrator on log-probabilities [N, K] and labels [N], and check what a user's own one returns."""
         with torch.enable_grad():
@@ -241,7 +312,7 @@ class Calibration:
         if not isinstance(module, nn.Module):
             raise UserError(f"{expected}, not {describe_value(module)}")
         with expecting_of_user_code(expected), torch.no_grad():
-            module = copy.deepcopy(module).eval()
+            module = copy.deepcopy(module).requires_grad_(False).eval()
             logits = module(log_probs.clone())
             if getattr(logits, "shape", None) != log_probs.shape:
                 raise UserError(f"for {describe_value(log_probs)} it gave {describe_value(logits)}")

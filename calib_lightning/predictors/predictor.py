@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from calib_lightning.base import UserError, copy_model, describe_value
 from calib_lightning.contracts import Score
 from calib_lightning.models import FrozenBackbone, are_features, shared_backbone
 from calib_lightning.predictors.activations import CheckpointingRunner
+from calib_lightning.predictors.custom_scores import CustomScore
 from calib_lightning.predictors.features import FeatureScore, FeatureTap
 from calib_lightning.predictors.members import Members, ModuleRunner, move_members_first, run_at_once
 from calib_lightning.predictors.readouts import Prediction, Readout, SoftmaxMean
@@ -87,7 +88,14 @@ class Predictor(nn.Module):
     @property
     def needs_features(self) -> bool:
         """Whether any of its scores reads features as well as logits."""
-        return any(isinstance(score, FeatureScore) for score in self.scores.values())
+        return any(
+            isinstance(score, FeatureScore) or getattr(score, "needs_features", False) for score in self.scores.values()
+        )
+
+    @property
+    def custom_scores(self) -> dict[str, Any]:
+        """Those of its scores that a `_target_` names."""
+        return {name: score for name, score in self.scores.items() if isinstance(score, CustomScore)}
 
     @property
     def passes(self) -> int:
@@ -145,7 +153,9 @@ class Predictor(nn.Module):
         """Return a predictor that shares these members, with this calibrator in place of any other."""
         readout = copy.deepcopy(self.readout)
         readout.calibrator = calibrator
-        return Predictor(self.members, readout)
+        predictor = Predictor(self.members, readout)
+        predictor.scores = self.custom_scores  # They read no calibrated value, and cannot be made again from a name.
+        return predictor
 
     def scored_by(self, scores: Mapping[str, Score | FeatureScore], members: Members | None = None) -> "Predictor":
         """Return a predictor with these scores added. It shares the readout, and the members unless given others."""
@@ -192,7 +202,7 @@ def _compute_score(name: str, score: Score | FeatureScore, outputs: MemberOutput
     if isinstance(score, FeatureScore):
         assert features is not None
         return score.score(logits, features)
-    values = score(logits.clone())
+    values = score(logits, features) if isinstance(score, CustomScore) else score(logits.clone())
     if getattr(values, "shape", None) != logits.shape[1:2]:
         raise UserError(
             f"the score {name} must take logits {list(logits.shape)} to [N], and gave {describe_value(values)}"

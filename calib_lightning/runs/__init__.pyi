@@ -20,6 +20,7 @@ from .manifest import Manifest as Manifest
 from .manifest import NetworkSpec as NetworkSpec
 from .manifest import PredictorSpec as PredictorSpec
 from .manifest import ReferenceSpec as ReferenceSpec
+from .manifest import ScoreSpec as ScoreSpec
 from .manifest import TensorDigests as TensorDigests
 from .manifest import Thresholds as Thresholds
 from .manifest import current_manifest as current_manifest

@@ -74,6 +74,13 @@ class DrawsSpec(Settings):
     batchnorm: list[TensorDigests]
 
 
+class ScoreSpec(Settings):
+    """An uncertainty score of the user's."""
+
+    config: dict[str, Any]  # Its `_target_` and arguments.
+    state: TensorDigests
+
+
 class PredictorSpec(Settings):
     """A predictor: its members, the readout that combines them, and its calibrator."""
 
@@ -84,6 +91,10 @@ class PredictorSpec(Settings):
     evidence: Literal["exp", "softplus"] | None
     calibrator: TensorDigests
     mirrors: bool = False  # Whether it averages each image with its mirror image.
+    custom_calibrator: dict[str, Any] | None = (
+        None  # A `_target_` and its arguments. `calibrator` has its fitting rows.
+    )
+    scores: dict[str, ScoreSpec] = Field(default_factory=dict)
 
     def networks(self) -> Iterator[NetworkSpec]:
         """Yield the network of each member at any depth. Draws from a posterior share one."""
@@ -96,6 +107,7 @@ class PredictorSpec(Settings):
     def states(self) -> Iterator[TensorDigests]:
         """Yield every state that it names, beginning with its own calibrator's."""
         yield self.calibrator
+        yield from (score.state for score in self.scores.values())
         backbones = [network.frozen.state for network in self.networks() if network.frozen]
         distinct_backbones = {tuple(state.values()): state for state in backbones}
         yield from distinct_backbones.values()
@@ -154,6 +166,13 @@ class Manifest(Settings):
     check: list[float]  # Its probabilities for a test pattern.
     predictor: PredictorSpec
     reference: ReferenceSpec | None = None
+
+    @property
+    def names_code(self) -> bool:
+        """Whether loading it imports and calls something. It loads only the score that it abstains by."""
+        has_custom_score = self.abstention is not None and self.abstention.score in self.predictor.scores
+        has_custom_network = any(network.names_code for network in self.predictor.networks())
+        return has_custom_score or has_custom_network or self.predictor.custom_calibrator is not None
 
     @model_validator(mode="after")
     def _a_name_for_each_class(self) -> Self:

@@ -189,6 +189,7 @@ def assemble_job(
         tta=settings.tta,
         adapt=settings.adapt,
         custom=custom,
+        scores={name: score.config for name, score in settings.custom_scores.items()},
         is_random=RANDOM_MODEL_WARNING in warnings,
         warnings=warnings,
     )

@@ -1,10 +1,12 @@
 """From trained predictors to their records, bundles and report."""
 
 from dataclasses import replace
+from itertools import chain
 
-from calib_lightning.analysis import thresholds_to_ship
-from calib_lightning.base import distributed
+from calib_lightning.analysis import custom_metric_names, labelled_records, measure_custom_metrics, thresholds_to_ship
+from calib_lightning.base import distributed, function_from_target
 from calib_lightning.bundles import save_bundles
+from calib_lightning.contracts import Metric
 from calib_lightning.evaluation import (
     EvaluationPlan,
     NamedPredictor,
@@ -14,6 +16,7 @@ from calib_lightning.evaluation import (
 from calib_lightning.methods import add_scores_and_adaptation, fit_references
 from calib_lightning.monitoring import Reference
 from calib_lightning.runs import CLEAN
+from calib_lightning.studies.arguments import resolve_metric_functions
 from calib_lightning.studies.command import Outcome
 from calib_lightning.studies.finishing import report_with_images
 from calib_lightning.studies.settings import Request
@@ -28,9 +31,21 @@ def evaluate_and_report(request: Request, job: Job, plan: EvaluationPlan) -> Out
         record_predictors(job, entries, replace(plan, eval_sets=clean, attacks=[]))
         save_predictors(request, job, entries, references)
     record_predictors(job, entries, plan)
+    if distributed.is_first() and (request.metrics or custom_metric_names(job.run.records)):
+        records = job.run.records
+        labelled = chain.from_iterable(labelled_records(records, info) for info in records.predictors())
+        measure_custom_metrics(records, labelled, custom_metrics(request, job), request.report.resamples)
     write_run_report(request, job, plan)
     (main_predictor,) = (entry.info for entry in entries if entry.info.file_name == request.method.own(job))
     return Outcome(job.run.path, main_predictor.metadata.get("validation_nll"))
+
+
+def custom_metrics(request: Request, job: Job) -> dict[str, Metric]:
+    """Return the metrics of `+metrics.NAME._target_=`, as functions of NumPy arrays."""
+    functions = {
+        name: function_from_target(metric.config, f"metrics.{name}") for name, metric in request.metrics.items()
+    }
+    return resolve_metric_functions(functions, len(job.splits.classes))
 
 
 def with_monitoring_references(

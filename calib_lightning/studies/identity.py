@@ -1,19 +1,13 @@
 """Whether a folder holds the run that a command asks for: the same settings, images, initial weights and code."""
 
-import ast
-import inspect
 import re
-import sysconfig
-import textwrap
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import torch
 
-from calib_lightning.base import TARGET, UserError, bind_target, check_settings, digest, targets_in
+from calib_lightning.base import UserError, check_settings, digest, source_digest, targets_in
 from calib_lightning.data import Splits
 from calib_lightning.models import fingerprint_tensors, fingerprints_agree
 from calib_lightning.runs import IMAGES_KEY, RunFolder
@@ -116,18 +110,11 @@ class RunIdentity:
         return fingerprint_tensors(state[name] for name in names if torch.equal(state[name], reseeded[name]))
 
     def _code_digests(self) -> dict[str, str]:
-        """Return a digest of each of the user's own classes and functions that training calls, by its `_target_`.
-
-        Comments and layout do not count, and what the code calls is not followed.
-        """
+        """Return a digest of each of the user's own classes and functions that training calls, by its `_target_`."""
         if not self.request.trains:
             return {}
         stored = self.request.stored()
+        stored["method"].pop("calibrators")  # An edited calibrator is simply fitted again.
         groups = ("model", "method", "optimizer", "scheduler", "training")
-        digests = {}
-        for target in targets_in([stored[group] for group in groups]):
-            with suppress(UserError, OSError, TypeError, SyntaxError):  # It has no source.
-                code = bind_target({TARGET: target}, target).func
-                if not Path(inspect.getfile(code)).is_relative_to(sysconfig.get_path("purelib")):
-                    digests[target] = digest(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-        return digests
+        digests = {target: source_digest(target) for target in targets_in([stored[group] for group in groups])}
+        return {target: code for target, code in digests.items() if code}

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from calib_lightning.analysis import announce_best_risk
-from calib_lightning.base import UserError, csv_bytes, distributed, log
+from calib_lightning.base import TARGET, UserError, csv_bytes, distributed, log, target_label
 from calib_lightning.data import Images, Splits
 from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
-from calib_lightning.methods import Pretrained, SelectedEnsemble
+from calib_lightning.methods import Pretrained, SelectedEnsemble, check_custom_scores
 from calib_lightning.metrics import holdout_sizes
 from calib_lightning.runs import IMAGES_KEY, Decision, ReportSubject, RunFolder
 from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
+from calib_lightning.studies.evaluating import custom_metrics
 from calib_lightning.studies.identity import RunIdentity, default_run_name
 from calib_lightning.studies.plan import make_plan
 from calib_lightning.studies.settings import Request
@@ -49,6 +50,8 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     plan = make_plan(request, job)
     distributed.require_same([(eval_set.condition, eval_set.inputs) for eval_set in plan.eval_sets], "test images")
     request.method.check(min(job.folds(), key=lambda fold_job: len(fold_job.splits.train)))
+    check_custom_scores(job, request.abstention.score if request.bundles else None)
+    custom_metrics(request, job)  # It tries each on made-up rows.
     _decision(request, splits)  # It refuses settings that do not fit the classes.
     if request.trains and request.run is None:  # A stored run builds them only if something is left to train.
         job.check_custom_parts()
@@ -111,7 +114,8 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
         training = ""
     data = request.data
     holdout_setting = _holdout_setting(request)
-    title = f"Calibration of {subject} on {data.root.name if data.root and data.name == 'csv' else data.name}"
+    data_name = data.root.name if data.root and data.name == "csv" else data.name
+    title = f"Calibration of {subject} on {target_label(data.loader[TARGET]) if data.loader else data_name}"
     settings = request.training_settings()
     recipe = {key: value for key, value in settings.items() if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:

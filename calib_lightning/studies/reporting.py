@@ -35,7 +35,8 @@ def run_report(command: Command) -> Outcome | None:
     if "name" in command.typed:
         raise UserError("task=report shows the names that the runs have: task=evaluate run=… name=… changes one")
     values["runs"] = runs
-    request = check_settings(_Request, values)
+    # Whether a run has the typed score is checked for each run.
+    request = check_settings(_Request, values | {"abstention": values["abstention"] | {"score": "entropy"}})
     by_real_path = {folder.path.resolve(): folder for path in request.runs for folder in find_runs(path)}
     folders = list(by_real_path.values())
     if not (evaluated := [folder for folder in folders if folder.records.predictors()]):
@@ -54,6 +55,8 @@ def run_report(command: Command) -> Outcome | None:
     for folder in evaluated:
         if not comparison or affects_runs or not (folder.report.exists() and folder.results.exists()):
             run_values = command.with_values(**values).laid_over(folder.read_config(), ["abstention", "decision"])
+            own_scores = {"custom_scores": list(folder.read_config().get("scores", {}))}
+            run_values["abstention"] = run_values["abstention"] | own_scores
             run_request = check_settings(_Request, run_values)
             with folder.locked():
                 _remember(folder, run_request, command.typed)

@@ -8,11 +8,13 @@ from pydantic import AfterValidator, Field, NonNegativeInt, SkipValidation, mode
 from calib_lightning.analysis import AbstentionSettings
 from calib_lightning.attacks import AttackSettings
 from calib_lightning.base import (
+    BUILT_IN_SCORES,
     TARGET,
     FittedScoreName,
     Name,
     ScoreName,
     Settings,
+    Target,
     UserError,
     UserPath,
     ZeroOrMore,
@@ -22,7 +24,7 @@ from calib_lightning.base import (
 from calib_lightning.bundles import SHARED_TENSORS_FOLDER
 from calib_lightning.data import DataLocation, DataSettings
 from calib_lightning.evaluation import CorruptionSettings, ExplainSettings, InMemoryTestSets, TestSets
-from calib_lightning.methods import DistillSettings, Method, MethodSettings
+from calib_lightning.methods import DistillSettings, Method, MethodSettings, with_posterior_members
 from calib_lightning.metrics import holdout_sizes
 from calib_lightning.models import ModelSettings
 from calib_lightning.report import ReportSettings
@@ -46,7 +48,7 @@ _TESTED_UNDER = ("corruption", "attack", "ood", "test_sets")
 _FROM_THE_RUN = (
     *TRAINING_GROUPS,
     *_TESTED_UNDER,
-    *("name", "tta", "adapt", "uncertainty_scores", "speed", "abstention", "decision"),
+    *("name", "tta", "adapt", "uncertainty_scores", "scores", "metrics", "speed", "abstention", "decision"),
 )
 # The images themselves are compared by digest, so the data may move.
 WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
@@ -79,6 +81,9 @@ def _check_folder_name(name: str) -> str:
     return name
 
 
+_ColumnName = Annotated[str, Field(pattern=r"^\w+$")]
+
+
 class RunSettings(Settings):
     """The settings of a run, as its `config.yaml` holds them."""
 
@@ -99,6 +104,8 @@ class RunSettings(Settings):
     tta: Literal["flip"] | None = None
     adapt: bool = False
     uncertainty_scores: ZeroOrMore[ScoreName] = Field(default_factory=list)
+    custom_scores: dict[_ColumnName, Target] = Field(default_factory=dict, alias="scores")
+    metrics: dict[_ColumnName, Target] = Field(default_factory=dict)
     abstention: AbstentionSettings
     decision: DecisionSettings = DecisionSettings()
     logger: LoggerSettings
@@ -114,6 +121,15 @@ class RunSettings(Settings):
         if not (isinstance(optimizer, dict) and isinstance(model, dict)):
             return values
         return values | {"optimizer": with_auto_rates(optimizer, model)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_abstain_by_custom_scores(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Tell `abstention.*` the names of the user's own scores, and refuse one that has a name of ours."""
+        names = list(values.get("scores") or {})
+        if taken := set(names).intersection([*BUILT_IN_SCORES, "log_probs"]):
+            raise UserError(f"the score {min(taken)} is one of ours: give yours another name")
+        return values | {"abstention": values["abstention"] | {"custom_scores": names}} if names else values
 
     @model_validator(mode="after")
     def _holdout_is_sized(self) -> Self:
@@ -191,6 +207,12 @@ class Request(RunSettings):
     @classmethod
     def _without_other_tasks(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key not in _OF_OTHER_TASKS}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_posterior(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Look for `sample` in the user's class. That imports it, which a stored run's settings alone never do."""
+        return values | {"method": with_posterior_members(values["method"])}
 
 
 def read_request(command: Command) -> Request:

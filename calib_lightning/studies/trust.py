@@ -10,7 +10,7 @@ import platformdirs
 from calib_lightning.base import UserError, digest, log, target_configs_in, targets_in
 
 # The groups of settings whose code is imported in order to predict, and in order to train.
-_GROUPS_TO_PREDICT = ("model", "method")
+_GROUPS_TO_PREDICT = ("data", "model", "method", "ood", "scores", "metrics")
 _GROUPS_TO_TRAIN = (*_GROUPS_TO_PREDICT, "optimizer", "scheduler", "training", "trainer")
 
 

@@ -1,12 +1,12 @@
 """The rows of results.csv as W&B's metrics, named `<section>/<metric>/<predictor>`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
 from calib_lightning.analysis import clean_rows, split_into_benchmarks
 from calib_lightning.corruptions import COMMON_CORRUPTIONS
-from calib_lightning.metrics import HEADLINE_METRICS
+from calib_lightning.metrics import HEADLINE_METRICS, SCREENING_METRICS
 
 # What each section is plotted against. Images of different origins, and different norms, are never pooled.
 SECTION_AXES = {
@@ -18,11 +18,15 @@ SECTION_AXES = {
 }
 
 
-def summary_metrics(results: pd.DataFrame) -> dict[str, float]:
-    """Return the metrics for the W&B run's summary: those of the clean images and of each further test set."""
-    metrics = _named_metrics("clean", clean_rows(results))
+def summary_metrics(results: pd.DataFrame, custom: Sequence[str] = ()) -> dict[str, float]:
+    """Return the metrics for the W&B run's summary: those of the clean images and of each further test set.
+
+    Beside the headline metrics they are those of a positive class, and the user's `custom` ones.
+    """
+    names = [name for name in dict.fromkeys([*HEADLINE_METRICS, *SCREENING_METRICS, *custom]) if name in results]
+    metrics = _named_metrics("clean", clean_rows(results), names)
     for name, rows in results[results["source"] == "test_set"].groupby("shift"):
-        metrics |= _named_metrics(f"test_sets/{name}", rows.set_index("predictor"))
+        metrics |= _named_metrics(f"test_sets/{name}", rows.set_index("predictor"), names)
     return metrics
 
 
@@ -46,8 +50,6 @@ def curve_points(results: pd.DataFrame) -> Iterator[dict[str, float]]:
             yield {SECTION_AXES[section]: float(level), **_named_metrics(section, rows.droplevel(0))}
 
 
-def _named_metrics(section: str, rows: pd.DataFrame) -> dict[str, float]:
-    """Return the headline metrics of `rows`, which are indexed by predictor, under their names in W&B."""
-    return {
-        f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in HEADLINE_METRICS for name in rows.index
-    }
+def _named_metrics(section: str, rows: pd.DataFrame, metrics: Sequence[str] = HEADLINE_METRICS) -> dict[str, float]:
+    """Return these metrics of `rows`, which are indexed by predictor, under their names in W&B."""
+    return {f"{section}/{metric}/{name}": float(rows.at[name, metric]) for metric in metrics for name in rows.index}

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import wandb
 
+from calib_lightning.analysis import custom_metric_names
 from calib_lightning.base import error_in_one_line, log, shorten_paths
 from calib_lightning.runs import SUMMARY_TABLES, RunFolder
 from calib_lightning.tracking.series import SECTION_AXES, curve_points, summary_metrics
@@ -81,7 +82,7 @@ class WandbRun:
         if not run.results.exists():
             return
         results = pd.read_csv(run.results)
-        self._run.summary.update(summary_metrics(results))
+        self._run.summary.update(summary_metrics(results, custom_metric_names(run.records)))
         for section, axis in SECTION_AXES.items():
             self._run.define_metric(f"{section}/*", step_metric=axis)
         for point in curve_points(results):

@@ -3,6 +3,8 @@ from .checkpointing import WORK_PER_SAVE as WORK_PER_SAVE
 from .classifier import Batch as Batch
 from .classifier import Classifier as Classifier
 from .custom import CustomMethod as CustomMethod
+from .custom import draw_weights as draw_weights
+from .custom import has_posterior as has_posterior
 from .epochs import TrainingClock as TrainingClock
 from .epochs import synchronised_time as synchronised_time
 from .job import Job as Job

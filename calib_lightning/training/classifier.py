@@ -97,6 +97,26 @@ class Classifier(LightningModule):
         """
         return self(pixels)[None]
 
+    def sample(self, seed: int) -> dict[str, Tensor]:
+        """Draw the weights once from the method's posterior. A class that overrides it gets `method.members` draws.
+
+        Whatever it needs beyond the weights must be in buffers, so that the checkpoint has it.
+
+        Args:
+            seed: The same seed must give the same draw. torch's own generator is seeded with it too.
+
+        Returns:
+            New values for some or all of `named_parameters()`, by name.
+
+        Example:
+            ```python
+            class Jittered(Classifier):
+                def sample(self, seed):
+                    return {name: weight + 0.01 * torch.randn_like(weight) for name, weight in self.named_parameters()}
+            ```
+        """
+        raise NotImplementedError
+
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Compute the cross-entropy, or the loss that `training.*` selects, such as focal loss or a class-weighted one.
 

@@ -9,7 +9,15 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from calib_lightning.base import TARGET, UserError, bind_target, copy_model, describe_value, expecting_of_user_code
+from calib_lightning.base import (
+    TARGET,
+    UserError,
+    bind_target,
+    copy_model,
+    describe_value,
+    expecting_of_user_code,
+    seeded,
+)
 from calib_lightning.models import Network, make_method, refuse_probabilities
 from calib_lightning.training.classifier import Classifier, TrainingRecipe
 
@@ -64,7 +72,26 @@ class CustomMethod:
         keeps_network = (
             inherits_prediction and method.network is network and _describe_architecture(network) == architecture_before
         )
+        if has_posterior(target):
+            with expecting_of_user_code(f"{name} must have sample(seed), which gives parameters by name"):
+                _check_draw(method, draw_weights(method, 0), keeps_network)
         return cls(config, keeps_network)
+
+
+def has_posterior(target: object) -> bool:
+    """Tell whether a user's class has `sample(self, seed)`. Another method of that name may mean anything."""
+    sample = getattr(target, "sample", Classifier.sample)
+    return (
+        sample is not Classifier.sample
+        and callable(sample)
+        and list(inspect.signature(sample).parameters)[1:] == ["seed"]
+    )
+
+
+@torch.no_grad()
+def draw_weights(method: Classifier, seed: int) -> dict[str, Tensor]:
+    with seeded(seed):
+        return method.sample(seed)
 
 
 class FirstSteps(Callback):
@@ -112,6 +139,20 @@ class FirstSteps(Callback):
             for option in options:
                 if getattr(self._recipe.options, option):
                     raise UserError(f"training.{option} has no effect unless {self._name} calls Classifier.{hook}")
+
+
+def _check_draw(method: Classifier, weights: object, keeps_network: bool) -> None:
+    """Refuse a draw unless it is new values for parameters that the method predicts with."""
+    if not isinstance(weights, Mapping) or not weights:
+        raise UserError(f"it gave {describe_value(weights)}")
+    parameters = dict(method.network.named_parameters("network") if keeps_network else method.named_parameters())
+    for name, value in weights.items():
+        if name not in parameters:
+            raise UserError(
+                f"it gave {name!r}, and the names are those of named_parameters(), such as {min(parameters)!r}"
+            )
+        if getattr(value, "shape", None) != parameters[name].shape:
+            raise UserError(f"for {name}, of shape {list(parameters[name].shape)}, it gave {describe_value(value)}")
 
 
 def _describe_architecture(network: nn.Module) -> list[object]:

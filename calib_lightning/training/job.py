@@ -94,6 +94,7 @@ class Job:
     tta: str | None  # The test-time augmentation that each predictor also gets a variant with.
     adapt: bool  # Whether each also gets one that adapts to the test images.
     custom: CustomMethod | None  # The user's own training method.
+    scores: dict[str, dict[str, Any]]  # The user's own uncertainty scores: by name, a `_target_` and its arguments.
     is_random: bool  # Whether the model answers the same image differently from call to call.
     warnings: list[str]  # About the data and the model.
     on_epoch: Callable[[str, History], None] = lambda stage, history: None
@@ -220,6 +221,14 @@ class Job:
         seconds = sum(work.seconds for work in read_stage_work(checkpoint["callbacks"]).values())
         identity = self.inference.identity(self._checked_digest(network))
         return TrainedStage(network, identity, checkpoint["callbacks"], seconds)
+
+    def trained_method(self, stage: Stage) -> Classifier:
+        """Load the user's whole `Classifier` from the end of a stage, on the device."""
+        assert self.custom is not None
+        learner = self.learner(stage)
+        method = make_method(self.custom.config, learner.initial(), learner.seed)
+        load_tensors(method, load_checkpoint(self.checkpoint(stage))["state_dict"])
+        return method.eval().to(self.trainers.device)
 
     def untrained(self, learner: Learner) -> nn.Module:
         """Build the learner's network with its initial weights, and with the layers that it has after training."""

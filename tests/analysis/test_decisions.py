@@ -149,7 +149,11 @@ def records_with(decision, holdout=400, spoil=lambda log_probs: log_probs):
     [
         ({}, "ship", "guaranteed"),
         ({"holdout": 100}, "not_yet", "none"),
-        ({"spoil": lambda log_probs: np.log(softmax(log_probs + np.array([SEPARATION, 0]), axis=1))}, "do_not_ship", "none"),
+        (
+            {"spoil": lambda log_probs: np.log(softmax(log_probs + np.array([SEPARATION, 0]), axis=1))},
+            "do_not_ship",
+            "none",
+        ),
     ],
 )
 def test_the_advice_follows_the_cut(case, advice, basis):

@@ -5,8 +5,7 @@ import pytest
 from scipy.special import expit, log_softmax
 from scipy.stats import binom
 
-from calib_lightning.analysis import AbstentionSettings, fit_guarantee
-from calib_lightning.analysis.held_out import HeldOut
+from calib_lightning.analysis import AbstentionSettings, HeldOut, fit_guarantee
 from calib_lightning.metrics import Outcomes, rate_interval, score_detection, summarise_outcomes
 from calib_lightning.metrics.summary import measure_resamples
 from calib_lightning.runs import HOLDOUT, Record

@@ -100,7 +100,9 @@ def test_only_a_missing_fold_is_trained_again(run, table, calib):
 
 
 def test_a_test_part_is_answered_by_the_folds_mean(calib):
-    words = [*TINY, "method=sgd", "data.folds=2", "trainer.max_epochs=1"]
+    rows = write_table(Path("images"), 90)
+    rows.assign(split=np.where(rows.index < 72, "train", "test")).to_csv("images/labels.csv", index=False)
+    words = [*TINY, "data=csv", "data.root=images/labels.csv", "method=sgd", "data.folds=2", "trainer.max_epochs=1"]
     calib(*words, "out=run")
     pixels = to_unit(job_in(Path("run"), *words)[1].splits.test.at_once())
     assert stored(Path("run"), "sgd").log_probs == pytest.approx(load("run/bundles/sgd")(pixels).numpy(), abs=1e-5)

@@ -100,7 +100,7 @@ class Study:
     def attack_steps(self) -> int:
         """Return the gradient steps of all attacks on one predictor, counted for each image."""
         variants = 1 + len(self.request.method.calibrators)
-        with_other_labels = 1 + sum(kind != "temperature" for kind in self.request.method.calibrators)
+        with_other_labels = 1 + sum(choice != "temperature" for choice in self.request.method.calibrators)
         return sum(
             planned.images
             * planned.attack.iterations

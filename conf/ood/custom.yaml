@@ -1,0 +1,3 @@
+custom:
+  name: custom
+  _target_: ???
