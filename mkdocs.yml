@@ -42,6 +42,7 @@ nav:
   - Tutorials:
       - first-study.md
       - photographs.md
+      - solar-cells.md
       - your-model.md
       - notebook.md
       - extending.md
@@ -49,6 +50,7 @@ nav:
       - python.md
       - reports.md
       - abstention.md
+      - screening.md
       - shipping.md
       - monitoring.md
       - score.md
