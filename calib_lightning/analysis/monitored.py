@@ -35,6 +35,33 @@ class StrangeImage:
 
 
 @dataclass(frozen=True)
+class LabelledAccuracy:
+    """The accuracy on a batch by the labels of a random sample of it, with a 95% interval."""
+
+    labels: int
+    skipped: int  # The images with no label that were listed before the last one that has one.
+    accuracy: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class StreamState:
+    """What all the batches in one folder show together."""
+
+    batches: int
+    number: int  # Of this batch, counting from 1.
+    counted: int  # Its independent images whose file and group are in no earlier batch.
+    counted_in_all: int
+    batches_with_drift: int
+    alarm: bool
+    alarm_batch: int | None  # The number of the batch that raised it.
+    change: str | None  # The strongest one, at that batch.
+    log10_evidence: float
+    log10_threshold: float
+
+
+@dataclass(frozen=True)
 class Monitored:
     """What the monitor found in a set of unlabelled images. The fields are the keys of monitor.json."""
 
@@ -59,11 +86,21 @@ class Monitored:
     reference_class_shares: dict[str, float]
     tests: dict[str, DriftTest]
     strangest: list[StrangeImage]
+    labelled: LabelledAccuracy | None = None
+    stream: StreamState | None = None  # Only the task keeps a history.
 
     @property
     def sentences(self) -> list[str]:
         """The findings in plain words, one entry for each subject that there is something to say about."""
-        parts = self._on_groups(), self._on_drift(), self._on_accuracy(), self._on_shares(), self._on_unknown()
+        parts = (
+            self._on_groups(),
+            self._on_drift(),
+            self._on_labels(),
+            self._on_accuracy(),
+            self._on_shares(),
+            self._on_unknown(),
+            self._on_stream(),
+        )
         return [sentence for sentence in parts if sentence]
 
     def as_json(self) -> str:
@@ -95,7 +132,28 @@ class Monitored:
     def _describe_change(self, name: str) -> str:
         return f"{name} is {'higher' if (self.tests[name].above_median or 0) > 0.5 else 'lower'}"
 
+    def _on_labels(self) -> str:
+        if (labelled := self.labelled) is None:
+            return ""
+        interval = f"95% interval {labelled.low:.1%} to {labelled.high:.1%}"
+        if labelled.labels == self.images:
+            interval = "every image is labelled"
+        sentence = (
+            f"By your labels for {labelled.labels:,} of them, its accuracy is {labelled.accuracy:.1%} ({interval}), "
+            f"against {self.reference_accuracy:.0%} in validation."
+        )
+        if labelled.skipped:
+            sentence += f" That holds only if the rows that you skipped ({labelled.skipped:,}) are like the others."
+        return sentence
+
     def _on_accuracy(self) -> str:
+        if self.labelled and self.no_estimate_because:
+            return ""
+        if self.labelled:
+            return (
+                f"With no labels, the estimate is {self.estimated_accuracy:.0%} ({self.estimated_accuracy_low:.0%} to "
+                f"{self.estimated_accuracy_high:.0%}), and has no guarantee."
+            )
         if self.no_estimate_because:
             return f"Its accuracy on them is unknown: {self.no_estimate_because}. Only labels can tell."
         return (
@@ -119,6 +177,23 @@ class Monitored:
             f"It marks {self.unknown_share:.1%} as unknown, against {100 * self.unknown_rate:.3g}% with no shift."
         )
         lowest_share, _ = clopper_pearson(np.round(self.unknown_share * self.images), self.images)
-        if lowest_share > 2 * self.unknown_rate and not self.no_estimate_because:
+        if lowest_share > 2 * self.unknown_rate and not self.no_estimate_because and not self.labelled:
             sentence += " If those are of new classes, its accuracy is lower than estimated."
         return sentence
+
+    def _on_stream(self) -> str:
+        stream = self.stream
+        if stream is None or stream.batches == 1:
+            return ""
+        place = (
+            f"This is batch {stream.number:,} of {stream.batches:,}, of which {stream.batches_with_drift:,} had drift."
+        )
+        if stream.counted < _NOTABLY_FEWER * self.independent:
+            place += f" It adds {stream.counted:,} images to the stream, where each file and each group counts once."
+        test = (
+            f"a test that raises a false alarm in at most {100 * self.false_alarm_rate:.3g}% of streams, however long"
+        )
+        if not stream.alarm:
+            return f"{place} No stream alarm: {test}, finds no shift in their {stream.counted_in_all:,} images."
+        alarm = f"{place} Stream alarm since batch {stream.alarm_batch:,}, by {test}: {stream.change}."
+        return alarm if self.drift else f"{alarm} No guarantee holds while that lasts."

@@ -1,7 +1,7 @@
 """Monitoring new images: whether they have drifted, what that costs, and which are strangest."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -12,9 +12,29 @@ from calib_lightning.base import progress
 from calib_lightning.bundles.served import ServedPredictor, choose_novelty_threshold
 from calib_lightning.data import Images, to_unit
 from calib_lightning.evaluation import InferenceSettings, chunk_size, predict_chunks
-from calib_lightning.monitoring import Sample, assess_shift, random_order, require_reference, sample_size, select_scores
+from calib_lightning.monitoring import (
+    Sample,
+    Tally,
+    assess_shift,
+    choose_sample_indices,
+    random_order,
+    require_reference,
+    sample_size,
+    select_scores,
+    tally_sample,
+)
 
 _STRANGEST_COUNT = 18  # How many of the most novel images are listed.
+
+
+@dataclass(frozen=True)
+class MonitoredImages:
+    """The findings on N images, and what a page and a history need beside them."""
+
+    findings: Monitored
+    strangest_rows: list[int]
+    answers: np.ndarray  # [N], the predicted classes.
+    tally: Tally
 
 
 def monitor_images(
@@ -25,8 +45,8 @@ def monitor_images(
     false_alarm_rate: float,
     unknown_rate: float,
     seed: int,
-) -> tuple[Monitored, list[int]]:
-    """Test images for drift and estimate the accuracy on them. Return the findings, and the strangest images' rows.
+) -> MonitoredImages:
+    """Test images for drift and estimate the accuracy on them.
 
     Every image gets an answer and a novelty. The tests take only a sample, which the `seed` chooses.
     """
@@ -79,7 +99,16 @@ def monitor_images(
         },
         strangest=[describe(index) for index in strangest],
     )
-    return findings, images.rows[strangest].tolist()
+    return MonitoredImages(findings, images.rows[strangest].tolist(), answers, assessment.tally)
+
+
+def tally_images(bundle: ServedPredictor, images: Images, inference: InferenceSettings, seed: int) -> Tally | None:
+    """Return what a sample of these images adds to the test of a stream, or None if there are no images."""
+    if not len(images):
+        return None
+    sampled = replace(images, rows=images.rows[choose_sample_indices(len(images), images.preprocessing.shape, seed)])
+    sample = Sample.of(bundle, sampled.batches(chunk_size(images)), inference, sampled.groups)
+    return tally_sample(bundle, require_reference(bundle.reference, "task=monitor"), sample, inference)
 
 
 def _predict_with_novelty(

@@ -23,7 +23,8 @@ from calib_lightning.monitoring.accuracy import (
 from calib_lightning.monitoring.batchnorm import EARLY_LAYER_SHARE
 from calib_lightning.monitoring.drift import Drift
 from calib_lightning.monitoring.reference import Reference
-from calib_lightning.monitoring.sample import Sample, observe_outputs, split_into_batches
+from calib_lightning.monitoring.sample import ObservedOutputs, Sample, observe_outputs, split_into_batches
+from calib_lightning.monitoring.stream import Tally
 from calib_lightning.predictors import Affine, Predictor, run_at_once
 
 FEWEST_TO_SHOW_SHIFT = 30  # That can show whether there is a shift.
@@ -49,6 +50,7 @@ class Assessment:
 
     reference: Reference
     drift: Drift
+    tally: Tally  # What the images add to the test of a stream.
     before: np.ndarray  # [N, K], the probabilities with the reference's temperature.
     after: np.ndarray  # The same once BatchNorm is adapted. If it was not, this is the very array `before`.
     found_shares: np.ndarray  # [K], the class shares as estimated.
@@ -191,12 +193,9 @@ def assess_shift(
     observed = observe_outputs(members, sample.inputs, inference)
     rows = sample.independent_rows()
     before = after = reference.probabilities(observed.log_probs)
-    drift = reference.histograms.test(
-        {name: values[rows] for name, values in reference.scalars(sample, observed).items()},
-        reference.groups.numpy()[before[rows].argmax(axis=1)],
-        reference.by_group(validated.shares_in(before[rows])),
-        false_alarm_rate,
-    )
+    scalars, predicted_groups = _tested_values(reference, sample, observed, rows)
+    group_shares = reference.by_group(validated.shares_in(before[rows]))
+    drift = reference.histograms.test(scalars, predicted_groups, group_shares, false_alarm_rate)
 
     novelty = reference.scores.novelty(observed.logits, observed.features)
     strange_share = float((novelty > reference.known.quantile(_STRANGE_QUANTILE)).double().mean())
@@ -224,6 +223,7 @@ def assess_shift(
     return Assessment(
         reference=reference,
         drift=drift,
+        tally=Tally.of(reference.histograms, scalars, predicted_groups),
         before=before,
         after=after,
         found_shares=estimated_shares,
@@ -232,6 +232,20 @@ def assess_shift(
         independent=len(rows),
         strange_share=strange_share,
     )
+
+
+def tally_sample(predictor: Predictor, reference: Reference, sample: Sample, inference: InferenceSettings) -> Tally:
+    """Return the `tally` that `assess_shift` would, with none of its other work, for a sample of any size."""
+    observed = observe_outputs(predictor.calibrated(nn.Identity()), sample.inputs, inference)
+    return Tally.of(reference.histograms, *_tested_values(reference, sample, observed, sample.independent_rows()))
+
+
+def _tested_values(
+    reference: Reference, sample: Sample, observed: ObservedOutputs, rows: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return what drift is tested on in these `rows` [R]: the scalars [R] by name, and the answers' groups [R]."""
+    scalars = {name: values[rows] for name, values in reference.scalars(sample, observed).items()}
+    return scalars, reference.groups[observed.log_probs.argmax(1)].numpy()[rows]
 
 
 class _Hedge(nn.Module):

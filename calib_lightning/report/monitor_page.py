@@ -3,9 +3,12 @@
 from typing import cast
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
-from calib_lightning.analysis import DriftTest, Monitored
+from calib_lightning.analysis import DriftTest, Monitored, StreamState
 from calib_lightning.base import OutputFolder
 from calib_lightning.report.figures import Gallery, add_legend_above, figure_style, scale_to_font, wrap_name
 from calib_lightning.report.page import Section, Sheet, Thumbnail, render_page
@@ -15,11 +18,19 @@ from calib_lightning.report.tables import Cell, Table
 
 _CURRENT_COLOUR = "#0072B2"
 _REFERENCE_COLOUR = "#999999"
+_LABELS_COLOUR = "#009E73"
+_ALARM_COLOUR = "#D55E00"
+_EVIDENCE_RANGE = -3, 9  # Of its logarithm. The figure draws what lies beyond at the nearer end.
 _MOST_CLASSES = 20  # The most classes in the figure of class shares.
 _ESTIMATOR_TITLES = {"adapted": "Adapted predictor", "cot": "Optimal transport", "atc": "Thresholded confidence"}
 _ESTIMATE_CAPTION = (
     "The estimate is the median of the three. Its interval allows for chance, and widens as they disagree and as "
     "confidence falls. After a shift it is never above the accuracy in validation, which is the dashed line."
+)
+_HISTORY_CAPTION = (
+    "The dashed lines are the accuracy in validation, the share that is unknown with no shift, and the evidence that "
+    "raises the stream's alarm. A batch has no blue point if its accuracy could not be estimated. "
+    "history.csv has the numbers."
 )
 _STRANGEST_CAPTION = "By their novelty, with the predictor's answers. Look for new classes, another camera, or damage."
 _DRIFT_CAPTION = (
@@ -31,13 +42,17 @@ _DRIFT_CAPTION = (
 
 def render_monitor_page(
     monitored: Monitored,
+    history: pd.DataFrame,
     thumbnails: list[bytes | None],
     next_step: tuple[str, str],
     out: OutputFolder,
     settings: ReportSettings,
     config: str,
 ) -> str:
-    """Save the figures in `out`, and return the page's HTML. `thumbnails` are JPEG files of the strangest images."""
+    """Save the figures in `out`, and return the page's HTML.
+
+    `history` is the table of history.csv, and `thumbnails` are JPEG files of the strangest images.
+    """
     gallery = Gallery(out, settings)
     with figure_style(settings.style):
         estimate = []
@@ -47,11 +62,15 @@ def render_monitor_page(
         if len(monitored.class_shares) > _MOST_CLASSES:
             caption = f"The {_MOST_CLASSES} classes that have changed most. {caption}"
         shares = gallery.draw("class_shares", lambda: _shares_figure(monitored), caption)
+        over_time = []
+        if (stream := monitored.stream) and stream.batches > 1:
+            over_time = gallery.draw("history", lambda: _history_figure(history, monitored, stream), _HISTORY_CAPTION)
         gallery.finish()
     tests = {name.capitalize(): _drift_cells(test) for name, test in monitored.tests.items()}
     header = ["Test", "p-value", "Beyond class shares", "Above the median"]
     strangest = Sheet("", _STRANGEST_CAPTION, _caption_thumbnails(monitored, thumbnails))
     sections = [
+        Section("Over time", pictures=over_time),
         Section("The strangest images", sheets=[strangest]),
         Section("Class shares", pictures=shares),
         Section("Drift tests", [Table("", _DRIFT_CAPTION, header, tests)]),
@@ -117,6 +136,43 @@ def _estimate_figure(monitored: Monitored) -> Figure:
     axes.set_yticks(range(4), ["Estimate", *_ESTIMATOR_TITLES.values()])
     axes.set(ylim=(3.5, -0.5), xlabel="Accuracy")
     axes.grid(True, axis="x")
+    return figure
+
+
+def _history_figure(history: pd.DataFrame, monitored: Monitored, stream: StreamState) -> Figure:
+    """Draw each batch's accuracy, its share of unknown images, and the evidence of a shift up to it."""
+    figure = Figure(figsize=(7, 5.6))
+    accuracy, unknown, evidence = figure.subplots(3, sharex=True, height_ratios=(3, 2, 2))
+    numbers = history["number"].to_numpy()
+
+    def draw_accuracy(column: str, offset: float, style: str, colour: str) -> Line2D:
+        middle, low, high = history[[column, f"{column}_low", f"{column}_high"]].to_numpy(float).T
+        accuracy.vlines(numbers + offset, low, high, colour, linewidth=1)
+        return accuracy.plot(numbers + offset, middle, style, color=colour)[0]
+
+    legend = {"Estimated": draw_accuracy("estimated_accuracy", 0, "o", _CURRENT_COLOUR)}
+    if history["labels"].notna().any():
+        legend["By labels"] = draw_accuracy("labelled_accuracy", 0.15, "s", _LABELS_COLOUR)
+    unknown.plot(numbers, history["unknown_share"].to_numpy(float), "o-", color=_CURRENT_COLOUR)
+    log_evidence = history["log10_evidence"].clip(*_EVIDENCE_RANGE).to_numpy()
+    evidence.plot(numbers, log_evidence, "o-", color=_CURRENT_COLOUR)
+    if (drifted := history["drift"].to_numpy(bool)).any():
+        (legend["Drift"],) = evidence.plot(numbers[drifted], log_evidence[drifted], "o", color=_ALARM_COLOUR)
+    levels = {accuracy: monitored.reference_accuracy, unknown: monitored.unknown_rate, evidence: stream.log10_threshold}
+    for axes, level in levels.items():
+        axes.axhline(level, color=_REFERENCE_COLOUR, linestyle="--", linewidth=1)
+        axes.grid(True, axis="y")
+        if stream.alarm_batch:
+            legend["Stream alarm"] = axes.axvline(stream.alarm_batch, color=_ALARM_COLOUR, linewidth=1, zorder=1)
+    accuracy.set(ylabel="Accuracy")
+    unknown.set(ylabel="Unknown", ylim=(0, None))
+    for axes in (accuracy, unknown):
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
+    evidence.set(xlabel="Batch", ylabel="Evidence, log10")
+    lowest, highest = _EVIDENCE_RANGE
+    evidence.set_yticks([lowest, 0, 3, 6, highest], [f"≤ {lowest}", "0", "3", "6", f"≥ {highest}"])
+    evidence.xaxis.set_major_locator(MaxNLocator(integer=True))
+    add_legend_above(figure, legend)
     return figure
 
 
