@@ -33,7 +33,10 @@ class ExplainSettings(Settings):
 def compute_saliency(
     predictor: Predictor, pixels: Tensor, labels: Tensor, settings: ExplainSettings
 ) -> dict[str, np.ndarray]:
-    """Return the arrays of the saliency figure. All but `labels` start with an axis of two: clean, then under PGD."""
+    """Return the arrays of the saliency figure. All but `labels` start with an axis of two: clean, then under PGD.
+
+    Where a label is −1, the attack is on the predictor's own answer.
+    """
     if predictor.members.count > len(predictor.members):
         raise UserError("task=explain maps each member's own layers, and this method's members share theirs")
     layers = [find_gradcam_layer(member, pixels, settings.layer) for member, _ in predictor.leaves()]
@@ -41,11 +44,24 @@ def compute_saliency(
     attack.check(settings.budget)
     clean = _predict_with_maps(predictor, layers, pixels)
     rng = PerSampleRNG(derive_seed(0, "explain"), torch.arange(len(pixels), device=pixels.device))
+    attacked_classes = torch.where(labels >= 0, labels, clean["predicted"])
     with counting_queries(predictor, "pgd", len(pixels) * settings.steps):
-        candidates = attack.craft(predictor, pixels, labels, settings.budget, rng).candidates
+        candidates = attack.craft(predictor, pixels, attacked_classes, settings.budget, rng).candidates
     attacked = _predict_with_maps(predictor, layers, candidates[0] if candidates else pixels)
     arrays = {name: torch.stack([clean[name], attacked[name]]) for name in clean}
     return {name: tensor.cpu().numpy() for name, tensor in (arrays | {"labels": labels}).items()}
+
+
+def order_by_worst_mistake(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return an order [N] of images: wrong answers from the most confident down, and then the rest from the least up.
+
+    An image with the label −1 is among the rest.
+    """
+    is_wrong = (labels >= 0) & (log_probs.argmax(axis=1) != labels)
+    doubt = np.logaddexp.reduce(
+        np.sort(log_probs, axis=1)[:, :-1], axis=1
+    )  # log(1 − confidence), which never ties at 0.
+    return np.lexsort((np.where(is_wrong, doubt, -doubt), ~is_wrong))
 
 
 def find_gradcam_layer(member: nn.Module, pixels: Tensor, name: str | None) -> str:

@@ -33,6 +33,7 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
 
     `arrays` has `labels` [N], `pixels` [2, N, C, H, W], the maps `members` [2, N, M, H, W], `mean` and `std`
     [2, N, H, W], and `predicted`, `confidence` and `entropy` [2, N]. The axis of two is clean, then attacked.
+    It may have `names` [N, bytes], in UTF-8 and padded with zeros.
     """
     members = arrays["members"].shape[2]
     if members > 1:
@@ -43,7 +44,7 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
     rows = len(arrays["labels"])
     columns = 1 + len(maps)
     inches = 1.15 if members > 1 else 2
-    figure = Figure(figsize=(0.5 + 2 * inches * columns, 0.9 + (inches + 0.4) * rows))
+    figure = Figure(figsize=(0.5 + 2 * inches * columns, 0.9 + (inches + 0.55) * rows))
     halves = figure.subfigures(1, 2, squeeze=False)[0]
     for side, (half, title) in enumerate(zip(halves, ("Clean", "Attacked"), strict=True)):
         half.suptitle(title, fontweight="bold")
@@ -51,11 +52,12 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
         for row, axes in enumerate(grid):
             image = arrays["pixels"][side, row].transpose(1, 2, 0)
             axes[0].imshow(image, "gray", vmin=0, vmax=1)
-            predicted = arrays["predicted"][side, row]
-            label = arrays["labels"][row]
-            answer = f"{_shorten_class_name(classes[predicted])}: {'right' if predicted == label else 'wrong'}"
-            numbers = f"p {arrays['confidence'][side, row]:.2f}, entropy {arrays['entropy'][side, row]:.2f}"
-            axes[0].set_xlabel(f"{answer}\n{numbers}", fontsize=scale_to_font(7))
+            axes[0].set_xlabel(_describe_answer(arrays, side, row, classes), fontsize=scale_to_font(7))
+            if "names" in arrays:
+                name = textwrap.fill(
+                    arrays["names"][row].tobytes().rstrip(b"\0").decode(), 18, max_lines=2, placeholder="…"
+                )
+                axes[0].set_ylabel(name, fontsize=scale_to_font(7))
             for panel, (name, heat) in zip(axes[1:], maps.items(), strict=True):
                 panel.imshow(image.mean(2), "gray", vmin=0, vmax=1)
                 colours, peak = ("viridis", heat.max()) if name == "Deviation" else ("inferno", 1)
@@ -67,6 +69,18 @@ def saliency_figure(arrays: dict[str, np.ndarray], classes: list[str]) -> Figure
                     colour_bar = half.colorbar(overlay, below, orientation="horizontal")
                     colour_bar.ax.tick_params(labelsize=scale_to_font(7))
     return figure
+
+
+def _describe_answer(arrays: dict[str, np.ndarray], side: int, row: int, classes: list[str]) -> str:
+    """Return the lines under an image: its label, the answer, and how sure that is."""
+    label = arrays["labels"][row]
+    predicted = arrays["predicted"][side, row]
+    answer = _shorten_class_name(classes[predicted])
+    numbers = f"p {arrays['confidence'][side, row]:.2f}, entropy {arrays['entropy'][side, row]:.2f}"
+    if label < 0:
+        return f"No label\nAnswer: {answer}\n{numbers}"
+    judgement = "Right" if predicted == label else "Wrong"
+    return f"Label: {_shorten_class_name(classes[label])}\n{judgement} answer: {answer}\n{numbers}"
 
 
 def _shorten_class_name(name: str) -> str:
