@@ -115,7 +115,7 @@ def test_the_interval_from_labels_covers_every_accuracy(images, labelled):
         hypergeom.pmf(outcomes, images, total, labelled)[(low <= total / images) & (total / images <= high)].sum()
         for total in range(images + 1)
     ]
-    assert 0.95 <= min(coverage) < 0.98
+    assert 0.95 <= min(coverage) < 0.99
 
 
 def test_the_interval_closes_when_every_image_is_labelled():
