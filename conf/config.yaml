@@ -26,13 +26,13 @@ members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # For task=ensemble: best takes them by validation NLL, and greedy whichever lowers the ensemble's most.
 
 bundle: null       # For task=predict, monitor, export and calibrate: a folder under a run's bundles/, or an exported one.
-input: null        # For task=predict and monitor: an image, or a folder or table of them. For task=calibrate: labelled images.
+input: null        # For task=predict, monitor and explain: an image, or a folder or table of them. For task=calibrate: labelled images.
 threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # Allow a bundle, or a run folder that you did not make here, to import and call the code that it names.
 clear: false       # For task=cache: remove all that can be made again.
 unknown_rate: 0.05  # For task=predict and monitor: the share of images like the holdout's that may be marked unknown.
 monitor:  # For task=monitor.
-  false_alarm_rate: 0.05  # The chance of finding drift in images like those that the guarantee was made on.
+  false_alarm_rate: 0.05  # The chance of finding drift in images like those that the guarantee was made on: in a batch, and in a stream.
   to_label: null          # How many random images to list for labelling. null is enough for the bundle's risk.
 
 file: null    # For task=score: CSV, Excel, Parquet, JSON lines, .npz, .npy or .pt.
@@ -123,7 +123,7 @@ decision:  # How probabilities become answers. By default the answer is the most
   prevalence: null   # The positive class's share of the images in use, or {NAME:share}. It moves the probabilities and the precision.
 explain:  # For task=explain.
   predictor: null  # Whose saliency maps to draw. null is the method's own.
-  images: 6        # How many test images to map.
+  images: 6        # How many to map, of input= or else of the test images. The worst mistakes come first.
   layer: null      # The module whose output is mapped. null finds it in CNNs and ViTs.
   budget: 4/255    # The budget of the PGD attack that is shown beside the clean images.
   steps: 10        # The steps of that attack.

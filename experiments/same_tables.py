@@ -56,7 +56,7 @@ def tables_of(checkout: Path, folder: Path) -> dict[str, str]:
     return {
         str(path.relative_to(folder)): path.read_text().replace(str(folder), "")
         for path in paths
-        if path.name != "timings.csv"
+        if path.name not in ("timings.csv", "history.csv")
     }
 
 

@@ -41,8 +41,10 @@ from .labels import sort_predictors as sort_predictors
 from .mistakes import Mistakes as Mistakes
 from .mistakes import wanted_thumbnails as wanted_thumbnails
 from .monitored import DriftTest as DriftTest
+from .monitored import LabelledAccuracy as LabelledAccuracy
 from .monitored import Monitored as Monitored
 from .monitored import StrangeImage as StrangeImage
+from .monitored import StreamState as StreamState
 from .results import attack_records as attack_records
 from .results import clean_rows as clean_rows
 from .results import condition_of_row as condition_of_row

@@ -1,5 +1,7 @@
 from .bundle import Bundle as Bundle
+from .drift import MonitoredImages as MonitoredImages
 from .drift import monitor_images as monitor_images
+from .drift import tally_images as tally_images
 from .exporting import check_export_destination as check_export_destination
 from .exporting import is_single_file as is_single_file
 from .labelling import label_in_chunks as label_in_chunks

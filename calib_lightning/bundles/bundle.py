@@ -139,7 +139,7 @@ class Bundle(ServedPredictor):
         reading = check_settings(ReadingSettings, data)
         readable = read_unlabelled(images, self.manifest, reading, device_of(self))
         require_enough_for_shift(len(readable))
-        monitored, _ = monitor_images(
+        monitored = monitor_images(
             self,
             readable,
             reading.inference,
@@ -147,7 +147,7 @@ class Bundle(ServedPredictor):
             unknown_rate=options.unknown_rate,
             seed=options.seed,
         )
-        return monitored
+        return monitored.findings
 
     def recalibrate(
         self,

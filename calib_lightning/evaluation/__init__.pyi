@@ -17,6 +17,7 @@ from .further_sets import outlier_condition as outlier_condition
 from .further_sets import outlier_sets as outlier_sets
 from .gradcam import ExplainSettings as ExplainSettings
 from .gradcam import compute_saliency as compute_saliency
+from .gradcam import order_by_worst_mistake as order_by_worst_mistake
 from .identity import function_digest as function_digest
 from .identity import switch_to_test_set as switch_to_test_set
 from .inference import InferenceSettings as InferenceSettings

@@ -1,6 +1,14 @@
 from .assessment import FEWEST_TO_SHOW_SHIFT as FEWEST_TO_SHOW_SHIFT
 from .assessment import assess_shift as assess_shift
 from .assessment import require_enough_for_shift as require_enough_for_shift
+from .assessment import tally_sample as tally_sample
+from .history import Batch as Batch
+from .history import Histories as Histories
+from .history import History as History
+from .history import identify_batch as identify_batch
+from .labels import path_key as path_key
+from .labels import read_filled_labels as read_filled_labels
+from .labels import table_to_label as table_to_label
 from .reference import FEWEST_FOR_REFERENCE as FEWEST_FOR_REFERENCE
 from .reference import HOW_TO_GET_REFERENCE as HOW_TO_GET_REFERENCE
 from .reference import Reference as Reference
@@ -12,3 +20,4 @@ from .sample import choose_sample_indices as choose_sample_indices
 from .sample import observe_outputs as observe_outputs
 from .sample import random_order as random_order
 from .sample import sample_size as sample_size
+from .stream import Tally as Tally

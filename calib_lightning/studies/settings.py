@@ -60,7 +60,7 @@ _LONGEST_NAME = 240  # In bytes. A file name can have 255, and a calibrator's na
 _OF_OTHER_TASKS = {
     **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
     **dict.fromkeys(("file", "labels", "score"), "score"),
-    **dict.fromkeys(("bundle", "input", "threshold", "unknown_rate"), "predict"),
+    **dict.fromkeys(("bundle", "threshold", "unknown_rate"), "predict"),
     "monitor": "monitor",
     "clear": "cache",
 }
@@ -191,6 +191,7 @@ class Request(RunSettings):
     out: UserPath | None
     run: UserPath | None
     runs: None
+    input: UserPath | None = None
     bundles: bool
     dry_run: bool | Literal["auto"]
     explain: ExplainSettings
@@ -227,6 +228,8 @@ def read_request(command: Command) -> Request:
         group = key.partition(".")[0]
         if task := _OF_OTHER_TASKS.get(group):
             raise UserError(f"{key}= is for task={task}")
+        if group == "input" and values["task"] != "explain":
+            raise UserError(f"{key}= is for task=predict, monitor, calibrate and explain")
         if group == "distill" and values["task"] != "distill":
             raise UserError(f"{key}= is for task=distill")
         if key in ("data.holdout", "data.test") and values["data"]["folds"]:

@@ -28,3 +28,4 @@ from .table import Table as Table
 from .table import as_label as as_label
 from .table import as_name as as_name
 from .table import is_integer as is_integer
+from .table import is_missing as is_missing

@@ -114,7 +114,8 @@ def test_a_bundles_own_answers_are_not_taken_for_the_truth(calib, refusal, home,
 def test_monitor_is_task_monitor(calib, home, bundle):
     folder = home / "site/images"
     calib("task=monitor", f"bundle={home / 'run/bundles/sgd+temperature'}", f"input={folder}", "out=watch")
-    assert json.loads(bundle.monitor(folder).as_json()) == json.loads(Path("watch/monitor.json").read_text())
+    written = json.loads(Path("watch/monitor.json").read_text())
+    assert json.loads(bundle.monitor(folder).as_json()) == written | {"stream": None}
     black = bundle.monitor(0.1 * torch.rand(60, 3, 16, 16, generator=torch.Generator().manual_seed(0)))
     assert black.drift and black.estimated_accuracy is None
 
