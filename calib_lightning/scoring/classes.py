@@ -15,6 +15,7 @@ from calib_lightning.tables import (
     ID_HEADERS,
     ROW_NUMBER_HEADERS,
     TRUTH_HEADERS,
+    UNNAMED_COLUMN,
     Table,
     as_name,
     has_role,
@@ -98,6 +99,8 @@ class Classes:
 
     def _remedy(self, labels: Labels, rows: int) -> str:
         """Return what to do about so many `rows` whose label has no column."""
+        if any("|" in label for label in labels.distinct):
+            return "if a row can have several labels, give each a 0/1 column, and list those in score.label=[…]"
         if labels.are_numbers:
             for offset, direction in ((1, "higher"), (-1, "lower")):
                 if any((reading >= 0).all() for reading in self._readings(labels.lowered(offset).distinct)):
@@ -129,7 +132,7 @@ def find_labels(table: Table, is_labels_file: bool, classes: Collection[str], se
     If the table `is_labels_file`, with no predictions, its only column beside the ids will do under any header.
     `classes` are the words that may name a class, even if they look like a missing value.
     """
-    if settings.label is not None:
+    if isinstance(settings.label, str):
         label_column: str | None = table.named(settings.label, "score.label")
     elif {"label", "uncertainty", "abstain"} <= set(table.columns):
         raise UserError(
@@ -143,15 +146,33 @@ def find_labels(table: Table, is_labels_file: bool, classes: Collection[str], se
     if label_column is None:
         id_keys = {*ID_HEADERS, *ROW_NUMBER_HEADERS, header_key(settings.id or "")}
         candidates = [column for column in table.columns if header_key(column) not in id_keys] if is_labels_file else []
-        if one_hot := one_hot_labels(table, [column for column in candidates if table.is_numeric(column)]):
+        try:
+            one_hot = one_hot_labels(table, [column for column in candidates if table.is_numeric(column)])
+        except UserError as error:
+            raise UserError(f"{error}{_if_several_labels(table)}") from error
+        if one_hot:
             return Labels(table, *one_hot)
         if len(candidates) != 1:
             raise UserError(
                 f"found no true labels among the columns {quote_names(table.columns)} of {table.path}: name their "
-                "column with score.label=, or their file with labels=. There must be one label for each row"
+                f"column with score.label=, or their file with labels={_if_several_labels(table)}"
             )
         (label_column,) = candidates
     return Labels(table, [label_column], table.names(label_column, classes))
+
+
+def _if_several_labels(table: Table) -> str:
+    """Return a sentence with the setting that reads the table's 0/1 columns as labels, if it has several."""
+    columns = [
+        column
+        for column in table.columns
+        if np.isin(np.nan_to_num(table.sample(column)), (-1, 0, 1)).all()
+        and not np.isnan(table.sample(column)).all()
+        and parse_header(column).stem in ("", "class", UNNAMED_COLUMN)
+    ]
+    if len(columns) < 2:
+        return ""
+    return f". If a row can have several labels, or none, set {format_override('score.label', columns)}"
 
 
 def match_classes(columns: list[str], labels: Labels, class_list: list[str] | None) -> Classes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,12 +17,21 @@ from calib_lightning.tables import (
     as_name,
     header_key,
     is_integer,
+    read_table,
 )
 
 _Pairs = list[tuple[str, str]]  # A column of the predictions, and the one of the labels that holds the same ids.
 
 
-def settle_headers(predictions: Table, labels: Table, settings: ScoreSettings) -> tuple[Table, Table]:
+def read_both_tables(file: Path, labels_file: Path | None, settings: ScoreSettings) -> tuple[Table, Table | None]:
+    """Return the table of predictions, and that of the labels if they have a file of their own."""
+    if labels_file is None:
+        return read_table(file, settings.reading), None
+    labels = read_table(labels_file, settings.reading)
+    return _settle_headers(read_table(file, settings.reading, len(labels)), labels, settings)
+
+
+def _settle_headers(predictions: Table, labels: Table, settings: ScoreSettings) -> tuple[Table, Table]:
     """Return both tables, with a doubtful first row taken for a header if the files are then equally long.
 
     The doubt arises because pandas heads an unnamed column with a number.
@@ -130,8 +140,12 @@ def _id_columns(
     """
     if chosen is not None:
         return [(predictions.named(chosen, "score.id"), labels.named(chosen, "score.id"))]
-    if not (predictions.has_header and labels.has_header):
-        return []
+    if not (predictions.has_header and labels.has_header):  # Then only the same names, such as files', prove a pair.
+        names = [
+            _unique_columns(table, {key: column for key, column in columns.items() if not table.is_numeric(column)})
+            for table, columns in ((predictions, prediction_columns), (labels, label_columns))
+        ]
+        return _agreeing_pairs(predictions, labels, _with_same_values(*names))
     shared = {
         name: (column, label_columns[name]) for name, column in prediction_columns.items() if name in label_columns
     }
@@ -140,13 +154,7 @@ def _id_columns(
 
     unique_in_predictions = _unique_columns(predictions, prediction_columns)
     unique_in_labels = _unique_columns(labels, label_columns)
-    same_values = [
-        (prediction_column, label_column)
-        for prediction_column, values in unique_in_predictions.items()
-        for label_column, label_values in unique_in_labels.items()
-        if values == label_values
-    ]
-    if same_values:
+    if same_values := _with_same_values(unique_in_predictions, unique_in_labels):
         return _agreeing_pairs(predictions, labels, same_values)
     both_have_unique = bool(unique_in_predictions and unique_in_labels)
     same_header = [pair for name, pair in shared.items() if name not in ROW_NUMBER_HEADERS]
@@ -163,6 +171,16 @@ def _unique_columns(table: Table, columns: dict[str, str]) -> dict[str, set[str]
         column for name, column in columns.items() if name not in ROW_NUMBER_HEADERS or not table.is_numeric(column)
     ]
     return {column: table.spellings(column) for column in candidates if table.cells[column].is_unique}
+
+
+def _with_same_values(in_predictions: dict[str, set[str]], in_labels: dict[str, set[str]]) -> _Pairs:
+    """Return the pairs of the two tables' `_unique_columns` that hold the same values."""
+    return [
+        (prediction_column, label_column)
+        for prediction_column, values in in_predictions.items()
+        for label_column, label_values in in_labels.items()
+        if values == label_values
+    ]
 
 
 def _agreeing_pairs(predictions: Table, labels: Table, pairs: _Pairs) -> _Pairs:

@@ -11,7 +11,7 @@ from calib_lightning.base import UserError, format_override, quote_names
 from calib_lightning.scoring import answers
 from calib_lightning.scoring.classes import Classes, Labels, find_labels, match_binary_classes, match_classes
 from calib_lightning.scoring.columns import Columns
-from calib_lightning.scoring.join import join_rows, settle_headers
+from calib_lightning.scoring.join import join_rows, read_both_tables
 from calib_lightning.scoring.layouts import Layout, find_layouts
 from calib_lightning.scoring.settings import ScoreSettings
 from calib_lightning.scoring.values import read_answer_probs, read_class_log_probs
@@ -27,7 +27,6 @@ from calib_lightning.tables import (
     parse_header,
     read_classes,
     read_group_names,
-    read_table,
 )
 
 _GROUP_SETTING = "score.group"
@@ -59,10 +58,9 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     class_list = None
     if settings.classes is not None:
         class_list = [as_name(name) for name in read_classes(settings.classes, "score.classes")]
-    labels_table = read_table(labels_file, settings.reading) if labels_file else None
-    table = read_table(file, settings.reading, None if labels_table is None else len(labels_table))
-    if labels_table is not None:
-        table, labels_table = settle_headers(table, labels_table, settings)
+    if settings.blank is not None or settings.uncertain is not None:
+        raise UserError("score.blank and score.uncertain are for 0/1 labels in a list, as in score.label=[a]")
+    table, labels_table = read_both_tables(file, labels_file, settings)
 
     has_labels_file = labels_table is not None
     class_names = _possible_class_names(table, class_list, settings)
@@ -70,16 +68,14 @@ def read_predictions(file: Path, labels_file: Path | None, settings: ScoreSettin
     if settings.label_offset:
         labels = labels.lowered(settings.label_offset)
 
-    group_table, group_header = _find_groups(table, labels_table, labels, settings)
-    groups = None
-    if group_header is not None:
-        _, groups = np.unique(read_group_names(group_table, group_header, _GROUP_SETTING), return_inverse=True)
+    group_table, group_header = find_groups(table, labels_table, [*labels.columns, *labels.distinct], settings)
+    groups = read_groups(group_table, group_header)
 
     taken = {group_header} if has_labels_file else {group_header, *labels.columns}
     candidates = [column for column in table.columns if column not in taken]
     layouts = find_layouts(Columns(table, candidates, labels, class_list or [], settings))
 
-    labels_origin = _describe_columns(labels.columns)
+    labels_origin = describe_columns(labels.columns)
     if labels_table is not None:
         prediction_columns = {column for layout in layouts for column in (*layout.columns, *layout.answers)}
         rows, how_joined = join_rows(table, labels_table, (prediction_columns, labels.columns), settings)
@@ -129,14 +125,14 @@ class _Reader:
     def _read(self, layout: Layout) -> Predictions:
         """Read one layout. A ranking of all the classes is put back into the classes' order."""
         ranks = None
-        source = _describe_columns(layout.columns)
+        source = describe_columns(layout.columns)
         if layout.answers:
             rankings = answers.read_rankings(self.table, layout, set(self.labels.distinct), self.given)
             full_ranking = answers.ranks_of_classes(rankings, self.given)
             if full_ranking is None:
                 return self._answers_alone(layout, rankings)
             ranks, classes = full_ranking
-            source += f", ranked as in {_describe_columns(list(layout.answers))}"
+            source += f", ranked as in {describe_columns(list(layout.answers))}"
         else:
             classes = self._classes(layout.columns)
         log_probs, kind = read_class_log_probs(self.table, layout.columns, self.settings.values)
@@ -144,11 +140,7 @@ class _Reader:
             log_probs = np.take_along_axis(log_probs, ranks, axis=1)
 
         true_columns = classes.columns_of(self.labels)
-        impossible = None
-        zero_rows = np.flatnonzero(log_probs[np.arange(len(true_columns)), true_columns] == -np.inf)
-        if len(zero_rows):
-            example = self.table.row(zero_rows[0])
-            impossible = f"{len(zero_rows):,} rows give their true class a probability of 0, such as {example}"
+        impossible = describe_impossible_rows(self.table, log_probs, true_columns)
 
         is_one_column = len(layout.columns) == 1
         subject = f"the class {classes.names[1]!r}" if is_one_column else f"{len(classes.names):,} classes"
@@ -192,8 +184,8 @@ class _Reader:
         class_count = len(self.given or {*self.labels.distinct, *rankings.ravel()})
         is_chosen = bool(self.settings.confidence)
         warnings += answers.check_confidence(self.table, layout.columns[0], confidence, class_count, is_chosen)
-        answer_columns = _describe_columns(list(layout.answers))
-        reading = f"Answers in {answer_columns}, with {kind} in {_describe_columns(layout.columns)}"
+        answer_columns = describe_columns(list(layout.answers))
+        reading = f"Answers in {answer_columns}, with {kind} in {describe_columns(layout.columns)}"
         with np.errstate(divide="ignore"):
             log_probs = np.log(confidence)[:, None]
         is_wrong = (~is_right).astype(np.int64)
@@ -225,11 +217,26 @@ class _Reader:
         ]
 
 
-def _find_groups(
-    table: Table, labels_table: Table | None, labels: Labels, settings: ScoreSettings
+def describe_impossible_rows(table: Table, log_probs: np.ndarray, labels: np.ndarray) -> str | None:
+    """Name the rows that give their true class a probability of 0, if there are any. The label −1 is no class."""
+    zero_rows = np.flatnonzero((labels >= 0) & (log_probs[np.arange(len(labels)), labels] == -np.inf))
+    if not len(zero_rows):
+        return None
+    return f"{len(zero_rows):,} rows give their true class a probability of 0, such as {table.row(zero_rows[0])}"
+
+
+def read_groups(table: Table, column: str | None) -> np.ndarray | None:
+    """Return each row's group's number, [N], or None if there is no column of groups."""
+    if column is None:
+        return None
+    return np.unique(read_group_names(table, column, _GROUP_SETTING), return_inverse=True)[1]
+
+
+def find_groups(
+    table: Table, labels_table: Table | None, not_groups: list[str], settings: ScoreSettings
 ) -> tuple[Table, str | None]:
     """Return the table that has the groups, and their column or None. The predictions come before the labels."""
-    taken = [*labels.columns, *labels.distinct, *(settings.columns or ()), settings.predicted, settings.confidence]
+    taken = [*not_groups, *(settings.columns or ()), settings.predicted, settings.confidence]
     header_keys = {header_key(column) for column in table.columns}
     is_elsewhere = labels_table is not None and settings.group and header_key(settings.group) not in header_keys
     column = None if is_elsewhere else find_group_column(table, settings.group, _GROUP_SETTING, taken)
@@ -249,7 +256,7 @@ def _possible_class_names(table: Table, class_list: list[str] | None, settings: 
     return names - {""}
 
 
-def _describe_columns(columns: list[str]) -> str:
+def describe_columns(columns: list[str]) -> str:
     """Name the columns for a message: all of them, or only the ends of a long numbered run."""
     if len(columns) > 6 and (families := numbered_families(columns)):
         by_number = families[0]

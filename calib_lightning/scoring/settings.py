@@ -1,5 +1,6 @@
 """The settings `score.*`."""
 
+import re
 from typing import Literal
 
 from calib_lightning.base import CalibratorName, Encoding, Name, OneOrMore, Settings, Share, UserPath, ZeroOrMore
@@ -11,7 +12,7 @@ class ScoreSettings(Settings):
 
     values: ValueKind | Literal["auto"]
     columns: OneOrMore[Name] | None
-    label: Name | None
+    label: Name | OneOrMore[Name] | None
     predicted: Name | None
     confidence: Name | None
     id: Name | None
@@ -26,9 +27,26 @@ class ScoreSettings(Settings):
     sheet: Name | None = None
     member_axis: Literal[0, 1, 2] | None = None
     encoding: Encoding | None = None
+    blank: Literal[0, 1, "skip"] | None = None
+    uncertain: Literal[0, 1, "skip"] | None = None
+
+    @property
+    def several_labels(self) -> list[str]:
+        """The headers and globs of several 0/1 labels. It is empty if each row has one label."""
+        if isinstance(self.label, list):
+            return self.label
+        return [self.label] if self.label and "*" in self.label else []
 
     @property
     def reading(self) -> ReadOptions:
         """The options for `read_table`."""
-        headers = (self.label, self.predicted, self.confidence, self.id, self.group or None)
-        return ReadOptions("score", headers, self.sheet, self.header, self.member_axis, encoding=self.encoding)
+        labels = self.label if isinstance(self.label, list) else [self.label]
+        headers = (*labels, self.predicted, self.confidence, self.id, self.group or None)
+        return ReadOptions(
+            "score", headers, self.sheet, self.header, self.member_axis, encoding=self.encoding, is_data=_names_an_image
+        )
+
+
+def _names_an_image(cell: str) -> bool:
+    """Tell whether a cell is an image file's name, which shows that its row is no header."""
+    return bool(re.fullmatch(r"[^\s,;|]+\.(png|jpe?g|tiff?|bmp|gif|webp|dcm)", cell, re.IGNORECASE))

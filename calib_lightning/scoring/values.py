@@ -28,6 +28,15 @@ def read_class_log_probs(
     return np.subtract(pooled, np.log(len(table.members) or 1), out=pooled), kind
 
 
+def read_label_log_probs(
+    table: Table, columns: list[str], declared: ValueKind | Literal["auto"]
+) -> tuple[list[np.ndarray], ValueKind]:
+    """Return the log-probabilities [N, 2] of each of several labels, which has one column, and what the file held."""
+    if declared == "auto":
+        declared = _infer_kind(table, table.numbers(columns).reshape(-1, 1), parse_header(columns[0]).kind)
+    return [read_class_log_probs(table, [column], declared)[0] for column in columns], declared
+
+
 def read_answer_probs(
     table: Table, columns: list[str], declared: ValueKind | Literal["auto"]
 ) -> tuple[np.ndarray, ValueKind]:
