@@ -49,7 +49,7 @@ class LabelsVerdict:
         names_by_reason = defaultdict(list)
         for label in self.labels:
             if label.advice.advice == worst:
-                names_by_reason[" and ".join(label.advice.reasons)].append(label.name)
+                names_by_reason[", and ".join(label.advice.reasons)].append(label.name)
         reasons = [
             f"for {'every label' if len(names) == len(self.labels) else quote_names(names, _MOST_NAMES)}, {reason}"
             for reason, names in names_by_reason.items()
@@ -105,7 +105,8 @@ class LabelsVerdict:
             has_interval = pd.notna(mean.get("auroc_low"))
             interval = f" ({mean['auroc_low']:.3f} to {mean['auroc_high']:.3f})" if has_interval else ""
             lowest, highest = (f"{label.row['auroc']:.3f} for {label.name!r}" for label in (ranked[0], ranked[-1]))
-            yield f"The mean AUROC is {mean['auroc']:.3f}{interval}. It runs from {lowest} to {highest}."
+            spread = f" It runs from {lowest} to {highest}." if len(ranked) > 1 else ""
+            yield f"The mean AUROC is {mean['auroc']:.3f}{interval}.{spread}"
         if left_out := [label.name for label in self.labels if not label.has_both_kinds]:
             yield (
                 "An AUROC takes positive and negative test images, so there is none for "

@@ -26,6 +26,7 @@ _RATES_CAPTION = (
     "On the test rows, with 95% intervals. An image is flagged if its calibrated probability reaches the cut. "
     "Precision is at decision.prevalence, or else at the test rows' own. The mean leaves out each n/a."
 )
+_UNPROMISED_NOTE = " A cut with a * promises nothing."
 _ROC_CAPTION = "The orange point is the label's cut, with 95% intervals, and grey is what chance gives."
 _RELIABILITY_CAPTION = (
     "For each label's recommended predictor, in 15 bins of equal mass, with 95% intervals, at the test rows' "
@@ -77,14 +78,15 @@ def publish_labels(run: RunFolder, settings: ReportSettings, confidence: float) 
 
     print_sentences(verdict.sentences, None)
     without_intervals = {name: [Cell(cell.text) for cell in cells] for name, cells in rates.rows.items()}
-    print_table(replace(rates, title="The report has the intervals.", rows=without_intervals))
+    note = _UNPROMISED_NOTE if _UNPROMISED_NOTE in rates.caption else ""
+    print_table(replace(rates, title=f"The report has the intervals.{note}", rows=without_intervals))
     for warning in about.warnings:
         log.warning("%s", warning)
     log.info("Report: %s", run.report)
 
 
 def _rates_table(verdict: LabelsVerdict) -> Table:
-    """Return each label's positives, areas, cut and rates at that cut, and last their mean."""
+    """Return each label's areas, cut and rates at that cut, and last their mean."""
 
     def metric(row: pd.Series, name: str) -> Cell:
         if pd.isna(row.get(name)):
@@ -99,12 +101,11 @@ def _rates_table(verdict: LabelsVerdict) -> Table:
     body = {}
     for _, row in verdict.results[verdict.results["recommended"]].iterrows():
         auroc, average_precision, *rates = (metric(row, name) for name in SCREENING_METRICS)
-        is_mean = pd.isna(row["positives"])
-        positives = Cell("") if is_mean else Cell(f"{row['positives']:,}", f"of {row['n']:,}")
-        cut = Cell("") if is_mean else Cell(percent(row["cut"], 3), "no promise" if row["label"] in unpromised else "")
-        body[row["label"]] = [positives, auroc, average_precision, cut, *rates]
-    header = ["Label", "Positives", "AUROC", "Average precision", "Cut", "Sensitivity", "Specificity", "Precision"]
-    return Table("", _RATES_CAPTION, header, body)
+        mark = "*" if row["label"] in unpromised else ""
+        cut = Cell("" if pd.isna(row["cut"]) else percent(row["cut"], 3) + mark)
+        body[row["label"]] = [auroc, average_precision, cut, *rates]
+    header = ["Label", "AUROC", "Average precision", "Cut", "Sensitivity", "Specificity", "Precision"]
+    return Table("", _RATES_CAPTION + (_UNPROMISED_NOTE if unpromised else ""), header, body)
 
 
 def _advice_table(verdict: LabelsVerdict) -> Table:
@@ -119,13 +120,14 @@ def _advice_table(verdict: LabelsVerdict) -> Table:
         counts = label.screen.flagged_per_1000, label.screen.missed_per_1000
         return [
             Cell(ADVICE_TITLES[label.advice.advice]),
+            Cell(f"{label.row['positives']:,}", f"of {label.row['n']:,}"),
             *(Cell("n/a" if pd.isna(count) else f"{count:.1f}") for count in counts),
             Cell(why, is_name=True),
         ]
 
-    caption = "The counts are for 1,000 images, at decision.prevalence or else at the test rows' own."
+    caption = "Flagged and missed are of 1,000 images, at decision.prevalence or else at the test rows' own."
     body = {label.name: cells(label) for label in verdict.labels}
-    return Table("", caption, ["Label", "Advice", "Flagged", "Missed", "Why"], body)
+    return Table("", caption, ["Label", "Advice", "Test positives", "Flagged", "Missed", "Why"], body)
 
 
 def _calibration_table(verdict: LabelsVerdict) -> Table:

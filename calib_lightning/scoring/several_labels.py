@@ -73,11 +73,11 @@ def read_several_labels(file: Path, labels_file: Path | None, settings: ScoreSet
 
     grouped = "" if groups is None else f" in {len(np.unique(groups)):,} groups by {group_header!r}"
     reading = (
-        f"{len(table):,} rows{grouped}. {kind.capitalize()} of {len(names):,} labels in {describe_columns(columns)}. "
+        f"{len(table):,} rows{grouped}. {kind.capitalize()} of each label in {describe_columns(columns)}. "
         f"True labels, matched {'by name' if is_by_name else 'in order'}: {labels_origin}."
     )
     if skipped := np.count_nonzero(labels < 0):
-        reading += f" {skipped:,} of their {labels.size:,} cells are left out."
+        reading += f" Left out: {skipped:,} of their {labels.size:,} cells."
     by_name = {name: _one_label(name, table, log_probs[k], labels[k], groups) for k, name in enumerate(names)}
     return SeveralLabels(by_name, groups, reading)
 

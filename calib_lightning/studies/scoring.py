@@ -10,7 +10,12 @@ import numpy as np
 import pyarrow
 from scipy.special import entr
 
-from calib_lightning.analysis import NO_DECISION_FROM_ANSWERS, AbstentionSettings, decisions_by_label
+from calib_lightning.analysis import (
+    CALIBRATORS_LOG_OF_ZERO,
+    NO_DECISION_FROM_ANSWERS,
+    AbstentionSettings,
+    decisions_by_label,
+)
 from calib_lightning.base import (
     CalibratorName,
     Settings,
@@ -45,7 +50,6 @@ from calib_lightning.scoring import Predictions, ScoreSettings, read_predictions
 from calib_lightning.studies.command import Command, Outcome
 
 _INFINITE_NLL_WARNING = "the NLL is infinite and is left out: {}. Save logits, or more digits"
-_LOWEST_LOG_PROB = -30.0  # A calibrator needs a finite input where a probability was rounded to zero.
 # A predictor's description, its log-probabilities [N, K], and its calibrator's state.
 _Variant = tuple[PredictorInfo, np.ndarray, dict[str, Any]]
 _Splits = dict[Condition, np.ndarray]  # The rows of each part.
@@ -290,7 +294,7 @@ def _calibrated(info: PredictorInfo, kind: CalibratorName, predictions: Predicti
 
     from calib_lightning.predictors import CALIBRATORS, Calibration
 
-    log_probs = torch.from_numpy(np.nan_to_num(predictions.log_probs, neginf=_LOWEST_LOG_PROB))
+    log_probs = torch.from_numpy(np.nan_to_num(predictions.log_probs, neginf=CALIBRATORS_LOG_OF_ZERO))
     fitted = Calibration.fit(CALIBRATORS[kind], log_probs[rows], torch.from_numpy(predictions.labels[rows]))
     info = info.calibrated(kind, digest(info.digest, kind), fitted.metadata, fitted.warnings)
     state = {name: tensor.tolist() for name, tensor in fitted.module.state_dict().items()}

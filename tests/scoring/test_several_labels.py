@@ -49,6 +49,12 @@ def summary():
     return json.loads(Path("run/summary.json").read_text())
 
 
+def as_the_manual_says(rule, p):
+    with np.errstate(divide="ignore"):
+        log_p, log_not_p = np.nan_to_num(np.log([p, 1 - p]), neginf=rule["log_of_zero"])
+    return np.clip(rule["a"] * log_p - rule["b"] * log_not_p + rule["c"], -1000, 1000)
+
+
 IDS = np.array([["a.png"], ["b.png"], ["c.png"], ["d.png"]])
 BOTH = {"label": ["cat", "dog"]}
 LAYOUTS = {
@@ -120,7 +126,7 @@ def test_blank_and_uncertain_cells_mean_what_the_user_says():
     for uncertain, blank, expected in [("skip", 0, [[1, -1, 0], [0, 1, 0]]), (1, "skip", [[1, 1, 0], [-1, 1, 0]])]:
         labels = read(CHEXPERT, **BOTH, uncertain=uncertain, blank=blank)
         assert [label.labels.tolist() for label in labels.by_name.values()] == expected
-        assert "1 of their 6 cells are left out" in labels.reading
+        assert "Left out: 1 of their 6 cells" in labels.reading
 
 
 @pytest.mark.parametrize("headers", ["cat,dog", "label_cat,label_dog"])
@@ -174,14 +180,28 @@ def test_the_stored_rule_gives_the_reported_answers(calib, settings):
         divisions.add(tuple(map(tuple, (test, *others))))
         assert predictor.calibrator and not set(test // 3) & set(np.concatenate(others) // 3)
         rule, p, truth = entry["rule"], table[f"prob_{name}"][test], table[name][test]
-        log_odds = rule["a"] * np.log(p) - rule["b"] * np.log1p(-p) + rule["c"]
+        log_odds = as_the_manual_says(rule, p)
         is_flagged = log_odds >= rule["log_odds_cut"]
         assert expit(rule["log_odds_cut"]) == pytest.approx(entry["decision"]["cut"])
         assert is_flagged[truth == 1].mean() == pytest.approx(entry["decision"]["sensitivity"])
         assert (~is_flagged[truth == 0]).mean() == pytest.approx(entry["decision"]["specificity"])
         if "prevalence" not in settings:
-            assert expit(log_odds).to_numpy() == pytest.approx(np.exp(records.load(predictor, CLEAN).log_probs[:, 1]))
+            assert expit(log_odds) == pytest.approx(np.exp(records.load(predictor, CLEAN).log_probs[:, 1]))
     assert len(divisions) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["specificity=0.4", "sensitivity=0.9", "precision=0.5", "sensitivity=null"])
+def test_the_stored_rule_holds_for_ties_zeros_and_ones(calib, setting):
+    table = simulated().round(1)
+    table.to_csv("f.csv", index=False)
+    calib(*SCORE, "score.calibration=0.6", "report.resamples=0", f"decision.{setting}")
+    assert "crack: no calibrator is fitted, since its NLL is infinite" in Results("run").warnings
+    for name, records in records_by_label(RunFolder(Path("run")).records).items():
+        entry = summary()["labels"][name]
+        test = table.iloc[records.load(records.predictors()[0], CLEAN).ids]
+        is_flagged = as_the_manual_says(entry["rule"], test[f"prob_{name}"]) >= entry["rule"]["log_odds_cut"]
+        assert (~is_flagged[test[name] == 0]).mean() == pytest.approx(entry["decision"]["specificity"])
 
 
 @pytest.mark.slow
