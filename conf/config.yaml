@@ -40,7 +40,9 @@ labels: null  # For task=score: a second file, if the true labels are not in the
 score:  # How task=score reads its file.
   values: auto                # What the numbers are: auto, logits, probabilities or percent.
   columns: null               # One for each class, such as [cat,dog] or 'p_*'; or the positive class's alone. null finds them.
-  label: null                 # The column of true labels.
+  label: null                 # The column of true labels. Or several 0/1 labels, such as [a,b,c] or 'label_*'.
+  blank: null                 # What an empty cell means among several labels: 0, 1, or skip to leave it out.
+  uncertain: null             # What -1 means among several labels: 0, 1 or skip.
   predicted: null             # The column of predicted labels.
   confidence: null            # The column of the predicted labels' confidence.
   id: null                    # The column of the ids that join two files.

@@ -2,6 +2,10 @@ from .arms import Arm as Arm
 from .arms import ArmGroup as ArmGroup
 from .arms import group_runs as group_runs
 from .breakdown import Breakdown as Breakdown
+from .by_label import CALIBRATORS_LOG_OF_ZERO as CALIBRATORS_LOG_OF_ZERO
+from .by_label import LabelFindings as LabelFindings
+from .by_label import decisions_by_label as decisions_by_label
+from .by_label import describe_label_decisions as describe_label_decisions
 from .comparison import ArmScores as ArmScores
 from .comparison import Suite as Suite
 from .comparison import arm_rows as arm_rows
@@ -38,6 +42,8 @@ from .labels import budget_label as budget_label
 from .labels import condition_label as condition_label
 from .labels import percent as percent
 from .labels import sort_predictors as sort_predictors
+from .labels_verdict import ADVICE_TITLES as ADVICE_TITLES
+from .labels_verdict import LabelsVerdict as LabelsVerdict
 from .mistakes import Mistakes as Mistakes
 from .mistakes import wanted_thumbnails as wanted_thumbnails
 from .monitored import DriftTest as DriftTest

@@ -70,12 +70,13 @@ def advise(
     records: Records,
     predictor: PredictorInfo,
     guarantee: Guarantee | None,
-    settings: AbstentionSettings,
+    settings: AbstentionSettings | None,
     fitted: FittedDecision | None = None,
 ) -> Advice:
     """Advise shipping if the predictor clearly beats a constant, and has a promise that the test images uphold.
 
     Both are judged by what is asked of it: the promise of a cut, the costs of a decision, or else accuracy and a risk.
+    With no `settings` it never defers, as one of several labels does not, and so only a cut can promise anything.
     """
     test = records.load(predictor, CLEAN)
     groups = records.groups(test)
@@ -89,7 +90,10 @@ def advise(
             _weigh_costs(evidence, fitted.certified, test, groups, classes)
         elif constant:
             _weigh_accuracy(evidence, constant, test, groups, classes)
-        _weigh_risk(evidence, guarantee, settings)
+        if settings:
+            _weigh_risk(evidence, guarantee, settings)
+        else:
+            evidence.lacking.append("its cut promises nothing")
     nll = -test.log_probs[np.arange(len(test.labels)), test.labels].mean(dtype=np.float64) if constant else 0
     if constant and nll >= constant.nll and not evidence.against:
         evidence.against.append(

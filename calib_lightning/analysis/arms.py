@@ -96,6 +96,8 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[A
             shape = "×".join(map(str, about.shape[1:]))
             images = told_apart(clean.inputs, identity.test_content)
             titles[images] = f"{config['data']['name']}, {len(clean.ids):,} test images of {shape}"
+            if label_column := about.recipe.get("data.label_column"):  # A sweep may be over several labels.
+                titles[images] += f", labelled by {label_column!r}"
             recipe = dict(about.recipe)
             if IMAGES_KEY in config:
                 recipe[IMAGES_KEY] = told_apart(config[IMAGES_KEY], identity.training_content)[:6]

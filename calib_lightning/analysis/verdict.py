@@ -142,22 +142,22 @@ class Verdict:
             "format": newest_format_of("summary"),
             "advice": self.advice.advice,
             "reasons": self.advice.reasons,
-            "constant": constant and {key: _json_fields(constant)[key] for key in ("accuracy", "nll")},
+            "constant": constant and {key: json_fields(constant)[key] for key in ("accuracy", "nll")},
             "recommended": chosen.predictor.name if chosen.is_chosen else None,
             "cheapest_within_noise": chosen.cheapest.name if chosen.is_chosen else None,
             "predictor": chosen.predictor.name,
-            "clean": _json_fields(self.clean),
-            "calibration": _json_fields(self.calibration),
-            "abstention": _json_fields(self.abstention),
-            "decision": self.screen and _json_fields(self.screen),
-            "worst": {kind.replace(" ", "_"): _json_fields(weak_spot) for kind, weak_spot in self.worst.items()},
+            "clean": json_fields(self.clean),
+            "calibration": json_fields(self.calibration),
+            "abstention": json_fields(self.abstention),
+            "decision": self.screen and json_fields(self.screen),
+            "worst": {kind.replace(" ", "_"): json_fields(weak_spot) for kind, weak_spot in self.worst.items()},
             "sentences": self.sentences,
             "next_command": self.next_step and self.next_step[1],
         }
         return json.dumps(document, indent=1, ensure_ascii=False) + "\n"
 
 
-def _json_fields(part: Any) -> dict[str, Any]:
+def json_fields(part: Any) -> dict[str, Any]:
     """Return a dataclass's fields without its sentence, and with None for the numbers that JSON cannot hold."""
     fields = {key: value for key, value in asdict(part).items() if key not in ("sentence", "sentences")}
     return {

@@ -22,6 +22,8 @@ from .guarantees import refutes_rate as refutes_rate
 from .guarantees import risk_threshold as risk_threshold
 from .guarantees import set_threshold as set_threshold
 from .label_errors import probably_mislabelled as probably_mislabelled
+from .macro import ScreenedLabel as ScreenedLabel
+from .macro import summarise_macro_average as summarise_macro_average
 from .outcomes import Outcomes as Outcomes
 from .outcomes import label_log_probs as label_log_probs
 from .paired import HEADLINE_METRICS as HEADLINE_METRICS

@@ -154,7 +154,7 @@ def choose_prior_precision(log_probs: Tensor, labels: Tensor, full: bool) -> flo
         """Yield the NLL of each fold's images, under a calibrator that was fitted on the other folds."""
         for fold in range(_CROSS_VALIDATION_FOLDS):
             held_out = fold_of_row == fold
-            calibrator = fit_affine(log_probs[~held_out], labels[~held_out], full, precision)
+            calibrator = fit_affine(log_probs[~held_out], labels[~held_out], full, precision).to(log_probs.dtype)
             yield functional.nll_loss(calibrator(log_probs[held_out]), labels[held_out], reduction="none")
 
     losses: dict[float, Tensor] = {}

@@ -1,4 +1,5 @@
 from .comparison_page import publish_comparison as publish_comparison
+from .labels_page import publish_labels as publish_labels
 from .monitor_page import render_monitor_page as render_monitor_page
 from .run_page import publish_run as publish_run
 from .settings import ReportSettings as ReportSettings

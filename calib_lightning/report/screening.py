@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from calib_lightning.analysis import Findings, clean_rows, condition_label, condition_of_row, percent
 from calib_lightning.base import quote_names
-from calib_lightning.metrics import SCREENING_METRICS, Roc, bin_reliability
+from calib_lightning.metrics import SCREENING_METRICS, Reliability, Roc, bin_reliability
 from calib_lightning.report.figures import Gallery, wrap_name
 from calib_lightning.report.page import Section
 from calib_lightning.report.tables import Cell, Table, metrics_table
@@ -71,15 +71,11 @@ def _screening_figure(
 ) -> Figure:
     """Draw the ROC curve, the precision–recall curve and the positive class's reliability diagram."""
     is_positive = decision.is_positive(record.labels)
-    roc = Roc.of(decision.log_odds(record.log_probs), is_positive)
-    points = np.unique(np.linspace(0, roc.sensitivity.shape[1] - 1, _MOST_POINTS).astype(int))
-    sensitivity = roc.sensitivity[0, points]
     figure = Figure(figsize=(11, 3.8))
     left, middle, right = figure.subplots(1, 3)
 
-    left.plot([0, 1], [0, 1], color=_CHANCE_COLOUR, linewidth=0.8)
-    left.plot([0, *roc.false_positive_rate[0, points]], [0, *sensitivity], color=_CURVE_COLOUR, clip_on=False)
-    _mark_decision(left, 1 - _with_interval(row, "specificity"), _with_interval(row, "sensitivity"))
+    roc, points = draw_roc(left, decision, record, row)
+    sensitivity = roc.sensitivity[0, points]
     left.set(title=f"ROC curve: AUROC {row['auroc']:.3f}", xlabel="1 − specificity", ylabel="Sensitivity")
 
     middle.axhline(decision.prevalence or is_positive.mean(), color=_CHANCE_COLOUR, linewidth=0.8)
@@ -88,17 +84,35 @@ def _screening_figure(
     title = f"Precision–recall curve: average {row['average_precision']:.3f}"
     middle.set(title=title, xlabel="Recall (sensitivity)", ylabel="Precision")
 
-    probabilities = expit(decision.model_copy(update={"prior_ratio": None}).log_odds(record.log_probs))
-    order = probabilities.argsort(kind="stable")
-    bins = bin_reliability(probabilities[order], is_positive[order], True, None if groups is None else groups[order])
-    right.plot([0, 1], [0, 1], color=_CHANCE_COLOUR, linewidth=0.8)
-    right.vlines(bins.confidence, bins.low, bins.high, _CURVE_COLOUR, alpha=0.35)
-    right.plot(bins.confidence, bins.accuracy, "o-", color=_CURVE_COLOUR, clip_on=False)
+    draw_positive_reliability(right, decision, record, groups)
     right.set(title=wrap_name(f"Reliability of {positive}", 44), xlabel="Probability", ylabel="Share that is positive")
     for axes in (left, middle, right):
         axes.set(xlim=(0, 1), ylim=(0, 1))
         axes.grid(True)
     return figure
+
+
+def draw_roc(axes: Axes, decision: Decision, record: Record, row: pd.Series) -> tuple[Roc, np.ndarray]:
+    """Draw the ROC curve with the decision of this row of results.csv. Return the curve, and the points drawn of it."""
+    roc = Roc.of(decision.log_odds(record.log_probs), decision.is_positive(record.labels))
+    points = np.unique(np.linspace(0, roc.sensitivity.shape[1] - 1, _MOST_POINTS).astype(int))
+    axes.plot([0, 1], [0, 1], color=_CHANCE_COLOUR, linewidth=0.8)
+    sensitivity = roc.sensitivity[0, points]
+    axes.plot([0, *roc.false_positive_rate[0, points]], [0, *sensitivity], color=_CURVE_COLOUR, clip_on=False)
+    _mark_decision(axes, 1 - _with_interval(row, "specificity"), _with_interval(row, "sensitivity"))
+    return roc, points
+
+
+def draw_positive_reliability(axes: Axes, decision: Decision, record: Record, groups: np.ndarray | None) -> Reliability:
+    """Draw the positive class's reliability diagram, at the record's own class shares, and return its bins."""
+    is_positive = decision.is_positive(record.labels)
+    probabilities = expit(decision.model_copy(update={"prior_ratio": None}).log_odds(record.log_probs))
+    order = probabilities.argsort(kind="stable")
+    bins = bin_reliability(probabilities[order], is_positive[order], True, None if groups is None else groups[order])
+    axes.plot([0, 1], [0, 1], color=_CHANCE_COLOUR, linewidth=0.8)
+    axes.vlines(bins.confidence, bins.low, bins.high, _CURVE_COLOUR, alpha=0.35)
+    axes.plot(bins.confidence, bins.accuracy, "o-", color=_CURVE_COLOUR, clip_on=False)
+    return bins
 
 
 def _with_interval(row: pd.Series, metric: str) -> np.ndarray:

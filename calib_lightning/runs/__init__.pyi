@@ -12,6 +12,10 @@ from .folder import IMAGES_KEY as IMAGES_KEY
 from .folder import SUMMARY_TABLES as SUMMARY_TABLES
 from .folder import RunFolder as RunFolder
 from .folder import find_runs as find_runs
+from .labels import MEAN_LABEL as MEAN_LABEL
+from .labels import records_by_label as records_by_label
+from .labels import records_of_label as records_of_label
+from .labels import register_labels as register_labels
 from .manifest import MANIFEST as MANIFEST
 from .manifest import Abstention as Abstention
 from .manifest import DrawsSpec as DrawsSpec

@@ -116,6 +116,8 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
     holdout_setting = _holdout_setting(request)
     data_name = data.root.name if data.root and data.name == "csv" else data.name
     title = f"Calibration of {subject} on {target_label(data.loader[TARGET]) if data.loader else data_name}"
+    if data.label_column:
+        title += f", labelled by {data.label_column!r}"
     settings = request.training_settings()
     recipe = {key: value for key, value in settings.items() if key != "seed" and not key.startswith("method.")}
     if request.speed.eval_precision:

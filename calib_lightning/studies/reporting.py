@@ -4,11 +4,12 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from calib_lightning.analysis import AbstentionSettings, describe_decision, renew_thresholds
+from calib_lightning.analysis import AbstentionSettings, describe_decision, describe_label_decisions, renew_thresholds
 from calib_lightning.base import OneOrMore, Settings, UserError, UserPath, check_settings, digest
-from calib_lightning.report import ReportSettings, publish_comparison, publish_run
-from calib_lightning.runs import DecisionSettings, RunFolder, SweepFolder, find_runs
+from calib_lightning.report import ReportSettings, publish_comparison, publish_labels, publish_run
+from calib_lightning.runs import DecisionSettings, RunFolder, SweepFolder, find_runs, records_by_label
 from calib_lightning.studies.command import Command, Outcome
+from calib_lightning.studies.scoring import refuse_deferring
 
 _KEYS_OF_A_RUNS_REPORT = ("abstention.", "decision.", "report.corruptions", "report.images")
 
@@ -61,7 +62,10 @@ def run_report(command: Command) -> Outcome | None:
             with folder.locked():
                 _remember(folder, run_request, command.typed)
                 renew_thresholds(folder, run_request.abstention)
-                publish_run(folder, run_request.report, run_request.abstention)
+                if records_by_label(folder.records):
+                    publish_labels(folder, run_request.report, run_request.abstention.confidence)
+                else:
+                    publish_run(folder, run_request.report, run_request.abstention)
     if comparison:
         warnings = [f"failed: {failure}" for path in request.runs for failure in SweepFolder(path).failures()]
         for folder in folders:
@@ -77,12 +81,16 @@ def _remember(folder: RunFolder, request: _Request, typed: list[str]) -> None:
     """Store the settings that the next report and the bundles must agree with."""
     config = folder.read_config()
     changes = {}
+    has_several_labels = bool(records_by_label(folder.records))
+    if has_several_labels:
+        refuse_deferring(typed)
     if config.get("report", {}).get("images", True) != request.report.images:
         changes["report"] = config.get("report", {}) | {"images": request.report.images}
     if any(key.startswith("abstention.") for key in typed):
         changes["abstention"] = request.abstention.model_dump()
     if any(key.startswith("decision.") for key in typed):
-        describe_decision(folder.records, request.decision)
+        describe = describe_label_decisions if has_several_labels else describe_decision
+        describe(folder.records, request.decision)
         changes["decision"] = request.decision.model_dump()
     if changes:
         folder.write_config(config | changes)

@@ -27,6 +27,7 @@ from calib_lightning.runs import MANIFEST, MemoryRecords, Records, RunFolder
 
 MADE_BY_EVALUATE = "evaluate"  # The `made_by` in the config.yaml of a folder that `evaluate` wrote.
 _SHOWN_COLUMNS = ["predictor", "shift", "severity", "attack", "epsilon", "n", "accuracy", "nll", "ece"]
+_SHOWN_FOR_LABELS = ["label", "predictor", "positives", "auroc", "cut", "sensitivity", "specificity"]
 
 
 class Results:
@@ -99,7 +100,9 @@ class Results:
         return load(self.folder / "bundles" / name, model=self._model, device=device, trust_code=trust_code)
 
     def __repr__(self) -> str:
-        return repr(self.table[_SHOWN_COLUMNS]) if self._run.results.exists() else f"Results({str(self.folder)!r})"
+        if not self._run.results.exists():
+            return f"Results({str(self.folder)!r})"
+        return repr(self.table[_SHOWN_FOR_LABELS if self.table.columns[0] == "label" else _SHOWN_COLUMNS])
 
     def _repr_html_(self) -> str | None:
         if not self._run.verdict.exists():
@@ -181,8 +184,8 @@ class Evaluation(Results):
 
 
 def _read_table(path: Path) -> pd.DataFrame:
-    """Read one of a run's tables. A predictor or a shift may be called `1` or `NA`."""
-    return pd.read_csv(path, converters={"predictor": str, "shift": str})
+    """Read one of a run's tables. A label, predictor or shift may be called `1` or `NA`."""
+    return pd.read_csv(path, converters={"label": str, "predictor": str, "shift": str})
 
 
 def _warnings_of(records: Records) -> list[str]:
