@@ -28,7 +28,7 @@ from calib_lightning.tables import match_names
 
 CALIBRATORS_LOG_OF_ZERO = -30.0  # A calibrator needs a finite input where a probability was rounded to zero.
 _PLAIN_LOG_OF_ZERO = -2000.0  # Without one, any number will do beyond the ±1000 at which log-odds are cut off.
-_TIE_MARGIN = 1e-9  # A stored cut is moved by this, so that rounding takes no image that lies on it to the other side.
+_TIE_MARGIN = 1e-9  # Of two answers that cost the same, the negative one is given.
 _PROBABILITY_METRICS = ["accuracy", "nll", "ece", "brier"]
 _FIRST_COLUMNS = ["label", "predictor", "recommended", "shift", "severity", "attack", "epsilon", "n", "positives"]
 
@@ -88,10 +88,7 @@ class LabelFindings:
             weight = np.diag(weight)
         decision = self.fitted.shipped
         bias = self.calibrator.get("bias", np.zeros(2)) + np.log(decision.prior_ratio or [1, 1])
-        if decision.log_odds_cut is None:  # Of two answers that cost the same, it gives the negative one.
-            cut = logit(decision.cut(2)) + _TIE_MARGIN
-        else:
-            cut = decision.log_odds_cut - _TIE_MARGIN
+        cut = logit(decision.cut(2)) + _TIE_MARGIN if decision.log_odds_cut is None else decision.log_odds_cut
         return {
             "a": float(weight[1, 1] - weight[0, 1]),
             "b": float(weight[0, 0] - weight[1, 0]),

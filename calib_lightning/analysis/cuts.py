@@ -96,7 +96,7 @@ def fit_cut(rule: Decision, held_out: HeldOut, confidence: float) -> FittedDecis
     trials = _trials(rule, held_out.holdout, held_out.groups)
     if rate == "precision":
         certified = _precision_threshold(rule, held_out.validation, trials, level, confidence)
-        cut = None if certified.threshold is None else -certified.threshold
+        cut = None if certified.threshold is None else -certified.threshold - _MARGIN
     else:
         sign = 1 if rate == "sensitivity" else -1
         scores = sign * rule.log_odds(trials.log_probs)

@@ -86,6 +86,7 @@ def test_the_recommendation_counts_the_cost_and_never_sees_the_test_images(rows,
     for predictor, factor in zip(predictors, (flaw, 1), strict=True):
         records.save(predictor, record(log_softmax(factor * logits, 1), labels, VALIDATION))
     records.register(predictors)
+    records.describe(ReportSubject("", "", [], ""))
     found = recommend(records)
     assert (found.predictor.name, found.cheapest.name) == (best, cheapest)
 
