@@ -26,7 +26,8 @@ from calib_lightning.report.figures import Gallery, figure_style, users_palette
 from calib_lightning.report.page import Section, render_page
 from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.style import Styles
-from calib_lightning.report.tables import as_csv, as_latex, as_markdown, print_table
+from calib_lightning.report.table_formats import as_csv, as_latex, as_markdown
+from calib_lightning.report.tables import print_table
 from calib_lightning.runs import RunFolder, SweepFolder, safe_file_name
 
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}

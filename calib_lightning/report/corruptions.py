@@ -5,15 +5,13 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from calib_lightning.analysis import METRIC_TITLES, Benchmark, clean_rows, condition_of_row, load_reliability
+from calib_lightning.analysis import Benchmark, clean_rows, condition_of_row, load_reliability
 from calib_lightning.corruptions import COMMON_CORRUPTIONS, CORRUPTION_FAMILIES, EXTRA_CORRUPTIONS
-from calib_lightning.metrics import HEADLINE_METRICS, Reliability
-from calib_lightning.report.figures import Gallery, add_legend_above
+from calib_lightning.metrics import Reliability
+from calib_lightning.report.boxes import BOXES_CAPTION, severity_boxes
+from calib_lightning.report.figures import Gallery
 from calib_lightning.report.page import Section
 from calib_lightning.report.reliability import MODIFIED_DIAGRAM_CAPTION, modified_diagram
 from calib_lightning.report.style import Styles
@@ -26,10 +24,6 @@ _CELL_INCHES = 1.1  # The side of one image's place in that sheet.
 _CORRUPTION_ERROR_CAPTION = (
     "Corruption error is a predictor's error over the baseline's, averaged over corruptions where the latter errs."
 )
-_BOXES_CAPTION = (
-    "Each box spans the quartiles over the {} corruptions, with the median as a line and the mean as a marker. "
-    "Whiskers reach the best and the worst corruption."
-)
 
 
 def corruption_section(
@@ -39,8 +33,8 @@ def corruption_section(
     rows = benchmark.rows
     # The four extra corruptions are for tuning, so the headline figure leaves them out.
     headline = rows[rows["shift"].isin(COMMON_CORRUPTIONS)] if rows["shift"].isin(COMMON_CORRUPTIONS).any() else rows
-    boxes = partial(severity_boxes, headline, clean_rows(results), styles)
-    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, _BOXES_CAPTION.format(headline["shift"].nunique()))
+    boxes = partial(severity_boxes, pd.concat([headline, clean_rows(results).reset_index()]), styles)
+    pictures = gallery.draw(f"severity_{benchmark.name}", boxes, BOXES_CAPTION.format(headline["shift"].nunique()))
     for name, pools, caption in _plan_diagrams(benchmark, gallery.settings.corruptions):
         diagram = partial(_pooled_diagram, run, benchmark, pools, styles)
         pictures += gallery.draw(
@@ -63,38 +57,6 @@ def means_tables(benchmark: Benchmark) -> Iterator[Table]:
             yield metrics_table(
                 title, _CORRUPTION_ERROR_CAPTION if benchmark.baseline else "", means.loc[f"mean_{kind}"], list(means)
             )
-
-
-def severity_boxes(corrupted: pd.DataFrame, clean: pd.DataFrame, styles: Styles) -> Figure:
-    """Draw box plots over corruptions at each severity, with a row for each metric and a column for each calibrator.
-
-    Both tables have rows of results. `clean` is indexed by predictor.
-    """
-    groups = styles.by_calibrator(corrupted["predictor"].unique())
-    severities = sorted(corrupted["severity"].unique())
-    figure = Figure(figsize=(1 + 5.2 * len(groups), 7.8))
-    grid = figure.subplots(len(HEADLINE_METRICS), len(groups), sharex=True, sharey="row", squeeze=False)
-    lines: dict[str, Artist] = {}
-    for column, (title, names) in zip(grid.T, groups.items(), strict=True):
-        column[0].set_title(title)
-        column[-1].set_xlabel("Severity")
-        width = 0.8 / len(names)
-        for axes, metric in zip(column, HEADLINE_METRICS, strict=True):
-            for index, name in enumerate(names):
-                rows = corrupted[corrupted["predictor"] == name]
-                values = [rows.loc[rows["severity"] == severity, metric].to_numpy() for severity in severities]
-                places = np.arange(len(severities) + 1) + (index - (len(names) - 1) / 2) * width
-                _draw_boxes(axes, styles.colour(name), values, places[1:], 0.75 * width)
-                means = [clean[metric].get(name, np.nan), *(np.mean(at_severity) for at_severity in values)]
-                (line,) = axes.plot(places, means, **styles.look(name) | {"linestyle": "none", "markersize": 4})
-                lines.setdefault(styles.base_name(name), line)
-            axes.set_xticks(range(len(severities) + 1), ["clean", *map(str, severities)])
-            axes.set_xlim(-0.6, len(severities) + 0.6)
-            axes.grid(True, axis="y")
-    for axes, metric in zip(grid[:, 0], HEADLINE_METRICS, strict=True):
-        axes.set_ylabel(METRIC_TITLES[metric])
-    add_legend_above(figure, lines)
-    return figure
 
 
 def example_sheet(clean: np.ndarray | None, corrupted: dict[str, dict[int, np.ndarray]]) -> Figure:
@@ -170,24 +132,6 @@ def _benchmark_tables(benchmark: Benchmark, styles: Styles) -> Iterator[Table]:
             ["Corruption", *names],
             body,
         )
-
-
-def _draw_boxes(axes: Axes, colour: str, values: list[np.ndarray], places: np.ndarray, width: float) -> None:
-    """Draw a box for each array of `values`, with whiskers at its least and greatest."""
-    line = {"color": colour, "linewidth": 0.9}
-    axes.boxplot(
-        values,
-        positions=places,
-        widths=width,
-        whis=(0, 100),
-        patch_artist=True,
-        manage_ticks=False,
-        showfliers=False,
-        boxprops={"facecolor": to_rgba(colour, 0.2), "edgecolor": colour, "linewidth": 0.9},
-        medianprops=line | {"linewidth": 1.5},
-        whiskerprops=line,
-        capprops=line,
-    )
 
 
 def _plan_diagrams(

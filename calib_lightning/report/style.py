@@ -1,7 +1,7 @@
 """One colour, marker and place for each predictor, in every table and figure."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from calib_lightning.base import derive_seed
 from calib_lightning.runs import ADAPT, PredictorInfo
@@ -67,6 +67,17 @@ class Styles:
                     assigned[key] = _choose_colour(family, assigned.values())
             self._colours[label] = assigned[key]
 
+    @classmethod
+    def by_name(cls, labels: Iterable[str]) -> Self:
+        """Return the looks that go with these names, such as `swag`, `SWAG` or `swag+temperature`."""
+        predictors = {}
+        for label in labels:
+            method, _, calibrator = label.rpartition("+")
+            if not calibrator or calibrator not in _CALIBRATOR_STYLES:
+                method, calibrator = label, ""
+            predictors[label] = PredictorInfo(label, "", method=method.lower(), calibrator=calibrator, key=method)
+        return cls(predictors)
+
     def __contains__(self, label: str) -> bool:
         return label in self._predictors
 
@@ -78,7 +89,9 @@ class Styles:
         return self._predictors[label].calibrator
 
     def base_name(self, label: str) -> str:
-        return self._predictors[label].base_name
+        """Return the label without the predictor's calibrator."""
+        predictor = self._predictors[label]
+        return label.replace(predictor.name, predictor.base_name, 1)
 
     def look(self, label: str) -> dict[str, Any]:
         """Return the predictor's line properties for matplotlib.

@@ -1,21 +1,21 @@
-"""Tables as text: for the terminal, the page, a paper or a spreadsheet."""
+"""Tables of formatted cells, made from numbers, and printed to the terminal. `table_formats.py` writes their files."""
 
-import re
+import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import rich.box
 import rich.console
 import rich.table
-from pylatexenc.latexencode import unicode_to_latex
 from rich.text import Text
 
 from calib_lightning.analysis import METRIC_TITLES
-from calib_lightning.base import escape_formula
 from calib_lightning.runs import PredictorInfo
 
 NAME_WIDTH = 40  # The letters after which a name goes on in the next line.
@@ -39,6 +39,7 @@ class Cell:
     interval: str = ""
     parts: dict[str, float] = field(default_factory=dict)  # The interval's numbers, for a spreadsheet.
     is_name: bool = False  # A name may be broken over lines, and a number may not.
+    is_best: bool = False  # It is set in bold.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,82 @@ class Table:
     caption: str
     header: list[str]  # The first title is that of the rows' names.
     rows: dict[str, list[Cell]]
+    label: str = ""  # What LaTeX refers to it by, after `tab:`.
+    column_groups: Sequence[str] = ()  # If there are any, a title above each column but the first. Equal ones merge.
+
+    @property
+    def full_header(self) -> list[str]:
+        """The columns' titles, each after that of its group."""
+        if not self.column_groups:
+            return self.header
+        corner, *titles = self.header
+        return [corner, *(f"{group}: {title}" for group, title in zip(self.column_groups, titles, strict=True))]
+
+
+def number_cell(
+    value: float, deviation: float = math.nan, *, percent: bool = False, decimals: int = 4, is_best: bool = False
+) -> Cell:
+    """Return the cell of a number and its standard deviation. In `percent`, two of the `decimals` precede the point."""
+    if pd.isna(value):
+        return Cell("n/a")
+    scale, decimals = (100, max(decimals - 2, 0)) if percent else (1, decimals)
+    spread = "" if pd.isna(deviation) else f"± {scale * deviation:.{decimals}f}"
+    return Cell(f"{scale * value:.{decimals}f}", spread, {"std": scale * deviation}, is_best=is_best)
+
+
+def grid_table(cells: pd.DataFrame, title: str, caption: str = "", label: str = "") -> Table:
+    """Return a table of a frame of `Cell`s, in which a missing one is left blank.
+
+    The levels of the index are joined into each row's name, under their own names. Of two levels of columns, the
+    first spans the second.
+    """
+
+    def joined(key: object) -> str:
+        return ", ".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+    rows = {
+        joined(key): [cell if isinstance(cell, Cell) else Cell("") for cell in row] for key, row in cells.iterrows()
+    }
+    corner = ", ".join(str(name) for name in cells.index.names if name)
+    if cells.columns.nlevels == 1:
+        return Table(title, caption, [corner, *map(str, cells.columns)], rows, label)
+    titles = [joined(key[1:]) for key in cells.columns]
+    return Table(title, caption, [corner, *titles], rows, label, [str(key[0]) for key in cells.columns])
+
+
+def numbers_table(
+    means: pd.DataFrame,
+    title: str,
+    caption: str = "",
+    label: str = "",
+    *,
+    deviations: pd.DataFrame | None = None,
+    percent: bool = False,
+    decimals: int = 4,
+    best: Literal["highest", "lowest"] | None = None,
+) -> Table:
+    """Return a table of one metric's `means`, laid out as by `grid_table`. `deviations` has the same rows and columns.
+
+    The `best` of each row is bold, with any that print the same. For other rules, give `grid_table` your own cells.
+
+    Example:
+        ```python
+        means = results.pivot_table("accuracy", index="shift", columns="predictor")
+        latex = as_latex(numbers_table(means, "Accuracy (%)", label="accuracy", percent=True, best="highest"))
+        ```
+    """
+    deviations = means * math.nan if deviations is None else deviations.reindex_like(means)
+    formatted = partial(number_cell, percent=percent, decimals=decimals)
+    rows = []
+    for (_, values), (_, spreads) in zip(means.iterrows(), deviations.iterrows(), strict=True):
+        winner = formatted(values.max() if best == "highest" else values.min()).text if best else None
+        rows.append(
+            [
+                formatted(value, spread, is_best=formatted(value).text == winner)
+                for value, spread in zip(values, spreads, strict=True)
+            ]
+        )
+    return grid_table(pd.DataFrame(np.array(rows, object), means.index, means.columns), title, caption, label)
 
 
 def format_metric(value: float) -> str:
@@ -106,68 +183,16 @@ def print_table(table: Table) -> None:
     rich_table = rich.table.Table(
         title=Text(title, "italic"), title_justify="left", box=rich.box.SIMPLE_HEAD, min_width=width
     )
-    for heading in table.header:
+    for heading in table.full_header:
         rich_table.add_column(Text("\n".join(textwrap.fill(line, NAME_WIDTH) for line in heading.split("\n"))))
     for name, cells in table.rows.items():
         texts = (
-            Text.assemble(textwrap.fill(cell.text, NAME_WIDTH), (f" {cell.interval}".rstrip(), "dim")) for cell in cells
+            Text.assemble(
+                (textwrap.fill(cell.text, NAME_WIDTH), "bold" if cell.is_best else ""),
+                (f" {cell.interval}".rstrip(), "dim"),
+            )
+            for cell in cells
         )
         rich_table.add_row(Text(textwrap.fill(name, NAME_WIDTH)), *texts)
     # Never narrower than the table, or digits would be cut off.
     rich.console.Console(width=1000, highlight=False).print(rich_table)
-
-
-def as_markdown(table: Table) -> str:
-    """Return the table in Markdown, under its title and caption."""
-
-    def escape(cell: str) -> str:
-        return re.sub(r"[\\`*\[\]<>|$&~]|\b_|_\b", r"\\\g<0>", " ".join(cell.split()))
-
-    header, *body = (f"| {' | '.join(map(escape, row))} |" for row in _text_rows(table))
-    rule = "|---|" + "---:|" * (len(table.header) - 1)
-    return "\n".join([f"**{escape(table.title)}.** {escape(table.caption)}", "", header, rule, *body, ""])
-
-
-def as_latex(table: Table) -> str:
-    """Return the table in LaTeX, which needs the booktabs package."""
-
-    def escape(text: str) -> str:
-        return unicode_to_latex(" ".join(text.split()), unknown_char_policy="unihex", unknown_char_warning=False)
-
-    def escape_with_breaks(cell: str) -> str:
-        """Escape a cell, and let a long one break after every 12 letters of a word."""
-        words = re.findall(r"\S{1,12}\s*", cell) if len(cell) > NAME_WIDTH else [cell]
-        return r"\allowbreak{}".join(escape(word) + (" " if word.endswith(" ") else "") for word in words).strip()
-
-    def alignment(index: int, column: Sequence[str]) -> str:
-        if max(map(len, column)) > NAME_WIDTH:
-            return r"p{0.25\linewidth}"
-        return "l" if index == 0 else "r"
-
-    rows = _text_rows(table)
-    header, *body = (" & ".join(map(escape_with_breaks, row)) + r" \\" for row in rows)
-    alignments = "".join(alignment(index, column) for index, column in enumerate(zip(*rows, strict=True)))
-    caption = escape(f"{table.title}. {table.caption}")
-    opening = [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{alignments}}}"]
-    closing = [r"\bottomrule", r"\end{tabular}", r"\end{table}", ""]
-    return "\n".join([*opening, r"\toprule", header, r"\midrule", *body, *closing])
-
-
-def as_csv(table: Table) -> str:
-    """Return the table as CSV. A standard deviation and the ends of an interval get columns of their own."""
-    rows = []
-    for name, cells in table.rows.items():
-        row: dict[str, object] = {table.header[0]: escape_formula(name)}
-        for title, cell in zip(table.header[1:], cells, strict=True):
-            row[title] = escape_formula(cell.text) if cell.is_name else cell.text.removeprefix("+")
-            row |= {f"{title} {key}": value for key, value in cell.parts.items()}
-        rows.append(row)
-    return (
-        pd.DataFrame(rows).rename(columns=escape_formula).to_csv(index=False, float_format="%.4f", lineterminator="\n")
-    )
-
-
-def _text_rows(table: Table) -> list[list[str]]:
-    """Return the header and every row as plain text, with each interval after its number."""
-    body = [[name, *(f"{cell.text} {cell.interval}".strip() for cell in cells)] for name, cells in table.rows.items()]
-    return [table.header, *body]

@@ -21,7 +21,7 @@ from calib_lightning.metrics import (
     summarise_outcomes,
 )
 from calib_lightning.report import Cell, Table
-from calib_lightning.report.tables import as_csv, as_latex, as_markdown
+from calib_lightning.report.table_formats import as_csv, as_latex, as_markdown
 from calib_lightning.runs import (
     CLEAN,
     IMAGES_KEY,

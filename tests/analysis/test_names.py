@@ -16,7 +16,7 @@ from test_comparison import fog, page, rows, write_run
 from calib_lightning import load
 from calib_lightning.report import Cell, Table, print_table
 from calib_lightning.report.style import Styles
-from calib_lightning.report.tables import as_latex
+from calib_lightning.report.table_formats import as_latex
 from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, PredictorInfo, RunFolder
 
 LONG = "a_very_long_name_" * 12
