@@ -4,17 +4,23 @@ An arm is one row of a comparison: one predictor, over runs that differ in the s
 they may differ in their weights file too.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import PurePath
+from typing import Any, Self
 
 from calib_lightning.analysis.labels import predictor_sort_key
+from calib_lightning.analysis.same_images import SameImages
 from calib_lightning.base import UserError, digest, log
 from calib_lightning.runs import CLEAN, IMAGES_KEY, PredictorInfo, RunFolder
 
 _LEFT_OUT_WARNING = "%s of %s is left out: that of %s has the same settings and seed, though other weights"
 _WEIGHTS_FILE_KEYS = ("model.weights", "model.weights_prefix")
+_CALIBRATION_KEYS = ("method.tune_on",)
+_USERS_DATA = ("folder", "csv", "parquet")  # The kinds of data that are named for their place.
+# What can tell two sets of test images apart. The last is the name of a run that has the set.
+_TEST_IMAGE_KEYS = ("data.test_folder", "data.split_seed", "data.group_column", "data.duplicates", "data.page", "run")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,15 @@ class Arm:
         details = ", ".join(label for label in (self.recipe_label, self.settings_label) if label)
         return f"{self.predictor} ({details})" if details else self.predictor
 
+    def is_version_of(self, plain: Self) -> bool:
+        """Tell whether this is that uncalibrated arm, with or without a calibrator."""
+        settings = {key: value for key, value in self.settings.items() if key not in _CALIBRATION_KEYS}
+        plain_settings = {key: value for key, value in plain.settings.items() if key not in _CALIBRATION_KEYS}
+        return (self.info.base_name, self.recipe, settings) == (plain.predictor, plain.recipe, plain_settings)
+
+    def count_shared_settings(self, other: Self) -> int:
+        return sum(other.settings.get(key) == value for key, value in self.settings.items())
+
 
 @dataclass(frozen=True)
 class ArmGroup:
@@ -54,28 +69,49 @@ class ArmGroup:
 
     title: str
     arms: list[Arm]
+    images: SameImages
     chosen: Arm | None = None  # By `report.baseline`.
 
     def baseline(self, arm: Arm) -> Arm | None:
         """Return the arm to compare this one with, or None if there is none or it is the baseline itself.
 
-        That is the chosen arm. By default it is plain training with the same recipe or, failing that, the group's only
-        arm of plain training.
+        That is the chosen arm. By default it is plain training with the same recipe or, failing that and for plain
+        training itself, the group's first. It has the same calibrator, if there is such an arm other than this one.
         """
+        if self.chosen:
+            return None if self.chosen is arm else self.chosen
         plain = [other for other in self.arms if other.info.is_baseline]
         plain = [other for other in plain if not other.info.is_named] or plain
-        candidates = [other for other in plain if other.recipe == arm.recipe]
-        if not candidates and len(plain) == 1:
-            candidates = plain
-        baseline = self.chosen or min(candidates, key=lambda other: len(other.settings), default=None)
+        if not plain:
+            return None
+
+        def plainest(recipe: dict[str, Any]) -> Arm | None:
+            alike = (other for other in plain if other.recipe == recipe)
+            return min(alike, key=lambda other: len(other.settings), default=None)
+
+        baseline = plainest(arm.recipe)
+        if baseline is None or arm.is_version_of(baseline):
+            baseline = plainest(plain[0].recipe) or plain[0]
+        if arm.info.calibrator and not arm.is_version_of(baseline):
+            versions = (other for other in self.arms if other.is_version_of(baseline))
+            calibrated = [other for other in versions if other.info.calibrator == arm.info.calibrator]
+            # Several may have been tuned in other ways. That which is most like the arm is the fairest.
+            baseline = max(calibrated, key=arm.count_shared_settings, default=baseline)
         return None if baseline is arm else baseline
 
 
-def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[ArmGroup]:
-    """Return the runs' predictors as arms, grouped by test images. `baseline` is the label or the name of an arm."""
+def group_runs(
+    runs: Iterable[RunFolder], baseline: str | None = None, predictors: Sequence[str] | None = None
+) -> list[ArmGroup]:
+    """Return the runs' predictors as arms, grouped by test images.
+
+    `baseline` is the label or the name of an arm. So is each of the `predictors`, which choose and order the arms.
+    """
+    runs = list(runs)
+    same_images = SameImages(run.records for run in runs)
     arms: dict[str, dict[str, Arm]] = defaultdict(dict)  # By test images, then by a digest of the arm's settings.
     replicates: dict[Arm, dict[tuple[int, str], Replicate]] = defaultdict(dict)  # By arm, then by seed and weights.
-    titles: dict[str, str] = {}  # By test images.
+    sizes: dict[str, int] = {}  # By test images.
     first_contents: dict[str, str] = {}
 
     def told_apart(name: str, content: str | None) -> str:
@@ -93,9 +129,10 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[A
         identity = run.records.identity()
         for info in run.records.variants():
             clean = run.records.load(info, CLEAN)
-            shape = "×".join(map(str, about.shape[1:]))
-            images = told_apart(clean.inputs, identity.test_content)
-            titles[images] = f"{config['data']['name']}, {len(clean.ids):,} test images of {shape}"
+            images = same_images.name(run.records, clean)
+            if page := config["data"].get("page"):  # Another page of the same files is another image.
+                images = digest(images, page)
+            sizes[images] = len(clean.ids)
             recipe = dict(about.recipe)
             if IMAGES_KEY in config:
                 recipe[IMAGES_KEY] = told_apart(config[IMAGES_KEY], identity.training_content)[:6]
@@ -109,18 +146,51 @@ def group_runs(runs: Iterable[RunFolder], baseline: str | None = None) -> list[A
     for arm, arm_replicates in replicates.items():
         _assign_seeds(arm, arm_replicates)
 
-    title_counts = Counter(titles.values())
+    labelled = [_label_and_sort(list(by_settings.values())) for by_settings in arms.values()]
+    every_arm = [arm for group_arms in labelled for arm in group_arms]
+    _require_arms("report.predictors", predictors or [], every_arm)
     groups = []
-    for images in sorted(titles, key=lambda images: (titles[images], images)):
-        title = titles[images]
-        if title_counts[title] > 1:
-            title += f" ({images[:6]})"
-        labelled = _label_and_sort(list(arms[images].values()))
-        groups.append(ArmGroup(title, labelled, _find_baseline(labelled, baseline)))
-    if baseline is not None and not any(group.chosen for group in groups):
-        labels = dict.fromkeys(arm.label for group in groups for arm in group.arms)
-        raise UserError(f"report.baseline={baseline} is not one of: {'; '.join(labels)}")
-    return groups
+    for title, group_arms in zip(_titles(labelled, list(sizes.values())), labelled, strict=True):
+        if shown := _choose_arms(group_arms, predictors):
+            groups.append(ArmGroup(title, shown, same_images, _find_baseline(shown, baseline)))
+    _require_arms("report.baseline", [baseline] if baseline else [], [arm for group in groups for arm in group.arms])
+    return sorted(groups, key=lambda group: group.title)
+
+
+def _titles(groups: list[list[Arm]], sizes: list[int]) -> list[str]:
+    """Return a title for each group of arms: its data, its number of images, and what tells it from its namesakes."""
+    titles = []
+    settings = []
+    for arms, size in zip(groups, sizes, strict=True):
+        runs = [replicate.run for arm in arms for replicate in arm.seeds.values()]
+        first_run = min(runs, key=lambda run: "made_by" in run.read_config())  # `evaluate` knows no name for its data.
+        data = first_run.read_config()["data"]
+        name = PurePath(data["root"]).name if data["name"] in _USERS_DATA and data.get("root") else data["name"]
+        titles.append(f"{name}, {size:,} test images")
+        settings.append({f"data.{key}": value for key, value in data.items()} | {"run": first_run.path.name})
+    for title in set(titles):
+        places = [place for place, other in enumerate(titles) if other == title]
+        told_apart = [
+            {key: value for key, value in settings[place].items() if key in _TEST_IMAGE_KEYS} | {"set": number}
+            for number, place in enumerate(places, 1)
+        ]
+        for place, label in zip(places, _distinguishing_labels(told_apart), strict=True):
+            titles[place] += f" ({label})" if label else ""
+    return titles
+
+
+def _require_arms(setting: str, names: Sequence[str], arms: list[Arm]) -> None:
+    """Refuse a name that is neither the label nor the predictor of any arm."""
+    for name in names:
+        if not any(name in (arm.label, arm.predictor) for arm in arms):
+            raise UserError(f"{setting}={name} is not one of: {'; '.join(dict.fromkeys(arm.label for arm in arms))}")
+
+
+def _choose_arms(arms: list[Arm], names: Sequence[str] | None) -> list[Arm]:
+    """Return the arms that have these labels or predictors, in that order. None chooses all."""
+    if names is None:
+        return arms
+    return list(dict.fromkeys(arm for name in names for arm in arms if name in (arm.label, arm.predictor)))
 
 
 def _more_tested(earlier: Replicate | None, new: Replicate) -> Replicate:
@@ -183,8 +253,14 @@ def _distinguishing_labels(configs: Sequence[dict[str, Any]]) -> list[str]:
 
     chosen: list[str] = []
     keys = dict.fromkeys(key for config in configs for key in config)
-    # A kind or a name says most to a reader, and the digest of the images says least.
-    for key in sorted(keys, key=lambda key: (key == IMAGES_KEY, not key.endswith((".kind", ".name")))):
-        if count_distinct([*chosen, key]) > count_distinct(chosen):
+
+    def rank(key: str) -> tuple[bool, ...]:
+        """Put first what says most to a reader: a name that all have, then any kind or name. A digest comes last."""
+        is_shared_name = key.endswith(".name") and all(key in config for config in configs)
+        return key == IMAGES_KEY, not is_shared_name, not key.endswith((".kind", ".name"))
+
+    for key in sorted(keys, key=rank):
+        is_backbone = key == "model.name" and count_distinct([key]) > 1
+        if is_backbone or count_distinct([*chosen, key]) > count_distinct(chosen):
             chosen.append(key)
     return [", ".join(f"{key}={config[key]}" for key in chosen if key in config) for config in configs]

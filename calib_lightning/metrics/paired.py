@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
+from calib_lightning.base import block_slices
 from calib_lightning.metrics.calibration import ECE_BINS, Z_95, equal_width_bins
+from calib_lightning.metrics.ranking import detection_metrics
 
 _ROUNDING = 1e-12  # A smaller difference comes from summing the same values in another order.
+_BISECTIONS = 30
+_LARGEST_Z = 10  # Standard deviations, beyond which p-values are not told apart.
+SIGNIFICANCE_LEVEL = 0.05  # That of a 95% interval.
 HEADLINE_METRICS = ["accuracy", "nll", "ece"]  # As `resample_headline_metrics` orders them.
 
 
@@ -20,6 +25,14 @@ def bootstrap_image_weights(images: int, resamples: int, seed: int = 0) -> np.nd
     weights = np.random.default_rng(seed).standard_exponential((images, 1 + resamples), np.float32)
     weights[:, 0] = 1
     return weights
+
+
+def poisson_counts(key: int, resamples: int) -> np.ndarray:
+    """Return how often each resample [B] of the Poisson bootstrap draws the image with this key.
+
+    It needs no other image, so runs that never meet draw alike. Fewer resamples are the first of these.
+    """
+    return np.random.default_rng(key % 2**64).poisson(size=resamples).astype(np.uint8)
 
 
 def image_metric_terms(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -54,34 +67,97 @@ def resample_headline_metrics(terms: Sequence[np.ndarray], weights: np.ndarray) 
     return np.concatenate([correct_and_nll, calibration_gap], axis=1) / total_weight
 
 
+def resample_detection(
+    in_distribution: np.ndarray, outliers: np.ndarray, in_weights: np.ndarray, outlier_weights: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return AUROC, AUPR and FPR95 [1 + B] of two sets of uncertainties, under their weights [N, 1 + B]."""
+    levels, level_of_row = np.unique(np.concatenate([in_distribution, outliers]), return_inverse=True)
+
+    def histogram(row_levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        rows = np.arange(len(row_levels))
+        return (sparse.csr_array((np.ones(len(rows)), (row_levels, rows)), (len(levels), len(rows))) @ weights).T
+
+    in_levels, outlier_levels = np.split(level_of_row, [len(in_distribution)])
+    blocks = [
+        detection_metrics(
+            histogram(in_levels, in_weights[:, block]), histogram(outlier_levels, outlier_weights[:, block])
+        )
+        for block in block_slices(in_weights.shape[1], len(levels))
+    ]
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+
+
 @dataclass(frozen=True)
 class Difference:
-    """The paired difference between two methods. Each array has an entry for each headline metric."""
+    """The paired difference between two methods. Each array has an entry for each metric."""
 
     mean: np.ndarray
-    margin: np.ndarray  # Half of the 95% interval. NaN with no resamples.
+    image_error: np.ndarray  # The standard error that the test images give. NaN with no resamples.
+    seed_error: np.ndarray  # That of the mean over seeds. 0 for one seed.
     seeds: int
+    groups: int | None = None  # How many groups the images were resampled in, if not one by one.
+
+    @property
+    def margin(self) -> np.ndarray:
+        """Half of the 95% interval."""
+        return self._margin_at(Z_95)
 
     @property
     def within_noise(self) -> np.ndarray:
         return np.abs(self.mean) <= self.margin
 
+    @property
+    def p_values(self) -> np.ndarray:
+        """The level at which the interval just reaches zero. The margin grows with z, so bisection finds it."""
+        z = np.full(len(self.mean), _LARGEST_Z / 2)
+        for step in range(2, _BISECTIONS):
+            z += np.where(self._margin_at(z) < np.abs(self.mean), _LARGEST_Z, -_LARGEST_Z) / 2**step
+        return np.where(np.isnan(self.mean + self.margin), np.nan, 2 * special.ndtr(-z))
 
-def paired_difference(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> Difference:
-    """Return `first` minus `second`. Each has resampled metrics by seed, in the same order and weights.
+    def _margin_at(self, z: float | np.ndarray) -> np.ndarray:
+        """Return √((z image_error)² + (t_{S−1} seed_error)²), where Student's t has the same tail as the normal z.
 
-    The images' part of the margin is the spread of the resampled mean difference. Resampling S seeds has a closed form,
-    the standard error of their mean, but with few of them that is itself uncertain, so it gets Student's quantile:
+        G groups say as little of their own spread as G seeds would, so with groups t_{G−1} takes the place of z.
+        """
+        tail = special.ndtr(-z)
+        image_quantile = z if self.groups is None else special.stdtrit(self.groups - 1, tail)
+        seed_quantile = special.stdtrit(max(self.seeds - 1, 1), tail)
+        return np.hypot(image_quantile * self.image_error, seed_quantile * self.seed_error)
+
+
+def mean_with_error(scores: Sequence[np.ndarray], groups: int | None = None) -> Difference:
+    """Return the mean over seeds of resampled `scores`, each [metrics, 1 + B], as its difference from zero.
+
+    The images' error is the spread of the resampled mean. Resampling S seeds has a closed form, the standard error of
+    their mean, but with few of them that is itself uncertain, so it gets Student's quantile:
 
         margin² = (z sd_resamples)² + (t_{S−1} sd_seeds)² / S
     """
-    gaps = np.stack(first) - np.stack(second)  # [S, metrics, 1 + B]
+    values = np.stack(scores)  # [S, metrics, 1 + B]
+    seeds = len(values)
+    estimates = values[..., 0]
+    known = (resamples[np.isfinite(resamples)] for resamples in values[..., 1:].mean(0))
+    image_error = np.array([resamples.std(ddof=1) if len(resamples) > 1 else np.nan for resamples in known])
+    seed_error = estimates.std(0, ddof=1) / np.sqrt(seeds) if seeds > 1 else np.zeros(len(image_error))
+    return Difference(estimates.mean(0), image_error, seed_error, seeds, groups)
+
+
+def paired_difference(
+    first: Sequence[np.ndarray], second: Sequence[np.ndarray], groups: int | None = None
+) -> Difference:
+    """Return `first` minus `second`. Each has resampled metrics by seed, in the same order and weights."""
+    gaps = np.stack(first) - np.stack(second)
     gaps[np.abs(gaps) < _ROUNDING] = 0
-    seeds = len(gaps)
-    estimates = gaps[..., 0]
-    if gaps.shape[-1] < 3:  # A spread needs two resamples.
-        return Difference(estimates.mean(0), np.full(gaps.shape[1], np.nan), seeds)
-    margin = Z_95 * gaps[..., 1:].mean(0).std(-1, ddof=1)
-    if seeds > 1:
-        margin = np.hypot(margin, special.stdtrit(seeds - 1, 0.975) * estimates.std(0, ddof=1) / np.sqrt(seeds))
-    return Difference(estimates.mean(0), margin, seeds)
+    return mean_with_error(list(gaps), groups)
+
+
+def holm(p_values: np.ndarray, tests: int | None = None) -> np.ndarray:
+    """Return p-values that are corrected for m `tests`, by default as many as are not NaN (Holm 1979).
+
+    In rising order, p̃ᵢ = max_{j ≤ i} min(1, (m − j + 1) pⱼ). Tests that are counted but not given rank last.
+    """
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
+    factors = (tests or len(order)) - np.arange(len(order))
+    corrected = np.full(len(p_values), np.nan)
+    corrected[order] = np.maximum.accumulate(factors * p_values[order]).clip(max=1)
+    return corrected

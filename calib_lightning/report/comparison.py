@@ -1,61 +1,48 @@
-"""What a comparison found, in words, tables and figures.
+"""What a comparison found, in words, and what its arms cost.
 
 An arm is one predictor over its seeds, a group is the arms that were tested on the same images, and a suite is a set of
 conditions that are averaged together.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Literal
 
 import numpy as np
-import pandas as pd
-from matplotlib.figure import Figure
 
 from calib_lightning.analysis import (
     METRIC_TITLES,
     Arm,
     ArmGroup,
     ArmScores,
+    Correction,
     Suite,
-    arm_rows,
     compare_arms,
-    summarise_seeds,
+    lead_p_values,
+    rank_arms,
 )
-from calib_lightning.metrics import HEADLINE_METRICS
-from calib_lightning.report.figures import make_rows_figure, scale_to_font, wrap_name
-from calib_lightning.report.style import Styles
+from calib_lightning.metrics import SIGNIFICANCE_LEVEL
+from calib_lightning.report.comparison_tables import better_of
+from calib_lightning.report.settings import ReportSettings
 from calib_lightning.report.tables import Cell, Table
 
 _MOST_RIVALS_NAMED = 3  # The most rivals that a sentence names. The rest are counted.
-_MOST_CURVES = 16  # The most curves in one panel. More are a search, which the tables show better.
-
-_MEANS_CAPTION = "Mean ± standard deviation over seeds."
-_DIFFERENCES_CAPTION = (
-    "Each predictor minus its baseline, on the seeds that both have, with a 95% interval over images and seeds. "
-    "A star marks one over several seeds that excludes zero; it is not corrected for the number of comparisons."
-)
 
 
-def describe_comparison(group: ArmGroup, suites: list[Suite]) -> Iterator[str]:
-    """Yield sentences that name the best arm in each suite, and then what the winners cost.
-
-    Calibration is judged by NLL, since a useless model can have an ECE of 0. Under attack, accuracy comes first, as
-    it does where images of a class that the models lack leave no finite NLL.
-    """
+def describe_comparison(group: ArmGroup, suites: list[Suite], settings: ReportSettings) -> Iterator[str]:
+    """Yield sentences that name the best arm in each suite, and then what the winners cost."""
     winners = []
     for suite in suites:
         scores = suite.mean()
-        is_attacked = suite.kind == "attacked"
-        mean_metrics = {arm: summarise_seeds(seeds)[0] for arm, seeds in scores.items()}
-        nlls = [metrics[HEADLINE_METRICS.index("nll")] for metrics in mean_metrics.values()]
-        by_accuracy = is_attacked or not np.isfinite(nlls).all()
-        metric, metric_name, extreme = ("accuracy", "accuracy", "highest") if by_accuracy else ("nll", "NLL", "lowest")
-        metric_index = HEADLINE_METRICS.index(metric)
+        if suite.kind == "outliers" or not (metric := _deciding_metric(suite, settings)):
+            continue
+        metric_index = suite.first_test.metrics.index(metric)
+        metric_name = "accuracy" if metric == "accuracy" else METRIC_TITLES.get(metric, metric)
+        better = better_of(metric, settings) or "lower"
         where = suite.name
-        if is_attacked and len(suite.levels) > 1:
+        if suite.kind == "attacked" and len(suite.levels) > 1:
             where += ", averaged over budgets"
-        means = {arm: metrics[metric_index] for arm, metrics in mean_metrics.items()}
-        ranked = sorted(means, key=lambda arm: means[arm], reverse=by_accuracy)
+        means = rank_arms(scores, metric_index, better)
+        ranked = list(means)
         best = ranked[0]
         if len(ranked) == 1:
             yield f"On {where}, only {best.label} was tested: its {metric_name} is {means[best]:.3f}."
@@ -63,44 +50,16 @@ def describe_comparison(group: ArmGroup, suites: list[Suite]) -> Iterator[str]:
             yield f"On {where}, every predictor's {metric_name} is {means[best]:.3f}."
         else:
             winners.append(best)
+            extreme = "highest" if better == "higher" else "lowest"
             lead = _describe_lead(group, scores, best, metric_index)
-            rivals = _describe_rivals(scores, ranked, metric_index)
+            rivals = _describe_rivals(scores, ranked, metric_index, settings.correction)
             yield f"On {where}, {best.label} has the {extreme} {metric_name}, {means[best]:.3f}{lead}.{rivals}"
+    yield from _describe_detection(suites)
     for arm in dict.fromkeys(winners):
         if cost := _describe_cost(arm, group.baseline(arm)):
             yield cost
     if min(len(arm.seeds) for arm in group.arms) == 1:
         yield "Where there is one seed, an interval allows for the test images alone, and not for luck in training."
-
-
-def suite_tables(group: ArmGroup, suite: Suite) -> Iterator[Table]:
-    """Yield the suite's means, their differences from the baseline, and any breakdown by budget or by corruption."""
-    rows = list(arm_rows(group, suite.mean()))
-    titles = [METRIC_TITLES[metric] for metric in HEADLINE_METRICS]
-    body = {
-        row["predictor"]: [Cell(str(row["seeds"])), *(_mean_cell(row, metric) for metric in HEADLINE_METRICS)]
-        for row in rows
-    }
-    yield Table(
-        f"On {suite.name}", f"{_MEANS_CAPTION} {_describe_suite(suite)}".strip(), ["Predictor", "Seeds", *titles], body
-    )
-    body = {
-        row["predictor"]: [
-            Cell(row["baseline"], is_name=True),
-            *(_difference_cell(row, metric) for metric in HEADLINE_METRICS),
-        ]
-        for row in rows
-        if "baseline" in row
-    }
-    if body:
-        yield Table(f"Differences on {suite.name}", _DIFFERENCES_CAPTION, ["Predictor", "Baseline", *titles], body)
-    if suite.kind == "attacked" and len(suite.levels) > 1:
-        columns = {suite.level_label(level): suite.mean(level) for level in suite.levels}
-        yield _breakdown_table(f"Accuracy by budget, on {suite.name}", group, columns, "accuracy", spread=True)
-    if len(suite.shifts) > 1:
-        abbreviate = len(suite.shifts) > 8  # Among the common corruptions, the first word is enough.
-        columns = {shift.split("_")[0] if abbreviate else shift: suite.mean(shift=shift) for shift in suite.shifts}
-        yield _breakdown_table(f"NLL by corruption, on {suite.name}", group, columns, "nll", spread=False)
 
 
 def cost_table(group: ArmGroup) -> Table:
@@ -120,62 +79,32 @@ def cost_table(group: ArmGroup) -> Table:
     return Table("Cost", caption, ["Predictor", "Seeds", "Training seconds", "Passes an image"], body)
 
 
-def differences_figure(group: ArmGroup, scores: ArmScores, styles: Styles) -> Figure | None:
-    """Draw each arm's difference from its baseline, with its interval. Return None if no arm has a difference."""
-    differences = {}
-    for arm in group.arms:
-        if arm in scores and (difference := compare_arms(scores, arm, group.baseline(arm))):
-            differences[arm] = difference
-    if not differences:
-        return None
-    labels = [arm.label + (" (one seed)" if difference.seeds == 1 else "") for arm, difference in differences.items()]
-    figure, grid = make_rows_figure(labels, len(HEADLINE_METRICS))
-    for index, (axes, metric) in enumerate(zip(grid, HEADLINE_METRICS, strict=True)):
-        axes.axvline(0, color="#888888", linewidth=0.8)
-        for place, (arm, difference) in enumerate(differences.items()):
-            mean, margin = difference.mean[index], np.nan_to_num(difference.margin[index])
-            linestyle: Literal["dotted", "solid"] = "dotted" if difference.seeds == 1 else "solid"
-            axes.hlines(place, mean - margin, mean + margin, styles.colour(arm.label), linestyle, linewidth=1.2)
-            axes.plot(mean, place, **styles.look(arm.label))
-        axes.set_title(f"{METRIC_TITLES[metric]}\n({'right' if metric == 'accuracy' else 'left'} is better)")
-    return figure
+def _deciding_metric(suite: Suite, settings: ReportSettings) -> str | None:
+    """Return the metric that the sentences rank by, among those that every arm has and that have a better side.
 
-
-def level_curves_figure(suite: Suite, clean: ArmScores, styles: Styles) -> Figure | None:
-    """Draw the headline metrics against severity or budget. Return None if a panel would have too many curves.
-
-    All arms share the panels, with a row of them for each calibrator. The `clean` scores are drawn at level 0.
+    Calibration is judged by NLL, since a useless model can have an ECE of 0. Under attack, accuracy comes first.
     """
-    scores_by_level = [clean, *(suite.mean(level) for level in suite.levels)]
-    arms = {arm.label: arm for arm in scores_by_level[1]}
-    rows = styles.by_calibrator(arms)
-    if max(map(len, rows.values())) > _MOST_CURVES:
-        return None
-    legends = {title: [wrap_name(label) for label in labels] for title, labels in rows.items()}
-    heights = [max(2.6, scale_to_font(0.17) * ("\n".join(legend).count("\n") + 4)) for legend in legends.values()]
-    levels = [0, *suite.levels]
-    level_labels = ["clean", *(suite.level_label(level) for level in suite.levels)]
-    figure = Figure(figsize=(11, 0.2 + sum(heights)))
-    grid = figure.subplots(len(rows), len(HEADLINE_METRICS), squeeze=False, sharey="col", height_ratios=heights)
-    for row, (title, labels) in zip(grid, rows.items(), strict=True):
-        for label in labels:
-            by_level = np.stack(
-                [summarise_seeds(scores[arms[label]]) for scores in scores_by_level]
-            )  # [levels, 2, metrics]
-            means, deviations = by_level.transpose(1, 2, 0)
-            style = styles.look(label)
-            for axes, mean, deviation in zip(row, means, deviations, strict=True):
-                axes.plot(levels, mean, **style)
-                axes.fill_between(levels, mean - deviation, mean + deviation, color=style["color"], alpha=0.12, lw=0)
-        for axes, metric in zip(row, HEADLINE_METRICS, strict=True):
-            axes.set_xticks(levels, level_labels, rotation=90 if suite.kind == "attacked" else 0)
-            axes.set(ylabel=METRIC_TITLES[metric], xlabel="Budget" if suite.kind == "attacked" else "Severity")
-            axes.grid(True)
-        row[0].set_title(title, loc="left")
-        row[-1].legend(
-            row[-1].lines, legends[title], loc="upper left", bbox_to_anchor=(1.02, 1), fontsize=scale_to_font(8)
-        )
-    return figure
+    scores = suite.mean()
+    metrics = suite.first_test.metrics
+    preferred = ["accuracy"] if suite.kind == "attacked" else ["nll", "accuracy"]
+    for metric in [*(metric for metric in preferred if metric in metrics), *metrics]:
+        better = better_of(metric, settings)
+        if better and len(rank_arms(scores, metrics.index(metric), better)) == len(scores):
+            return metric
+    return None
+
+
+def _describe_detection(suites: list[Suite]) -> Iterator[str]:
+    """Yield a sentence for each set of outliers, on the arm and the score that tell it best from the clean images."""
+    results: dict[str, list[tuple[float, str, str]]] = defaultdict(list)  # By the outliers' name.
+    for suite in suites:
+        if suite.kind == "outliers":
+            test = suite.first_test
+            aurocs = rank_arms(suite.mean(), test.metrics.index("auroc"), "higher")
+            results[suite.subject] += [(auroc, arm.label, test.score) for arm, auroc in aurocs.items()]
+    for subject, candidates in results.items():
+        auroc, label, score = max(candidates, key=lambda candidate: candidate[0])
+        yield f"On {subject}, the highest AUROC is {auroc:.3f}, of {label} by {score}."
 
 
 def _describe_lead(group: ArmGroup, scores: ArmScores, best: Arm, metric_index: int) -> str:
@@ -194,13 +123,13 @@ def _describe_lead(group: ArmGroup, scores: ArmScores, best: Arm, metric_index: 
     return text
 
 
-def _describe_rivals(scores: ArmScores, ranked: list[Arm], metric_index: int) -> str:
+def _describe_rivals(scores: ArmScores, ranked: list[Arm], metric_index: int, correction: Correction) -> str:
     """Return a sentence on the arms that are within noise of the best, or "" if nothing can be said."""
     best, *others = ranked
-    leads = {arm: compare_arms(scores, best, arm) for arm in others}
-    tested = {arm: lead for arm, lead in leads.items() if lead and not np.isnan(lead.margin[metric_index])}
-    if not (close := [arm.label for arm, lead in tested.items() if lead.within_noise[metric_index]]):
-        is_clear = len(tested) == len(others) and all(lead.seeds > 1 for lead in tested.values())
+    p_values = lead_p_values(scores, ranked, metric_index, correction)
+    if not (close := [arm.label for arm, p in zip(others, p_values, strict=True) if p >= SIGNIFICANCE_LEVEL]):
+        leads = [compare_arms(scores, best, arm) for arm in others]
+        is_clear = np.isfinite(p_values).all() and all(lead and lead.seeds > 1 for lead in leads)
         return " Its lead over every other is beyond noise." if is_clear else ""
     more = f" and {len(close) - _MOST_RIVALS_NAMED} more" if len(close) > _MOST_RIVALS_NAMED else ""
     return f" Within noise of it: {', '.join(close[:_MOST_RIVALS_NAMED])}{more}."
@@ -218,19 +147,6 @@ def _describe_cost(arm: Arm, baseline: Arm | None) -> str:
     return f"{arm.label} takes {' and '.join(parts)}." if parts else ""
 
 
-def _describe_suite(suite: Suite) -> str:
-    """Return a caption's sentence on the conditions and images that the suite's means are over."""
-    levels = ", ".join(map(suite.level_label, suite.levels))
-    sizes = sorted({test.n for test in suite.tests})
-    images = f"on {' or '.join(f'{size:,}' for size in sizes)} images"
-    return {
-        "clean": "",
-        "corrupted": f"Each is the mean over {len(suite.tests)} conditions, of severity {levels}, {images}.",
-        "shifted": f"Each is the mean over {len(suite.tests)} conditions, {images}.",
-        "attacked": f"The worst case over the white-box attacks that all share, {images}. Budgets: {levels}.",
-    }[suite.kind]
-
-
 def _mean_training_seconds(arm: Arm) -> float | None:
     """Return the mean over the seeds that recorded a training time, or None if none did."""
     seconds = [run.info.training_seconds for run in arm.seeds.values() if run.info.training_seconds]
@@ -241,28 +157,3 @@ def _passes_per_image(arm: Arm) -> int | None:
     """Return the forward passes that an image takes in the arm's first run, or None if that was not recorded."""
     first_run, *_ = arm.seeds.values()
     return first_run.info.passes
-
-
-def _mean_cell(row: dict, metric: str) -> Cell:
-    """Format a metric's mean and standard deviation over seeds."""
-    deviation = row[f"{metric}_std"]
-    return Cell(f"{row[metric]:.4f}", "" if pd.isna(deviation) else f"± {deviation:.4f}", {"std": deviation})
-
-
-def _difference_cell(row: dict, metric: str) -> Cell:
-    """Format a metric's difference from the baseline, with a star if its interval over several seeds excludes zero."""
-    mean, low, high = (row[f"{metric}_difference{end}"] for end in ("", "_low", "_high"))
-    star = " *" if row["paired_seeds"] > 1 and (low > 0 or high < 0) else ""
-    interval = "" if pd.isna(low) else f"({low:+.4f}, {high:+.4f}){star}"
-    return Cell(f"{mean:+.4f}", interval, {"low": low, "high": high})
-
-
-def _breakdown_table(title: str, group: ArmGroup, columns: dict[str, ArmScores], metric: str, spread: bool) -> Table:
-    """Return a table of one metric by arm and column. `spread` adds the standard deviation over seeds."""
-    body: dict[str, list[Cell]] = {}
-    for scores in columns.values():
-        for row in arm_rows(group, scores):
-            body.setdefault(row["predictor"], []).append(
-                _mean_cell(row, metric) if spread else Cell(f"{row[metric]:.3f}")
-            )
-    return Table(title, _MEANS_CAPTION if spread else "Mean over seeds and severities.", ["Predictor", *columns], body)

@@ -3,14 +3,15 @@
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, pairwise
 
 import pandas as pd
 from pylatexenc.latexencode import unicode_to_latex
 
 from calib_lightning.base import escape_formula
-from calib_lightning.report.tables import NAME_WIDTH, Cell, Table
+from calib_lightning.report.tables import Cell, Table
 
+_LONGEST_NAME = 60  # The most letters of a name that LaTeX sets on one line.
 _HEADING_WIDTH = 16  # The letters after which a column's title in LaTeX goes on in the next line.
 _MOST_FLOATS = 16  # LaTeX can hold back only so many tables that wait for a page.
 # A table that is wider than the line is shrunk to fit, in a document that has loaded graphicx.
@@ -53,7 +54,7 @@ def as_latex(table: Table) -> str:
         *_SHRINK_TO_FIT,
         rf"\begin{{tabular}}{{{''.join(map(_alignment, columns))}}}",
         r"\toprule",
-        *_group_lines(table.column_groups),
+        *_group_lines(table.column_spans),
         _line(map(_heading, table.header)),
         r"\midrule",
         *(_line(map(_entry, row)) for row in body),
@@ -97,7 +98,7 @@ def _escape(text: str) -> str:
 
 def _escape_name(name: str) -> str:
     """Escape a name, and let a long one break after every 12 letters of a word."""
-    words = re.findall(r"\S{1,12}\s*", name) if len(name) > NAME_WIDTH else [name]
+    words = re.findall(r"\S{1,12}\s*", name) if len(name) > _LONGEST_NAME else [name]
     return r"\allowbreak{}".join(_escape(word) + (" " if word.endswith(" ") else "") for word in words).strip()
 
 
@@ -115,10 +116,10 @@ def _entry(cell: Cell) -> str:
 
 def _heading(title: str) -> str:
     """Return a column's title, on several lines if it is long."""
-    lines = textwrap.wrap(title, _HEADING_WIDTH, break_long_words=len(title) > 2 * NAME_WIDTH)
+    lines = textwrap.wrap(title.replace("=", "= "), _HEADING_WIDTH, break_long_words=len(title) > _LONGEST_NAME)
     if len(lines) < 2:
         return _escape(title)
-    stacked = r"\\{}".join(map(_escape, lines))
+    stacked = r"\\{}".join(_escape(line.replace("= ", "=")) for line in lines)
     return rf"\begin{{tabular}}[b]{{@{{}}c@{{}}}}{stacked}\end{{tabular}}"
 
 
@@ -128,22 +129,15 @@ def _line(entries: Iterable[str]) -> str:
 
 
 def _alignment(column: Sequence[Cell]) -> str:
-    if any(cell.is_name and len(cell.text) > NAME_WIDTH for cell in column):
-        return r"p{0.25\linewidth}"
+    if any(cell.is_name and len(cell.text) > _LONGEST_NAME for cell in column):
+        return r"p{0.4\linewidth}"
     return "l" if all(cell.is_name for cell in column) else "r"
 
 
-def _group_lines(column_groups: Sequence[str]) -> Iterator[str]:
+def _group_lines(column_spans: Sequence[tuple[str, int]]) -> Iterator[str]:
     """Yield a row of titles that each span their group's columns, and the rules under them."""
-    if not column_groups:
+    if not column_spans:
         return
-    titles = [""]
-    rules = []
-    first = 2
-    for title, columns in groupby(column_groups):
-        width = len(list(columns))
-        titles.append(rf"\multicolumn{{{width}}}{{c}}{{{_escape(title)}}}")
-        rules.append(rf"\cmidrule(lr){{{first}-{first + width - 1}}}")
-        first += width
-    yield _line(titles)
-    yield " ".join(rules)
+    yield _line(["", *(rf"\multicolumn{{{width}}}{{c}}{{{_heading(title)}}}" for title, width in column_spans)])
+    edges = accumulate((width for _, width in column_spans), initial=1)  # The last column before each group.
+    yield " ".join(rf"\cmidrule(lr){{{before + 1}-{last}}}" for before, last in pairwise(edges))

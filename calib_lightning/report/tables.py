@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -54,6 +55,11 @@ class Table:
     column_groups: Sequence[str] = ()  # If there are any, a title above each column but the first. Equal ones merge.
 
     @property
+    def column_spans(self) -> list[tuple[str, int]]:
+        """Each group's title, and its number of columns."""
+        return [(title, len(list(columns))) for title, columns in groupby(self.column_groups)]
+
+    @property
     def full_header(self) -> list[str]:
         """The columns' titles, each after that of its group."""
         if not self.column_groups:
@@ -88,7 +94,7 @@ def grid_table(cells: pd.DataFrame, title: str, caption: str = "", label: str = 
     }
     corner = ", ".join(str(name) for name in cells.index.names if name)
     if cells.columns.nlevels == 1:
-        return Table(title, caption, [corner, *map(str, cells.columns)], rows, label)
+        return Table(title, caption, [corner, *map(joined, cells.columns)], rows, label)
     titles = [joined(key[1:]) for key in cells.columns]
     return Table(title, caption, [corner, *titles], rows, label, [str(key[0]) for key in cells.columns])
 

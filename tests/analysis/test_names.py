@@ -162,4 +162,4 @@ def test_long_names_leave_room_for_the_numbers_in_tables(capsys):
     print_table(table)
     printed = capsys.readouterr().out
     assert "0.1234" in printed and max(map(len, printed.splitlines())) <= 100
-    assert r"{p{0.25\linewidth}p{0.25\linewidth}r}" in as_latex(table) and r"\allowbreak" in as_latex(table)
+    assert r"{p{0.4\linewidth}p{0.4\linewidth}r}" in as_latex(table) and r"\allowbreak" in as_latex(table)
