@@ -1,5 +1,6 @@
 """Recognising an image by what it was before any model resized or cropped it."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,13 @@ _FRAMING = {
     *("Resize", "CenterCrop", "Grayscale", "RGB"),
     *("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "ToPureTensor"),
 }
+
+
+class _UncachedFiles(FileSource):
+    """Files whose digests stay out of the cache, since `evaluate` writes nothing unasked."""
+
+    def contents(self, rows: np.ndarray) -> np.ndarray:
+        return np.frombuffer(b"".join(hashlib.sha256(self._bytes(row)).digest()[:8] for row in rows), "<i8")
 
 
 def original_digests(source: Source, rows: np.ndarray) -> np.ndarray:
@@ -50,7 +58,7 @@ def files_behind(data: object) -> FileSource | None:
     if _torchvision_name(attributes["loader"]) != "default_loader" or not _only_frames(attributes["transform"]):
         return None
     paths = [str(Path(path).absolute()) for path, _ in attributes["samples"]]
-    return FileSource(np.zeros(len(paths), np.int64), [], Path(), paths)
+    return _UncachedFiles(np.zeros(len(paths), np.int64), [], Path(), paths)
 
 
 def files_at(files: FileSource, rows: np.ndarray) -> FileSource:
