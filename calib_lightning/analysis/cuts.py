@@ -9,7 +9,7 @@ from scipy.special import expit
 from calib_lightning.analysis.held_out import HeldOut, class_counts, one_image_per_group
 from calib_lightning.base import UserError
 from calib_lightning.metrics import CertifiedThreshold, RiskCoverage, refutes_rate, risk_threshold, set_threshold
-from calib_lightning.runs import CLEAN, Decision, DecisionSettings, Record, Records, ReportSubject
+from calib_lightning.runs import CLEAN, Decision, DecisionSettings, PredictorInfo, Record, Records, ReportSubject
 
 # The cut lies this far from the log-odds of the image that sets it, so that rounding moves no tied image across it.
 _MARGIN = 1e-4
@@ -74,13 +74,16 @@ def fit_decisions(records: Records, confidence: float) -> dict[str, FittedDecisi
     rule = decision_rule(records)
     if rule is None:
         return {}
-    decisions = {}
-    for predictor in records.predictors():
-        decisions[predictor.name] = FittedDecision(rule)
-        if rule.settings.promise and (held_out := HeldOut.of(records, predictor)):
-            test = records.load(predictor, CLEAN)
-            decisions[predictor.name] = fit_cut(rule, held_out, confidence).checked_on(test, records.groups(test))
-    return decisions
+    return {predictor.name: fit_decision(records, predictor, rule, confidence) for predictor in records.predictors()}
+
+
+def fit_decision(records: Records, predictor: PredictorInfo, rule: Decision, confidence: float) -> FittedDecision:
+    """Return the rule with any cut that this predictor's held-out answers give, checked on the test images."""
+    held_out = HeldOut.of(records, predictor) if rule.settings.promise else None
+    if held_out is None:
+        return FittedDecision(rule)
+    test = records.load(predictor, CLEAN)
+    return fit_cut(rule, held_out, confidence).checked_on(test, records.groups(test))
 
 
 def fit_cut(rule: Decision, held_out: HeldOut, confidence: float) -> FittedDecision:

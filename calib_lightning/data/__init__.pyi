@@ -6,6 +6,7 @@ from .datasets import ImagesInMemory as ImagesInMemory
 from .datasets import TorchData as TorchData
 from .datasets import declared_class_names as declared_class_names
 from .datasets import groups_of_read_items as groups_of_read_items
+from .datasets import original_files as original_files
 from .datasets import read_dataset as read_dataset
 from .datasets import read_dataset_parts as read_dataset_parts
 from .datasets import read_labelled_source as read_labelled_source
@@ -26,6 +27,7 @@ from .labelled import read_labelled as read_labelled
 from .listing import images_under as images_under
 from .loaders import OrderedLoader as OrderedLoader
 from .loaders import TrainingLoader as TrainingLoader
+from .originals import original_digests as original_digests
 from .preprocessing import Preprocessing as Preprocessing
 from .published import has_same_image_order as has_same_image_order
 from .published import read_published_corruption as read_published_corruption

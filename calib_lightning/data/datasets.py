@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSam
 from calib_lightning.base import UserError, format_bytes, free_memory, progress, quote_names
 from calib_lightning.data.decoding import SIXTEEN_BITS, PixelValues, has_over_eight_bits
 from calib_lightning.data.images import to_bytes, to_unit
+from calib_lightning.data.originals import files_at, files_behind
 from calib_lightning.data.preprocessing import Preprocessing
-from calib_lightning.data.sources import DatasetParts, GivenSource
+from calib_lightning.data.sources import DatasetParts, FileSource, GivenSource
 
 TorchData = Dataset | DataLoader  # Its items are pairs of an image and a label.
 ImagesInMemory = TorchData | Tensor | np.ndarray | Image.Image | Sequence[Image.Image | Tensor | np.ndarray]
@@ -71,9 +72,16 @@ def read_labelled_source(data: TorchData, groups: ArrayLike | None = None, class
     names = declared_class_names(data) or list(classes) or [str(label) for label in range(labels.max() + 1)]
     if len(invalid_labels := labels[(labels < 0) | (labels >= len(names))]):
         raise UserError(f"the data set has the label {invalid_labels[0]}, and there are {len(names)} classes")
-    return GivenSource(
-        labels, names, pixels, groups=None if groups is None else groups_of_read_items(data, groups, len(labels))
-    )
+    item_groups = None if groups is None else groups_of_read_items(data, groups, len(labels))
+    return GivenSource(labels, names, pixels, groups=item_groups, originals=original_files(data, len(labels)))
+
+
+def original_files(data: object, read_count: int) -> FileSource | None:
+    """Return the files of the items that `read_dataset` read, if they are known and were only framed."""
+    if (files := files_behind(data)) is None:
+        return None
+    is_sampled = not isinstance(data, DataLoader)
+    return files_at(files, _sampled_rows(len(files.files), read_count) if is_sampled else np.arange(read_count))
 
 
 def read_dataset_parts(data: TorchData | Mapping[str, TorchData], groups: ArrayLike | None = None) -> DatasetParts:
@@ -106,7 +114,7 @@ def read_unlabelled_source(
     pixels, _ = read_dataset(cast(TorchData, images), limit)
     if pixels.shape[1:] != preprocessing.shape:
         pixels = to_bytes(torch.from_numpy(pixels)).numpy()
-    return GivenSource(np.zeros(len(pixels), np.int64), [], pixels)
+    return GivenSource(np.zeros(len(pixels), np.int64), [], pixels, originals=original_files(images, len(pixels)))
 
 
 def declared_class_names(data: TorchData) -> list[str]:

@@ -29,6 +29,7 @@ class EvaluationSet:
     # For images from outside `data=`: a digest of what their files hold, which `inputs` may not show.
     content: str | None = None
     attributes: ImageAttributes | None = None
+    recipe: str | None = None  # A digest of all that decides `change` but for the condition and the images, if known.
 
     @classmethod
     def plain(cls, condition: Condition, images: Images) -> Self:

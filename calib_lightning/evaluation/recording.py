@@ -9,6 +9,7 @@ from calib_lightning.evaluation.identity import identify_by_content
 from calib_lightning.evaluation.inference import count_passes
 from calib_lightning.evaluation.plan import EvaluationPlan, NamedPredictor
 from calib_lightning.evaluation.shifted import record_sets
+from calib_lightning.evaluation.sources import store_sources
 from calib_lightning.runs import Records
 
 _PASSES_THAT_REPAY_COMPILING = 3e6  # Forward passes of one image, for each rank.
@@ -23,6 +24,7 @@ def record_plan(predictors: Sequence[NamedPredictor], plan: EvaluationPlan, reco
         for eval_set in eval_sets
     }
     records.describe_images(attributes)
+    store_sources(eval_sets, records)
     record_sets(scored, eval_sets, records, replace(plan.inference, compiles=_should_compile(scored, plan)))
     record_attacks([entry for entry in scored if entry.adapt is None], plan, records)
 

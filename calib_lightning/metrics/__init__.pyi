@@ -27,10 +27,14 @@ from .macro import summarise_macro_average as summarise_macro_average
 from .outcomes import Outcomes as Outcomes
 from .outcomes import label_log_probs as label_log_probs
 from .paired import HEADLINE_METRICS as HEADLINE_METRICS
+from .paired import SIGNIFICANCE_LEVEL as SIGNIFICANCE_LEVEL
 from .paired import Difference as Difference
-from .paired import bootstrap_image_weights as bootstrap_image_weights
+from .paired import holm as holm
 from .paired import image_metric_terms as image_metric_terms
+from .paired import mean_with_error as mean_with_error
 from .paired import paired_difference as paired_difference
+from .paired import poisson_counts as poisson_counts
+from .paired import resample_detection as resample_detection
 from .paired import resample_headline_metrics as resample_headline_metrics
 from .ranking import RiskCoverage as RiskCoverage
 from .ranking import score_detection as score_detection
@@ -39,6 +43,8 @@ from .resampling import bootstrap as bootstrap
 from .resampling import bootstrap_rows as bootstrap_rows
 from .screening import SCREENING_METRICS as SCREENING_METRICS
 from .screening import Roc as Roc
+from .screening import measure_screening as measure_screening
 from .screening import summarise_screening as summarise_screening
+from .summary import measure_resamples as measure_resamples
 from .summary import summarise_outcomes as summarise_outcomes
 from .summary import summarise_part as summarise_part

@@ -176,7 +176,7 @@ def make_rows_figure(names: Sequence[str], panels: int) -> tuple[Figure, Sequenc
     labels = [wrap_name(name) for name in names]
     row_height = 0.11 + scale_to_font(0.15) * (1 + max(label.count("\n") for label in labels))
     figure = Figure(figsize=(11, 1.05 + row_height * len(names)))
-    grid = figure.subplots(1, panels, sharey=True)
+    grid = figure.subplots(1, panels, sharey=True, squeeze=False)[0]
     grid[0].set_yticks(range(len(names)), labels)
     grid[0].set_ylim(len(names) - 0.4, -0.6)
     for axes in grid:

@@ -44,6 +44,9 @@ from .records import ReportSubject as ReportSubject
 from .records import add_timing as add_timing
 from .records import read_timings as read_timings
 from .records import set_timing as set_timing
+from .sources import SetSources as SetSources
+from .sources import read_sources as read_sources
+from .sources import write_sources as write_sources
 from .sweep import Failure as Failure
 from .sweep import SweepFolder as SweepFolder
 from .upgrade import SEPARATE_REFERENCE as SEPARATE_REFERENCE

@@ -55,7 +55,10 @@ class MemoryRecords(Records):
         for name, content in self._documents.items():
             if name == "custom_metrics" and (earlier := other.read(name)):
                 names = list(dict.fromkeys([*earlier["names"], *content["names"]]))
-                content = {"names": names, "values": earlier["values"] | content["values"]}
+                merged = {part: earlier.get(part, {}) | content[part] for part in ("values", "resampled")}
+                content = {"names": names} | merged
+            if name == "sources":
+                content = (other.read(name) or {}) | content
             if name not in ("predictors", "variants"):  # `register` merges those.
                 other.write(name, content)
         other.register(self.predictors())

@@ -9,13 +9,8 @@ from sklearn.model_selection import KFold
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
-from calib_lightning.metrics import (
-    HEADLINE_METRICS,
-    bootstrap_image_weights,
-    image_metric_terms,
-    paired_difference,
-    resample_headline_metrics,
-)
+from calib_lightning.metrics import HEADLINE_METRICS, image_metric_terms, paired_difference, resample_headline_metrics
+from calib_lightning.metrics.paired import bootstrap_image_weights
 from calib_lightning.predictors import CALIBRATORS
 from calib_lightning.runs import VALIDATION, PredictorInfo, RunFolder, load_checkpoint
 

@@ -12,7 +12,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from calib_lightning.analysis import Arm, budget_label, group_runs, score_group
+from calib_lightning.analysis import Arm, budget_label, group_runs
+from calib_lightning.analysis.scores import score_group
 from calib_lightning.corruptions import COMMON_CORRUPTIONS, SEVERITIES
 from calib_lightning.metrics import HEADLINE_METRICS, paired_difference
 from calib_lightning.report.figures import figure_style

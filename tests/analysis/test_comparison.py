@@ -14,14 +14,14 @@ from scipy.special import log_softmax
 from calib_lightning import load
 from calib_lightning.metrics import (
     Outcomes,
-    bootstrap_image_weights,
     image_metric_terms,
     paired_difference,
     resample_headline_metrics,
     summarise_outcomes,
 )
+from calib_lightning.metrics.paired import bootstrap_image_weights
 from calib_lightning.report import Cell, Table
-from calib_lightning.report.tables import as_csv, as_latex, as_markdown
+from calib_lightning.report.table_formats import as_csv, as_latex, as_markdown
 from calib_lightning.runs import (
     CLEAN,
     IMAGES_KEY,

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, precision_score, recall_score, roc_auc_score
 
-from calib_lightning.metrics import summarise_screening
-from calib_lightning.metrics.screening import measure_screening
+from calib_lightning.metrics import measure_screening, summarise_screening
 from experiments import cut_simulation
 
 
