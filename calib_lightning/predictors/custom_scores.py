@@ -36,7 +36,8 @@ class CustomScore:
         if not hasattr(self._function, "fit"):
             return []
         names = _parameter_names(self._function.fit)
-        if not (taken := [name for name in ("logits", "features", "labels") if name in names]):
+        taken: list[str] = [name for name in ("logits", "features", "labels") if name in names]
+        if not taken:
             raise UserError(f"{self._setting}: name the parameters of its fit logits, features or labels")
         return taken
 
@@ -47,14 +48,14 @@ class CustomScore:
 
     def __call__(self, logits: Tensor, features: Tensor | None = None) -> Tensor:
         device = torch.device("cpu") if hasattr(self._function, "fit") else logits.device
-        arguments = [] if self._parameters[:1] == ["features"] and "logits" not in self._parameters else [logits]
-        keywords = {"features": features} if self.needs_features and features is not None else {}
-        if self._parameters[:1] == ["features"] and arguments:
-            keywords["logits"] = arguments.pop()
-        values = self._function(
-            *(tensor.to(device, copy=True) for tensor in arguments),
-            **{name: tensor.to(device, copy=True) for name, tensor in keywords.items()},
-        )
+        inputs = {"logits": logits, "features": features}
+        first = "features" if self._parameters[:1] == ["features"] else "logits"
+        taken = {
+            name: tensor.to(device, copy=True)
+            for name, tensor in inputs.items()
+            if tensor is not None and (name == first or name in self._parameters)
+        }
+        values = self._function(taken.pop(first), **taken)
         if getattr(values, "shape", None) != logits.shape[1:2]:
             raise UserError(f"{self._setting} must give a value for each image, and gave {describe_value(values)}")
         return torch.as_tensor(values).float().to(logits.device)

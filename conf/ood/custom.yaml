@@ -1,3 +1,3 @@
 custom:
   name: custom
-  _target_: ???
+  _target_: ???  # Your function or class, which gives a Dataset of outliers.

@@ -74,6 +74,7 @@ def test_predict_labels_and_abstains_as_the_study_did(calib, run, tmp_path):
         "uncertainty",
         "abstain",
         "unknown",
+        "set",
         *(f"prob_{each}" for each in sorted(CLASSES)),
     ]
     np.testing.assert_allclose(table.filter(like="prob_").iloc[record.ids], np.exp(record.log_probs), atol=1e-6)

@@ -91,7 +91,7 @@ CONF = Path(__file__).parents[2] / "conf"
         ("training.pgd_budget=0.1 training.mixup_alpha=0.2", "choose one"),
         ("training.pgd_budget=0.1 training.augmix=true", "augmix_consistency=0"),
         ("abstention.risk=5", "abstention.risk=5: should be less than 1"),
-        ("abstention.score=margin", "should be 'one_minus_confidence'"),
+        ("abstention.score=margin", "is not one of one_minus_confidence"),
         ("members=3", "a method's own number is method.members"),
         ("task=ensemble", "needs runs="),
         ("task=ensemble runs=a members=1", "greater than or equal to 2"),
@@ -167,9 +167,8 @@ def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
 def test_every_config_composes(path):
     group = path.parent.name
     name = ["model.name=resnet18"]
-    needed = {"timm": name, "transformers": name, "finetune": name, "custom": [f"{group}._target_=a.B"]}.get(
-        path.stem, []
-    )
+    target = ["ood.custom._target_=a.B" if group == "ood" else f"{group}._target_=calib_lightning.Classifier"]
+    needed = {"timm": name, "transformers": name, "finetune": name, "custom": target}.get(path.stem, [])
     settings = request(f"{'+' * (group == 'experiment')}{group}={path.stem}", *needed)
     if group in ("data", "method", "optimizer", "scheduler"):
         assert getattr(settings, group).name == path.stem

@@ -30,7 +30,7 @@ def command(name):
 
 def test_each_is_short():
     lengths = [len(path.read_text().splitlines()) for path in EXAMPLES.glob("*.py")]
-    assert len(lengths) == 3 and max(lengths) < 80
+    assert len(lengths) == 6 and max(lengths) < 80
 
 
 def test_sam(calib, tmp_path):
