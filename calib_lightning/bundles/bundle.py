@@ -9,9 +9,16 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt
 
 from calib_lightning.analysis import AbstentionSettings, Monitored
-from calib_lightning.base import CalibratorName, Rate, Settings, check_settings
+from calib_lightning.base import CalibratorName, Rate, Settings, UserError, check_settings
 from calib_lightning.bundles.drift import monitor_images
-from calib_lightning.bundles.exporting import check_export_destination, export_file, is_single_file
+from calib_lightning.bundles.exporting import (
+    ExportSettings,
+    check_export,
+    export_file,
+    find_evidence,
+    is_single_file,
+    write_folder_card,
+)
 from calib_lightning.bundles.labelling import label_in_chunks
 from calib_lightning.bundles.reading import (
     LabelledReadingSettings,
@@ -31,6 +38,7 @@ from calib_lightning.bundles.recalibrating import (
 )
 from calib_lightning.bundles.saving import save
 from calib_lightning.bundles.served import ServedPredictor
+from calib_lightning.bundles.trial import TrialImages
 from calib_lightning.data import TorchData
 from calib_lightning.models import device_of
 from calib_lightning.monitoring import require_enough_for_shift
@@ -66,6 +74,8 @@ class Bundle(ServedPredictor):
         bundle.export("model.onnx")
         ```
     """
+
+    folder: Path | None = None  # Where it was loaded from. A run around that has the figures for its model card.
 
     def label(
         self,
@@ -189,34 +199,68 @@ class Bundle(ServedPredictor):
         fitting, holdout = split_fitting_and_holdout(
             unseen, self.manifest, reading, abstention, decision, device_of(self)
         )
+        earlier = find_evidence(self.manifest, self.folder)
         recalibration = recalibrate_predictor(
-            self, fitting, holdout, calibrator, abstention, decision, reading.inference
+            self, fitting, holdout, calibrator, abstention, decision, reading.inference, earlier
         )
         for warning in recalibration.warnings:
             warn(warning, stacklevel=2)
         predictor = recalibration.predictor
         return Bundle(predictor, predictor.manifest, predictor.reference, predictor.trained_on)
 
-    def export(self, out: PathLike, *, threshold: float | None = None) -> Path:
-        """Write the bundle for another runtime, as `task=export` does.
+    def export(
+        self,
+        out: PathLike,
+        *,
+        outputs: str = "basic",
+        threshold: float | None = None,
+        unknown_rate: float = 0.05,
+        quantize: str | None = None,
+        images: NewImages | None = None,
+        labelled: PathLike | TorchData | None = None,
+        groups: ArrayLike | None = None,
+        **data: Any,
+    ) -> Path:
+        """Write the bundle for another runtime, with a model card, as `task=export` does.
 
-        A file is kept only if it answers as the bundle does.
+        A file is kept only if it answers as the bundle does. An int8 file is tried on your images instead.
 
         Args:
             out: A new file that ends in `.onnx` or `.pt2`. Any other name gives a bundle's folder.
+            outputs: For a file: "all" adds `answer`, `unknown` and `set`. With a decision, `answer` is always there.
             threshold: For a file: abstain above this uncertainty, in place of the guaranteed threshold.
+            unknown_rate: The share of ordinary images that the output `unknown` may mark.
+            quantize: "int8" stores an `.onnx` file's weights in a quarter of the space. It needs one of the next two.
+            images: Unlabelled images to try the int8 file on, as for `label`. It then carries no promise.
+            labelled: Labelled images to try it on and to certify its thresholds, as for `recalibrate`.
+            groups: For each item of a labelled Dataset, the name of its group.
+            data: The task's `data.*` settings for those images.
 
         Returns:
             The path that it wrote.
 
         Example:
             ```python
-            session = onnxruntime.InferenceSession(bundle.export("model.onnx"))
+            session = onnxruntime.InferenceSession(bundle.export("model.onnx", outputs="all"))
+            bundle.export("small.onnx", quantize="int8", labelled="new_labelled")
             ```
         """
         out = Path(out).expanduser().absolute()
-        check_export_destination(out, threshold)
-        if not is_single_file(out):
-            return save(self, out)
-        export_file(self, out, check_settings(_Options, {"threshold": threshold}).threshold)
+        settings = check_settings(ExportSettings, {"outputs": outputs, "quantize": quantize})
+        options = check_settings(_Options, {"threshold": threshold, "unknown_rate": unknown_rate})
+        reading = check_settings(LabelledReadingSettings, data)
+        if images is not None and labelled is not None:
+            raise UserError("give either images= or labelled=, and not both")
+        check_export(out, settings, options.threshold, has_images=images is not None or labelled is not None)
+        trial = None
+        if labelled is not None:
+            with_labels = read_labelled_images(labelled, self.classes, reading, groups)
+            trial = TrialImages.of_labelled(with_labels, self, reading)
+        elif images is not None:
+            trial = TrialImages.of_unlabelled(images, self, reading)
+        evidence = find_evidence(self.manifest, self.folder)
+        if is_single_file(out):
+            export_file(self, evidence, out, settings, options.threshold, options.unknown_rate, trial)
+        else:
+            write_folder_card(save(self, out), evidence)
         return out

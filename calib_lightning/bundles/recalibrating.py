@@ -15,12 +15,14 @@ from torch import nn
 
 from calib_lightning.analysis import (
     AbstentionSettings,
+    Guarantee,
     HeldOut,
     announce_best_risk,
     describe_missing_cut,
     fit_cut,
     fit_guarantee,
     guarantee_warnings,
+    measure_holdout,
     screening_columns,
 )
 from calib_lightning.base import FittedScoreName, UserError, check_settings, digest, load_preset, log, progress
@@ -44,7 +46,7 @@ from calib_lightning.evaluation import InferenceSettings, concatenate_prediction
 from calib_lightning.metrics import Outcomes, holdout_sizes, summarise_outcomes
 from calib_lightning.monitoring import FEWEST_FOR_REFERENCE, Reference, select_scores
 from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor, without_prior_shift
-from calib_lightning.runs import CLEAN, Decision, DecisionSettings, Manifest, Record
+from calib_lightning.runs import CLEAN, Decision, DecisionSettings, Evidence, Manifest, Record
 
 _MOST_HOLDOUT = 0.75  # The holdout gets half of the images, or up to this share if the promise needs them.
 # If more than this share was trained on, the images are the run's own data set, and the rest was fitted on as well.
@@ -166,8 +168,12 @@ def recalibrate_predictor(
     abstention: AbstentionSettings,
     decision: DecisionSettings,
     inference: InferenceSettings,
+    earlier: Evidence | None,
 ) -> Recalibration:
-    """Return a predictor with the same members, and a calibrator, thresholds and statistics from these images."""
+    """Return a predictor with the same members, and a calibrator, thresholds and statistics from these images.
+
+    `earlier` is what was measured of the `old` one.
+    """
     reference = _fit_reference(old, fitting, holdout, abstention, inference)
     scores = select_scores([abstention.score], reference)
     # The members' outputs are kept, so that one pass serves the old calibrator and the new.
@@ -184,11 +190,11 @@ def recalibrate_predictor(
 
     before = _read_out_record(old.calibrated(without_prior_shift(old.readout.calibrator)), holdout_outputs, holdout)
     after = _read_out_record(new, holdout_outputs, holdout)
-    groups = None if holdout.groups is None else np.unique(holdout.groups, return_inverse=True)[1]
-    held_out = HeldOut(_read_out_record(new, fitting_outputs, fitting), after, groups)
+    groups = group_numbers(holdout)
     shares = _assumed_shares(old, calibrator, fitting)
-    fitted = fit_cut(Decision.of(decision, old.classes, shares), held_out, abstention.confidence)
-    guarantee = fit_guarantee(held_out, abstention, fitted.certified)
+    proposing = _read_out_record(new, fitting_outputs, fitting)
+    rule = Decision.of(decision, old.classes, shares)
+    rule, guarantee, unmet = certify(proposing, after, groups, rule, abstention, old.classes)
 
     base_name = old.manifest.name.removesuffix(f"+{get_calibrator_kind(old.manifest)}")
     facts = {key: value for key, value in old.manifest.facts.items() if key not in _CALIBRATOR_FACTS}
@@ -197,27 +203,49 @@ def recalibrate_predictor(
         "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
         "facts": facts | calibration.metadata,
         "abstention": guarantee.stored(abstention),
-        "decision": fitted.certified if fitted.certified.is_set else None,
+        "decision": rule if rule.is_set else None,
         "class_shares": shares.tolist(),
         "check": predict_test_pattern(new, old.preprocessing).tolist(),
     }
+    manifest = old.manifest.model_copy(update=manifest_changes)
+    manifest = manifest.model_copy(update={"evidence": measure_holdout(manifest, rule, after, groups, earlier)})
     metrics = {
         moment: summarise_outcomes(Outcomes.from_logits(record.log_probs, record.labels), groups=groups)
         for moment, record in {"before": before, "after": after}.items()
     }
     threshold = guarantee.threshold
-    unmet = guarantee_warnings({"": guarantee}, abstention, "the number in input=", old.classes)
-    warnings = [*calibration.warnings, *(sentence for _, sentence in unmet)]
-    if decision.promise and fitted.certified.basis == "none":
-        warnings.append(f"{describe_missing_cut(fitted)} Label more images")
     uncertainties = guarantee.in_use(after).uncertainties[guarantee.score]
     return Recalibration(
-        predictor=ServedPredictor(new, old.manifest.model_copy(update=manifest_changes), reference, old.trained_on),
+        predictor=ServedPredictor(new, manifest, reference, old.trained_on),
         held_out=pd.DataFrame(metrics).T,
         accepted=None if threshold is None else float((uncertainties <= threshold).mean()),
-        decision=_describe_decision(fitted.certified, after),
-        warnings=warnings,
+        decision=_describe_decision(rule, after),
+        warnings=[*calibration.warnings, *unmet],
     )
+
+
+def certify(
+    fitting: Record,
+    holdout: Record,
+    groups: np.ndarray | None,
+    rule: Decision,
+    abstention: AbstentionSettings,
+    classes: list[str],
+) -> tuple[Decision, Guarantee, list[str]]:
+    """Return the rule with its cut, the thresholds, and a warning for each promise that the holdout cannot give."""
+    held_out = HeldOut(fitting, holdout, groups)
+    fitted = fit_cut(rule, held_out, abstention.confidence)
+    guarantee = fit_guarantee(held_out, abstention, fitted.certified)
+    unmet = guarantee_warnings({"": guarantee}, abstention, "the number in input=", classes)
+    warnings = [sentence for _, sentence in unmet]
+    if rule.settings.promise and fitted.certified.basis == "none":
+        warnings.append(f"{describe_missing_cut(fitted)} Label more images")
+    return fitted.certified, guarantee, warnings
+
+
+def group_numbers(images: Images) -> np.ndarray | None:
+    """Return the number [N] of each image's group, if they have groups."""
+    return None if images.groups is None else np.unique(images.groups, return_inverse=True)[1]
 
 
 def _assumed_shares(old: ServedPredictor, calibrator: str | None, fitting: Images) -> np.ndarray:

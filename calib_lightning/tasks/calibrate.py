@@ -9,6 +9,7 @@ from calib_lightning.base import CalibratorName, Settings, UserPath, ZeroOrMore,
 from calib_lightning.bundles import (
     LabelledReadingSettings,
     drop_training_images,
+    find_evidence,
     get_calibrator_kind,
     merge_abstention_settings,
     merge_decision_settings,
@@ -18,6 +19,7 @@ from calib_lightning.bundles import (
     require_empty_bundle_folder,
     save,
     split_fitting_and_holdout,
+    write_folder_card,
 )
 from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.predictors import check_calibrators
@@ -55,10 +57,11 @@ def run_calibrate(command: Command) -> None:
     fitting, holdout = split_fitting_and_holdout(
         labelled, manifest, request.data, abstention, decision, request.trainer.device()
     )
+    earlier = find_evidence(manifest, request.bundle)
     recalibrated = recalibrate_predictor(
-        request.load_bundle(), fitting, holdout, calibrator, abstention, decision, request.data.inference
+        request.load_bundle(), fitting, holdout, calibrator, abstention, decision, request.data.inference, earlier
     )
-    save(recalibrated.predictor, request.out)
+    write_folder_card(save(recalibrated.predictor, request.out), recalibrated.predictor.manifest.evidence)
 
     print_table(metrics_table("Held-out images, with 95% intervals", "", recalibrated.held_out, HEADLINE_METRICS))
     if recalibrated.accepted is not None:

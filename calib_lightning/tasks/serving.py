@@ -8,13 +8,19 @@ import torch
 from calib_lightning.base import OutputFolder, Rate, Settings, UserError, UserPath, csv_bytes, digest, log
 from calib_lightning.bundles import (
     Bundle,
+    ExportSettings,
+    LabelledReadingSettings,
     ReadingSettings,
-    check_export_destination,
+    TrialImages,
+    check_export,
+    export_file,
     export_folder,
+    find_evidence,
     is_single_file,
     label_in_chunks,
     load,
     read_unlabelled,
+    write_folder_card,
 )
 from calib_lightning.runs import Manifest, read_manifest
 from calib_lightning.studies import Command
@@ -61,7 +67,11 @@ class _PredictRequest(BundleRequest):
 class _ExportRequest(Settings):
     bundle: UserPath
     out: UserPath
+    export: ExportSettings
     threshold: float | None
+    unknown_rate: Rate
+    input: UserPath | None
+    data: LabelledReadingSettings
     trust_code: bool
 
 
@@ -93,13 +103,19 @@ def run_predict(command: Command) -> None:
 
 
 def run_export(command: Command) -> None:
-    """Write a bundle as one ONNX or torch.export file, or as a folder that stands alone."""
-    request = command.own_settings(_ExportRequest)
-    check_export_destination(request.out, request.threshold)
+    """Write a bundle as one ONNX or torch.export file, or as a folder that stands alone, with a model card."""
+    request = command.own_settings(_ExportRequest, only_if_typed=DATA_KEYS_ONLY_IF_TYPED)
+    check_export(request.out, request.export, request.threshold, has_images=request.input is not None)
+    if "unknown_rate" in command.typed and request.export.outputs != "all":
+        raise UserError("unknown_rate= is for a file with the output `unknown`: add export.outputs=all")
+    evidence = find_evidence(read_manifest(request.bundle), request.bundle)
     if is_single_file(request.out):
-        load(request.bundle, trust_code=request.trust_code).export(request.out, threshold=request.threshold)
+        bundle = load(request.bundle, trust_code=request.trust_code)
+        images = TrialImages.at(request.input, bundle, request.data) if request.input else None
+        export_file(bundle, evidence, request.out, request.export, request.threshold, request.unknown_rate, images)
     else:
         export_folder(request.bundle, request.out)
+        write_folder_card(request.out, evidence)
         log.info("Bundle: %s", request.out)
 
 

@@ -15,12 +15,13 @@ from helpers import SWAGBM, TINY, TRAINING, random_images, to_pil, write_table
 from torch import nn
 
 from calib_lightning import load
-from calib_lightning.bundles import exporting
+from calib_lightning.bundles import exporting, onnx_files
 
 pytestmark = pytest.mark.slow
 
 QUICK = ["trainer.max_epochs=2", "report.resamples=0"]
 TIMM = [*TRAINING, "model=timm", "model.name=test_vit", "model.pretrained=false", "+model.depth=1", "optimizer=adam"]
+ALL = ["export.outputs=all", "unknown_rate=0.3"]
 TWO = ["method.members=2", "method.start=0"]
 KINDS = {
     "sgd+vector": [*TINY, "method=sgd", "method.calibrators=[vector]", "abstention.score=entropy"],
@@ -50,11 +51,13 @@ def test_every_kind_of_bundle(calib, name):
     scores = expected.uncertainties[bundle.score]
     threshold = scores.sort().values[3:5].mean().item()
     for out in ("model.onnx", "model.pt2"):
-        calib("task=export", f"bundle=run/bundles/{name}", f"threshold={threshold}", f"out={out}")
+        calib("task=export", f"bundle=run/bundles/{name}", f"threshold={threshold}", *ALL, f"out={out}")
 
     session, extra = onnxruntime.InferenceSession("model.onnx"), {"classes": ""}
     program = torch.export.load("model.pt2", extra_files=extra).module()
-    assert [each.name for each in session.get_outputs()] == ["probabilities", "uncertainty", "abstain"]
+    names = [output.name for output in session.get_outputs()]
+    assert names == ["probabilities", "uncertainty", "abstain", "answer", "unknown", "set"]
+    labels = bundle.label(pixels, unknown_rate=0.3)
     assert (
         json.loads(extra["classes"])
         == json.loads(session.get_modelmeta().custom_metadata_map["classes"])
@@ -65,6 +68,10 @@ def test_every_kind_of_bundle(calib, name):
             assert np.asarray(found[0]) == pytest.approx(expected.log_probs.exp()[:count].numpy(), abs=1e-4)
             assert np.asarray(found[1]) == pytest.approx(scores[:count].numpy(), abs=1e-4, rel=1e-4)
             assert found[2].tolist() == (scores[:count] > threshold).tolist()
+            assert [bundle.classes[answer] for answer in found[3]] == labels.label[:count].tolist()
+            assert found[4].tolist() == labels.unknown[:count].tolist()
+            in_sets = ["|".join(np.array(bundle.classes)[np.asarray(row)]) for row in found[5]]
+            assert in_sets == labels.set[:count].fillna("|".join(bundle.classes)).tolist()
     assert Path(torch.__file__).parent.as_posix().encode() not in Path("model.onnx").read_bytes()
 
 
@@ -107,10 +114,19 @@ def test_what_cannot_be_held_is_refused_and_leaves_no_file(calib, refusal, monke
     command = ["task=export", "bundle=run/bundles/sgd"]
     assert "a bundle keeps its own" in refusal(*command, "threshold=0.1", "out=files/folder")
     with monkeypatch.context() as patch:
-        patch.setattr(exporting, "ONNX_BYTES", 100)
+        patch.setattr(onnx_files, "ONNX_BYTES", 100)
         assert "holds 2 GB" in refusal(*command, "out=files/a.onnx")
-    monkeypatch.setattr(exporting, "_save_pt2", lambda program, *_: lambda pixels: program.module()(pixels * 0.9))
+    monkeypatch.setattr(exporting, "_save_pt2", lambda scorer, rules, _: lambda pixels: rules(*scorer(pixels * 0.9)))
     assert "differ from the bundle's" in refusal(*command, "out=files/a.pt2")
+    for words, remedy in {
+        "export.quantize=int8 out=files/a.onnx": "give input=",
+        "export.quantize=int8 input=. out=files/a.pt2": "ends in .onnx",
+        "export.quantize=int4 input=. out=files/a.onnx": "int8",
+        "input=. out=files/a.onnx": "only under export.quantize",
+        "export.outputs=all out=files/folder": "a bundle has them all",
+        "unknown_rate=0.1 out=files/a.onnx": "add export.outputs=all",
+    }.items():
+        assert remedy in refusal(*command, *words.split())
     assert not [*Path("files").iterdir()]
     Path("mine.onnx").write_text("mine")
     assert "exists" in refusal(*command, "out=mine.onnx")
