@@ -45,8 +45,7 @@ def measure_in_run(manifest: Manifest, run: RunFolder) -> Evidence | None:
     """Measure a bundle by its run's records. Return None if the run has none of this very predictor."""
     records = run.records
     predictor = next((info for info in records.predictors() if info.digest == manifest.digest), None)
-    test = predictor and records.find(predictor, CLEAN)
-    if predictor is None or test is None:
+    if predictor is None or (test := records.find(predictor, CLEAN)) is None:
         return None
     about = records.about()
     run_rule = decision_rule(records)

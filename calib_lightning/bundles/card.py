@@ -204,9 +204,14 @@ class _Card:
         caught = _PER * prevalence * evidence.figures["sensitivity"].value
         false_alarms = _PER * (1 - prevalence) * (1 - evidence.figures["specificity"].value)
         source = "the prevalence in use" if decision.prevalence else "the prevalence of its data"
+        promise = self._promises.get("answer")
+        allowed = ""
+        if promise and promise.rate == "sensitivity":
+            allowed = f" Its promise allows it to miss {_count(_PER * prevalence * (1 - promise.level))}."
+        missed = _PER * prevalence - caught
         yield (
             f"At {source}, {_count(_PER * prevalence)} of {_PER:,} images are positive. It flags about "
-            f"{_count(caught + false_alarms)} of the {_PER:,}, and misses {_count(_PER * prevalence - caught)}."
+            f"{_count(caught + false_alarms)} of the {_PER:,}, and misses {_count(missed)}.{allowed}"
         )
 
     def _data(self) -> Iterator[str]:
@@ -309,6 +314,8 @@ class _Card:
             opening = ("import torch", "", 'model = torch.export.load("model.pt2").module()')
             yield _python(*opening, f"{outputs} = model(pixels)")
         meanings = dict(_OUTPUTS)
+        if self._manifest.decision:
+            meanings["answer"] += ". Use this, and not the most probable class"
         if file.unknown_rate is None:
             meanings["unknown"] = "always false, since it has no threshold for unknown images"
         else:

@@ -115,8 +115,8 @@ def test_a_file_gives_the_answers_of_predict(calib, runs, bundle, decision, basi
         }
     if bundle == FOLDS:
         assert "guaranteed" not in Path("model.md").read_text() + json.dumps(metadata)
-        kernel = next(tensor for tensor in load(bundle).frozen_backbone.parameters() if tensor.ndim == 4)
-        assert Path(out).read_bytes().count(kernel.numpy().tobytes()) == 1  # The folds share their backbone.
+        places = load(bundle).frozen_backbone.network.backbone.pos_embed
+        assert Path(out).read_bytes().count(places.numpy().tobytes()) == 1  # The folds share their backbone.
 
 
 def test_an_int8_file_promises_only_what_its_own_outputs_certify(calib, runs, monkeypatch):
