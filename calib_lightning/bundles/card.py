@@ -257,11 +257,11 @@ class _Card:
             yield " ".join(notes)
         if evidence.weak_spots:
             yield "### Where it does worst"
-            rows = [
+            spots = [
                 (spot.place, _TITLES[spot.rate], f"{spot.images:,}", *_with_interval(spot.rate, spot.estimate))
                 for spot in evidence.weak_spots
             ]
-            yield _table(["Tested on", "Measure", "Images", "Value", "95% interval"], rows)
+            yield _table(["Tested on", "Measure", "Images", "Value", "95% interval"], spots)
 
     def _figures(self, evidence: Evidence) -> Iterator[tuple[str, str, Estimate]]:
         """Yield each figure with its name and title, but none that another threshold has outdated."""

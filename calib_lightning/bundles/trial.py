@@ -144,7 +144,7 @@ def _certified(rules: Rules, parts: Sequence[Images], scores: Sequence[Scores]) 
     novelty_threshold = rules.novelty_threshold
     if bundle.reference and novelty_threshold is not None:
         _, _, novelty = scores[1]
-        known = novelty[holdout.labels >= 0].sort().values
+        known = novelty[torch.from_numpy(holdout.labels >= 0)].sort().values
         novelty_threshold = choose_novelty_threshold(replace(bundle.reference, known=known), rules.unknown_rate)
     return replace(
         rules,

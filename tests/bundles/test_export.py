@@ -71,7 +71,7 @@ def test_every_kind_of_bundle(calib, name):
             assert [bundle.classes[answer] for answer in found[3]] == labels.label[:count].tolist()
             assert found[4].tolist() == labels.unknown[:count].tolist()
             in_sets = ["|".join(np.array(bundle.classes)[np.asarray(row)]) for row in found[5]]
-            assert in_sets == labels.set[:count].fillna("|".join(bundle.classes)).tolist()
+            assert in_sets == labels.set[:count].astype("string").fillna("|".join(bundle.classes)).tolist()
     assert Path(torch.__file__).parent.as_posix().encode() not in Path("model.onnx").read_bytes()
 
 
