@@ -26,11 +26,14 @@ members: 5       # For task=ensemble: how many of the runs to take.
 selection: best  # For task=ensemble: best takes them by validation NLL, and greedy whichever lowers the ensemble's most.
 
 bundle: null       # For task=predict, monitor, export and calibrate: a folder under a run's bundles/, or an exported one.
-input: null        # For task=predict, monitor and explain: an image, or a folder or table of them. For task=calibrate: labelled images.
+input: null        # For task=predict, monitor and explain: an image, or a folder or table of them. For task=calibrate: labelled images. For export.quantize: either.
 threshold: null    # For task=predict and export: abstain above this uncertainty. null is the bundle's own, which has a guarantee.
 trust_code: false  # Allow a bundle, or a run folder that you did not make here, to import and call the code that it names.
 clear: false       # For task=cache: remove all that can be made again.
-unknown_rate: 0.05  # For task=predict and monitor: the share of images like the holdout's that may be marked unknown.
+unknown_rate: 0.05  # For task=predict, monitor and export: the share of images like the holdout's that may be marked unknown.
+export:  # For task=export, with an out= that ends in .onnx or .pt2.
+  outputs: basic  # basic is probabilities, uncertainty and abstain, and answer under a decision. all adds answer, unknown and set.
+  quantize: null  # int8 makes an ONNX file about a quarter of the size, and tries it on input=. Only labelled images give it a promise.
 monitor:  # For task=monitor.
   false_alarm_rate: 0.05  # The chance of finding drift in images like those that the guarantee was made on: in a batch, and in a stream.
   to_label: null          # How many random images to list for labelling. null is enough for the bundle's risk.

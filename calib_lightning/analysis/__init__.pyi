@@ -25,6 +25,8 @@ from .cuts import fit_cut as fit_cut
 from .cuts import fit_decisions as fit_decisions
 from .doubts import merge_warnings as merge_warnings
 from .doubts import predictor_warnings as predictor_warnings
+from .evidence import measure_holdout as measure_holdout
+from .evidence import measure_in_run as measure_in_run
 from .findings import Findings as Findings
 from .findings import duplicates_table as duplicates_table
 from .findings import run_warnings as run_warnings

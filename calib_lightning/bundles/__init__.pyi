@@ -2,8 +2,12 @@ from .bundle import Bundle as Bundle
 from .drift import MonitoredImages as MonitoredImages
 from .drift import monitor_images as monitor_images
 from .drift import tally_images as tally_images
-from .exporting import check_export_destination as check_export_destination
+from .exporting import ExportSettings as ExportSettings
+from .exporting import check_export as check_export
+from .exporting import export_file as export_file
+from .exporting import find_evidence as find_evidence
 from .exporting import is_single_file as is_single_file
+from .exporting import write_folder_card as write_folder_card
 from .labelling import label_in_chunks as label_in_chunks
 from .loading import load as load
 from .reading import LabelledReadingSettings as LabelledReadingSettings
@@ -24,3 +28,4 @@ from .served import ServedPredictor as ServedPredictor
 from .statistics import read_reference as read_reference
 from .statistics import read_trained_on as read_trained_on
 from .tensors import SHARED_TENSORS_FOLDER as SHARED_TENSORS_FOLDER
+from .trial import TrialImages as TrialImages

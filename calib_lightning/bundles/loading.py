@@ -94,6 +94,7 @@ def load(
             builder = _Builder(tensors, offloader, example, trust_code, instances)
             scored = builder.predictor(manifest.predictor).scored_by(builder.abstention_score(manifest))
             predictor = Bundle(scored, manifest, reference, read_trained_on(folder))
+        predictor.folder = folder.absolute()
         gap = (predict_test_pattern(predictor, predictor.preprocessing) - torch.tensor(manifest.check)).abs().max()
     except (ValidationError, LookupError, TypeError, RuntimeError) as error:
         raise UserError(f"the parts of {folder} do not fit together: {error_in_one_line(error):.300}") from error

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Self
 
@@ -250,17 +250,17 @@ class FrozenBackbone(nn.Module):
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        head_inputs: dict[nn.Module, Tensor] = {}
+        features: dict[str, Tensor] = {}  # By name, since torch.export hands a hook a stand-in for a shared layer.
 
-        def keep_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            head_inputs[head] = inputs[0]
+        def keep_input(name: str, head: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            features[name] = pool_head_inputs(inputs[0], head).float()
 
-        heads = [self.network.get_submodule(name_in_network(name)) for name in self.heads]
         with ExitStack() as hooks:
-            for head in heads:
-                hooks.enter_context(head.register_forward_pre_hook(keep_input))
+            for name in self.heads:
+                head = self.network.get_submodule(name_in_network(name))
+                hooks.enter_context(head.register_forward_pre_hook(partial(keep_input, name)))
             self.network.outputs(pixels)
-        return torch.cat([pool_head_inputs(head_inputs[head], head).float() for head in heads], 1)
+        return torch.cat([features[name] for name in self.heads], 1)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the network's tensors by name, except those of its own head, which change no feature."""

@@ -8,6 +8,10 @@ from .conditions import Condition as Condition
 from .conditions import safe_file_name as safe_file_name
 from .decision import Decision as Decision
 from .decision import DecisionSettings as DecisionSettings
+from .evidence import Estimate as Estimate
+from .evidence import Evidence as Evidence
+from .evidence import RunAdvice as RunAdvice
+from .evidence import WeakSpot as WeakSpot
 from .folder import IMAGES_KEY as IMAGES_KEY
 from .folder import SUMMARY_TABLES as SUMMARY_TABLES
 from .folder import RunFolder as RunFolder

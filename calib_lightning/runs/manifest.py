@@ -17,6 +17,7 @@ from calib_lightning.base import (
     write_text,
 )
 from calib_lightning.runs.decision import Decision
+from calib_lightning.runs.evidence import Evidence
 from calib_lightning.runs.upgrade import SEPARATE_REFERENCE, read_separate_reference
 
 MANIFEST = "bundle.json"
@@ -166,6 +167,7 @@ class Manifest(Settings):
     check: list[float]  # Its probabilities for a test pattern.
     predictor: PredictorSpec
     reference: ReferenceSpec | None = None
+    evidence: Evidence | None = None  # Only once it has left its run, whose records say all that until then.
 
     @property
     def names_code(self) -> bool:

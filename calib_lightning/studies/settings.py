@@ -62,6 +62,7 @@ _OF_OTHER_TASKS = {
     **dict.fromkeys(("file", "labels", "score"), "score"),
     **dict.fromkeys(("bundle", "threshold", "unknown_rate"), "predict"),
     "monitor": "monitor",
+    "export": "export",
     "clear": "cache",
 }
 
