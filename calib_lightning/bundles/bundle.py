@@ -183,9 +183,9 @@ class Bundle(ServedPredictor):
             save(bundle.recalibrate("site2_labelled", risk=0.02), "for_site2")
             ```
         """
-        if check_settings(_Options, {"calibrator": calibrator}).calibrator == "same":
-            calibrator = get_calibrator_kind(self.manifest) or "temperature"
-        check_calibrators([calibrator] if calibrator else [], len(self.classes))
+        is_same = check_settings(_Options, {"calibrator": calibrator}).calibrator == "same"
+        kind = (get_calibrator_kind(self.manifest) or "temperature") if is_same else calibrator
+        check_calibrators([kind] if kind else [], len(self.classes))
         abstention_changes = {key: value for key, value in settings.items() if key in AbstentionSettings.model_fields}
         decision_changes = {key: value for key, value in settings.items() if key in DecisionSettings.model_fields}
         data_settings = {
@@ -201,7 +201,7 @@ class Bundle(ServedPredictor):
         )
         earlier = find_evidence(self.manifest, self.folder)
         recalibration = recalibrate_predictor(
-            self, fitting, holdout, calibrator, abstention, decision, reading.inference, earlier
+            self, fitting, holdout, kind, abstention, decision, reading.inference, earlier
         )
         for warning in recalibration.warnings:
             warn(warning, stacklevel=2)

@@ -25,7 +25,7 @@ from calib_lightning.analysis import (
     measure_holdout,
     screening_columns,
 )
-from calib_lightning.base import FittedScoreName, UserError, check_settings, digest, load_preset, log, progress
+from calib_lightning.base import FittedScoreName, Target, UserError, check_settings, digest, load_preset, log, progress
 from calib_lightning.bundles.reading import LabelledReadingSettings, PathLike
 from calib_lightning.bundles.served import ServedPredictor, predict_test_pattern
 from calib_lightning.data import (
@@ -45,7 +45,14 @@ from calib_lightning.data import (
 from calib_lightning.evaluation import InferenceSettings, concatenate_predictions, network_inputs
 from calib_lightning.metrics import Outcomes, holdout_sizes, summarise_outcomes
 from calib_lightning.monitoring import FEWEST_FOR_REFERENCE, Reference, select_scores
-from calib_lightning.predictors import CALIBRATORS, Calibration, MemberOutputs, Predictor, without_prior_shift
+from calib_lightning.predictors import (
+    CALIBRATORS,
+    Calibration,
+    MemberOutputs,
+    Predictor,
+    calibrator_name,
+    without_prior_shift,
+)
 from calib_lightning.runs import CLEAN, Decision, DecisionSettings, Evidence, Manifest, Record
 
 _MOST_HOLDOUT = 0.75  # The holdout gets half of the images, or up to this share if the promise needs them.
@@ -65,14 +72,18 @@ class Recalibration:
     warnings: list[str]
 
 
-def get_calibrator_kind(manifest: Manifest) -> str | None:
+def get_calibrator_kind(manifest: Manifest) -> str | Target | None:
     """Return the kind of calibrator that a bundle has, if any."""
+    if config := manifest.predictor.custom_calibrator:
+        return Target.model_validate(config)
     return next((kind for kind in CALIBRATORS if manifest.name.endswith(f"+{kind}")), None)
 
 
 def merge_abstention_settings(manifest: Manifest, changes: Mapping[str, Any]) -> AbstentionSettings:
     """Return the `abstention.*` that the bundle's thresholds were made with, or the defaults, with these `changes`."""
     stored = manifest.abstention.model_dump(include=set(AbstentionSettings.model_fields)) if manifest.abstention else {}
+    # Of a user's own scores, a bundle loads only the one that it abstains by.
+    stored["custom_scores"] = [name for name in manifest.predictor.scores if name == stored.get("score")]
     return check_settings(AbstentionSettings, load_preset("abstention") | stored | dict(changes))
 
 
@@ -164,7 +175,7 @@ def recalibrate_predictor(
     old: ServedPredictor,
     fitting: Images,
     holdout: Images,
-    calibrator: str | None,
+    calibrator: str | Target | None,
     abstention: AbstentionSettings,
     decision: DecisionSettings,
     inference: InferenceSettings,
@@ -185,7 +196,7 @@ def recalibrate_predictor(
         is_known = fitting.labels >= 0
         log_probs = _read_out_record(old.calibrated(nn.Identity()), fitting_outputs, fitting).log_probs[is_known]
         labels = fitting.labels[is_known]
-        calibration = Calibration.fit(CALIBRATORS[calibrator], torch.from_numpy(log_probs), torch.from_numpy(labels))
+        calibration = Calibration.of(calibrator, torch.from_numpy(log_probs), torch.from_numpy(labels))
     new = old.calibrated(calibration.module.to(holdout.device)).scored_by(scores)
 
     before = _read_out_record(old.calibrated(without_prior_shift(old.readout.calibrator)), holdout_outputs, holdout)
@@ -195,12 +206,16 @@ def recalibrate_predictor(
     proposing = _read_out_record(new, fitting_outputs, fitting)
     rule = Decision.of(decision, old.classes, shares)
     rule, guarantee, unmet = certify(proposing, after, groups, rule, abstention, old.classes)
+    if decision.promise and rule.basis == "none":  # Without its cut, a screen would miss far more than it was meant to.
+        raise UserError(f"{unmet[-1]}, or promise less. decision.{decision.promise[0]}=null asks for no cut")
 
-    base_name = old.manifest.name.removesuffix(f"+{get_calibrator_kind(old.manifest)}")
+    base_name = old.manifest.name.removesuffix(_name_suffix(get_calibrator_kind(old.manifest)))
+    custom_calibrator = calibrator.config if isinstance(calibrator, Target) else None
     facts = {key: value for key, value in old.manifest.facts.items() if key not in _CALIBRATOR_FACTS}
     manifest_changes = {
-        "name": f"{base_name}+{calibrator}" if calibrator else base_name,
-        "digest": digest(old.manifest.digest, calibrator, fitting.fingerprint, fitting.contents),
+        "name": base_name + _name_suffix(calibrator),
+        "predictor": old.manifest.predictor.model_copy(update={"custom_calibrator": custom_calibrator}),
+        "digest": digest(old.manifest.digest, custom_calibrator or calibrator, fitting.fingerprint, fitting.contents),
         "facts": facts | calibration.metadata,
         "abstention": guarantee.stored(abstention),
         "decision": rule if rule.is_set else None,
@@ -248,7 +263,11 @@ def group_numbers(images: Images) -> np.ndarray | None:
     return None if images.groups is None else np.unique(images.groups, return_inverse=True)[1]
 
 
-def _assumed_shares(old: ServedPredictor, calibrator: str | None, fitting: Images) -> np.ndarray:
+def _name_suffix(calibrator: str | Target | None) -> str:
+    return f"+{calibrator_name(calibrator)}" if calibrator else ""
+
+
+def _assumed_shares(old: ServedPredictor, calibrator: str | Target | None, fitting: Images) -> np.ndarray:
     """Return the class prior [K] that the new probabilities assume. Only a calibrator with a bias learns a new one."""
     had_bias = get_calibrator_kind(old.manifest) not in (None, "temperature")
     if calibrator in (None, "temperature") and not had_bias and old.manifest.class_shares:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from calib_lightning.analysis import AbstentionSettings
-from calib_lightning.base import CalibratorName, Settings, UserPath, ZeroOrMore, log
+from calib_lightning.base import CalibratorName, Settings, Target, UserPath, ZeroOrMore, log
 from calib_lightning.bundles import (
     LabelledReadingSettings,
     drop_training_images,
@@ -30,7 +30,7 @@ from calib_lightning.tasks.serving import DATA_KEYS_ONLY_IF_TYPED, BundleRequest
 
 
 class _Method(Settings):
-    calibrators: Annotated[ZeroOrMore[CalibratorName], Field(max_length=1)]
+    calibrators: Annotated[ZeroOrMore[CalibratorName | Target], Field(max_length=1)]
 
 
 class _Request(BundleRequest):
@@ -74,9 +74,10 @@ def run_calibrate(command: Command) -> None:
     log.info("Bundle: %s", request.out)
 
 
-def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str | None:
+def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str | Target | None:
     """Return the calibrator that is typed, or else the bundle's own kind, or else the default."""
-    stored = None if "method.calibrators" in typed else get_calibrator_kind(manifest)
-    kinds = [stored] if stored else [*request.method.calibrators]
+    if "method.calibrators" not in typed and (stored := get_calibrator_kind(manifest)):
+        return stored  # A user's own is not tried here: only loading the bundle asks whether its code is trusted.
+    kinds = request.method.calibrators
     check_calibrators(kinds, len(manifest.classes))
     return kinds[0] if kinds else None

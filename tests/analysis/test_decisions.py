@@ -233,8 +233,8 @@ def test_another_site_gets_a_cut_of_its_own(screen, tmp_path):
     there = bundle.recalibrate(tmp_path / "labels.csv")
     assert there.decision.basis == "guaranteed" and there.decision.log_odds_cut != bundle.decision.log_odds_cut
     assert there.decision.prior_ratio == pytest.approx(bundle.decision.prior_ratio)
-    with pytest.warns(UserWarning, match="No cut can promise a sensitivity of 99%"):
-        assert bundle.recalibrate(tmp_path / "labels.csv", sensitivity=0.99).decision.basis == "none"
+    with pytest.raises(UserError, match=r"No cut can promise a sensitivity of 99%.*that takes 299"):
+        bundle.recalibrate(tmp_path / "labels.csv", sensitivity=0.99)
 
 
 @pytest.mark.parametrize("cut", [None, -1.0])

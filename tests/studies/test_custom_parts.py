@@ -15,6 +15,7 @@ from scipy.stats import multivariate_normal
 from sklearn.metrics import top_k_accuracy_score
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torchvision.transforms.functional import to_pil_image
 
 from calib_lightning import Classifier, UserError, load, save
 from calib_lightning.data import to_unit
@@ -84,6 +85,28 @@ def test_a_bundle_holds_them_and_asks_before_it_calls_them(run, tmp_path):
     record = stored(run, "ivon_sampled+isotonic")
     assert prediction.log_probs.exp().numpy() == pytest.approx(np.exp(record.log_probs), abs=1e-3)
     assert prediction.uncertainties["ddu"].numpy() == pytest.approx(record.uncertainties["ddu"], rel=1e-3, abs=1e-3)
+
+
+def test_recalibrating_keeps_them_unless_told_otherwise(run, calib, refusal):
+    pixels, labels = noisy_digits(0.5)[:300]
+    for number, (image, label) in enumerate(zip(pixels, labels.tolist(), strict=True)):
+        Path(f"site/{label}").mkdir(parents=True, exist_ok=True)
+        to_pil_image(image).save(f"site/{label}/{number}.png")
+    words = ["task=calibrate", f"bundle={run}/bundles/ivon+isotonic", "input=site", "data.duplicates=keep"]
+    assert "trust_code=true" in refusal(*words, "out=same")
+    calib(*words, "trust_code=true", "out=same")
+    old, new = (load(folder, trust_code=True) for folder in (run / "bundles/ivon+isotonic", "same"))
+    assert (new.manifest.name, new.score) == ("ivon+isotonic", "ddu")
+    images = new.read(*sorted(Path("site/3").iterdir()))
+    assert not torch.allclose(new(images), old(images))
+    torch.testing.assert_close(new.predict(images).uncertainties["ddu"], old.predict(images).uncertainties["ddu"])
+
+    plain = new.recalibrate("site", calibrator="temperature", duplicates="keep")
+    assert load(save(plain, "plain"), trust_code=True).manifest.name == "ivon+temperature"
+    assert "cannot be traced" in refusal("task=export", "bundle=same", "trust_code=true", "out=isotonic.pt2")
+    calib("task=export", "bundle=plain", "trust_code=true", "out=ddu.pt2")
+    _, uncertainty, _ = torch.export.load("ddu.pt2").module()(images)
+    torch.testing.assert_close(uncertainty, old.predict(images).uncertainties["ddu"], rtol=1e-3, atol=1e-3)
 
 
 def test_members_and_a_scores_arguments_change_without_training(copy, calib):
