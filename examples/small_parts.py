@@ -1,4 +1,4 @@
-"""A data set, a calibrator and a metric of your own. docs/extending.md has the command that uses them all."""
+"""Data, a calibrator and a metric of your own. docs/extending.md has the command that uses them all."""
 
 import numpy as np
 import torch
@@ -13,6 +13,12 @@ def noisy_digits(noise: float = 0.3) -> TensorDataset:
     digits = load_digits()
     pixels = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32)
     return TensorDataset((pixels + noise * torch.randn_like(pixels)).clamp(0, 1), torch.tensor(digits.target))
+
+
+def sideways_digits() -> TensorDataset:
+    """Return 500 such digits on their sides, as outliers."""
+    pixels, labels = noisy_digits()[:500]
+    return TensorDataset(pixels.rot90(dims=(2, 3)), labels)
 
 
 class Isotonic(nn.Module):
