@@ -6,13 +6,16 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from calib_lightning.attacks.attack import Attack, Budget
+from calib_lightning.attacks.auto_pgd import AutoPgd
 from calib_lightning.attacks.autoattack import AutoAttack
 from calib_lightning.attacks.carlini_wagner import CarliniWagner
 from calib_lightning.attacks.gradient import Confidence, Fgsm, Pgd, PgdL2
 from calib_lightning.base import OneOrMore, Selection, UserPath
 
 Threat = Literal["white_box", "transfer", "one_member", "fresh_draws"]
-_AnyAttack = Annotated[Fgsm | Pgd | PgdL2 | Confidence | CarliniWagner | AutoAttack, Field(discriminator="kind")]
+_AnyAttack = Annotated[
+    Fgsm | Pgd | PgdL2 | AutoPgd | Confidence | CarliniWagner | AutoAttack, Field(discriminator="kind")
+]
 
 
 @dataclass(frozen=True)

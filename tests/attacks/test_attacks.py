@@ -19,7 +19,7 @@ from calib_lightning.predictors import Predictor, Temperature, activations
 
 SHAPE = (1, 8, 8)
 SHORTENED = {"cw": ["steps=60", "searches=4", "confidence=0"], "fgsm": [], "autoattack": []}
-KINDS = ["fgsm", "pgd", "pgd_l2", "confidence", "cw"]
+KINDS = ["fgsm", "pgd", "pgd_l2", "apgd", "confidence", "cw"]
 
 
 def attack(kind, *overrides):
