@@ -78,6 +78,7 @@ nav:
       - results.md
       - shift-results.md
       - checks.md
+      - published.md
       - performance.md
       - experiments.md
   - Contributing:

@@ -91,8 +91,9 @@ class EveryTaskAndMethod:
     def test_every_corruption_and_attack(self, calib, tmp_path, on_device):
         tests = ["corruption=all", "corruption.severities=5", "corruption.limit=4", "attack.limit=4"]
         tests += [
-            "attack=[fgsm,pgd_l2,confidence,cw]",
+            "attack=[fgsm,pgd_l2,apgd,confidence,cw]",
             "attack.budgets=0.1",
+            "attack.apgd.steps=2",
             "attack.cw.steps=10",
             "attack.cw.searches=1",
         ]
@@ -102,7 +103,7 @@ class EveryTaskAndMethod:
         finally:
             torch.use_deterministic_algorithms(False)
         table = results(tmp_path / "run")
-        assert table["shift"].nunique() == 20 and {"fgsm", "pgd_l2", "confidence", "cw"} < set(table["attack"])
+        assert table["shift"].nunique() == 20 and {"fgsm", "pgd_l2", "apgd", "confidence", "cw"} < set(table["attack"])
 
     @pytest.mark.parametrize("finetune", ["head", "lora", "all"])
     def test_fine_tuning(self, calib, tmp_path, on_device, finetune):

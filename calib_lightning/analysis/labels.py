@@ -48,6 +48,7 @@ _ATTACK_TITLES = {
     "fgsm": "FGSM",
     "pgd": "PGD-{}",
     "pgd_l2": "L2 PGD-{}",
+    "apgd": "Auto-PGD ({} steps)",
     "confidence": "Confidence PGD-{}",
     "cw": "C&W L2 ({} steps)",
     "autoattack": "AutoAttack",

@@ -108,7 +108,7 @@ def _sign_of_masking(strong: Condition, weak: Condition) -> str | None:
     """Return what it would mean if `strong` left more accuracy than `weak`, or None if it need not be stronger."""
     if replace(strong, epsilon=weak.epsilon) == weak and strong.epsilon > weak.epsilon:
         return "accuracy rises with the budget"
-    if strong.attack == "pgd" and weak == replace(strong, attack="fgsm", steps=1):
+    if strong.attack in ("pgd", "apgd") and weak == replace(strong, attack="fgsm", steps=1):
         return "one step is stronger than many"
     if strong.threat == "white_box" and replace(weak, threat="white_box") == strong and weak.threat != "fresh_draws":
         return f"{'one member' if weak.threat == 'one_member' else 'transfer'} is stronger than white-box"
