@@ -2,6 +2,7 @@
 
 It draws 800 of the 2,624 solar cells 200 times, trains `+experiment=screening` on each draw, and judges the recommended
 predictor's cut on the other cells. The features are computed once. It goes on from where it was stopped.
+Further words are settings to try, for which --out names another table.
 """
 
 import argparse
@@ -61,25 +62,29 @@ def judge(request, job, plan) -> dict:
         screening_columns(decision, records.load(predictor, part), 0, None) for part in (VALIDATION, CLEAN)
     )
     rates = {name: test[name] for name in ("auroc", "sensitivity", "specificity")}
-    return {"predictor": predictor.name, "basis": decision.basis, "out_of_fold_auroc": out_of_fold["auroc"], **rates}
+    answers = records.load(predictor, VALIDATION)
+    nll = -answers.log_probs[np.arange(len(answers.labels)), answers.labels].mean()
+    labelled = {"out_of_fold_auroc": out_of_fold["auroc"], "out_of_fold_nll": nll}
+    return {"predictor": predictor.name, "basis": decision.basis, **labelled, **rates}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clone", type=Path, help="of github.com/zae-bayern/elpv-dataset")
     parser.add_argument("--draws", type=int, default=200)
-    arguments = parser.parse_args()
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    arguments, settings = parser.parse_known_args()
     logging.disable(logging.WARNING)
-    done = pd.read_csv(RESULTS).to_dict("records") if RESULTS.exists() else []
+    done = pd.read_csv(arguments.out).to_dict("records") if arguments.out.exists() else []
     with tempfile.TemporaryDirectory() as scratch:
         write_table(arguments.clone, Path(scratch, "cells.csv"))
         words = ["+experiment=screening", "data=csv", f"data.root={scratch}/cells.csv", f"out={scratch}/all"]
         words += ["decision.sensitivity=0.95", "corruption=none", "attack=none", "+trainer.enable_progress_bar=false"]
-        request, job, plan, _ = build_checked_job(read_request(compose_command(words)))
+        request, job, plan, _ = build_checked_job(read_request(compose_command(words + settings)))
         for draw in range(len(done), arguments.draws):
             with tempfile.TemporaryDirectory() as folder:
                 done.append({"draw": draw} | judge(request, with_draw(job, draw, Path(folder)), plan))
-            pd.DataFrame(done).to_csv(RESULTS, index=False, float_format="%.4f")
+            pd.DataFrame(done).to_csv(arguments.out, index=False, float_format="%.4f")
     table = pd.DataFrame(done)
     print(f"{len(table)} draws, {(table['basis'] == 'cross_validated').sum()} with a cut")
     print(f"sensitivity under 95%: {(table['sensitivity'] < 0.95).mean():.1%}")

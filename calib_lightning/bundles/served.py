@@ -115,7 +115,7 @@ class ServedPredictor(Predictor):
         Example:
             ```python
             prediction = bundle.predict(bundle.read("cat.jpg"))
-            label = bundle.classes[prediction.log_probs[0].argmax()]
+            label = bundle.classes[bundle.answers(prediction)[0]]
             ```
         """
         return super().predict(self._check_pixels(pixels))

@@ -5,3 +5,5 @@ defaults:
   - _self_
 data:
   folds: 5
+optimizer:
+  weight_decay: 0.3  # A few hundred images need more than the probe's. Folds that disagree put the cut too low.
