@@ -71,6 +71,7 @@ from .robustness import split_into_benchmarks as split_into_benchmarks
 from .scores import ArmScores as ArmScores
 from .scores import Scorer as Scorer
 from .scores import Test as Test
+from .screen import ExpectedCounts as ExpectedCounts
 from .screen import describe_missing_cut as describe_missing_cut
 from .suites import Suite as Suite
 from .suites import mean_scores as mean_scores

@@ -18,6 +18,34 @@ SUGGEST_FOLDS = "Cross-validation would use every label: type the command again 
 
 
 @dataclass(frozen=True)
+class ExpectedCounts:
+    """What a decision with these rates does with 1,000 images."""
+
+    prevalence: float
+    sensitivity: float
+    specificity: float
+
+    @property
+    def flagged(self) -> float:
+        return _PER * (self.prevalence * self.sensitivity + (1 - self.prevalence) * (1 - self.specificity))
+
+    @property
+    def missed(self) -> float:
+        return _PER * self.prevalence * (1 - self.sensitivity)
+
+    def describe(self, prevalence_name: str, promised_sensitivity: float | None = None) -> str:
+        """Say how many are positive, flagged and missed, and how many misses a promise would allow."""
+        positives = _PER * self.prevalence
+        sentences = (
+            f"At {prevalence_name}, {_count(positives)} of {_PER:,} images are positive. It flags about "
+            f"{_count(self.flagged)} of the {_PER:,}, and misses {_count(self.missed)}."
+        )
+        if promised_sensitivity:
+            sentences += f" Its promise allows it to miss {_count(positives * (1 - promised_sensitivity))}."
+        return sentences
+
+
+@dataclass(frozen=True)
 class Screen:
     """The recommended predictor's decision, as summary.json has it. The rates are those on the clean test images."""
 
@@ -54,8 +82,7 @@ class Screen:
         rows = results[results["predictor"] == predictor.name]
         clean = rows.iloc[0]
         prevalence = decision.prevalence or float(decision.is_positive(test.labels).mean())
-        missed = _PER * prevalence * (1 - clean["sensitivity"])
-        flagged = _PER * (prevalence * clean["sensitivity"] + (1 - prevalence) * (1 - clean["specificity"]))
+        counts = ExpectedCounts(prevalence, float(clean["sensitivity"]), float(clean["specificity"]))
         if np.isnan(clean["auroc"]):
             sentences = [f"It takes test images of {positive} and of the others to tell how well it finds {positive}."]
         elif not decision.is_set:
@@ -71,8 +98,7 @@ class Screen:
             sentences = [
                 f"{rule} It then finds {_rate(clean, 'sensitivity')} of them and passes "
                 f"{_rate(clean, 'specificity')} of the others. Its AUROC is {_auroc(clean)}.",
-                f"At {source} prevalence, {_count(_PER * prevalence)} of {_PER:,} images are positive. It flags about "
-                f"{_count(flagged)} of the {_PER:,}, and misses {_count(missed)}.",
+                counts.describe(f"{source} prevalence"),
                 *_on_promise(fitted, records),
                 *_on_weak_spots(rows, None if slices is None else slices[slices["predictor"] == predictor.name]),
             ]
@@ -89,8 +115,8 @@ class Screen:
             sensitivity=float(clean["sensitivity"]),
             specificity=float(clean["specificity"]),
             prevalence=prevalence,
-            flagged_per_1000=float(flagged),
-            missed_per_1000=float(missed),
+            flagged_per_1000=counts.flagged,
+            missed_per_1000=counts.missed,
         )
 
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from calib_lightning.analysis import METRIC_TITLES, percent
+from calib_lightning.analysis import METRIC_TITLES, ExpectedCounts, percent
 from calib_lightning.base import VERSION, format_bytes, quote_names
 from calib_lightning.bundles.promises import Promise, promises_of
 from calib_lightning.runs import Estimate, Evidence, Manifest
 
-_PER = 1000  # The images that a decision's counts are given for.
 _MOST_CLASSES = 20  # Those that are listed by name.
 _LIBRARIES = {".onnx": "onnx", ".pt2": "pytorch"}
 _TITLES = METRIC_TITLES | {
@@ -201,18 +200,12 @@ class _Card:
             return
         positives = sum(evidence.class_counts[label] for label in evidence.positive)
         prevalence = decision.prevalence or positives / _image_count(evidence)
-        caught = _PER * prevalence * evidence.figures["sensitivity"].value
-        false_alarms = _PER * (1 - prevalence) * (1 - evidence.figures["specificity"].value)
+        counts = ExpectedCounts(
+            prevalence, evidence.figures["sensitivity"].value, evidence.figures["specificity"].value
+        )
         source = "the prevalence in use" if decision.prevalence else "the prevalence of its data"
         promise = self._promises.get("answer")
-        allowed = ""
-        if promise and promise.rate == "sensitivity":
-            allowed = f" Its promise allows it to miss {_count(_PER * prevalence * (1 - promise.level))}."
-        missed = _PER * prevalence - caught
-        yield (
-            f"At {source}, {_count(_PER * prevalence)} of {_PER:,} images are positive. It flags about "
-            f"{_count(caught + false_alarms)} of the {_PER:,}, and misses {_count(missed)}.{allowed}"
-        )
+        yield counts.describe(source, promise.level if promise and promise.rate == "sensitivity" else None)
 
     def _data(self) -> Iterator[str]:
         evidence = self._evidence
@@ -289,7 +282,7 @@ class _Card:
         if any(network.model["kind"] == "python" for network in networks):
             yield "It holds the weights of a module whose code is not here, so it needs an instance of that."
             arguments += ", model=instance"
-        if any(network.names_code for network in networks):
+        if self._manifest.names_code:
             yield "Loading it imports and runs code that `bundle.json` names."
             arguments += ", trust_code=True"
         yield _python(
@@ -349,11 +342,6 @@ def _as_text(words: str) -> str:
 
 def _image_count(evidence: Evidence) -> int:
     return sum(evidence.class_counts) + evidence.unknown_count
-
-
-def _count(images: float) -> str:
-    """Format an expected number of images, with a decimal where it is small."""
-    return f"{images:,.0f}" if images >= 10 else f"{round(images, 1):g}"
 
 
 def _with_interval(name: str, estimate: Estimate) -> tuple[str, str]:
