@@ -21,7 +21,14 @@ TWO_EPOCHS += data.limit_test=100
 VGG16 += data.limit_train=1500 data.limit_test=200 trainer.max_epochs=4 method.members=2
 endif
 
-.PHONY: run test test-all lint site bench gpu
+# A cluster's login node has no devices to time.
+STEPS ?= runs saliency $(if $(filter slurm submitit_slurm,$(LAUNCHER)),,timings) page
+PAPER = $(BIN)/python -m experiments.paper $(if $(PAPER_OUT),--out "$(PAPER_OUT)") $(if $(SEEDS),--seeds $(SEEDS)) \
+	$(if $(JOBS),--jobs $(patsubst %,'%',$(JOBS))) --launcher="$(LAUNCHER)" --settings="$(ARGS)" \
+	$(if $(CIFAR10),--cifar10 "$(CIFAR10)") $(if $(CIFAR100),--cifar100 "$(CIFAR100)") \
+	$(if $(MNIST),--mnist "$(MNIST)") $(if $(IMAGENET),--imagenet "$(IMAGENET)")
+
+.PHONY: run test test-all lint site bench gpu paper paper-dry-run
 .NOTPARALLEL:
 
 run: $(VENV)/.installed
@@ -74,6 +81,13 @@ $(GPU_OUT)/%.txt: | $(VENV)/.installed
 	mkdir -p $(@D)
 	$(STEP) > $@.partial || { cat $@.partial; false; }
 	mv $@.partial $@
+
+# The tables and figures of both papers, as one page. It goes on from where it was stopped. See docs/papers.md.
+paper: | $(VENV)/.installed
+	$(PAPER) --scale $(or $(SCALE),small) --steps $(STEPS)
+
+paper-dry-run: | $(VENV)/.installed
+	$(PAPER) --scale $(or $(SCALE),full) --steps dry_run
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
