@@ -86,7 +86,8 @@ class Evidence:
         if not chosen or not (seeds := sorted(set.intersection(*seeds_of_each))):
             raise NotRun
         return {
-            test: {arm: {seed: scores[arm][seed] for seed in seeds} for arm in arms} for test, scores in chosen.items()
+            test: ArmScores({arm: {seed: scores[arm][seed] for seed in seeds} for arm in arms}, scores.groups)
+            for test, scores in chosen.items()
         }
 
     def scores(self, predictors: Sequence[str], where: Where) -> ArmScores:

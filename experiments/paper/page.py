@@ -8,7 +8,17 @@ from typing import get_args
 import pandas as pd
 
 from calib_lightning.base import as_utf8, csv_bytes, log
-from calib_lightning.report import ReportSettings, Styles, Table, as_csv, as_latex, as_latex_document, figure_style
+from calib_lightning.report import (
+    Cell,
+    ReportSettings,
+    Styles,
+    Table,
+    as_csv,
+    as_latex,
+    as_latex_document,
+    figure_style,
+    print_table,
+)
 from calib_lightning.report.figures import Gallery
 from calib_lightning.report.page import Section, render_page
 from calib_lightning.runs import SweepFolder
@@ -20,10 +30,12 @@ from experiments.paper.sweep import Sweep
 _PAPERS = {"SWAGBM": swagbm.exhibits, "Pautsch": pautsch.exhibits}
 _SUBTITLE = (
     "“Trust Me, I’m Calibrated: Robustifying Deep Networks” (SWAGBM), and Pautsch et al. 2023, “Optimized Uncertainty "
-    "Estimation for Vision Transformers”. A claim holds where its 95% interval is on its side of zero, and fails where "
-    "that is on the other side. Otherwise we cannot tell. Intervals are not corrected for the number of comparisons. "
-    "With one seed they allow for the test images alone, and not for luck in training. Each table is also in tables/, "
-    "as CSV and LaTeX."
+    "Estimation for Vision Transformers”. Each table is also in tables/, as CSV and LaTeX."
+)
+_TALLY_CAPTION = (
+    "Each claim is a set of paired differences. One holds if its 95% interval is on the claim's side of zero, and "
+    "fails if that is on the other side. Intervals are not corrected for the number of comparisons, many of which "
+    "share their runs. With one seed they allow for the test images alone, and not for luck in training."
 )
 _SHRUNK = (
     "Everything here is shrunk, as each table and figure says. Our numbers cannot be held against the papers', and a "
@@ -49,7 +61,7 @@ def write_page(sweep: Sweep) -> None:
     if missing:
         warnings.append(f"Left out until their jobs have finished: {'; '.join(missing)}.")
     warnings += [f"Failed: {failure}" for failure in out.failures()]
-    summary = [_tally(title, exhibit) for title, exhibit in exhibits.items() if exhibit.effects]
+    tally = _tally(exhibits)
     folders = {run.path: run for setup in sweep.scale.setups for run in runs.of(setup).runs}
     with out.files.locked(), figure_style():
         gallery = Gallery(out.files, ReportSettings(resamples=0, corruptions=None))
@@ -60,17 +72,16 @@ def write_page(sweep: Sweep) -> None:
         page = render_page(
             Styles({}),
             out.path,
-            sections,
+            [Section("The claims", [tally]), *sections],
             title=f"The two papers, at SCALE={sweep.scale.name}",
             subtitle=_SUBTITLE,
-            summary=summary,
+            summary=[],
             warnings=warnings,
             all_open=True,
             runs=[(f"{path.parent.name}/{path.name}", out.link_to(run.report)) for path, run in folders.items()],
         )
         out.files.write("report.html", as_utf8(page))
-    for sentence in summary:
-        log.info("%s", sentence)
+    print_table(tally)
     for warning in warnings:
         log.warning("%s", warning)
     log.info("Report: %s", out.path / "report.html")
@@ -81,11 +92,14 @@ def _short(title: str) -> str:
     return title.partition(":")[0]
 
 
-def _tally(title: str, exhibit: Exhibit) -> str:
-    """Return a sentence that counts the verdicts on an exhibit's claim."""
-    counts = Counter(effect.verdict for effect in exhibit.effects)
-    tally = ", ".join(f"{verdict} {counts[verdict]}" for verdict in get_args(Verdict))
-    return f"{_short(title)}: {exhibit.claim}. Comparisons: {tally}."
+def _tally(exhibits: dict[str, Exhibit]) -> Table:
+    """Return a table that counts the verdicts on each exhibit's claim."""
+    rows = {}
+    for title, exhibit in exhibits.items():
+        if counts := Counter(effect.verdict for effect in exhibit.effects):
+            cells = [Cell(str(counts[verdict])) for verdict in get_args(Verdict)]
+            rows[_short(title)] = [Cell(exhibit.claim, is_name=True), *cells]
+    return Table("Verdicts", _TALLY_CAPTION, ["In", "Claim", *map(str.capitalize, get_args(Verdict))], rows)
 
 
 def _section(title: str, exhibit: Exhibit, gallery: Gallery) -> Section:

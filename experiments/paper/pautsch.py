@@ -161,7 +161,7 @@ def selective_gains(setup: Setup, methods: Sequence[str], printed: dict[str, flo
     return Exhibit(
         tables=[grid_table(cells, "Accuracy under PGD, in per cent", caption)],
         notes=f"{setup.note} {evidence.describe(methods, attacked('pgd'))}",
-        claim="selective accuracy is above plain accuracy under PGD",
+        claim="Under PGD, selective accuracy is above plain accuracy",
         effects=effects,
     )
 

@@ -172,9 +172,9 @@ _small_preresnet = shrink(
 _small_timing = Timing(
     "timed_mnist",
     "mnist",
-    "data=mnist model=mnist_cnn method=adam trainer.max_epochs=1 data.limit_train=8000",
+    "data=mnist model=mnist_cnn method=adam trainer.max_epochs=1 data.limit_train=5000",
     (2, 4),
-    "Shrunk: ensembles of 2 and 4 of the paper's CNN, for one epoch of 6,800 MNIST images.",
+    "Shrunk: ensembles of 2 and 4 of the paper's CNN, for one epoch of 4,250 MNIST images.",
 )
 
 SMALL = Scale(
@@ -194,8 +194,8 @@ SMALL = Scale(
     ),
     mnist=shrink(
         FULL.mnist,
-        "the paper's CNN for two epochs of 6,800 MNIST images, with ten members that differ in their seeds.",
-        "data.limit_train=8000 data.limit_test=2000 attack=pgd attack.limit=200 attack.pgd.steps=20",
+        "the paper's CNN for two epochs of 4,250 MNIST images, with ten members that differ in their seeds.",
+        "data.limit_train=5000 data.limit_test=2000 attack=pgd attack.limit=200 attack.pgd.steps=20",
     ),
     vit_imagenet=shrink(
         FULL.vit_imagenet,

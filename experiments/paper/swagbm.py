@@ -53,15 +53,17 @@ def reliability(setup: Setup, predictors: Sequence[str], panels: dict[str, Where
                 for name, replicate in replicates.items()
             }
 
+    place = next(iter(curves)) if len(curves) == 1 else "over all panels"
+
     def shown(condition: Condition) -> bool:
         return any(where(condition) for where in panels.values())
 
     return Exhibit(
         figure=partial(modified_diagram, curves, Styles.by_name(predictors), columns=4),
-        caption=f"{MODIFIED_DIAGRAM_CAPTION} A panel pools the first seed's severities.",
+        caption=f"{MODIFIED_DIAGRAM_CAPTION} The curves are the first seed's, with any severities pooled.",
         notes=f"{setup.note} {evidence.describe(predictors, shown)}",
-        claim=f"{_order_claimed(predictors)} in calibration",
-        effects=list(evidence.effects(_pairs(predictors), "over all panels", shown, "ece")),
+        claim=f"In calibration, {_order_claimed(predictors)}",
+        effects=list(evidence.effects(_pairs(predictors), place, shown, "ece")),
     )
 
 
@@ -87,7 +89,7 @@ def boxes(setups: Sequence[Setup], predictors: Sequence[str], metrics: Sequence[
         figure=draw,
         caption=f"{BOXES_CAPTION.format(corruptions)} The paper has 16, and does not name them.{laplace}",
         notes=" ".join(notes),
-        claim=f"{_order_claimed(predictors)} under corruption",
+        claim=f"Under corruption, {_order_claimed(predictors)}",
         effects=effects,
     )
 
@@ -149,7 +151,7 @@ def by_budget(setup: Setup, attack: str, printed: published.PrintedTable, doubt:
     return Exhibit(
         tables=[beside_published("Under white-box attack", doubt, corner, ours, printed, metrics)],
         notes=f"{setup.note} {evidence.describe(_WITH_SGD, attacked(attack))}",
-        claim=f"{_order_claimed(_WITH_SGD)} under attack",
+        claim=f"Under attack, {_order_claimed(_WITH_SGD)}",
         effects=list(evidence.effects(_pairs(_WITH_SGD), "over all budgets", attacked(attack), *metrics)),
     )
 
@@ -164,7 +166,7 @@ def clean_accuracies(setups: dict[str, Setup], runs: Runs) -> Exhibit:
     return Exhibit(
         tables=[beside_published("On clean images", caption, "Data", ours, published.PRERESNET, ["accuracy"])],
         notes=" ".join(f"{setup.note} {runs.of(setup).describe(_WITH_SGD, clean)}" for setup in setups.values()),
-        claim=f"{_order_claimed(_WITH_SGD)} in accuracy",
+        claim=f"In accuracy, {_order_claimed(_WITH_SGD)}",
         effects=effects,
     )
 
