@@ -16,7 +16,7 @@ from test_comparison import fog, page, rows, write_run
 from calib_lightning import load
 from calib_lightning.report import Cell, Table, print_table
 from calib_lightning.report.style import Styles
-from calib_lightning.report.tables import as_latex
+from calib_lightning.report.table_formats import as_latex
 from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, PredictorInfo, RunFolder
 
 LONG = "a_very_long_name_" * 12
@@ -162,4 +162,4 @@ def test_long_names_leave_room_for_the_numbers_in_tables(capsys):
     print_table(table)
     printed = capsys.readouterr().out
     assert "0.1234" in printed and max(map(len, printed.splitlines())) <= 100
-    assert r"{p{0.25\linewidth}p{0.25\linewidth}r}" in as_latex(table) and r"\allowbreak" in as_latex(table)
+    assert r"{p{0.4\linewidth}p{0.4\linewidth}r}" in as_latex(table) and r"\allowbreak" in as_latex(table)
