@@ -116,13 +116,13 @@ class Evidence:
         """Return a sentence on the images, severities, steps and seeds behind the chosen tests."""
         tests = self.tests(predictors, where)
         conditions = [test.condition for test in tests]
-        parts = [f"{' or '.join(f'{n:,}' for n in sorted({test.n for test in tests}))} test images"]
+        parts = [f"{' or '.join(f'{n:,}' for n in sorted({test.n for test in tests}))} images"]
         if severities := sorted({condition.severity for condition in conditions} - {0}):
             parts.append(f"with generated corruptions at severities {', '.join(map(str, severities))}")
         if (steps := max(condition.steps for condition in conditions)) > 1:
             parts.append(f"attacked for {steps:,} steps")
         seeds = len(self.scores(predictors, where)[self.arm(predictors[0])])
-        return f"On {' '.join(parts)}, and {seeds} {'seed' if seeds == 1 else 'seeds'}."
+        return f"{'One seed' if seeds == 1 else f'{seeds} seeds'}, tested on {' '.join(parts)}."
 
     @cached_property
     def _group(self) -> ArmGroup:

@@ -184,7 +184,7 @@ SMALL = Scale(
     vgg_cifar100=shrink(FULL.vgg_cifar100, _CNN_NOTE.format("CIFAR-100"), _CNN),
     preresnet_cifar10=shrink(FULL.preresnet_cifar10, _PRERESNET_NOTE.format("CIFAR-10"), _PRERESNET),
     preresnet_cifar100=_small_preresnet,
-    preresnet_imagenet=replace(_small_preresnet, note=f"{_small_preresnet.note} They stand in for ImageNet."),
+    preresnet_imagenet=replace(_small_preresnet, note=f"{_small_preresnet.note} CIFAR-100 stands in for ImageNet."),
     vit_cifar100=shrink(
         FULL.vit_cifar100,
         "the pretrained ViT-Ti/16 at 64 pixels in place of ViT-B/16 at 224, for 8 epochs of 2,850 CIFAR-100 images, "
@@ -206,7 +206,7 @@ SMALL = Scale(
         data="cifar10",
     ),
     timed_mnist=_small_timing,
-    timed_imagenet=replace(_small_timing, note=f"{_small_timing.note} They stand in for ImageNet."),
+    timed_imagenet=replace(_small_timing, note=f"{_small_timing.note} They stand in for ViTs on ImageNet."),
     explain="explain.images=3",
 )
 

@@ -121,7 +121,8 @@ def by_corruption(
 ) -> Exhibit:
     """Tabulate accuracy and NLL under each of the corruptions that the paper's table has."""
     evidence = runs.of(setup)
-    ours = {"clean": evidence.scores(predictors, clean)}
+    ((clean_test, clean_scores),) = evidence.tests(predictors, clean).items()
+    ours = {"clean": clean_scores}
     for name in printed:
         with suppress(NotRun):
             ours[name] = evidence.scores(predictors, corrupted(name))
@@ -129,8 +130,7 @@ def by_corruption(
     metrics = ("accuracy", "nll")
     return Exhibit(
         tables=[beside_published("Accuracy and NLL", caption, "Noise type", ours, printed, metrics)],
-        notes=f"{setup.note} Clean: {evidence.describe(predictors, clean)} "
-        f"Corrupted: {evidence.describe(predictors, corrupted(*printed))}",
+        notes=f"{setup.note} {evidence.describe(predictors, corrupted(*printed))} The clean row has {clean_test.n:,}.",
         claim=_order_claimed(predictors),
         effects=[
             *evidence.effects(_pairs(predictors), "clean", clean, *metrics),
