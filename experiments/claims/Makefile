@@ -1,5 +1,4 @@
-# The studies of docs/results.md, which ask what the papers' own tables (`make paper`) do not.
-# From the project's folder:
+# The runs behind docs/results.md. From the project's folder:
 #
 #     make -f experiments/claims/Makefile -j2 cifar10 CIFAR10=my_copy
 #
@@ -20,9 +19,9 @@ test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resampl
 
 analyse = PYTHONPATH=. $(PYTHON) experiments/claims/$@.py $(OUT)
 
-.PHONY: all cifar10 batchnorm pacs overfit underfit binary vit lora search robust
+.PHONY: all cifar10 batchnorm pacs overfit underfit cw mnist binary vit lora search robust
 .SECONDARY:
-all: cifar10 batchnorm pacs overfit underfit binary vit lora search robust
+all: cifar10 batchnorm pacs overfit underfit cw mnist binary vit lora search robust
 
 # CIFAR-10. One run holds SGD and Laplace, and another the posteriors of one SGD trajectory.
 # That collects for 2,226 steps, so 20 batches of 111 span the collection.
@@ -107,11 +106,13 @@ $(O)/posteriors-%.done:
 $(O)/tuned-%.done: $(O)/posteriors-%.done
 	$(call test,posteriors,$(CLEAN) method.calibrators=[] method.predictors=[swag$(comma)swagbm] method.scale=auto)
 
-# The small CNN on all of the training images, which it underfits.
+# The small CNN on all of the training images, which it underfits. C&W attacks it too.
 
 P := $(OUT)/plain
 
 underfit: $(call each,plain,corrupted)
+	$(analyse)
+cw: $(call each,plain,cw)
 	$(analyse)
 
 $(P)/plain-%.done:
@@ -119,9 +120,28 @@ $(P)/plain-%.done:
 		$(call root,CIFAR10) seed=$* out=$(basename $@))
 $(P)/corrupted-%.done: $(P)/plain-%.done
 	$(call test,plain,$(CORRUPTED) method.predictors=[sgd$(comma)swagbm])
+# It waits for the corrupted step only because a run folder takes one command at a time.
+$(P)/cw-%.done: $(P)/corrupted-%.done
+	$(call test,plain,$(ATTACKED) method.predictors=[sgd$(comma)swag$(comma)swagbm] \
+		attack=cw attack.limit=100 attack.cw.steps=50 attack.cw.searches=3)
 
-# The ten networks of binary evidential learning on MNIST, as in the paper and with the two changes that keep them from
-# collapsing, under rising budgets.
+# MNIST. Binary evidential learning has a head for each class, where the recipe has the paper's ten networks.
+
+M := $(OUT)/mnist
+on_mnist = $(call calib,+experiment=mnist_$(1) trainer.max_epochs=1 attack.limit=200 bundles=false report.resamples=0 \
+	$(call root,MNIST) seed=$* out=$(basename $@))
+
+mnist: $(call each,mnist,ensemble evidential binary_evidential)
+	$(analyse)
+
+$(M)/ensemble-%.done:
+	$(call on_mnist,ensemble method.predictors=ensemble)
+$(M)/evidential-%.done:
+	$(call on_mnist,evidential)
+$(M)/binary_evidential-%.done:
+	$(call on_mnist,binary_evidential method.separate=false)
+
+# Its ten networks, as in the paper and with the two changes that keep them from collapsing, under rising budgets.
 
 N := $(OUT)/binary
 ten_networks = $(call calib,+experiment=mnist_binary_evidential $(1) data.limit_train=6000 data.validation=0.167 \
