@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-from calib_lightning.report.boxes import BOXES_CAPTION
 from matplotlib.figure import Figure
 
 from calib_lightning.analysis import budget_label, load_reliability
 from calib_lightning.corruptions import CORRUPTION_FAMILIES
 from calib_lightning.report import Cell, Styles, grid_table, severity_boxes
+from calib_lightning.report.boxes import BOXES_CAPTION
 from calib_lightning.report.clean import covariance_figure
 from calib_lightning.report.reliability import MODIFIED_DIAGRAM_CAPTION, modified_diagram
 from calib_lightning.runs import Condition
