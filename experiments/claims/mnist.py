@@ -1,24 +1,19 @@
 """The claims of Pautsch et al. on MNIST: deferring pays under attack, and evidential learning costs a tenth."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from evidence import RESAMPLES, Folders, Row, over_images_and_seeds, over_seeds
 
-from calib_lightning.analysis import Arm, group_runs, risk_coverage
+from calib_lightning.analysis import Arm, group_runs
 from calib_lightning.analysis.arms import Replicate
-from calib_lightning.metrics.paired import bootstrap_image_weights
-from calib_lightning.report.selective import attach_threshold, preferred_score, selective_figure
+from calib_lightning.report.selective import attach_threshold, selective_figure
 from calib_lightning.report.style import Styles
 from calib_lightning.runs import VALIDATION, Record, find_runs
+from experiments.paper.deferral import THRESHOLDS, selective_gain, uncertainty
 
 METHODS = ("ensemble", "evidential", "binary_evidential")
-# The paper does not say how its threshold is chosen. Both of these see only clean validation images.
-THRESHOLDS: dict[str, Callable[[Record], float]] = {
-    "best on validation": lambda record: risk_coverage(record, preferred_score(record)).best_threshold(),
-    "defers 5% of validation": lambda record: float(np.quantile(record.uncertainties[preferred_score(record)], 0.95)),
-}
 
 
 def tested(replicate: Replicate) -> dict[str, Record]:
@@ -29,24 +24,18 @@ def tested(replicate: Replicate) -> dict[str, Record]:
     }
 
 
-def selective_gain(correct: np.ndarray, deferred: np.ndarray) -> np.ndarray:
-    """Selective minus plain accuracy, [1 + B]: deferring wins a wrong answer and loses a right one."""
-    weights = bootstrap_image_weights(len(correct), RESAMPLES).astype(np.float64)
-    return (deferred * np.where(correct, -1, 1)) @ weights / weights.sum(0)
-
-
 def deferrals(arm: Arm) -> Iterator[tuple[Row, np.ndarray]]:
     """For each seed, condition and threshold: its figures, and the gain."""
     for seed, replicate in sorted(arm.seeds.items()):
         validation = replicate.run.records.load(replicate.info, VALIDATION)
         for condition, record in tested(replicate).items():
             for rule, choose in THRESHOLDS.items():
-                deferred = record.uncertainties[preferred_score(record)] > choose(validation)
+                deferred = uncertainty(record) > choose(validation)
                 row = {"predictor": arm.predictor, "condition": condition, "threshold": rule, "seed": seed}
                 row |= {"accuracy": record.correct.mean(), "deferred": deferred.mean()}
-                row |= {"median_uncertainty": np.median(record.uncertainties[preferred_score(record)])}
+                row |= {"median_uncertainty": np.median(uncertainty(record))}
                 row |= {"selective_accuracy": (record.correct != deferred).mean()}
-                yield row, selective_gain(record.correct, deferred)
+                yield row, selective_gain(record.correct, deferred, RESAMPLES)
 
 
 def gains(found: list[tuple[Row, np.ndarray]]) -> Iterator[Row]:
