@@ -32,6 +32,15 @@ def test_the_python_examples(no_figures):
     assert torch.equal(names["second_half"], names["foggy"][8:])
 
 
+def test_every_name_that_a_page_imports_exists():
+    imports = [
+        line for page in PAGES for line in re.findall(r"^from calib_lightning.*", page.read_text(), re.MULTILINE)
+    ]
+    assert len(imports) > 5
+    for line in imports:
+        exec(line, {})
+
+
 def test_the_page_on_extending(calib, tmp_path, monkeypatch):
     text = (ROOT / "docs/extending.md").read_text()
     (tmp_path / "my.py").write_text(re.findall(r"```python\n(.*?)```", text, re.DOTALL)[0])
