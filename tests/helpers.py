@@ -24,6 +24,7 @@ from calib_lightning.runs import CLEAN, PredictorInfo, RunFolder
 from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.settings import Request
 from calib_lightning.tasks.composing import compose_command
+from calib_lightning.tasks.workers import IMPORTED_ON_DEMAND
 
 CONF = Path(__file__).parents[1] / "conf"
 
@@ -58,7 +59,7 @@ def request(*overrides):
 
 def start(function, *arguments, **environment):
     """Calls the function in a new process, which has its imports done. A variable that is None is unset there."""
-    multiprocessing.set_forkserver_preload(["calib_lightning.studies.steps"])
+    multiprocessing.set_forkserver_preload(["calib_lightning.studies.steps", *IMPORTED_ON_DEMAND])
     given = {name: value for name, value in (os.environ | environment).items() if value is not None}
     process = multiprocessing.get_context("forkserver").Process(target=_call, args=(function, arguments, given))
     process.start()

@@ -3,7 +3,6 @@
 import math
 from typing import ClassVar, Literal
 
-import foolbox
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -92,6 +91,8 @@ class CarliniWagner(Attack):
 
         Where the search fails, a candidate is the clean image.
         """
+        import foolbox  # It is slow to import, and settings need none of it.
+
         recorder = _QueryRecorder(model, pixels, labels).eval()
         search = foolbox.attacks.L2CarliniWagnerAttack(
             binary_search_steps=self.searches,

@@ -60,6 +60,7 @@ from .memory import format_bytes as format_bytes
 from .memory import free_memory as free_memory
 from .memory import is_main_memory as is_main_memory
 from .memory import keep_freed_memory as keep_freed_memory
+from .memory import lasting_imports as lasting_imports
 from .memory import nearest_existing_path as nearest_existing_path
 from .memory import release_memory as release_memory
 from .output import OutputFolder as OutputFolder

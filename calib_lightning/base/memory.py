@@ -1,9 +1,12 @@
 """Main memory and disk: how much is free, and using little of it."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,6 +58,25 @@ def release_memory() -> None:
     """Hand back to the system what has been freed in small pieces, which a large array could not reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def lasting_imports(owns_process: bool = False) -> Iterator[None]:
+    """Hide the million objects of the block's imports from the garbage collector, which would walk them many times.
+
+    A user's program is not ours to tune. So this does nothing until some block has said that it `owns_process`.
+    """
+    if not gc.isenabled() or not (owns_process or gc.get_freeze_count()):
+        yield
+        return
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -2,27 +2,20 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from calib_lightning.base import UserError
 from calib_lightning.callbacks.draws import predictor_from_draws
+from calib_lightning.callbacks.snapshots import (
+    SnapshotInterval,
+    collector_state_key,
+    count_snapshots,
+    first_collection_epoch,
+)
 from calib_lightning.posteriors import SwagMoments, check_swag_sizes, frozen_batchnorm_layers, select_parameters
 from calib_lightning.predictors import Predictor
-
-SnapshotInterval = int | Literal["epoch"]
-"""The time between snapshots: a number of optimiser steps, or an epoch."""
-
-
-def first_collection_epoch(start: float, max_epochs: int) -> int:
-    """Return the number of epochs before collection. An int counts them, and a float is a share of `max_epochs`."""
-    return start if isinstance(start, int) else math.floor(round(start * max_epochs, 6))
-
-
-def count_snapshots(every: SnapshotInterval, steps: int, steps_per_epoch: int) -> int:
-    """Return how many snapshots are taken in `steps` optimiser steps of collection."""
-    return max(steps, 0) // (steps_per_epoch if every == "epoch" else every)
 
 
 class SWAG(Callback):
@@ -112,8 +105,8 @@ class SWAG(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(
-            batch_size=self._batch_size, every=self._every, parameters=self._patterns, submodule=self._submodule
+        return collector_state_key(
+            type(self).__qualname__, self._batch_size, self._every, self._patterns, self._submodule
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -4,8 +4,8 @@ import math
 from functools import lru_cache
 from typing import Literal
 
+import scipy
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.nn import functional
 
@@ -81,7 +81,10 @@ def correlate(pixels: Tensor, kernels: Tensor, top: int, left: int, edge: Edge) 
     """
     height, width = pixels.shape[-2:]
     kernel_height, kernel_width = kernels.shape[-2:]
-    size = [next_fast_len(height + kernel_height - 1, real=True), next_fast_len(width + kernel_width - 1, real=True)]
+    size = [
+        scipy.fft.next_fast_len(height + kernel_height - 1, real=True),
+        scipy.fft.next_fast_len(width + kernel_width - 1, real=True),
+    ]
     rows = _fold(torch.arange(size[0], device=pixels.device) - top, height, edge)
     columns = _fold(torch.arange(size[1], device=pixels.device) - left, width, edge)
     places = (rows[:, None] * width + columns).flatten().expand(*pixels.shape[:2], -1)

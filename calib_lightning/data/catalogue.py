@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
-from torchvision import datasets
 
 from calib_lightning.base import TARGET, Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
 from calib_lightning.data.classes import (
@@ -17,7 +16,6 @@ from calib_lightning.data.classes import (
     renumber_as_listed,
     renumber_as_model,
 )
-from calib_lightning.data.custom import read_custom_data
 from calib_lightning.data.decoding import PixelRange
 from calib_lightning.data.folders import HOW_TO_SORT_IMAGES, FolderLayout, read_folders
 from calib_lightning.data.image_table import ImageColumns, ImageTable
@@ -35,9 +33,21 @@ class _NamedSet(NamedTuple):
     class_count: int
 
 
+_FASHION_CLASSES = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
 _NAMED_SETS = {
     "mnist": _NamedSet(partial(read_idx, classes=list("0123456789")), "MNIST/raw", 10),
-    "fashion_mnist": _NamedSet(partial(read_idx, classes=datasets.FashionMNIST.classes), "FashionMNIST/raw", 10),
+    "fashion_mnist": _NamedSet(partial(read_idx, classes=_FASHION_CLASSES), "FashionMNIST/raw", 10),
     "cifar10": _NamedSet(partial(read_cifar, classes=10), "cifar-10-batches-py", 10),
     "cifar100": _NamedSet(partial(read_cifar, classes=100), "cifar-100-python", 100),
 }
@@ -162,6 +172,8 @@ def find_images(location: DataLocation, key: str = "data") -> DatasetParts:
             raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
         return {part: replace(source) for part, source in location.given.items()}  # Copies, which get their groups.
     if location.loader:
+        from calib_lightning.data.custom import read_custom_data  # It needs torch, and settings do not.
+
         return read_custom_data(location.loader, root, key)
     if name == "digits":
         if root is not None:

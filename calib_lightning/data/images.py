@@ -156,6 +156,8 @@ class Images:
 
     def stream(self, batches: Sequence[Tensor], crop: RandomCrop | None = None) -> Iterator[Tensor]:
         """Decode and yield the images at each tensor of positions, in worker processes if there are many batches."""
+        if crop:  # Or each worker would import it again, in every epoch.
+            import torchvision  # noqa: F401
         workers = min(8, cpu_count() - 1) if self.workers is None else self.workers
         loader = DataLoader(
             _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, crop),

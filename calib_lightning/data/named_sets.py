@@ -2,6 +2,7 @@
 
 import gzip
 import http.client
+import importlib.util
 import pickle
 import tarfile
 import tempfile
@@ -11,11 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 from filelock import FileLock
-from torch.nn import functional
-from torchvision import datasets
-from torchvision.datasets.utils import download_url
 
 from calib_lightning.base import UserError, cache_folder, error_in_one_line, log
 from calib_lightning.data.sources import ArraySource, DatasetParts
@@ -35,12 +32,23 @@ def read_digits() -> DatasetParts:
 
 @cache
 def _digits() -> ArraySource:
-    from sklearn.datasets import load_digits  # Slow to import, and only this set needs it.
+    import torch  # The settings of `data=` are checked before it is imported.
 
-    digits = load_digits()
-    small = torch.from_numpy(digits.images)[:, None] * (255 / 16)
-    pixels = functional.interpolate(small, size=32, mode="bilinear").round().to(torch.uint8).numpy()
-    return ArraySource(digits.target.astype(np.int64), [str(digit) for digit in range(10)], pixels)
+    rows = _digit_rows()
+    small = torch.from_numpy(rows[:, :-1].reshape(-1, 1, 8, 8)) * (255 / 16)
+    pixels = torch.nn.functional.interpolate(small, size=32, mode="bilinear").round().to(torch.uint8).numpy()
+    return ArraySource(rows[:, -1].astype(np.int64), [str(digit) for digit in range(10)], pixels)
+
+
+def _digit_rows() -> np.ndarray:
+    """Return each digit's 64 pixels and its label, [N, 65], from scikit-learn's file. Its import takes a second."""
+    package = importlib.util.find_spec("sklearn")
+    path = Path(str(package and package.origin)).parent / "datasets/data/digits.csv.gz"
+    if path.exists():
+        return np.loadtxt(path, delimiter=",")
+    from sklearn.datasets import load_digits
+
+    return np.column_stack(load_digits(return_X_y=True))
 
 
 def read_idx(root: Path, classes: list[str]) -> DatasetParts | None:
@@ -117,6 +125,8 @@ def read_cifar(root: Path, classes: int) -> DatasetParts | None:
 
 def _files_to_download(name: str) -> list[tuple[str, str, list[str]]]:
     """Return the name, MD5 and mirrors of each of a named set's files."""
+    from torchvision import datasets  # It takes seconds to import.
+
     if name in ("mnist", "fashion_mnist"):
         idx = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
         return [(file, md5, [mirror + file for mirror in idx.mirrors]) for file, md5 in idx.resources]
@@ -148,6 +158,8 @@ def _fetch(mirrors: list[str], md5: str, path: Path) -> str | None:
 
     Only a whole, verified file gets the final name.
     """
+    from torchvision.datasets.utils import download_url
+
     failures = []
     for url in mirrors:
         log.info("Downloading %s", url)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms import InterpolationMode, RandomResizedCrop, functional
 
 from calib_lightning.base import resize_and_crop, sides_before_crop
 from calib_lightning.data.decoding import (
@@ -61,10 +61,12 @@ class Preprocessing:
         image = self._converted(image)
         if image.size != (self.width, self.height):
             image = resize_and_crop(image, self.shape[1:], self.crop, self.interpolation, self.squash)
-        return functional.pil_to_tensor(image)
+        return _as_tensor(image)
 
     def read_random_crop(self, source: Source, row: int, min_area: float, seed: int, squash: bool = False) -> Tensor:
         """Read ImageNet's usual training crop of one image, as uint8 [C, H, W]. `squash` makes it square first."""
+        from torchvision.transforms import InterpolationMode, RandomResizedCrop  # They take seconds to import.
+
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
         with open_checked_image(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -72,7 +74,7 @@ class Preprocessing:
             if squash:
                 long_side = max(image.size)
                 image = image.resize((long_side, long_side))
-            return functional.pil_to_tensor(crop(image))
+            return _as_tensor(crop(image))
 
     def _converted(self, image: Image.Image) -> Image.Image:
         """Return the image as a viewer shows it, in 8 bits and with this many channels."""
@@ -80,3 +82,8 @@ class Preprocessing:
         if has_over_eight_bits(image):
             image = to_eight_bits(image, self.pixel_range)
         return image.convert("L" if self.channels == 1 else "RGB")
+
+
+def _as_tensor(image: Image.Image) -> Tensor:
+    """Return the pixels of a grey or colour image, as uint8 [C, H, W]."""
+    return torch.from_numpy(np.array(image)).view(image.height, image.width, -1).permute(2, 0, 1)

@@ -7,8 +7,7 @@ than either is to its 20th nearest image. That misses mirror images, crops, and 
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 TWIN_THUMBNAIL_SIDE = 32  # A thumbnail's side, in pixels.
 _NEIGHBOUR = 20  # The distance to this nearest neighbour is an image's yardstick.
@@ -31,8 +30,8 @@ def twin_clusters(thumbnails: np.ndarray) -> np.ndarray:
 
 def cluster_linked_pairs(count: int, pairs: np.ndarray) -> np.ndarray:
     """Return the cluster number of each of `count` items, given the pairs [2, P] that belong together."""
-    links = coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
-    return connected_components(links, directed=False)[1]
+    links = scipy.sparse.coo_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (count, count))
+    return scipy.sparse.csgraph.connected_components(links, directed=False)[1]
 
 
 def _near_pairs(thumbnails: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import PositiveInt
 
+from calib_lightning import training
 from calib_lightning.base import TARGET, UserError, bind_target, copy_model
 from calib_lightning.evaluation import function_digest
 from calib_lightning.methods.custom_posterior import fit_sampled
@@ -21,7 +22,6 @@ from calib_lightning.training import (
     Stage,
     TrainedStage,
     TrainingOptions,
-    has_posterior,
 )
 
 _USUAL_MEMBERS = 30  # The draws from a user's posterior.
@@ -97,7 +97,7 @@ def with_posterior_members(method: dict[str, Any]) -> dict[str, Any]:
     if method.get("name") not in get_args(Baseline.model_fields["name"].annotation) or TARGET not in method:
         return method
     others = {key: value for key, value in method.items() if key != "members"}
-    if has_posterior(bind_target({TARGET: method[TARGET]}, "method").func):
+    if training.has_posterior(bind_target({TARGET: method[TARGET]}, "method").func):
         members = method.get("members")
         return others | {
             "posterior_members": method.get("posterior_members") or _USUAL_MEMBERS if members is None else members

@@ -4,6 +4,7 @@ from functools import cache
 
 from torch import nn
 
+from calib_lightning import training
 from calib_lightning.base import TARGET, derive_seed, digest, load_tensors, progress, source_digest
 from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs, fitted_cache_path
 from calib_lightning.methods.sampler import BatchNormImages
@@ -11,7 +12,7 @@ from calib_lightning.models import MethodNetwork, weights_digest
 from calib_lightning.posteriors import unchanged_batchnorm_layers
 from calib_lightning.predictors import Members, Offloader, Predictor, copy_with_weights
 from calib_lightning.runs import PredictorInfo, load_checkpoint, save_checkpoint
-from calib_lightning.training import Job, Stage, TrainedStage, draw_weights
+from calib_lightning.training import Job, Stage, TrainedStage
 
 BATCHNORM_IMAGES = 1000  # The training images from which each member gets its BatchNorm statistics.
 
@@ -36,7 +37,7 @@ def fit_sampled(job: Job, stage: Stage, trained: TrainedStage, name: str, count:
         stored_count = len(statistics)
         members: list[nn.Module] = []
         for index in progress(range(count), f"Drawing {name}", unit="member"):
-            weights = draw_weights(method, derive_seed(job.seed, stream, index))
+            weights = training.draw_weights(method, derive_seed(job.seed, stream, index))
             member = copy_with_weights(network, {name_in_member(key): value for key, value in weights.items()})
             if index == len(statistics):
                 statistics.append(batchnorm.refresh(member))

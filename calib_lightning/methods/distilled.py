@@ -6,6 +6,7 @@ from functools import partial
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from calib_lightning import training
 from calib_lightning.base import (
     Name,
     Settings,
@@ -21,7 +22,7 @@ from calib_lightning.evaluation import NamedPredictor
 from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
 from calib_lightning.predictors import Members, Predictor
 from calib_lightning.runs import PredictorInfo
-from calib_lightning.training import Job, Learner, LearningRateSchedule, Stage, Student, TrainingOptions
+from calib_lightning.training import Job, Learner, LearningRateSchedule, Stage, TrainingOptions
 
 _STUDENT_SUFFIX = "+distill"  # Added to the teacher's name.
 _STUDENT_EPOCHS_FACTOR = 3  # By default a student trains this many times as long as the run did.
@@ -52,7 +53,7 @@ def train_student(job: Job, teacher: NamedPredictor, settings: DistillSettings) 
     """Do what is left of a student's training. It then takes the place of any earlier one of that teacher."""
     epochs = settings.epochs or _STUDENT_EPOCHS_FACTOR * job.trainers.max_epochs
     distillation = _Distillation(teacher=teacher.info, epochs=epochs, mixup_alpha=settings.mixup_alpha)
-    module = partial(Student, teacher=teacher.predictor, mixup_alpha=settings.mixup_alpha)
+    module = partial(training.Student, teacher=teacher.predictor, mixup_alpha=settings.mixup_alpha)
     learner = Learner(partial(copy_model, job.network), derive_seed(job.seed, "student"), module)
     _student_job(job).train(distillation.stage(job, learner))
     records = job.run.records

@@ -1,12 +1,12 @@
 """Evidential learning (Sensoy et al. 2018), and binary evidential learning (Pautsch et al. 2023)."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import nn
 
+from calib_lightning import training
 from calib_lightning.base import UserError, copy_model, derive_seed, digest, format_bytes, free_memory
 from calib_lightning.methods.baseline import baseline_stage
 from calib_lightning.methods.fitted import FittedPredictor, attach_validation_outputs
@@ -14,7 +14,7 @@ from calib_lightning.methods.method import Method
 from calib_lightning.models import SideBySide
 from calib_lightning.predictors import Dirichlet, Evidence, Members, OneVsRest, Predictor
 from calib_lightning.runs import PredictorInfo
-from calib_lightning.training import BinaryEvidentialClassifier, EvidentialClassifier, Job, Learner, Stage
+from calib_lightning.training import Job, Learner, Stage
 
 
 class _Evidential(Method):
@@ -52,7 +52,10 @@ class _Evidential(Method):
 
     def _stage(self, job: Job) -> Stage:
         loss_settings = self.model_dump(include={"kl_weight", "kl_epochs", "correct_evidence_weight"})
-        module = partial(self._classifier_class(), readout=self._readout(), **loss_settings)
+
+        def module(network: nn.Module) -> "training.EvidentialClassifier":
+            return self._classifier_class()(network, self._readout(), **loss_settings)
+
         learner = Learner(lambda: self._initial_network(job), job.seed, module)
         return baseline_stage(job, name=self.name, learner=learner)
 
@@ -62,8 +65,8 @@ class _Evidential(Method):
     def _readout(self) -> Dirichlet | OneVsRest:
         return Dirichlet(self.evidence)
 
-    def _classifier_class(self) -> type[EvidentialClassifier]:
-        return EvidentialClassifier
+    def _classifier_class(self) -> type["training.EvidentialClassifier"]:
+        return training.EvidentialClassifier
 
 
 class Evidential(_Evidential):
@@ -106,5 +109,5 @@ class BinaryEvidential(_Evidential):
     def _readout(self) -> OneVsRest:
         return OneVsRest(self.evidence)
 
-    def _classifier_class(self) -> type[EvidentialClassifier]:
-        return BinaryEvidentialClassifier
+    def _classifier_class(self) -> type["training.EvidentialClassifier"]:
+        return training.BinaryEvidentialClassifier

@@ -15,7 +15,7 @@ from calib_lightning.models import MethodNetwork
 from calib_lightning.posteriors import LowRankGaussian, refresh_batchnorm
 from calib_lightning.predictors import Offloader, PosteriorDraws, Predictor
 from calib_lightning.runs import PredictorInfo, load_checkpoint, save_checkpoint
-from calib_lightning.training import Batch, Job, mixup
+from calib_lightning.training import Job, mixup
 
 # The bounds of the search for a scale.
 _SMALLEST_SCALE = 2.0**-7
@@ -46,7 +46,7 @@ class BatchNormImages:
         else:
             yield from (pixels for pixels, _ in self._batches())
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         has_pixels = self.job.network.frozen_backbone is None
         return self._augmented_batches() if self.augment and has_pixels else self._plain_batches()
 
@@ -54,12 +54,12 @@ class BatchNormImages:
     def _batch_count(self) -> int:
         return max(1, len(self.images) // self.job.data.batch_size)
 
-    def _plain_batches(self) -> Iterator[Batch]:
+    def _plain_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         positions = torch.arange(len(self.images)).tensor_split(self._batch_count)
         labels = torch.from_numpy(self.images.labels).to(self.images.device)
         return zip(map(to_unit, self.images.read(positions)), (labels[rows] for rows in positions), strict=True)
 
-    def _augmented_batches(self) -> Iterator[Batch]:
+    def _augmented_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the batches with the training's augmentation, which is seeded to be the same at every call."""
         options = self.job.options
         seed = derive_seed(self.job.seed, "batchnorm augmentation")

@@ -8,8 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, StrictInt, model_validator
 
+from calib_lightning import callbacks
 from calib_lightning.base import OneOrMore, Share, UserError, copy_model, digest
-from calib_lightning.callbacks import SWAGBM, SnapshotInterval, count_snapshots, first_collection_epoch
+from calib_lightning.callbacks import SnapshotInterval, collector_state_key, count_snapshots, first_collection_epoch
 from calib_lightning.methods.baseline import baseline_stage, fit_baseline
 from calib_lightning.methods.fitted import FittedPredictor
 from calib_lightning.methods.footprint import (
@@ -49,11 +50,18 @@ class _Collector:
     parameters: tuple[str, ...] | None
     half_precision: bool
 
-    def callback(self, job: Job, start: int, offload: bool = False) -> SWAGBM:
-        """Make the callback. It covers the network's backbone, or all of a user's method that adds to the network."""
-        covers_whole_method = job.custom and not job.custom.keeps_network
-        submodule = "" if covers_whole_method else "network.backbone"
-        return SWAGBM(start=start, submodule=submodule, offload=offload, **vars(self))
+    def callback(self, job: Job, start: int, offload: bool) -> "callbacks.SWAGBM":
+        return callbacks.SWAGBM(start=start, submodule=_covered_submodule(job), offload=offload, **vars(self))
+
+    def state_key(self, job: Job) -> str:
+        """Return the key of the callback's state in a checkpoint."""
+        parameters = None if self.parameters is None else list(self.parameters)
+        return collector_state_key("SWAGBM", self.batch_size, self.every, parameters, _covered_submodule(job))
+
+
+def _covered_submodule(job: Job) -> str:
+    """Return what a posterior covers: the network's backbone, or all of a user's method that adds to the network."""
+    return "" if job.custom and not job.custom.keeps_network else "network.backbone"
 
 
 class Swag(CustomisableMethod):
@@ -209,7 +217,7 @@ class Swag(CustomisableMethod):
         trained = job.trained(self._collection_stage(job))
         collectors = self._collectors(job)
         gaussians = {
-            collector: LowRankGaussian.from_moments(trained.callbacks[collector.callback(job, 0).state_key]["moments"])
+            collector: LowRankGaussian.from_moments(trained.callbacks[collector.state_key(job)]["moments"])
             for collector in set(collectors.values())
         }
         posteriors = {name: gaussians[collector] for name, collector in collectors.items()}
@@ -280,7 +288,7 @@ class Swag(CustomisableMethod):
         trunk = Stage("trunk", schedule, shared_epochs) if shared_epochs else None
         return Stage("collection", schedule, job.trainers.max_epochs, trunk, collectors=lambda: self._callbacks(job))
 
-    def _callbacks(self, job: Job) -> list[SWAGBM]:
+    def _callbacks(self, job: Job) -> list["callbacks.SWAGBM"]:
         """Make one callback for each distinct collector."""
         offload = self.footprint(job).offloaded > 0
         collectors = dict.fromkeys(self._collectors(job).values())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft, sparse
+import scipy
 from scipy.special import betaincinv, gammaln, ndtri, softmax, stdtrit
 
 from calib_lightning.base import block_slices
@@ -80,7 +80,9 @@ def classwise_ece(probs: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> 
         above = probs[:, block] > _BIN_EDGES[0]
         row, column = above.nonzero()
         cell = column * ECE_BINS + equal_width_bins(probs[:, block][above])
-        upper = counts @ sparse.csr_array((residuals[above], (row, cell)), shape=(rows, above.shape[1] * ECE_BINS))
+        upper = counts @ scipy.sparse.csr_array(
+            (residuals[above], (row, cell)), shape=(rows, above.shape[1] * ECE_BINS)
+        )
         lowest = counts @ np.where(above, 0, residuals)
         total += np.abs(lowest).sum(axis=1) + np.abs(upper).sum(axis=1)
     return total / (counts.sum(axis=1) * classes)
@@ -96,17 +98,17 @@ def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) 
     """
     rows = len(confidence)
     cell = np.minimum((confidence * _GRID_POINTS).astype(int), _GRID_POINTS - 1)
-    on_grid = sparse.csr_array(
+    on_grid = scipy.sparse.csr_array(
         ((confidence - correct) / counts[0].sum(), (np.arange(rows), cell)), shape=(rows, _GRID_POINTS)
     )
     # The grid limits the precision to about 1e-4, so float32 loses nothing here and halves the time.
     sums = counts @ on_grid * (counts[0].sum() / counts.sum(axis=1, keepdims=True))
-    spectrum = fft.dct(np.ascontiguousarray(sums, dtype=np.float32))
+    spectrum = scipy.fft.dct(np.ascontiguousarray(sums, dtype=np.float32))
     decay = (-0.5 * (np.pi * np.arange(_GRID_POINTS)) ** 2).astype(np.float32)
 
     def error(sigma: np.ndarray) -> np.ndarray:
         kernel = np.exp(np.maximum(decay * sigma[:, None] ** 2, -30))  # The floor keeps slow denormals out.
-        return np.abs(fft.idct(spectrum * kernel)).sum(axis=1)
+        return np.abs(scipy.fft.idct(spectrum * kernel)).sum(axis=1)
 
     sigma = np.full(len(counts), 0.5, dtype=np.float32)
     for step in range(2, _BISECTIONS + 1):

@@ -1,7 +1,7 @@
 """Which labels are probably wrong, from out-of-sample probabilities."""
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+import scipy
 from scipy.special import log_softmax, softmax
 
 from calib_lightning.base import block_slices
@@ -36,4 +36,4 @@ def _softening_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:
     def nll(log_temperature: float) -> float:
         return -log_softmax(logits / np.exp(log_temperature), axis=1)[np.arange(len(rows)), labels[rows]].mean()
 
-    return float(np.exp(minimize_scalar(nll, bounds=(0, np.log(100)), options={"xatol": 0.01}).x))
+    return float(np.exp(scipy.optimize.minimize_scalar(nll, bounds=(0, np.log(100)), options={"xatol": 0.01}).x))

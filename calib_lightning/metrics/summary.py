@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from calib_lightning.base import block_slices
 from calib_lightning.metrics import calibration
@@ -101,8 +101,8 @@ def _balanced_accuracy(outcomes: Outcomes, counts: np.ndarray) -> np.ndarray:
     """Return the mean of the classes' accuracies [B], over the classes that each resample has."""
     rows = np.arange(len(outcomes))
     _, classes = np.unique(outcomes.labels, return_inverse=True)
-    sizes = counts @ sparse.csr_array((np.ones(len(rows)), (rows, classes)))
-    right = counts @ sparse.csr_array((outcomes.correct, (rows, classes)))
+    sizes = counts @ scipy.sparse.csr_array((np.ones(len(rows)), (rows, classes)))
+    right = counts @ scipy.sparse.csr_array((outcomes.correct, (rows, classes)))
     return (right / np.maximum(sizes, 1)).sum(axis=1) / (sizes > 0).sum(axis=1)
 
 

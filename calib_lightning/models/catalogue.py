@@ -18,12 +18,11 @@ from calib_lightning.models.architecture import (
     Pretrainable,
 )
 from calib_lightning.models.convnets import fast_cnn, mnist_cnn, preresnet, small_cnn, vgg16
-from calib_lightning.models.hugging_face import RepositoryDescription
 from calib_lightning.models.libraries import Timm, Transformers
 from calib_lightning.models.network import InputSpec, stored_tensors
 
 if TYPE_CHECKING:
-    pass
+    from calib_lightning.models.hugging_face import RepositoryDescription
 
 
 _GOOGLES_VIT = "google/vit-base-patch16-224"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
 from scipy.special import softmax
 from torch import Tensor, nn
 
@@ -94,7 +94,7 @@ class Assessment:
             return 1.0
         if overconfidence(_HIGHEST_TEMPERATURE) >= 0:
             return _HIGHEST_TEMPERATURE
-        return brentq(overconfidence, 1, _HIGHEST_TEMPERATURE)
+        return scipy.optimize.brentq(overconfidence, 1, _HIGHEST_TEMPERATURE)
 
     @property
     def changes(self) -> list[str]:

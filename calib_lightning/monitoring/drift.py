@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.stats import kstwo
+import scipy
 
 PREDICTED_CLASSES = "predicted classes"  # The name of the test on how often each class is the answer.
 _BINS = 64  # Of each scalar's histogram.
@@ -94,7 +94,7 @@ class Histograms:
             D is taken at the edges alone, so the test can only err on the safe side.
             """
             size = max(1, round(1 / (1 / reference_count + 1 / len(predicted_groups))))
-            p_values = test_count * kstwo.sf(np.abs(new_cdf - reference_cdf).max(axis=1), size)
+            p_values = test_count * scipy.stats.kstwo.sf(np.abs(new_cdf - reference_cdf).max(axis=1), size)
             return dict(zip(scalars, p_values.clip(max=1).tolist(), strict=True))
 
         new_counts = np.bincount(predicted_groups, minlength=len(sizes))

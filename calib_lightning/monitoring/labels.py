@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
-from scipy.stats import hypergeom
+import scipy
 
 from calib_lightning.analysis import LabelledAccuracy
 from calib_lightning.base import UserError, did_you_mean, digest, log, quote_names
@@ -76,8 +76,12 @@ def accuracy_interval(right: int, labelled: int, images: int) -> tuple[float, fl
     the whole batch. Groups and copies do not matter, since the only chance is in which images were drawn.
     """
     totals = range(right, images - (labelled - right) + 1)  # How many of all the images may be right.
-    first = bisect_left(totals, True, key=lambda total: hypergeom.sf(right - 1, images, total, labelled) > _TAIL)
-    end = bisect_left(totals, True, key=lambda total: hypergeom.cdf(right, images, total, labelled) <= _TAIL)
+    first = bisect_left(
+        totals, True, key=lambda total: scipy.stats.hypergeom.sf(right - 1, images, total, labelled) > _TAIL
+    )
+    end = bisect_left(
+        totals, True, key=lambda total: scipy.stats.hypergeom.cdf(right, images, total, labelled) <= _TAIL
+    )
     return totals[first] / images, totals[end - 1] / images
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.cluster.hierarchy import fcluster, linkage
 from torch import Tensor
 from torch.nn import functional
 
@@ -125,7 +125,9 @@ def group_classes(features: Tensor, labels: Tensor, class_count: int, most_group
     most_groups = max(1, min(most_groups, len(labels) // FEWEST_IN_A_GROUP))
     groups = torch.arange(class_count)  # Until the end, a group has the number of its first class.
     if len(present) > most_groups:
-        clusters = fcluster(linkage(class_means[present].numpy(), "ward"), most_groups, "maxclust")
+        clusters = scipy.cluster.hierarchy.fcluster(
+            scipy.cluster.hierarchy.linkage(class_means[present].numpy(), "ward"), most_groups, "maxclust"
+        )
         _, first_in_cluster, cluster_numbers = np.unique(clusters, return_index=True, return_inverse=True)
         groups[present] = present[first_in_cluster][cluster_numbers]
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+import scipy
 import torch
-from scipy.optimize import brentq
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -68,7 +68,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> tuple[float, str | None]:
     low = math.log(_LOWEST_TEMPERATURE)
     high = math.log(_HIGHEST_TEMPERATURE)
     if slope(low) < 0 < slope(high):
-        temperature = math.exp(brentq(slope, low, high))
+        temperature = math.exp(scipy.optimize.brentq(slope, low, high))
         warning = None
     else:
         temperature = _HIGHEST_TEMPERATURE if slope(high) <= 0 else _LOWEST_TEMPERATURE

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from calib_lightning.analysis import is_built_in_column
-from calib_lightning.attacks import AttackSettings, FoolboxObject, PlannedAttack
+from calib_lightning.attacks import AttackSettings, PlannedAttack
 from calib_lightning.base import (
     UserError,
     check_settings,
@@ -98,6 +98,8 @@ def plan_chosen_attacks(
             continue
         if settings.budgets is None:
             raise UserError(f"the attack {name} needs budgets=, such as [2 / 255]")
+        from calib_lightning.attacks import FoolboxObject  # foolbox is slow to import.
+
         wrapped = FoolboxObject.of(name, attack, settings.budgets)
         for budget in sorted(settings.budgets):
             wrapped.check(budget)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from calib_lightning import training
 from calib_lightning.base import (
     MEMBERS_OWN_SCORES,
     UserError,
@@ -35,7 +36,7 @@ from calib_lightning.studies.command import TRAINER_HARDWARE_KEYS
 from calib_lightning.studies.settings import DATA_KEYS_NOT_AFFECTING_TRAINING, UNTRAINED_METHODS, RunSettings
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.studies.upgrade import earlier_classes, keep_trained_heads
-from calib_lightning.training import CustomMethod, Job, TrainerFactory, quieten_lightning
+from calib_lightning.training import Job, TrainerFactory
 
 # The keys of `training.*` that change the pixels.
 _PIXEL_OPTIONS = ("augmix", "prime", "mixup_alpha", "pgd_budget", "transform")
@@ -126,7 +127,6 @@ def prepare_trainers_and_splits(
 
     With `try_objects`, the objects that `trainer.*` names are built now, and not only once training needs them.
     """
-    quieten_lightning()
     trainers = TrainerFactory(settings.trainer, try_objects)
     if settings.data.is_audit and settings.method.name not in UNTRAINED_METHODS:
         raise UserError(
@@ -169,7 +169,9 @@ def assemble_job(
         warnings.append(_LEAKAGE_WARNING)
     custom = None
     if config := settings.method.custom_class:
-        custom = CustomMethod.tried_on(config, network, sample_inputs(network, splits.train, 3), len(splits.classes))
+        training.quieten_lightning()
+        pixels = sample_inputs(network, splits.train, 3)
+        custom = training.CustomMethod.tried_on(config, network, pixels, len(splits.classes))
     return Job(
         run=run,
         data=settings.data,

@@ -1,12 +1,9 @@
 """The values of `task=`. A new one needs only a function of a `Command`, and a line in `TASKS`."""
 
-import gc
 import importlib
 from dataclasses import dataclass
-from functools import cache
-from types import ModuleType
 
-from calib_lightning.base import UserError
+from calib_lightning.base import UserError, lasting_imports
 from calib_lightning.studies import Command, Outcome
 
 
@@ -25,7 +22,8 @@ class Task:
     has_output: bool = False  # Whether it writes to an `out=` that is no run. Under `-m`, each job gets its own.
 
     def run(self, command: Command) -> Outcome | None:
-        module = _import_and_freeze(self.module) if command.owns_process else importlib.import_module(self.module)
+        with lasting_imports(command.owns_process):
+            module = importlib.import_module(self.module)
         return getattr(module, self.function)(command)
 
 
@@ -60,14 +58,3 @@ def task_for(command: Command) -> Task:
         others = ", ".join(name for name, task in TASKS.items() if task.has_dry_run)
         raise UserError(f"task={command.task} has no dry run: that is for {others}")
     return _DRY_RUN
-
-
-@cache
-def _import_and_freeze(module: str) -> ModuleType:
-    """Import a module, and hide its million lasting objects from the garbage collector's every walk."""
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()

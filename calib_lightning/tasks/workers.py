@@ -14,6 +14,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from calib_lightning import training
 from calib_lightning.base import (
     SIGTERM_EXIT_STATUS,
     Crash,
@@ -31,6 +32,13 @@ from calib_lightning.tasks.devices import RankInfo, visible_gpus
 # A rank may wait for hours while the first fits a posterior or waits for the folder. A dead peer shows at once anyway.
 _WAITING_TIMEOUT = timedelta(days=30)
 _TRAINING_STEP_TIMEOUT = timedelta(hours=6)  # In training, the others wait while the first saves what may be 16 GB.
+
+# What a study imports only once it has to train, attack or report. The fork server does that once for all jobs.
+IMPORTED_ON_DEMAND = (
+    "calib_lightning.training.fitting",
+    "calib_lightning.attacks.ascent",
+    "calib_lightning.report.run_page",
+)
 
 _SECONDS_TO_FOLLOW = 1  # After one rank has failed, for the others to show whether they were first.
 
@@ -95,15 +103,13 @@ def _run(task: Task, command: Command, info: RankInfo, meeting_place: Path | Non
     import torch
     import torch.distributed as dist
 
-    from calib_lightning.training import set_slurm_master_address
-
     torch.set_num_threads(distributed.threads_or(torch.get_num_threads() // info.per_node))
     if info.size == 1:
         show_messages()
         return task.run(command)
 
     if not meeting_place:
-        set_slurm_master_address()
+        training.set_slurm_master_address()
     elif sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # On one node, nothing need listen on the network.
     backend = "nccl" if visible_gpus(command.values["trainer"]["accelerator"]) and torch.cuda.is_available() else "gloo"
@@ -133,7 +139,7 @@ def _context(task: Task, gpus: list[str]) -> Any:
         multiprocessing.set_start_method(None, force=True)
     if gpus or sys.platform != "linux" or "SLURM_JOB_ID" in os.environ:
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload([task.module])
+    multiprocessing.set_forkserver_preload([task.module, *IMPORTED_ON_DEMAND])
     return multiprocessing.get_context("forkserver")
 
 

@@ -1,4 +1,6 @@
 from .augmentation import mixup as mixup
+from .building import quieten_lightning as quieten_lightning
+from .building import set_slurm_master_address as set_slurm_master_address
 from .checkpointing import WORK_PER_SAVE as WORK_PER_SAVE
 from .classifier import Batch as Batch
 from .classifier import Classifier as Classifier
@@ -6,9 +8,7 @@ from .custom import CustomMethod as CustomMethod
 from .custom import draw_weights as draw_weights
 from .custom import has_posterior as has_posterior
 from .epochs import TrainingClock as TrainingClock
-from .epochs import synchronised_time as synchronised_time
 from .job import Job as Job
-from .job import quieten_lightning as quieten_lightning
 from .method_modules import BinaryEvidentialClassifier as BinaryEvidentialClassifier
 from .method_modules import EvidentialClassifier as EvidentialClassifier
 from .method_modules import Student as Student
@@ -19,9 +19,9 @@ from .schedules import LearningRateSchedule as LearningRateSchedule
 from .schedules import SchedulerSettings as SchedulerSettings
 from .schedules import SwagScheduler as SwagScheduler
 from .speed import SpeedSettings as SpeedSettings
+from .speed import synchronised_time as synchronised_time
 from .stage import Learner as Learner
 from .stage import Stage as Stage
 from .stage import TrainedStage as TrainedStage
 from .trainer import TrainerFactory as TrainerFactory
-from .trainer import TrainerSettings as TrainerSettings
-from .trainer import set_slurm_master_address as set_slurm_master_address
+from .trainer_settings import TrainerSettings as TrainerSettings

@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchvision.transforms import v2
 
-# Without the operations on brightness, contrast, colour and sharpness, which would rehearse the -C corruptions.
-_AUGMIX = v2.AugMix(all_ops=False)
 # torchvision draws one chain of operations for each call, and a call costs as much as a few thousand pixels.
 # So the images that share a call are at least this many, and have about this many pixels or more.
 _AUGMIX_GROUP_IMAGES = 8
@@ -25,10 +22,14 @@ _HIGHEST_FREQUENCY = 100  # Of the sines in a warp or a colour curve.
 
 def augmix(pixels: Tensor) -> Tensor:
     """Blend each of the images [N, C, H, W] in [0, 1] with three augmented copies of itself."""
+    from torchvision.transforms import v2  # It takes seconds to import.
+
+    # Without the operations on brightness, contrast, colour and sharpness, which would rehearse the -C corruptions.
+    augment = v2.AugMix(all_ops=False)
     group_size = max(_AUGMIX_GROUP_IMAGES, _AUGMIX_GROUP_PIXELS // math.prod(pixels.shape[2:]))
     # Under autocast, torchvision's rotations and shears round each pixel to 0 or 1.
     with torch.autocast(pixels.device.type, enabled=False):
-        return torch.cat([_AUGMIX(group) for group in pixels.split(group_size)]).clamp_(0, 1)
+        return torch.cat([augment(group) for group in pixels.split(group_size)]).clamp_(0, 1)
 
 
 def mixup(views: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor, float]:

@@ -1,12 +1,13 @@
 """A user's own training method: making it, and holding it to its contract."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping
 from torch import Tensor, nn
 
 from calib_lightning.base import (
@@ -76,6 +77,13 @@ class CustomMethod:
             with expecting_of_user_code(f"{name} must have sample(seed), which gives parameters by name"):
                 _check_draw(method, draw_weights(method, 0), keeps_network)
         return cls(config, keeps_network)
+
+    def stops_early(self, network: Network, seed: int) -> bool:
+        """Tell whether the class brings an `EarlyStopping` of its own."""
+        callbacks = make_method(self.config, copy_model(network), seed).configure_callbacks()
+        if not isinstance(callbacks, Sequence):
+            callbacks = [callbacks]
+        return any(isinstance(callback, EarlyStopping) for callback in callbacks)
 
 
 def has_posterior(target: object) -> bool:

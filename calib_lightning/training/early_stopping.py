@@ -7,9 +7,8 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, EarlyStopping
 
 from calib_lightning.base import UserError, log
-from calib_lightning.training.history import LOGGED_METRICS, History
-
-STOPPED_EARLY = "stopped_early"  # A checkpoint that has this key is the end of its stage, whatever its epoch.
+from calib_lightning.training.history import LOGGED_METRICS
+from calib_lightning.training.stage import STOPPED_EARLY, History
 
 
 def check_early_stopping(trainer: Trainer, logs_more: bool) -> None:

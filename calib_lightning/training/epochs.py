@@ -4,13 +4,14 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from calib_lightning.base import Stopwatch, Work, derive_seed, distributed, progress, seed_globally
 from calib_lightning.data import TrainingLoader
 from calib_lightning.training.classifier import TrainingRecipe
+from calib_lightning.training.speed import synchronised_time
+from calib_lightning.training.stage import WORK_STATE_KEY, read_stage_work
 
 
 def shard_weight(loader: TrainingLoader) -> float:
@@ -73,6 +74,8 @@ class StageProgress(Callback):
 class Timekeeper(Callback):
     """A callback that keeps each stage's work in the checkpoints, so that it adds up over resumes and branches."""
 
+    state_key = WORK_STATE_KEY
+
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self.work: dict[str, Work] = {}
@@ -87,19 +90,7 @@ class Timekeeper(Callback):
         return {stage: asdict(work) for stage, work in self.work.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.work = _work_by_stage(state_dict)
-
-
-def read_stage_work(callbacks: dict[str, Any]) -> dict[str, Work]:
-    """Return the work that each stage took, from the callbacks' states in a checkpoint."""
-    return _work_by_stage(callbacks.get(Timekeeper.__qualname__, {}))
-
-
-def synchronised_time(device: torch.device) -> float:
-    """Return the time once the device has done all that it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize()
-    return time.perf_counter()
+        self.work = read_stage_work({self.state_key: state_dict})
 
 
 class TrainingClock(Callback):
@@ -123,8 +114,3 @@ class TrainingClock(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.seconds_to_save = time.perf_counter() - self._saving_began
-
-
-def _work_by_stage(state: dict[str, Any]) -> dict[str, Work]:
-    """Decode a `Timekeeper`'s state."""
-    return {stage: Work(**work) for stage, work in state.items()}

@@ -12,9 +12,8 @@ from torchmetrics import MeanMetric
 
 from calib_lightning.base import UserError
 from calib_lightning.training.diagnostics import collection_diagnostics
-from calib_lightning.training.schedules import FollowSchedule
-
-History = list[dict[str, float]]  # One row of metrics for each epoch.
+from calib_lightning.training.learning_rate import FollowSchedule
+from calib_lightning.training.stage import History
 
 LOGGED_METRICS = ("val_nll", "val_accuracy", "train_loss", "lr")  # Those that a callback can monitor.
 # The steps between checks that the loss is finite. Each check stalls a GPU.

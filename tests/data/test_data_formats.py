@@ -15,12 +15,15 @@ import pytest
 import torch
 from helpers import random_images, request, write_folders, write_parquet
 from PIL import Image
+from sklearn.datasets import load_digits
 from torchvision import datasets
+from torchvision.datasets import FashionMNIST
 
 from calib_lightning.base import Resize
 from calib_lightning.data import Preprocessing, make_splits
 from calib_lightning.data import parquet as encoded
-from calib_lightning.data.catalogue import read_run_data
+from calib_lightning.data.catalogue import _FASHION_CLASSES, read_run_data
+from calib_lightning.data.named_sets import _digit_rows
 
 NAMES = [f"class{label:03}" for label in range(10)]
 
@@ -246,3 +249,8 @@ def test_a_failed_download_says_what_to_put_where(tmp_path, monkeypatch, server)
     assert not list(folder.iterdir())
     shutil.copy(tmp_path / "served" / archive, folder)
     assert_holds(read("cifar10", "null")["train"], *parts[0])
+
+
+def test_what_we_know_of_named_sets_without_importing_their_libraries():
+    np.testing.assert_array_equal(_digit_rows(), np.column_stack(load_digits(return_X_y=True)))
+    assert FashionMNIST.classes == _FASHION_CLASSES

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
+from calib_lightning import training
 from calib_lightning.analysis import summary_threads
 from calib_lightning.base import PeakMemory, Stopwatch, distributed, fit_batch_size, memory_in_use
 from calib_lightning.evaluation import EvaluationSet, NamedPredictor, timing_stage
@@ -17,7 +18,7 @@ from calib_lightning.studies.dry_run import rates
 from calib_lightning.studies.dry_run.rehearsal import REHEARSAL_EPOCHS
 from calib_lightning.studies.dry_run.workload import Study
 from calib_lightning.studies.plan import PASSES_TO_SCORE
-from calib_lightning.training import WORK_PER_SAVE, Stage, TrainingClock
+from calib_lightning.training import Stage
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Forecaster:
             yield "features", cost
         rehearsed = {}
         for stage in rehearsal.request.method.stages(rehearsal.job):
-            clock = TrainingClock()
+            clock = training.TrainingClock()
             with self._measuring() as cost:
                 rehearsal.job.train(stage, lambda clock=clock: [clock])  # type: ignore[misc]
             rehearsed[stage.name] = stage, cost, clock
@@ -102,7 +103,9 @@ class Forecaster:
             collects = name == stage.name and stage.collectors is not None
             yield f"train {name}", self._stage_cost(stage, cost, clock, epochs, collects)
 
-    def _stage_cost(self, stage: Stage, cost: Cost, clock: TrainingClock, epochs: int, collects: bool) -> Cost:
+    def _stage_cost(
+        self, stage: Stage, cost: Cost, clock: "training.TrainingClock", epochs: int, collects: bool
+    ) -> Cost:
         """Scale a rehearsed stage's `cost` to this many full `epochs`. If it `collects`, it holds a posterior too."""
         job = self._study.training_job
         folds = self._study.folds
@@ -115,7 +118,7 @@ class Forecaster:
         checkpoint_bytes = rehearsed_bytes + (self._more_posterior if collects else 0)
         seconds_per_save = clock.seconds_to_save * checkpoint_bytes / rehearsed_bytes
         # A checkpoint is saved at most once an epoch, and only after WORK_PER_SAVE times as long a stretch of work.
-        saving = seconds_per_save * min(epochs, 2 + stepping / (WORK_PER_SAVE * seconds_per_save + 1e-9))
+        saving = seconds_per_save * min(epochs, 2 + stepping / (training.WORK_PER_SAVE * seconds_per_save + 1e-9))
         starting = cost.seconds - REHEARSAL_EPOCHS * (
             small_job.batches_per_epoch * clock.seconds_per_batch + clock.seconds_to_save
         )
