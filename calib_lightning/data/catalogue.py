@@ -70,7 +70,7 @@ class DataLocation(Settings):
         "dataset",
         "custom",
     ]
-    given: Any = Field(default=None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
+    given: Any = Field(default=None, exclude=True, repr=False)  # Its parts, if they are at hand already.
     loader: dict[str, Any] | None = None  # For "custom": its `_target_` and arguments.
     root: UserPath | None = None
     image_column: Name | None = None
@@ -167,10 +167,10 @@ def find_images(location: DataLocation, key: str = "data") -> DatasetParts:
     `key` is the group of settings that messages name.
     """
     name, root = location.name, location.root
-    if name == "dataset":
-        if location.given is None:
-            raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
+    if location.given is not None:
         return {part: replace(source) for part, source in location.given.items()}  # Copies, which get their groups.
+    if name == "dataset":
+        raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
     if location.loader:
         from calib_lightning.data.custom import read_custom_data  # It needs torch, and settings do not.
 

@@ -30,6 +30,7 @@ from calib_lightning.models import ModelSettings
 from calib_lightning.report import ReportSettings
 from calib_lightning.runs import DecisionSettings, RunFolder
 from calib_lightning.studies.command import Command, flatten_settings
+from calib_lightning.studies.early_checks import OF_OTHER_TASKS, refuse_unread_keys
 from calib_lightning.studies.trust import require_trust
 from calib_lightning.tracking import LoggerSettings
 from calib_lightning.training import (
@@ -56,14 +57,6 @@ _HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged"
 DATA_KEYS_NOT_AFFECTING_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
 UNTRAINED_METHODS = ("pretrained", "selected_ensemble")  # The methods that train nothing.
 _LONGEST_NAME = 240  # In bytes. A file name can have 255, and a calibrator's name is added to a predictor's.
-# The settings that no run reads, each with the task that it is for.
-_OF_OTHER_TASKS = {
-    **dict.fromkeys(("members", "selection"), "ensemble; a method's own number is method.members"),
-    **dict.fromkeys(("file", "labels", "score"), "score"),
-    **dict.fromkeys(("bundle", "threshold", "unknown_rate"), "predict"),
-    "monitor": "monitor",
-    "clear": "cache",
-}
 
 
 def _check_folder_name(name: str) -> str:
@@ -207,7 +200,7 @@ class Request(RunSettings):
     @model_validator(mode="before")
     @classmethod
     def _without_other_tasks(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in values.items() if key not in _OF_OTHER_TASKS}
+        return {key: value for key, value in values.items() if key not in OF_OTHER_TASKS}
 
     @model_validator(mode="before")
     @classmethod
@@ -222,20 +215,7 @@ def read_request(command: Command) -> Request:
     With `run=`, they come from that run's config.yaml, and then from the command's own overrides.
     """
     values: dict[str, Any] = command.complete_values() | {"command": command}
-    if values["runs"] is not None:
-        raise UserError(f"runs= is for task=report and task=ensemble; task={values['task']} takes run=")
-    for key in command.typed:
-        group = key.partition(".")[0]
-        if task := _OF_OTHER_TASKS.get(group):
-            raise UserError(f"{key}= is for task={task}")
-        if group == "input" and values["task"] != "explain":
-            raise UserError(f"{key}= is for task=predict, monitor, calibrate and explain")
-        if group == "distill" and values["task"] != "distill":
-            raise UserError(f"{key}= is for task=distill")
-        if key in ("data.holdout", "data.test") and values["data"]["folds"]:
-            raise UserError(
-                f"{key} has no effect with data.folds, which tests on every image or on the data's test part"
-            )
+    refuse_unread_keys(command)
     if values["run"] is None:
         return check_settings(Request, _as_audit(values, command.typed) if values["task"] == "evaluate" else values)
     if values["out"] is not None:

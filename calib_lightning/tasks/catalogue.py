@@ -3,6 +3,7 @@
 import importlib
 from dataclasses import dataclass
 
+from calib_lightning import studies
 from calib_lightning.base import UserError, lasting_imports
 from calib_lightning.studies import Command, Outcome
 
@@ -18,21 +19,33 @@ class Task:
     function: str
     uses_devices: bool = False  # Whether it gets a process for each of `trainer.devices`.
     has_dry_run: bool = False
+    checks_early: bool = False  # Whether `check_early` sees its command before torch is imported.
     leaves_a_run: bool = False  # Whether it can end in one run folder, whose results `study` then returns.
     has_output: bool = False  # Whether it writes to an `out=` that is no run. Under `-m`, each job gets its own.
 
     def run(self, command: Command) -> Outcome | None:
         with lasting_imports(command.owns_process):
+            if self.checks_early:
+                command = studies.check_early(command)
             module = importlib.import_module(self.module)
         return getattr(module, self.function)(command)
 
 
 _STUDIES = "calib_lightning.studies"
 _TASKS = "calib_lightning.tasks"
+
+
+def _step(function: str) -> Task:
+    """Return the task of a whole study, or of one of its two halves."""
+    return Task(
+        f"{_STUDIES}.steps", function, uses_devices=True, has_dry_run=True, checks_early=True, leaves_a_run=True
+    )
+
+
 TASKS = {
-    "study": Task(f"{_STUDIES}.steps", "run_study", uses_devices=True, has_dry_run=True, leaves_a_run=True),
-    "train": Task(f"{_STUDIES}.steps", "run_train", uses_devices=True, has_dry_run=True, leaves_a_run=True),
-    "evaluate": Task(f"{_STUDIES}.steps", "run_evaluate", uses_devices=True, has_dry_run=True, leaves_a_run=True),
+    "study": _step("run_study"),
+    "train": _step("run_train"),
+    "evaluate": _step("run_evaluate"),
     "explain": Task(f"{_STUDIES}.explaining", "run_explain", uses_devices=True, leaves_a_run=True),
     "distill": Task(f"{_STUDIES}.steps", "run_distill", uses_devices=True, leaves_a_run=True),
     "ensemble": Task(f"{_STUDIES}.ensemble", "run_ensemble", uses_devices=True, leaves_a_run=True),
@@ -45,7 +58,7 @@ TASKS = {
     "calibrate": Task(f"{_TASKS}.calibrate", "run_calibrate", has_output=True),
     "cache": Task(f"{_TASKS}.cache", "run_cache"),
 }
-_DRY_RUN = Task(f"{_STUDIES}.dry_run.announce", "run_dry", uses_devices=True)
+_DRY_RUN = Task(f"{_STUDIES}.dry_run.announce", "run_dry", uses_devices=True, checks_early=True)
 
 
 def task_for(command: Command) -> Task:

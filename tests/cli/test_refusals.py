@@ -91,7 +91,7 @@ CONF = Path(__file__).parents[2] / "conf"
         ("training.pgd_budget=0.1 training.mixup_alpha=0.2", "choose one"),
         ("training.pgd_budget=0.1 training.augmix=true", "augmix_consistency=0"),
         ("abstention.risk=5", "abstention.risk=5: should be less than 1"),
-        ("abstention.score=margin", "should be 'one_minus_confidence'"),
+        ("abstention.score=margin", "is not one of one_minus_confidence"),
         ("members=3", "a method's own number is method.members"),
         ("task=ensemble", "needs runs="),
         ("task=ensemble runs=a members=1", "greater than or equal to 2"),

@@ -43,3 +43,10 @@ def test_a_finished_study_and_its_bundle_need_no_lightning(calib, tmp_path):
     assert slow_imports(*study) == {"torch", "matplotlib"}
     write_table(tmp_path / "new", count=4)
     assert slow_imports("task=predict", "bundle=run/bundles/sgd", "input=new/images") == {"torch"}
+
+
+def test_a_fault_in_the_settings_or_in_a_table_is_found_before_torch_is_imported(tmp_path):
+    assert slow_imports("data.validation=2", status=2) == set()
+    write_table(tmp_path / "data", count=6)
+    (tmp_path / "data/images/0001.png").unlink()
+    assert slow_imports("data=csv", "data.root=data/labels.csv", status=2) == set()
