@@ -49,6 +49,7 @@ nav:
   - Guides:
       - python.md
       - reports.md
+      - comparisons.md
       - abstention.md
       - screening.md
       - shipping.md

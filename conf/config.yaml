@@ -139,6 +139,12 @@ report:  # For reports and comparisons.
   resamples: 1000      # Bootstrap resamples for the intervals. 0 leaves them out.
   corruptions: null    # Those that get a reliability diagram of their own. null is the worst calibrated.
   baseline: null       # The predictor that a comparison takes differences from. null is sgd or adam, trained alike.
+  predictors: null     # The rows of a comparison, in order, by name or label. null is all.
+  metrics: null        # Its columns, such as [accuracy,nll,brier]. null is accuracy, nll, ece and your own.
+  better: {}           # Which way each of your own metrics is better, as in +report.better.f1=higher.
+  correction: none     # holm corrects its stars, bold type and p-values for the number of comparisons.
+  percent: false       # true shows accuracy, ECE and other shares in per cent, in its tables.
+  tables: {}           # Tables of your own layout, as in '+report.tables.t={rows:corruption,columns:[predictor,metric]}'.
   figures: true        # false leaves the figures out, which is most of a report's time.
   images: true         # false leaves every image of the data out of the page and the figures. A run remembers it.
   formats: [png, pdf]  # The formats of the files under figures/: png, pdf or svg.

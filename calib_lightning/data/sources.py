@@ -33,6 +33,7 @@ class Source(ABC):
     _: KW_ONLY
     groups: np.ndarray | None = None  # [N] names. Images of one group, such as a patient's, are not independent.
     slices: dict[str, np.ndarray] = field(default_factory=dict)  # By column, [N] values to break the results down by.
+    originals: "Source | None" = None  # Row by row, what these images were before a user's data set framed them.
 
     @abstractmethod
     def open(self, row: int) -> AbstractContextManager[Image.Image]:

@@ -107,10 +107,12 @@ def generated_sets(settings: CorruptionSettings, test: Images) -> Iterator[Evalu
         return corrupt(pixels, name, severity, settings.seed, constants=constants, frost_photographs=folder, ids=ids)
 
     for name, severity in settings.chosen():
-        inputs = digest(test.fingerprint, settings.seed, GENERATOR_VERSION, photographs if name == "frost" else [])
+        recipe = settings.seed, GENERATOR_VERSION, photographs if name == "frost" else []
+        inputs = digest(test.fingerprint, *recipe)
         notes = {"frost": "photographs" if folder else "drawn"} if name == "frost" else {}
         condition = Condition(name, severity, source="generated", constants=constants)
-        yield EvaluationSet(condition, inputs, len(test), lambda: test, partial(change, name, severity), notes)
+        shift = partial(change, name, severity)
+        yield EvaluationSet(condition, inputs, len(test), lambda: test, shift, notes, recipe=digest(*recipe))
 
 
 def tuning_set(validation: Images, tune_on: TuneOn) -> EvaluationSet:

@@ -122,13 +122,13 @@ def score_detection(
         cells = np.where(is_outlier, level_of_row + len(levels), level_of_row)
         cells = cells + 2 * len(levels) * np.arange(len(counts))[:, None]
         totals = np.bincount(cells.ravel(), counts.ravel(), 2 * len(levels) * len(counts))
-        return _detection_metrics(*totals.reshape(len(counts), 2, -1).swapaxes(0, 1))
+        return detection_metrics(*totals.reshape(len(counts), 2, -1).swapaxes(0, 1))
 
     all_groups = None if groups is None else np.concatenate([groups, np.arange(len(outliers))])
     return bootstrap(measure, [len(in_distribution), len(outliers)], resamples, seed, all_groups)
 
 
-def _detection_metrics(in_distribution: np.ndarray, outliers: np.ndarray) -> dict[str, np.ndarray]:
+def detection_metrics(in_distribution: np.ndarray, outliers: np.ndarray) -> dict[str, np.ndarray]:
     """Return AUROC, AUPR and FPR95 [B] from the number of images of each kind [B, L] at each rising score."""
     true_positives, false_positives = in_distribution.cumsum(axis=1), outliers.cumsum(axis=1)
     positives, negatives = true_positives[:, -1], false_positives[:, -1]

@@ -10,7 +10,7 @@ Measure = Callable[[np.ndarray], dict[str, np.ndarray]]
 Rows = np.ndarray | slice
 
 _CALIBRATION_ERRORS = {"ece", "mce", "ece_equal_mass", "ece_classwise", "ece_smooth"}
-_UPPER_LIMITS = {"nll": np.inf, "brier": 2}  # Any other metric is a share.
+_UPPER_LIMITS = {"nll": np.inf, "brier": 2}  # Any other of ours is a share.
 _COUNTS_AT_ONCE = 1_000_000  # The entries of one batch of counts [B, N].
 _COUNTS_CACHED = 50_000_000  # The most entries that are kept for the next record.
 _PLAIN_UP_TO = 50_000  # More rows than this get the bag of little bootstraps.
@@ -124,9 +124,13 @@ def _with_intervals(
         return estimates
     intervals: dict[str, float] = {}
     for name, estimate in estimates.items():
-        bounds = np.quantile(np.concatenate([batch[name] for batch in batches]), [0.025, 0.5, 0.975])
+        values = np.concatenate([batch[name] for batch in batches])
+        bounds = np.quantile(values, [0.025, 0.5, 0.975])
         if widening != 1:
-            bounds = np.clip(bounds[1] + widening * (bounds - bounds[1]), 0, _UPPER_LIMITS.get(name, 1))
+            bounds = bounds[1] + widening * (bounds - bounds[1])
+            limit = _UPPER_LIMITS.get(name, 1)
+            if values.min() >= 0 and values.max() <= limit + 1e-9:  # A user's own metric may have any range.
+                bounds = bounds.clip(0, limit)
         if name in _CALIBRATION_ERRORS:
             bounds = np.clip(bounds - bounds[1] + estimate, 0, 1)
         intervals |= {f"{name}_low": float(bounds[0]), f"{name}_high": float(bounds[2])}

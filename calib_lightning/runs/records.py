@@ -33,7 +33,7 @@ from calib_lightning.runs.predictors import PredictorInfo
 _SALIENCY_FILE = "saliency/maps.safetensors"  # In a predictor's folder.
 _NOT_DRAWN = ("summaries", "timings", "wandb")  # The JSON files that no figure depends on.
 # The JSON files that each test set has its own copy of.
-_PER_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken", "duplicates")
+_PER_TEST_SET = ("predictors", "variants", "summaries", "attributes", "mistaken", "duplicates", "sources")
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from calib_lightning.data import (
     TorchData,
     declared_class_names,
     order_for_testing,
+    original_files,
     read_dataset,
     to_unit,
 )
@@ -106,7 +107,8 @@ def read_images(
     (count,) = set(counts.values())
     if len(out_of_range := labels[(labels < 0) | (labels >= count)]):
         raise UserError(f"the data set has the label {out_of_range[0]}, and the model {count} classes")
-    source = ArraySource(labels, [str(label) for label in range(count)], pixels)
+    originals = original_files(data, len(labels))
+    source = ArraySource(labels, [str(label) for label in range(count)], pixels, originals=originals)
     rows = order_for_testing(source, 0)
     return Images(source, rows, Preprocessing(*pixels.shape[1:]), device, _RESIDENT_BYTES / pixels.itemsize, 0)
 

@@ -8,7 +8,7 @@ from evidence import RESAMPLES, Folders, Row, over_images_and_seeds, over_seeds
 
 from calib_lightning.analysis import Arm, group_runs, risk_coverage
 from calib_lightning.analysis.arms import Replicate
-from calib_lightning.metrics import bootstrap_image_weights
+from calib_lightning.metrics.paired import bootstrap_image_weights
 from calib_lightning.report.selective import attach_threshold, preferred_score, selective_figure
 from calib_lightning.report.style import Styles
 from calib_lightning.runs import VALIDATION, Record, find_runs

@@ -25,10 +25,9 @@ from calib_lightning import load
 from calib_lightning.corruptions import corrupt
 from calib_lightning.data import to_bytes
 from calib_lightning.metrics import Z_95, clopper_pearson, pick_one_per_group
-from calib_lightning.monitoring import Batch, History, Sample, Tally
+from calib_lightning.monitoring import Batch, History, Sample, Tally, observe_outputs
 from calib_lightning.monitoring.drift import Histograms
 from calib_lightning.monitoring.labels import accuracy_interval
-from calib_lightning.monitoring.sample import observe_outputs
 from calib_lightning.monitoring.stream import run_stream_test
 
 RATE = 0.05

@@ -267,3 +267,12 @@ def test_class_weights_become_the_runs_costs(calib, tmp_path):
     assert costs[0] / costs[1] == pytest.approx(9)
     classes = pd.read_csv("run/per_class.csv").query("predictor == 'sgd'").set_index("class")
     assert classes.at[0, "recall"] >= classes.at[0, "accuracy"] and classes["recall"].ne(classes["accuracy"]).any()
+
+
+def test_a_comparison_has_each_predictors_rates_at_its_own_cut(screen, calib):
+    calib("task=report", f"runs={screen / 'run'}", "out=compared", "report.resamples=50", "report.baseline=sgd")
+    compared = pd.read_csv("compared/comparison.csv").query("suite == 'clean images'").set_index("predictor")
+    own = results(screen / "run").query("shift == 'clean'").set_index("predictor")
+    for metric in ("auroc", "sensitivity", "specificity"):
+        assert compared[metric].to_dict() == pytest.approx(own[metric].to_dict())
+    assert compared.at["sgd+temperature", "auroc_difference"] == pytest.approx(0, abs=1e-6)

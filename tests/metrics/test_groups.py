@@ -6,8 +6,14 @@ from scipy.special import expit, log_softmax
 from scipy.stats import binom
 
 from calib_lightning.analysis import AbstentionSettings, HeldOut, fit_guarantee
-from calib_lightning.metrics import Outcomes, rate_interval, score_detection, summarise_outcomes
-from calib_lightning.metrics.summary import measure_resamples
+from calib_lightning.metrics import (
+    Outcomes,
+    bootstrap,
+    measure_resamples,
+    rate_interval,
+    score_detection,
+    summarise_outcomes,
+)
 from calib_lightning.runs import HOLDOUT, Record
 
 SETTINGS = AbstentionSettings(
@@ -89,3 +95,9 @@ def test_the_guarantee_fails_no_more_often_than_it_allows():
     print(f"given, risk broken, sets broken: {by_group} by group, and {by_image} as if images were independent")
     allowed = binom.ppf(0.99, trials, 0.05) / trials  # The simulation's own noise.
     assert by_group[0] > 0.2 and (by_group[1:] <= allowed).all() and (by_image[1:] > allowed).all()
+
+
+def test_a_metric_that_is_no_share_keeps_its_interval_in_groups():
+    values = np.random.default_rng(0).normal(-50, 5, 200)
+    summary = bootstrap(lambda counts: {"own": counts @ values / counts.sum(1)}, [200], 100, groups=np.arange(200) // 4)
+    assert summary["own_low"] < summary["own"] < summary["own_high"] < -45

@@ -7,8 +7,7 @@ import pytest
 from scipy import special, stats
 from sklearn.metrics import balanced_accuracy_score, log_loss, roc_auc_score
 
-from calib_lightning.metrics import Outcomes, bin_reliability, resampling, summarise_outcomes
-from calib_lightning.metrics.summary import measure_resamples
+from calib_lightning.metrics import Outcomes, bin_reliability, measure_resamples, resampling, summarise_outcomes
 
 
 def binary(confidence, correct):

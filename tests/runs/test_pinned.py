@@ -125,7 +125,7 @@ def test_old_runs_are_pooled_with_new_ones(calib):
     calib("task=report", "runs=sweep", "report.resamples=20")
     rows = pd.read_csv("sweep/comparison.csv").query("suite == 'clean images'").set_index("predictor")
     assert rows.seeds[["sgd", "ensemble", "swagbm_2+temperature"]].tolist() == [2, 2, 1]
-    assert set(rows.baseline.drop("sgd")) == {"sgd"} and rows.paired_seeds["ensemble"] == 2
+    assert set(rows.baseline.drop("sgd")) == {"sgd", "sgd+temperature"} and rows.paired_seeds["ensemble"] == 2
 
 
 def test_an_audit_goes_on_in_its_folder(no_figures):
