@@ -9,7 +9,7 @@ import pandas as pd
 
 from calib_lightning.analysis.cuts import FittedDecision
 from calib_lightning.analysis.labels import sort_predictors
-from calib_lightning.analysis.results import screening_columns
+from calib_lightning.analysis.results import Summaries, screening_columns
 from calib_lightning.base import progress
 from calib_lightning.metrics import Outcomes, rate_interval, summarise_part
 from calib_lightning.runs import CLEAN, Decision, Record, Records
@@ -28,6 +28,7 @@ class Breakdown:
     @classmethod
     def of(cls, records: Records, resamples: int, decisions: Mapping[str, FittedDecision]) -> Self:
         classes = records.about().label_names
+        summaries = Summaries(records, resamples, "parts")
         per_class: list[_Row] = []
         per_slice: list[_Row] = []
         confusion: list[_Row] = []
@@ -40,22 +41,25 @@ class Breakdown:
                 record = records.load(predictor, condition)
                 if not record.has_every_class:
                     continue
-                parts = _Parts(record, records.groups(record), resamples, decision)
+                parts = _Parts(record, records.groups(record), summaries, decision)
                 slices = records.attributes(record.condition).slices_of(record.ids)
                 first_columns = {"predictor": predictor.name, "shift": record.condition.shift}
                 per_class += (first_columns | row for row in parts.by_class(classes))
                 per_slice += (first_columns | row for row in parts.by_slice(slices))
                 confusion += (first_columns | row for row in parts.confusion(classes))
+        summaries.save()
         return cls(*(pd.DataFrame(rows) if rows else None for rows in (per_class, per_slice, confusion)))
 
 
 class _Parts:
     """One record's images, divided by class or by slice."""
 
-    def __init__(self, record: Record, groups: np.ndarray | None, resamples: int, decision: Decision | None) -> None:
+    def __init__(
+        self, record: Record, groups: np.ndarray | None, summaries: Summaries, decision: Decision | None
+    ) -> None:
         self._record = record
         self._groups = groups
-        self._resamples = resamples
+        self._summaries = summaries
         self._decision = decision
         self._answers = decision.answers(record.log_probs) if decision else record.log_probs.argmax(axis=1)
 
@@ -85,7 +89,7 @@ class _Parts:
                 row = {"column": column, "value": value} | self._summary(rows)
                 if self._decision and self._decision.positive:
                     part = self._record.select(rows)
-                    row |= screening_columns(self._decision, part, self._resamples, self._groups_of(rows))
+                    row |= screening_columns(self._decision, part, self._summaries.resamples, self._groups_of(rows))
                 yield row
 
     def confusion(self, classes: list[str]) -> Iterator[_Row]:
@@ -98,8 +102,14 @@ class _Parts:
                 yield {"class": classes[label], "predicted": classes[answer], "n": count} | share
 
     def _summary(self, rows: np.ndarray) -> _Row:
-        outcomes = Outcomes.from_logits(self._record.log_probs[rows], self._record.labels[rows])
-        return {"n": len(rows)} | summarise_part(outcomes, self._resamples, self._groups_of(rows))
+        log_probs = self._record.log_probs[rows]
+        labels = self._record.labels[rows]
+        groups = self._groups_of(rows)
+
+        def summarise() -> dict[str, float]:
+            return summarise_part(Outcomes.from_logits(log_probs, labels), self._summaries.resamples, groups)
+
+        return {"n": len(rows)} | self._summaries.cached(summarise, log_probs, labels, groups)
 
     def _groups_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self._groups is None else self._groups[rows]

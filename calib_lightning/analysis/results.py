@@ -1,8 +1,9 @@
 """results.csv: a row for each predictor and condition, with the built-in metrics and the user's own."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,18 +38,25 @@ def summary_threads() -> int:
 
 
 class Summaries:
-    """A cache of each record's metrics and intervals, which is stored beside the records.
+    """A cache of the metrics and intervals of one `table`, which is stored beside the records.
 
     It is keyed by a record's own outputs, so a stored summary can never belong to other ones.
     """
 
-    def __init__(self, records: Records, resamples: int) -> None:
+    def __init__(self, records: Records, resamples: int, table: str = "results") -> None:
         self._records = records
-        self._resamples = resamples
+        self.resamples = resamples
+        self._prefix = f"{table} "  # Of its keys, since all tables share one file.
         self._stored: dict[str, dict[str, float]] = {}
         self._used: dict[str, dict[str, float]] = {}
         with suppress(UserError):  # A damaged file is written anew.
             self._stored = records.read(_SUMMARIES_FILE) or {}
+
+    def cached(self, summarise: Callable[[], dict[str, float]], *inputs: object) -> dict[str, float]:
+        """Return the summary that is stored for these `inputs`, or else `summarise()`."""
+        key = self._prefix + digest(_SUMMARY_VERSION, self.resamples, *inputs)
+        self._used[key] = self._stored.get(key) or summarise()
+        return self._used[key]
 
     def of(
         self, records: Iterable[Record], decision: Decision | None = None
@@ -59,23 +67,27 @@ class Summaries:
             yield from parallel(delayed(self._summarise)(record, decision) for record in records)
 
     def save(self) -> None:
-        """Store the summaries that were asked for, and drop the others. Without intervals, store nothing."""
-        if self._resamples and self._used != self._stored:
-            self._records.write(_SUMMARIES_FILE, self._used)
+        """Store the summaries that were asked for, and drop the table's others. Without intervals, store nothing."""
+        of_other_tables = {
+            key: summary for key, summary in self._stored.items() if " " in key and not key.startswith(self._prefix)
+        }
+        if self.resamples and (kept := of_other_tables | self._used) != self._stored:
+            self._records.write(_SUMMARIES_FILE, kept)
 
     def _summarise(self, record: Record, decision: Decision | None) -> tuple[Record, dict[str, float]]:
         if record.condition.is_outlier:
             return record, {}
         groups = self._records.groups(record)
-        key = digest(_SUMMARY_VERSION, self._resamples, record.log_probs, record.labels, groups)
-        summary = self._stored.get(key) or summarise_outcomes(
-            Outcomes.from_logits(record.log_probs, record.labels), self._resamples, groups=groups
+        inputs = record.log_probs, record.labels, groups
+        summary = self.cached(
+            lambda: summarise_outcomes(
+                Outcomes.from_logits(record.log_probs, record.labels), self.resamples, groups=groups
+            ),
+            *inputs,
         )
-        self._used[key] = summary
         if decision and decision.positive:
-            key = digest(key, decision.model_dump())
-            self._used[key] = self._stored.get(key) or screening_columns(decision, record, self._resamples, groups)
-            summary = summary | self._used[key]
+            screening = partial(screening_columns, decision, record, self.resamples, groups)
+            summary = summary | self.cached(screening, *inputs, decision.model_dump())
         return record, summary
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from calib_lightning.analysis.guarantees import risk_coverage
 from calib_lightning.analysis.labels import sort_predictors
-from calib_lightning.analysis.results import labelled_records
+from calib_lightning.analysis.results import Summaries, labelled_records
 from calib_lightning.base import MEMBERS_OWN_SCORES, progress
 from calib_lightning.metrics import RiskCoverage, Rows, bootstrap_rows, score_detection
 from calib_lightning.runs import CLEAN, VALIDATION, PredictorInfo, Records
@@ -51,6 +51,7 @@ def best_validation_thresholds(records: Records, predictor: PredictorInfo) -> di
 
 def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFrame:
     """Return selective.csv, with a row for each predictor, condition and score. Only the clean rows have intervals."""
+    summaries = Summaries(records, resamples, "selective")
     rows: list[dict[str, Any]] = []
     for predictor in progress(sort_predictors(records.predictors()), "Scoring selection", unit="predictor"):
         thresholds = best_validation_thresholds(records, predictor)
@@ -60,11 +61,15 @@ def score_selection(records: Records, risk: float, resamples: int) -> pd.DataFra
             for score, threshold in thresholds.items():
                 if score not in record.uncertainties:
                     continue
-                measure = partial(_selection_measure, record.uncertainties[score], record.correct, threshold, risk)
-                record_resamples = resamples if record.condition == CLEAN else 0
-                groups = records.groups(record) if record_resamples else None
-                metrics = bootstrap_rows(measure, len(record.ids), record_resamples, groups=groups)
+                inputs = record.uncertainties[score], record.correct, threshold, risk
+                summarise = partial(bootstrap_rows, partial(_selection_measure, *inputs), len(record.ids))
+                if record.condition == CLEAN and resamples:
+                    groups = records.groups(record)
+                    metrics = summaries.cached(partial(summarise, resamples, groups=groups), *inputs, groups)
+                else:
+                    metrics = summarise(0)
                 rows.append(first_columns | {"score": score, "threshold": threshold, "risk": risk} | metrics)
+    summaries.save()
     return pd.DataFrame(rows)
 
 

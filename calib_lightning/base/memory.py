@@ -26,6 +26,8 @@ _M_MMAP_THRESHOLD = -3
 
 _VALUES = 2**19  # In one of the `block_slices`.
 
+_frozen_modules: set[str] = set()  # Those whose objects `lasting_imports` has hidden from the garbage collector.
+
 
 def is_main_memory(device: "torch.device") -> bool:
     """Tell whether the device is the host's own CPU, whose memory holds everything that is on no other."""
@@ -66,15 +68,15 @@ def lasting_imports(owns_process: bool = False) -> Iterator[None]:
 
     A user's program is not ours to tune. So this does nothing until some block has said that it `owns_process`.
     """
-    if not gc.isenabled() or not (owns_process or gc.get_freeze_count()):
+    if not gc.isenabled() or not (owns_process or _frozen_modules):
         yield
         return
-    modules = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:
+        if sys.modules.keys() - _frozen_modules:
+            _frozen_modules.update(sys.modules)
             gc.freeze()
         gc.enable()
 

@@ -94,12 +94,14 @@ class OutputFolder:
         if obstacle := self._obstacle(name):
             log.warning("%s to get the new one", obstacle)
             return False
-        with self.writing(name) as partial:
-            partial.write_bytes(content)
+        self.write(name, content)
         return True
 
     def write(self, name: str, content: bytes) -> None:
         """Write a file that the task needs. Refuse to replace a user's file."""
+        is_indexed = (self.path / OUTPUT_INDEX).exists() and self.is_ours(name)
+        if is_indexed and (self.path / name).read_bytes() == content:
+            return
         with self.writing(name) as partial:
             partial.write_bytes(content)
 

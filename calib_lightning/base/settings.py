@@ -24,7 +24,7 @@ class Settings(BaseModel):
     load, and since a run's identity leaves out fields at such a default, its folder keeps its name.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Selection(Settings):

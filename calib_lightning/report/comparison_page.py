@@ -53,7 +53,7 @@ def publish_comparison(runs: list[RunFolder], out: SweepFolder, settings: Report
             raise UserError(f"report.tables.{name} shows {unknown[0]}: add that to report.metrics")
     groups = group_runs(runs, settings.baseline, settings.predictors)
     warnings = list(warnings)
-    gallery = Gallery(out.files, settings)
+    gallery = Gallery(out.files, settings, usual_formats=("png", "pdf"))
     styles = _make_styles(groups, settings)
     rows = []
     summary = []

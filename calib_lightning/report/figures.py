@@ -64,14 +64,24 @@ class Gallery:
     """The figures of one page. Call `draw` for each and then `finish`, all within `figure_style`.
 
     Given a digest of the `inputs` of all its figures, it reuses the files that the same code made from those inputs in
-    the same style.
+    the same style. Unless the settings name the formats, those are the `usual_formats` and any that the folder has.
     """
 
-    def __init__(self, files: OutputFolder, settings: ReportSettings, inputs: str | None = None) -> None:
+    def __init__(
+        self,
+        files: OutputFolder,
+        settings: ReportSettings,
+        inputs: str | None = None,
+        usual_formats: Sequence[str] = ("png",),
+    ) -> None:
+        if settings.formats is None:
+            present = {Path(name).suffix[1:] for name in files.ours_in(_FIGURES_FOLDER)}
+            formats = [suffix for suffix in ("png", "pdf", "svg") if suffix in {*usual_formats, *present}]
+            settings = settings.model_copy(update={"formats": formats})
         self.settings = settings
         self._files = files
         self._folder = files.path / _FIGURES_FOLDER
-        self._formats: list[str] = list(dict.fromkeys(["png", *settings.formats]))  # The page needs the PNG.
+        self._formats: list[str] = list(dict.fromkeys(["png", *(settings.formats or ())]))  # The page needs the PNG.
         self._origin = inputs and digest(inputs, settings.model_dump(), repr(current_style()), _fingerprint_code())
         self._unrendered: list[tuple[Picture, str, Figure]] = []  # Each with its key.
         self._written: set[str] = set()
@@ -125,7 +135,7 @@ class Gallery:
 
     def _save(self, picture: Picture, key: str, contents: dict[str, bytes]) -> None:
         """Write a figure's files, fill in its picture, and enter it in the index."""
-        by_file_name = {f"{picture.name}.{suffix}": contents[suffix] for suffix in self.settings.formats}
+        by_file_name = {f"{picture.name}.{suffix}": contents[suffix] for suffix in self.settings.formats or ()}
         for name, content in by_file_name.items():
             path = f"{_FIGURES_FOLDER}/{name}"
             if self._files.offer(path, content):

@@ -80,5 +80,5 @@ class ReportSettings(Settings):
     tables: dict[Name, TableLayout] = Field(default_factory=dict)
     figures: bool = True
     images: bool = True
-    formats: ZeroOrMore[Literal["png", "pdf", "svg"]] = Field(default=["png", "pdf"])
+    formats: ZeroOrMore[Literal["png", "pdf", "svg"]] | None = None
     style: ZeroOrMore[Annotated[str, AfterValidator(_check_style)]] = Field(default_factory=list)

@@ -39,6 +39,7 @@ SUMMARY_TABLES = (
 )
 _RELEASE_KEY = "release"  # The key in config.yaml for the release that wrote it.
 _IDENTIFYING_KEYS = ({"made_by", "inputs"}, {IMAGES_KEY})  # A config.yaml of ours has one of these sets of keys.
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # A command reads its config many times.
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ class RunFolder:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no {self.config.name}")
         try:
-            config = yaml.safe_load(self.config.read_bytes())
+            config = yaml.load(self.config.read_bytes(), _YAML_LOADER)
         except yaml.YAMLError as error:
             raise UserError(f"{self.config} is damaged: {error_in_one_line(error)}") from error
         version = config.pop("format", None) if isinstance(config, dict) else None

@@ -124,7 +124,7 @@ def test_explain(calib, refusal, run):
     np.testing.assert_allclose(arrays["mean"], arrays["members"].mean(2), atol=1e-6)
     np.testing.assert_allclose(arrays["std"], arrays["members"].std(2), atol=1e-6)
     assert np.abs(np.diff(arrays["pixels"], axis=0)).max() == pytest.approx(4 / 255, rel=1e-4)
-    assert (run / "figures/saliency_swagbm.pdf").exists()
+    assert (run / "figures/saliency_swagbm.png").exists()
     assert "explain.layer=conv9" in refusal("task=explain", f"run={run}", "explain.layer=conv9")
     assert "is not one of" in refusal("task=explain", f"run={run}", "explain.predictor=laplace")
 

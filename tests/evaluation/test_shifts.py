@@ -124,7 +124,7 @@ def test_a_report_draws_the_corruptions_asked_for_and_leaves_no_old_figure(calib
     evaluate("corruption=[fog,snow]", "corruption.severities=1", "report.corruptions=snow", figures="built")
     (run / "figures/mine.png").touch()
     calib("task=report", f"runs={run}", "report.corruptions=[fog]", "report.resamples=0", figures="built")
-    names = "reliability_fog_generated_cifar.pdf", "reliability_snow_generated_cifar.pdf", "mine.png"
+    names = "reliability_fog_generated_cifar.png", "reliability_snow_generated_cifar.png", "mine.png"
     assert [(run / "figures" / name).exists() for name in names] == [True, False, True]
 
 

@@ -58,14 +58,17 @@ def test_figures_are_drawn_again_only_if_what_they_show_has_changed(calib, monke
         return {path.name: path.read_bytes() for path in Path("run/figures").glob("[!.]*")}
 
     monkeypatch.setattr(gallery, "render_all", render_all)
-    first, again = files(*TINY, "method=sgd", "data.holdout=0.3", "out=run"), ["task=report", "runs=run"]
-    assert files(*again) == first
+    first, again = (
+        files(*TINY, "method=sgd", "data.holdout=0.3", "report.formats=[png,pdf]", "out=run"),
+        ["task=report", "runs=run"],
+    )
+    assert files(*again) == first  # The folder keeps the formats that it has.
     Path("run/figures/metrics.pdf").write_text("edited")
     assert files(*again) == first | {"metrics.pdf": b"edited"}
     Path("run/figures/metrics.pdf").unlink()
     reused = files(*again, "abstention.set_coverage=0.5")
     shutil.rmtree("run/figures")
-    assert files(*again, "abstention.set_coverage=0.5") == reused
+    assert files(*again, "abstention.set_coverage=0.5", "report.formats=[png,pdf]") == reused
     files(*again, "report.style=ggplot")
     files("task=evaluate", "run=run", "data.limit_test=50", "report.style=ggplot")
     assert drawn == [every := len(first) // 2, 0, 1, 2, every, every, every]

@@ -72,7 +72,6 @@ def test_the_page_stands_alone(drawn):
     assert figures >= {"metrics", "reliability", "reliability_modified", "covariance", "training"}
     for name in figures:
         assert (study / f"figures/{name}.png").read_bytes().startswith(b"\x89PNG")
-        assert (study / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert page.count('src="data:image/png') == len(figures)
     assert not re.search(r'(src|href)="(?!data:|#)', page)
 
