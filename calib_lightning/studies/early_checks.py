@@ -19,6 +19,7 @@ OF_OTHER_TASKS = {
     **dict.fromkeys(("file", "labels", "score"), "score"),
     **dict.fromkeys(("bundle", "threshold", "unknown_rate"), "predict"),
     "monitor": "monitor",
+    "export": "export",
     "clear": "cache",
 }
 

@@ -52,7 +52,7 @@ _FROM_THE_RUN = (
     *("name", "tta", "adapt", "uncertainty_scores", "scores", "metrics", "speed", "abstention", "decision"),
 )
 # The images themselves are compared by digest, so the data may move.
-WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder"}
+WHERE_DATA_IS = {"root", "layout", "train_folder", "test_folder", "pixel_range", "sheet", "image_folder", "reduce_jpeg"}
 _HOW_DATA_IS_READ = {"eval_batch_size", "resident_gb", "workers", "skip_damaged", "encoding", "labels_as_written"}
 DATA_KEYS_NOT_AFFECTING_TRAINING = {*WHERE_DATA_IS, *_HOW_DATA_IS_READ, "limit_test", "slice_columns"}
 UNTRAINED_METHODS = ("pretrained", "selected_ensemble")  # The methods that train nothing.

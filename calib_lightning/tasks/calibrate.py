@@ -5,10 +5,11 @@ from typing import Annotated
 from pydantic import Field
 
 from calib_lightning.analysis import AbstentionSettings
-from calib_lightning.base import CalibratorName, Settings, UserPath, ZeroOrMore, log
+from calib_lightning.base import CalibratorName, Settings, Target, UserPath, ZeroOrMore, log
 from calib_lightning.bundles import (
     LabelledReadingSettings,
     drop_training_images,
+    find_evidence,
     get_calibrator_kind,
     merge_abstention_settings,
     merge_decision_settings,
@@ -18,6 +19,7 @@ from calib_lightning.bundles import (
     require_empty_bundle_folder,
     save,
     split_fitting_and_holdout,
+    write_folder_card,
 )
 from calib_lightning.metrics import HEADLINE_METRICS
 from calib_lightning.predictors import check_calibrators
@@ -28,7 +30,7 @@ from calib_lightning.tasks.serving import DATA_KEYS_ONLY_IF_TYPED, BundleRequest
 
 
 class _Method(Settings):
-    calibrators: Annotated[ZeroOrMore[CalibratorName], Field(max_length=1)]
+    calibrators: Annotated[ZeroOrMore[CalibratorName | Target], Field(max_length=1)]
 
 
 class _Request(BundleRequest):
@@ -55,10 +57,11 @@ def run_calibrate(command: Command) -> None:
     fitting, holdout = split_fitting_and_holdout(
         labelled, manifest, request.data, abstention, decision, request.trainer.device()
     )
+    earlier = find_evidence(manifest, request.bundle)
     recalibrated = recalibrate_predictor(
-        request.load_bundle(), fitting, holdout, calibrator, abstention, decision, request.data.inference
+        request.load_bundle(), fitting, holdout, calibrator, abstention, decision, request.data.inference, earlier
     )
-    save(recalibrated.predictor, request.out)
+    write_folder_card(save(recalibrated.predictor, request.out), recalibrated.predictor.manifest.evidence)
 
     print_table(metrics_table("Held-out images, with 95% intervals", "", recalibrated.held_out, HEADLINE_METRICS))
     if recalibrated.accepted is not None:
@@ -71,9 +74,10 @@ def run_calibrate(command: Command) -> None:
     log.info("Bundle: %s", request.out)
 
 
-def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str | None:
+def _calibrator(request: _Request, manifest: Manifest, typed: list[str]) -> str | Target | None:
     """Return the calibrator that is typed, or else the bundle's own kind, or else the default."""
-    stored = None if "method.calibrators" in typed else get_calibrator_kind(manifest)
-    kinds = [stored] if stored else [*request.method.calibrators]
+    if "method.calibrators" not in typed and (stored := get_calibrator_kind(manifest)):
+        return stored  # A user's own is not tried here: only loading the bundle asks whether its code is trusted.
+    kinds = request.method.calibrators
     check_calibrators(kinds, len(manifest.classes))
     return kinds[0] if kinds else None

@@ -167,9 +167,8 @@ def test_an_experiment_whose_header_hydra_would_miss(refusal, tmp_path, start):
 def test_every_config_composes(path):
     group = path.parent.name
     name = ["model.name=resnet18"]
-    needed = {"timm": name, "transformers": name, "finetune": name, "custom": [f"{group}._target_=a.B"]}.get(
-        path.stem, []
-    )
+    target = ["ood.custom._target_=a.B" if group == "ood" else f"{group}._target_=calib_lightning.Classifier"]
+    needed = {"timm": name, "transformers": name, "finetune": name, "custom": target}.get(path.stem, [])
     settings = request(f"{'+' * (group == 'experiment')}{group}={path.stem}", *needed)
     if group in ("data", "method", "optimizer", "scheduler"):
         assert getattr(settings, group).name == path.stem
