@@ -105,7 +105,7 @@ def read_unlabelled(images: NewImages, manifest: Manifest, reading: ReadingSetti
     rows = np.arange(len(source.labels))
     if not len(rows):
         raise UserError("there are no images")
-    scanned = scan_images(source, rows, page=preprocessing.page)
+    scanned = scan_images(source, rows, page=preprocessing.page, foresee=lambda _: preprocessing)
     is_any_readable = len(scanned.damaged) < len(rows)
     report_damage(list(scanned.damaged.values()), reading.skip_damaged and is_any_readable)
     for warning in preprocessing_warnings(preprocessing, scanned):

@@ -134,6 +134,7 @@ class DataSettings(DataLocation):
     calibration: Share | None = None
     skip_damaged: bool = False
     resize: Literal["crop", "squash"] = "crop"
+    reduce_jpeg: bool = False
     pixel_range: PixelRange | Literal["auto", "whole"] | None = None
     page: NonNegativeInt | None = 0
     duplicates: Literal["group", "keep"] = "keep"
@@ -141,14 +142,16 @@ class DataSettings(DataLocation):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_resize(cls, values: Any) -> Any:
-        """Choose `resize` if it is null.
+    def _with_preprocessing(cls, values: Any) -> Any:
+        """Choose `resize` and `reduce_jpeg` where they are null.
 
         A model that is tested as it is keeps its own preprocessing. One that trains here sees the whole frame.
         """
-        if isinstance(values, dict) and values.get("resize", "") is None:
-            return values | {"resize": "squash" if values.get("calibration") is None else "crop"}
-        return values
+        if not isinstance(values, dict):
+            return values
+        trains = values.get("calibration") is None
+        chosen = {"resize": "squash" if trains else "crop", "reduce_jpeg": trains}
+        return values | {key: value for key, value in chosen.items() if values.get(key, "") is None}
 
     @property
     def is_audit(self) -> bool:

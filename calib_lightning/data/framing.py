@@ -28,7 +28,8 @@ def choose_preprocessing(settings: DataSettings, scans: list[ImageScan], resize:
     if settings.resize == "squash":
         preprocessing = replace(preprocessing, crop=1.0, squash=True)
     range_scans = [training_scan] if training_scan.deep and not settings.is_audit else scans
-    return replace(preprocessing, page=settings.page, pixel_range=choose_pixel_range(settings.pixel_range, range_scans))
+    pixel_range = choose_pixel_range(settings.pixel_range, range_scans)
+    return replace(preprocessing, page=settings.page, pixel_range=pixel_range, reduce_jpeg=settings.reduce_jpeg)
 
 
 def choose_pixel_range(asked: PixelRangeSetting, scans: list[ImageScan]) -> Sequence[float] | None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -99,10 +99,16 @@ class Images:
         """The number of independent units: groups if there are any, and otherwise images."""
         return len(self) if self.groups is None else len(set(self.groups))
 
+    @property
+    def preprocessing_identity(self) -> dict[str, Any]:
+        """The fields of the preprocessing that bear on these images' pixels."""
+        reduces = self.preprocessing.reduce_jpeg and self.source.has_jpeg
+        return replace(self.preprocessing, reduce_jpeg=reduces).stored()
+
     @cached_property
     def fingerprint(self) -> str:
         """A quick digest of these images, their labels and their preprocessing."""
-        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, self.preprocessing.stored())
+        return digest(self.source.fingerprint(self.rows), self.rows, self.labels, self.preprocessing_identity)
 
     @cached_property
     def contents(self) -> np.ndarray:
@@ -159,16 +165,23 @@ class Images:
         if crop:  # Or each worker would import it again, in every epoch.
             import torchvision  # noqa: F401
         workers = min(8, cpu_count() - 1) if self.workers is None else self.workers
+        decoded = self.source.decoded
+        key = self.preprocessing.key
+        rows = [self.rows[batch.numpy()] for batch in batches]
+        is_decoded = crop is None and all(decoded.get(key, row) is not None for batch in rows for row in batch.tolist())
         loader = DataLoader(
-            _Decoder(self.source, [self.rows[batch.numpy()] for batch in batches], self.preprocessing, crop),
+            _Decoder(self.source, rows, self.preprocessing, crop),
             batch_size=None,
-            num_workers=workers if len(batches) > 4 else 0,
+            num_workers=workers if len(batches) > 4 and not is_decoded else 0,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Without its own, a loader moves the global one and so changes dropout.
         )
-        for pixels in loader:
+        for pixels, batch_rows in zip(loader, rows, strict=True):
             if isinstance(pixels, UserError):
                 raise pixels
+            if crop is None and not decoded.is_full and self._ready_pixels is None:
+                for row, image in zip(batch_rows.tolist(), pixels.numpy(), strict=True):
+                    decoded.keep(key, row, image)
             yield pixels.to(self.device, non_blocking=self.device.type == "cuda")  # Only on CUDA is that safe.
 
     def _batch_positions(self, size: int) -> Sequence[Tensor]:

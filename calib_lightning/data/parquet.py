@@ -49,6 +49,10 @@ class EncodedSource(Source):
     origin: str  # What messages call these files.
     is_mapped: bool = False  # Whether even a small set is read from an unpacked file.
 
+    @property
+    def has_jpeg(self) -> bool:
+        return self._bytes(0).startswith(b"\xff\xd8")
+
     def open(self, row: int) -> Image.Image:
         return Image.open(io.BytesIO(self._bytes(row)))
 

@@ -1,7 +1,9 @@
 """Bringing every image of a set to one shape."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,15 +34,25 @@ class Preprocessing:
     squash: bool = False  # Whether the resize gives up the aspect ratio.
     pixel_range: Sequence[float] | None = None  # Black and white, in an image of more than 8 bits.
     page: int | None = None  # Which page to read from a file that has several. None refuses such files.
+    reduce_jpeg: bool = (
+        False  # Whether a JPEG is decoded at a half, a quarter or an eighth of its size, if that is ample.
+    )
 
     def stored(self) -> dict[str, Any]:
-        """Return the fields that identify a run: all but a `pixel_range` of 16 bits and a first `page`."""
+        """Return the fields that identify a run: all but those that mean what a release without them did."""
         fields = asdict(self)
         if tuple(self.pixel_range or SIXTEEN_BITS) == SIXTEEN_BITS:
             del fields["pixel_range"]
         if not self.page:
             del fields["page"]
+        if not self.reduce_jpeg:
+            del fields["reduce_jpeg"]
         return fields
+
+    @cached_property
+    def key(self) -> str:
+        """What `DecodedPixels` knows it by."""
+        return repr(self)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -53,8 +65,20 @@ class Preprocessing:
 
     def read(self, source: Source, row: int) -> Tensor:
         """Read one image of the source, as uint8 [C, H, W]."""
+        if (kept := source.decoded.get(self.key, row)) is not None:
+            return torch.from_numpy(kept.copy())
         with open_checked_image(source, row, self.page) as image:
+            self.draft(image)
             return self.fit(image)
+
+    def draft(self, image: Image.Image, kept_share: float = 1) -> None:
+        """Under `reduce_jpeg`, let a JPEG that is not yet decoded shrink, but to no less than twice the resized sides.
+
+        The resize then still does the antialiasing. `kept_share` is the least share of a side that a crop will keep.
+        """
+        if self.reduce_jpeg:
+            side = math.ceil(2 * max(self.resized) / kept_share)
+            image.draft(None, (side, side))
 
     def fit(self, image: Image.Image) -> Tensor:
         """Convert, resize and crop an image to this shape, as uint8 [C, H, W]."""
@@ -70,6 +94,7 @@ class Preprocessing:
         crop = RandomResizedCrop(self.shape[1:], (min_area, 1), interpolation=InterpolationMode(self.interpolation))
         with open_checked_image(source, row, self.page) as image, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
+            self.draft(image, math.sqrt(min_area))
             image = self._converted(image)
             if squash:
                 long_side = max(image.size)

@@ -1,5 +1,6 @@
 """A first look at every image: which cannot be read, and what shape and values the others have."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -19,11 +20,12 @@ from calib_lightning.data.decoding import (
     has_over_eight_bits,
     open_checked_image,
 )
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sources import ArraySource, Source
 
 _GREY_MODES = {"1", "L", "LA", "I", "I;16", "I;16B", "F"}  # Pillow's modes that have no colour.
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # The EXIF orientations that swap height and width.
-_CACHED_FROM = 1_000  # Images. A set this large is decoded once, and not again for each command.
+_CACHED_FROM = 200  # Images. A set this large is decoded once, and not again for each command.
 _CACHE_VERSION = 2  # Part of the key of a cached scan.
 _SAMPLED_VALUES = 2**22  # How many pixels of a set's deep images are sampled to find the bulk of their values.
 _NEARLY_BLACK = 16  # A level out of 255. Values of 12 bits or fewer stay under it in the upper byte of 16.
@@ -44,21 +46,28 @@ class ImageScan:
         return rows[~np.isin(rows, list(self.damaged))]
 
 
-def scan_images(source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None) -> ImageScan:
+Foresight = Callable[[ImageScan], Preprocessing]
+"""From the scan of one image to the preprocessing that it will probably be read with."""
+
+
+def scan_images(
+    source: Source, rows: np.ndarray, floats: bool = True, page: int | None = None, foresee: Foresight | None = None
+) -> ImageScan:
     """Decode these images once, and return what that shows. A large set with no damage is cached.
 
-    Without `floats`, an image of floats counts as one that cannot be read.
+    Without `floats`, an image of floats counts as one that cannot be read. With `foresee`, the source keeps the pixels
+    for as long as it has room, so that reading them takes no second decode.
     """
     if isinstance(source, ArraySource):
         return ImageScan(source.pixels.shape[1], source.pixels.shape[2:], {})
     contents = source.contents(rows)
     if len(rows) < _CACHED_FROM:
-        return _decode_all(source, rows, floats, page)
+        return _decode_all(source, rows, floats, page, foresee)
     path = cache_folder() / "scans" / digest(_CACHE_VERSION, contents, floats, page)
     adapter = TypeAdapter(ImageScan)
     if stored := read_from_cache(path):
         return adapter.validate_json(stored)
-    scanned = _decode_all(source, rows, floats, page)
+    scanned = _decode_all(source, rows, floats, page, foresee)
     if not scanned.damaged:
         source.require_unchanged(rows)
         write_to_cache(path, adapter.dump_json(scanned))
@@ -75,7 +84,9 @@ def report_damage(damaged: list[str], skip: bool) -> None:
         raise UserError(f"{damaged[0]}{more}. data.skip_damaged=true leaves such files out")
 
 
-def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None) -> ImageScan:
+def _decode_all(
+    source: Source, rows: np.ndarray, floats: bool, page: int | None, foresee: Foresight | None
+) -> ImageScan:
     """Decode these images in several threads, and sum up their shapes, values and damage."""
     modes: set[str] = set()
     sizes: list[tuple[int, int]] = []  # Each image's height and width, once it is upright.
@@ -83,6 +94,7 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
     samples: list[np.ndarray] = []  # Some pixels of each image with more than 8 bits.
     brightest: list[int] = []  # The highest level of each image that loses its lower byte.
     damaged: dict[int, str] = {}
+    decoded = source.decoded
     pixels_per_image = max(1, _SAMPLED_VALUES // max(len(rows), 1))
 
     def decode(row: int) -> None:
@@ -93,7 +105,12 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
             loses_lower_byte = _loses_lower_byte(image)
             mode = image.mode
             width, height = image.size
-            image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
+            preprocessing = None
+            if foresee and not decoded.is_full and not has_over_eight_bits(image):  # Their range is not known yet.
+                preprocessing = foresee(ImageScan(1 if mode in _GREY_MODES else 3, (height, width), {}))
+                preprocessing.draft(image)
+            else:
+                image.draft(None, (1, 1))  # A JPEG is then decoded at an eighth of its size, but still to its end.
             shown = decode_as_shown(image)
             is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
             if has_over_eight_bits(shown):
@@ -101,10 +118,12 @@ def _decode_all(source: Source, rows: np.ndarray, floats: bool, page: int | None
                 values = np.asarray(shown).ravel()
                 sample_size = min(pixels_per_image, len(values))
                 samples.append(np.random.default_rng(row).choice(values, sample_size, replace=False))
-            else:
-                colours = shown.convert("RGB")
+            elif loses_lower_byte or not preprocessing:
+                colours = shown.convert("RGB")  # It fails for some modes, which is damage too.
                 if loses_lower_byte:
                     brightest.append(np.asarray(colours).max())
+            if preprocessing:
+                decoded.keep(preprocessing.key, row, preprocessing.fit(image).numpy())
         modes.add(mode)
         sizes.append((width, height) if is_sideways else (height, width))
 

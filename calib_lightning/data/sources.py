@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,35 @@ SPLIT_DISPLAY_NAMES = ("training", "validation", "holdout", "test")  # As messag
 UNSETTLED = 0  # The stamp of a file that is so new that another change might leave its times as they are.
 _SETTLING_NS = 2 * 10**9  # How long a file stays so new: the coarsest clock of a common file system.
 _REMEMBERED_FROM = 200  # The digests of this many images or more are cached on disk.
+_MOST_DECODED_BYTES = 2**27  # Of one source's `DecodedPixels`: some 900 images of 224 pixels, or 30,000 of 32.
+_BYTES_OF_AN_ENTRY = 400  # What Python needs for one of those, beside its pixels.
 _SIZE_NOT_READ = -2  # In place of the size of a file that has not been looked at yet.
+
+
+class DecodedPixels:
+    """The first images of a source to be decoded, up to a bound on their memory, so that none is decoded again."""
+
+    def __init__(self) -> None:
+        self._pixels: dict[tuple[str, int], np.ndarray] = {}
+        self._bytes = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Leave the pixels out of a pickle, which each spawned worker would get."""
+        return DecodedPixels, ()
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _MOST_DECODED_BYTES
+
+    def get(self, preprocessing: str, row: int) -> np.ndarray | None:
+        """Return an image's pixels [C, H, W] under this preprocessing, if they were kept."""
+        return self._pixels.get((preprocessing, row))
+
+    def keep(self, preprocessing: str, row: int, pixels: np.ndarray) -> None:
+        """Keep a copy of an image's pixels [C, H, W], if there is room."""
+        if not self.is_full and (preprocessing, row) not in self._pixels:
+            self._pixels[preprocessing, row] = pixels.copy()
+            self._bytes += pixels.nbytes + _BYTES_OF_AN_ENTRY
 
 
 @dataclass
@@ -34,6 +63,15 @@ class Source(ABC):
     groups: np.ndarray | None = None  # [N] names. Images of one group, such as a patient's, are not independent.
     slices: dict[str, np.ndarray] = field(default_factory=dict)  # By column, [N] values to break the results down by.
     originals: "Source | None" = None  # Row by row, what these images were before a user's data set framed them.
+
+    @cached_property
+    def decoded(self) -> DecodedPixels:
+        return DecodedPixels()
+
+    @property
+    def has_jpeg(self) -> bool:
+        """Whether its images seem to be JPEG files, whose pixels depend on the size that they are decoded at."""
+        return False
 
     @abstractmethod
     def open(self, row: int) -> AbstractContextManager[Image.Image]:
@@ -100,6 +138,10 @@ class FileSource(Source):
         self._contents = np.zeros(len(self.files), np.int64)
         self._is_read = np.zeros(len(self.files), bool)
         self._sizes_and_stamps = np.full((2, len(self.files)), _SIZE_NOT_READ)
+
+    @cached_property
+    def has_jpeg(self) -> bool:
+        return any(file.lower().endswith((".jpg", ".jpeg", ".jfif")) for file in self.files)
 
     @contextmanager
     def open(self, row: int) -> Iterator[Image.Image]:

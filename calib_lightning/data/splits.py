@@ -19,6 +19,7 @@ from calib_lightning.data.framing import (
     preprocessing_warnings,
 )
 from calib_lightning.data.images import Images, to_unit
+from calib_lightning.data.preprocessing import Preprocessing
 from calib_lightning.data.sampling import SplitPool, order_for_testing, stratified_order
 from calib_lightning.data.scanning import ImageScan, report_damage, scan_images
 from calib_lightning.data.sources import SPLIT_DISPLAY_NAMES, DatasetParts, FileSource, Source, SourceRows, testing_part
@@ -207,7 +208,11 @@ def split_dataset(
     test_source, test_rows = parts[-1]
     parts[-1] = test_source, test_rows[: settings.limit_test]
     allows_floats = settings.pixel_range is not None
-    scans = [scan_images(source, rows, allows_floats, settings.page) for source, rows in parts]
+
+    def foresee(one_image: ImageScan) -> Preprocessing:
+        return choose_preprocessing(settings, [one_image], resize)
+
+    scans = [scan_images(source, rows, allows_floats, settings.page, foresee) for source, rows in parts]
     report_damage([sentence for scanned in scans for sentence in scanned.damaged.values()], settings.skip_damaged)
     preprocessing = choose_preprocessing(settings, scans, resize)
     if settings.shift >= min(preprocessing.height, preprocessing.width) and not settings.is_audit:
@@ -257,7 +262,7 @@ def load_like(
     If the template has no pixel range, it is chosen as `asked`.
     """
     preprocessing = template.preprocessing
-    scanned = scan_images(source, rows, asked is not None, preprocessing.page)
+    scanned = scan_images(source, rows, asked is not None, preprocessing.page, lambda _: template.preprocessing)
     report_damage(list(scanned.damaged.values()), skip_damaged and len(scanned.damaged) < len(rows))
     preprocessing = replace(
         preprocessing, pixel_range=preprocessing.pixel_range or choose_pixel_range(asked, [scanned])

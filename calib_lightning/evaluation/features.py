@@ -40,7 +40,7 @@ class Features(Images):
     def _cache(self) -> "_Cache":
         """The cache for this backbone, preprocessing, precision and kind of device."""
         fixed_features = self.backbone.fixed_features(self.preprocessing.shape)
-        preprocessing = self.preprocessing.stored()
+        preprocessing = self.preprocessing_identity
         precision = resolve_precision(self.inference.precision, self.device)
         name = digest(_CACHE_FORMAT, self.backbone.digest, preprocessing, precision, self.device.type)
         return _Cache(cache_folder() / "features" / name, fingerprint_outputs(fixed_features))

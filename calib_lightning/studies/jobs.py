@@ -202,15 +202,14 @@ def _as_it_was_begun(request: Request) -> Request:
     named = _named_folder(request)
     folders = [named.path] if named else sorted(_parent_folder(request).glob(f"{request.data.name}-*/"))
     for run, earlier in find_runs_with_earlier_defaults(request, folders):
-        kept = list_kept_defaults(request, earlier)
-        if kept and (
-            named or run.path.name.startswith(default_run_name(earlier, prepare_trainers_and_splits(earlier, run)[1]))
-        ):
-            log.warning(
-                "%s was begun under earlier defaults, and keeps them: %s. For today's safer ones, choose another out=",
-                run.path,
-                " ".join(kept),
-            )
+        if named or run.path.name.startswith(default_run_name(earlier, prepare_trainers_and_splits(earlier, run)[1])):
+            if kept := list_kept_defaults(request, earlier):
+                log.warning(
+                    "%s was begun under earlier defaults, and keeps them: %s. "
+                    "For today's safer ones, choose another out=",
+                    run.path,
+                    " ".join(kept),
+                )
             return earlier
     return request
 

@@ -14,6 +14,7 @@ from calib_lightning.training import Job
 _CHANGED_DEFAULTS: dict[str, tuple[object, object]] = {
     "data.flip": (True, False),
     "data.resize": ("crop", "squash"),
+    "data.reduce_jpeg": (False, True),
     "data.holdout": (0.05, "auto"),
     "data.pixel_range": ("whole", "auto"),
     "data.layout": ("plain", "auto"),
@@ -42,7 +43,7 @@ def find_runs_with_earlier_defaults(request: Request, folders: list[Path]) -> It
 
 def list_kept_defaults(today: Request, earlier: Request) -> list[str]:
     """Return the settings, as they would be typed, in which the `earlier` request differs from that of `today`."""
-    not_worth_naming = {"data.pixel_range", "data.layout"}  # They differ for few sets.
+    not_worth_naming = {"data.pixel_range", "data.layout", "data.reduce_jpeg"}  # They differ for few sets.
     if not today.training.augments_strongly:
         not_worth_naming.add("method.batchnorm_augment")  # Both mean plain images.
     changed = (

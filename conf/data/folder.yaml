@@ -16,6 +16,7 @@ labels_as_written: false  # Take cells such as "cat, dog" or 0.3 for classes, an
 image_folder: null   # The folder that a table's paths start from. null is the table's own.
 image_size: null     # Pixels a side. null keeps the size of small images of one size, and gives others the model's.
 resize: null         # crop keeps an image's centre, and squash all of it. null is squash, but crop for a model that is tested as it is.
+reduce_jpeg: null    # Decode a large JPEG at a half to an eighth of its size. null does, but not for a model that is tested as it is.
 pixel_range: auto    # The values of black and white in images of more than 8 bits, such as [0,4095]. auto finds them, and whole does so with no clipping.
 page: null           # Which page or frame to read, from 0, of a file that has several. null refuses such files.
 classes: null        # The model's outputs in order: a list, or a file of names. null sorts those of the data.

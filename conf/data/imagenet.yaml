@@ -10,5 +10,6 @@ min_crop_area: 0.08
 batch_size: 256
 flip: true
 resize: crop
+reduce_jpeg: false
 group_column: false
 duplicates: keep
