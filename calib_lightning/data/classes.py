@@ -1,5 +1,6 @@
 """Numbering a data set's classes as a model's outputs are numbered."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -50,7 +51,8 @@ def renumber_as_listed(dataset: DatasetParts, classes: list[str]) -> DatasetPart
 
 def has_wordnet_ids(dataset: DatasetParts) -> bool:
     """Tell whether every class is named by one of ImageNet's WordNet ids, such as n01440764."""
-    return set(class_names_of_parts(dataset)) <= set(_wordnet_ids())
+    names = class_names_of_parts(dataset)
+    return all(re.fullmatch(r"n\d{8}", name) for name in names) and set(names) <= set(_wordnet_ids())
 
 
 def renumber_as_imagenet(dataset: DatasetParts) -> DatasetParts:
