@@ -75,6 +75,7 @@ nav:
       - bibliography.md
       - changelog.md
   - Evidence:
+      - papers.md
       - results.md
       - shift-results.md
       - checks.md

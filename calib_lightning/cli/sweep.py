@@ -58,7 +58,7 @@ class Sweep(Callback):
         if failures:
             log.error("%d of the jobs failed. The same command does only what is missing.", len(failures))
             sys.exit(1)
-        if config.task == "study" and config.dry_run is not True:
+        if config.task == "study" and config.dry_run is not True and any(folder.path.glob("*/config.yaml")):
             log.info("To compare the runs: task=report runs=%s", folder.path)
 
 

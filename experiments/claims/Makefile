@@ -17,7 +17,7 @@ calib = @mkdir -p $(@D); echo calib $(1); $(PYTHON) -m calib_lightning $(1) >>$(
 # A run remembers its last evaluation's settings, so each step gives all that it relies on.
 test = $(call calib,task=evaluate run=$(@D)/$(1)-$* bundles=false report.resamples=0 report.figures=false $(2))
 
-analyse = $(PYTHON) experiments/claims/$@.py $(OUT)
+analyse = PYTHONPATH=. $(PYTHON) experiments/claims/$@.py $(OUT)
 
 .PHONY: all cifar10 batchnorm pacs overfit underfit cw mnist binary vit lora search robust
 .SECONDARY:
