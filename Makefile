@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 IN_PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BENCH_VENV ?= .venv-bench
 BENCH_OUT ?= outputs/bench
-BENCHMARKS := operators corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
+BENCHMARKS := commands shortcuts operators corruptions posterior study training signature dry_run attention compiling growth monitor_memory attack_memory score comparison
 BENCH_LOGS := $(patsubst %,$(BENCH_OUT)/%.txt,gpu_tests $(BENCHMARKS))
 
 GPU_OUT ?= outputs/gpu
@@ -60,7 +60,7 @@ $(BENCH_OUT)/gpu_tests.txt: | $(VENV)/.installed
 	mv $@.partial $@
 
 $(BENCH_OUT)/corruptions.txt: OPTIONS = $(ARGS)
-$(BENCH_OUT)/comparison.txt $(BENCH_OUT)/dry_run.txt $(BENCH_OUT)/monitor_memory.txt: OPTIONS =
+$(BENCH_OUT)/commands.txt $(BENCH_OUT)/comparison.txt $(BENCH_OUT)/dry_run.txt $(BENCH_OUT)/monitor_memory.txt: OPTIONS =
 $(BENCH_OUT)/%.txt: OPTIONS ?= $(if $(DATA),--data "$(DATA)")
 $(BENCH_OUT)/%.txt: | $(BENCH_VENV)/.installed
 	mkdir -p $(@D)
