@@ -1,9 +1,12 @@
 """Main memory and disk: how much is free, and using little of it."""
 
 import ctypes
+import gc
 import os
 import platform
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +25,8 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 _VALUES = 2**19  # In one of the `block_slices`.
+
+_frozen_modules: set[str] = set()  # Those whose objects `lasting_imports` has hidden from the garbage collector.
 
 
 def is_main_memory(device: "torch.device") -> bool:
@@ -55,6 +60,25 @@ def release_memory() -> None:
     """Hand back to the system what has been freed in small pieces, which a large array could not reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def lasting_imports(owns_process: bool = False) -> Iterator[None]:
+    """Hide the million objects of the block's imports from the garbage collector, which would walk them many times.
+
+    A user's program is not ours to tune. So this does nothing until some block has said that it `owns_process`.
+    """
+    if not gc.isenabled() or not (owns_process or _frozen_modules):
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if sys.modules.keys() - _frozen_modules:
+            _frozen_modules.update(sys.modules)
+            gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

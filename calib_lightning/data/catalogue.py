@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
-from torchvision import datasets
 
 from calib_lightning.base import TARGET, Encoding, Name, Settings, Share, UserError, UserPath, ZeroOrMore, limits
 from calib_lightning.data.classes import (
@@ -17,7 +16,6 @@ from calib_lightning.data.classes import (
     renumber_as_listed,
     renumber_as_model,
 )
-from calib_lightning.data.custom import read_custom_data
 from calib_lightning.data.decoding import PixelRange
 from calib_lightning.data.folders import HOW_TO_SORT_IMAGES, FolderLayout, read_folders
 from calib_lightning.data.image_table import ImageColumns, ImageTable
@@ -35,9 +33,21 @@ class _NamedSet(NamedTuple):
     class_count: int
 
 
+_FASHION_CLASSES = [
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+]
 _NAMED_SETS = {
     "mnist": _NamedSet(partial(read_idx, classes=list("0123456789")), "MNIST/raw", 10),
-    "fashion_mnist": _NamedSet(partial(read_idx, classes=datasets.FashionMNIST.classes), "FashionMNIST/raw", 10),
+    "fashion_mnist": _NamedSet(partial(read_idx, classes=_FASHION_CLASSES), "FashionMNIST/raw", 10),
     "cifar10": _NamedSet(partial(read_cifar, classes=10), "cifar-10-batches-py", 10),
     "cifar100": _NamedSet(partial(read_cifar, classes=100), "cifar-100-python", 100),
 }
@@ -60,7 +70,7 @@ class DataLocation(Settings):
         "dataset",
         "custom",
     ]
-    given: Any = Field(default=None, exclude=True, repr=False)  # For "dataset": the parts that came as objects.
+    given: Any = Field(default=None, exclude=True, repr=False)  # Its parts, if they are at hand already.
     loader: dict[str, Any] | None = None  # For "custom": its `_target_` and arguments.
     root: UserPath | None = None
     image_column: Name | None = None
@@ -124,6 +134,7 @@ class DataSettings(DataLocation):
     calibration: Share | None = None
     skip_damaged: bool = False
     resize: Literal["crop", "squash"] = "crop"
+    reduce_jpeg: bool = False
     pixel_range: PixelRange | Literal["auto", "whole"] | None = None
     page: NonNegativeInt | None = 0
     duplicates: Literal["group", "keep"] = "keep"
@@ -131,14 +142,16 @@ class DataSettings(DataLocation):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_resize(cls, values: Any) -> Any:
-        """Choose `resize` if it is null.
+    def _with_preprocessing(cls, values: Any) -> Any:
+        """Choose `resize` and `reduce_jpeg` where they are null.
 
         A model that is tested as it is keeps its own preprocessing. One that trains here sees the whole frame.
         """
-        if isinstance(values, dict) and values.get("resize", "") is None:
-            return values | {"resize": "squash" if values.get("calibration") is None else "crop"}
-        return values
+        if not isinstance(values, dict):
+            return values
+        trains = values.get("calibration") is None
+        chosen = {"resize": "squash" if trains else "crop", "reduce_jpeg": trains}
+        return values | {key: value for key, value in chosen.items() if values.get(key, "") is None}
 
     @property
     def is_audit(self) -> bool:
@@ -157,11 +170,13 @@ def find_images(location: DataLocation, key: str = "data") -> DatasetParts:
     `key` is the group of settings that messages name.
     """
     name, root = location.name, location.root
-    if name == "dataset":
-        if location.given is None:
-            raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
+    if location.given is not None:
         return {part: replace(source) for part, source in location.given.items()}  # Copies, which get their groups.
+    if name == "dataset":
+        raise UserError("this run's images were given in Python: go on with it there, by study(..., data=...)")
     if location.loader:
+        from calib_lightning.data.custom import read_custom_data  # It needs torch, and settings do not.
+
         return read_custom_data(location.loader, root, key)
     if name == "digits":
         if root is not None:
