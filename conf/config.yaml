@@ -150,7 +150,7 @@ report:  # For reports and comparisons.
   tables: {}           # Tables of your own layout, as in '+report.tables.t={rows:corruption,columns:[predictor,metric]}'.
   figures: true        # false leaves the figures out, which is most of a report's time.
   images: true         # false leaves every image of the data out of the page and the figures. A run remembers it.
-  formats: [png, pdf]  # The formats of the files under figures/: png, pdf or svg.
+  formats: null        # Of the files under figures/: png, pdf or svg. null is png, with pdf for a comparison, and any that are there.
   style: []            # matplotlib styles, by name or file. They go on top of your matplotlibrc.
 
 hydra:

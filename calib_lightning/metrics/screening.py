@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from calib_lightning.metrics.calibration import Z_95, clopper_pearson, rate_interval
 from calib_lightning.metrics.resampling import Measure, Rows, bootstrap_rows
@@ -173,8 +173,8 @@ def _auroc_score_interval(auroc: float, positives: int, negatives: int) -> tuple
         return (area - auroc) ** 2 - Z_95**2 * variance / (positives * negatives)
 
     inside = float(np.clip(auroc, 1e-9, 1 - 1e-9))
-    low = brentq(excess, 0, inside) if auroc > 1e-9 else 0
-    high = brentq(excess, inside, 1) if auroc < 1 - 1e-9 else 1
+    low = scipy.optimize.brentq(excess, 0, inside) if auroc > 1e-9 else 0
+    high = scipy.optimize.brentq(excess, inside, 1) if auroc < 1 - 1e-9 else 1
     return low, high
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import SWAGBM, TINY, TRAINING, random_images, to_pil, write_table
+from PIL import Image
 from torch import nn
 
 from calib_lightning import load
@@ -83,6 +84,7 @@ def test_the_manuals_snippet_gives_the_labels_of_predict(calib, capsys, monkeypa
     Path("new").mkdir()
     for row, shape in enumerate([(12, 12), (17, 40), (33, 14), (9, 9), (25, 26)] * 6):
         to_pil(random_images(1, 1, (3, 2, 3), row)[0][0]).resize(shape).save(f"new/{row:02}.png")
+    to_pil(random_images(1, 1, (3, 20, 30))[0][0]).resize((203, 131), Image.Resampling.NEAREST).save("new/large.jpg")
     calib("task=export", "bundle=run/bundles/sgd", "threshold=0.4", "out=model.onnx")
     calib("task=predict", "bundle=run/bundles/sgd", "threshold=0.4", "input=new", "out=labels.csv")
     expected = pd.read_csv("labels.csv")
@@ -95,8 +97,8 @@ def test_the_manuals_snippet_gives_the_labels_of_predict(calib, capsys, monkeypa
     capsys.readouterr()
     last = runpy.run_path("snippet.py")["probabilities"]
     assert capsys.readouterr().out.splitlines() == [f"{r.path}\t{r.label}\t{r.abstain}" for r in expected.itertuples()]
-    assert last.max() == pytest.approx(expected.confidence.iloc[-1], abs=1e-4)
-    assert len(snippet.splitlines()) <= 15 and expected.label.nunique() == 3 and expected.abstain.nunique() == 2
+    assert last.max() == pytest.approx(expected.confidence.iloc[-1], abs=1e-5)
+    assert len(snippet.splitlines()) <= 16 and expected.label.nunique() == 3 and expected.abstain.nunique() == 2
 
 
 class Branching(nn.Linear):
