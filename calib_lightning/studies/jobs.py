@@ -1,6 +1,5 @@
 """Turning a request into a job in a locked run folder, with every check that can come before the work."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,15 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from calib_lightning.analysis import announce_best_risk
 from calib_lightning.base import TARGET, UserError, csv_bytes, distributed, log, target_label
-from calib_lightning.data import Images, Splits
+from calib_lightning.data import Splits
 from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
 from calib_lightning.methods import Pretrained, SelectedEnsemble, check_custom_scores
-from calib_lightning.metrics import holdout_sizes
-from calib_lightning.runs import IMAGES_KEY, Decision, ReportSubject, RunFolder
+from calib_lightning.runs import IMAGES_KEY, ReportSubject, RunFolder
 from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
 from calib_lightning.studies.evaluating import custom_metrics
+from calib_lightning.studies.holdout import (
+    announce_holdout,
+    class_weights,
+    decision_before_training,
+    holdout_setting_name,
+    with_sized_holdout,
+)
 from calib_lightning.studies.identity import RunIdentity, default_run_name
 from calib_lightning.studies.plan import make_plan
 from calib_lightning.studies.settings import Request
@@ -35,7 +39,8 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     request = _as_it_was_begun(request)
     named_run = _named_folder(request)
     trainers, splits = prepare_trainers_and_splits(request, named_run, request.trains and request.run is None)
-    if (resized := _with_sized_holdout(request, splits)) is not request:
+    likely_run = named_run or RunFolder(_parent_folder(request) / default_run_name(request, splits))
+    if (resized := with_sized_holdout(request, splits, likely_run)) is not request:
         request = resized
         trainers, splits = prepare_trainers_and_splits(request, named_run)
     distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
@@ -52,7 +57,7 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     request.method.check(min(job.folds(), key=lambda fold_job: len(fold_job.splits.train)))
     check_custom_scores(job, request.abstention.score if request.bundles else None)
     custom_metrics(request, job)  # It tries each on made-up rows.
-    _decision(request, splits)  # It refuses settings that do not fit the classes.
+    decision_before_training(request, splits)  # It refuses settings that do not fit the classes.
     if request.trains and request.run is None:  # A stored run builds them only if something is left to train.
         job.check_custom_parts()
     return request, job, plan, identity
@@ -99,7 +104,7 @@ def _begin_run(request: Request, identity: RunIdentity, job: Job) -> None:
     for warning in warnings:
         log.warning("%s", warning)
     if len(splits.holdout):
-        _announce_holdout(request, splits)
+        announce_holdout(request, splits)
     log.info("Run folder: %s", run.path)
 
 
@@ -113,7 +118,7 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
     if isinstance(method, SelectedEnsemble | Pretrained):
         training = ""
     data = request.data
-    holdout_setting = _holdout_setting(request)
+    holdout_setting = holdout_setting_name(request)
     data_name = data.root.name if data.root and data.name == "csv" else data.name
     title = f"Calibration of {subject} on {target_label(data.loader[TARGET]) if data.loader else data_name}"
     if data.label_column:
@@ -128,54 +133,12 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
     about = replace(
         about,
         training_counts=np.bincount(splits.train.labels, minlength=len(splits.classes)).tolist(),
-        class_weights=_class_weights(request, splits),
+        class_weights=class_weights(request, splits),
         decision=request.decision.model_dump(exclude_defaults=True),
         folds=request.data.folds or 0,
         tests_out_of_fold=splits.tests_out_of_fold,
     )
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
-
-
-def _class_weights(request: Request, splits: Splits) -> list[float]:
-    weights = request.training.weights_of_classes(splits.train.labels, splits.classes)
-    return [] if weights is None else weights.tolist()
-
-
-def _decision(request: Request, splits: Splits) -> Decision:
-    """Return the run's decision, as far as it is known before training."""
-    labels = (splits.train if len(splits.train) else splits.test).labels
-    shares = np.bincount(labels, minlength=len(splits.classes)) / len(labels)
-    return Decision.of(request.decision, splits.classes, shares, _class_weights(request, splits))
-
-
-def _share_that_counts(decision: Decision, images: Images) -> float:
-    """Return the share of the images that a cut's promise rests on. A precision rests on about the positives."""
-    positives = float(decision.is_positive(images.labels).mean())
-    return 1 - positives if decision.settings.specificity else positives
-
-
-def _announce_holdout(request: Request, splits: Splits) -> None:
-    """Say before training what the holdout can promise at best, and warn if that is less than is asked."""
-    holdout = splits.holdout
-    remedy = f"raise {_holdout_setting(request)}"
-    if request.trains:
-        remedy += ", or set data.folds=5"
-    if (promise := request.decision.promise) is None:
-        announce_best_risk(holdout.independent, holdout.groups is not None, request.abstention, remedy)
-        return
-    rate, level = promise
-    count = round(holdout.independent * _share_that_counts(_decision(request, splits), holdout))
-    fewest, _ = holdout_sizes(1 - level, request.abstention.confidence)
-    if count < fewest:
-        kind = "negative" if rate == "specificity" else "positive"
-        log.warning(
-            "a %s of %g needs %d %s holdout images, and there are %d: %s", rate, level, fewest, kind, count, remedy
-        )
-
-
-def _holdout_setting(request: Request) -> str:
-    """Return the name of the setting that decides the size of the holdout."""
-    return "data.calibration" if request.data.is_audit else "data.holdout"
 
 
 def _keeping_images_private(request: Request, run: RunFolder) -> Request:
@@ -212,21 +175,6 @@ def _as_it_was_begun(request: Request) -> Request:
                 )
             return earlier
     return request
-
-
-def _with_sized_holdout(request: Request, splits: Splits) -> Request:
-    """Return the request with the sizes for `data.holdout=auto`: the stored run's, or else those that a cut needs."""
-    if request.data.holdout != "auto" or request.run is not None or request.data.folds:
-        return request
-    run = _named_folder(request) or RunFolder(_parent_folder(request) / default_run_name(request, splits))
-    sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
-    if sizes is None and (promise := request.decision.promise) and len(splits.train):
-        share = _share_that_counts(_decision(request, splits), splits.train)
-        trials = holdout_sizes(1 - promise[1], request.abstention.confidence)
-        sizes = [math.ceil(count / share) for count in trials] if share else None
-    if sizes is None or tuple(sizes) == request.data.holdout_range:
-        return request
-    return request.model_copy(update={"data": request.data.model_copy(update={"holdout_range": tuple(sizes)})})
 
 
 def _choose_folder(identity: RunIdentity) -> Path:

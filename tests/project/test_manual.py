@@ -47,7 +47,7 @@ def test_the_page_on_extending(calib, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     calib(*re.findall(r"calib (method=custom .*)", text)[0].split(), *TINY, "trainer.max_epochs=1")
     assert results(tmp_path / "penalty").predictor[0] == "confidencepenalty"
-    (shared,) = re.findall(r"calib -m (.*) seed=0,1", text)
+    (shared,) = re.findall(r"calib -m (?!data=custom)(.*) seed=0,1", text)
     studies = [request(*shared.split(), *own.split()) for own in re.findall(r"^study( .*|)$", text, re.MULTILINE)]
     assert [each.name or each.baseline for each in studies] == ["sgd", "sam", "batchensemble", "swagbm_cosine"]
     for settings in re.findall(
