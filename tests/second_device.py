@@ -179,6 +179,7 @@ def second_device(capacity=2**36, claims=None):
     gc.collect()
     with pytest.MonkeyPatch.context() as patch, SecondDevice(capacity, claims) as device:
         patch.setattr(SingleDeviceStrategy, "root_device", property(lambda _: DEVICE))
+        patch.setattr("calib_lightning.training.trainer._is_plain_on_the_cpu", lambda _: False)
         patch.setattr(Hardware, "device", lambda _: DEVICE)
         patch.setattr(torch, "Generator", _Generator)
         for name, module in list(sys.modules.items()):

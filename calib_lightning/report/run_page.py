@@ -39,15 +39,13 @@ def publish_run(
     abstention: AbstentionSettings,
     quiet: bool = False,
     advises: bool = True,
-    findings: Findings | None = None,
 ) -> pd.DataFrame:
     """Write the run's tables, figures and page, print the verdict unless `quiet`, and return the rows of results.csv.
 
     Unless it `advises`, what is printed says nothing of shipping. That suits one job among the many of a sweep.
-    `findings` are those of these settings, if the caller has them already.
     """
     run.refuse_users_files()
-    findings = findings or Findings.of(run.records, settings.resamples, settings.baseline, abstention)
+    findings = Findings.of(run.records, settings.resamples, settings.baseline, abstention)
     predictors = sort_predictors(run.records.predictors())
     _write_tables(run, findings)
     verdict = Verdict.of(run, findings, abstention)

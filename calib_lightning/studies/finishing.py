@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from calib_lightning.analysis import AbstentionSettings, Findings, renew_thresholds
+from calib_lightning.analysis import AbstentionSettings, renew_thresholds, wanted_thumbnails
 from calib_lightning.base import lasting_imports
 from calib_lightning.data import Splits
 from calib_lightning.evaluation import EvaluationPlan, store_duplicates, store_mistaken_images
@@ -25,8 +25,7 @@ def report_with_images(
     with lasting_imports():
         from calib_lightning.report import publish_run  # With matplotlib, which nothing before this needs.
 
-    findings = Findings.of(run.records, report.resamples, report.baseline, abstention)
-    store_mistaken_images(run.records, plan.eval_sets, findings.mistakes.pictured() if report.images else {})
+    store_mistaken_images(run.records, plan.eval_sets, wanted_thumbnails(run.records) if report.images else {})
     store_duplicates(run.records, splits, report.images)
     renew_thresholds(run, abstention)
-    return publish_run(run, report, abstention, advises=advises, findings=findings)
+    return publish_run(run, report, abstention, advises=advises)

@@ -17,13 +17,14 @@ from calib_lightning.analysis.same_images import ImageWeights
 from calib_lightning.analysis.worst_case import attack_columns
 from calib_lightning.metrics import (
     HEADLINE_METRICS,
+    SCREENING_METRICS,
     Outcomes,
     holm,
     paired_difference,
     resample_detection,
     summarise_outcomes,
 )
-from calib_lightning.runs import CLEAN, ImageAttributes, MemoryRecords, Record, RunFolder
+from calib_lightning.runs import CLEAN, ImageAttributes, Record, RunFolder
 
 
 def random_record(seed, rows=slice(None)):
@@ -40,9 +41,11 @@ def accuracy(probs, labels):
 
 
 def test_each_metric_under_weights_is_that_of_repeated_rows():
-    names = [name for name in [*COMPARED_METRICS, "auroc_entropy"] if name not in HEADLINE_METRICS]
+    names = [
+        name for name in [*COMPARED_METRICS, "auroc_entropy"] if name not in (*HEADLINE_METRICS, *SCREENING_METRICS)
+    ]
     weights = ImageWeights(2).of(np.arange(80), None)
-    values = measure_built_in(names, MemoryRecords(), random_record(0), weights)
+    values = measure_built_in(names, None, random_record(0), weights)
     for column, counts in enumerate(weights.T.astype(int)):
         repeated = random_record(0, np.arange(80).repeat(counts))
         expected = summarise_outcomes(Outcomes.from_logits(repeated.log_probs, repeated.labels), 0)
@@ -108,13 +111,13 @@ def test_a_users_metric_is_measured_again_only_for_other_outputs_or_code(tmp_pat
         return bool(module.calls)
 
     assert is_measured("sgd", 0) and not is_measured("sgd", 0)
-    first, missing = results_table(records, 0).mine
+    first, missing = results_table(records, 0, {}).mine
     assert np.isnan(missing)
     assert is_measured("swag", 0) and is_measured("swag", 1) and is_measured("swag", 1, resamples=6)
-    assert results_table(records, 0).mine[0] == first and not is_measured("sgd", 0)
+    assert results_table(records, 0, {}).mine[0] == first and not is_measured("sgd", 0)
     (tmp_path / "counted_metric.py").write_text(source.format(10))
     importlib.reload(module)
-    assert is_measured("sgd", 0) and results_table(records, 0).mine[0] == pytest.approx(10 * first)
+    assert is_measured("sgd", 0) and results_table(records, 0, {}).mine[0] == pytest.approx(10 * first)
 
 
 def test_a_p_value_is_students_or_the_normals_where_only_one_noise_counts():

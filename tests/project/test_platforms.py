@@ -83,7 +83,7 @@ def test_a_graph_is_captured_with_no_cache_of_cast_weights(mock_cuda):
 def test_images_stream_with_the_containers_cores_and_block_off_cuda(monkeypatch):
     batch, test = mock.Mock(), make_splits(request().data, CPU).test
     monkeypatch.setattr(images, "cpu_count", lambda: 4)
-    monkeypatch.setattr(images, "DataLoader", loader := mock.Mock(return_value=[batch]))
+    monkeypatch.setattr(images, "DataLoader", loader := mock.Mock(return_value=[batch] * 10))
     for device in map(torch.device, ("mps", "cuda")):
         list(replace(test, device=device).stream(torch.arange(10).split(1)))
         batch.to.assert_called_with(device, non_blocking=device.type == "cuda")
