@@ -241,7 +241,8 @@ def test_intervals_are_computed_once_and_alike_in_any_number_of_threads(calib, t
     assert (tmp_path / "run/results.csv").read_bytes() == table
     calib("task=evaluate", "run=run", "report.resamples=30")
     assert (tmp_path / "run/results.csv").read_bytes() != table
-    assert len(json.loads(kept.read_text())["summaries"]) == len(results(tmp_path / "run"))
+    kept_for_results = [key for key in json.loads(kept.read_text())["summaries"] if key.startswith("results ")]
+    assert len(kept_for_results) == len(results(tmp_path / "run"))
 
 
 @pytest.mark.slow
