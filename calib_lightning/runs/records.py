@@ -96,11 +96,7 @@ class ReportSubject:
     decision: dict[str, Any] = field(default_factory=dict)  # The settings `decision.*`.
     folds: int = 0  # Of cross-validation. The validation records then hold the out-of-fold answers.
     tests_out_of_fold: bool = False  # Whether the test images' answers are those too, for want of a test part.
-
-    @property
-    def could_cross_validate(self) -> bool:
-        """Whether the run trains on one split, where `data.folds` would use every label."""
-        return "trainer.max_epochs" in self.recipe and self.holdout_setting == "data.holdout" and not self.folds
+    could_cross_validate: bool = False  # Whether it trains on one split, where `data.folds` would use every label.
 
     @property
     def label_names(self) -> list[str]:

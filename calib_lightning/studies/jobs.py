@@ -115,7 +115,8 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
     training = f"{request.trainer.max_epochs} epochs, seed {request.seed}. "
     if isinstance(method, SelectedEnsemble):
         subject = f"an ensemble of {len(method.runs)} runs"
-    if isinstance(method, SelectedEnsemble | Pretrained):
+    is_trained_here = not isinstance(method, SelectedEnsemble | Pretrained)
+    if not is_trained_here:
         training = ""
     data = request.data
     holdout_setting = holdout_setting_name(request)
@@ -137,6 +138,7 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
         decision=request.decision.model_dump(exclude_defaults=True),
         folds=request.data.folds or 0,
         tests_out_of_fold=splits.tests_out_of_fold,
+        could_cross_validate=is_trained_here and not data.is_audit and not data.folds,
     )
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
 

@@ -1,6 +1,7 @@
 """Deep ensembles, and ensembles of the runs of a search."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,6 +70,7 @@ def test_what_cannot_be_an_ensemble(calib, refusal, search, tmp_path, capsys):
     assert "holds 4 different finished runs" in refusal("task=ensemble", "runs=[sweep,sweep]", "members=5")
     shutil.rmtree(next(sweep.glob("*swagbm*/checkpoints")))
     calib("task=ensemble", "runs=sweep", "members=2", "selection=greedy", "out=a", *QUICK)
+    assert "data.folds" not in Path("a/summary.json").read_text()  # An ensemble of runs would refuse it.
     assert "left out" in capsys.readouterr().err
     calib(*TINY, "task=train", "method=sgd", "data.split_seed=1", "out=other")
     assert "one may have trained on what the other is validated on" in refusal("task=ensemble", "runs=[sweep,other]")
