@@ -201,7 +201,7 @@ def recalibrate_predictor(
 
     before = _read_out_record(old.calibrated(without_prior_shift(old.readout.calibrator)), holdout_outputs, holdout)
     after = _read_out_record(new, holdout_outputs, holdout)
-    groups = group_numbers(holdout)
+    groups = holdout.group_numbers
     shares = _assumed_shares(old, calibrator, fitting)
     proposing = _read_out_record(new, fitting_outputs, fitting)
     rule = Decision.of(decision, old.classes, shares)
@@ -256,11 +256,6 @@ def certify(
     if rule.settings.promise and fitted.certified.basis == "none":
         warnings.append(f"{describe_missing_cut(fitted)} Label more images")
     return fitted.certified, guarantee, warnings
-
-
-def group_numbers(images: Images) -> np.ndarray | None:
-    """Return the number [N] of each image's group, if they have groups."""
-    return None if images.groups is None else np.unique(images.groups, return_inverse=True)[1]
 
 
 def _name_suffix(calibrator: str | Target | None) -> str:

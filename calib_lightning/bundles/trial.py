@@ -18,7 +18,6 @@ from calib_lightning.bundles.reading import LabelledReadingSettings, NewImages, 
 from calib_lightning.bundles.recalibrating import (
     certify,
     drop_training_images,
-    group_numbers,
     merge_abstention_settings,
     read_labelled_images,
     split_fitting_and_holdout,
@@ -122,7 +121,7 @@ def _certified(rules: Rules, parts: Sequence[Images], scores: Sequence[Scores]) 
     rule = _rule_without_cut(manifest)
     settings = merge_abstention_settings(manifest, {})
     fitting, holdout = (_as_record(bundle, rule, *pair) for pair in zip(parts, scores, strict=True))
-    groups = group_numbers(parts[1])
+    groups = parts[1].group_numbers
     decision, guarantee, warnings = certify(fitting, holdout, groups, rule, settings, bundle.classes)
     abstention = guarantee.stored(settings)
     promises = promises_of(manifest.model_copy(update={"abstention": abstention, "decision": decision}))

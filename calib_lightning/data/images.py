@@ -100,6 +100,11 @@ class Images:
         return len(self) if self.groups is None else len(set(self.groups))
 
     @property
+    def group_numbers(self) -> np.ndarray | None:
+        """The number [N] of each image's group, if they have groups."""
+        return None if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+
+    @property
     def preprocessing_identity(self) -> dict[str, Any]:
         """The fields of the preprocessing that bear on these images' pixels."""
         reduces = self.preprocessing.reduce_jpeg and self.source.has_jpeg

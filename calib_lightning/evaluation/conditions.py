@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,6 +75,6 @@ def image_attributes(images: Images) -> ImageAttributes | None:
     """Return the images' groups and slices, or None if they have neither."""
     if images.groups is None and not images.source.slices:
         return None
-    groups = None if images.groups is None else np.unique(images.groups, return_inverse=True)[1].tolist()
+    groups = None if (numbers := images.group_numbers) is None else numbers.tolist()
     slices = {name: values[images.rows].tolist() for name, values in images.source.slices.items()}
     return ImageAttributes(images.rows.tolist(), groups, slices)

@@ -14,8 +14,6 @@ from calib_lightning.studies.settings import Request
 
 def with_sized_holdout(request: Request, splits: Splits, run: RunFolder) -> Request:
     """Return the request with the sizes for `data.holdout=auto`: the stored run's, or else those that a cut needs."""
-    if request.data.holdout != "auto" or request.run is not None or request.data.folds:
-        return request
     sizes = run.read_study()["data"].get("holdout_range") if run.has_something_to_lose() else None
     if sizes is None and (promise := request.decision.promise) and len(splits.train):
         share = _share_that_counts(decision_before_training(request, splits), splits.train)

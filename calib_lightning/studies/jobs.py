@@ -39,10 +39,11 @@ def build_checked_job(request: Request) -> tuple[Request, Job, EvaluationPlan, R
     request = _as_it_was_begun(request)
     named_run = _named_folder(request)
     trainers, splits = prepare_trainers_and_splits(request, named_run, request.trains and request.run is None)
-    likely_run = named_run or RunFolder(_parent_folder(request) / default_run_name(request, splits))
-    if (resized := with_sized_holdout(request, splits, likely_run)) is not request:
-        request = resized
-        trainers, splits = prepare_trainers_and_splits(request, named_run)
+    if request.data.holdout == "auto" and request.run is None and not request.data.folds:
+        likely_run = named_run or RunFolder(_parent_folder(request) / default_run_name(request, splits))
+        if (resized := with_sized_holdout(request, splits, likely_run)) is not request:
+            request = resized
+            trainers, splits = prepare_trainers_and_splits(request, named_run)
     distributed.require_same((request.training_settings(), splits.training_fingerprint), "settings or images")
     job = assemble_job(request, RunFolder(request.run or _parent_folder(request)), trainers, splits, request.trains)
     identity = RunIdentity(request, job)
