@@ -143,7 +143,7 @@ report:  # For reports and comparisons.
   corruptions: null    # Those that get a reliability diagram of their own. null is the worst calibrated.
   baseline: null       # The predictor that a comparison takes differences from. null is sgd or adam, trained alike.
   predictors: null     # The rows of a comparison, in order, by name or label. null is all.
-  metrics: null        # Its columns, such as [accuracy,nll,brier]. null is accuracy, nll, ece and your own.
+  metrics: null        # Its columns, such as [nll,brier]. null is accuracy, nll, ece, any for screening and your own.
   better: {}           # Which way each of your own metrics is better, as in +report.better.f1=higher.
   correction: none     # holm corrects its stars, bold type and p-values for the number of comparisons.
   percent: false       # true shows accuracy, ECE and other shares in per cent, in its tables.

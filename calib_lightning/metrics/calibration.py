@@ -107,8 +107,9 @@ def smooth_ece(confidence: np.ndarray, correct: np.ndarray, counts: np.ndarray) 
     decay = (-0.5 * (np.pi * np.arange(_GRID_POINTS)) ** 2).astype(np.float32)
 
     def error(sigma: np.ndarray) -> np.ndarray:
-        kernel = np.exp(np.maximum(decay * sigma[:, None] ** 2, -30))  # The floor keeps slow denormals out.
-        return np.abs(scipy.fft.idct(spectrum * kernel)).sum(axis=1)
+        widths, width_of_row = np.unique(sigma, return_inverse=True)  # Bisection leaves the resamples few of them.
+        kernels = np.exp(np.maximum(decay * widths[:, None] ** 2, -30))  # The floor keeps slow denormals out.
+        return np.abs(scipy.fft.idct(spectrum * kernels[width_of_row], overwrite_x=True)).sum(axis=1)
 
     sigma = np.full(len(counts), 0.5, dtype=np.float32)
     for step in range(2, _BISECTIONS + 1):

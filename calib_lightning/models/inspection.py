@@ -40,7 +40,7 @@ class Inspection:
     def require_logits(self) -> None:
         """Refuse a model that returns probabilities.
 
-        This is for a model that is tested as it is. One that we train learns its outputs as logits, whatever they are.
+        This is for a model that is tested as it is. One that we train can learn a sigmoid's outputs as logits.
         """
         if self.squash and _SQUASH_MINIMA[self.squash.capitalize()] == 0:
             raise UserError(f"the model returns probabilities, and must return logits: take its {self.squash} off")
@@ -64,7 +64,8 @@ def inspect_model(model: nn.Module, pixels: Tensor) -> Inspection:
             outputs = main_output(model(inputs))
     refuse_probabilities(outputs)
     last_layers, final_operations = _walk_back(outputs.grad_fn, layer_names)
-    return Inspection(_choose_heads(backbone, last_layers, outputs.shape[-1]), _find_squash(outputs, final_operations))
+    classes = outputs.numel() // len(pixels)  # A model that ends in squeeze() gives one image no batch axis.
+    return Inspection(_choose_heads(backbone, last_layers, classes), _find_squash(outputs, final_operations))
 
 
 @torch.no_grad()

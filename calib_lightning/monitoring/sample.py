@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from calib_lightning.base import UserError, derive_seed, progress
+from calib_lightning.base import UserError, block_slices, derive_seed, progress
 from calib_lightning.data import TWIN_THUMBNAIL_SIDE, Images, cluster_linked_pairs, to_bytes, to_unit, twin_clusters
 from calib_lightning.evaluation import InferenceSettings, chunk_size, network_inputs
 from calib_lightning.metrics import pick_one_per_group
@@ -163,6 +163,10 @@ def _log_gradients(pixels: Tensor, scales: int) -> list[Tensor]:
 
 def _appearance_and_thumbnails(pixels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the images' appearance [N, 6] and their grey uint8 thumbnails [N, S, S], on the CPU."""
-    pixels = to_unit(pixels)
-    thumbnails = functional.adaptive_avg_pool2d(pixels.mean(1).cpu(), TWIN_THUMBNAIL_SIDE)
-    return measure_appearance(pixels).cpu(), to_bytes(thumbnails)
+    appearances = []
+    thumbnails = []
+    for rows in block_slices(len(pixels), math.prod(pixels.shape[1:])):  # A block stays in the processor's cache.
+        block = to_unit(pixels[rows])
+        appearances.append(measure_appearance(block).cpu())
+        thumbnails.append(to_bytes(functional.adaptive_avg_pool2d(block.mean(1).cpu(), TWIN_THUMBNAIL_SIDE)))
+    return torch.cat(appearances), torch.cat(thumbnails)

@@ -107,14 +107,17 @@ class NetworkFactory:
         """Find the network's heads, refuse one that cannot be tested soundly, and return warnings."""
         if network.is_built_in:
             return []
+        is_probe = self._finetuning.finetune == "head"
         pixels = fingerprint_images(self._shape, torch.device("cpu"))
+        if is_probe:  # With its features cached, these are most of its backbone's passes.
+            pixels = pixels[:1]
         inspection = inspect_model(network, pixels)
         network.heads[:] = inspection.heads
         if is_tested_as_it_is:
             inspection.require_logits()
         if trains:
             check_training_mode(network, pixels, network.classes or 0)
-        warnings = [] if self._finetuning.finetune == "head" else list(inspection.warnings)
+        warnings = [] if is_probe else list(inspection.warnings)
         if is_random(network, pixels):
             warnings.append(RANDOM_MODEL_WARNING)
         return warnings

@@ -11,7 +11,7 @@ from calib_lightning.report import ReportSettings
 from calib_lightning.runs import DecisionSettings, RunFolder
 from calib_lightning.studies.command import Command
 from calib_lightning.tracking import LoggerSettings
-from calib_lightning.training import TrainerSettings
+from calib_lightning.training import OptimizerSettings, SchedulerSettings, TrainerSettings, with_auto_rates
 
 # The settings that no run reads, each with the task that it is for.
 OF_OTHER_TASKS = {
@@ -32,6 +32,8 @@ class _EarlySettings(Settings):
     seed: NonNegativeInt
     out: UserPath | None
     data: DataSettings
+    optimizer: OptimizerSettings
+    scheduler: SchedulerSettings
     trainer: TrainerSettings
     abstention: AbstentionSettings
     decision: DecisionSettings
@@ -49,7 +51,7 @@ def check_early(command: Command) -> Command:
     if values["run"] is not None:
         return command
     abstention = values["abstention"] | {"custom_scores": list(values["scores"] or {})}
-    settings = check_settings(_EarlySettings, values | {"abstention": abstention})
+    settings = check_settings(_EarlySettings, with_auto_rates(values) | {"abstention": abstention})
     data = settings.data
     has_missing_root = data.root and not data.loader and not data.root.exists()
     if has_missing_root or (data.name == "csv" and not _may_have_earlier_defaults(settings.out)):

@@ -109,11 +109,7 @@ class RunSettings(Settings):
     @classmethod
     def _rates_suit_the_model(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Replace the optimiser's `auto` learning rates with those for this model."""
-        optimizer = values.get("optimizer")
-        model = values.get("model")
-        if not (isinstance(optimizer, dict) and isinstance(model, dict)):
-            return values
-        return values | {"optimizer": with_auto_rates(optimizer, model)}
+        return with_auto_rates(values)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,13 +1,15 @@
 """The values of `optimizer=`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import nn
 
+from calib_lightning import models
 from calib_lightning.base import Settings, Share, Target, UserError, call_target, describe_value, target_label
-from calib_lightning.models import networks_in
+
+if TYPE_CHECKING:  # These settings are checked before torch is imported.
+    from torch import nn
+    from torch.optim import Optimizer
 
 # `optimizer.lr=auto`, by what is trained. experiments/finetuning_rates.py compares those for pretrained weights.
 _AUTO_RATES = {
@@ -17,8 +19,12 @@ _AUTO_RATES = {
 _NEW_HEAD_FACTOR = 10  # How much faster a new head learns than the pretrained weights under it.
 
 
-def with_auto_rates(optimizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-    """Return the optimiser's settings with each `auto` replaced. Rates for training from scratch ruin good weights."""
+def with_auto_rates(values: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's settings with each `auto` of the optimiser replaced. Rates from scratch ruin good weights."""
+    optimizer = values.get("optimizer")
+    model = values.get("model", {})
+    if not (isinstance(optimizer, dict) and isinstance(model, dict)):
+        return values
     if model.get("finetune") == "head":
         regime = "head"
     elif model.get("pretrained") or (model.get("weights") and model.get("kind") != "vit"):
@@ -30,7 +36,8 @@ def with_auto_rates(optimizer: dict[str, Any], model: dict[str, Any]) -> dict[st
         auto_values["lr"] = _AUTO_RATES[optimizer["name"]][regime]
         if regime == "pretrained":
             auto_values["head_lr_factor"] = _NEW_HEAD_FACTOR
-    return optimizer | {key: value for key, value in auto_values.items() if optimizer.get(key) == "auto"}
+    replaced = {key: value for key, value in auto_values.items() if optimizer.get(key) == "auto"}
+    return values | {"optimizer": optimizer | replaced}
 
 
 class _Optimizer(Settings):
@@ -48,9 +55,10 @@ class _Optimizer(Settings):
         """The name of the baseline that it trains."""
         return self.name
 
-    def groups(self, network: nn.Module) -> list[dict[str, Any]]:
+    def groups(self, network: "nn.Module") -> list[dict[str, Any]]:
         """Group the trainable parameters by the factor that multiplies their scheduled learning rate."""
-        heads = [part.backbone.get_submodule(head) for part in networks_in(network) for head in part.heads]
+        parts = models.networks_in(network)
+        heads = [part.backbone.get_submodule(head) for part in parts for head in part.heads]
         head_parameters = {parameter for head in heads for parameter in head.parameters()}
         by_factor: dict[float, list[nn.Parameter]] = {}
         for parameter in network.parameters():
@@ -70,9 +78,11 @@ class Sgd(_Optimizer):
     nesterov: bool
     state_vectors: ClassVar[int] = 1
 
-    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
+    def build(self, network: "nn.Module", fused: bool) -> "Optimizer":
+        from torch.optim import SGD
+
         nesterov = self.nesterov and self.momentum > 0
-        return torch.optim.SGD(
+        return SGD(
             self.groups(network),
             self.lr,
             self.momentum,
@@ -92,8 +102,10 @@ class Adam(_Optimizer):
     decoupled: bool
     state_vectors: ClassVar[int] = 2
 
-    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
-        adam = torch.optim.AdamW if self.decoupled else torch.optim.Adam
+    def build(self, network: "nn.Module", fused: bool) -> "Optimizer":
+        from torch import optim
+
+        adam = optim.AdamW if self.decoupled else optim.Adam
         return adam(self.groups(network), self.lr, self.betas, weight_decay=self.weight_decay, fused=fused or None)
 
 
@@ -108,12 +120,14 @@ class CustomOptimizer(_Optimizer, Target):
     def label(self) -> str:
         return target_label(self.target)
 
-    def build(self, network: nn.Module, fused: bool) -> torch.optim.Optimizer:
+    def build(self, network: "nn.Module", fused: bool) -> "Optimizer":
+        from torch.optim import Optimizer
+
         config = self.config
         if self.lr:
             config = config | {"lr": self.lr}
         optimizer = call_target(config, "optimizer", self.groups(network))
-        if not isinstance(optimizer, torch.optim.Optimizer):
+        if not isinstance(optimizer, Optimizer):
             raise UserError(
                 f"optimizer._target_={self.target} must make a torch Optimizer, not {describe_value(optimizer)}"
             )

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from calib_lightning.base import Settings, Target, UserError, call_target, describe_value
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
 _COLLECTION_SHARE = 0.4  # Of the initial rate, when no collection rate is given.
 
@@ -76,7 +78,9 @@ class CustomScheduler(_Scheduler, Target):
     name: Literal["custom"]
     interval: Literal["epoch", "step"]
 
-    def build(self, optimizer: Optimizer) -> LRScheduler:
+    def build(self, optimizer: "Optimizer") -> "LRScheduler":
+        from torch.optim.lr_scheduler import LRScheduler
+
         scheduler = call_target(self.config, "scheduler", optimizer)
         if not isinstance(scheduler, LRScheduler):
             raise UserError(

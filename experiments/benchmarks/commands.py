@@ -128,6 +128,7 @@ def cnn_bundle(code: Path) -> str:
 def mistakes() -> Iterator[str]:
     yield f"A mistake in data.*: {in_units_of_torch('data.validation=2', status=2)}"
     yield f"A mistake in optimizer.*: {in_units_of_torch('optimizer.lr=-1', status=2)}"
+    yield f"A mistake in method.*: {in_units_of_torch('method.rank=-1', status=2)}"
     paths = [*class_folders().glob("*/*.jpg"), class_folders() / "class0/missing.jpg"]
     pd.DataFrame({"path": paths, "label": [path.parent.name for path in paths]}).to_csv("table.csv", index=False)
     yield f"A mistake in a table: {in_units_of_torch('data=csv', 'data.root=table.csv', status=2)}"

@@ -170,6 +170,12 @@ def test_the_callback_leaves_frozen_statistics_too():
     assert not callback.predictor(module.eval(), loader, 1).members[0].network.body[2].running_mean.any()
 
 
+def test_one_image_shows_the_head_of_a_model_that_squeezes_its_batch_away():
+    model = nn.Sequential(nn.Conv2d(IMAGES.shape[1], 3, 1), nn.AdaptiveAvgPool2d(1)).eval()
+    model.register_forward_hook(lambda _model, _inputs, logits: logits.squeeze())
+    assert inspect_model(model, IMAGES[:1]).heads == ["0"]
+
+
 @pytest.mark.parametrize(("model", "heads"), [(Net, ["head"]), (ConvHead, ["2"]), (TwoHeads, ["head", "other"])])
 def test_the_head_is_what_makes_the_logits(model, heads, tmp_path):
     assert inspect_model(model().eval().requires_grad_(False), IMAGES[:2]).heads == heads

@@ -46,7 +46,8 @@ def test_a_finished_study_and_its_bundle_need_no_lightning(calib, tmp_path):
 
 
 def test_a_fault_in_the_settings_or_in_a_table_is_found_before_torch_is_imported(tmp_path):
-    assert slow_imports("data.validation=2", status=2) == set()
+    for mistake in ("data.validation=2", "optimizer.lr=-1", "scheduler.warmup=-1"):
+        assert slow_imports(mistake, status=2) == set()
     write_table(tmp_path / "data", count=6)
     (tmp_path / "data/images/0001.png").unlink()
     assert slow_imports("data=csv", "data.root=data/labels.csv", status=2) == set()

@@ -127,6 +127,17 @@ def test_a_long_study_makes_one_first_which_changes_nothing(calib, tmp_path, mon
         assert "Dry run" not in capsys.readouterr().err
 
 
+def test_a_probe_is_not_taken_for_a_long_study_once_its_features_are_cached(calib, tmp_path, monkeypatch, capsys):
+    write_table(tmp_path, 90)
+    probe = [*SMALL, "data=csv", "data.root=labels.csv", *tiny_dinov2(tmp_path / "dinov2"), "model.finetune=head"]
+    probe += ["method=sgd", "task=train"]
+    a_pass_takes(monkeypatch, 600)
+    calib(*probe, "out=first")
+    assert "Dry run" in capsys.readouterr().err
+    calib(*probe, "optimizer.lr=0.1", "out=second")
+    assert "Dry run" not in capsys.readouterr().err
+
+
 class NoGradientForPixels(torch.nn.Sequential):
     def forward(self, pixels):
         if pixels.requires_grad and not self.training and len(pixels) == 2 and not self[1].weight.requires_grad:

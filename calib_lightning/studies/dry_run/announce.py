@@ -39,7 +39,9 @@ def dry_run_if_long(request: Request, job: Job, plan: EvaluationPlan) -> None:
     study = Study(request, job, plan)
     if request.dry_run != "auto" or not study.epochs_left():
         return
-    passes = study.total_passes()
+    passes = distributed.broadcast(study.total_passes())  # Each rank may have a cache of its own.
+    if not passes:  # A probe whose features are all cached.
+        return
     seconds_per_pass = distributed.broadcast(time_untrained_pass(job, enough=_HOUR / passes))
     if passes * seconds_per_pass > _HOUR:
         _forecast(study, seconds_per_pass)

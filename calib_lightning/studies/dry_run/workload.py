@@ -116,15 +116,14 @@ class Study:
         """Return all the work of one rank as a number of passes. It is rough, and needs no stage to have run."""
         job = self.training_job
         if job.network.frozen_backbone:
-            training = len(job.splits.train) + len(job.splits.validation)
-            testing = sum(eval_set.size for eval_set in self.plan.eval_sets)
+            training = self.feature_passes()
         else:
             steps = job.options.view_count + (job.options.pgd_steps if job.options.pgd_budget else 0)
             epoch = job.batches_per_epoch * job.data.batch_size * steps * PASSES_OF_A_STEP + len(job.splits.validation)
             training = epoch * sum(self.epochs_left().values())
-            testing = sum(map(self.passes_on, self.plan.eval_sets))
         if not self.evaluates:
             return training / distributed.size()
+        testing = sum(map(self.passes_on, self.plan.eval_sets))
         attacks = PASSES_OF_A_STEP * self.attack_steps() + PASSES_TO_SCORE * self.attacked_images()
         if resolve_precision(job.inference.precision, job.trainers.device) != "32-true":
             attacks *= _FLOAT32_SLOWDOWN
