@@ -334,10 +334,18 @@ class Records:
 
     def _conditions(self, predictor: PredictorInfo) -> Iterable[Condition]:
         """Yield each condition with a record, but for a further test set whose name now stands for other images."""
-        for header in map(_read_header, self._folder(predictor).glob("[!.]*.safetensors")):
-            condition = Condition(**header["condition"])
-            if not condition.is_test_set or header["inputs"] == self.attributes(condition).inputs:
+        known = self._conditions_by_file
+        for path in self._folder(predictor).glob("[!.]*.safetensors"):
+            if path not in known:
+                known[path] = Condition(**_read_header(path)["condition"])
+            condition = known[path]
+            if not condition.is_test_set or _read_header(path)["inputs"] == self.attributes(condition).inputs:
                 yield condition
+
+    @cached_property
+    def _conditions_by_file(self) -> dict[Path, Condition]:
+        """The conditions that have been read so far. A file is named for its condition, so that never changes."""
+        return {}
 
     def _example_path(self, condition: Condition, predictor: PredictorInfo | None) -> Path:
         return (self._folder(predictor) if predictor else self._test_set_folder) / "examples" / f"{condition.key}.png"
