@@ -63,7 +63,7 @@ def broken_promises(trials, promise, is_grouped, is_cross_validated=False, ignor
     return {"has a cut": len(reached) / trials, "falls short": np.sum(np.array(reached) < level) / trials}
 
 
-def interval_coverage(trials, units, is_grouped, prevalence=None):
+def interval_coverage(trials, units, is_grouped, prevalence=None, resamples=1000):
     """Return the share of trials in which each metric's interval holds its true value, at a cut of even odds."""
     generator = np.random.default_rng(0)
     share = prevalence or SHARE
@@ -80,7 +80,7 @@ def interval_coverage(trials, units, is_grouped, prevalence=None):
     for _ in range(trials):
         record, groups = draw(generator, units, is_grouped)
         log_odds = record.log_probs[:, 1] - record.log_probs[:, 0]
-        summary = summarise_screening(log_odds, record.labels == 1, log_odds >= 0, prevalence, 200, groups)
+        summary = summarise_screening(log_odds, record.labels == 1, log_odds >= 0, prevalence, resamples, groups)
         if np.isfinite(summary["auroc"]):
             covered.append(
                 {name: summary[f"{name}_low"] <= value <= summary[f"{name}_high"] for name, value in truth.items()}
@@ -102,4 +102,4 @@ if __name__ == "__main__":
     }
     print(pd.DataFrame(cuts).T.round(3).to_string())
     sizes = [(30, False), (100, False), (500, False), (30, True), (500, False, 0.02)]
-    print(pd.DataFrame({str(size): interval_coverage(trials // 4, *size) for size in sizes}).T.round(3).to_string())
+    print(pd.DataFrame({str(size): interval_coverage(trials, *size) for size in sizes}).T.round(3).to_string())

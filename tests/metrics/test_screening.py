@@ -50,4 +50,4 @@ def test_what_needs_a_positive_image_is_empty_without_one():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [(30, False), (400, False), (30, True), (400, False, 0.02)])
 def test_the_intervals_cover(case):
-    assert cut_simulation.interval_coverage(150, *case).min() >= 0.9
+    assert cut_simulation.interval_coverage(150, *case, resamples=200).min() >= 0.9
