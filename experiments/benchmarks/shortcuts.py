@@ -4,7 +4,9 @@ Each seed trains once. The same members then get their statistics both ways, and
 float32. The interval is Student's, over the seeds' differences.
 """
 
+import io
 import tempfile
+from contextlib import redirect_stdout
 
 import numpy as np
 from harness import start
@@ -23,7 +25,7 @@ def main() -> None:
     settings = [*start(__doc__), *JOB, *TESTING]
     differences = []
     for seed in range(SEEDS):
-        with tempfile.TemporaryDirectory() as run:
+        with tempfile.TemporaryDirectory() as run, redirect_stdout(io.StringIO()):  # Without the verdicts.
             few, every = (
                 study(*settings, f"seed={seed}", f"method.batchnorm_images={images}", out=run).table[METRICS].iloc[0]
                 for images in (1000, "null")

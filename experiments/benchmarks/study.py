@@ -49,7 +49,7 @@ def main() -> None:
             run = RunFolder(Path(scratch) / precision)
             whole = command("-m", "calib_lightning", *overrides, f"trainer.precision={precision}", f"out={run.path}")
             stages = {stage: work.seconds for stage, work in read_timings(run.records).items()}
-            evaluation = stages["corruptions"] + seconds(partial(results_table, run.records, 0))
+            evaluation = stages["corruptions"] + seconds(partial(results_table, run.records, 0, {}))
             print(
                 f"{precision}: {whole:.1f} s, {theirs['whole'] / whole:.2f}×; "
                 f"evaluation {evaluation:.1f} s, {theirs['evaluation'] / evaluation:.2f}×; "
