@@ -9,6 +9,11 @@ from calib_lightning.base import derive_seed, digest
 from calib_lightning.metrics import pick_one_per_group
 from calib_lightning.runs import CLEAN, HOLDOUT, VALIDATION, PredictorInfo, Record, Records
 
+PRETRAINED_ON_HOLDOUT = (
+    "Its pretrained weights have probably seen the held-out images, so those can promise nothing. "
+    "task=calibrate certifies its bundle on labelled images that are new to it."
+)
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -21,9 +26,10 @@ class HeldOut:
     @classmethod
     def of(cls, records: Records, predictor: PredictorInfo) -> Self | None:
         """Return the predictor's held-out answers, or None if it has none that a threshold could rest on."""
-        is_cross_validated = bool(records.about().folds)
+        about = records.about()
+        is_cross_validated = bool(about.folds)
         holdout = records.find(predictor, VALIDATION if is_cross_validated else HOLDOUT)
-        if holdout is None:
+        if holdout is None or about.was_pretrained_on_holdout:
             return None
         return cls(
             None if is_cross_validated else records.load(predictor, VALIDATION), holdout, records.groups(holdout)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from calib_lightning.analysis.guarantees import AbstentionSettings, Guarantee, lowest_risk
+from calib_lightning.analysis.held_out import PRETRAINED_ON_HOLDOUT
 from calib_lightning.analysis.labels import percent
 from calib_lightning.analysis.screen import SUGGEST_FOLDS
 from calib_lightning.runs import CLEAN, Decision, PredictorInfo, Record, Records
@@ -46,6 +47,8 @@ def choose_operating_point(
     lowest = None
     if decision and decision.settings.promise:
         sentence = _CUT_AND_DEFERRING
+    elif records.about().was_pretrained_on_holdout:
+        sentence = PRETRAINED_ON_HOLDOUT
     elif guarantee is None:
         sentence = "There is no threshold for sending images to a person, since none were held out to certify one."
     elif guarantee.threshold is not None:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from calib_lightning.analysis.cuts import FittedDecision, describe_trials
+from calib_lightning.analysis.held_out import PRETRAINED_ON_HOLDOUT
 from calib_lightning.analysis.labels import condition_in_a_sentence, percent
 from calib_lightning.analysis.results import condition_of_row
 from calib_lightning.base import quote_names
@@ -143,7 +144,9 @@ def _on_promise(fitted: FittedDecision, records: Records) -> Iterator[str]:
     if decision.settings.promise is None:
         return
     promise = describe_promise(fitted)
-    if decision.confidence is None:
+    if about.was_pretrained_on_holdout:
+        yield PRETRAINED_ON_HOLDOUT
+    elif decision.confidence is None:
         remedy = f" {SUGGEST_FOLDS}" if about.could_cross_validate and (fitted.needed or not fitted.held_out) else ""
         yield describe_missing_cut(fitted) + remedy
     elif fitted.is_refuted:

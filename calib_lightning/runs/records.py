@@ -97,6 +97,7 @@ class ReportSubject:
     folds: int = 0  # Of cross-validation. The validation records then hold the out-of-fold answers.
     tests_out_of_fold: bool = False  # Whether the test images' answers are those too, for want of a test part.
     could_cross_validate: bool = False  # Whether it trains on one split, where `data.folds` would use every label.
+    was_pretrained_on_holdout: bool = False  # If so, its held-out images are not new to it, and certify nothing.
 
     @property
     def label_names(self) -> list[str]:

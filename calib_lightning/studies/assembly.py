@@ -43,7 +43,7 @@ _PIXEL_OPTIONS = ("augmix", "prime", "mixup_alpha", "pgd_budget", "transform")
 
 _LEAKAGE_WARNING = (
     "the pretrained weights have probably seen the validation and holdout images, which come from ImageNet's training "
-    "set: calibrators then err towards confidence, and the guarantees do not hold"
+    "set: calibrators then err towards confidence, and nothing is guaranteed"
 )
 
 
@@ -168,7 +168,7 @@ def assemble_job(
 
     network = new_network.first
     warnings = [*splits.warnings, *new_network.warnings]
-    if _was_pretrained_on(settings, splits):
+    if was_pretrained_on_holdout(settings, splits):
         warnings.append(_LEAKAGE_WARNING)
     custom = None
     if config := settings.method.custom_class:
@@ -267,7 +267,7 @@ def _normalisation(settings: RunSettings, splits: Splits) -> tuple[Sequence[floa
     return splits.channel_statistics()
 
 
-def _was_pretrained_on(settings: RunSettings, splits: Splits) -> bool:
+def was_pretrained_on_holdout(settings: RunSettings, splits: Splits) -> bool:
     """Return whether the model has published weights, and the held-out images come from ImageNet's training set."""
-    is_published = getattr(settings.model, "pretrained", False) and settings.method.name not in UNTRAINED_METHODS
+    is_published = getattr(settings.model, "pretrained", False) and not settings.data.is_audit
     return is_published and (settings.data.name == "imagenet" or has_wordnet_ids(splits.parts))

@@ -12,7 +12,7 @@ from calib_lightning.data import Splits
 from calib_lightning.evaluation import EvaluationPlan, switch_to_test_set
 from calib_lightning.methods import Pretrained, SelectedEnsemble, check_custom_scores
 from calib_lightning.runs import IMAGES_KEY, ReportSubject, RunFolder
-from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits
+from calib_lightning.studies.assembly import assemble_job, prepare_trainers_and_splits, was_pretrained_on_holdout
 from calib_lightning.studies.evaluating import custom_metrics
 from calib_lightning.studies.holdout import (
     announce_holdout,
@@ -104,7 +104,7 @@ def _begin_run(request: Request, identity: RunIdentity, job: Job) -> None:
     log.info("%s", splits.description)
     for warning in warnings:
         log.warning("%s", warning)
-    if len(splits.holdout):
+    if len(splits.holdout) and not was_pretrained_on_holdout(request, splits):
         announce_holdout(request, splits)
     log.info("Run folder: %s", run.path)
 
@@ -140,6 +140,7 @@ def _about(request: Request, splits: Splits) -> ReportSubject:
         folds=request.data.folds or 0,
         tests_out_of_fold=splits.tests_out_of_fold,
         could_cross_validate=is_trained_here and not data.is_audit and not data.folds,
+        was_pretrained_on_holdout=was_pretrained_on_holdout(request, splits),
     )
     return replace(about, classes_setting="data.classes") if isinstance(method, Pretrained) else about
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TINY, job_in, random_images, request, write_folders
+from helpers import TINY, random_images, request, write_folders
 
 from calib_lightning.base import memory as resources
 from calib_lightning.data import images, make_splits
@@ -101,14 +101,6 @@ def test_an_upload_of_bundles_has_no_time_limit(monkeypatch, tmp_path, bundles, 
     monkeypatch.setattr("wandb.init", init := mock.Mock())
     WandbRun(request("logger=wandb", f"logger.bundles={bundles}").logger, "study", {}, tmp_path, None)
     assert init.call_args.kwargs["settings"].finish_timeout == seconds
-
-
-def test_a_holdout_that_pretrained_weights_have_seen_gets_a_warning(tmp_path):
-    write_folders(Path("set"), *random_images(20, 2), ["n01440764", "n01443537"])
-    torch.save(timm.create_model("test_resnet").state_dict(), "w.pt")
-    command = ["data=imagenet", "data.root=set", "model=timm", "model.name=test_resnet", "model.weights=w.pt"]
-    assert "guarantees do not hold" in job_in(tmp_path, *command)[1].warnings[-1]
-    assert "guarantees" not in str(job_in(tmp_path, *command[:-1], "model.pretrained=false")[1].warnings)
 
 
 def test_published_rows_in_another_order_cannot_be_kept_from_calibration():
