@@ -57,7 +57,8 @@ def main(images: int, folder: Path) -> None:
     for seed in range(SEEDS):
         write_run(RunFolder(folder / str(seed)), seed, images)
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "calib_lightning", "task=report", f"runs={folder}"], check=True)
+    command = [sys.executable, "-m", "calib_lightning", "task=report", f"runs={folder}"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)  # Its tables are made up too.
     sizes = f"{len(NAMES)} predictors × {len(CONDITIONS)} conditions × {SEEDS} seeds × {images:,} images"
     print(f"{sizes}: {time.perf_counter() - began:.1f} s")
 
